@@ -1,5 +1,6 @@
 """Checks a call's arguments on the calling thread, before anything is sent."""
 
+import time
 from collections.abc import Iterable
 from itertools import islice
 from typing import Any, TypedDict
@@ -23,6 +24,9 @@ MediaList = Iterable[tuple[int, int, str | bytes]]
 Prefills = Iterable[tuple[int, int, float]]
 """The `start`, `end` and seconds of each."""
 
+# The year 5138 in seconds, and 1973 in milliseconds, which are thus refused.
+_LATEST_UNIX_TIME = 1e11
+
 
 class SaveOptions(TypedDict, total=False):
     """The keywords of every kind of save, which `Cache.save` describes."""
@@ -32,6 +36,7 @@ class SaveOptions(TypedDict, total=False):
     if_version: int | None
     replace: bool
     wait_for_s3: bool | None
+    began_at: float | None
     output_tokens: int | None
     stop: str | None
     expected_return: float | None
@@ -93,6 +98,14 @@ def _check_hints(options: SaveOptions) -> pb.Hints | None:
     return hints if hints.ListFields() else None
 
 
+def _check_began_at(began_at: float | None) -> float | None:
+    """Returns it on the monotonic clock. A clock that was set back makes it now."""
+    if began_at is None:
+        return None
+    age_seconds = time.time() - check_number("began_at", began_at, high=_LATEST_UNIX_TIME)
+    return time.monotonic() - max(0.0, age_seconds)
+
+
 def check_save(
     binding: Binding,
     session_id: str | None,
@@ -111,6 +124,7 @@ def check_save(
         raise InvalidArgument("metadata, if_version and wait_for_s3 need a session id")
     if session_id is None and options.get("kv_ttl") is not None:
         raise InvalidArgument("kv_ttl needs a session id")
+    began_at = _check_began_at(options.get("began_at"))
     prompt = check_prompt(tokens, options.get("media"))
     request = pb.SaveRequest(
         if_version=None if if_version is None else check_count("if_version", if_version),
@@ -134,7 +148,7 @@ def check_save(
             f"kv holds {kv_tokens} tokens, but tokens has {len(prompt)}; "
             "pass only the KV of those tokens"
         )
-    return Save(binding, session_id, prompt, view, kv_tokens, request, deadline)
+    return Save(binding, session_id, prompt, view, kv_tokens, request, deadline, began_at)
 
 
 def check_restore(

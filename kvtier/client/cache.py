@@ -68,6 +68,8 @@ class Cache:
         the history raise `Conflict`, unless `if_version` matches or `replace` is set. With
         `wait_for_s3`, it also waits until the history would survive the loss of this machine.
         `media` names images, `metadata` is kept with the history, and `timeout` is in seconds.
+        `began_at` is the Unix time at which the turn began: if the session has been deleted since,
+        this raises `SessionNotFound` and stores nothing.
 
         Hints help to decide what to keep: the reply's `output_tokens`, its `stop` reason, and the
         seconds to the `expected_return`. Two more stay with the session: its `priority`, a weight

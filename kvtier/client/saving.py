@@ -1,6 +1,7 @@
 """The worker's side of a save."""
 
 import logging
+import time
 from dataclasses import dataclass
 
 from kvtier.client.binding import Binding
@@ -26,6 +27,8 @@ class Save:
     kv_tokens: int
     options: pb.SaveRequest
     deadline: Deadline
+    began_at: float | None = None
+    """When the turn began, on the monotonic clock."""
 
     def run(self) -> Saved:
         return self.conclude(self.binding.retrying(self.session_id, self._attempt))
@@ -55,6 +58,8 @@ class Save:
             is_layerwise=is_layerwise,
         )
         request.MergeFrom(self.options)
+        if self.began_at is not None and self.session_id is not None:
+            request.turn_seconds = time.monotonic() - self.began_at
         response = link.channel.call(request, pb.SaveResponse, self.deadline)
         if self.session_id is not None:
             link.prompts.learn(self.session_id, response.lineage, self.prompt.ids)

@@ -66,6 +66,8 @@ BAD_SAVES = [
     ({"tokens": TOKENS[:299]}, "kv holds 300 tokens, but tokens has 299"),
     ({"metadata": "text"}, "metadata must be bytes"),
     ({"metadata": bytes(2**24 + 1)}, "the limit is 16777216"),
+    ({"began_at": "now"}, "began_at must be a number"),
+    ({"began_at": 1.8e12}, "began_at must be 0 or more, and at most"),
     ({"if_version": -1}, "if_version"),
     ({"if_version": True}, "if_version"),
     ({"session_id": None, "metadata": b"m"}, "need a session id"),

@@ -1,11 +1,14 @@
 """Threads that share a client, and saves that do not block."""
 
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import kvtier
+from kvtier.wire.channel import Channel
+from kvtier.wire.v1.cache_pb2 import SaveRequest
 from tests.support.kv import CHUNK, SPEC, kv_for, restore, save, tokens_for
 from tests.support.workers import Hold, within
 
@@ -77,6 +80,30 @@ def test_the_tokens_of_a_submitted_save_may_be_changed_at_once(cache, session):
         cache.submit_save(session, tokens)
         tokens.clear()
     assert cache.history(session) == TOKENS
+
+
+def test_the_age_of_a_turn_counts_its_time_in_the_queue(cache, session, monkeypatch):
+    ages, call = [], Channel.call
+
+    def noting(channel, request, *rest):
+        if isinstance(request, SaveRequest) and request.HasField("turn_seconds"):
+            ages.append(request.turn_seconds)
+        return call(channel, request, *rest)
+
+    monkeypatch.setattr(Channel, "call", noting)
+    began_at = time.time() - 100
+    with Hold() as hold:
+        cache.submit_save(session, TOKENS, kv_for(TOKENS, cache.spec))
+        queued = cache.submit_save(session, TOKENS, began_at=began_at)
+        hold.wait_until_reached()
+        time.sleep(0.05)
+    queued.result()
+    assert 100.05 <= ages.pop() <= time.time() - began_at
+    with within(20):
+        cache.save(session, TOKENS, began_at=time.time() + 3600)
+    assert 0 <= ages.pop() <= 20
+    cache.save(None, TOKENS, kv_for(TOKENS, cache.spec), began_at=began_at)
+    assert not ages
 
 
 def test_the_queue_of_saves_is_bounded(cache, session):
