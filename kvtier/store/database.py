@@ -13,7 +13,17 @@ import xxhash
 from kvtier.core.errors import Error, StartupError, Unavailable
 
 FORMAT_VERSION = 1
-Table = Literal["sessions", "tokens", "attachments", "namespaces", "epochs", "deletions", "state"]
+Table = Literal[
+    "sessions",
+    "tokens",
+    "attachments",
+    "namespaces",
+    "epochs",
+    "deletions",
+    "state",
+    "deleted",
+    "deleted_order",
+]
 _TABLES: tuple[Table, ...] = get_args(Table)
 _CHECKSUM_BYTES = 8
 _SPARE_BYTES = 8 * 2**20
@@ -129,7 +139,10 @@ class Database:
                 f"the session database in {self.path} has format {int(version)}, and this kvtier "
                 f"reads up to {FORMAT_VERSION}. It is left as it is: upgrade kvtier"
             )
-        self._tables = {table: self._env.open_db(table.encode(), create=False) for table in _TABLES}
+        self._tables = {
+            table: self._env.open_db(table.encode(), create=table.startswith("deleted"))
+            for table in _TABLES
+        }
 
     def _used_bytes(self) -> int:
         return int((self._env.info()["last_pgno"] + 1) * os.sysconf("SC_PAGE_SIZE"))

@@ -148,6 +148,12 @@ def read_record(database: Database, key: bytes) -> SessionRecord | None:
     return None if row is None else SessionRecord.FromString(row)
 
 
+def record_of(database: Database, digest: bytes) -> SessionRecord | None:
+    """The sound row of the session whose key has this SHA-256."""
+    rows = scan_records(database)
+    return next((record for key, record in rows if hashlib.sha256(key).digest() == digest), None)
+
+
 def salvage_prompt(database: Database, key: bytes) -> Prompt:
     """As much as reads of a damaged session: its leading tokens, and its media or none."""
     segments: list[bytes] = []
