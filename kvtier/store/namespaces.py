@@ -1,10 +1,15 @@
-"""The namespaces that hold KV, and each model's current epoch. Both are durable."""
+"""The namespaces that hold KV, and the current epochs. Both are durable.
+
+Each model has an epoch, and so has each tenant. A namespace's is the XOR of the two, and each is 0
+until it is first retired. Workers know only the model's, so they go on when a tenant's changes.
+"""
 
 import asyncio
 import contextlib
 import hashlib
 import secrets
 from collections.abc import Awaitable, Container, Iterable, Iterator, Mapping
+from functools import lru_cache
 
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.namespace import Namespace
@@ -17,6 +22,17 @@ from kvtier.wire.v1.records_pb2 import EpochRecord, NamespaceRecord
 
 def new_epoch() -> int:
     return secrets.randbits(63) + 1
+
+
+@lru_cache(maxsize=4096)
+def _epoch_name(tenant: str) -> str:
+    """A tenant's epoch is stored and shared as a model's is. It outlives the tenant's name."""
+    return f"\0tenant {hashlib.sha256(tenant.encode()).hexdigest()[:32]}"
+
+
+@lru_cache(maxsize=256)
+def _shifted(namespace: Namespace, tenant_epoch: int) -> Namespace:
+    return Namespace(namespace.tenant, namespace.spec, namespace.epoch ^ tenant_epoch)
 
 
 def _record(namespace: Namespace) -> NamespaceRecord:
@@ -53,7 +69,13 @@ class Namespaces:
         return record.epoch if (record := self._epochs.get(model)) else 0
 
     def is_live(self, namespace: Namespace) -> bool:
-        return namespace.epoch == self.epoch(namespace.spec.name)
+        tenant_epoch = self.epoch(_epoch_name(namespace.tenant))
+        return namespace.epoch == self.epoch(namespace.spec.name) ^ tenant_epoch
+
+    def bound(self, sent: Namespace) -> Namespace:
+        """The namespace that a worker means, whose binding has the model's epoch alone."""
+        tenant_epoch = self.epoch(_epoch_name(sent.tenant))
+        return _shifted(sent, tenant_epoch) if tenant_epoch else sent
 
     def holds_live_kv(self, key: bytes) -> bool:
         namespace = self.get(key)
@@ -95,6 +117,10 @@ class Namespaces:
     def retire(self, model: str) -> Awaitable[None]:
         """Start a new epoch. It is random, so that no two daemons can arrive at an old one."""
         return asyncio.shield(self._retire(model))
+
+    def retire_tenant(self, tenant: str) -> Awaitable[None]:
+        """The same for all models, and one tenant."""
+        return self.retire(_epoch_name(tenant))
 
     async def _retire(self, model: str) -> None:
         async with self._epochs_turn:
