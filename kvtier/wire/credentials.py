@@ -3,12 +3,15 @@
 import os
 import re
 import ssl
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
 import grpc
 
 from kvtier.core.errors import InvalidArgument
 from kvtier.wire import tls
+from kvtier.wire.watched import Watched
 
 MAX_TOKEN_BYTES = 512
 # What RFC 6750 allows in a bearer token.
@@ -20,6 +23,8 @@ File = str | os.PathLike[str]
 
 @dataclass(frozen=True)
 class ClientTls:
+    """The TLS files as they were at one moment."""
+
     context: ssl.SSLContext
     authority: tls.PemFile
     certificate: tls.PemFile | None
@@ -30,11 +35,34 @@ class ClientTls:
         return grpc.ssl_channel_credentials(self.authority.data, key, certificate)
 
 
-@dataclass(frozen=True)
 class Credentials:
-    token: str = field(default="", repr=False)
-    tls: ClientTls | None = None
-    """For TCP. A Unix socket is guarded by its file mode."""
+    """They follow their files, so ask for a value at each use."""
+
+    def __init__(
+        self, token: str | Watched[str] = "", tls: Watched[ClientTls] | None = None
+    ) -> None:
+        self._token = token
+        self._tls = tls
+
+    @property
+    def token(self) -> str:
+        return self._token if isinstance(self._token, str) else self._token.recent()
+
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...] | None:
+        """For a gRPC call."""
+        return (("authorization", f"Bearer {token}"),) if (token := self.token) else None
+
+    @property
+    def tls(self) -> ClientTls | None:
+        """For TCP, since file modes guard a Unix socket. One object until the files change."""
+        return self._tls.recent() if self._tls else None
+
+    def tls_to_connect(self) -> ClientTls | None:
+        """The same, with no delay: for a new connection."""
+        if self._tls is not None:
+            self._tls.poll()
+        return self.tls
 
 
 NO_CREDENTIALS = Credentials()
@@ -47,31 +75,61 @@ def find_credentials(
     tls_client_key: File | None = None,
 ) -> Credentials:
     """Each is what was given, or else its KVTIER_* variable. An empty string means none."""
-    found = _given("token", token)
-    if not isinstance(found, str):
-        raise InvalidArgument(f"token must be a str, not {type(found).__name__}")
-    if (found := found.strip()) and not TOKEN.fullmatch(found):
-        raise InvalidArgument(f"token must be {TOKEN_RULE}; give the token itself, not its hash")
-    authority = _file("tls_ca", tls_ca)
-    certificate = _file("tls_client_cert", tls_client_cert)
-    key = _file("tls_client_key", tls_client_key)
+    found = _find_token(token)
+    authority = _path("tls_ca", tls_ca)
+    certificate = _path("tls_client_cert", tls_client_cert)
+    key = _path("tls_client_key", tls_client_key)
     if (certificate is None) != (key is None):
         raise InvalidArgument("tls_client_cert and tls_client_key go together; give both")
     if authority is None:
         if certificate is not None:
             raise InvalidArgument("tls_client_cert needs tls_ca, to check the daemon against")
         return Credentials(found)
-    context = tls.new_context(is_server=False)
-    tls.trust(context, authority)
-    if certificate and key:
-        tls.identify(context, certificate, key)
-    return Credentials(found, ClientTls(context, authority, certificate, key))
+    paths = filter(None, (authority, certificate, key))
+    return Credentials(found, Watched(paths, partial(_read_tls, authority, certificate, key)))
+
+
+def _find_token(token: str | None) -> str | Watched[str]:
+    found = _given("token", token)
+    if token is None and not found and (name := os.environ.get("KVTIER_TOKEN_PATH")):
+        path = Path(os.path.expanduser(name)).absolute()
+        return Watched([path], partial(_read_token, path))
+    if not isinstance(found, str):
+        raise InvalidArgument(f"token must be a str, not {type(found).__name__}")
+    if (found := found.strip()) and not TOKEN.fullmatch(found):
+        raise InvalidArgument(f"token must be {TOKEN_RULE}; give the token itself, not its hash")
+    return found
+
+
+def _read_token(path: Path) -> str:
+    """No message shows the path, which may be a misplaced token."""
+    try:
+        with path.open("rb") as file:
+            token = file.read(4 * MAX_TOKEN_BYTES).decode("utf-8-sig", errors="replace").strip()
+    except OSError as error:
+        raise InvalidArgument(f"can't read KVTIER_TOKEN_PATH's file: {error.strerror}") from None
+    if not TOKEN.fullmatch(token):
+        raise InvalidArgument(f"KVTIER_TOKEN_PATH's file must hold one token: {TOKEN_RULE}")
+    return token
+
+
+def _read_tls(authority: Path, certificate: Path | None, key: Path | None) -> ClientTls:
+    files = ClientTls(
+        tls.new_context(is_server=False),
+        tls.read_pem("tls_ca", authority),
+        tls.read_pem("tls_client_cert", certificate) if certificate else None,
+        tls.read_pem("tls_client_key", key) if key else None,
+    )
+    tls.trust(files.context, files.authority)
+    if files.certificate and files.key:
+        tls.identify(files.context, files.certificate, files.key)
+    return files
 
 
 def _given(name: str, value: object) -> object:
     return os.environ.get(f"KVTIER_{name.upper()}", "") if value is None else value
 
 
-def _file(name: str, value: object) -> tls.PemFile | None:
+def _path(name: str, value: object) -> Path | None:
     found = _given(name, value)
-    return None if found == "" else tls.read_pem(name, found)
+    return None if found == "" else tls.pem_path(name, found)

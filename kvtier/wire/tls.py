@@ -3,6 +3,7 @@
 import contextlib
 import os
 import ssl
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,13 +23,17 @@ class PemFile(NamedTuple):
         return f"{self.setting} ({self.path})"
 
 
-def read_pem(setting: str, given: object) -> PemFile:
+def pem_path(setting: str, given: object) -> Path:
     if not isinstance(given, str | os.PathLike):
         raise InvalidArgument(f"{setting} must be a path, not {type(given).__name__}")
     name = os.fspath(given)
     if "-----" in name or not name.isprintable() or len(name) > _MAX_PATH_CHARACTERS:
         raise InvalidArgument(f"{setting} must be the path of a PEM file, not its contents")
-    path = Path(os.path.expanduser(name)).absolute()
+    return Path(os.path.expanduser(name)).absolute()
+
+
+def read_pem(setting: str, given: object) -> PemFile:
+    path = pem_path(setting, given)
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_FILE_BYTES)
@@ -67,8 +72,9 @@ def identify(context: ssl.SSLContext, certificate: PemFile, key: PemFile) -> Non
         raise InvalidArgument(f"{key!r} is encrypted; decrypt it with `openssl pkey`")
 
     try:
-        for each in (context, presenter):
-            each.load_cert_chain(certificate.path, key.path, refuse_password)
+        with _copy_of(certificate) as certificate_path, _copy_of(key) as key_path:
+            for each in (context, presenter):
+                each.load_cert_chain(certificate_path, key_path, refuse_password)
     except ssl.SSLError as error:
         if error.reason in ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
             raise InvalidArgument(
@@ -81,6 +87,15 @@ def identify(context: ssl.SSLContext, certificate: PemFile, key: PemFile) -> Non
         ) from None
     if problem := _date_problem(presenter, verifier):
         raise InvalidArgument(f"{certificate!r}: {problem}; renew it, or check this host's clock")
+
+
+@contextlib.contextmanager
+def _copy_of(file: PemFile) -> Iterator[str]:
+    """The ssl module takes only a path, and the file may have been replaced since it was read."""
+    with open(os.memfd_create("kvtier-pem"), "wb") as copy:
+        copy.write(file.data)
+        copy.flush()
+        yield f"/proc/self/fd/{copy.fileno()}"
 
 
 def _date_problem(presenter: ssl.SSLContext, verifier: ssl.SSLContext) -> str | None:
