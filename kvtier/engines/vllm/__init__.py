@@ -1,10 +1,20 @@
-"""A KV connector for vLLM, which loads it by `kv_connector_module_path`. The rest is private."""
+"""A KV connector for vLLM. `plugin` and `sessions` import without vLLM, and the rest is private."""
 
-try:
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
     from kvtier.engines.vllm.connector import KvtierConnector
-except ImportError as error:
-    if (error.name or "").partition(".")[0] != "vllm":
-        raise
-    raise ImportError(f"kvtier's connector is written for vLLM 0.32: {error}") from error
 
 __all__ = ["KvtierConnector"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "KvtierConnector":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        from kvtier.engines.vllm.connector import KvtierConnector
+    except ImportError as error:
+        if (error.name or "").partition(".")[0] != "vllm":
+            raise
+        raise ImportError(f"kvtier's connector is written for vLLM 0.32: {error}") from error
+    return KvtierConnector

@@ -50,7 +50,7 @@ def _import_connector():
         sys.modules[name] = ModuleType(name)
         vars(sys.modules[name]).update(contents)
     try:
-        import kvtier.engines.vllm
+        import kvtier.engines.vllm.connector
     finally:
         # Other tests must not take them for an installed vLLM.
         for name in _MODULES:
