@@ -79,6 +79,8 @@ def spawn(
 ) -> subprocess.Popen[bytes]:
     """Start a daemon with these settings, by key, and none of the user's. It appends to `log`."""
     env = {key: text for key, text in os.environ.items() if not key.startswith("KVTIER_")}
+    # A benchmark writes in minutes what a small drive's budget allows in hours.
+    env["KVTIER_DISK_WRITES_PER_DAY"] = "unlimited"
     env |= {f"KVTIER_{key.upper()}": str(value) for key, value in settings.items()}
     # With faulthandler, a crash or a SIGABRT leaves every thread's stack in the log.
     command = [sys.executable, "-P", "-X", "faulthandler", "-m", *module, "serve"]

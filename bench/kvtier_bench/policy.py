@@ -27,6 +27,8 @@ _CHAIN_CHUNKS = 20
 _SWAP_SECONDS = (60, 150, 300, 900, math.inf)
 # Pairs of `large_tokens` and `cheap_seconds`. The first never drops for being cheap.
 _DROPS = ((math.inf, 0.0), (0, 0.1), (0, 0.25), (0, 0.5), (8192, 2.0))
+# The policies are compared at the speed of the drive, not of its write budget.
+_HARDWARE = Hardware(disk_write_bytes_per_day=math.inf)
 _SEARCH_BLOCKS = 300_000
 
 
@@ -83,7 +85,7 @@ def four_tiers(requests: list[Request], block_tokens: int, progress: Progress) -
     for name in ("learned", "lru", "lru-split", "recompute", "threshold"):
         progress(f"  {name}")
         outcomes[name] = simulate_four_tiers(
-            requests, name, block_tokens, Hardware(), settings if name == "threshold" else None
+            requests, name, block_tokens, _HARDWARE, settings if name == "threshold" else None
         )
     rival = min(outcomes[name].ttft_mean_seconds for name in ("lru", "recompute", "threshold"))
     chosen = {
@@ -109,7 +111,7 @@ def best_threshold(
             it = PolicySettings(swap_seconds=swap, large_tokens=large, cheap_seconds=cheap)
             if it not in tried:
                 outcome = simulate_four_tiers(
-                    coarse, "threshold", block_tokens * factor, Hardware(), it
+                    coarse, "threshold", block_tokens * factor, _HARDWARE, it
                 )
                 tried[it] = outcome.ttft_mean_seconds
                 progress(f"  threshold at {swap} s, {large} tokens, {cheap} s: {tried[it]:.4f} s")

@@ -6,7 +6,7 @@ from typing import Any
 
 import typer
 
-from kvtier.core.units import parse_duration, parse_size
+from kvtier.core.units import parse_budget, parse_duration, parse_size
 
 
 def flag(
@@ -47,6 +47,10 @@ def number_flag(panel: str | None, text: str, low: float = 1e-6) -> Any:
 
 def size_flag(panel: str | None, text: str, low: int = 0) -> Any:
     return flag(panel, text, "SIZE", parse_size, low, 1e18)
+
+
+def budget_flag(panel: str | None, text: str) -> Any:
+    return flag(panel, text, "SIZE", parse_budget)
 
 
 def time_flag(panel: str | None, text: str, low: float = 1e-4, high: float = 1e8) -> Any:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kvtier.cli.flags import count_flag, flag, given, number_flag, size_flag, time_flag
+from kvtier.cli.flags import budget_flag, count_flag, flag, given, number_flag, size_flag, time_flag
 from kvtier.cli.output import Json, print_table, printable
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.spec import dtype_name
@@ -118,7 +118,9 @@ def plan(
     s3_speed: Annotated[
         int | None, size_flag(_TIERS, "A second, per worker. Default: 1GB.", 1)
     ] = None,
-    disk_writes_per_day: Annotated[int | None, size_flag(_TIERS, "A budget, per worker.")] = None,
+    disk_writes_per_day: Annotated[
+        float | None, budget_flag(_TIERS, "Per worker, or unlimited. Default: 3 times the drive.")
+    ] = None,
     host_price: Annotated[
         float | None, number_flag(_TIERS, "Dollars a GB-month. Default: 3.24.")
     ] = None,
@@ -177,7 +179,7 @@ def plan(
         sizes=given(gpu=gpu_memory, host=host_memory, disk=disk_size, s3=s3_size),
         speeds=given(disk=disk_speed, s3=s3_speed),
         prices=Prices(**given(gpu=gpu_price, host=host_price, disk=disk_price)),
-        **given(disk_write_bytes_per_day=disk_writes_per_day),
+        disk_write_bytes_per_day=disk_writes_per_day,
     )
     answer, study = make_plan(question, replay)
     modelled = given(output_tokens=output_tokens, turns=turns, gap=gap, new_tokens=new_tokens)

@@ -72,6 +72,9 @@ def serve(
     ] = None,
     host_memory: Annotated[str | None, _flag("SIZE", "The host tier. Default: 2GiB")] = None,
     disk_size: Annotated[str | None, _flag("SIZE", "The disk tier. Default: 16GiB")] = None,
+    disk_writes_per_day: Annotated[
+        str | None, _flag("SIZE", "Or unlimited. Default: 3 times the size of the drive")
+    ] = None,
     s3: Annotated[str | None, _flag("s3://BUCKET/PREFIX", "Share histories and KV here.")] = None,
     s3_endpoint: Annotated[str | None, _flag("URL", "For a store other than AWS.")] = None,
     s3_size: Annotated[str | None, _flag("SIZE", "The quota of KV in S3. Default: 1TiB")] = None,
@@ -81,7 +84,9 @@ def serve(
     advertise: Annotated[
         str | None, _flag("HOST:PORT", "Where other nodes and routers reach this one.")
     ] = None,
-    history_size: Annotated[str | None, _flag("SIZE", "Histories' quota. Default: 4GiB")] = None,
+    history_size: Annotated[
+        str | None, _flag("SIZE", "Histories' quota. Default: the disk's free space")
+    ] = None,
     policy: Annotated[
         str | None, _flag("NAME", "learned, lru or threshold. Default: learned")
     ] = None,

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kvtier.cli.flags import count_flag, flag, given, size_flag, time_flag
+from kvtier.cli.flags import budget_flag, count_flag, flag, given, size_flag, time_flag
 from kvtier.cli.output import Json, printable
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.units import format_duration, format_size
@@ -16,7 +16,6 @@ from kvtier.core.units import format_duration, format_size
 if TYPE_CHECKING:
     from kvtier.planning.inputs.trace import Request
     from kvtier.planning.simulator.hardware import Hardware
-    from kvtier.policy.settings import PolicySettings
 
 _Row = dict[str, Any]
 _ONE_TIER = ("learned", "lru", "belady")
@@ -57,7 +56,9 @@ def simulate(
     host_memory: Annotated[int | None, size_flag(_HARDWARE, "Default: 512GiB.")] = None,
     disk_size: Annotated[int | None, size_flag(_HARDWARE, "Default: 4TiB.")] = None,
     disk_speed: Annotated[int | None, size_flag(_HARDWARE, "A second. Default: 6GB.", 1)] = None,
-    disk_writes_per_day: Annotated[int | None, size_flag(_HARDWARE, "The write budget.")] = None,
+    disk_writes_per_day: Annotated[
+        float | None, budget_flag(_HARDWARE, "Or unlimited. Default: 3 times the drive.")
+    ] = None,
     s3_size: Annotated[int | None, size_flag(_HARDWARE, "Default: 1PiB.")] = None,
     s3_speed: Annotated[int | None, size_flag(_HARDWARE, "A second. Default: 1GB.", 1)] = None,
     s3_latency: Annotated[
@@ -69,7 +70,6 @@ def simulate(
     from kvtier.planning.simulator import sweep as sweeps
     from kvtier.planning.simulator.hardware import Hardware
     from kvtier.policy.profiles import LINKS, Link
-    from kvtier.policy.settings import PolicySettings
 
     if plot:
         sweeps.check_plot(plot)
@@ -97,10 +97,10 @@ def simulate(
             **given(gpu=gpu and gpu.lower(), workers=workers, gpus_per_worker=gpus_per_worker),
             capacity_bytes=Hardware().capacity_bytes | tiers,
             links=links,
+            disk_write_bytes_per_day=disk_writes_per_day,
         )
-        settings = PolicySettings(**given(disk_write_bytes_per_day=disk_writes_per_day))
         requests = read_trace(trace, block_tokens)
-        rows = _all_tiers(requests, policy, block_tokens, hardware, settings, sweep)
+        rows = _all_tiers(requests, policy, block_tokens, hardware, sweep)
     if as_json or context.obj.as_json:
         alone = rows[0] if len(rows) == 1 else {}
         summary = {"simulated": True, "requests": len(requests), **alone, "results": rows}
@@ -142,7 +142,6 @@ def _all_tiers(
     policies: list[str] | None,
     block_tokens: int,
     hardware: "Hardware",
-    settings: "PolicySettings",
     sweep: bool,
 ) -> list[_Row]:
     from kvtier.planning.simulator.four_tiers import STRATEGIES, simulate_four_tiers
@@ -153,7 +152,7 @@ def _all_tiers(
         host_bytes = int(hardware.capacity_bytes["host"] * multiple)
         sized = replace(hardware, capacity_bytes=hardware.capacity_bytes | {"host": host_bytes})
         for name in names:
-            outcome = simulate_four_tiers(requests, name, block_tokens, sized, settings)
+            outcome = simulate_four_tiers(requests, name, block_tokens, sized)
             rows.append(asdict(outcome) | {"host_bytes": host_bytes})
     return rows
 

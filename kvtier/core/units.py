@@ -1,5 +1,6 @@
 """Sizes and durations as people write them."""
 
+import math
 import re
 from fractions import Fraction
 
@@ -18,6 +19,16 @@ def parse_size(text: str) -> int:
     if not match or match[2] not in _SIZES:
         raise ValueError(f"{text!r} is not a size; write it like 512MiB, 8GB or 0")
     return round(Fraction(match[1]) * _SIZES[match[2]])
+
+
+def parse_budget(text: str) -> float:
+    """Bytes from a size, or infinity from `unlimited`."""
+    if text.strip().lower() == "unlimited":
+        return math.inf
+    try:
+        return float(parse_size(text))
+    except (ValueError, OverflowError):
+        raise ValueError(f"{text!r} is not a size; write it like 10TB, or unlimited") from None
 
 
 def parse_duration(text: str) -> float:

@@ -65,3 +65,6 @@ class Policy(Protocol):
 
     def wants(self, chunk: Chunk, shelf: Shelf, now: float) -> bool:
         """Whether a copy of the chunk on this slower shelf pays for the write."""
+
+    def gain(self, chunk: Chunk, shelf: Shelf, now: float) -> float:
+        """About how many seconds per byte that copy would save. A write budget ranks by it."""

@@ -72,7 +72,7 @@ def explain(
             held[shelf.name] = sum(chunk.info.tokens for chunk in here)
             if shelf.name != "peer":
                 steps.append(_leaving(ledger, _tail(here), shelf, now, shelf.name in scarce_tiers))
-        elif held and is_written and ledger.policy.wants(_tail(chain), shelf, now):
+        elif held and is_written and _is_written(ledger, _tail(chain), shelf, now):
             steps.append(Step(shelf.name, "write", None, "a copy there pays for the write"))
     chances = {}
     if chain and isinstance(ledger.policy, LearnedPolicy):
@@ -95,6 +95,15 @@ def _tail(chunks: Sequence[Chunk]) -> Chunk:
     """The last whole chunk, which speaks for the conversation better than a short one."""
     is_short = len(chunks) > 1 and chunks[-1].info.tokens < chunks[-2].info.tokens
     return chunks[-2 if is_short else -1]
+
+
+def _is_written(ledger: Ledger, tail: Chunk, shelf: Shelf, now: float) -> bool:
+    if not ledger.policy.wants(tail, shelf, now):
+        return False
+    if (budget := ledger.budgets.get(shelf)) is None:
+        return True
+    gain = ledger.policy.gain(tail, shelf, now)
+    return budget.would_pass(ledger.tenant_of(tail), gain, tail.used_at, now)
 
 
 def _leaving(ledger: Ledger, tail: Chunk, shelf: Shelf, now: float, is_scarce: bool) -> Step:

@@ -22,7 +22,7 @@ def make_policy(
     settings: PolicySettings | None = None,
 ) -> Policy:
     if name == "lru":
-        return LruPolicy(shelves)
+        return LruPolicy(shelves, costs)
     if name not in POLICIES:
         raise InvalidArgument(f"policy {name!r} is not one of {', '.join(POLICIES)}")
     kind = LearnedPolicy if name == "learned" else ThresholdPolicy

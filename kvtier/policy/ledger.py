@@ -6,6 +6,7 @@ from itertools import groupby
 from operator import attrgetter
 
 from kvtier.policy.base import Policy, Use
+from kvtier.policy.budget import WriteBudget
 from kvtier.policy.index import Chunk, PrefixIndex, Shelf
 from kvtier.policy.shares import MayLeave, Shares
 
@@ -18,7 +19,9 @@ class Ledger:
         self.shelves = shelves
         self.policy = policy
         self.shares: dict[Shelf, Shares] = {}
-        """Empty unless tenants have plans. The simulators' runs are not counted in them."""
+        """Empty unless tenants have plans or compete. The simulators' runs are not counted."""
+        self.budgets: dict[Shelf, WriteBudget] = {}
+        self.tenant_of: Callable[[Chunk], str] = lambda chunk: ""
         self.changes = 0
         """How often `add` and `remove` were called."""
         self.namespace_bytes = {shelf: Counter[bytes]() for shelf in shelves}
@@ -84,6 +87,19 @@ class Ledger:
     def displaces(self, chunk: Chunk, victim: Chunk, shelf: Shelf, now: float) -> bool:
         is_owed = shelf in self.shares and self.shares[shelf].is_owed(chunk, victim)
         return is_owed or self.policy.displaces(chunk, victim, shelf, now)
+
+    def wants(self, chunk: Chunk, shelf: Shelf, now: float) -> bool:
+        """Within its share of a full shelf, a tenant's KV need not outbid the others'."""
+        is_owed = shelf in self.shares and self.shares[shelf].skips_bar(chunk)
+        return is_owed or self.policy.wants(chunk, shelf, now)
+
+    def earns_write(self, chunk: Chunk, shelf: Shelf, now: float) -> bool:
+        """Whether the chunk is worth the shelf's write budget, as far as any is left."""
+        budget = self.budgets.get(shelf)
+        if budget is None or not budget.is_short(now):
+            return True
+        gain = self.policy.gain(chunk, shelf, now)
+        return budget.offer(self.tenant_of(chunk), gain, chunk.used_at, chunk.info.size_bytes, now)
 
     def hold(self, chunk: Chunk) -> None:
         """Keep the chunk and its ancestors in the index, in a tier or not, until `let_go`."""

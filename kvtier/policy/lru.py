@@ -5,12 +5,23 @@ from collections.abc import Callable, Sequence
 from itertools import count
 
 from kvtier.policy.base import Use
+from kvtier.policy.costs import Costs
 from kvtier.policy.index import Chunk, Shelf
 
 _Rank = tuple[int, float, int]
 _Entry = tuple[_Rank, int, Chunk]
 
 _TIDIED_AT_ONCE = 64
+# The chance that a prompt with nothing known in it returns, against one that is wholly known.
+_NEW_PROMPT_CHANCE = 0.25
+
+
+class Stamp(int):
+    """The serial number of a use, with what is known of its prompt."""
+
+    tokens: int
+    weight: float
+    """Its priority, times a guess at its chance to return."""
 
 
 def _rank(chunk: Chunk) -> _Rank:
@@ -46,14 +57,25 @@ class _Heaps:
 class LruPolicy:
     """Keeps a heap of leaves per shelf. An entry is checked when it surfaces, not when it ages."""
 
-    def __init__(self, shelves: Sequence[Shelf]) -> None:
+    def __init__(self, shelves: Sequence[Shelf], costs: Costs | None = None) -> None:
+        self._costs = costs
         self._heaps = {shelf: _Heaps() for shelf in shelves}
         self._serial = count(1)
 
     def used(self, chain: Sequence[Chunk], use: Use) -> None:
-        serial = next(self._serial)
+        if not chain:
+            return
+        known = len(chain)
+        while known and chain[known - 1].state is None and not chain[known - 1].tiers:
+            known -= 1
+        stamp = self._stamp(chain, use)
+        chance = _NEW_PROMPT_CHANCE + (1 - _NEW_PROMPT_CHANCE) * known / len(chain)
+        stamp.tokens, stamp.weight = use.tokens, use.priority * chance
         for chunk in chain:
-            chunk.state = serial
+            chunk.state = stamp
+
+    def _stamp(self, chain: Sequence[Chunk], use: Use) -> Stamp:
+        return Stamp(next(self._serial))
 
     def added(self, chunk: Chunk, shelf: Shelf) -> None:
         self._offer(chunk, shelf)
@@ -103,6 +125,14 @@ class LruPolicy:
 
     def wants(self, chunk: Chunk, shelf: Shelf, now: float) -> bool:
         return True
+
+    def gain(self, chunk: Chunk, shelf: Shelf, now: float) -> float:
+        """What has come back is taken to come back again, and long prompts cost most to redo."""
+        stamp: Stamp | None = chunk.state
+        if stamp is None or self._costs is None:
+            return 0.0
+        curve = self._costs.recompute_seconds_per_byte
+        return stamp.weight * curve(chunk.info.namespace, stamp.tokens, now)
 
     def _offer(self, chunk: Chunk, shelf: Shelf) -> None:
         if shelf.is_leaf(chunk):

@@ -1,6 +1,5 @@
 """What an operator may set about a policy."""
 
-import math
 from dataclasses import dataclass, fields
 
 from kvtier.core.errors import InvalidArgument
@@ -8,8 +7,6 @@ from kvtier.core.errors import InvalidArgument
 
 @dataclass(frozen=True, kw_only=True)
 class PolicySettings:
-    disk_write_bytes_per_day: float = math.inf
-    """The SSD write budget."""
     s3_dollars_per_put: float = 0.005 / 1000
     s3_dollars_per_get: float = 0.0004 / 1000
     s3_dollars_per_gb_month: float = 0.023

@@ -149,9 +149,15 @@ class Shares:
 
     def is_owed(self, chunk: Chunk, victim: Chunk) -> bool:
         """Whether the chunk gets the victim's room by right, whatever each is worth."""
+        return self._is_within(chunk) and self.account(chunk) is not self.account(victim)
+
+    def skips_bar(self, chunk: Chunk) -> bool:
+        """Whether it is written although the learned policy has evicted better chunks."""
+        return isinstance(self._policy, LearnedPolicy) and self._is_within(chunk)
+
+    def _is_within(self, chunk: Chunk) -> bool:
         own = self.account(chunk)
-        is_within = own.used_bytes + chunk.info.size_bytes <= self.share_bytes(own)
-        return is_within and own is not self.account(victim)
+        return own.used_bytes + chunk.info.size_bytes <= self.share_bytes(own)
 
     def victim(self, chunk: Chunk, now: float, may_leave: MayLeave) -> Chunk | None:
         """What should make room for the chunk. Never what another tenant has within its share."""

@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from kvtier.policy.base import Use
 from kvtier.policy.costs import Costs
 from kvtier.policy.index import Chunk, Shelf
-from kvtier.policy.lru import LruPolicy
+from kvtier.policy.lru import LruPolicy, Stamp
 from kvtier.policy.settings import PolicySettings
 
 
-class _Stamp(int):
-    """The serial number that LRU goes by, and the verdict on that use's prompt."""
+class _Stamp(Stamp):
+    """With the rule's verdict on the prompt."""
 
     is_dropped: bool
 
@@ -22,20 +22,17 @@ class ThresholdPolicy(LruPolicy):
     """Space is found as in LRU. The rule decides what is written down, and what has expired."""
 
     def __init__(self, shelves: Sequence[Shelf], costs: Costs, settings: PolicySettings) -> None:
-        super().__init__(shelves)
-        self._costs = costs
+        super().__init__(shelves, costs)
+        self._prefill = costs.prefill
         self._settings = settings
 
-    def used(self, chain: Sequence[Chunk], use: Use) -> None:
-        if not chain:
-            return
+    def _stamp(self, chain: Sequence[Chunk], use: Use) -> Stamp:
         stamp = _Stamp(next(self._serial))
-        seconds = self._costs.prefill(chain[0].info.namespace).seconds(0, use.tokens)
+        seconds = self._prefill(chain[0].info.namespace).seconds(0, use.tokens)
         stamp.is_dropped = (
             use.tokens >= self._settings.large_tokens and seconds <= self._settings.cheap_seconds
         )
-        for chunk in chain:
-            chunk.state = stamp
+        return stamp
 
     def wants(self, chunk: Chunk, shelf: Shelf, now: float) -> bool:
         if shelf.name in ("gpu", "host"):

@@ -2,16 +2,20 @@
 
 import contextlib
 import logging
+import math
+import shutil
 from typing import NamedTuple
 
 from kvtier.core.errors import Error, StartupError
 from kvtier.memory.gpu.device import DeviceError
 from kvtier.memory.gpu.devices import device_uuids
+from kvtier.policy.budget import DRIVE_WRITES_PER_DAY, WriteBudget
 from kvtier.policy.costs import Costs
 from kvtier.policy.factory import make_policy
+from kvtier.policy.index import Chunk
 from kvtier.server.fleet.joining import check_fleet, make_fleet
 from kvtier.server.settings import Settings
-from kvtier.store.backing import Backing
+from kvtier.store.backing import Backing, WriteLimit
 from kvtier.store.database import Damaged, Database
 from kvtier.store.journal import Journal
 from kvtier.store.mover import MakeBacking, Mover
@@ -40,14 +44,16 @@ class Assembly(NamedTuple):
 async def assemble(settings: Settings, cleanup: contextlib.ExitStack) -> Assembly:
     check_fleet(settings)
     # Histories come first: if they are damaged, nothing else is touched.
-    database = Database(settings.data_dir / "sessions", settings.history_size)
+    history_bytes = settings.history_size or 4 * 2**30
+    database = Database(settings.data_dir / "sessions", history_bytes)
     journal = Journal(database)
     cleanup.callback(journal.close)
     try:
         namespaces = Namespaces(journal)
         mover, tiers_off, gpu_notes = _open_tiers(settings, namespaces, cleanup)
         cleanup.callback(mover.close)
-        store = Store(journal, namespaces, mover, settings.history_size)
+        _limit_writes(settings, mover, journal)
+        store = Store(journal, namespaces, mover, history_bytes)
         store.policy_name, store.gpu_notes = settings.policy, gpu_notes
         store.trace = Trace(settings.trace_file) if settings.trace_file else None
         if settings.s3:
@@ -105,7 +111,26 @@ def _open_tiers(
     )
     # Where nothing lies below the host tier, each newcomer there costs another chunk for good.
     mover.host.is_selective = settings.policy == "learned" and not (slower or gpus)
+
+    def tenant_of(chunk: Chunk) -> str:
+        namespace = namespaces.get(chunk.info.namespace)
+        return namespace.tenant if namespace else ""
+
+    mover.ledger.tenant_of = tenant_of
     return mover, tiers_off, gpu_notes
+
+
+def _limit_writes(settings: Settings, mover: Mover, journal: Journal) -> None:
+    per_day = settings.disk_writes_per_day
+    if not settings.disk_size or per_day == math.inf:
+        return
+    if per_day is None:
+        # A drive spreads its wear over all of itself, however small the tier is.
+        # Some network and FUSE file systems give their size as 0.
+        drive_bytes = shutil.disk_usage(settings.data_dir / "kv").total
+        per_day = DRIVE_WRITES_PER_DAY * (drive_bytes or settings.disk_size)
+    disk = mover.backings[0]
+    disk.limit = WriteLimit(WriteBudget(per_day), disk.shelf, mover, journal)
 
 
 def _open_gpus(size_bytes: int, host: HostTier) -> tuple[list[GpuTier], list[str]]:

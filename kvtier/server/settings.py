@@ -24,7 +24,7 @@ from kvtier.policy.settings import PolicySettings
 from kvtier.server.capacity.settings import CapacitySettings
 from kvtier.server.fleet.settings import FleetSettings
 from kvtier.server.security import AddressList, SecuritySettings
-from kvtier.server.values import Folder, Lifetime, PoolSize, Price, Seconds, Size
+from kvtier.server.values import Budget, Folder, Lifetime, PoolSize, Price, Seconds, Size
 from kvtier.store.upkeep import Lifetimes
 from kvtier.tiers.codec import Compression
 from kvtier.wire.address import default_address
@@ -59,7 +59,7 @@ class Settings(BaseSettings, SecuritySettings, CapacitySettings, FleetSettings):
     gpu_memory: PoolSize = 0
     host_memory: PoolSize = 2 * 2**30
     disk_size: Size = 16 * 2**30
-    history_size: Annotated[Size, Field(gt=0, le=2**44)] = 4 * 2**30
+    history_size: Annotated[Size, Field(gt=0, le=2**44)] | None = None
     disk_compression: Compression = "auto"
     s3: str | None = None
     s3_endpoint: str | None = None
@@ -68,9 +68,10 @@ class Settings(BaseSettings, SecuritySettings, CapacitySettings, FleetSettings):
     s3_poll: Annotated[Seconds, Field(gt=0)] = 2.0
     kv_ttl: Lifetime = None
     history_ttl: Lifetime = None
+    replaced_ttl: Seconds = 7 * 86400.0
     policy: Literal["learned", "lru", "threshold"] = "learned"
     gpu_profile: Annotated[str, AfterValidator(_profile)] = "h100"
-    disk_writes_per_day: Size | None = None
+    disk_writes_per_day: Budget = None
     s3_dollars_per_put: Price = _POLICY.s3_dollars_per_put
     s3_dollars_per_get: Price = _POLICY.s3_dollars_per_get
     s3_dollars_per_gb_month: Price = _POLICY.s3_dollars_per_gb_month
@@ -94,14 +95,6 @@ class Settings(BaseSettings, SecuritySettings, CapacitySettings, FleetSettings):
             raise ValueError("it has no effect without s3; set s3 to s3://BUCKET/PREFIX")
         return endpoint
 
-    @field_validator("disk_writes_per_day")
-    @classmethod
-    def _can_be_kept(cls, budget: int | None, info: ValidationInfo) -> int | None:
-        data = info.data
-        if budget is not None and (data.get("policy") != "learned" or not data.get("host_memory")):
-            raise ValueError("a write budget needs the learned policy, and host_memory above 0")
-        return budget
-
     @field_validator("max_idle")
     @classmethod
     def _not_below_min_idle(cls, seconds: float, info: ValidationInfo) -> float:
@@ -111,9 +104,7 @@ class Settings(BaseSettings, SecuritySettings, CapacitySettings, FleetSettings):
 
     @property
     def policy_settings(self) -> PolicySettings:
-        budget = self.disk_writes_per_day
         return PolicySettings(
-            disk_write_bytes_per_day=math.inf if budget is None else budget,
             s3_dollars_per_put=self.s3_dollars_per_put,
             s3_dollars_per_get=self.s3_dollars_per_get,
             s3_dollars_per_gb_month=self.s3_dollars_per_gb_month,

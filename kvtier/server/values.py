@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from kvtier.core.units import parse_duration, parse_size
+from kvtier.core.units import parse_budget, parse_duration, parse_size
 
 _MIN_POOL_BYTES = 256 * 1024
 
@@ -20,6 +20,10 @@ def _duration(value: object) -> object:
 
 def _lifetime(value: object) -> object:
     return None if value is None or str(value).lower() == "never" else _duration(value)
+
+
+def _budget(value: object) -> object:
+    return None if value is None or str(value).lower() == "auto" else parse_budget(str(value))
 
 
 def _folder(value: object) -> Path:
@@ -41,5 +45,7 @@ Size = Annotated[int, BeforeValidator(_size), Field(ge=0, lt=2**60)]
 PoolSize = Annotated[Size, AfterValidator(_pool_size)]
 Seconds = Annotated[float, BeforeValidator(_duration), Field(ge=0, allow_inf_nan=False)]
 Lifetime = Annotated[Annotated[float, Field(gt=0)] | None, BeforeValidator(_lifetime)]
+Budget = Annotated[float | None, BeforeValidator(_budget)]
+"""Bytes a day. None is "auto", and infinity is "unlimited"."""
 Price = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Folder = Annotated[Path, BeforeValidator(_folder)]

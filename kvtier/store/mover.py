@@ -202,12 +202,13 @@ class Mover:
                     rank = not backing.is_pending(chunk), -chunk.used_at, chunk.info.start, key
                     heapq.heappush(lacking, rank)
         room_bytes = backing.shelf.capacity_bytes - backing.shelf.used_bytes
-        async for *_, key in in_slices(heapq.heappop(lacking) for _ in range(len(lacking))):
-            if (chunk := self.ledger.index.get(key)) is not None and chunk.tiers:
-                room_bytes -= backing.tier.footprint(chunk.info.size_bytes)
-                if room_bytes < 0:
-                    return
-                backing.offer(chunk)
+        with backing.flushing():
+            async for *_, key in in_slices(heapq.heappop(lacking) for _ in range(len(lacking))):
+                if (chunk := self.ledger.index.get(key)) is not None and chunk.tiers:
+                    room_bytes -= backing.tier.footprint(chunk.info.size_bytes)
+                    if room_bytes < 0:
+                        return
+                    backing.offer(chunk)
 
     def loading(self, chunk: Chunk) -> Load | None:
         return self._loads.get(chunk)
@@ -292,7 +293,11 @@ class Mover:
     def settled(self, chunks: Iterable[Chunk]) -> None:
         if not self.host_keeps:
             for chunk in chunks:
-                if not self.backings[0].is_pending(chunk):
+                # What the disk has declined, S3 can get only from here.
+                waiting = (
+                    self.backings if chunk.tiers < 2 * self.host.shelf.bit else self.backings[:1]
+                )
+                if not any(backing.is_pending(chunk) for backing in waiting):
                     self.host.remove(chunk)
         for pool in self.pools:
             pool.line.wake()

@@ -31,6 +31,7 @@ class Quotas:
         self._mover = mover = store.mover
         self._allowance = allowance
         self._local = [one for one in mover.holders if one.shelf.bit & mover.local_tiers]
+        self._tenant_of = mover.ledger.tenant_of
         self._is_on = False
 
     def review(self, *, is_on: bool) -> None:
@@ -95,10 +96,6 @@ class Quotas:
             shares = opened[shelf] = Shares(shelf, ledger.policy, self._tenant_of, self._allowance)
             shares.open(ledger.namespace_bytes[shelf])
         return opened
-
-    def _tenant_of(self, chunk: Chunk) -> str:
-        namespace = self._store.namespaces.get(chunk.info.namespace)
-        return namespace.tenant if namespace else ""
 
     def _history_quota(self, tenant: str) -> float:
         return self._allowance(tenant).quotas.get("history", math.inf)

@@ -67,7 +67,7 @@ class SaveLease(Lease):
             return Window(self.window, last=False)
         if not self._mover.host_keeps:
             with contextlib.suppress(Unavailable):
-                await self._mover.backings[0].write_now([c for c in self._chain if c.tiers])
+                await self._mover.backings[0].write_through([c for c in self._chain if c.tiers])
         gap = next((chunk for chunk in self._chain if not chunk.tiers), None)
         stored = gap.info.start if gap else self._end(self._chain[-1]) if self._chain else 0
         return Window([], last=True, stored_tokens=stored)

@@ -5,8 +5,7 @@ import time
 import pytest
 
 import kvtier
-from kvtier.core.errors import StartupError
-from kvtier.server.settings import Settings, load_settings
+from kvtier.server.settings import Settings
 from tests.support.daemon import wait_until
 from tests.support.kv import CHUNK, SPEC, kv_for, poisoned, restore, save, tokens_for
 
@@ -74,12 +73,6 @@ def test_priority_stays_with_the_session(make_daemon, event):
 def test_s3_prices_hold_back_a_write_only_once_a_workers_time_has_a_price():
     assert Settings().policy_settings.dollars_per_hour == math.inf
     assert Settings(worker_dollars_per_hour=2).policy_settings.dollars_per_hour == 2
-
-
-@pytest.mark.parametrize("flags", [{"policy": "lru"}, {"host_memory": "0"}])
-def test_a_write_budget_that_could_not_be_kept_is_refused(flags):
-    with pytest.raises(StartupError, match="disk_writes_per_day"):
-        load_settings(None, flags | {"disk_writes_per_day": "1TB"})
 
 
 def test_kv_ttl_drops_kv_and_keeps_the_history_also_across_a_restart(make_daemon):

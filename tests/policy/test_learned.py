@@ -188,18 +188,6 @@ def test_with_no_timings_a_new_context_takes_the_place_of_an_idle_one(tier, is_r
     assert store.policy.displaces(chain[0], store.victim(30.5, tier), shelf, 30.5)
 
 
-def test_the_write_budget_holds_and_goes_to_the_best_writes():
-    settings = PolicySettings(disk_write_bytes_per_day=86400 * SIZE / 10)
-    store, written = Store(settings=settings, host=10**6, disk=10**6), []
-    for at in range(2000):
-        chunk = store.save([at], at, priority=5 if at % 20 == 0 else 1)[0]
-        if store.policy.wants(chunk, store.shelf["disk"], at):
-            store.ledger.add(chunk, store.shelf["disk"], SIZE)
-            written.append(at)
-    assert 200 <= len(written) <= 200 + 60 + 1
-    assert sum(at % 20 == 0 for at in written) >= 90
-
-
 @pytest.mark.parametrize(("put", "wanted"), [(0, True), (1, False)])
 def test_s3_is_written_when_it_pays_or_when_prefill_is_only_a_guess(put, wanted):
     store = Store(settings=PolicySettings(s3_dollars_per_put=put), host=10, s3=10)

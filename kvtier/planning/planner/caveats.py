@@ -1,13 +1,17 @@
 """What a plan takes for granted, and what its reader should be warned of."""
 
+import math
+
 from kvtier.core.units import format_duration, format_size
 from kvtier.planning.planner.question import NODE_GPUS
 from kvtier.planning.planner.results import Plan
 from kvtier.planning.planner.study import Study
 from kvtier.planning.planner.worker import BANDWIDTH_SHARE, MEMORIES, USABLE_SHARE
+from kvtier.planning.simulator.hardware import DRIVE_BYTES, default_write_budget
+from kvtier.policy.budget import DRIVE_WRITES_PER_DAY
 
-_DRIVE_WRITES_PER_DAY = 3
 _MUCH_MORE = 1.5
+_MORE_WRITES = " For more or sturdier drives, raise --disk-writes-per-day."
 
 
 def assumptions(study: Study) -> list[str]:
@@ -44,6 +48,12 @@ def assumptions(study: Study) -> list[str]:
         "(--gpu-price, --host-price, --disk-price). SSD wear is not priced.",
         "A user is a session between its first turn and the end of its last.",
     ]
+    if question.disk_write_bytes_per_day is None:
+        notes.append(
+            f"A worker has a drive of {DRIVE_BYTES / 1e12:g} TB, or of --disk-size if that is "
+            f"more, and writes it at most {DRIVE_WRITES_PER_DAY} times a day, as a daemon does "
+            "(--disk-writes-per-day). The plan picks them at random, and a daemon by worth."
+        )
     if worker.gpus > 1:
         copies = question.model.token_bytes(worker.gpus) / question.model.token_bytes()
         held = f" They hold the KV {copies:.3g} times, as heads are not split." * (copies > 1)
@@ -76,17 +86,24 @@ def warnings(study: Study, plan: Plan) -> list[str]:
         found.append(f"{fleet} the goals; {plan.gpus_needed:,} are needed.")
     found += [
         f"The {name} tier can write only {use.stored_share:.0%} of the new KV."
+        + (_MORE_WRITES if name == "disk" and _is_held_back(study, plan) else "")
         for name, use in most.uses.items()
         if use.stored_share < 0.99
     ]
     disk = plan.tiers["disk"]
-    if disk.size_bytes and disk.write_bytes_per_day > _DRIVE_WRITES_PER_DAY * disk.size_bytes:
+    if disk.size_bytes and disk.write_bytes_per_day > 1.01 * default_write_budget(disk.size_bytes):
         found.append(
             f"At full load all day, a worker writes {format_size(disk.write_bytes_per_day)} to "
-            "disk. Check that against the drive's endurance, and set --disk-writes-per-day. "
+            "disk. Check that against the drive's endurance. "
             f"With no disk tier, a GPU serves {study.rate_without('disk') / most.rate:.0%} as much."
         )
     return found
+
+
+def _is_held_back(study: Study, plan: Plan) -> bool:
+    (disk,) = (tier for tier in study.tiers if tier.name == "disk")
+    budget = disk.write_bytes_per_second * 86400
+    return math.isclose(plan.tiers["disk"].write_bytes_per_day, budget, rel_tol=0.01)
 
 
 def _impossible(study: Study) -> list[str]:

@@ -10,7 +10,7 @@ from kvtier.planning.planner.retention import Prices
 from kvtier.planning.planner.tiering import Tier
 from kvtier.planning.planner.worker import MEMORIES, Worker
 from kvtier.planning.planner.workload import Workload
-from kvtier.planning.simulator.hardware import SHARED_TIERS, TIERS
+from kvtier.planning.simulator.hardware import SHARED_TIERS, TIERS, default_write_budget
 from kvtier.policy.profiles import LINKS, Link
 
 NODE_GPUS = 8
@@ -37,7 +37,8 @@ class Question:
     sizes: dict[str, int] = field(default_factory=dict)
     """The gpu tier's for each GPU, and the others' for each worker. The plan picks the rest."""
     speeds: dict[str, int] = field(default_factory=dict)
-    disk_write_bytes_per_day: float = math.inf
+    disk_write_bytes_per_day: float | None = None
+    """For each worker. None is the daemon's default, and `math.inf` no budget."""
     prices: Prices = field(default_factory=Prices)
 
     def __post_init__(self) -> None:
@@ -57,11 +58,16 @@ class Question:
             buses *= MEMORIES[self.gpu].bus_share if name == "host" else 1
             speed = self.speeds.get(name, LINKS[name].bytes_per_second * buses)
             size_bytes = self.sizes.get(name, 0) * (worker.gpus if name == "gpu" else 1)
-            budget = self.disk_write_bytes_per_day / 86400 if name == "disk" else math.inf
+            budget = self.write_budget(size_bytes) / 86400 if name == "disk" else math.inf
             tiers.append(
                 Tier(name, Link(LINKS[name].latency_seconds, speed), size_bytes, 0, budget)
             )
         return tiers
+
+    def write_budget(self, disk_bytes: float) -> float:
+        """In bytes a day."""
+        per_day = self.disk_write_bytes_per_day
+        return default_write_budget(disk_bytes) if per_day is None else per_day
 
     def _worker(self, gpus: int) -> Worker:
         return Worker(

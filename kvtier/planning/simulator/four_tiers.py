@@ -18,8 +18,14 @@ import numpy as np
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.spec import block_bytes
 from kvtier.planning.inputs.trace import Request
-from kvtier.planning.simulator.hardware import SHARED_TIERS, TIERS, Hardware
+from kvtier.planning.simulator.hardware import (
+    SHARED_TIERS,
+    TIERS,
+    Hardware,
+    default_write_budget,
+)
 from kvtier.planning.simulator.replay import NAMESPACE, Replay, collector_paused
+from kvtier.policy.budget import BURST_SECONDS, WriteBudget
 from kvtier.policy.costs import Costs
 from kvtier.policy.factory import expires_at, make_policy
 from kvtier.policy.index import Chunk, Shelf, make_shelves
@@ -36,6 +42,7 @@ STRATEGIES = {
     "recompute": ("", False),
 }
 _BUSY_SECONDS = 30.0
+_MIN_BURST_SECONDS = 600.0
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,7 @@ def simulate_four_tiers(
             f"policy {strategy!r} is not one of {', '.join(STRATEGIES)}, which run on all tiers"
         )
     machine = _Machine(strategy, block_tokens, hardware, settings)
+    machine.limit_writes(hardware, requests)
     machine.run(requests)
     input_tokens = sum(request.input_tokens for request in requests)
     p50, p99 = np.percentile(machine.ttfts, [50, 99]).tolist()
@@ -110,6 +118,17 @@ class _Machine:
         self._busy, self._busy_at = 0.0, -math.inf
         self._events: list[tuple[float, int, Callable[[float], None]]] = []
         self._serial = count()
+
+    def limit_writes(self, hardware: Hardware, requests: Sequence[Request]) -> None:
+        """A trace stands for load that goes on all day, so a day's burst must not pay for it."""
+        disk, per_day = self._shelves.get("disk"), hardware.disk_write_bytes_per_day
+        if disk is None or per_day == math.inf:
+            return
+        if per_day is None:
+            per_day = default_write_budget(disk.capacity_bytes)
+        times = [request.at for request in requests]
+        seconds = min(max((max(times) - min(times)) / 12, _MIN_BURST_SECONDS), BURST_SECONDS)
+        self._replay.ledger.budgets[disk] = WriteBudget(per_day, seconds)
 
     @collector_paused()
     def run(self, requests: Sequence[Request]) -> None:
@@ -206,10 +225,7 @@ class _Machine:
         ledger.hold(chain[-1])
         self._place([chunk for chunk in chain if not chunk.tiers], host, now)
         for shelf in self._backing:
-            for chunk in chain:
-                is_due = chunk.tiers & host.bit and not chunk.tiers & shelf.bit
-                if is_due and not self._write(chunk, shelf, now):
-                    break
+            self._write_chain(chain, shelf, now)
         if gpu := self._shelves.get("gpu"):
             self._place_on_gpu(chain, gpu, now)
         if (when := expires_at(self._policy, chain[-1])) is not None and when < math.inf:
@@ -238,7 +254,22 @@ class _Machine:
     def _rescue(self, victim: Chunk, now: float) -> None:
         if victim.tiers < 2 * self._shelves["host"].bit:
             for shelf in self._backing:
-                self._write(victim, shelf, now)
+                # A tail is of no use without its head, which a budget has declined.
+                budget = self._replay.ledger.budgets.get(shelf)
+                if budget is None or not budget.is_short(now):
+                    self._write(victim, shelf, now)
+
+    def _write_chain(self, chain: list[Chunk], shelf: Shelf, now: float) -> None:
+        ledger, host = self._replay.ledger, self._shelves["host"]
+        budget = ledger.budgets.get(shelf)
+        due = (chunk for chunk in chain if chunk.tiers & host.bit and not chunk.tiers & shelf.bit)
+        for chunk in due:
+            is_worthy = ledger.earns_write(chunk, shelf, now)
+            if budget and not (is_worthy and budget.left_bytes(now) > 0):
+                budget.offer_more(sum(rest.info.size_bytes for rest in due))
+                break
+            if not self._write(chunk, shelf, now):
+                break
 
     def _write(self, chunk: Chunk, shelf: Shelf, now: float) -> bool:
         """What waits to be written waits in host memory, which bounds it."""
@@ -250,6 +281,8 @@ class _Machine:
             return False
         self._writes_done_at[shelf.name] = begin + self._block_bytes / bytes_per_second
         self.written_bytes[shelf.name] += self._block_bytes
+        if budget := self._replay.ledger.budgets.get(shelf):
+            budget.spend(self._block_bytes, now)
         return True
 
     def _expire(self, last: Chunk, now: float) -> None:

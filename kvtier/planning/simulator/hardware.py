@@ -4,11 +4,19 @@ from dataclasses import dataclass, field
 
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.spec import ModelSpec
+from kvtier.policy.budget import DRIVE_WRITES_PER_DAY
 from kvtier.policy.profiles import GPUS, LINKS, MODELS, Link
 
 TIERS = ("gpu", "host", "disk", "s3")
 SHARED_TIERS = ("disk", "s3")
 """All workers share the bandwidth of these. Each has a bus of its own to the others."""
+DRIVE_BYTES = 3_840_000_000_000
+"""A common NVMe drive. The disk tier is taken to lie on one, or to fill larger ones."""
+
+
+def default_write_budget(disk_bytes: float) -> float:
+    """The bytes a day that a daemon allows a disk tier of this size."""
+    return DRIVE_WRITES_PER_DAY * max(disk_bytes, DRIVE_BYTES)
 
 
 @dataclass(frozen=True)
@@ -22,6 +30,8 @@ class Hardware:
     )
     """0 turns a tier off."""
     links: dict[str, Link] = field(default_factory=lambda: dict(LINKS))
+    disk_write_bytes_per_day: float | None = None
+    """None is the daemon's default, and `math.inf` no budget."""
 
     def __post_init__(self) -> None:
         if self.model not in MODELS:

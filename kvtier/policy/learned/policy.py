@@ -11,7 +11,6 @@ from kvtier.policy.ages import EDGES
 from kvtier.policy.base import Use
 from kvtier.policy.costs import Costs
 from kvtier.policy.index import Chunk, Shelf
-from kvtier.policy.learned.budget import WriteBudget
 from kvtier.policy.learned.cohort import MARKS, Cohort
 from kvtier.policy.learned.features import EXPECTED
 from kvtier.policy.learned.hazard import Outlook
@@ -46,7 +45,6 @@ class LearnedPolicy:
         self._costs = costs
         self._settings = settings
         self._leaves = {shelf: Leaves(shelf, self.worths, self._worths_again) for shelf in shelves}
-        self._budget = WriteBudget(settings.disk_write_bytes_per_day)
         self._appraisals: dict[Shelf, _Appraisal] = {}
         self._rates: dict[Cohort, float] = {}
         """Hits per second held, as worked out since a shelf's leaves were last sampled."""
@@ -79,8 +77,6 @@ class LearnedPolicy:
     def added(self, chunk: Chunk, shelf: Shelf) -> None:
         if chunk.state is None:
             self.reuse.adopt(chunk)
-        elif shelf.name == "disk" and chunk.tiers & (shelf.bit - 1):
-            self._budget.spend(chunk.info.size_bytes)
         self._leaves[shelf].added(chunk, chunk)
 
     def recovered(self, chunks: Sequence[Chunk], shelf: Shelf) -> None:
@@ -96,7 +92,7 @@ class LearnedPolicy:
         self._leaves[shelf].removed(chunk, chunk)
 
     def added_run(self, run: Sequence[Chunk], shelf: Shelf) -> None:
-        if run[0].state is None or shelf.name == "disk":
+        if run[0].state is None:
             for chunk in run:
                 self.added(chunk, shelf)
         else:
@@ -145,14 +141,9 @@ class LearnedPolicy:
         if shelf.name == "s3":
             if is_guess and not is_full:
                 return True
-        elif shelf.name != "disk" or not (is_full or self._budget.is_limited):
+        elif shelf.name != "disk" or not is_full:
             return True
         appraisal = self._appraise(chunk, shelf, now)
-        if shelf.name == "disk":
-            if not self._budget.allows(appraisal.gain, now):
-                return False
-            if not is_full:
-                return True
         # Within a cohort worths are equal, and `displaces` goes by the prefix rule.
         leaves = self._leaves[shelf]
         if is_full and appraisal.worth < leaves.bar and leaves.bar_cohort is not chunk.state:
@@ -163,6 +154,9 @@ class LearnedPolicy:
         backlog = self._costs.backlog_seconds(shelf.name)
         busy = backlog / (backlog + _BUSY_BACKLOG_SECONDS)
         return appraisal.gain > busy / self._costs.link(shelf.name, "write").bytes_per_second
+
+    def gain(self, chunk: Chunk, shelf: Shelf, now: float) -> float:
+        return self._appraise(chunk, shelf, now).gain
 
     def idle_seconds(self, chunk: Chunk) -> float:
         """How long after its last use the chunk should leave a scarce tier."""
@@ -263,8 +257,6 @@ class LearnedPolicy:
             if self._seen is None or self._seen[:2] != (cohort, now):
                 self._seen = cohort, now, self.outlook([chunk], now)
             gain = self._gain(chunk, shelf, self._seen[2], saving)
-            if shelf.name == "disk":
-                self._budget.note(gain)
         known = self._appraisals[shelf] = _Appraisal(about, now, worth, gain)
         return known
 

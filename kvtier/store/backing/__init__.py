@@ -1,5 +1,6 @@
 """A tier slower than host memory, under the policy: reads, write-behind and deletes."""
 
 from kvtier.store.backing.backing import Backing, Pace, Stager
+from kvtier.store.backing.write_limit import WriteLimit
 
-__all__ = ["Backing", "Pace", "Stager"]
+__all__ = ["Backing", "Pace", "Stager", "WriteLimit"]

@@ -19,6 +19,7 @@ from kvtier.store.backing.backlog import Backlog
 from kvtier.store.backing.doomed import Doomed
 from kvtier.store.backing.reads import Reads
 from kvtier.store.backing.room import Room
+from kvtier.store.backing.write_limit import WriteLimit
 from kvtier.store.line import PATIENCE_SECONDS
 from kvtier.store.pool import Keeper
 from kvtier.store.walks import in_slices
@@ -65,6 +66,7 @@ class Backing:
         self.shelf = shelf
         self.note = ""
         """Why the last change failed, if it did."""
+        self.limit: WriteLimit | None = None
         self._keeper = keeper
         self._ledger = keeper.ledger
         self._pace = pace
@@ -137,6 +139,8 @@ class Backing:
         self._backlog.queue.pop(chunk, None)
         self._backlog.ordered.discard(chunk)
         self._backlog.refused.pop(chunk, None)
+        if self.limit:
+            self.limit.forget(chunk)
         if chunk in self._backlog.writing:
             self._backlog.writing.remove(chunk)
             self.doom(chunk.info.key)
@@ -234,7 +238,12 @@ class Backing:
         return sum(not (c and (self.shelf.holds(c) or c in self._backlog.writing)) for c in chunks)
 
     async def write_now(self, chunks: Sequence[Chunk]) -> None:
-        """Write the chunks, whatever the policy thinks of them, as far as they fit."""
+        """An operator's order: as `write_through`, but beyond the write budget too."""
+        with self.limit.exempting(chunks) if self.limit else contextlib.nullcontext():
+            await self.write_through(chunks)
+
+    async def write_through(self, chunks: Sequence[Chunk]) -> None:
+        """Write the chunks, whatever the policy thinks of them, as far as room and budget go."""
         for chunk in chunks:
             self.offer(chunk)
         self._backlog.ordered.update(chunk for chunk in chunks if chunk in self._backlog.queue)
@@ -242,8 +251,12 @@ class Backing:
 
     async def flush(self) -> None:
         """Wait for the writes and deletes that are pending now. Raises if the tier fails."""
-        await self._finish_writes([*self._backlog.writing, *self._backlog.queue])
+        with self.flushing():
+            await self._finish_writes([*self._backlog.writing, *self._backlog.queue])
         await self.finish_deletes()
+
+    def flushing(self) -> contextlib.AbstractContextManager[None]:
+        return self.limit.flushing() if self.limit else contextlib.nullcontext()
 
     async def finish_deletes(self) -> None:
         """Raises only if a delete fails. A full disk refuses writes, and deletes all the same."""
@@ -350,7 +363,7 @@ class Backing:
             del self._backlog.queue[chunk]
             taken.append(chunk)
             self._backlog.writing.add(chunk)
-            is_wanted = chunk in self._backlog.ordered or self._wants(chunk)
+            is_wanted = self._wants(chunk, footprint_bytes)
             pages = None
             if is_wanted and self._room.in_quota(chunk) and self._make_room(chunk, with_it):
                 pages = await self._keeper.stage(chunk)
@@ -362,10 +375,14 @@ class Backing:
                 self._keeper.counters[f"declined_chunks.{self.tier.name}"] += 1
         return batch
 
-    def _wants(self, chunk: Chunk) -> bool:
-        if self._backlog.refused_parent(chunk):
+    def _wants(self, chunk: Chunk, batch_bytes: int) -> bool:
+        limit, parent = self.limit, self._backlog.refused_parent(chunk)
+        if limit and parent and limit.declines_with(chunk, parent):
             return False
-        return self._ledger.policy.wants(chunk, self.shelf, time.time())
+        is_wanted = chunk in self._backlog.ordered or (
+            not parent and self._ledger.wants(chunk, self.shelf, time.time())
+        )
+        return is_wanted and (not limit or limit.allows(chunk, batch_bytes))
 
     def _may_take(self, chunk: Chunk) -> bool:
         return True
@@ -374,8 +391,11 @@ class Backing:
         return self._room.in_tier(chunk, size_bytes)
 
     async def _write(self, batch: dict[Chunk, Hold]) -> None:
+        size_bytes = sum(self.tier.footprint(chunk.info.size_bytes) for chunk in batch)
+        if self.limit:
+            await self.limit.reserve(size_bytes)
         try:
-            await self._write_evicting(batch)
+            await self._write_evicting(batch, size_bytes)
         except TierError as error:
             # Some of them may be there. A full tier is not tried again, or it would be emptied.
             for chunk in reversed(batch):
@@ -387,6 +407,8 @@ class Backing:
                         self.doom(chunk.info.key)
                     self._backlog.put_first(chunk)
             raise
+        if self.limit:
+            self.limit.spend(size_bytes)
         for chunk in batch:
             if chunk in self._backlog.writing:
                 self._backlog.ordered.discard(chunk)
@@ -394,10 +416,10 @@ class Backing:
                 self._add(chunk)
                 self._keeper.counters[f"written_bytes.{self.tier.name}"] += chunk.info.size_bytes
 
-    async def _write_evicting(self, batch: dict[Chunk, Hold]) -> None:
+    async def _write_evicting(self, batch: dict[Chunk, Hold], footprint_bytes: int) -> None:
         loop = asyncio.get_running_loop()
         for attempt in range(_FULL_RETRIES + 1):
-            await self._clear_way(batch)
+            await self._clear_way(batch, footprint_bytes)
             chunks = [chunk for chunk in batch if chunk in self._backlog.writing]
             if not chunks:
                 return
@@ -418,9 +440,8 @@ class Backing:
                 )
                 return
 
-    async def _clear_way(self, batch: Collection[Chunk]) -> None:
+    async def _clear_way(self, batch: Collection[Chunk], size_bytes: int) -> None:
         """Delete what stands in the way: the batch's own keys, and what takes up its room."""
-        size_bytes = sum(self.tier.footprint(chunk.info.size_bytes) for chunk in batch)
         while True:
             for chunk in batch:
                 self._doomed.hasten(chunk.info.key)

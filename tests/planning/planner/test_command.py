@@ -89,8 +89,15 @@ def test_a_tier_that_is_sized_holds_kv_for_as_long_as_pays(plan):
     assert budget["hit_ratio"] < disk["hit_ratio"] / 2
 
 
+@pytest.mark.parametrize(("flags", "drive_bytes"), [("", 3.84e12), ("--disk-size 5TB", 5e12)])
+def test_a_plan_keeps_to_the_daemons_default_write_budget(plan, flags, drive_bytes):
+    answer = plan(f"{LLAMA} {flags}")
+    assert answer["tiers"]["disk"]["write_bytes_per_day"] == pytest.approx(3 * drive_bytes)
+    assert "raise --disk-writes-per-day" in answer["warnings"][-1]
+
+
 def test_a_disk_that_would_wear_out_is_shown_with_what_hangs_on_it(plan):
-    answer = plan(LLAMA)
+    answer = plan(f"{LLAMA} --disk-writes-per-day unlimited")
     host_bytes = answer["tiers"]["host"]["size_bytes"]
     diskless = plan(f"{LLAMA} --disk-size 0 --s3-size 0 --host-memory {host_bytes}")
     share = diskless["with_tiering"]["users_per_gpu"] / answer["with_tiering"]["users_per_gpu"]

@@ -1,0 +1,95 @@
+"""The disk's write budget, on a daemon."""
+
+import asyncio
+import contextlib
+import shutil
+
+import pytest
+
+from kvtier.core.errors import StartupError
+from kvtier.server.assembly import assemble
+from kvtier.server.settings import Settings, load_settings
+from tests.support.daemon import wait_until
+from tests.support.kv import CHUNK, SPEC, restore, save, tokens_for
+
+CHUNK_BYTES = 64 * 2**10
+# A burst is a third of it: 15 chunks, with what each takes beyond its bytes.
+BUDGET = "3MiB"
+
+
+def save_many(daemon, seeds):
+    cache = daemon.cache(SPEC)
+    for seed in seeds:
+        save(cache, f"chat-{seed}", tokens_for(seed, 4 * CHUNK))
+    return cache
+
+
+def disk_chunks(daemon):
+    return daemon.status()["tiers"]["disk"]["chunks"]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"policy": "learned"}, {"policy": "lru", "host_memory": "0"}, {"policy": "threshold"}],
+    ids=str,
+)
+def test_the_budget_holds_through_flushes_restarts_and_crashes(make_daemon, settings):
+    daemon = make_daemon(disk_writes_per_day=BUDGET, write_delay="0", **settings).start()
+    cache = save_many(daemon, range(20))
+    daemon.flush()
+    written = disk_chunks(daemon)
+    assert 12 <= written <= 15
+    assert daemon.counter("over_budget_bytes.disk") == (80 - written) * CHUNK_BYTES
+    assert daemon.log.count("disk_writes_per_day") == 1
+    assert cache.history("chat-19") == tokens_for(19, 4 * CHUNK)
+
+    daemon.kill()
+    save_many(daemon.start(), range(20, 30))
+    cache = save_many(daemon.restart(), range(30, 40))
+    daemon.flush()
+    assert written <= disk_chunks(daemon) <= 16
+    assert restore(cache, "chat-0", tokens_for(0, 4 * CHUNK)).by_tier == {"disk": 4 * CHUNK}
+    daemon.assert_sound()
+
+
+def test_a_move_is_charged_but_not_held_back_and_a_larger_budget_counts_at_once(make_daemon):
+    daemon = make_daemon(disk_writes_per_day=BUDGET, write_delay="1h").start()
+    cache, tokens = daemon.cache(SPEC), tokens_for(99, 40 * CHUNK)
+    save(cache, "long", tokens)
+    daemon.move("long", "disk")
+    save_many(daemon, [1])
+    daemon.flush()
+    assert disk_chunks(daemon) == 40
+    assert restore(cache, "long", tokens).by_tier == {"disk": len(tokens)}
+
+    save_many(daemon.restart(disk_writes_per_day="1GiB", write_delay="0"), [2])
+    wait_until(lambda: disk_chunks(daemon) == 44)
+
+
+def test_a_shutdown_spends_what_is_left_and_no_more(make_daemon):
+    daemon = make_daemon(disk_writes_per_day=BUDGET, write_delay="1h").start()
+    save_many(daemon, range(20))
+    cache = daemon.restart().cache(SPEC)
+    assert disk_chunks(daemon) == 15
+    assert restore(cache, "chat-0", tokens_for(0, 4 * CHUNK)).by_tier == {"disk": 4 * CHUNK}
+
+
+@pytest.mark.parametrize(("value", "drives"), [(None, 3), ("auto", 3), ("unlimited", None)])
+def test_the_default_goes_by_the_drive_and_can_be_turned_off(tmp_path, value, drives):
+    sizes = {"host_memory": "1MiB", "disk_size": "8MiB"}
+    settings = Settings(data_dir=tmp_path, disk_writes_per_day=value, **sizes)
+
+    async def budgets():
+        with contextlib.ExitStack() as cleanup:
+            store = (await assemble(settings, cleanup)).store
+            return [budget.bytes_per_day for budget in store.mover.ledger.budgets.values()]
+
+    assert asyncio.run(budgets()) == (
+        [drives * shutil.disk_usage(tmp_path).total] if drives else []
+    )
+
+
+@pytest.mark.parametrize("value", ["off", "-1", "nan", "9" * 400])
+def test_a_wrong_budget_is_refused(value):
+    with pytest.raises(StartupError, match=r"disk_writes_per_day.*like 10TB, or unlimited"):
+        load_settings(None, {"disk_writes_per_day": value})
