@@ -15,8 +15,8 @@ from kvtier.store.store import Store
 from kvtier.wire.v1 import pages_pb2 as pb
 
 
-def _pages(message: pb.PageKeys, call: Call) -> Pages:
-    namespace = _namespace(message.binding, call)
+def _pages(store: Store, message: pb.PageKeys, call: Call) -> Pages:
+    namespace = store.namespaces.bound(_namespace(message.binding, call))
     if namespace.spec.block_tokens != namespace.spec.chunk_tokens:
         raise InvalidArgument("a page is one chunk, so block_tokens must equal chunk_tokens")
     check_count("the number of keys", len(message.keys), 1, MAX_CHUNKS)
@@ -34,25 +34,25 @@ class PagesService:
         self._retiring = asyncio.Lock()
 
     async def find(self, request: pb.FindPagesRequest, call: Call) -> pb.FindPagesResponse:
-        pages = _pages(request.pages, call)
+        pages = _pages(self._store, request.pages, call)
         stored = await self._transfers.find_pages(pages, request.search_from, call.deadline)
         return pb.FindPagesResponse(stored=stored, epoch_retired=self._is_retired(pages))
 
     async def save(self, request: pb.SavePagesRequest, call: Call) -> pb.PageLease:
-        pages, lease = _pages(request.pages, call), _lease(request.lease)
+        pages, lease = _pages(self._store, request.pages, call), _lease(request.lease)
         return self._reply(pages, await self._transfers.save_pages(pages, lease, call.deadline))
 
     async def restore(self, request: pb.RestorePagesRequest, call: Call) -> pb.PageLease:
-        pages, lease = _pages(request.pages, call), _lease(request.lease)
+        pages, lease = _pages(self._store, request.pages, call), _lease(request.lease)
         return self._reply(pages, await self._transfers.restore_pages(pages, lease, call.deadline))
 
     async def retire(self, request: pb.RetirePagesRequest, call: Call) -> pb.RetirePagesResponse:
         """All ranks of an engine ask, and must end up in the same epoch."""
-        store, namespace = self._store, _namespace(request.binding, call)
-        model = namespace.spec.name
+        store, sent = self._store, _namespace(request.binding, call)
+        model = sent.spec.name
         await store.elsewhere.sync_epochs(call.deadline)
         async with self._retiring:
-            if store.namespaces.is_live(namespace):
+            if store.namespaces.is_live(store.namespaces.bound(sent)):
                 # An epoch spans all tenants.
                 if call.caller.role < Role.ADMIN:
                     raise PermissionDenied(
