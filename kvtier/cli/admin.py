@@ -1,14 +1,13 @@
 """The kvtier-admin command."""
 
 import sys
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from kvtier.cli import backup, capacity, fleet, plan, reports, top
-from kvtier.cli.calls import QUICK_SECONDS, SLOW_SECONDS, Options, call, show_as
+from kvtier.cli import backup_commands, capacity, fleet, plan, reports, top
+from kvtier.cli.calls import QUICK_SECONDS, SLOW_SECONDS, Options, SessionId, call, show_as
+from kvtier.cli.delete import delete
 from kvtier.cli.flags import time_flag
 from kvtier.cli.output import Json, printable
 from kvtier.cli.simulate import simulate
@@ -16,9 +15,6 @@ from kvtier.core.errors import Error, SessionNotFound
 from kvtier.core.limits import check_name
 from kvtier.wire.credentials import find_credentials
 from kvtier.wire.v1 import admin_pb2 as pb
-from kvtier.wire.v1.backup_pb2 import StoredHistory
-
-SessionId = Annotated[str, typer.Argument(metavar="ID", help="The session's id.")]
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -29,7 +25,7 @@ def _admin(
     address: Annotated[
         str | None, typer.Option(help="Else KVTIER_ADDRESS; else where `kvtier serve` listens.")
     ] = None,
-    tenant: Annotated[str, typer.Option(help="Whose sessions are meant.")] = "",
+    tenant: Annotated[str | None, typer.Option(help="Whose sessions are meant.")] = None,
     timeout: Annotated[
         float | None, time_flag(None, "Default: 10s, or 1h for bulk work.", low=0)
     ] = None,
@@ -50,10 +46,11 @@ def _admin(
     """Inspect and manage a kvtier daemon."""
     context.obj = Options(
         address,
-        check_name("tenant", tenant, may_be_empty=True),
+        check_name("tenant", tenant or "", may_be_empty=True),
         timeout,
         as_json,
         lambda: find_credentials(token, tls_ca, tls_client_cert, tls_client_key),
+        is_tenant_blank=tenant == "",
     )
 
 
@@ -124,27 +121,19 @@ def move(
     show_as(context, as_json, response, reports.show_session)
 
 
-def _forget(context: typer.Context, session_id: str, history: bool, as_json: bool) -> None:
+@app.command()
+def drop(context: typer.Context, session_id: SessionId, as_json: Json = False) -> None:
+    """Forget a session's KV, and keep its history."""
     request = pb.ForgetSessionRequest(
-        tenant=context.obj.tenant, session=check_name("session id", session_id), history=history
+        tenant=context.obj.tenant, session=check_name("session id", session_id)
     )
     response = call(context, request, pb.ForgetSessionResponse, SLOW_SECONDS)
     if not response.existed:
         raise SessionNotFound(f"no history is stored for session {session_id!r}")
-    done = "Deleted" if history else "Dropped the KV of"
-    show_as(context, as_json, response, lambda _: print(f"{done} {session_id!r}."))
+    show_as(context, as_json, response, lambda _: print(f"Dropped the KV of {session_id!r}."))
 
 
-@app.command()
-def drop(context: typer.Context, session_id: SessionId, as_json: Json = False) -> None:
-    """Forget a session's KV, and keep its history."""
-    _forget(context, session_id, False, as_json)
-
-
-@app.command()
-def delete(context: typer.Context, session_id: SessionId, as_json: Json = False) -> None:
-    """Forget a session's KV and history, in every tier."""
-    _forget(context, session_id, True, as_json)
+app.command()(delete)
 
 
 @app.command()
@@ -177,73 +166,8 @@ def verify(context: typer.Context, as_json: Json = False) -> None:
     raise typer.Exit(int(response.problem_count > 0))
 
 
-@app.command()
-def export(
-    context: typer.Context,
-    file: Annotated[Path, typer.Argument(help="JSON lines; gzipped if it ends in .gz.")],
-    local: Annotated[bool, typer.Option("--local", help="Leave out what only S3 has.")] = False,
-    as_json: Json = False,
-) -> None:
-    """Back up the histories of all tenants, or of --tenant. Exits 1 if any is damaged."""
-    problems: list[str] = []
-
-    def histories() -> Iterator[StoredHistory]:
-        seen: set[tuple[str, str]] = set()
-        request = pb.ExportHistoriesRequest(local_only=local)
-        while True:
-            page = call(context, request, pb.ExportHistoriesResponse, SLOW_SECONDS)
-            problems.extend(page.problems)
-            for stored in page.histories:
-                name = (stored.tenant, stored.id)
-                if context.obj.tenant in ("", stored.tenant) and (
-                    stored.is_branch or name not in seen
-                ):
-                    seen.update([] if stored.is_branch else [name])
-                    yield stored
-            if not page.next_page_token:
-                return
-            request.page_token = page.next_page_token
-
-    count = backup.write_backup(file, histories())
-    done = "\n".join([*map(printable, problems), f"Exported {count} histories to {file}."])
-    show_as(context, as_json, {"exported": count, "problems": problems}, lambda _: print(done))
-    raise typer.Exit(int(bool(problems)))
-
-
-@app.command("import")
-def import_(
-    context: typer.Context,
-    file: Annotated[Path, typer.Argument(help="A file that `export` wrote.")],
-    replace: Annotated[
-        bool, typer.Option("--replace", help="Also over histories that diverge or are longer.")
-    ] = False,
-    branches: Annotated[
-        bool, typer.Option("--branches", help="Also branches, each as the session ID~branch-HASH.")
-    ] = False,
-    as_json: Json = False,
-) -> None:
-    """Restore histories from a backup. Exits 1 if any session's history diverges from it."""
-    # A malformed file imports nothing.
-    for _ in backup.read_backup(file):
-        pass
-    wanted = (
-        backup.as_session(stored)
-        for stored in backup.read_backup(file)
-        if context.obj.tenant in ("", stored.tenant) and (branches or not stored.is_branch)
-    )
-    total = pb.ImportHistoriesResponse()
-    for batch in backup.batches(wanted):
-        request = pb.ImportHistoriesRequest(histories=batch, replace=replace)
-        response = call(context, request, pb.ImportHistoriesResponse, SLOW_SECONDS)
-        total.imported += response.imported
-        total.unchanged += response.unchanged
-        total.conflicts.extend(response.conflicts)
-    show_as(context, as_json, total, reports.show_import)
-    raise typer.Exit(int(bool(total.conflicts)))
-
-
 app.command()(simulate)
-for module in (plan, capacity, top, fleet):
+for module in (backup_commands, plan, capacity, top, fleet):
     app.add_typer(module.app)
 
 

@@ -6,12 +6,13 @@ import contextlib
 import gzip
 import io
 import json
-import os
+import tempfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from kvtier.cli.backup_files import STANDARD, open_input, open_output
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.limits import (
     MAX_IMPORTED_VERSION,
@@ -21,6 +22,7 @@ from kvtier.core.limits import (
     check_count,
     check_metadata,
     check_name,
+    check_number,
     check_tenant,
 )
 from kvtier.core.prompt import TOKEN_BYTES, check_media
@@ -36,30 +38,30 @@ _BATCH_BYTES = 2**20
 # Holds a history that is at every limit at once.
 MAX_LINE_CHARACTERS = 2**28
 _OTHER_MARKS = 4 * MAX_NAME_CHARACTERS
+# Centuries away, and less than any time of today in milliseconds.
+_LAST_TIME = 1e11
 
 
-def write_backup(path: Path, histories: Iterable[StoredHistory]) -> int:
-    """Returns how many it wrote. An earlier file stays as it is unless all goes well."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
+def write_backup(
+    name: str | Path, histories: Iterable[StoredHistory], suffix: Callable[[], str] = str
+) -> int:
+    """Returns how many it wrote. An earlier file stays as it is unless all goes well.
+
+    At the end, `suffix` may give a plain file another name.
+    """
     count = 0
     try:
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as raw:
-            with contextlib.ExitStack() as layers:
-                is_gzip = path.suffix == ".gz"
-                file = layers.enter_context(gzip.open(raw, "wb", 3)) if is_gzip else raw
-                file.write(_line({"format": FORMAT, "version": FORMAT_VERSION}))
-                for stored in histories:
-                    file.write(_line(_encode(stored)))
-                    count += 1
-                file.write(_line({"histories": count}))
-            raw.flush()
-            os.fsync(raw.fileno())
-        draft.replace(path)
+        with open_output(name, suffix) as file, contextlib.ExitStack() as layers:
+            write = file.write
+            if str(name).endswith(".gz"):
+                write = layers.enter_context(gzip.GzipFile("", "wb", 3, file)).write
+            write(_line({"format": FORMAT, "version": FORMAT_VERSION}))
+            for stored in histories:
+                write(_line(_encode(stored)))
+                count += 1
+            write(_line({"histories": count}))
     except OSError as error:
-        raise InvalidArgument(f"can't write {path}: {error.strerror}") from None
-    finally:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+        raise InvalidArgument(f"can't write {name}: {error.strerror}") from None
     return count
 
 
@@ -105,6 +107,14 @@ def _metadata(text: Any) -> bytes:
         raise ValueError("metadata must be a string in base64") from None
 
 
+def _time(row: dict[str, Any], name: str) -> float:
+    """0 where the row has none."""
+    value = row.get(name)
+    return (
+        0.0 if value is None else check_number(f"{name}, in Unix seconds,", value, high=_LAST_TIME)
+    )
+
+
 def _decode(row: dict[str, Any]) -> StoredHistory:
     for name in ("tenant", "id", "tokenizer", "tokens"):
         if row[name] is None:
@@ -121,48 +131,117 @@ def _decode(row: dict[str, Any]) -> StoredHistory:
         ids=ids,
         media=encode_media(check_media(media, len(ids) // TOKEN_BYTES)),
         metadata=check_metadata(_metadata(row.get("metadata", ""))),
+        created_at=_time(row, "created_at"),
+        used_at=_time(row, "used_at"),
     )
 
 
 @contextlib.contextmanager
-def _open_text(path: Path) -> Iterator[IO[str]]:
-    with path.open("rb") as raw:
-        is_gzip = raw.peek(2).startswith(b"\x1f\x8b")
-        file = io.BufferedReader(gzip.GzipFile(fileobj=raw)) if is_gzip else raw
-        is_utf16 = file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        yield io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8-sig")
-
-
-def read_backup(path: Path) -> Iterator[StoredHistory]:
-    """Raises `InvalidArgument` with the line at fault, at the latest after the last history."""
-    number, state = 1, "header"
+def _as_text(raw: io.BufferedReader) -> Iterator[IO[str]]:
+    # A pipe may give one byte at first, and no JSON starts with any of these.
+    is_gzip = raw.peek(1).startswith(b"\x1f")
+    file = io.BufferedReader(gzip.GzipFile(fileobj=raw)) if is_gzip else raw
+    is_utf16 = file.peek(1).startswith((codecs.BOM_UTF16_LE[:1], codecs.BOM_UTF16_BE[:1]))
+    text = io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8-sig")
     try:
-        with _open_text(path) as file:
+        yield text
+    finally:
+        if not raw.closed:
+            text.detach()
+
+
+@contextlib.contextmanager
+def _opened(name: str | Path) -> Iterator[io.BufferedReader]:
+    try:
+        raw = open_input(name)
+    except OSError as error:
+        raise InvalidArgument(f"can't read {name}: {error.strerror}") from None
+    with raw:
+        yield raw
+
+
+def read_backup(name: str | Path) -> Iterator[StoredHistory]:
+    """Raises `InvalidArgument` with the line at fault, at the latest after the last history."""
+    with _opened(name) as raw:
+        yield from _read(raw, name)
+
+
+def read_checked(name: str | Path) -> Iterator[StoredHistory]:
+    """As `read_backup`, but the first history comes only once all of them have been checked."""
+    with _opened(name) as raw:
+        if not raw.seekable():
+            yield from _spooled(_read(raw, name))
+            return
+        start = raw.tell()
+        for _ in _read(raw, name):
+            pass
+        raw.seek(start)
+        yield from _read(raw, name)
+
+
+def _spooled(histories: Iterable[StoredHistory]) -> Iterator[StoredHistory]:
+    """A pipe can be read only once, so all of it goes through a private file with no name."""
+    try:
+        with tempfile.TemporaryFile() as spool:
+            for stored in histories:
+                data = stored.SerializeToString()
+                spool.write(len(data).to_bytes(8) + data)
+            spool.seek(0)
+            while size := spool.read(8):
+                yield StoredHistory.FromString(spool.read(int.from_bytes(size)))
+    except OSError as error:
+        raise InvalidArgument(
+            f"can't keep the backup in a temporary file while it is checked: {error.strerror}; "
+            "set TMPDIR to a folder with room for it, or import a file"
+        ) from None
+
+
+def _read(raw: io.BufferedReader, name: str | Path) -> Iterator[StoredHistory]:
+    where = "standard input" if name == STANDARD else name
+    number, count, state = 1, 0, "header"
+    try:
+        with _as_text(raw) as file:
             for line in bounded_lines(file, MAX_LINE_CHARACTERS):
                 if not line.isspace():
                     # Files that were joined end to end have a BOM in the middle.
                     row = _row(line.removeprefix("\ufeff"))
                     if state != "histories":
-                        _check_header(row)
-                        state = "histories"
+                        _check_header(row, is_first=state == "header")
+                        count, state = 0, "histories"
                     elif "histories" in row and "id" not in row:
+                        _check_end(row, count)
                         state = "end"
+                    elif "format" in row and "id" not in row:
+                        raise ValueError("a backup starts here, so the one before is cut short")
                     else:
                         yield _decode(row)
+                        count += 1
                 number += 1
     except KeyError as error:
-        raise InvalidArgument(f"{path}, line {number}: the field {error} is missing") from None
+        raise InvalidArgument(f"{where}, line {number}: the field {error} is missing") from None
     except UnicodeError:
-        raise InvalidArgument(f"{path} is damaged, or is not UTF-8 text") from None
+        raise InvalidArgument(f"{where} is damaged, or is not UTF-8 text") from None
     except ValueError as error:
-        raise InvalidArgument(f"{path}, line {number}: {error}") from None
+        raise InvalidArgument(f"{where}, line {number}: {error}") from None
     except (OSError, EOFError, zlib.error) as error:
-        raise InvalidArgument(f"can't read {path}: {error}") from None
+        raise InvalidArgument(f"can't read {where}: {error}") from None
+    if state == "header":
+        raise InvalidArgument(f"{where} is empty")
     if state != "end":
-        raise InvalidArgument(f"{path} is cut short: its closing line is missing")
+        raise InvalidArgument(f"{where} is cut short: its closing line is missing")
 
 
-def _check_header(row: dict[str, Any]) -> None:
+def _check_end(row: dict[str, Any], count: int) -> None:
+    if (stated := check_count("the count of histories", row["histories"])) != count:
+        raise ValueError(
+            f"the closing line counts {stated} histories, but {count} come before it; "
+            "if you added or removed lines on purpose, correct the count"
+        )
+
+
+def _check_header(row: dict[str, Any], is_first: bool) -> None:
+    if row.get("format") != FORMAT and not is_first:
+        raise ValueError("only another whole backup may follow the closing line")
     if row.get("format") != FORMAT:
         raise ValueError("this is not a file that `kvtier-admin export` wrote")
     if check_count("version", row["version"], 1) > FORMAT_VERSION:
@@ -176,6 +255,7 @@ def as_session(stored: StoredHistory) -> StoredHistory:
     """A branch gets an id of its own, the same at each import."""
     if stored.is_branch:
         suffix = f"~branch-{zlib.crc32(stored.ids + stored.metadata):08x}"
+        stored.branch_of = stored.id
         stored.id = stored.id[: MAX_NAME_CHARACTERS - len(suffix)] + suffix
     return stored
 

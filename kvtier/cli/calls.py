@@ -1,7 +1,7 @@
 """How a command of kvtier-admin calls the daemon, and shows its answer."""
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Annotated, NamedTuple, TypeVar
 
 import typer
 from google.protobuf.message import Message
@@ -18,6 +18,8 @@ Shown = TypeVar("Shown")
 QUICK_SECONDS = 10.0
 SLOW_SECONDS = 3600.0
 
+SessionId = Annotated[str, typer.Argument(metavar="ID", help="The session's id.")]
+
 
 class Options(NamedTuple):
     address: str | None
@@ -25,6 +27,8 @@ class Options(NamedTuple):
     timeout: float | None
     as_json: bool
     credentials: Callable[[], Credentials]
+    is_tenant_blank: bool
+    """Whether --tenant was given, but empty, as it is by a variable that is not set."""
 
 
 def call(

@@ -8,6 +8,14 @@ from kvtier.core.units import format_duration, format_size
 from kvtier.wire.v1 import admin_pb2 as pb
 
 _TIER_ORDER = ("gpu", "host", "disk", "s3")
+_WHY_LEFT = {
+    "deleted": "it was deleted after the backup",
+    "metadata": "it has other metadata, and may be newer than the backup",
+    "shorter": "its history is shorter, and may be newer than the backup",
+    "diverges": "its history diverges from the backup's",
+    "damaged": "its history is damaged",
+    "changed": "it was saved during the import",
+}
 
 
 def _by_speed(name: str) -> int:
@@ -46,7 +54,9 @@ def show_status(status: pb.Status) -> None:
     history = status.history
     lag = f"S3 is {format_duration(history.s3_lag_seconds)} behind" if history.s3_pending else ""
     fill = _fill(history.used_bytes, history.capacity_bytes)
-    rows.append(["history", *fill, "", history.s3_pending, lag])
+    replaced = f"{format_size(history.replaced_bytes)} replaced" if history.replaced_bytes else ""
+    note = "; ".join(filter(None, (history.note, lag, replaced)))
+    rows.append(["history", *fill, "", history.s3_pending, note])
     print_table(["tier", "used", "capacity", "full", "chunks", "to write", "note"], rows)
     for reason in status.fallbacks:
         print(f"\nA worker reports: {printable(reason)}")
@@ -158,7 +168,11 @@ def show_findings(findings: pb.VerifyResponse) -> None:
 
 
 def show_import(total: pb.ImportHistoriesResponse) -> None:
-    if total.conflicts:
-        print_table(["left as it is"], ([session_id] for session_id in total.conflicts))
-        print("\nThese sessions have other histories now; --replace overwrites them.")
-    print(f"Imported {total.imported} histories; {total.unchanged} were there already.")
+    if total.left:
+        print_table(
+            ["left as it is", "tenant", "because"],
+            ([one.id, one.tenant, _WHY_LEFT.get(one.reason, one.reason)] for one in total.left),
+        )
+        print("\nTo take the backup's all the same, add --replace, and --session ID for each one.")
+    left = f"; {len(total.left)} were left" if total.left else ""
+    print(f"Imported {total.imported} histories; {total.unchanged} were there already{left}.")

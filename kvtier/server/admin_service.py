@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from importlib.metadata import version
 
 from kvtier.core.errors import InvalidArgument
-from kvtier.core.limits import check_name
+from kvtier.core.limits import check_name, check_tenant
 from kvtier.memory.gpu.pinning import pinning_failure
 from kvtier.server.rpc import Call
-from kvtier.store import backup, catalog, records
+from kvtier.store import backup, catalog, deleting, records
 from kvtier.store.session import Session
 from kvtier.store.store import Store
 from kvtier.store.verify import verify
@@ -138,6 +138,32 @@ class AdminService:
         session_id = check_name("session id", request.session)
         return pb.ForgetSessionResponse(
             existed=await forget(request.tenant or call.tenant, session_id, call.deadline)
+        )
+
+    async def delete_sessions(
+        self, request: pb.DeleteSessionsRequest, call: Call
+    ) -> pb.DeleteSessionsResponse:
+        if request.all:
+            tenant, prefix = check_tenant(request.tenant), ""
+        else:
+            tenant = check_tenant(request.tenant or call.tenant)
+            prefix = check_name("prefix", request.prefix)
+        wanted = deleting.Selection(tenant, prefix, request.dry_run)
+        page = await deleting.delete_page(self._store, wanted, request.page_token, call.deadline)
+        return pb.DeleteSessionsResponse(
+            ids=page.ids,
+            next_page_token=page.next_token,
+            searched=page.searched,
+            tenant=tenant,
+            problems=page.problems,
+        )
+
+    async def drop_tenant(self, request: pb.DropTenantRequest, call: Call) -> pb.DropTenantResponse:
+        store, tenant = self._store, check_tenant(request.tenant)
+        if request.dry_run:
+            return pb.DropTenantResponse(chunks=await deleting.count_chunks(store, tenant))
+        return pb.DropTenantResponse(
+            chunks=await deleting.drop_tenant(store, tenant, call.deadline)
         )
 
     async def invalidate(self, request: pb.InvalidateRequest, call: Call) -> pb.InvalidateResponse:

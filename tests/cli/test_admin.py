@@ -1,53 +1,18 @@
-"""kvtier-admin. Most calls run its `main` in this process, which spares a start each."""
+"""kvtier-admin's commands that look at the store, and those for one session."""
 
 import dataclasses
 import json
 import re
-import sys
 import time
-from typing import NamedTuple
 
 import pytest
 
 import kvtier
-from kvtier.cli.admin import main
+from tests.support.admin import Admin
 from tests.support.damage import flip_chunk
 from tests.support.kv import SPEC, restore, save, tokens_for
 
 TOKENS = tokens_for(1, 600)
-
-
-class Ended(NamedTuple):
-    code: int | str
-    """The exit code, or the message of a failure, which exits 1."""
-    output: str
-
-
-class Admin:
-    def __init__(self, address, monkeypatch, capsys):
-        self.address, self._monkeypatch, self._capsys = address, monkeypatch, capsys
-
-    def __call__(self, *arguments):
-        self._monkeypatch.setattr(
-            sys, "argv", ["kvtier-admin", "--address", self.address, *arguments]
-        )
-        self._monkeypatch.setattr(sys, "excepthook", sys.excepthook)
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return Ended(ended.value.code, self._capsys.readouterr().out)
-
-    def text(self, *arguments):
-        code, output = self(*arguments)
-        assert code == 0
-        return re.sub(" +", " ", output)
-
-    def json(self, command, *arguments):
-        code, output = self(command, "--json", *arguments)
-        assert code == 0
-        return json.loads(output)
-
-    def ids(self, *arguments):
-        return [one["id"] for one in self.json("sessions", *arguments)["sessions"]]
 
 
 @pytest.fixture

@@ -31,7 +31,12 @@ def backup(tmp_path_factory):
 def test_a_backup_restores_every_history_and_is_harmless_twice(make_daemon, backup, suffix):
     daemon, path = make_daemon().start(), backup.with_suffix(suffix)
     assert path.stat().st_mode & 0o077 == 0
-    assert daemon.admin_json("import", path) == {"imported": 253, "unchanged": 0, "conflicts": []}
+    assert daemon.admin_json("import", path) == {
+        "imported": 253,
+        "unchanged": 0,
+        "conflicts": [],
+        "left": [],
+    }
     cache = daemon.cache(SPEC)
     assert cache.session(ODD_ID) == kvtier.SessionInfo(
         2, SPEC.name, [1, 2, 2**32 - 1], [(0, 2, b"\0\xff")], b"\xff{}"
@@ -43,7 +48,12 @@ def test_a_backup_restores_every_history_and_is_harmless_twice(make_daemon, back
     cache.save("chat-2", [9], replace=True)
     again = daemon.admin("import", path, "--json")
     assert again.returncode == 1
-    assert json.loads(again.stdout) == {"imported": 0, "unchanged": 252, "conflicts": ["chat-2"]}
+    assert json.loads(again.stdout) == {
+        "imported": 0,
+        "unchanged": 252,
+        "conflicts": ["chat-2"],
+        "left": [],
+    }
     assert (cache.history("chat-1"), cache.history("chat-2")) == ([1, 5], [9])
     assert daemon.admin_json("import", path, "--replace")["imported"] == 2
     assert (cache.history("chat-1"), cache.history("chat-2")) == ([1], [2])

@@ -25,18 +25,22 @@ class TierStatus(_message.Message):
     def __init__(self, used_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., chunks: _Optional[int] = ..., pending_writes: _Optional[int] = ..., note: _Optional[str] = ...) -> None: ...
 
 class HistoryStatus(_message.Message):
-    __slots__ = ("sessions", "used_bytes", "capacity_bytes", "s3_pending", "s3_lag_seconds")
+    __slots__ = ("sessions", "used_bytes", "capacity_bytes", "s3_pending", "s3_lag_seconds", "note", "replaced_bytes")
     SESSIONS_FIELD_NUMBER: _ClassVar[int]
     USED_BYTES_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
     S3_PENDING_FIELD_NUMBER: _ClassVar[int]
     S3_LAG_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
+    REPLACED_BYTES_FIELD_NUMBER: _ClassVar[int]
     sessions: int
     used_bytes: int
     capacity_bytes: int
     s3_pending: int
     s3_lag_seconds: float
-    def __init__(self, sessions: _Optional[int] = ..., used_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., s3_pending: _Optional[int] = ..., s3_lag_seconds: _Optional[float] = ...) -> None: ...
+    note: str
+    replaced_bytes: int
+    def __init__(self, sessions: _Optional[int] = ..., used_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., s3_pending: _Optional[int] = ..., s3_lag_seconds: _Optional[float] = ..., note: _Optional[str] = ..., replaced_bytes: _Optional[int] = ...) -> None: ...
 
 class Status(_message.Message):
     __slots__ = ("version", "pid", "uptime_seconds", "tiers", "history", "leases", "leased_bytes", "connections", "chunks", "counters", "policy", "fallbacks")
@@ -267,6 +271,48 @@ class ForgetSessionResponse(_message.Message):
     existed: bool
     def __init__(self, existed: bool = ...) -> None: ...
 
+class DeleteSessionsRequest(_message.Message):
+    __slots__ = ("tenant", "prefix", "all", "dry_run", "page_token")
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_FIELD_NUMBER: _ClassVar[int]
+    ALL_FIELD_NUMBER: _ClassVar[int]
+    DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    tenant: str
+    prefix: str
+    all: bool
+    dry_run: bool
+    page_token: str
+    def __init__(self, tenant: _Optional[str] = ..., prefix: _Optional[str] = ..., all: bool = ..., dry_run: bool = ..., page_token: _Optional[str] = ...) -> None: ...
+
+class DeleteSessionsResponse(_message.Message):
+    __slots__ = ("ids", "next_page_token", "searched", "tenant", "problems")
+    IDS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    SEARCHED_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    PROBLEMS_FIELD_NUMBER: _ClassVar[int]
+    ids: _containers.RepeatedScalarFieldContainer[str]
+    next_page_token: str
+    searched: int
+    tenant: str
+    problems: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, ids: _Optional[_Iterable[str]] = ..., next_page_token: _Optional[str] = ..., searched: _Optional[int] = ..., tenant: _Optional[str] = ..., problems: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class DropTenantRequest(_message.Message):
+    __slots__ = ("tenant", "dry_run")
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    DRY_RUN_FIELD_NUMBER: _ClassVar[int]
+    tenant: str
+    dry_run: bool
+    def __init__(self, tenant: _Optional[str] = ..., dry_run: bool = ...) -> None: ...
+
+class DropTenantResponse(_message.Message):
+    __slots__ = ("chunks",)
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    chunks: int
+    def __init__(self, chunks: _Optional[int] = ...) -> None: ...
+
 class InvalidateRequest(_message.Message):
     __slots__ = ("model",)
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -335,12 +381,24 @@ class ImportHistoriesRequest(_message.Message):
     replace: bool
     def __init__(self, histories: _Optional[_Iterable[_Union[_backup_pb2.StoredHistory, _Mapping]]] = ..., replace: bool = ...) -> None: ...
 
+class LeftHistory(_message.Message):
+    __slots__ = ("tenant", "id", "reason")
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    ID_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    tenant: str
+    id: str
+    reason: str
+    def __init__(self, tenant: _Optional[str] = ..., id: _Optional[str] = ..., reason: _Optional[str] = ...) -> None: ...
+
 class ImportHistoriesResponse(_message.Message):
-    __slots__ = ("imported", "unchanged", "conflicts")
+    __slots__ = ("imported", "unchanged", "conflicts", "left")
     IMPORTED_FIELD_NUMBER: _ClassVar[int]
     UNCHANGED_FIELD_NUMBER: _ClassVar[int]
     CONFLICTS_FIELD_NUMBER: _ClassVar[int]
+    LEFT_FIELD_NUMBER: _ClassVar[int]
     imported: int
     unchanged: int
     conflicts: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, imported: _Optional[int] = ..., unchanged: _Optional[int] = ..., conflicts: _Optional[_Iterable[str]] = ...) -> None: ...
+    left: _containers.RepeatedCompositeFieldContainer[LeftHistory]
+    def __init__(self, imported: _Optional[int] = ..., unchanged: _Optional[int] = ..., conflicts: _Optional[_Iterable[str]] = ..., left: _Optional[_Iterable[_Union[LeftHistory, _Mapping]]] = ...) -> None: ...

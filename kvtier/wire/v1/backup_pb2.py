@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from kvtier.wire.v1 import model_pb2 as kvtier_dot_v1_dot_model__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvtier/v1/backup.proto\x12\tkvtier.v1\x1a\x15kvtier/v1/model.proto\"\xc7\x01\n\rStoredHistory\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x11\n\ttokenizer\x18\x04 \x01(\t\x12\x0b\n\x03ids\x18\x05 \x01(\x0c\x12\x1f\n\x05media\x18\x06 \x03(\x0b\x32\x10.kvtier.v1.Media\x12\x10\n\x08metadata\x18\x07 \x01(\x0c\x12\x12\n\ncreated_at\x18\x08 \x01(\x01\x12\x0f\n\x07used_at\x18\t \x01(\x01\x12\x11\n\tis_branch\x18\n \x01(\x08\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvtier/v1/backup.proto\x12\tkvtier.v1\x1a\x15kvtier/v1/model.proto\"\xda\x01\n\rStoredHistory\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\n\n\x02id\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\x04\x12\x11\n\ttokenizer\x18\x04 \x01(\t\x12\x0b\n\x03ids\x18\x05 \x01(\x0c\x12\x1f\n\x05media\x18\x06 \x03(\x0b\x32\x10.kvtier.v1.Media\x12\x10\n\x08metadata\x18\x07 \x01(\x0c\x12\x12\n\ncreated_at\x18\x08 \x01(\x01\x12\x0f\n\x07used_at\x18\t \x01(\x01\x12\x11\n\tis_branch\x18\n \x01(\x08\x12\x11\n\tbranch_of\x18\x0b \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,5 +23,5 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvtier.wire.v1.backup_pb2',
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_STOREDHISTORY']._serialized_start=61
-  _globals['_STOREDHISTORY']._serialized_end=260
+  _globals['_STOREDHISTORY']._serialized_end=279
 # @@protoc_insertion_point(module_scope)

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class StoredHistory(_message.Message):
-    __slots__ = ("tenant", "id", "version", "tokenizer", "ids", "media", "metadata", "created_at", "used_at", "is_branch")
+    __slots__ = ("tenant", "id", "version", "tokenizer", "ids", "media", "metadata", "created_at", "used_at", "is_branch", "branch_of")
     TENANT_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -18,6 +18,7 @@ class StoredHistory(_message.Message):
     CREATED_AT_FIELD_NUMBER: _ClassVar[int]
     USED_AT_FIELD_NUMBER: _ClassVar[int]
     IS_BRANCH_FIELD_NUMBER: _ClassVar[int]
+    BRANCH_OF_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     id: str
     version: int
@@ -28,4 +29,5 @@ class StoredHistory(_message.Message):
     created_at: float
     used_at: float
     is_branch: bool
-    def __init__(self, tenant: _Optional[str] = ..., id: _Optional[str] = ..., version: _Optional[int] = ..., tokenizer: _Optional[str] = ..., ids: _Optional[bytes] = ..., media: _Optional[_Iterable[_Union[_model_pb2.Media, _Mapping]]] = ..., metadata: _Optional[bytes] = ..., created_at: _Optional[float] = ..., used_at: _Optional[float] = ..., is_branch: bool = ...) -> None: ...
+    branch_of: str
+    def __init__(self, tenant: _Optional[str] = ..., id: _Optional[str] = ..., version: _Optional[int] = ..., tokenizer: _Optional[str] = ..., ids: _Optional[bytes] = ..., media: _Optional[_Iterable[_Union[_model_pb2.Media, _Mapping]]] = ..., metadata: _Optional[bytes] = ..., created_at: _Optional[float] = ..., used_at: _Optional[float] = ..., is_branch: bool = ..., branch_of: _Optional[str] = ...) -> None: ...

@@ -1,0 +1,156 @@
+"""The command `delete`: some sessions, those with a prefix, or a whole tenant."""
+
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, field
+from functools import partial
+from typing import Annotated
+
+import typer
+
+from kvtier.cli.calls import SLOW_SECONDS, call, show_as
+from kvtier.cli.output import Json, printable
+from kvtier.core.errors import SessionNotFound
+from kvtier.core.limits import check_name
+from kvtier.wire.v1 import admin_pb2 as pb
+
+_AT_ONCE = 16
+_PROGRESS_SECONDS = 2.0
+
+
+@dataclass
+class _Totals:
+    dry_run: bool
+    tenant: str = ""
+    sessions: int = 0
+    chunks: int = 0
+    """Those that were left of a whole tenant after its sessions; in a dry run, all of them."""
+    ids: list[str] = field(default_factory=list)
+    """Only of a dry run."""
+    problems: list[str] = field(default_factory=list)
+
+
+def delete(
+    context: typer.Context,
+    ids: Annotated[
+        list[str] | None, typer.Argument(metavar="[ID]...", help="The sessions' ids.")
+    ] = None,
+    prefixes: Annotated[
+        list[str] | None,
+        typer.Option("--prefix", metavar="TEXT", help="Every session whose id starts with this."),
+    ] = None,
+    is_all: Annotated[
+        bool, typer.Option("--all", help="Every session and all KV of --tenant.")
+    ] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask, for --prefix or --all.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Forget sessions' KV and histories, in every tier."""
+    if bool(ids) + len(prefixes or ()) + is_all != 1:
+        context.fail("Give session ids, or one --prefix, or --all.")
+    if ids:
+        return _delete_named(context, ids, dry_run, as_json)
+    if is_all and not context.obj.tenant:
+        context.fail("Name the tenant: kvtier-admin --tenant NAME delete --all")
+    if context.obj.is_tenant_blank:
+        context.fail("--tenant is empty. Name the tenant, or leave the flag out for your own.")
+    if prefixes == [""]:
+        context.fail("--prefix is empty. For every session of a tenant, use --all.")
+    prefix = check_name("--prefix", prefixes[0]) if prefixes else None
+    if not dry_run and not yes:
+        if not sys.stdin.isatty():
+            context.fail("Nothing was deleted: add --yes to go ahead, or --dry-run for a list.")
+        found = _delete_many(context, prefix, dry_run=True)
+        question = f"Delete {_describe(found, prefix)}? It can't be undone."
+        if found.sessions or is_all:
+            typer.confirm(question, abort=True, err=True)
+    totals = _delete_many(context, prefix, dry_run)
+    done = f"{'Would delete' if dry_run else 'Deleted'} {_describe(totals, prefix)}."
+    lines = [*totals.ids, *(f"Left as it is: {problem}." for problem in totals.problems), done]
+    show_as(context, as_json, asdict(totals), lambda _: print("\n".join(map(printable, lines))))
+    raise typer.Exit(int(bool(totals.problems)))
+
+
+def _delete_named(context: typer.Context, given: list[str], dry_run: bool, as_json: bool) -> None:
+    ids = list(dict.fromkeys(check_name("session id", one) for one in given))
+    existed: dict[str, bool] = {}
+    with ThreadPoolExecutor(_AT_ONCE) as threads:
+        answers = threads.map(partial(_exists if dry_run else _delete_one, context), ids)
+        for session_id, is_there in zip(ids, answers, strict=True):
+            existed[session_id] = is_there
+            if is_there and not (as_json or context.obj.as_json):
+                print(f"{'Would delete' if dry_run else 'Deleted'} {session_id!r}.")
+    found, missing = [one for one in ids if existed[one]], [one for one in ids if not existed[one]]
+    if found:
+        report = {"existed": not missing, "dry_run": dry_run, "ids": found, "missing": missing}
+        show_as(context, as_json, report, lambda _: None)
+    if missing:
+        raise SessionNotFound(f"no history is stored for session {', '.join(map(repr, missing))}")
+
+
+def _delete_one(context: typer.Context, session_id: str) -> bool:
+    request = pb.ForgetSessionRequest(tenant=context.obj.tenant, session=session_id, history=True)
+    return call(context, request, pb.ForgetSessionResponse, SLOW_SECONDS).existed
+
+
+def _exists(context: typer.Context, session_id: str) -> bool:
+    request = pb.ShowSessionRequest(tenant=context.obj.tenant, session=session_id)
+    try:
+        call(context, request, pb.SessionDetail, SLOW_SECONDS)
+    except SessionNotFound:
+        return False
+    return True
+
+
+def _delete_many(context: typer.Context, prefix: str | None, dry_run: bool) -> _Totals:
+    """No `prefix` means the whole tenant."""
+    totals = _Totals(dry_run)
+    try:
+        _delete_sessions(context, prefix, totals)
+        if prefix is None:
+            if not dry_run:
+                _progress(f"Deleted {totals.sessions:,} sessions; removing the tenant's other KV.")
+            request = pb.DropTenantRequest(tenant=totals.tenant, dry_run=dry_run)
+            totals.chunks = call(context, request, pb.DropTenantResponse, SLOW_SECONDS).chunks
+    except BaseException:
+        if not dry_run and totals.tenant:
+            _progress(f"Stopped after {totals.sessions:,} sessions. Run it again to finish.")
+        raise
+    return totals
+
+
+def _delete_sessions(context: typer.Context, prefix: str | None, totals: _Totals) -> None:
+    request = pb.DeleteSessionsRequest(tenant=context.obj.tenant, dry_run=totals.dry_run)
+    if prefix is None:
+        request.all = True
+    else:
+        request.prefix = prefix
+    searched, shown_at = 0, time.monotonic()
+    while True:
+        page = call(context, request, pb.DeleteSessionsResponse, SLOW_SECONDS)
+        totals.tenant = page.tenant
+        totals.sessions += len(page.ids)
+        totals.ids += page.ids if totals.dry_run else ()
+        totals.problems += page.problems
+        searched += page.searched
+        if not page.next_page_token:
+            return
+        request.page_token = page.next_page_token
+        if time.monotonic() - shown_at >= _PROGRESS_SECONDS:
+            shown_at = time.monotonic()
+            in_bucket = f"; searched {searched:,} in S3" if searched else ""
+            verb = "Found" if totals.dry_run else "Deleted"
+            _progress(f"{verb} {totals.sessions:,} sessions so far{in_bucket}.")
+
+
+def _progress(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def _describe(totals: _Totals, prefix: str | None) -> str:
+    whose = f"{totals.sessions:,} sessions of tenant {totals.tenant!r}"
+    if prefix is not None:
+        return f"{whose} whose ids start with {prefix!r}"
+    return f"{whose}, and {totals.chunks:,} {'' if totals.dry_run else 'more '}chunks of its KV"

@@ -1,0 +1,1 @@
+from tests.support.admin import admin_of  # noqa: F401
