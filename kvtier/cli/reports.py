@@ -35,6 +35,22 @@ def _fill(used_bytes: int, capacity_bytes: int) -> list[str]:
     return [format_size(used_bytes), format_size(capacity_bytes), share]
 
 
+def _write_budget(status: pb.Status, budget: pb.WriteBudgetStatus) -> str:
+    text = (
+        f"The disk's write budget is {format_size(budget.bytes_per_day)} a day, with "
+        f"{format_size(max(budget.left_bytes, 0))} of {format_size(budget.burst_bytes)} left."
+    )
+    declined_bytes = status.counters.get("over_budget_bytes.disk", 0)
+    if not declined_bytes or budget.left_bytes > budget.burst_bytes / 2:
+        return text
+    asked_bytes = declined_bytes + status.counters.get("written_bytes.disk", 0)
+    return (
+        f"{text}\nIt has declined {declined_bytes / asked_bytes:.0%} of the KV since the start. "
+        "To write all, disk_writes_per_day would have to be "
+        f"{format_size(asked_bytes * 86400 / status.uptime_seconds)}."
+    )
+
+
 def show_status(status: pb.Status) -> None:
     print(
         f"kvtier {status.version}, pid {status.pid}, up {format_duration(status.uptime_seconds)}: "
@@ -58,6 +74,8 @@ def show_status(status: pb.Status) -> None:
     note = "; ".join(filter(None, (history.note, lag, replaced)))
     rows.append(["history", *fill, "", history.s3_pending, note])
     print_table(["tier", "used", "capacity", "full", "chunks", "to write", "note"], rows)
+    if (disk := status.tiers.get("disk")) and disk.HasField("write_budget"):
+        print(f"\n{_write_budget(status, disk.write_budget)}")
     for reason in status.fallbacks:
         print(f"\nA worker reports: {printable(reason)}")
     counters = [

@@ -51,6 +51,11 @@ class AdminService:
             tiers[backing.shelf.name].note = backing.note or (
                 backlog.note if backing.is_shared else ""
             )
+        for shelf, budget in mover.ledger.budgets.items():
+            shown = tiers[shelf.name].write_budget
+            shown.bytes_per_day = round(budget.bytes_per_day)
+            shown.burst_bytes = round(budget.burst_bytes)
+            shown.left_bytes = round(budget.left_bytes(time.time()))
         tiers |= {name: pb.TierStatus(note=reason) for name, reason in self._tiers_off.items()}
         connections = store.leases.connections.values()
         return pb.Status(

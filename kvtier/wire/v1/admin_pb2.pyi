@@ -11,18 +11,30 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class TierStatus(_message.Message):
-    __slots__ = ("used_bytes", "capacity_bytes", "chunks", "pending_writes", "note")
+    __slots__ = ("used_bytes", "capacity_bytes", "chunks", "pending_writes", "note", "write_budget")
     USED_BYTES_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     PENDING_WRITES_FIELD_NUMBER: _ClassVar[int]
     NOTE_FIELD_NUMBER: _ClassVar[int]
+    WRITE_BUDGET_FIELD_NUMBER: _ClassVar[int]
     used_bytes: int
     capacity_bytes: int
     chunks: int
     pending_writes: int
     note: str
-    def __init__(self, used_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., chunks: _Optional[int] = ..., pending_writes: _Optional[int] = ..., note: _Optional[str] = ...) -> None: ...
+    write_budget: WriteBudgetStatus
+    def __init__(self, used_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., chunks: _Optional[int] = ..., pending_writes: _Optional[int] = ..., note: _Optional[str] = ..., write_budget: _Optional[_Union[WriteBudgetStatus, _Mapping]] = ...) -> None: ...
+
+class WriteBudgetStatus(_message.Message):
+    __slots__ = ("bytes_per_day", "burst_bytes", "left_bytes")
+    BYTES_PER_DAY_FIELD_NUMBER: _ClassVar[int]
+    BURST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LEFT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    bytes_per_day: int
+    burst_bytes: int
+    left_bytes: int
+    def __init__(self, bytes_per_day: _Optional[int] = ..., burst_bytes: _Optional[int] = ..., left_bytes: _Optional[int] = ...) -> None: ...
 
 class HistoryStatus(_message.Message):
     __slots__ = ("sessions", "used_bytes", "capacity_bytes", "s3_pending", "s3_lag_seconds", "note", "replaced_bytes")
