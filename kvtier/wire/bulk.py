@@ -16,6 +16,7 @@ from kvtier.memory.host_copy import copy_threads
 from kvtier.memory.views import View
 from kvtier.wire import frames
 from kvtier.wire.address import TcpAddress
+from kvtier.wire.credentials import Credentials
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.flow import Flow, is_ready, tune
 from kvtier.wire.forks import no_fork
@@ -76,14 +77,14 @@ class BulkSockets:
     def __init__(
         self,
         address: TcpAddress,
-        context: ssl.SSLContext | None,
+        credentials: Credentials,
         connection: int,
         key: bytes,
         deadline: Deadline,
     ) -> None:
         """Raises `OSError` if the daemon can't be reached this way."""
         self._address = address
-        self._context = context
+        self._credentials = credentials
         self._hello = frames.HELLO.pack(frames.MAGIC, connection, key)
         self._room = threading.BoundedSemaphore(_MAX_SOCKETS)
         self._idle: list[socket.socket] = []
@@ -102,10 +103,11 @@ class BulkSockets:
         self._notify(frames.encode_request(Operation.KEEP))
 
     def _open(self, deadline: Deadline) -> socket.socket:
+        tls = self._credentials.tls_to_connect()
         with no_fork.within(deadline):
             opened = socket.socket(self._family)
-            if self._context is not None:
-                opened = self._context.wrap_socket(opened, server_hostname=self._address.host)
+            if tls is not None:
+                opened = tls.context.wrap_socket(opened, server_hostname=self._address.host)
             _open_sockets.add(opened)
         try:
             opened.settimeout(max(deadline.left_seconds, 0.001))
@@ -192,7 +194,8 @@ class BulkSockets:
     def _notify(self, frame: bytes) -> None:
         with self._lock:
             try:
-                sent_bytes = self._keeper.send(frame, 0 if self._context else socket.MSG_NOSIGNAL)
+                flags = 0 if isinstance(self._keeper, ssl.SSLSocket) else socket.MSG_NOSIGNAL
+                sent_bytes = self._keeper.send(frame, flags)
             except OSError:
                 sent_bytes = 0
             if sent_bytes != len(frame):

@@ -68,8 +68,9 @@ class _Link:
     def __init__(self, address: Address, credentials: Credentials) -> None:
         check_private(address)
         self.pid = os.getpid()
-        if credentials.tls is not None and isinstance(address, TcpAddress):
-            self.channel = grpc.secure_channel(address.target, credentials.tls.for_grpc(), _OPTIONS)
+        self.tls = credentials.tls_to_connect()
+        if self.tls is not None and isinstance(address, TcpAddress):
+            self.channel = grpc.secure_channel(address.target, self.tls.for_grpc(), _OPTIONS)
         else:
             self.channel = grpc.insecure_channel(address.target, _OPTIONS)
         self.methods: dict[str, Any] = {
@@ -90,10 +91,12 @@ class Channel:
     def __init__(self, address: Address, credentials: Credentials = NO_CREDENTIALS) -> None:
         self.address = address
         self.credentials = credentials
-        token = credentials.token
-        self._metadata = (("authorization", f"Bearer {token}"),) if token else None
         self._link: _Link | None = None
         self._closed = False
+
+    @property
+    def _metadata(self) -> tuple[tuple[str, str], ...] | None:
+        return self.credentials.metadata
 
     def call(self, request: Message, response: type[Response], deadline: Deadline) -> Response:
         """Make the call that takes this type of request. Every call may be sent twice."""
@@ -156,7 +159,9 @@ class Channel:
         """The link, and whether it is new."""
         if self._closed:
             raise Unavailable("this kvtier client is closed")
-        if (link := self._link) is not None and link.pid == os.getpid():
+        link = self._link
+        # gRPC would go on reconnecting with the files that the channel was made from.
+        if link is not None and link.pid == os.getpid() and link.tls is self.credentials.tls:
             return link, False
         link = self._link = _Link(self.address, self.credentials)
         return link, True

@@ -46,10 +46,10 @@ class RemoteTransport:
             probe.join(min(_PATIENCE_SECONDS, deadline.left_seconds / 2))
 
     def _probe(self, address: TcpAddress, key: bytes, on_fallback: Callable[[str], None]) -> None:
-        context = tls.context if (tls := self._channel.credentials.tls) else None
+        credentials = self._channel.credentials
         try:
             bulk = BulkSockets(
-                address, context, self.connection, key, Deadline.after(_PROBE_SECONDS)
+                address, credentials, self.connection, key, Deadline.after(_PROBE_SECONDS)
             )
         except (OSError, Error) as error:
             if not self._is_closed:
