@@ -24,6 +24,7 @@ class Binding:
         self._bound: list[pb.Binding] = []
         self.is_retired = False
         """Whether a call has found that an `invalidate` came after the first contact."""
+        self.warns_when_retired = True
         self.timings = Timings(link)
         self.last_gpu: pb.Gpu | None = None
         """The GPU that this cache's KV was last on, which a prefetch names."""
@@ -46,6 +47,8 @@ class Binding:
     def note(self, epoch_retired: bool) -> None:
         if epoch_retired and not self.is_retired:
             self.is_retired = True
+            if not self.warns_when_retired:
+                return
             # Python shows one text only once, so the epoch lets a later invalidation be seen too.
             warnings.warn(
                 f"the KV of {self.spec.name!r} was invalidated (epoch {self._bound[0].epoch:x}), "

@@ -27,6 +27,11 @@ def is_retired(cache: Cache) -> bool:
     return cache._binding.is_retired
 
 
+def silence_retirement(cache: Cache) -> None:
+    """For an engine that makes a new cache after an `invalidate`, so its user need not."""
+    cache._binding.warns_when_retired = False
+
+
 def invalidate(cache: Cache, timeout: float) -> None:
     """As `kvtier-admin invalidate` for the cache's model, which takes an admin's token."""
     link, request = cache._binding.link, admin_pb2.InvalidateRequest(model=cache.spec.name)
