@@ -1,11 +1,12 @@
 """The store as an operator sees it: sessions, where their KV is, and moving it."""
 
 import asyncio
+import contextlib
 import time
 from collections import Counter
 from typing import NamedTuple
 
-from kvtier.core.errors import InvalidArgument, Overloaded
+from kvtier.core.errors import InvalidArgument, Overloaded, Unavailable
 from kvtier.core.namespace import Namespace
 from kvtier.core.units import format_size
 from kvtier.policy.explain import Explanation, explain
@@ -42,7 +43,9 @@ async def list_sessions(
     store: Store, wanted: Filter, first: bytes, count: int
 ) -> tuple[list[SessionRecord], bytes]:
     """A page of sessions from the key `first` on, and the key at which the next page starts."""
-    await store.sessions.write_hints()
+    # A full disk must not keep an operator from finding what to delete.
+    with contextlib.suppress(Unavailable):
+        await store.sessions.write_hints()
     head = key_head(wanted.tenant, wanted.prefix)
     namespaces = store.namespaces.of_model(wanted.model)
     used_before = time.time() - wanted.idle_seconds

@@ -1,12 +1,28 @@
 """Sessions as rows of the database. An append rewrites one segment, and not the history."""
 
 import contextlib
-import hashlib
 import logging
 from collections.abc import Iterable, Iterator, Mapping
 
 from kvtier.core.prompt import TOKEN_BYTES, Prompt, common_tokens
-from kvtier.store.database import Change, Damaged, Database, Delete, Put
+from kvtier.store.database import (
+    Change,
+    Damaged,
+    Database,
+    Delete,
+    Erase,
+    PutOwned,
+    Snapshot,
+    digest_of,
+)
+from kvtier.store.database.index import UNNAMED
+from kvtier.store.database.rows import (
+    SEGMENT_BYTES,
+    put_record,
+    put_segments,
+    segment_count,
+    segment_part,
+)
 from kvtier.store.session import Chain, History, Session
 from kvtier.wire.messages import decode_media, encode_media
 from kvtier.wire.v1.backup_pb2 import StoredHistory
@@ -14,17 +30,7 @@ from kvtier.wire.v1.records_pb2 import AttachmentsRecord, ChainRecord, ReplicaRe
 
 log = logging.getLogger(__name__)
 
-# With its checksum and LMDB's header, a segment fills one page of 4 KiB.
-_SEGMENT_BYTES = 1016 * TOKEN_BYTES
 _LAST_SEGMENT = 2**32 - 1
-
-
-def _segment_key(session_key: bytes, number: int) -> bytes:
-    return hashlib.sha256(session_key).digest()[:20] + number.to_bytes(4, "big")
-
-
-def _segment_count(size_bytes: int) -> int:
-    return -(-size_bytes // _SEGMENT_BYTES)
 
 
 def encode_chains(chains: Mapping[bytes, Chain]) -> list[ChainRecord]:
@@ -69,16 +75,14 @@ def to_backup(session: Session, *, is_branch: bool = False) -> StoredHistory:
 
 
 def damaged_record(key: bytes) -> Damaged:
+    if key.startswith(UNNAMED):
+        return Damaged(f"the session with the digest {key[1:].hex()} is damaged, its id included")
     session_id = key.partition(b"\0")[2].decode(errors="replace")
     return Damaged(f"the record of session {session_id!r} is damaged")
 
 
 def deletion(key: bytes) -> list[Change]:
-    return [
-        Delete("sessions", key, key),
-        Delete("attachments", key, key),
-        Delete("tokens", _segment_key(key, 0), _segment_key(key, _LAST_SEGMENT)),
-    ]
+    return [Erase(key)]
 
 
 def changes(
@@ -90,39 +94,42 @@ def changes(
     if namespace is not None and namespace not in session.chains:
         record.chains.add(namespace=namespace)
     found = [] if old.version else deletion(key)
-    found.append(Put("sessions", key, record.SerializeToString()))
+    found.append(put_record(key, record))
     if new is old:
         return found
     ids = new.prompt.ids
-    kept = common_tokens(old.prompt.ids, ids) * TOKEN_BYTES // _SEGMENT_BYTES
-    count = _segment_count(len(ids))
-    for number in range(kept, count):
-        segment = ids[number * _SEGMENT_BYTES : (number + 1) * _SEGMENT_BYTES]
-        found.append(Put("tokens", _segment_key(key, number), segment))
-    if count < _segment_count(len(old.prompt.ids)):
-        found.append(Delete("tokens", _segment_key(key, count), _segment_key(key, _LAST_SEGMENT)))
+    found += put_segments(
+        key, ids, common_tokens(old.prompt.ids, ids) * TOKEN_BYTES // SEGMENT_BYTES
+    )
+    if (count := segment_count(len(ids))) < segment_count(len(old.prompt.ids)):
+        first, last = (digest_of(key) + segment_part(at) for at in (count, _LAST_SEGMENT))
+        found.append(Delete("tokens", first, last))
     if not old.version or (new.prompt.media, new.metadata) != (old.prompt.media, old.metadata):
         attachments = AttachmentsRecord(media=encode_media(new.prompt.media), metadata=new.metadata)
-        found.append(Put("attachments", key, attachments.SerializeToString()))
+        found.append(PutOwned("attachments", key, attachments.SerializeToString()))
     return found
 
 
 def read_session(database: Database, tenant: str, session_id: str) -> Session:
     """The stored session, or an empty one. Raises `Damaged`."""
+    with database.snapshot() as snapshot:
+        return session_in(snapshot, tenant, session_id)
+
+
+def session_in(snapshot: Snapshot, tenant: str, session_id: str) -> Session:
     session = Session(tenant, session_id)
-    key = session.key
+    digest = digest_of(session.key)
     try:
-        with database.snapshot() as snapshot:
-            row, attached = snapshot.get("sessions", key), snapshot.get("attachments", key)
-            if row is None and attached is None:
-                return session
-            if row is None or attached is None:
-                raise Damaged("a part of it is missing")
-            record = SessionRecord.FromString(row)
-            numbers = range(_segment_count(record.tokens * TOKEN_BYTES))
-            ids = b"".join(snapshot.get("tokens", _segment_key(key, n)) or b"" for n in numbers)
-            if len(ids) != record.tokens * TOKEN_BYTES:
-                raise Damaged("some of its tokens are missing")
+        row, attached = snapshot.owned("sessions", digest), snapshot.owned("attachments", digest)
+        if row is None and attached is None:
+            return session
+        if not row or attached is None:
+            raise Damaged("a part of it is missing")
+        record = SessionRecord.FromString(row)
+        parts = map(segment_part, range(segment_count(record.tokens * TOKEN_BYTES)))
+        ids = b"".join(snapshot.owned("tokens", digest, part) or b"" for part in parts)
+        if len(ids) != record.tokens * TOKEN_BYTES:
+            raise Damaged("some of its tokens are missing")
     except Damaged as error:
         raise Damaged(
             f"the history of session {session_id!r} is damaged ({error}); "
@@ -140,36 +147,48 @@ def read_session(database: Database, tenant: str, session_id: str) -> Session:
 
 def read_record(database: Database, key: bytes) -> SessionRecord | None:
     """The session's row, if it is there and sound."""
-    try:
-        with database.snapshot() as snapshot:
-            row = snapshot.get("sessions", key)
-    except Damaged:
-        return None
-    return None if row is None else SessionRecord.FromString(row)
+    return record_of(database, digest_of(key))
 
 
 def record_of(database: Database, digest: bytes) -> SessionRecord | None:
-    """The sound row of the session whose key has this SHA-256."""
-    rows = scan_records(database)
-    return next((record for key, record in rows if hashlib.sha256(key).digest() == digest), None)
+    """`read_record`, by the SHA-256 of the session's key."""
+    try:
+        with database.snapshot() as snapshot:
+            row = snapshot.owned("sessions", digest)
+    except Damaged:
+        return None
+    return SessionRecord.FromString(row) if row else None
+
+
+def salvage_record(database: Database, key: bytes) -> SessionRecord | None:
+    """The row, or if it broke while the daemon ran, the size and chains' ends that it had."""
+    summary = database.summary(key)
+    return read_record(database, key) or (SessionRecord.FromString(summary) if summary else None)
 
 
 def salvage_prompt(database: Database, key: bytes) -> Prompt:
     """As much as reads of a damaged session: its leading tokens, and its media or none."""
     segments: list[bytes] = []
-    attached = b""
+    digest, attached = digest_of(key), b""
     with contextlib.suppress(Damaged), database.snapshot() as snapshot:
-        while segment := snapshot.get("tokens", _segment_key(key, len(segments))):
+        while segment := snapshot.owned("tokens", digest, segment_part(len(segments))):
             segments.append(segment)
     with contextlib.suppress(Damaged), database.snapshot() as snapshot:
-        attached = snapshot.get("attachments", key) or b""
+        attached = snapshot.owned("attachments", digest) or b""
     return Prompt(b"".join(segments), decode_media(AttachmentsRecord.FromString(attached).media))
 
 
-def scan_records(database: Database, first: bytes = b"") -> Iterator[tuple[bytes, SessionRecord]]:
-    """The sound rows in order, from the key `first` on."""
-    for key, row in database.scan("sessions", first):
-        if row is None:
-            log.error("%s; run `kvtier-admin verify`", damaged_record(key))
-        else:
+def scan_records(
+    database: Database, first: bytes | None = None
+) -> Iterator[tuple[bytes, SessionRecord]]:
+    """The sound rows by session key: in order from `first` on, or all, faster, in no order."""
+    for key, row in database.scan("sessions", first) if first is not None else _unordered(database):
+        if row:
             yield key, SessionRecord.FromString(row)
+        else:
+            log.error("the record of a session is damaged; run `kvtier-admin verify`")
+
+
+def _unordered(database: Database) -> Iterator[tuple[bytes, bytes | None]]:
+    for _, row in database.scan_owned("sessions"):
+        yield (row.session_key, row.value) if row else (b"", None)

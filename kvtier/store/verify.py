@@ -26,6 +26,8 @@ class _Rows:
 async def verify(store: Store, deadline: Deadline) -> Findings:
     findings = Findings()
     await check_accounts(store, findings)
+    if await store.journal.mend_keys():
+        findings.problems.append("the key file was damaged, and has been written again from memory")
     await _check_sessions(store, findings)
     await _read_chunks(store.mover, findings, deadline)
     return findings

@@ -20,7 +20,7 @@ from kvtier_bench.soak.record import Record, Violation
 from kvtier_bench.soak.rig import Rig
 
 import kvtier
-from tests.support.damage import flip
+from tests.support.damage import flip, flip_history
 from tests.support.kv import kv_for, poisoned, tokens_for
 
 SPEC = SPECS["small"]
@@ -161,7 +161,7 @@ def test_verify_may_find_only_the_damage_that_was_dealt(make_daemon, attach):
         checks.soundness(attach(daemon), has_flipped=False)
     damage_a_chunk()
     checks.soundness(attach(daemon), has_flipped=True)
-    flip(daemon.data_dir / "sessions/data.mdb", np.array(tokens[:10], "<u4").tobytes())
+    flip_history(daemon, "talk")
     with violation("unsound", "'talk' is damaged"):
         checks.soundness(attach(daemon), has_flipped=True)
 

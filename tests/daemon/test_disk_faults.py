@@ -10,13 +10,12 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 import lmdb
-import numpy as np
 import pytest
 
 import kvtier
 from kvtier.tiers.disk.folder import FORMAT, format_line
 from tests.support.daemon import wait_until
-from tests.support.damage import contents, flip, flip_chunk, flip_row, mount_tmpfs
+from tests.support.damage import contents, flip_chunk, flip_history, flip_row, mount_tmpfs
 from tests.support.kv import (
     CHUNK,
     SPEC,
@@ -148,7 +147,7 @@ def test_a_flipped_byte_in_a_middle_chunk_misses_once_and_can_be_rewritten(make_
 
 
 def test_a_flipped_byte_in_a_history_is_an_error_that_the_caller_can_mend(stopped):
-    flip(stopped.data_dir / "sessions/data.mdb", np.array(TOKENS[1100:1110], "<u4").tobytes())
+    flip_history(stopped, "chat", segment=1)
     cache = stopped.start().cache(SPEC)
     for call in (
         lambda: cache.history("chat"),

@@ -5,8 +5,9 @@ import subprocess
 
 import lmdb
 import pytest
+from kvtier_bench.soak.disk import stored_row
 
-from kvtier.store import records
+from kvtier.store.database import digest_of
 from kvtier.store.session import session_key
 from tests.support.kv import CHUNK, SPEC, kv_for
 
@@ -31,14 +32,22 @@ def flip_chunk(daemon, tokens, number, spec=SPEC):
 
 def flip_row(daemon, table, tenant, session):
     """Damage a session's first row in one table of a daemon that is not running."""
-    key = session_key(tenant, session)
-    key = records._segment_key(key, 0) if table == "tokens" else key
+    key = digest_of(session_key(tenant, session)) + (bytes(4) if table == "tokens" else b"")
     folder = str(daemon.data_dir / "sessions")
     with lmdb.open(folder, max_dbs=32, map_size=2**30, lib_version=0) as env:
         rows = env.open_db(table.encode())
         with env.begin(write=True, db=rows) as transaction:
             value = transaction.get(key)
             transaction.put(key, value[:-1] + bytes([value[-1] ^ 1]))
+
+
+def flip_history(daemon, session, table="tokens", *, segment=0, tenant="default"):
+    """Damage one of a session's rows where it lies, whether or not the daemon runs."""
+    part = segment.to_bytes(4, "big") if table == "tokens" else b""
+    flip(
+        daemon.data_dir / "sessions/data.mdb",
+        stored_row(daemon.data_dir, table, tenant, session, part),
+    )
 
 
 def contents(folder):

@@ -7,6 +7,10 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+import lmdb
+
+from kvtier.store.database import digest_of
+from kvtier.store.session import session_key
 from kvtier_bench.daemon import private_folder
 from kvtier_bench.errors import require
 
@@ -77,3 +81,15 @@ def flip_copies(file: Path, needle: bytes) -> bool:
         offsets.append(at)
     flip(file, offsets[1:])
     return len(offsets) > 1
+
+
+def stored_row(
+    data_dir: Path, table: str, tenant: str, session_id: str, part: bytes = b""
+) -> bytes:
+    """The encrypted bytes by which one of a session's rows can be found in the file."""
+    key = digest_of(session_key(tenant, session_id)) + part
+    folder = str(data_dir / "sessions")
+    with lmdb.open(folder, readonly=True, lock=False, max_dbs=32, lib_version=0) as env:
+        rows = env.open_db(table.encode(), create=False)
+        with env.begin(db=rows) as transaction:
+            return bytes(transaction.get(key)[-16:])

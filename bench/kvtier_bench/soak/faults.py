@@ -14,11 +14,12 @@ from typing import NamedTuple
 from botocore.exceptions import ClientError
 
 import kvtier
+from kvtier.core.namespace import DEFAULT_TENANT
 from kvtier.store.s3.heads import folder
 from kvtier.wire.v1 import admin_pb2 as pb
 from kvtier_bench.pure_kv import kv_for
 from kvtier_bench.soak import checks
-from kvtier_bench.soak.disk import filled, flip, flip_copies
+from kvtier_bench.soak.disk import filled, flip, flip_copies, stored_row
 from kvtier_bench.soak.orders import CALL_SECONDS, SPECS
 from kvtier_bench.soak.rig import BUCKET, PREFIX, Rig
 from kvtier_bench.soak.workers import Worker, wait_for_a_call
@@ -192,15 +193,15 @@ def _damage_history(hand: Hand) -> bool:
     """The bucket's copy of a history must mend the daemon's."""
     rig, caller = hand.rig, hand.rig.caller(hand.rng)
     with rig.ledger.borrow(hand.rng) as talk:
-        # No other session has these bytes, as it may have the tokens.
-        needle = hand.rng.randbytes(16).hex()
-        if talk.is_doomed or not caller.save(talk, talk.known.tokens, metadata=needle):
+        metadata = hand.rng.randbytes(16).hex()
+        if talk.is_doomed or not caller.save(talk, talk.known.tokens, metadata=metadata):
             return False
         with rig.node.turn:
             rig.node.flush()
             with hand.daemon_dead():
                 file = rig.node.data_dir / "sessions/data.mdb"
-                has_bitten = flip_copies(file, needle.encode())
+                row = stored_row(rig.node.data_dir, "attachments", DEFAULT_TENANT, talk.name)
+                has_bitten = flip_copies(file, row)
         rig.node.insist(f"{talk.name} to be mended", lambda: caller.read(talk, "Error"))
     return has_bitten
 

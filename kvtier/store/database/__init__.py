@@ -1,0 +1,30 @@
+"""The session database: LMDB, with each session's rows encrypted under a key of its own.
+
+LMDB leaves old bytes in free pages, so a delete overwrites the session's key instead. Every call
+blocks. Any thread may read; one thread, the `Journal`'s, calls `apply` and `destroy_keys`.
+"""
+
+from kvtier.store.database.changes import (
+    Change,
+    Damaged,
+    Delete,
+    Erase,
+    Put,
+    PutOwned,
+    Table,
+    digest_of,
+)
+from kvtier.store.database.database import Database, Snapshot
+
+__all__ = [
+    "Change",
+    "Damaged",
+    "Database",
+    "Delete",
+    "Erase",
+    "Put",
+    "PutOwned",
+    "Snapshot",
+    "Table",
+    "digest_of",
+]

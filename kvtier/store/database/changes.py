@@ -1,0 +1,60 @@
+"""The database's tables, and the changes that a commit can make to them."""
+
+import hashlib
+from typing import Literal, NamedTuple, get_args
+
+from kvtier.core.errors import Error
+
+OwnedTable = Literal["sessions", "tokens", "attachments", "replaced", "replaced_totals"]
+"""Each row belongs to a session, and is encrypted under its key."""
+PlainTable = Literal[
+    "namespaces", "epochs", "deletions", "state", "deleted", "deleted_order", "imports"
+]
+"""What is written here stays in the file's free pages, so it must not hold an id or content."""
+Table = OwnedTable | PlainTable
+
+OWNED_TABLES: tuple[OwnedTable, ...] = get_args(OwnedTable)
+TABLES: tuple[Table, ...] = (*OWNED_TABLES, *get_args(PlainTable))
+ERASED_TABLES: tuple[Table, ...] = (*OWNED_TABLES, "imports")
+
+
+class Damaged(Error):
+    """What was stored does not read back."""
+
+
+def digest_of(session_key: bytes) -> bytes:
+    """What the keys of the session's rows start with."""
+    return hashlib.sha256(session_key).digest()
+
+
+class Put(NamedTuple):
+    table: PlainTable
+    key: bytes
+    value: bytes
+
+
+class PutOwned(NamedTuple):
+    table: OwnedTable
+    session_key: bytes
+    value: bytes
+    part: bytes = b""
+    """Tells apart the rows that one session has in the table."""
+    summary: bytes = b""
+    """For a row of `sessions`: what `Database.summary` gives, even once the row is damaged."""
+
+
+class Delete(NamedTuple):
+    """Removes the keys from `first` to `last`, both included."""
+
+    table: Table
+    first: bytes
+    last: bytes
+
+
+class Erase(NamedTuple):
+    """Removes all rows of a session, and has its encryption key destroyed."""
+
+    session_key: bytes
+
+
+Change = Put | PutOwned | Delete | Erase
