@@ -5,7 +5,7 @@ import math
 import re
 import threading
 from collections import Counter
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import closing, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Self
@@ -27,6 +27,8 @@ FAULTS = {
     "flipped byte",
     "key errors",  # A batch delete gets 200, and deletes nothing.
 }
+Answer = tuple[int, dict[str, str], bytes]
+"""The status, headers and body."""
 
 
 class FaultyProxy:
@@ -38,6 +40,10 @@ class FaultyProxy:
         """(method, path with its query), for each that arrived."""
         self.spoiled: Counter[str] = Counter()
         """By fault, the requests that would have gone otherwise without it."""
+        self.stand_in: Callable[[str, str, bytes], Answer | None] = lambda *_: None
+        """Is given each request's method, path and body, and may answer in the server's place."""
+        self.expired_keys: Collection[str] = ()
+        """Requests that are signed with one of these access keys get ExpiredToken."""
         self._lock = threading.Lock()
         self._healed = threading.Event()
         self._fault, self._times = "", 0.0
@@ -103,7 +109,11 @@ class _Handler(BaseHTTPRequestHandler):
         if len(body) < size_bytes:
             raise ConnectionResetError
         fault, healed = proxy._next_fault(self.command, self.path)
-        if fault in ("silence", "hang up", "lost answer"):
+        if any(f"={key}/" in self.headers["Authorization"] for key in proxy.expired_keys):
+            self._answer(400, {}, b"<Error><Code>ExpiredToken</Code></Error>")
+        elif answer := proxy.stand_in(self.command, self.path, body):
+            self._answer(*answer)
+        elif fault in ("silence", "hang up", "lost answer"):
             proxy._count(fault)
             if fault == "silence":
                 healed.wait()
@@ -127,11 +137,11 @@ class _Handler(BaseHTTPRequestHandler):
                 proxy._count(fault)
             if fault == "flipped byte" and data:
                 data = data[:-1] + bytes([data[-1] ^ 1])
-            self._answer(status, headers, data, cut=fault == "short body")
+            self._answer(status, headers, data, cut=fault == "short body" and bool(data))
 
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = _serve
 
-    def _forward(self, body: bytes) -> tuple[int, dict[str, str], bytes]:
+    def _forward(self, body: bytes) -> Answer:
         headers = {name: value for name, value in self.headers.items() if name != "Expect"}
         with closing(http.client.HTTPConnection(self.server.proxy.upstream, timeout=60)) as server:
             server.request(self.command, self.path, body, headers)
@@ -149,4 +159,5 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         if self.command != "HEAD":
             self.wfile.write(data[: len(data) // 2] if cut else data)
+        # Only then. A close after a whole answer would spoil whichever request came next.
         self.close_connection = cut

@@ -15,8 +15,7 @@ class Relay:
     """Passes TCP through, and nothing at all while `flowing` is clear."""
 
     def __init__(self, endpoint: str) -> None:
-        parts = urlsplit(endpoint)
-        self._upstream = parts.hostname or "", parts.port or 80
+        self.lead_to(endpoint)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.endpoint = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
         self.flowing = threading.Event()
@@ -24,6 +23,11 @@ class Relay:
         self.requests: list[tuple[str, str]] = []
         """The method and path of each that has passed."""
         threading.Thread(target=self._accept, daemon=True).start()
+
+    def lead_to(self, endpoint: str) -> None:
+        """Connections that are open stay where they are, as after a change in DNS."""
+        parts = urlsplit(endpoint)
+        self._upstream = parts.hostname or "", parts.port or 80
 
     def _accept(self) -> None:
         with contextlib.suppress(OSError):

@@ -8,7 +8,7 @@ import contextlib
 import logging
 import re
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import valkey.asyncio as valkey
@@ -29,6 +29,8 @@ _HOLDERS = 4
 _CALL_SECONDS = 1.0
 _CONNECTIONS = 8
 _NODE_ID = re.compile(rb"[0-9a-f]{16}")
+_BUSY = ("BUSY", "MASTERDOWN", "TRYAGAIN")
+"""Refusals that end by themselves."""
 
 _Command = tuple[str | bytes | float, ...]
 
@@ -75,6 +77,7 @@ class Directory:
             socket_timeout=None,
             **(_tls_options(url) if url.is_tls else {}),
         )
+        self._pool = pool
         self._client = valkey.Valkey.from_pool(pool)
         self._turns = asyncio.Semaphore(_CONNECTIONS)
         self._has_warned = False
@@ -85,46 +88,60 @@ class Directory:
         try:
             async with asyncio.timeout_at(deadline.at):
                 await self._client.time()
-        except (exceptions.AuthenticationError, exceptions.ResponseError) as error:
-            advice = "check its user, password and database"
-            raise StartupError(f"{self._describe(error)}; {advice}") from None
-        except (exceptions.ValkeyError, OSError) as error:
-            if "CERTIFICATE" in str(error).upper():
+        except Exception as error:  # noqa: BLE001
+            is_refusal = isinstance(
+                error, exceptions.AuthenticationError | exceptions.ResponseError
+            )
+            if is_refusal and not str(error).startswith(_BUSY):
+                advice = "check its user, password and database"
+            elif "CERTIFICATE" in str(error).upper():
                 advice = "check ssl_ca_certs, ssl_certfile, and that its certificate names its host"
-                raise StartupError(f"{self._describe(error)}; {advice}") from None
+            else:
+                return
+            raise StartupError(f"{self._describe(error)}; {advice}") from None
 
     async def beat(self, node: str, record: bytes, lifetime_seconds: float) -> Beat:
         """Lifetimes run on the directory's clock, so nodes need not agree on the time."""
         signed, members = self._secret.sign(record), self._key("nodes")
-        (seconds, microseconds), _ = await self._send(
-            ("TIME",),
-            ("SET", self._key("node", node), signed, "PX", int(1000 * lifetime_seconds)),
-        )
-        now = seconds + microseconds / 1e6
+        with self._guard():
+            if self.note:
+                # After a failover the old server still answers, and the name leads to the new one.
+                async with asyncio.timeout(_CALL_SECONDS):
+                    await self._pool.disconnect()
+            (seconds, microseconds), _ = await self._send(
+                ("TIME",),
+                ("SET", self._key("node", node), signed, "PX", int(1000 * lifetime_seconds)),
+            )
+            now = float(seconds + microseconds / 1e6)
+            added, *_, count = await self._send(
+                ("ZADD", members, now + lifetime_seconds, node),
+                ("ZREMRANGEBYSCORE", members, "-inf", now),
+                ("EXPIRE", members, SESSION_SECONDS),
+                ("ZCARD", members),
+            )
+            beat = Beat(not added, int(count))
         self._clock_ahead_seconds = now - time.time()
-        added, *_, count = await self._send(
-            ("ZADD", members, now + lifetime_seconds, node),
-            ("ZREMRANGEBYSCORE", members, "-inf", now),
-            ("EXPIRE", members, SESSION_SECONDS),
-            ("ZCARD", members),
-        )
         if self.note and self._has_warned:
             log.info("the directory at %s answers again", self.url)
         self.note, self._has_warned = "", False
-        return Beat(not added, count)
+        return beat
 
     async def leave(self, node: str) -> None:
         await self._call(("DEL", self._key("node", node)), ("ZREM", self._key("nodes"), node))
 
     async def nodes(self) -> list[str]:
-        return _node_ids((await self._call(("ZRANGE", self._key("nodes"), 0, -1)))[0])
+        (found,) = await self._call(("ZRANGE", self._key("nodes"), 0, -1))
+        with self._guard():
+            return _node_ids(found)
 
     async def records(self, nodes: Sequence[str]) -> list[bytes | None]:
         """None for a node that has expired, or whose record no node has signed."""
         if not nodes:
             return []
         (found,) = await self._call(("MGET", *(self._key("node", node) for node in nodes)))
-        return [self._secret.verify(signed) if signed else None for signed in found]
+        with self._guard():
+            pairs = zip(nodes, found, strict=True)
+            return [self._secret.verify(signed) if signed else None for _, signed in pairs]
 
     async def announce(
         self, node: str, sessions: Mapping[bytes, float], chunks: Iterable[bytes]
@@ -152,14 +169,15 @@ class Directory:
         if chunks:
             commands.append(("MGET", *(self._hint("p", key) for key in chunks)))
         found = await self._call(*commands)
-        return _node_ids(found[0] if session else ()), _node_ids(found[-1] if chunks else ())
+        with self._guard():
+            return _node_ids(found[0] if session else ()), _node_ids(found[-1] if chunks else ())
 
     async def forget(self, session: bytes) -> None:
         await self._call(("DEL", self._hint("s", session)))
 
     async def close(self) -> None:
         self.note = "this node has left the fleet"
-        with contextlib.suppress(exceptions.ValkeyError, OSError):
+        with contextlib.suppress(Exception):
             async with asyncio.timeout(_CALL_SECONDS):
                 await self._client.aclose()
 
@@ -178,26 +196,31 @@ class Directory:
     async def _call(self, *commands: _Command) -> list[Any]:
         if self.note:
             raise Unavailable(self.note)
-        return await self._send(*commands)
+        with self._guard():
+            return await self._send(*commands)
 
     async def _send(self, *commands: _Command) -> list[Any]:
+        async with asyncio.timeout(_CALL_SECONDS), self._turns:
+            pipeline = self._client.pipeline(transaction=False)
+            for command in commands:
+                pipeline.execute_command(*command)
+            answers: list[Any] = await pipeline.execute(raise_on_error=False)
+        for answer in answers:
+            if isinstance(answer, Exception):
+                raise answer
+        return answers
+
+    @contextlib.contextmanager
+    def _guard(self) -> Iterator[None]:
+        """Around a call and the reading of its answer, which may have any shape."""
         try:
-            async with asyncio.timeout(_CALL_SECONDS), self._turns:
-                pipeline = self._client.pipeline(transaction=False)
-                for command in commands:
-                    pipeline.execute_command(*command)
-                answers: list[Any] = await pipeline.execute(raise_on_error=False)
-            for answer in answers:
-                if isinstance(answer, exceptions.ValkeyError):
-                    raise answer
-        # The client raises ValueError on an answer that is not of its protocol.
-        except (exceptions.ValkeyError, OSError, ValueError) as error:
+            yield
+        except Exception as error:  # noqa: BLE001
             self.note = self._describe(error)
             if not self._has_warned:
                 log.warning("%s; going on without other nodes' KV until it answers", self.note)
             self._has_warned = True
             raise Unavailable(self.note) from None
-        return answers
 
     def _describe(self, error: BaseException) -> str:
         """A server that does not know a command repeats its arguments."""

@@ -11,6 +11,7 @@ import time
 from collections.abc import Awaitable, Callable
 
 from kvtier.core.errors import Error
+from kvtier.tiers.base import TierError
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ async def every(
         await pause(period_seconds if is_busy() else REST_SECONDS)
         try:
             await step()
-        except Error as error:
+        except (Error, TierError) as error:
             if str(error) != last_failure:
                 log.error("%s", error)
             last_failure = str(error)

@@ -40,6 +40,43 @@ def fresh_url():
     return f"s3://{BUCKET}/{uuid.uuid4().hex}"
 
 
+def error_answer(status, code, message=""):
+    """For `FaultyProxy.stand_in`."""
+    return status, {}, f"<Error><Code>{code}</Code><Message>{message}</Message></Error>".encode()
+
+
+class OwnBucket:
+    """A bucket for a test that changes its settings, as plain boto3 sees it."""
+
+    def __init__(self, s3, **options):
+        self.s3, self.name = s3, f"kvtier-{uuid.uuid4().hex}"
+        self.url = f"s3://{self.name}"
+        s3.create_bucket(Bucket=self.name, **options)
+
+    def set_versioning(self, status):
+        self.s3.put_bucket_versioning(Bucket=self.name, VersioningConfiguration={"Status": status})
+
+    def put(self, key, data):
+        return self.s3.put_object(Bucket=self.name, Key=key, Body=data)
+
+    def delete(self, key):
+        self.s3.delete_object(Bucket=self.name, Key=key)
+
+    def versions(self):
+        """For each key, the bytes of all its versions. A delete marker is None."""
+        found = {}
+        for page in self.s3.get_paginator("list_object_versions").paginate(Bucket=self.name):
+            for item in page.get("Versions", []):
+                at = {"Bucket": self.name, "Key": item["Key"], "VersionId": item["VersionId"]}
+                data = b"removed since the listing"
+                with suppress(ClientError):
+                    data = self.s3.get_object(**at)["Body"].read()
+                found.setdefault(item["Key"], []).append(data)
+            for item in page.get("DeleteMarkers", []):
+                found.setdefault(item["Key"], []).append(None)
+        return found
+
+
 @contextmanager
 def _running(command, **options):
     with subprocess.Popen(command, **options) as process:
@@ -87,7 +124,7 @@ def seaweedfs_server():
         command = [
             *(weed, "server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
             *("-s3", "-s3.ip.bind=127.0.0.1", "-s3.port.iceberg=0", f"-s3.config={folder}/s3.json"),
-            *(f"-dir={folder}", "-volume.max=64", "-master.volumeSizeLimitMB=1024"),
+            *(f"-dir={folder}", "-volume.max=512", "-master.volumeSizeLimitMB=1024"),
             *(f"-{part}.localSocket={folder}/{part}.sock" for part in ("filer", "s3")),
             *(f"-{name}={port}" for name, port in ports.items()),
         ]

@@ -46,6 +46,9 @@ def test_a_passing_fault_is_retried(tier, proxy, fault):
     write(tier, info)
     proxy.fail(fault, times=2)
     assert is_exact(tier, info)
+    # An upload's answer has no body to cut. Any further request would be a fault not asked for.
+    methods = ["PUT"] * (1 if fault == "short body" else 3) + ["GET"] * 3
+    assert [method for method, _ in proxy.requests] == methods
 
 
 @pytest.mark.parametrize("fault", ["503", "403", "hang up", "short body"])
@@ -65,6 +68,52 @@ def test_an_outage_is_an_error_that_loses_no_chunk(tier, proxy, fault):
     proxy.heal()
     assert is_exact(tier, info)
     assert tier.used_bytes == tier.footprint(info.size_bytes)
+
+
+def _listing(item="", end="<IsTruncated>false</IsTruncated>"):
+    return f"<ListBucketResult>{item and f'<Contents>{item}</Contents>'}{end}</ListBucketResult>"
+
+
+_ITEM = "<Key>a</Key><ETag>e</ETag><Size>{}</Size><LastModified>{}</LastModified>"
+_TIME = "2026-01-01T00:00:00Z"
+_MORE = "<IsTruncated>true</IsTruncated>"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "",
+        "not XML",
+        "<html><body>Please log in</body></html>",
+        _listing("<Key>a</Key>"),
+        _listing(_ITEM.format("many", _TIME)),
+        _listing(_ITEM.format(10**30, _TIME)),
+        _listing(_ITEM.format(1, "yesterday")),
+        _listing(end=_MORE),
+        _listing(end=_MORE + "<NextContinuationToken>same</NextContinuationToken>"),
+    ],
+)
+def test_an_odd_listing_is_a_failure_and_not_an_empty_bucket(tier, proxy, body):
+    proxy.stand_in = lambda *_: (200, {}, body.encode())
+    with pytest.raises(BucketError):
+        list(tier.bucket.list())
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [
+        (200, {"last-modified": "yesterday", "etag": "e"}, b""),
+        (301, {}, b""),
+        (500, {}, b"\xff\x00"),
+        (400, {}, b"<Error><Code><a/></Code></Error>"),
+    ],
+)
+def test_any_odd_answer_is_a_bucket_error(tier, proxy, answer):
+    proxy.stand_in = lambda *_: answer
+    for call in (tier.bucket.get, tier.bucket.exists, lambda key: list(tier.bucket.list(key))):
+        with pytest.raises(BucketError) as caught:
+            call("a")
+        assert type(caught.value) is BucketError
 
 
 def test_a_byte_flipped_on_the_way_is_caught(tier, proxy):
@@ -194,6 +243,7 @@ def test_urls():
         ("s3:///prefix", "http://127.0.0.1", "s3:"),
         ("s3://abc/../x", "http://127.0.0.1", "s3:"),
         ("s3://id:hush@abc/x", "http://127.0.0.1", "s3:"),
+        ("s3://abc--use1-az4--x-s3/kv", "http://127.0.0.1", "s3: .*S3 Express directory bucket"),
         ("s3://abc", "127.0.0.1:9000", "s3_endpoint:"),
         ("s3://abc", "http://127.0.0.1:port", "s3_endpoint:"),
         ("s3://abc", "http://id:hush@127.0.0.1", "s3_endpoint:"),

@@ -2,35 +2,25 @@
 
 import logging
 import time
-import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from typing import Any, NamedTuple, TypeVar
-
-import boto3
-from botocore.config import Config
+from typing import Any, NamedTuple
 
 from kvtier.core.errors import StartupError
 from kvtier.tiers.base import Buffers
 from kvtier.tiers.bucket.body import Body
-from kvtier.tiers.bucket.errors import (
-    FAILURES,
-    BucketError,
-    ObjectMissing,
-    PreconditionFailed,
-    plain_code,
-    translate,
-)
-from kvtier.tiers.bucket.retries import Patience, Retries
-from kvtier.tiers.bucket.url import check_endpoint, parse_url
+from kvtier.tiers.bucket.cleaner import ADVICE, Cleaner
+from kvtier.tiers.bucket.connection import Client, Connection
+from kvtier.tiers.bucket.deletes import Target, delete, refusal
+from kvtier.tiers.bucket.errors import LOCKED, BucketError, ObjectMissing, PreconditionFailed
+from kvtier.tiers.bucket.retries import Patience
+from kvtier.tiers.bucket.versions import NULL, Versions, probe_name
 from kvtier.tiers.buffers import total_bytes, window
 
-_CONNECTIONS = 64
 _PIECE_BYTES = 2**20
 """Copied with the GIL held, so it stays small."""
-_DELETE_KEYS = 1000
+_MAX_OBJECT_BYTES = 2**46
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -48,61 +38,71 @@ class Fetched(NamedTuple):
 
 
 class Bucket:
-    """Keys are relative to the prefix. Every failure of a call is a `BucketError`."""
+    """Keys are relative to the prefix. Every failure of a call is a `BucketError`.
+
+    Where the bucket keeps versions, those that a write or a delete leaves are removed soon after.
+    """
 
     def __init__(
         self, url: str, endpoint: str | None = None, *, patience: Patience | None = None
     ) -> None:
-        try:
-            self._name, self._prefix = parse_url(url)
-        except ValueError as error:
-            raise StartupError(f"s3: {error}") from None
-        self.url = f"s3://{self._name}/{self._prefix}"
+        self._patience = patience = patience or Patience()
+        self._client = client = Client(url, endpoint, patience)
+        self.url = client.url
         self.identity = f"{self.url} {endpoint or ''}".rstrip()
         """Tells it from a bucket of the same name in another store."""
-        self._patience = patience = patience or Patience()
-        self._retries = Retries(self.url, patience)
-        self.breaker = self._retries.breaker
-        # At the debug level botocore logs each request's headers, session token included.
-        logging.getLogger("botocore").setLevel(logging.WARNING)
-        config = Config(
-            connect_timeout=patience.connect_seconds,
-            read_timeout=patience.silence_seconds,
-            retries={"total_max_attempts": 1},
-            max_pool_connections=_CONNECTIONS,
-            # Some compatible stores mistake boto3's default checksums for part of the object.
-            request_checksum_calculation="when_required",
-            response_checksum_validation="when_required",
-            s3={"addressing_style": "path"} if endpoint else {},
-        )
-        try:
-            self._client: Any = boto3.session.Session().client(
-                "s3", endpoint_url=check_endpoint(endpoint) if endpoint else None, config=config
-            )
-        except FAILURES as error:
-            failure = translate(error, f"reading the AWS settings for {self.url}")
-            raise StartupError(f"{failure}; {failure.advice}") from None
-        except ValueError as error:
-            raise StartupError(f"s3_endpoint: {error}") from None
+        self._connection = Connection(client, patience, "calls to S3")
+        self._at, self._call = self._connection.at, self._connection.call
+        self.breaker = self._connection.retries.breaker
+        # Apart, so that keys without a right to versions do not pause the other calls.
+        self._versions = Versions(Connection(client, patience, "the removal of old versions"))
+        self._cleaner = Cleaner(self._versions, patience)
+
+    @property
+    def trouble(self) -> str:
+        """Why deleted objects stay in the bucket as old versions, while they do."""
+        return self._cleaner.trouble
 
     def check(self) -> bool:
         """Raise `StartupError` for a wrong bucket or key. False if the endpoint did not answer."""
         try:
             # Without the right to list, a missing object would look like a refusal.
             self._call("listing", "", lambda: self._list_page("", {"MaxKeys": 1}))
-            probe = f"probe-{uuid.uuid4().hex}"
+            lock = self._setting("get_object_lock_configuration").get("ObjectLockConfiguration", {})
+            if lock.get("Rule", {}).get("DefaultRetention"):
+                raise StartupError(f"{self.url}: {LOCKED}")
+            probe = probe_name()
             self.put(probe, b"")
             try:
                 self.exists(probe)
                 self._check_conditions(probe)
             finally:
                 self.delete([probe])
+            if self._cleaner.is_started or self._setting("get_bucket_versioning").get("Status"):
+                self._check_versions(probe)
         except BucketError as error:
             if not error.passing or error.code == "SSLError":
                 raise StartupError(f"{error}; {error.advice}") from None
             log.warning("%s; starting without S3 until it answers", error)
             return False
         return True
+
+    def _setting(self, call: str) -> Any:
+        """Empty if the keys may not ask. The answers to writes and deletes tell it too."""
+        with suppress(Exception):
+            return getattr(self._client.s3, call)(Bucket=self._client.name)
+        return {}
+
+    def _check_versions(self, probe: str) -> None:
+        self._cleaner.start()
+        try:
+            if self._versions.clear([self._versions.of(probe)]).refused:
+                raise refusal(self.url, 1)
+        except BucketError as error:
+            if error.passing:
+                raise
+            if not self._cleaner.is_needless(error):
+                raise StartupError(f"{error}; {ADVICE}") from None
 
     def _check_conditions(self, key: str) -> None:
         for if_absent, if_match in ((True, None), (False, f'"{"0" * 32}"')):
@@ -115,7 +115,7 @@ class Bucket:
 
     def exists(self, key: str) -> bool:
         try:
-            self._call("finding", key, lambda: self._client.head_object(**self._at(key)))
+            self._call("finding", key, lambda: self._client.s3.head_object(**self._at(key)))
         except ObjectMissing:
             return False
         return True
@@ -124,8 +124,8 @@ class Bucket:
         """A whole object and its ETag, or `ObjectMissing`."""
 
         def attempt() -> tuple[bytes, str]:
-            response = self._client.get_object(**self._at(key))
-            return b"".join(self._pieces(response, max_bytes)), response.get("ETag", "")
+            response = self._client.s3.get_object(**self._at(key))
+            return b"".join(self._pieces(response, max_bytes)), response["ETag"]
 
         return self._call("reading", key, attempt)
 
@@ -135,7 +135,7 @@ class Bucket:
 
         def attempt() -> Fetched:
             span = f"bytes={start}-{start + size_bytes - 1}"
-            response = self._client.get_object(**self._at(key), Range=span)
+            response = self._client.s3.get_object(**self._at(key), Range=span)
             if start and not response.get("ContentRange", "").startswith(f"bytes {start}-"):
                 response["Body"].close()
                 raise BucketError(f"{self.url} does not honour ranges", "NoRanges", passing=False)
@@ -188,7 +188,10 @@ class Bucket:
             nonlocal attempts
             attempts += 1
             body = data if isinstance(data, bytes) else Body(buffers)
-            return str(self._client.put_object(**self._at(key), Body=body, **conditions)["ETag"])
+            response = self._client.s3.put_object(**self._at(key), Body=body, **conditions)
+            if response.get("VersionId", NULL) != NULL:
+                self._cleaner.start()
+            return str(response["ETag"])
 
         try:
             return self._call("writing", key, attempt)
@@ -197,6 +200,9 @@ class Bucket:
             if not (conditions and lost):
                 raise
             failure = PreconditionFailed(str(error), error.code, error.status, passing=False)
+        finally:
+            if not if_absent:
+                self._cleaner.add([key])
         # An attempt whose answer went missing may be the very write that this one lost to.
         if attempts > 1:
             with suppress(ObjectMissing):
@@ -207,54 +213,37 @@ class Bucket:
 
     def delete(self, keys: Sequence[str]) -> None:
         """Absent keys are ignored."""
-        for at in range(0, len(keys), _DELETE_KEYS):
-            batch = keys[at : at + _DELETE_KEYS]
-            try:
-                self._delete_batch(batch)
-            except BucketError as error:
-                # This call always carries a checksum, of a kind that some stores refuse.
-                if error.status not in (400, 501):
-                    raise
-                for key in batch:
-                    self._delete_one(key)
-
-    def _delete_batch(self, keys: Sequence[str]) -> None:
-        left = [self._prefix + key for key in keys]
-
-        def attempt() -> None:
-            request = {"Objects": [{"Key": key} for key in left], "Quiet": True}
-            response = self._client.delete_objects(Bucket=self._name, Delete=request)
-            errors = [
-                item for item in response.get("Errors", []) if item.get("Code") != "NoSuchKey"
-            ]
-            if errors:
-                left[:] = {item.get("Key") for item in errors}.intersection(left) or left
-                code = plain_code(errors[0].get("Code"))
-                message = f"deleting {len(left)} objects from {self.url} failed: {code}"
-                raise BucketError(message, code, 200, passing=code != "AccessDenied")
-
-        self._call("deleting from", "", attempt)
-
-    def _delete_one(self, key: str) -> None:
-        with suppress(ObjectMissing):
-            self._call("deleting", key, lambda: self._client.delete_object(**self._at(key)))
+        try:
+            has_marker, refused = delete(self._connection, [Target(key) for key in keys])
+            if has_marker:
+                self._cleaner.has_seen_marker = True
+                self._cleaner.start()
+        finally:
+            self._cleaner.add(keys)
+        if refused:
+            raise refusal(self.url, len(refused))
 
     def list(self, prefix: str = "", after: str = "") -> Iterator[Listed]:
         """The objects whose keys start with `prefix` and follow `after`, a page at a time."""
-        position = {"StartAfter": self._prefix + after} if after else {}
+        position = {"StartAfter": self._client.prefix + after} if after else {}
 
         def attempt() -> tuple[Sequence[Listed], str]:
             page = self._list_page(prefix, position)
             items = [
                 Listed(
-                    item["Key"].removeprefix(self._prefix),
+                    item["Key"].removeprefix(self._client.prefix),
                     item["Size"],
                     item["LastModified"].timestamp(),
                     item["ETag"],
                 )
                 for item in page.get("Contents", [])
             ]
-            return items, page["NextContinuationToken"] if page.get("IsTruncated") else ""
+            # Any other XML would pass for an empty listing.
+            token = page["NextContinuationToken"] if page["IsTruncated"] else ""
+            is_stuck = page["IsTruncated"] and token in ("", position.get("ContinuationToken"))
+            if is_stuck or not all(0 <= item.size_bytes < _MAX_OBJECT_BYTES for item in items):
+                raise BucketError(f"the listing of {self.url}{prefix} is unsound", "Malformed")
+            return items, token
 
         while True:
             items, token = self._call("listing", prefix, attempt)
@@ -264,13 +253,9 @@ class Bucket:
             position = {"ContinuationToken": token}
 
     def _list_page(self, prefix: str, more: dict[str, Any]) -> Any:
-        return self._client.list_objects_v2(Bucket=self._name, Prefix=self._prefix + prefix, **more)
-
-    def _at(self, key: str) -> dict[str, str]:
-        return {"Bucket": self._name, "Key": self._prefix + key}
-
-    def _call(self, verb: str, key: str, attempt: Callable[[], T]) -> T:
-        return self._retries.call(f"{verb} {self.url}{key}", attempt)
+        client = self._client
+        return client.s3.list_objects_v2(Bucket=client.name, Prefix=client.prefix + prefix, **more)
 
     def close(self) -> None:
+        self._cleaner.close()
         self._client.close()

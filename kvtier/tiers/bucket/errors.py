@@ -1,16 +1,21 @@
 """How a bucket fails. Messages carry error codes, never a server's text, which may echo a key."""
 
 import re
-from http.client import HTTPException
 
 from botocore import exceptions
-from urllib3.exceptions import HTTPError
 
 from kvtier.tiers.base import TierError
 
-FAILURES = (exceptions.ClientError, exceptions.BotoCoreError, HTTPError, HTTPException, OSError)
-"""What boto3 lets out."""
+STALE_KEYS = {
+    *("ExpiredToken", "InvalidToken", "TokenRefreshRequired", "InvalidAccessKeyId"),
+    *("SignatureDoesNotMatch", "NoCredentialsError", "PartialCredentialsError"),
+}
+"""The codes that new keys would mend."""
 
+LOCKED = (
+    "the bucket has a default retention of Object Lock, so no conversation could be deleted from "
+    "it; remove the default retention, or use another bucket"
+)
 _CREDENTIALS = "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or give the daemon a role"
 _RIGHTS = (
     "the key in AWS_ACCESS_KEY_ID, or the role, needs "
@@ -22,6 +27,9 @@ _ADVICE = {
     "InvalidAccessKeyId": "the access key is unknown; correct AWS_ACCESS_KEY_ID",
     "SignatureDoesNotMatch": "the secret key is wrong; correct AWS_SECRET_ACCESS_KEY",
     "ExpiredToken": "the session has expired; renew AWS_SESSION_TOKEN",
+    "ExpiredCredentials": "the temporary keys have expired, and their source has no newer ones",
+    "CredentialRetrievalError": "the source of the keys, such as a credential_process, fails",
+    "ObjectLock": LOCKED,
     "InvalidToken": "the session token is wrong; correct AWS_SESSION_TOKEN",
     "AccessDenied": _RIGHTS,
     "403": _RIGHTS,  # The answer to a HEAD has no body to hold a code.
@@ -46,8 +54,13 @@ class BucketError(TierError):
         """Whether the same call may work in a moment."""
 
     @property
+    def remedy(self) -> str:
+        """What to change, where the code tells it."""
+        return _ADVICE.get(self.code, "")
+
+    @property
     def advice(self) -> str:
-        return _ADVICE.get(self.code, "check s3, s3_endpoint and AWS_DEFAULT_REGION")
+        return self.remedy or ("check s3, s3_endpoint and AWS_DEFAULT_REGION")
 
 
 class ObjectMissing(BucketError):
@@ -64,14 +77,17 @@ def plain_code(code: object) -> str:
 
 def translate(error: Exception, what: str) -> BucketError:
     if not isinstance(error, exceptions.ClientError):
-        code = type(error).__name__
+        is_expired = isinstance(error, RuntimeError) and "still expired" in str(error)
+        code = "ExpiredCredentials" if is_expired else type(error).__name__
         return BucketError(f"{what} failed: {code}", code, passing=not isinstance(error, _LASTING))
     code = plain_code(error.response.get("Error", {}).get("Code"))
     status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
     kind = BucketError
-    if status == 412:
+    if status == 400 and "object lock" in str(error).lower():
+        code = "ObjectLock"  # AWS says InvalidRequest, of an upload without a checksum.
+    elif status == 412:
         kind = PreconditionFailed
-    elif status == 404 and code in ("NoSuchKey", "NotFound", "404"):
+    elif status == 404 and code in ("NoSuchKey", "NoSuchVersion", "NotFound", "404"):
         kind = ObjectMissing
     passing = (status >= 500 and status != 501) or status in (408, 429) or code in _PASSING_CODES
     return kind(f"{what} failed: {code} (HTTP {status})", code, status, passing)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from kvtier.tiers.bucket.breaker import Breaker
-from kvtier.tiers.bucket.errors import FAILURES, BucketError, ObjectMissing, translate
+from kvtier.tiers.bucket.errors import BucketError, ObjectMissing, translate
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -27,12 +27,16 @@ class Patience:
     """A download fails when it falls `silence_seconds` behind this."""
     breaker_failures: int = 6
     breaker_seconds: float = 5.0
+    renewal_seconds: float = 5.0
+    """While the keys are refused, they are read anew this often."""
+    cleaning_seconds: float = 1.0
+    """How long an old version waits to be removed."""
 
 
 class Retries:
-    def __init__(self, url: str, patience: Patience) -> None:
+    def __init__(self, url: str, patience: Patience, purpose: str) -> None:
         self.breaker = Breaker(patience.breaker_failures, patience.breaker_seconds)
-        self._url = url
+        self._url, self._purpose = url, purpose
         self._patience = patience
 
     def call(self, what: str, attempt: Callable[[], T]) -> T:
@@ -44,10 +48,11 @@ class Retries:
                 result = attempt()
             except BucketError as error:
                 failure = error
-            except FAILURES as error:
-                failure = translate(error, what)
             except KeyError as error:
                 failure = BucketError(f"{what} failed: the answer lacks {error}", "Malformed")
+            # botocore lets out whatever its parsers and its sources of keys raise.
+            except Exception as error:  # noqa: BLE001
+                failure = translate(error, what)
             else:
                 self._answered()
                 return result
@@ -55,7 +60,7 @@ class Retries:
             if isinstance(failure, ObjectMissing) or failure.status in (409, 412, 416):
                 self._answered()
             elif self.breaker.failed(str(failure)):
-                log.warning("%s; pausing calls to S3 until it works again", failure)
+                log.warning("%s; pausing %s until it works again", failure, self._purpose)
             pause_seconds = patience.backoff_seconds * 2**attempts * random.uniform(0.25, 0.75)
             if (
                 not failure.passing

@@ -12,6 +12,11 @@ def parse_url(url: str) -> tuple[str, str]:
     if not match or (parts != [""] and {"", ".", ".."} & set(parts)):
         shown = "its value" if "@" in url else repr(url)
         raise ValueError(f"{shown} is not of the form s3://BUCKET/PREFIX")
+    if match[1].endswith(("--x-s3", "--xa-s3")):
+        raise ValueError(
+            f"{match[1]} is an S3 Express directory bucket, which lists its keys in no order and "
+            "can't resume a listing after a key; use a general purpose bucket"
+        )
     return match[1], "".join(f"{part}/" for part in parts if part)
 
 

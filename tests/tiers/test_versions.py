@@ -1,0 +1,5 @@
+from tests.tiers.versions_contract import VersionsContract
+
+
+class TestVersions(VersionsContract):
+    pass
