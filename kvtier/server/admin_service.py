@@ -69,6 +69,8 @@ class AdminService:
                 capacity_bytes=store.sessions.quota.capacity_bytes,
                 s3_pending=backlog.histories,
                 s3_lag_seconds=backlog.lag_seconds,
+                note=store.sessions.quota.note,
+                replaced_bytes=store.sessions.quota.replaced.used_bytes,
             ),
             leases=sum(len(connection.leases) for connection in connections),
             leased_bytes=sum(
