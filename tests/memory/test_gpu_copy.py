@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -216,6 +217,26 @@ def test_pinning_that_fails_is_said_once_and_the_copies_go_on(segments, caplog):
     reason = pinning.pinning_failure(arena)
     assert caplog.messages == ([] if segments == 3 else [reason])
     assert reason is None if segments == 3 else "register was refused" in reason
+
+
+def test_no_copy_learns_of_a_failed_pinning_before_it_is_said(monkeypatch):
+    is_saying, said = threading.Event(), []
+
+    def say_slowly(_, reason):
+        is_saying.set()
+        time.sleep(0.1)
+        said.append(reason)
+
+    monkeypatch.setattr(pinning._log, "warning", say_slowly)
+    arena = Arena.create(POOL_BYTES)
+    with installed() as platform:
+        platform.fail_after["register"] = 0
+        pinning.pinning_of(arena, platform.device(0))
+        assert is_saying.wait(60)
+        gather(
+            view_of(on_device(platform, random_kv()), SPEC, name="kv", writable=False), arena, SLOTS
+        )
+    assert said == [pinning.pinning_failure(arena)]
 
 
 def test_all_of_an_arena_gets_pinned_and_is_unpinned_when_it_is_garbage():

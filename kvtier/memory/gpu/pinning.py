@@ -60,12 +60,14 @@ class Pinning:
                 self._segments[segment] = self._device.register(self.address + offset, size)
             except DeviceError as error:
                 pinned_bytes = min(len(self._segments) * SEGMENT_BYTES, self.size_bytes)
-                self.failure = (
+                failure = (
                     f"only {format_size(pinned_bytes)} of the host tier's "
                     f"{format_size(self.size_bytes)} could be pinned, so GPU copies of the rest "
                     f"are slower; raise the memlock limit or lower host_memory ({error})"
                 )
-                _log.warning("%s", self.failure)
+                # Said first: a copy that sees the failure does not wait for this lock.
+                _log.warning("%s", failure)
+                self.failure = failure
 
 
 def pinning_of(arena: Arena, device: Device) -> Pinning:
