@@ -52,7 +52,8 @@ class Peers:
     def __init__(self, secret: Callable[[], Secret | None], context: ssl.SSLContext) -> None:
         """`context` is for nodes with TLS. It checks nothing: their records name a certificate."""
         self._secret = secret
-        self._context = context
+        self.context: Callable[[], ssl.SSLContext] = lambda: context
+        """Asked at each new socket, since this node's own certificate may be renewed."""
         self._readers = ThreadPoolExecutor(_READERS, "kvtier-peer-read")
         self._askers = ThreadPoolExecutor(_ASKERS, "kvtier-peer-ask")
         self._lock = threading.Lock()
@@ -155,18 +156,18 @@ class Peers:
             opened = if_failed.enter_context(
                 socket.create_connection((member.bulk_host, member.bulk_port), ASK_SECONDS)
             )
+            unlisted = b""
             if member.certificate:
-                opened = secured = if_failed.enter_context(self._context.wrap_socket(opened))
-                shown = secured.getpeercert(binary_form=True) or b""
-                if hashlib.sha256(shown).digest() != member.certificate:
-                    raise ConnectionError("it shows a certificate other than that node's")
+                opened = secured = if_failed.enter_context(self.context().wrap_socket(opened))
+                shown = hashlib.sha256(secured.getpeercert(binary_form=True) or b"").digest()
+                unlisted = b"" if shown == member.certificate else shown
             tune(opened)
             if self._read(opened, len(frames.MAGIC)) != frames.MAGIC:
                 raise ConnectionError("something other than kvtier answers")
             node, nonce = member.node.id, secrets.token_bytes(protocol.NONCE_BYTES)
             self._write(opened, frames.HELLO.pack(frames.NODE_MAGIC, int(node, 16), nonce))
             its_nonce = self._read(opened, protocol.NONCE_BYTES)
-            ours, its = protocol.proofs(secret, node, nonce, its_nonce)
+            ours, its = protocol.proofs(secret, node, nonce, its_nonce, unlisted)
             self._write(opened, ours)
             if not hmac.compare_digest(self._read(opened, MAC_BYTES), its):
                 raise ConnectionError("it does not have the fleet's secret")

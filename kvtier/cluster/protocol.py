@@ -25,10 +25,14 @@ IDLE_SECONDS = 120.0
 
 
 def proofs(
-    secret: Secret, node: str, callers_nonce: bytes, its_nonce: bytes
+    secret: Secret, node: str, callers_nonce: bytes, its_nonce: bytes, certificate: bytes = b""
 ) -> tuple[bytes, bytes]:
-    """The caller's, and the node's. They name the node, so no other can pass them on."""
-    said = node.encode() + callers_nonce + its_nonce
+    """The caller's, and the node's. They name the node, so no other can pass them on.
+
+    If the node shows another certificate than its record names, as it does for a moment after a
+    renewal, they cover that one's SHA-256. So nobody in the middle can pass them on either.
+    """
+    said = node.encode() + callers_nonce + its_nonce + certificate
     return secret.mac(b"caller", said), secret.mac(b"called", said)
 
 

@@ -10,18 +10,19 @@ import contextlib
 import logging
 import os
 import socket
-import ssl
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 from kvtier.core.errors import Error, InvalidArgument
+from kvtier.server.server_tls import ServerTls
 from kvtier.server.sockets import Listener, Peer
 from kvtier.server.workers import Passage, Remote, Workers
 from kvtier.store.leases import LeaseId
 from kvtier.wire import frames
 from kvtier.wire.flow import Flow
 from kvtier.wire.frames import Operation
+from kvtier.wire.watched import Watched
 
 log = logging.getLogger(__name__)
 
@@ -57,12 +58,12 @@ class BulkServer:
         self,
         ips: Sequence[str],
         port: int,
-        context: ssl.SSLContext | None,
+        tls: Watched[ServerTls] | None,
         workers: Workers,
         nodes: Nodes | None = None,
     ) -> None:
         self._nodes = nodes
-        self._context = context
+        self._tls = tls
         self._workers = workers
         self._sockets = 0
         threads = min(32, max(4, 2 * len(os.sched_getaffinity(0))))
@@ -84,8 +85,10 @@ class BulkServer:
             log.debug("closed a bulk socket: %s", error)
 
     async def _greet(self, peer: Peer) -> Callable[[], Awaitable[None]]:
-        if self._context is not None:
-            await peer.secure(self._context)
+        if self._tls is not None:
+            files = self._tls.value
+            peer.shown_certificate = files.fingerprint
+            await peer.secure(files.bulk)
         await peer.write(frames.MAGIC)
         magic, connection, key = frames.HELLO.unpack(await peer.read(frames.HELLO.size))
         if magic == frames.NODE_MAGIC and (nodes := self._nodes) is not None:

@@ -40,7 +40,7 @@ async def serve(settings: Settings, reread_settings: Callable[[], Settings]) -> 
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     addresses = parse_addresses(settings.listen)
-    security = load_security(settings, addresses)
+    access = load_security(settings, addresses)
     _allow_more_files()
     is_shared = settings.socket_mode == "group"
     os.umask(0o067 if is_shared else 0o077)
@@ -53,15 +53,15 @@ async def serve(settings: Settings, reread_settings: Callable[[], Settings]) -> 
             assembly = await assemble(settings, cleanup)
         store = assembly.store
         _prefault(store, cleanup)
-        workers = Workers(store, security.tokens, settings.lease_timeout)
+        workers = Workers(store, access, settings.lease_timeout)
         parts = Parts(
-            settings, reread_settings, security, store, workers, assembly.tiers_off, cleanup
+            settings, reread_settings, access, store, workers, assembly.tiers_off, cleanup
         )
         parts.services["Cache"] = CacheService(store)
         parts.services["Admin"] = AdminService(store, assembly.tiers_off)
         for feature in (pages_service, capacity, fleet, watch):
             await feature.attach(parts)
-        parts.jobs += [garbage.keep_sweeping, heap.keep_trimming]
+        parts.jobs += [garbage.keep_sweeping, heap.keep_trimming, *access.jobs()]
         endpoints = Endpoints(parts)
         parts.addresses = await endpoints.start(addresses, cleanup)
         bound = ",".join(parts.addresses)

@@ -16,6 +16,8 @@ from kvtier.server.local import LocalServer
 from kvtier.server.parts import Parts
 from kvtier.server.rpc import Call, GuardedService
 from kvtier.server.security import resolve
+from kvtier.server.server_tls import grpc_credentials
+from kvtier.server.sockets import shut_down_accepted
 from kvtier.server.tokens import ANYONE
 from kvtier.server.transfer_service import TransferService
 from kvtier.wire.address import Address, TcpAddress, UnixAddress, parse_address
@@ -49,11 +51,13 @@ class Endpoints:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._settings = parts.settings
-        self._security = parts.security
+        self._access = parts.access
         self._workers = parts.workers
         self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS)
         self._listeners: list[BulkServer | HttpServer] = []
+        self._tls_ports: set[int] = set()
+        self._access.on_distrust.append(lambda: shut_down_accepted(self._tls_ports))
 
     async def start(self, addresses: Sequence[Address], cleanup: contextlib.ExitStack) -> list[str]:
         """Returns the addresses, each with the port that it got."""
@@ -62,10 +66,10 @@ class Endpoints:
         self._listen_http()
         transfer = TransferService(self._workers, self._listen_bulk(addresses))
         services = self._parts.services | {"Transfer": transfer}
-        tokens, on_call = self._security.tokens, self._parts.on_call
+        access, on_call = self._access, self._parts.on_call
         self._server.add_generic_rpc_handlers(
             [
-                GuardedService(one, services[one.name], tokens, self._workers, on_call)
+                GuardedService(one, services[one.name], access, self._workers, on_call)
                 for one in SERVICES
             ]
         )
@@ -88,18 +92,19 @@ class Endpoints:
     def _listen(self, address: Address, cleanup: contextlib.ExitStack) -> Address:
         with _listening(address, "listen"):
             if isinstance(address, UnixAddress):
-                arena = self._workers.store.mover.arena
-                cleanup.callback(LocalServer(address, arena, self._workers.admit_local).close)
+                cleanup.callback(LocalServer(address, self._access, self._workers).close)
                 self._server.add_insecure_port(address.target)
                 for path in (address.path, memory_socket(address)):
                     path.chmod(0o660 if self._settings.socket_mode == "group" else 0o600)
                 return address
-            if (tls := self._security.tls) is None:
+            if (tls := self._access.tls) is None:
                 return TcpAddress(address.host, self._server.add_insecure_port(str(address)))
-            return TcpAddress(address.host, self._server.add_secure_port(str(address), tls.grpc))
+            port = self._server.add_secure_port(str(address), grpc_credentials(tls))
+            self._tls_ports.add(port)
+            return TcpAddress(address.host, port)
 
     def _listen_bulk(self, addresses: Sequence[Address]) -> int:
-        port, tls = self._settings.bulk_port, self._security.tls
+        port, tls = self._settings.bulk_port, self._access.tls
         hosts = [address for address in addresses if isinstance(address, TcpAddress)]
         nodes = self._parts.nodes
         if port is None or not (hosts or nodes):
@@ -107,8 +112,8 @@ class Endpoints:
         ips = list(dict.fromkeys(ip for host in hosts for ip in resolve(host, "listen")))
         with _listening(f"port {port}", "bulk_port"):
             # Without a TCP address, a fleet is one of daemons on this machine.
-            context = tls.bulk if tls else None
-            server = BulkServer(ips or ["127.0.0.1"], port, context, self._workers, nodes)
+            server = BulkServer(ips or ["127.0.0.1"], port, tls, self._workers, nodes)
+        self._tls_ports.add(server.port)
         if nodes is not None:
             nodes.bulk_port = server.port
         self._listeners.append(server)
@@ -123,9 +128,9 @@ class Endpoints:
         routes = {"/healthz": Route(self._healthz, is_public=True), "/status": Route(self._status)}
         routes |= self._parts.routes
         with _listening(address, "http"):
-            server = HttpServer(address, self._security, routes)
+            server = HttpServer(address, self._access, routes)
         self._listeners.append(server)
-        scheme = "https" if self._security.tls else "http"
+        scheme = "https" if self._access.tls else "http"
         log.info("HTTP is on %s://%s", scheme, TcpAddress(address.host, server.port))
 
     async def _healthz(self) -> Reply:

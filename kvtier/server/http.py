@@ -12,7 +12,9 @@ from email.message import Message
 from http import HTTPStatus
 from typing import NamedTuple
 
-from kvtier.server.security import Security, resolve
+from kvtier.server.access import Access
+from kvtier.server.certificates import names_in_ssl
+from kvtier.server.security import resolve
 from kvtier.server.sockets import Listener, Peer
 from kvtier.server.tokens import Role
 from kvtier.wire.address import TcpAddress
@@ -44,7 +46,7 @@ class Route(NamedTuple):
     is_public: bool = False
     """Otherwise it is for admins."""
     is_for_monitors: bool = False
-    """Whether a token with the monitor role will do too."""
+    """Whether the monitor role will do too."""
 
 
 def text_reply(text: str, status: HTTPStatus = HTTPStatus.OK) -> Reply:
@@ -56,14 +58,12 @@ def json_reply(value: object) -> Reply:
 
 
 class HttpServer:
-    def __init__(
-        self, address: TcpAddress, security: Security, routes: Mapping[str, Route]
-    ) -> None:
-        self._security = security
+    def __init__(self, address: TcpAddress, access: Access, routes: Mapping[str, Route]) -> None:
+        self._access = access
         self._routes = routes
         ips = resolve(address, "http")
         self._names = {"localhost", address.host.lower()}
-        self._is_private = not (security.tokens.are_required or security.tls) and all(
+        self._is_private = not (access.tokens.are_required or access.tls) and all(
             ipaddress.ip_address(ip).is_loopback for ip in ips
         )
         """Whether only being on loopback guards this port."""
@@ -75,8 +75,8 @@ class HttpServer:
 
     async def _serve(self, peer: Peer) -> None:
         async with asyncio.timeout(_REQUEST_SECONDS):
-            if self._security.tls is not None:
-                await peer.secure(self._security.tls.http)
+            if self._access.tls is not None:
+                await peer.secure(self._access.tls.value.http)
             head = b""
             while not _END_OF_HEAD.search(head) and len(head) < _MAX_HEAD_BYTES:
                 head += await peer.read_some(_MAX_HEAD_BYTES - len(head))
@@ -101,14 +101,22 @@ class HttpServer:
         if self._is_private and not self._is_own(str(headers.get("Host", "localhost"))):
             advice = "without tokens_file, ask for localhost or an IP address, not another name"
             return text_reply(advice, HTTPStatus.FORBIDDEN)
-        tls = self._security.tls
-        has_certificate = isinstance(peer.socket, ssl.SSLSocket) and peer.socket.getpeercert(True)
-        if tls is not None and tls.is_mutual and not has_certificate:
+        certificate = peer.socket.getpeercert() if isinstance(peer.socket, ssl.SSLSocket) else None
+        if self._access.is_mutual and not certificate:
             return text_reply("this needs a client certificate", HTTPStatus.FORBIDDEN)
         roles = (Role.MONITOR, Role.ADMIN) if route.is_for_monitors else (Role.ADMIN,)
-        needed = f"a token with the {' or '.join(role.name.lower() for role in roles)} role"
+        needed = f"with the {' or '.join(role.name.lower() for role in roles)} role"
+        if certificate and (certificates := self._access.certificates) is not None:
+            # Until a file names any, every holder is of one tenant, so the figures are its own.
+            if route.is_for_monitors and not certificates.are_named:
+                return None
+            if certificates.find(names_in_ssl(certificate)).role in roles:
+                return None
+            advice = f"this needs a certificate that tls_client_roles names {needed}"
+            return text_reply(advice, HTTPStatus.FORBIDDEN)
+        needed = f"a token {needed}"
         try:
-            caller = self._security.tokens.authenticate(str(headers.get("Authorization", "")))
+            caller = self._access.tokens.authenticate(str(headers.get("Authorization", "")))
         except Unauthenticated:
             advice = f"this needs the header `Authorization: Bearer TOKEN`, and {needed}"
             return text_reply(advice, HTTPStatus.UNAUTHORIZED)

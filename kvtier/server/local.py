@@ -2,11 +2,15 @@
 
 import asyncio
 import contextlib
+import logging
 import socket
-from collections.abc import Callable
+import struct
 from dataclasses import dataclass, field
 
-from kvtier.memory.arena import Arena
+from kvtier.memory.pages import Hold
+from kvtier.server.access import Access
+from kvtier.server.tokens import Role
+from kvtier.server.workers import Workers
 from kvtier.wire.address import UnixAddress
 from kvtier.wire.memory_socket import (
     GREETING,
@@ -17,28 +21,32 @@ from kvtier.wire.memory_socket import (
     memory_socket,
     short_name,
 )
-from kvtier.wire.transport import Connections
+
+log = logging.getLogger(__name__)
 
 _HELLO_SECONDS = 10.0
+# A killed process's socket can close before the driver has stopped its copies.
+_GPU_QUIET_SECONDS = 1.0
+_PEER_CREDENTIALS = struct.Struct("iII")
 
 
 @dataclass
 class _Worker:
     hello_timer: asyncio.TimerHandle
     unread: bytearray = field(default_factory=bytearray, repr=False)
-    connections: Connections | None = None
-    """None until it is admitted."""
     connection: int = 0
+    """0 until it is admitted."""
+    windows: dict[int, list[Hold]] = field(default_factory=dict)
+    """Once it is revoked: by lease, the pages that it may still be copying."""
+    uses_gpu: bool = False
 
 
 class LocalServer:
-    def __init__(
-        self, address: UnixAddress, arena: Arena, admit: Callable[[bytes], Connections | None]
-    ) -> None:
-        """`admit` takes a token, and returns None unless its worker may see all of the arena."""
+    def __init__(self, address: UnixAddress, access: Access, workers: Workers) -> None:
         self._path = memory_socket(address)
-        self._arena = arena
-        self._admit = admit
+        self._arena = workers.store.mover.arena
+        self._tokens = access.tokens
+        self._connections = workers
         self._workers: dict[socket.socket, _Worker] = {}
         self._loop = asyncio.get_running_loop()
         self._listener = socket.socket(socket.AF_UNIX)
@@ -48,6 +56,7 @@ class LocalServer:
         self._listener.listen(1024)
         self._listener.setblocking(False)
         self._listen()
+        access.on_revoked.append(self._end_revoked)
 
     def _listen(self) -> None:
         if self._listener.fileno() >= 0:
@@ -76,32 +85,67 @@ class LocalServer:
             data = b""
         if not data:
             self._hang_up(worker)
-            if state.connections is not None:
-                state.connections.disconnect(state.connection)
+            self._connections.disconnect(state.connection)
+            holds = [hold for window in state.windows.values() for hold in window]
+            self._loop.call_later(_GPU_QUIET_SECONDS if state.uses_gpu else 0, _release, holds)
             return
         state.unread += data
-        if state.connections is None and len(state.unread) >= HELLO.size:
+        if not state.connection and len(state.unread) >= HELLO.size:
             self._greet(worker, state)
-        if state.connections is not None:
+        if state.connection:
             whole = len(state.unread) - len(state.unread) % RELEASE.size
             for (lease,) in RELEASE.iter_unpack(state.unread[:whole]):
-                state.connections.release(state.connection, lease)
+                self._connections.release(state.connection, lease)
+                if lease in state.windows:
+                    _release(state.windows.pop(lease))
+                    if not state.windows:
+                        self._hang_up(worker)
             del state.unread[:whole]
 
     def _greet(self, worker: socket.socket, state: _Worker) -> None:
         magic, token = HELLO.unpack_from(state.unread)
         del state.unread[: HELLO.size]
         state.hello_timer.cancel()
-        state.connections = self._admit(token.rstrip(b"\0")) if magic == MAGIC else None
-        if state.connections is None:
+        caller = self._tokens.find(token.rstrip(b"\0")) if magic == MAGIC else None
+        # Shared memory shows every tenant's KV, so it takes a trusted worker.
+        if caller is None or caller.role < Role.TRUSTED:
             with contextlib.suppress(OSError):
                 worker.send(REFUSAL, socket.MSG_NOSIGNAL)
             self._hang_up(worker)
         else:
-            state.connection = state.connections.connect()
+            state.connection = self._connections.connect_local(caller)
             with contextlib.suppress(OSError):
                 greeting = GREETING.pack(MAGIC, state.connection)
                 socket.send_fds(worker, [greeting], [self._arena.fd])
+
+    def _end_revoked(self) -> None:
+        for worker, state in list(self._workers.items()):
+            if self._connections.is_revoked(state.connection):
+                self._revoke(worker, state)
+
+    def _revoke(self, worker: socket.socket, state: _Worker) -> None:
+        """Its leases end at once, but nothing can stop its copies, so their pages are set aside.
+
+        A client unmaps the arena when its socket closes. That waits until it has released each
+        window: it would answer by closing its own end in mid-copy, and nothing would tell of the
+        copy's end.
+        """
+        connection = self._connections.store.leases.connections[state.connection]
+        state.uses_gpu = connection.uses_gpu
+        for number, lease in list(connection.leases.items()):
+            # In `advance`, the worker is done with one window and has not heard of the next.
+            if lease.window and not lease.is_advancing:
+                state.windows[number] = [one.pages.share() for one in lease.window if one.pages]
+            self._connections.release(state.connection, number)
+        self._connections.disconnect(state.connection)
+        found = worker.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _PEER_CREDENTIALS.size)
+        log.warning(
+            "process %d of user %d has lost its connection with its token, but it has mapped the "
+            "daemon's memory; if it may be hostile, end it or restart the daemon",
+            *_PEER_CREDENTIALS.unpack(found)[:2],
+        )
+        if not state.windows:
+            self._hang_up(worker)
 
     def _hang_up(self, worker: socket.socket) -> None:
         self._loop.remove_reader(worker)
@@ -115,3 +159,8 @@ class LocalServer:
         self._path.unlink(missing_ok=True)
         for worker in list(self._workers):
             self._hang_up(worker)
+
+
+def _release(holds: list[Hold]) -> None:
+    for hold in holds:
+        hold.release()

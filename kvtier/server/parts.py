@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 
 from prometheus_client import CollectorRegistry
 
+from kvtier.server.access import Access
 from kvtier.server.bulk import Nodes
 from kvtier.server.http import Route
 from kvtier.server.rpc import OnCall
-from kvtier.server.security import Security
 from kvtier.server.settings import Settings
 from kvtier.server.workers import Workers
 from kvtier.store.store import Store
@@ -21,7 +21,7 @@ class Parts:
     settings: Settings
     reread_settings: Callable[[], Settings]
     """Reads the config file again. Raises `StartupError`."""
-    security: Security
+    access: Access
     store: Store
     workers: Workers
     tiers_off: dict[str, str]

@@ -4,11 +4,12 @@
 iterator of requests, and one that returns a stream gets a third argument, which sends bytes.
 """
 
+import asyncio
 import contextlib
 import re
 import time
 from collections.abc import AsyncIterator, Callable
-from functools import cache, partial
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import grpc
@@ -16,14 +17,17 @@ from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
 from google.protobuf.message import DecodeError, Message
 from google.protobuf.message_factory import GetMessageClass
 
-from kvtier.core.errors import Error, InvalidArgument, PermissionDenied
+from kvtier.core.errors import Error, InvalidArgument, PermissionDenied, Unavailable
+from kvtier.server.access import Access
+from kvtier.server.certificates import names_in_grpc
 from kvtier.server.items import check_items
-from kvtier.server.tokens import Caller, Role, Tokens
+from kvtier.server.tokens import ANYONE, Caller, Role
 from kvtier.server.workers import Workers
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.status import to_status
 
 _DEFAULT_SECONDS = 3600.0
+_CACHED_HANDLERS = 4096
 # Any other service is for admins.
 _OPEN_TO_WORKERS = ("Cache", "Transfer", "Pages", "Admission", "Locator")
 
@@ -60,18 +64,36 @@ def _refusal(error: Error, path: str, on_call: OnCall) -> Any:
     return grpc.stream_stream_rpc_method_handler(refuse)
 
 
+@contextlib.asynccontextmanager
+async def _until_revoked(caller: Caller) -> AsyncIterator[None]:
+    """Not a plain cancellation, after which gRPC would send no status."""
+    scope = asyncio.timeout(None)
+    try:
+        async with scope:
+            caller.streams.add(scope)
+            try:
+                yield
+            finally:
+                caller.streams.discard(scope)
+    except TimeoutError:
+        if not scope.expired():
+            raise
+        raise Unavailable("the caller's rights have changed, so this call has ended") from None
+
+
 def _handler(
     descriptor: MethodDescriptor,
     method: Callable[..., Any],
-    caller: Caller,
+    identify: Callable[[Any], Caller],
     workers: Workers,
     on_end: Callable[[str, float], None],
 ) -> Any:
+    """`identify` takes a call's context, and raises unless its caller may make the call."""
     request_type = GetMessageClass(descriptor.input_type)
     names_lease = "lease" in descriptor.input_type.fields_by_name
     takes_stream, gives_stream = descriptor.client_streaming, descriptor.server_streaming
 
-    def decode(data: bytes) -> Message:
+    def decode(data: bytes, caller: Caller) -> Message:
         try:
             check_items(descriptor.input_type, data)
             request: Any = request_type.FromString(data)
@@ -81,25 +103,33 @@ def _handler(
             request.lease.connection = workers.own(caller, request.lease.connection)
         return request  # type: ignore[no-any-return]
 
-    async def decode_all(stream: AsyncIterator[bytes]) -> AsyncIterator[Message]:
+    async def decode_all(stream: AsyncIterator[bytes], caller: Caller) -> AsyncIterator[Message]:
         async for data in stream:
-            yield decode(data)
+            yield decode(data, caller)
+
+    async def answer(data: Any, context: Any, call: Call) -> bytes | None:
+        request = (decode_all if takes_stream else decode)(data, call.caller)
+        if not gives_stream:
+            response: Message = await method(request, call)
+            return response.SerializeToString()
+        # If these went with a first message that stalls, gRPC could never send a status.
+        with contextlib.suppress(grpc.aio.InternalError):  # The caller has gone.
+            await context.send_initial_metadata(())
+            await method(request, call, context.write)
+        return None
 
     async def handle(data: Any, context: Any) -> bytes | None:
         left_seconds = context.time_remaining()
         if left_seconds is None:
             left_seconds = _DEFAULT_SECONDS
-        call = Call(caller, Deadline.after(max(0.0, 0.8 * left_seconds, left_seconds - 0.5)))
+        deadline = Deadline.after(max(0.0, 0.8 * left_seconds, left_seconds - 0.5))
         began_at, code = time.monotonic(), "OK"
         try:
-            request = decode_all(data) if takes_stream else decode(data)
-            if not gives_stream:
-                response: Message = await method(request, call)
-                return response.SerializeToString()
-            # If these went with a first message that stalls, gRPC could never send a status.
-            with contextlib.suppress(grpc.aio.InternalError):  # The caller has gone.
-                await context.send_initial_metadata(())
-                await method(request, call, context.write)
+            call = Call(identify(context), deadline)
+            if not (takes_stream or gives_stream):
+                return await answer(data, context, call)
+            async with _until_revoked(call.caller):
+                return await answer(data, context, call)
         except Error as error:
             code = _fail(context, error)
         except BaseException as error:
@@ -118,11 +148,12 @@ class GuardedService(grpc.GenericRpcHandler):
         self,
         descriptor: ServiceDescriptor,
         service: object,
-        tokens: Tokens,
+        access: Access,
         workers: Workers,
         on_call: OnCall,
     ) -> None:
-        self._tokens = tokens
+        self._access = access
+        self._workers = workers
         self._on_call = on_call
         self._role = Role.WORKER if descriptor.name in _OPEN_TO_WORKERS else Role.ADMIN
         self._methods = {
@@ -132,23 +163,44 @@ class GuardedService(grpc.GenericRpcHandler):
             )
             for method in descriptor.methods
         }
-        self._handler = cache(
-            lambda path, caller: _handler(
-                *self._methods[path], caller, workers, partial(on_call, path)
-            )
-        )
+        self._handler = lru_cache(_CACHED_HANDLERS)(self._make_handler)
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
         if (path := handler_call_details.method) not in self._methods:
             return None
-        metadata = dict(handler_call_details.invocation_metadata or ())
         try:
-            caller = self._tokens.authenticate(str(metadata.get("authorization", "")))
+            caller = self._by_token(handler_call_details.invocation_metadata)
         except PermissionDenied as error:
             return _refusal(error, path, self._on_call)
+        return self._handler(path, caller, id(caller))
+
+    def _make_handler(self, path: str, caller: Caller, _: int) -> Any:
+        """Cached by the caller's id too, since equal callers are revoked one by one."""
+
+        def confirm(context: Any) -> Caller:
+            # A request may come long after its headers.
+            return self._by_token(context.invocation_metadata()) if caller.is_revoked else caller
+
+        identify = confirm if self._access.certificates is None else self._by_certificate
+        return _handler(*self._methods[path], identify, self._workers, partial(self._on_call, path))
+
+    def _by_token(self, metadata: Any) -> Caller:
+        authorization = str(dict(metadata or ()).get("authorization", ""))
+        caller = self._access.tokens.authenticate(authorization)
         if caller.role < self._role:
-            role = caller.role.name.lower()
             needed = "a worker's" if self._role is Role.WORKER else "an admin's"
-            denial = PermissionDenied(f"this needs {needed} token, not a {role} token")
-            return _refusal(denial, path, self._on_call)
-        return self._handler(path, caller)
+            role = caller.role.name.lower()
+            raise PermissionDenied(f"this needs {needed} token, not a {role} token")
+        return caller
+
+    def _by_certificate(self, context: Any) -> Caller:
+        if context.peer().startswith("unix:"):
+            return ANYONE
+        assert self._access.certificates is not None
+        caller = self._access.certificates.find(names_in_grpc(context.auth_context()))
+        if caller.role < self._role:
+            raise PermissionDenied(
+                f"this needs the {self._role.name.lower()} role, and this certificate has the "
+                f"{caller.role.name.lower()} role; name it in the daemon's tls_client_roles"
+            )
+        return caller

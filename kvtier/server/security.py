@@ -1,20 +1,17 @@
-"""Who may reach the daemon, and how: its settings, its TLS files and its tokens."""
+"""The settings that say who may reach the daemon, and the check that it is guarded."""
 
 import ipaddress
 import re
 import socket
-import ssl
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Annotated
 
-import grpc
 from pydantic import BaseModel, BeforeValidator, Field
 
 from kvtier.core.errors import InvalidArgument, StartupError
 from kvtier.core.units import parse_duration
-from kvtier.server.tokens import Tokens, read_tokens
-from kvtier.wire import tls
+from kvtier.server.access import Access
+from kvtier.server.server_tls import watch_server_tls
 from kvtier.wire.address import Address, TcpAddress, parse_address
 
 # A socket's path may hold a comma, so only one that another address follows divides the list.
@@ -64,36 +61,31 @@ class SecuritySettings(BaseModel):
     tls_cert: _File = None
     tls_key: _File = None
     tls_client_ca: _File = None
+    tls_client_roles: _File = None
     allow_unauthenticated: bool = False
     allow_plaintext_tokens: bool = False
 
 
-@dataclass(frozen=True)
-class ServerTls:
-    grpc: grpc.ServerCredentials
-    bulk: ssl.SSLContext
-    http: ssl.SSLContext
-    """Asks for a client's certificate but goes on without, since a health probe has none."""
-    is_mutual: bool
-
-
-@dataclass(frozen=True)
-class Security:
-    tokens: Tokens
-    tls: ServerTls | None
-
-
-def load_security(settings: SecuritySettings, addresses: Iterable[Address]) -> Security:
-    try:
-        server_tls = _load_tls(settings)
-    except InvalidArgument as error:
-        raise StartupError(str(error)) from None
-    tokens = Tokens(None) if settings.tokens_file is None else read_tokens(settings.tokens_file)
+def load_security(settings: SecuritySettings, addresses: Iterable[Address]) -> Access:
+    """Raises `StartupError`."""
+    server_tls = None
+    if settings.tls_cert is not None and settings.tls_key is not None:
+        server_tls = watch_server_tls(settings.tls_cert, settings.tls_key, settings.tls_client_ca)
+    elif (settings.tls_cert, settings.tls_key, settings.tls_client_ca) != (None, None, None):
+        raise StartupError("TLS needs both tls_cert and tls_key; set what is missing")
+    if settings.tls_client_roles is not None:
+        if settings.tls_client_ca is None:
+            raise StartupError("tls_client_roles names clients' certificates; set tls_client_ca")
+        if settings.tokens_file is not None:
+            raise StartupError(
+                "with tokens_file, a token names its caller; set only it or tls_client_roles"
+            )
+    access = Access(server_tls, settings.tokens_file, settings.tls_client_roles)
     for address in addresses:
         check_exposure(settings, address, "listen")
     if settings.http is not None:
         check_exposure(settings, parse_address(settings.http), "http")
-    return Security(tokens, server_tls)
+    return access
 
 
 def check_exposure(settings: SecuritySettings, address: Address, setting: str) -> None:
@@ -126,28 +118,3 @@ def resolve(address: TcpAddress, setting: str) -> list[str]:
 def _is_loopback(text: str) -> bool:
     ip = ipaddress.ip_address(text)
     return (getattr(ip, "ipv4_mapped", None) or ip).is_loopback
-
-
-def _load_tls(settings: SecuritySettings) -> ServerTls | None:
-    if settings.tls_cert is None or settings.tls_key is None:
-        if (settings.tls_cert, settings.tls_key, settings.tls_client_ca) != (None, None, None):
-            raise InvalidArgument("TLS needs both tls_cert and tls_key; set what is missing")
-        return None
-    certificate = tls.read_pem("tls_cert", settings.tls_cert)
-    key = tls.read_pem("tls_key", settings.tls_key)
-    is_mutual = settings.tls_client_ca is not None
-    authority = tls.read_pem("tls_client_ca", settings.tls_client_ca) if is_mutual else None
-
-    def context(verify_mode: ssl.VerifyMode) -> ssl.SSLContext:
-        made = tls.new_context(is_server=True)
-        tls.identify(made, certificate, key)
-        if authority is not None:
-            tls.trust(made, authority)
-            made.verify_mode = verify_mode
-        return made
-
-    bulk, http = context(ssl.CERT_REQUIRED), context(ssl.CERT_OPTIONAL)
-    credentials = grpc.ssl_server_credentials(
-        [(key.data, certificate.data)], authority.data if authority else None, is_mutual
-    )
-    return ServerTls(credentials, bulk, http, is_mutual)

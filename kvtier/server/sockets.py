@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import errno
 import logging
+import os
 import socket
 import ssl
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Container, Sequence
 
 from kvtier.wire.flow import tune
 
@@ -20,6 +21,8 @@ class Peer:
 
     def __init__(self, accepted: socket.socket) -> None:
         self.socket = accepted
+        self.shown_certificate = b""
+        """The SHA-256 of the certificate that the daemon has shown on a bulk socket."""
 
     async def secure(self, context: ssl.SSLContext) -> None:
         self.socket = secured = context.wrap_socket(
@@ -124,6 +127,19 @@ class Listener:
             task.cancel()
         if self._tasks:
             await asyncio.wait(self._tasks)
+
+
+def shut_down_accepted(ports: Container[int]) -> None:
+    """End every TCP connection to these ports of this process. gRPC has no call for that."""
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):  # It is no socket, or has no other end.
+            borrowed = socket.socket(fileno=int(name))
+            try:
+                is_ip = borrowed.family in (socket.AF_INET, socket.AF_INET6)
+                if is_ip and borrowed.getsockname()[1] in ports and borrowed.getpeername():
+                    borrowed.shutdown(socket.SHUT_RDWR)
+            finally:
+                borrowed.detach()
 
 
 def _bind_all(ips: Sequence[str], port: int) -> list[socket.socket]:

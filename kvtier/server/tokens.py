@@ -3,14 +3,16 @@
 Any field of a token file may be a misplaced secret, so no message quotes one.
 """
 
+import asyncio
 import enum
 import hashlib
 import hmac
 import logging
 import os
 import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from kvtier.core.errors import StartupError
 from kvtier.core.limits import MAX_TENANT_BYTES
@@ -24,7 +26,8 @@ _MIN_TOKEN_CHARACTERS = 16
 _MAX_FILE_BYTES = 64 * 2**20
 _HASH = re.compile(r"sha256:([0-9a-f]{64})", re.IGNORECASE)
 _COMMENT = re.compile(r"(?:^|\s)#.*")
-_SEPARATOR = re.compile(r"[\s,;]+")
+_END_OF_LINE = re.compile(r"\r\n|\r|\n")
+SEPARATOR = re.compile(r"[\s,;]+")
 _COLUMNS = ["tenant", "role", "token"]
 
 
@@ -38,9 +41,21 @@ class Role(enum.IntEnum):
     ADMIN = 3
 
 
-class Caller(NamedTuple):
+@dataclass(unsafe_hash=True)
+class Caller:
+    """One for each token or certificate. Callers of one tenant and role are equal."""
+
     tenant: str
     role: Role
+    is_revoked: bool = field(default=False, compare=False)
+    """Its token or name is gone, or stands for another tenant or role."""
+    streams: set[asyncio.Timeout] = field(default_factory=set, compare=False, repr=False)
+    """Its streaming calls, which have no other end."""
+
+    def revoke(self) -> None:
+        self.is_revoked = True
+        while self.streams:
+            self.streams.pop().reschedule(0)
 
 
 ANYONE = Caller(DEFAULT_TENANT, Role.ADMIN)
@@ -57,9 +72,14 @@ class Tokens:
         }
 
     def become(self, other: "Tokens") -> None:
-        """Know the other's tokens from now on, and no longer these."""
-        # One assignment, since threads look tokens up too.
-        self._entries = {self._index(entry[0]): entry for entry in other._entries.values()}
+        """Take the other's tokens, and revoke each caller whose line it does not have."""
+        entries = {self._index(entry[0]): entry for entry in other._entries.values()}
+        for index, entry in self._entries.items():
+            if entries.get(index) == entry:
+                entries[index] = entry
+            else:
+                entry[1].revoke()
+        self._entries = entries
 
     def _index(self, digest: bytes) -> bytes:
         return hashlib.blake2s(digest, key=self._key).digest()
@@ -84,33 +104,35 @@ class Tokens:
         )
 
 
-def read_tokens(name: str) -> Tokens:
-    """Each line is `TENANT ROLE TOKEN`, where the token may be given as `sha256:HEX`."""
+@dataclass(frozen=True)
+class CallersFile:
+    """The text of `tokens_file` or `tls_client_roles`."""
+
+    setting: str
+    path: Path
+    text: str
+    is_public: bool
+
+    def __repr__(self) -> str:
+        return f"{self.setting} ({self.path})"
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """With their numbers, and without comments."""
+        for number, line in enumerate(_END_OF_LINE.split(self.text), start=1):
+            yield number, _COMMENT.sub("", line)
+
+    def check_whole(self, earlier: "CallersFile") -> None:
+        """Half a token is a token too, so a file that ends in one would parse."""
+        unended = _END_OF_LINE.split(self.text)[-1]
+        if not unended or _COMMENT.search(unended):
+            return
+        last, known = SEPARATOR.split(unended)[-1], set(SEPARATOR.split(earlier.text))
+        if last and last not in known and any(word.startswith(last) for word in known):
+            raise StartupError(f"{self!r} seems cut short; if it is whole, end its last line")
+
+
+def read_callers_file(setting: str, name: str) -> CallersFile:
     path = Path(os.path.expanduser(name))
-    callers: dict[bytes, Caller] = {}
-    lines: dict[bytes, int] = {}
-    text, is_public = _read_text(path)
-    has_plain_token = False
-    for number, line in enumerate(re.split(r"\r\n|\r|\n", text), start=1):
-        fields = [_unquote(field) for field in _SEPARATOR.split(_COMMENT.sub("", line)) if field]
-        if not fields or [field.lower() for field in fields] == _COLUMNS:
-            continue
-        try:
-            digest, caller = _parse(fields)
-            if digest in lines:
-                raise ValueError(f"its token is also on line {lines[digest]}; keep one of them")
-        except ValueError as error:
-            raise StartupError(f"tokens_file ({path}), line {number}: {error}") from None
-        callers[digest], lines[digest] = caller, number
-        has_plain_token |= not _HASH.fullmatch(fields[2])
-    if not callers:
-        raise StartupError(f"tokens_file ({path}) has no tokens; add a line TENANT ROLE TOKEN")
-    if is_public and has_plain_token:
-        log.warning("every user can read the tokens in %s; chmod o-r it, or store hashes", path)
-    return Tokens(callers)
-
-
-def _read_text(path: Path) -> tuple[str, bool]:
     try:
         with path.open("rb") as file:
             data = file.read(_MAX_FILE_BYTES + 1)
@@ -120,32 +142,66 @@ def _read_text(path: Path) -> tuple[str, bool]:
         is_path = path.parent.is_dir() and (len(path.parts) > 1 or bool(path.suffix))
         shown = f" ({path})" if is_path and not re.search(r"\s", path.name) else ""
         raise StartupError(
-            f"can't read tokens_file{shown}: {error.strerror}; expected the path of a file"
+            f"can't read {setting}{shown}: {error.strerror}; expected the path of a file"
         ) from None
     if len(data) > _MAX_FILE_BYTES:
-        raise StartupError(f"tokens_file ({path}) is over {_MAX_FILE_BYTES} bytes")
+        raise StartupError(f"{setting} ({path}) is over {_MAX_FILE_BYTES} bytes")
     is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
     try:
-        return data.decode("utf-16" if is_utf16 else "utf-8-sig"), is_public
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeError:
-        raise StartupError(f"tokens_file ({path}) is not UTF-8 text; save it as that") from None
+        raise StartupError(f"{setting} ({path}) is not UTF-8 text; save it as that") from None
+    return CallersFile(setting, path, text, is_public)
 
 
-def _unquote(field: str) -> str:
-    return field[1:-1] if len(field) > 1 and field[0] == field[-1] in "\"'" else field
+def read_tokens(name: str) -> Tokens:
+    return parse_tokens(read_callers_file("tokens_file", name))
 
 
-def _parse(fields: list[str]) -> tuple[bytes, Caller]:
-    if len(fields) != len(_COLUMNS):
-        raise ValueError(f"expected the 3 fields TENANT ROLE TOKEN, but found {len(fields)}")
-    tenant, role, token = fields
+def parse_tokens(file: CallersFile) -> Tokens:
+    """Each line is `TENANT ROLE TOKEN`, where the token may be given as `sha256:HEX`."""
+    callers: dict[bytes, Caller] = {}
+    lines: dict[bytes, int] = {}
+    has_plain_token = False
+    for number, line in file.lines():
+        fields = [unquote(word) for word in SEPARATOR.split(line) if word]
+        if not fields or [word.lower() for word in fields] == _COLUMNS:
+            continue
+        try:
+            digest, caller = _parse(fields)
+            if digest in lines:
+                raise ValueError(f"its token is also on line {lines[digest]}; keep one of them")
+        except ValueError as error:
+            raise StartupError(f"{file!r}, line {number}: {error}") from None
+        callers[digest], lines[digest] = caller, number
+        has_plain_token |= not _HASH.fullmatch(fields[2])
+    if not callers:
+        raise StartupError(f"{file!r} has no tokens; add a line TENANT ROLE TOKEN")
+    if file.is_public and has_plain_token:
+        log.warning("every user can read %r; chmod o-r it, or store hashes", file)
+    return Tokens(callers)
+
+
+def unquote(word: str) -> str:
+    return word[1:-1] if len(word) > 1 and word[0] == word[-1] in "\"'" else word
+
+
+def parse_caller(tenant: str, role: str) -> Caller:
+    """From a line's first two fields. Raises `ValueError`."""
     if role.upper() not in Role.__members__:
         raise ValueError("the second field must be the role: worker, trusted, admin or monitor")
     if not tenant.isprintable() or not 0 < len(tenant.encode()) <= MAX_TENANT_BYTES:
         raise ValueError(
             f"the first field must be the tenant: 1 to {MAX_TENANT_BYTES} bytes, all printable"
         )
-    caller = Caller(tenant, Role[role.upper()])
+    return Caller(tenant, Role[role.upper()])
+
+
+def _parse(fields: list[str]) -> tuple[bytes, Caller]:
+    if len(fields) != len(_COLUMNS):
+        raise ValueError(f"expected the 3 fields TENANT ROLE TOKEN, but found {len(fields)}")
+    tenant, role, token = fields
+    caller = parse_caller(tenant, role)
     if match := _HASH.fullmatch(token):
         digest = bytes.fromhex(match[1])
         if digest in (hashlib.sha256(nothing).digest() for nothing in (b"", b"\n")):

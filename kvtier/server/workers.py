@@ -11,13 +11,13 @@ from dataclasses import dataclass, field
 
 from kvtier.core.errors import InvalidArgument, Overloaded, Unavailable
 from kvtier.memory.pages import Hold
-from kvtier.server.tokens import Caller, Role, Tokens
+from kvtier.server.access import Access
+from kvtier.server.tokens import Caller
 from kvtier.store.leases import Grant, Lease, LeaseId
 from kvtier.store.periodic import REST_SECONDS, pause
 from kvtier.store.saving import SaveLease
 from kvtier.store.store import Store
 from kvtier.wire.frames import KEY_BYTES
-from kvtier.wire.transport import Connections
 
 log = logging.getLogger(__name__)
 
@@ -90,19 +90,14 @@ class Passage:
 
 
 class Workers:
-    def __init__(self, store: Store, tokens: Tokens, timeout_seconds: float) -> None:
+    def __init__(self, store: Store, access: Access, timeout_seconds: float) -> None:
         self.store = store
         self.timeout_seconds = timeout_seconds
-        self._tokens = tokens
         self._owners: dict[int, Caller] = {}
         self._remotes: defaultdict[str, dict[int, Remote]] = defaultdict(dict)
         self._progress: dict[LeaseId, tuple[int, float]] = {}
         """The window that each remote lease was last seen at, and when it last got on."""
-
-    def admit_local(self, token: bytes) -> Connections | None:
-        """Shared memory shows every tenant's KV, so it takes a trusted worker."""
-        caller = self._tokens.find(token)
-        return _Local(self, caller) if caller and caller.role >= Role.TRUSTED else None
+        access.on_revoked.append(self._disconnect_revoked)
 
     def connect_local(self, caller: Caller) -> int:
         connection = self.store.leases.connect()
@@ -125,6 +120,8 @@ class Workers:
         """`connection`, or 0 if it is another's, which then looks like one that never existed."""
         if self._owners.get(connection) != caller:
             return 0
+        # A worker that has gone over to a new token keeps its connection when the old one ends.
+        self._owners[connection] = caller
         if remote := self.remote(connection):
             remote.used_at = time.monotonic()
         return connection
@@ -147,6 +144,15 @@ class Workers:
                 for task in remote.sockets:
                     task.cancel()
             self.store.leases.disconnect(connection)
+
+    def is_revoked(self, connection: int) -> bool:
+        return connection in self._owners and self._owners[connection].is_revoked
+
+    def _disconnect_revoked(self) -> None:
+        """Only the remote ones. `LocalServer` ends the others."""
+        for remotes in self._remotes.values():
+            for connection in list(filter(self.is_revoked, remotes)):
+                self.disconnect(connection)
 
     def passage(
         self, lease_id: LeaseId, starts: Sequence[int], *, is_write: bool, counter: str
@@ -206,18 +212,3 @@ class Workers:
             self.expire(lease_id)
         else:
             self._progress[lease_id] = lease.window_number, since
-
-
-class _Local:
-    def __init__(self, workers: Workers, caller: Caller) -> None:
-        self._workers = workers
-        self._caller = caller
-
-    def connect(self) -> int:
-        return self._workers.connect_local(self._caller)
-
-    def release(self, connection: int, lease: int) -> None:
-        self._workers.release(connection, lease)
-
-    def disconnect(self, connection: int) -> None:
-        self._workers.disconnect(connection)

@@ -47,9 +47,9 @@ def read_exactly(connected, size_bytes):
 
 
 class RawWorker(contextlib.ExitStack):
-    def __init__(self, address, spec, token=""):
+    def __init__(self, address, spec, token="", **tls):
         super().__init__()
-        self.channel = Channel(parse_address(address), find_credentials(token))
+        self.channel = Channel(parse_address(address), find_credentials(token, **tls))
         self.callback(self.channel.close)
         self.binding = pb.Binding(spec=encode_spec(spec))
         self.grant = self.call(transfer_pb2.ConnectRequest(), transfer_pb2.ConnectResponse)

@@ -3,7 +3,10 @@
 import datetime
 import ipaddress
 import random
+import shutil
 import socket
+import ssl
+import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,6 +28,40 @@ class Identity(NamedTuple):
     key: Path
 
 
+def _alternative_name(host):
+    if host[0].isdigit():
+        return x509.IPAddress(ipaddress.ip_address(host))
+    return (x509.UniformResourceIdentifier if "://" in host else x509.DNSName)(host)
+
+
+class SecretVolume:
+    """A folder that is updated as a kubelet does it: all files at once, by a swap of `..data`."""
+
+    def __init__(self, folder, files):
+        self._folder, self._files = folder, {}
+        folder.mkdir(exist_ok=True)
+        self.update(files)
+
+    def __truediv__(self, name):
+        return self._folder / name
+
+    def update(self, files):
+        """Each value is a text, or a path to copy."""
+        self._files |= {k: v if isinstance(v, str) else v.read_text() for k, v in files.items()}
+        version, data = Path(tempfile.mkdtemp(prefix="..", dir=self._folder)), self / "..data"
+        version.chmod(0o755)
+        for name, text in self._files.items():
+            (version / name).write_text(text)
+        old = data.resolve() if data.exists() else None
+        (self / "..data_tmp").symlink_to(version.name)
+        (self / "..data_tmp").replace(data)
+        for name in self._files:
+            if not (self / name).is_symlink():
+                (self / name).symlink_to(f"..data/{name}")
+        if old:
+            shutil.rmtree(old)
+
+
 class Authority:
     def __init__(self, folder, name="authority"):
         self._folder = folder
@@ -33,10 +70,7 @@ class Authority:
         self.cert = self._write(name, self._name, self._key, (-1, 30), [], is_authority=True).cert
 
     def issue(self, name, hosts=("127.0.0.1", "localhost"), days=(-1, 30), password=None):
-        names = [
-            x509.IPAddress(ipaddress.ip_address(host)) if host[0].isdigit() else x509.DNSName(host)
-            for host in hosts
-        ]
+        names = list(map(_alternative_name, hosts))
         subject = x509.Name.from_rfc4514_string(f"CN={name}")
         key = ec.generate_private_key(ec.SECP256R1())
         return self._write(name, subject, key, days, names, password=password)
@@ -58,6 +92,14 @@ class Authority:
         )
         files.key.write_bytes(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, lock))
         return files
+
+
+def context_for(authority, identity=None):
+    context = ssl.create_default_context(cafile=authority.cert)
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    if identity:
+        context.load_cert_chain(*identity)
+    return context
 
 
 def free_port():

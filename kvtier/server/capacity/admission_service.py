@@ -137,6 +137,10 @@ class AdmissionService:
                 )
             self._dismiss(holder, now)
 
+    def dismiss_revoked(self) -> None:
+        for holder in self._holders.revoked():
+            self._dismiss(holder, time.monotonic())
+
     async def _wait_for_news(self, holder: Holder, call: Call) -> None:
         holder.has_news.clear()
         try:
@@ -180,7 +184,7 @@ class AdmissionService:
 
 def _check_trusted(call: Call, purpose: str) -> None:
     if call.caller.role < Role.TRUSTED:
-        raise PermissionDenied(f"it takes a trusted token {purpose}")
+        raise PermissionDenied(f"it takes the trusted role {purpose}")
 
 
 def _wish(request: pb.AdmitRequest, call: Call) -> Wish:

@@ -16,7 +16,6 @@ from kvtier.server.capacity.tenants import Tenants
 from kvtier.server.parts import Parts
 from kvtier.server.rpc import Call
 from kvtier.server.settings import Settings
-from kvtier.server.tokens import read_tokens
 from kvtier.wire.v1 import capacity_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -78,15 +77,13 @@ class CapacityService:
 
     async def read_again(self) -> pb.ReloadResponse:
         """Raises `InvalidArgument`, and then nothing has changed."""
-        parts, tokens_file = self._parts, self._parts.settings.tokens_file
+        parts = self._parts
         async with self._reloading:
             try:
                 new = await asyncio.to_thread(parts.reread_settings)
-                tokens = await asyncio.to_thread(read_tokens, tokens_file) if tokens_file else None
+                await parts.access.reload()
             except StartupError as error:
                 raise InvalidArgument(f"nothing was reloaded: {error}") from None
-            if tokens is not None:
-                parts.security.tokens.become(tokens)
             self._admission.change_rules(new.rules)
             self._holders.timeout_seconds = new.ticket_timeout
             self._tenants.review()

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from kvtier.core.errors import Overloaded
+from kvtier.core.errors import Overloaded, Unavailable
 from kvtier.policy.admission.claim import Claim, State
 from kvtier.server.tokens import Caller
 from kvtier.wire.v1 import capacity_pb2 as pb
@@ -62,12 +62,16 @@ class Holders:
 
     def heard_from(self, caller: Caller, holder_id: int, now: float) -> Holder:
         """Ids are per caller, so nobody can touch another's tickets."""
+        if caller.is_revoked:
+            raise Unavailable("the caller's rights have changed, so this call has ended")
         holder = self._holders.get((caller, holder_id))
         if holder is None:
             if self._holder_counts[caller.tenant] >= _MAX_HOLDERS_PER_TENANT:
                 raise Overloaded(f"{_MAX_HOLDERS_PER_TENANT} of this tenant's clients have tickets")
             self._holder_counts[caller.tenant] += 1
             holder = self._holders[caller, holder_id] = Holder(caller, holder_id, now)
+        # A client that has gone over to a new token keeps its tickets when the old one ends.
+        holder.caller = caller
         holder.expires_at = now + self.timeout_seconds
         return holder
 
@@ -94,6 +98,9 @@ class Holders:
             ticket.version += 1
             ticket.holder.news.add(ticket.number)
             ticket.holder.has_news.set()
+
+    def revoked(self) -> list[Holder]:
+        return [holder for holder in self._holders.values() if holder.caller.is_revoked]
 
     def silent(self, now: float, deaf_seconds: float) -> list[Holder]:
         """Time in which the daemon itself stood still is not held against anyone."""

@@ -1,10 +1,7 @@
 """From the settings to a node: what it needs, and the address that it gives to the others."""
 
-import hashlib
 import logging
-import re
 import socket
-import ssl
 from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -13,9 +10,9 @@ from kvtier.cluster.url import DirectoryUrl, parse_url
 from kvtier.core.errors import StartupError
 from kvtier.server.fleet.settings import is_loopback, is_wildcard, parse_advertise
 from kvtier.server.security import parse_addresses
+from kvtier.server.server_tls import peer_context
 from kvtier.server.settings import Settings
 from kvtier.store.store import Store
-from kvtier.wire import tls
 from kvtier.wire.address import Address, TcpAddress
 
 if TYPE_CHECKING:
@@ -23,8 +20,6 @@ if TYPE_CHECKING:
     from kvtier.store.s3.chunks import SharedBacking
 
 log = logging.getLogger(__name__)
-
-_CERTIFICATE = re.compile(f"{ssl.PEM_HEADER}.*?{ssl.PEM_FOOTER}", re.DOTALL)
 
 
 def _url(settings: Settings) -> DirectoryUrl:
@@ -64,11 +59,6 @@ def make_fleet(store: Store, backing: "SharedBacking", settings: Settings) -> "F
     from kvtier.cluster.directory import Directory
     from kvtier.cluster.fleet import Fleet
 
-    context = tls.new_context(is_server=False)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    if settings.tls_cert is not None:
-        key = tls.read_pem("tls_key", settings.tls_key)
-        tls.identify(context, tls.read_pem("tls_cert", settings.tls_cert), key)
     directory = Directory(_url(settings))
     return Fleet(
         store,
@@ -77,16 +67,8 @@ def make_fleet(store: Store, backing: "SharedBacking", settings: Settings) -> "F
         settings.s3_poll,
         directory,
         settings.node_timeout,
-        context,
+        peer_context(),
     )
-
-
-def fingerprint(settings: Settings) -> bytes:
-    """Of the certificate that the bulk socket shows."""
-    if settings.tls_cert is None:
-        return b""
-    text = tls.read_pem("tls_cert", settings.tls_cert).data.decode("ascii", errors="ignore")
-    return hashlib.sha256(ssl.PEM_cert_to_DER_cert(_CERTIFICATE.findall(text)[0])).digest()
 
 
 def advertised(settings: Settings, bound: Sequence[str]) -> tuple[str, str]:

@@ -39,10 +39,12 @@ class Lending:
             raise PermissionDenied("it is meant for another node, or too many sockets are open")
         our_nonce = secrets.token_bytes(protocol.NONCE_BYTES)
         await peer.write(our_nonce)
-        its, ours = protocol.proofs(secret, our_id, nonce, our_nonce)
-        if not hmac.compare_digest(await peer.read(MAC_BYTES), its):
-            raise PermissionDenied("it does not have the fleet's secret")
-        await peer.write(ours)
+        proof = await peer.read(MAC_BYTES)
+        for certificate in (b"", peer.shown_certificate):
+            its, ours = protocol.proofs(secret, our_id, nonce, our_nonce, certificate)
+            if hmac.compare_digest(proof, its):
+                return await peer.write(ours)
+        raise PermissionDenied("it does not have the fleet's secret")
 
     async def attend(self, peer: Peer, pump: Pump) -> None:
         self._sockets += 1

@@ -14,7 +14,7 @@ from kvtier.cluster.ranking import rank
 from kvtier.core.errors import Unavailable
 from kvtier.core.limits import check_name
 from kvtier.server.fleet.alone import AloneService
-from kvtier.server.fleet.joining import advertised, fingerprint
+from kvtier.server.fleet.joining import advertised
 from kvtier.server.fleet.lending import Lending
 from kvtier.server.parts import Parts
 from kvtier.server.rpc import Call
@@ -31,7 +31,8 @@ class NodeService(AloneService):
         assert isinstance(parts.store.elsewhere, Fleet)
         self._fleet = fleet = parts.store.elsewhere
         self._members = fleet.members
-        self._certificate = fingerprint(parts.settings)
+        if (tls := parts.access.tls) is not None:
+            fleet.peers.context = lambda: tls.value.peer
         self._lending = parts.nodes = Lending(fleet)
         self._members.describe = self._record
         parts.on_stop.append(self._leave)
@@ -60,10 +61,9 @@ class NodeService(AloneService):
         node = self.describe()
         node.id, node.is_draining = self._members.id, self._members.is_draining
         node.address, host = self._advertised
-        port = self._lending.bulk_port
-        return MemberRecord(
-            node=node, bulk_host=host, bulk_port=port, certificate=self._certificate
-        )
+        port, tls = self._lending.bulk_port, self._parts.access.tls
+        certificate = tls.value.fingerprint if tls else b""
+        return MemberRecord(node=node, bulk_host=host, bulk_port=port, certificate=certificate)
 
     async def _leave(self, deadline: Deadline) -> None:
         self._members.is_draining = True

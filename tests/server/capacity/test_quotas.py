@@ -159,14 +159,19 @@ def test_a_reload_changes_plans_and_tokens_or_else_nothing(start):
         with pytest.raises(kvtier.PermissionDenied, match="report capacity"):
             eve.report(slots=1000)
 
-        daemon.tokens.write_text(f"default admin {token('default')}\neve worker {token('new')}\n")
-        daemon.config.write_text(limited.replace("concurrency", "concurency"))
-        done = daemon.admin("reload")
-        assert done.returncode == 1
-        assert "did you mean concurrency?" in done.stderr
-        with pytest.raises(kvtier.Overloaded):
-            eve.admit("b", 1)
+        daemon.tokens.write_text(f"default admin {token('default')}\neve wroker {token('new')}\n")
+        for config, advice in (
+            (limited.replace("concurrency", "concurency"), "did you mean concurrency?"),
+            (limited.replace("= 1", "= 2"), "line 2: the second field must be the role"),
+        ):
+            daemon.config.write_text(config)
+            done = daemon.admin("reload")
+            assert done.returncode == 1
+            assert advice in done.stderr
+            with pytest.raises(kvtier.Overloaded):
+                eve.admit("b", 1)
 
+        daemon.tokens.write_text(f"default admin {token('default')}\neve worker {token('new')}\n")
         daemon.config.write_text('kv_ttl = "1h"\n' + limited.replace("= 1", "= 2"))
         os.kill(daemon.process.pid, signal.SIGHUP)
         wait_until(lambda: "it takes a restart to change kv_ttl" in daemon.log)

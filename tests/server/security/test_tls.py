@@ -17,7 +17,7 @@ from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1 import transfer_pb2
 from tests.support.daemon import BIN
 from tests.support.kv import restore, save, tokens_for
-from tests.support.tls import Authority
+from tests.support.tls import Authority, context_for
 
 TOKENS = tokens_for(1, 9000)
 
@@ -25,14 +25,6 @@ TOKENS = tokens_for(1, 9000)
 @pytest.fixture(scope="module")
 def outsider(tmp_path_factory):
     return Authority(tmp_path_factory.mktemp("outsider"), "outsider")
-
-
-def context_for(authority, identity=None):
-    context = ssl.create_default_context(cafile=authority.cert)
-    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    if identity:
-        context.load_cert_chain(*identity)
-    return context
 
 
 @pytest.mark.parametrize(("transport", "counter"), [("auto", "bulk"), ("streams", "stream")])

@@ -2,15 +2,20 @@
 
 import secrets
 import socket
+from contextlib import closing
 
 import pytest
 
 from kvtier.cluster import protocol
+from kvtier.cluster.secret import agree_on_secret
+from kvtier.tiers.bucket import Bucket
 from kvtier.wire import frames
 from kvtier.wire.v1.nodes_pb2 import MemberRecord
+from tests.support.daemon import wait_until
 from tests.support.fleet import PASSWORD, QUOTED_PASSWORD, Fleet, Valkey
 from tests.support.kv import SPEC, restore, save, tokens_for
-from tests.support.tls import Authority
+from tests.support.raw import read_exactly
+from tests.support.tls import Authority, SecretVolume, context_for
 
 TOKENS = tokens_for(1, 1500)
 
@@ -61,6 +66,51 @@ def test_a_fleet_with_tls_and_tokens_everywhere(endpoint, tmp_path):
         assert "ssl_ca_certs" in refusal(fleet.make(directory=untrusted))
         misnamed = url.replace("127.0.0.1", "localhost")
         assert "names its host" in refusal(fleet.make(directory=misnamed))
+
+
+def test_nodes_lend_kv_while_their_certificates_are_replaced(fleet, tmp_path):
+    old, new = Authority(tmp_path, "old"), Authority(tmp_path, "new")
+
+    def secret(authority, name):
+        own = authority.issue(name, [])
+        return {"crt": own.cert, "key": own.key, "ca": authority.cert}
+
+    volumes = [SecretVolume(tmp_path / name, secret(old, name)) for name in "ab"]
+    # With so few heartbeats, the directory names the old certificates throughout.
+    a, b = (
+        fleet.start(
+            tls_cert=it / "crt", tls_key=it / "key", tls_client_ca=it / "ca", node_timeout=600
+        )[0]
+        for it in volumes
+    )
+    save(a.cache(SPEC), "before", TOKENS)
+    assert restore(b.cache(SPEC), "before", TOKENS).by_tier == {"peer": 1500}
+    for volume, name in zip(volumes, "ab", strict=True):
+        volume.update(secret(new, name))
+    wait_until(lambda: all("TLS files have changed" in node.log for node in (a, b)))
+    for seed, (lender, borrower) in enumerate([(a, b), (b, a)], start=2):
+        save(lender.cache(SPEC), f"after {seed}", tokens := tokens_for(seed, 1500))
+        assert restore(borrower.cache(SPEC), f"after {seed}", tokens).by_tier == {"peer": 1500}
+    assert "fails on its bulk socket" not in a.log + b.log
+
+
+def test_a_proof_holds_only_for_the_certificate_that_the_node_shows(fleet, directory, tmp_path):
+    authority = Authority(tmp_path)
+    own = authority.issue("node")
+    fleet.start(tls_cert=own.cert, tls_key=own.key)
+    (key,) = directory.client.keys("*:node:*")
+    member = MemberRecord.FromString(directory.client.get(key)[32:])
+    with closing(Bucket(fleet.settings["s3"], fleet.settings["s3_endpoint"])) as bucket:
+        secret = agree_on_secret(bucket)
+    for seen, is_taken in ((member.certificate, True), (bytes(32), False)):
+        plain = socket.create_connection(("127.0.0.1", member.bulk_port), 20)
+        with context_for(authority).wrap_socket(plain, server_hostname="127.0.0.1") as connected:
+            hello = frames.HELLO.pack(frames.NODE_MAGIC, int(member.node.id, 16), bytes(32))
+            connected.sendall(hello)
+            nonce = read_exactly(connected, len(frames.MAGIC) + protocol.NONCE_BYTES)[8:]
+            ours, its = protocol.proofs(secret, member.node.id, bytes(32), nonce, seen)
+            connected.sendall(ours)
+            assert read_exactly(connected, len(its)) == (its if is_taken else b"")
 
 
 @pytest.mark.parametrize("password", [":wrong-sesame@", ""])
