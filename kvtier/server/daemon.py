@@ -74,14 +74,16 @@ async def serve(settings: Settings, reread_settings: Callable[[], Settings]) -> 
         # Upkeep never ends by itself. If it does, serving on would hide a fault.
         stopping = asyncio.create_task(stop.wait())
         ended, _ = await asyncio.wait([stopping, *work], return_when=asyncio.FIRST_COMPLETED)
+        failed = ended - {stopping}
+        for task in failed:
+            log.critical("background work failed", exc_info=task.exception())
         deadline = Deadline.after(settings.shutdown_timeout)
         for farewell in parts.on_stop:
             await farewell(deadline)
         await endpoints.stop(min(_GRACE_SECONDS, deadline.left_seconds / 2))
-        for task in ended - {stopping}:
-            log.critical("background work failed", exc_info=task.exception())
-            _exit_now(1)
-        await _save_state(store, deadline)
+        is_saved = await _save_state(store, deadline)
+        if failed or not is_saved:
+            _exit_now(1 if failed else 0)
         for task in (*work, *store.moves):
             task.cancel()
         await asyncio.wait(work)
@@ -103,7 +105,7 @@ def _allow_more_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-async def _save_state(store: Store, deadline: Deadline) -> None:
+async def _save_state(store: Store, deadline: Deadline) -> bool:
     try:
         async with asyncio.timeout_at(deadline.at):
             await store.flush()
@@ -111,7 +113,8 @@ async def _save_state(store: Store, deadline: Deadline) -> None:
         pending = sum(backing.pending_writes for backing in store.mover.backings)
         reason = str(error) or "shutdown_timeout has passed"
         log.warning("stopping with %d chunks unwritten: %s. Histories are safe", pending, reason)
-        _exit_now(0)
+        return False
+    return True
 
 
 def _exit_now(code: int) -> None:
