@@ -46,6 +46,11 @@ class Access:
         if self.is_mutual and tokens_file is None:
             self.certificates = parsed if isinstance(parsed, Certificates) else Certificates(None)
 
+    @property
+    def tenants(self) -> frozenset[str]:
+        """Those that the files give a worker."""
+        return (self.certificates or self.tokens).tenants
+
     def jobs(self) -> list[Callable[[], Awaitable[None]]]:
         return [partial(every, POLL_SECONDS, self._poll)] if self.tls or self._callers else []
 

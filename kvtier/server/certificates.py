@@ -6,7 +6,15 @@ from typing import Any
 
 from kvtier.core.errors import StartupError
 from kvtier.core.namespace import DEFAULT_TENANT
-from kvtier.server.tokens import SEPARATOR, Caller, CallersFile, Role, parse_caller, unquote
+from kvtier.server.tokens import (
+    SEPARATOR,
+    Caller,
+    CallersFile,
+    Role,
+    parse_caller,
+    tenants_of,
+    unquote,
+)
 
 Names = frozenset[str]
 """A certificate's common name, and its DNS and URI alternative names."""
@@ -34,6 +42,7 @@ class Certificates:
         """`lines` has each name's line number and caller. It is None without a file."""
         self.are_named = lines is not None
         self._lines = lines or {}
+        self.tenants = tenants_of(caller for _, caller in self._lines.values())
         self._callers: weakref.WeakValueDictionary[Names, Caller] = weakref.WeakValueDictionary()
 
     def find(self, names: Names) -> Caller:
@@ -44,7 +53,7 @@ class Certificates:
 
     def become(self, other: "Certificates") -> None:
         """Take the other's names, and revoke each caller whose tenant or role changes."""
-        self._lines = other._lines
+        self._lines, self.tenants = other._lines, other.tenants
         for names, caller in list(self._callers.items()):
             if caller != self._new_caller(names):
                 del self._callers[names]

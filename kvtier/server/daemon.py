@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from kvtier.core.errors import Error
 from kvtier.core.units import format_size
-from kvtier.server import garbage, heap, pages_service
+from kvtier.server import garbage, heap, histories, pages_service
 from kvtier.server.admin_service import AdminService
 from kvtier.server.assembly import assemble
 from kvtier.server.cache_service import CacheService
@@ -59,7 +59,7 @@ async def serve(settings: Settings, reread_settings: Callable[[], Settings]) -> 
         )
         parts.services["Cache"] = CacheService(store)
         parts.services["Admin"] = AdminService(store, assembly.tiers_off)
-        for feature in (pages_service, capacity, fleet, watch):
+        for feature in (histories, pages_service, capacity, fleet, watch):
             await feature.attach(parts)
         parts.jobs += [garbage.keep_sweeping, heap.keep_trimming, *access.jobs()]
         endpoints = Endpoints(parts)

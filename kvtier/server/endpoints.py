@@ -51,7 +51,7 @@ class Endpoints:
     def __init__(self, parts: Parts) -> None:
         self._parts = parts
         self._settings = parts.settings
-        self._access = parts.access
+        self._access = parts.security
         self._workers = parts.workers
         self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS)

@@ -21,7 +21,7 @@ class Parts:
     settings: Settings
     reread_settings: Callable[[], Settings]
     """Reads the config file again. Raises `StartupError`."""
-    access: Access
+    security: Access
     store: Store
     workers: Workers
     tiers_off: dict[str, str]

@@ -10,7 +10,7 @@ import hmac
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -61,10 +61,16 @@ class Caller:
 ANYONE = Caller(DEFAULT_TENANT, Role.ADMIN)
 
 
+def tenants_of(callers: Iterable[Caller]) -> frozenset[str]:
+    """Those that have workers."""
+    return frozenset(one.tenant for one in callers if one.role in (Role.WORKER, Role.TRUSTED))
+
+
 class Tokens:
     def __init__(self, callers: dict[bytes, Caller] | None) -> None:
         """`callers` is by the token's SHA-256. With None, everyone is `ANYONE`."""
         self.are_required = callers is not None
+        self.tenants = tenants_of((callers or {}).values())
         # A look-up's time then depends only on a keyed hash, which no caller can steer.
         self._key = os.urandom(32)
         self._entries = {
@@ -79,7 +85,7 @@ class Tokens:
                 entries[index] = entry
             else:
                 entry[1].revoke()
-        self._entries = entries
+        self._entries, self.tenants = entries, other.tenants
 
     def _index(self, digest: bytes) -> bytes:
         return hashlib.blake2s(digest, key=self._key).digest()

@@ -38,7 +38,7 @@ async def attach(parts: Parts) -> None:
     service = AdmissionService(admission, holders, parts.store)
     capacity = CapacityService(parts, admission, holders, tenants, state)
     parts.services |= {"Admission": service, "Capacity": capacity}
-    parts.access.on_revoked.append(service.dismiss_revoked)
+    parts.security.on_revoked.append(service.dismiss_revoked)
     parts.metrics.register(AdmissionCollector(admission))
     hung_up = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)

@@ -81,7 +81,7 @@ class CapacityService:
         async with self._reloading:
             try:
                 new = await asyncio.to_thread(parts.reread_settings)
-                await parts.access.reload()
+                await parts.security.reload()
             except StartupError as error:
                 raise InvalidArgument(f"nothing was reloaded: {error}") from None
             self._admission.change_rules(new.rules)

@@ -31,7 +31,7 @@ class NodeService(AloneService):
         assert isinstance(parts.store.elsewhere, Fleet)
         self._fleet = fleet = parts.store.elsewhere
         self._members = fleet.members
-        if (tls := parts.access.tls) is not None:
+        if (tls := parts.security.tls) is not None:
             fleet.peers.context = lambda: tls.value.peer
         self._lending = parts.nodes = Lending(fleet)
         self._members.describe = self._record
@@ -61,7 +61,7 @@ class NodeService(AloneService):
         node = self.describe()
         node.id, node.is_draining = self._members.id, self._members.is_draining
         node.address, host = self._advertised
-        port, tls = self._lending.bulk_port, self._parts.access.tls
+        port, tls = self._lending.bulk_port, self._parts.security.tls
         certificate = tls.value.fingerprint if tls else b""
         return MemberRecord(node=node, bulk_host=host, bulk_port=port, certificate=certificate)
 
