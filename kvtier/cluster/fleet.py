@@ -112,7 +112,7 @@ class Fleet(Following):
             await self._tell_holders(session.key, question, Deadline.after(ASK_SECONDS))
 
     async def discover(self, target: Target, start: int, end: int, deadline: Deadline) -> None:
-        if self._notices.is_current and self.store.namespaces.is_live(target.namespace):
+        if self._epochs.is_current and self.store.namespaces.is_live(target.namespace):
             is_home = target.session in self.homes and not self.directory.note
             await self.finder.discover(target, start, end, is_home, deadline)
         await super().discover(target, start, end, deadline)

@@ -26,6 +26,8 @@ from kvtier.wire.v1 import cache_pb2 as pb
 _Read = pb.RestoreRequest | pb.LookupRequest | pb.PrefetchRequest | pb.PlanRestoreRequest
 _MAX_BINDING_BYTES = 64 * 1024
 _MAX_TIMINGS = 1024
+# Any more is taken for a difference of the clocks.
+_MAX_WAY_SECONDS = 2.0
 
 
 @lru_cache(maxsize=256)
@@ -70,6 +72,15 @@ def _hints(message: pb.Hints) -> Hints:
     return hints
 
 
+def _began_at(request: pb.SaveRequest) -> float | None:
+    if not request.HasField("turn_seconds"):
+        return None
+    now = time.time()
+    sent_at = check_number("sent_at", request.sent_at, high=1e12) or now
+    way_seconds = min(max(0.0, now - sent_at), _MAX_WAY_SECONDS)
+    return now - way_seconds - check_number("turn_seconds", request.turn_seconds)
+
+
 def _window(window: Window) -> pb.Window:
     return pb.Window(
         slots=[encode_slot(grant.slot, grant.tier, grant.on_gpu) for grant in window.grants],
@@ -97,7 +108,7 @@ class CacheService:
     async def save(self, request: pb.SaveRequest, call: Call) -> pb.SaveResponse:
         if request.needs_s3 and not self._store.elsewhere.is_on:
             raise InvalidArgument("wait_for_s3 is set, but this daemon runs without --s3")
-        namespace = _namespace(request.binding, call)
+        namespace = self._bound(request.binding, call)
         edit = Edit(
             _prompt(request.prompt),
             namespace.tokenizer,
@@ -105,6 +116,7 @@ class CacheService:
             request.if_version if request.HasField("if_version") else None,
             request.replace,
             _hints(request.hints),
+            began_at=_began_at(request),
         )
         offer = Offer(request.kv_start, request.kv_tokens, request.is_interim)
         version, lineage, window = await self._transfers.save(
@@ -211,7 +223,7 @@ class CacheService:
                 check_name("fallback", request.fallback[:MAX_NAME_CHARACTERS])
             )
         if request.prefills or request.HasField("busy"):
-            namespace, costs = _namespace(request.binding, call), self._store.mover.costs
+            namespace, costs = self._bound(request.binding, call), self._store.mover.costs
             self._store.mover.bind(namespace)
             for timing in request.prefills:
                 costs.observe_prefill(namespace.key, timing.start, timing.end, timing.seconds)
@@ -231,8 +243,11 @@ class CacheService:
     async def _target(self, request: _Read, call: Call) -> Target:
         sent = _prompt(request.prompt) if request.HasField("prompt") else None
         return await self._transfers.target(
-            _namespace(request.binding, call), _session(request), sent, call.deadline
+            self._bound(request.binding, call), _session(request), sent, call.deadline
         )
+
+    def _bound(self, binding: pb.Binding, call: Call) -> Namespace:
+        return self._store.namespaces.bound(_namespace(binding, call))
 
     def _is_retired(self, namespace: Namespace) -> bool:
         return not self._store.namespaces.is_live(namespace)

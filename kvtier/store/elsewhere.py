@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from kvtier.policy.index import Chunk
 from kvtier.store.chains import Target
 from kvtier.store.database import Damaged
+from kvtier.store.expiry import Name
 from kvtier.store.session import Session
 from kvtier.store.sessions import Sessions
 from kvtier.wire.deadline import Deadline
@@ -54,6 +55,18 @@ class Elsewhere:
         """The session, which may not exist."""
         return await self._sessions.load(tenant, session_id)
 
+    @property
+    def may_serve_kv(self) -> bool:
+        """False once an invalidation elsewhere may have gone unheard for too long."""
+        return True
+
+    async def confirm(self, session: Session, deadline: Deadline) -> None:
+        """Raises `Unavailable` if its delete elsewhere may have gone unheard for too long."""
+
+    async def make_room(self, deadline: Deadline) -> bool:
+        """Let cold histories leave this machine. Says whether there may be more room."""
+        return False
+
     async def peek(self, tenant: str, session_id: str, deadline: Deadline) -> HeadRecord | None:
         """What is kept elsewhere of the session, without taking a copy. Never fails."""
         return None
@@ -90,6 +103,18 @@ class Elsewhere:
         self, after: str
     ) -> AsyncIterator[tuple[str, StoredHistory | Damaged | None]]:
         """The histories and branches kept elsewhere, in the order of the names given with them."""
+        return
+        yield
+
+    async def names(
+        self, tenant: str, prefix: str, after: str = ""
+    ) -> AsyncIterator[tuple[str, str | None]]:
+        """The same names, each with its session's id if that is the tenant's and starts so."""
+        return
+        yield
+
+    async def idle_sessions(self, used_before: float) -> AsyncIterator[tuple[Name, float]]:
+        """The sessions kept elsewhere that may expire, each with the time of its last use."""
         return
         yield
 

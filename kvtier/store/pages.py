@@ -65,7 +65,7 @@ class PageTransfers(Transfers):
     async def find_pages(self, pages: Pages, search_from: int, deadline: Deadline) -> list[bool]:
         await self._search(pages, search_from, deadline)
         is_live, size = (
-            self._store.namespaces.is_live(pages.namespace),
+            self._store.may_serve(pages.namespace),
             pages.namespace.spec.chunk_tokens,
         )
         found = [self._store.chains.stored(key) if is_live else None for key in pages.keys]
@@ -107,7 +107,7 @@ class PageTransfers(Transfers):
         store, namespace, began_at = self._store, pages.namespace, time.monotonic()
         await self._search(pages, 0, deadline)
         connection, size = store.leases.connection_for(lease_id), namespace.spec.chunk_tokens
-        is_live = store.namespaces.is_live(namespace)
+        is_live = store.may_serve(namespace)
         run: list[Chunk] = []
         wanted = len(pages.keys)
         for key in pages.keys if is_live else ():

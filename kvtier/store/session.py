@@ -28,6 +28,11 @@ def session_key(tenant: str, session_id: str) -> bytes:
     return head + hashlib.sha256(f"{tenant}\0{session_id}".encode()).digest()
 
 
+def session_digest(tenant: str, session_id: str) -> bytes:
+    """Names a session where its id must not stay, as after its delete."""
+    return hashlib.sha256(session_key(tenant, session_id)).digest()
+
+
 def new_lineage() -> int:
     return secrets.randbits(63) + 1
 
@@ -54,6 +59,10 @@ class History(NamedTuple):
     metadata: bytes = b""
 
 
+def is_unsent(version: int, replica: ReplicaRecord) -> bool:
+    return version != replica.version or replica.unsent.saved_at > 0
+
+
 @dataclass(eq=False)
 class Session:
     """A session whose history has version 0 does not exist: not yet, or no longer."""
@@ -64,6 +73,8 @@ class Session:
     chains: dict[bytes, Chain] = field(default_factory=dict)
     created_at: float = 0.0
     used_at: float = 0.0
+    deleted_at: float = 0.0
+    """When a session of this name was last deleted."""
     priority: float = 0.0
     kv_ttl_seconds: float = 0.0
     """These two are 0 until a save's hints set them."""
@@ -79,11 +90,12 @@ class Session:
 
     def __post_init__(self) -> None:
         self.key = session_key(self.tenant, self.id)
+        self.digest = hashlib.sha256(self.key).digest()
 
     @property
     def is_unsent(self) -> bool:
-        """Whether it has a history that the bucket lacks."""
-        return self.history.version not in (0, self.replica.version)
+        """Whether it has a history, or a save that changed none, that the bucket lacks."""
+        return self.history.version > 0 and is_unsent(self.history.version, self.replica)
 
     def size_bytes(self, history: History) -> int:
         """What the session would count against the history quota with this history."""
@@ -143,6 +155,8 @@ class Edit(NamedTuple):
     hints: Hints = Hints()
     least_version: int = 0
     """For an import, which carries its version along."""
+    began_at: float | None = None
+    """When its turn began. A delete since then stands."""
 
 
 def revise(session: Session, prompt: Prompt, edit: Edit) -> History:

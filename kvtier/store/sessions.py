@@ -2,24 +2,40 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 from weakref import WeakValueDictionary
 
-from kvtier.core.errors import Unavailable
+from kvtier.core.errors import SessionNotFound, Unavailable
 from kvtier.core.prompt import Prompt
-from kvtier.store import records
+from kvtier.store import records, stamps
 from kvtier.store.database import Change, Damaged, Delete, Put
-from kvtier.store.expiry import Expiry
+from kvtier.store.expiry import Expiry, Name
 from kvtier.store.history_quota import HistoryQuota
 from kvtier.store.journal import Journal
-from kvtier.store.session import Chain, Edit, History, Session, new_lineage, revise, session_key
-from kvtier.wire.v1.records_pb2 import DeletionRecord, ReplicaRecord, SessionRecord
+from kvtier.store.replaced import Replaced
+from kvtier.store.session import (
+    Chain,
+    Edit,
+    History,
+    Session,
+    is_unsent,
+    new_lineage,
+    revise,
+    session_digest,
+)
+from kvtier.store.tombstones import Tombstones
+from kvtier.wire.v1.records_pb2 import DeletionRecord, ReplicaRecord, SessionRecord, StampsRecord
 
 _CACHE_BYTES = 48 * 2**20
 _CACHED_OVERHEAD_BYTES = 3072
+
+
+Send = Callable[[bytes, Name | None, float], None]
+"""Is told a session's digest, its name unless it is deleted, and the time of the change."""
 
 
 class Observer(Protocol):
@@ -29,7 +45,7 @@ class Observer(Protocol):
     def deleting(self, session: Session) -> None: ...
 
     def erased(self, tenant: str, chains: dict[bytes, Chain] | None, prompt: Prompt | None) -> None:
-        """A damaged session is gone. These are what could be read of it.
+        """A damaged or evicted session is gone. These are what could be read of it.
 
         No `prompt` says that a sound copy will take its place, and use its KV.
         """
@@ -52,9 +68,11 @@ class Sessions:
 
     def __init__(self, journal: Journal, quota_bytes: int, observer: Observer) -> None:
         self.quota = HistoryQuota(quota_bytes)
+        self.replaced = Replaced(journal, self.quota, self._lock)
         self.count = 0
         self.deletions: dict[bytes, DeletionRecord] = {}
-        """Deletes that have yet to reach the bucket."""
+        """Deletes that have yet to reach the bucket, by digest."""
+        self.tombstones = Tombstones(journal)
         self.kv_expiry = Expiry()
         self._journal = journal
         self._observer = observer
@@ -65,12 +83,10 @@ class Sessions:
         self._hinted: set[Session] = set()
         self._watchers: dict[int, set[bytes]] = {}
         self._bucket = ""
-        self._send: Callable[[str, str, float], None] = lambda tenant, session_id, since: None
+        self._send: Send = lambda digest, name, since: None
         self._resend_seconds = float("inf")
 
-    def share(
-        self, bucket: str, send: Callable[[str, str, float], None], ttl_seconds: float | None
-    ) -> None:
+    def share(self, bucket: str, send: Send, ttl_seconds: float | None) -> None:
         """Have `send` told of each change that the bucket lacks. Comes before `recover`."""
         self._bucket, self._send = bucket, send
         if ttl_seconds is not None:
@@ -80,25 +96,27 @@ class Sessions:
     def recover(self) -> Iterator[SessionRecord]:
         """Count what is stored, giving each session's record."""
         database = self._journal.database
-        for key, row in database.scan("deletions"):
+        for _, row in database.scan("deletions"):
             if row is None:
                 raise Damaged("a value in deletions fails its checksum")
-            deletion = self.deletions[key] = DeletionRecord.FromString(row)
-            self._send(deletion.tenant, deletion.id, deletion.deleted_at)
+            deletion = DeletionRecord.FromString(row)
+            self.deletions[deletion.digest] = deletion
+            self._send(deletion.digest, None, deletion.deleted_at)
         for _, record in records.scan_records(database):
             self.count += 1
             self.quota.charge(record.tenant, record.size_bytes)
-            if (record.replica.bucket, record.replica.version) != (self._bucket, record.version):
-                self._send(record.tenant, record.id, record.used_at)
+            name, replica = (record.tenant, record.id), record.replica
+            if self._bucket and (
+                replica.bucket != self._bucket or is_unsent(record.version, replica)
+            ):
+                self._send(session_digest(*name), name, record.used_at)
             if any(chain.tokens for chain in record.chains):
-                self.kv_expiry.set(
-                    (record.tenant, record.id), record.used_at, record.kv_ttl_seconds
-                )
+                self.kv_expiry.set(name, record.used_at, record.kv_ttl_seconds)
             yield record
 
     async def load(self, tenant: str, session_id: str) -> Session:
         """The one object for this session, whether or not it exists. Raises `Damaged`."""
-        session = self._live.get(session_key(tenant, session_id))
+        session = self._live.get(session_digest(tenant, session_id))
         if session is None:
             async with self.locked(tenant, session_id) as session:
                 pass
@@ -107,6 +125,11 @@ class Sessions:
     async def get(self, tenant: str, session_id: str) -> Session | None:
         session = await self.load(tenant, session_id)
         return session if session.history.version else None
+
+    async def deleted_at(self, tenant: str, session_id: str) -> float:
+        """The latest time at which it may have been deleted, or 0 if it surely never was."""
+        digest = session_digest(tenant, session_id)
+        return await asyncio.to_thread(self.tombstones.read, digest) or self.tombstones.horizon
 
     def touch(self, session: Session) -> None:
         """Note a use of the session."""
@@ -124,7 +147,7 @@ class Sessions:
     def changed(self, session: Session) -> None:
         """`hint`, for a change that other daemons can use too."""
         self.hint(session)
-        self._send(session.tenant, session.id, time.time())
+        self._send(session.digest, (session.tenant, session.id), time.time())
 
     def save(
         self, tenant: str, session_id: str, edit: Edit, namespace: bytes | None
@@ -144,23 +167,38 @@ class Sessions:
     async def adopt(self, session: Session, history: History, replica: ReplicaRecord) -> None:
         """Take a history that was settled with the bucket. The caller holds the lock."""
         session.used_at = max(session.used_at, replica.used_at)
-        await self._commit(session, history, replica)
+        await self._commit(session, history, replica, is_save=False)
+        session.replica = replica
+        if session.is_unsent:
+            self.changed(session)
 
     async def remove(
-        self, session: Session, *, everywhere: bool, used_before: float | None = None
+        self, session: Session, deleted_at: float, deletion: DeletionRecord | None = None
     ) -> None:
-        """The caller holds the lock."""
-        if session.history.version:
-            await self._erase(session, session.size_bytes(session.history), everywhere, used_before)
+        """Delete it here, and with a `deletion` in the bucket too. The caller holds the lock."""
+        exists = session.history.version > 0
+        if exists or deletion is not None or deleted_at > session.deleted_at:
+            await self._erase(session, session.size_bytes(session.history), deleted_at, deletion)
+        if exists:
             self._observer.deleting(session)
-            session.history, session.chains, session.lineage = History(), {}, new_lineage()
-            session.replica, session.priority, session.kv_ttl_seconds = ReplicaRecord(), 0.0, 0.0
-            self.kv_expiry.set((session.tenant, session.id), 0.0, 0.0)
-            self._recent_bytes -= self._recent.pop(session, 0)
+            self._clear(session)
+
+    async def evict(self, session: Session) -> None:
+        """Leave the history to the bucket, which has it. The caller holds the lock."""
+        await self._erase(session, session.size_bytes(session.history), 0.0, None)
+        self._observer.erased(session.tenant, session.chains, None)
+        self._clear(session)
+
+    def _clear(self, session: Session) -> None:
+        session.history, session.chains, session.lineage = History(), {}, new_lineage()
+        session.replica, session.priority, session.kv_ttl_seconds = ReplicaRecord(), 0.0, 0.0
+        session.chunk_keys.clear()
+        self.kv_expiry.set((session.tenant, session.id), 0.0, 0.0)
+        self._recent_bytes -= self._recent.pop(session, 0)
 
     async def discard_if_damaged(self, tenant: str, session_id: str) -> None:
         """Remove the local copy alone."""
-        async with self._lock(session_key(tenant, session_id)):
+        async with self._lock(session_digest(tenant, session_id)):
             try:
                 await self._load(tenant, session_id)
             except Damaged:
@@ -168,21 +206,21 @@ class Sessions:
 
     async def clear_deletions(self, arrived: Sequence[DeletionRecord]) -> None:
         for deletion in arrived:
-            key = session_key(deletion.tenant, deletion.id)
+            key = deletion.digest
             async with self._lock(key):
                 if self.deletions.get(key) is deletion:
                     await self._journal.commit([Delete("deletions", key, key)])
                     del self.deletions[key]
                     self.settled(key)
 
-    def settled(self, key: bytes) -> None:
+    def settled(self, digest: bytes) -> None:
         """The session here, or its absence, has just been found to be as new as the bucket's."""
         for keys in self._watchers.values():
-            keys.add(key)
+            keys.add(digest)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[set[bytes]]:
-        """Gives a set that grows by each key that is `settled`."""
+        """Gives a set that grows by each digest that is `settled`."""
         keys: set[bytes] = set()
         self._watchers[id(keys)] = keys
         try:
@@ -197,7 +235,7 @@ class Sessions:
 
     async def write_hints(self) -> None:
         # A locked session may have a commit under way, which this must not undo.
-        ready = {session for session in self._hinted if not self._is_locked(session.key)}
+        ready = {session for session in self._hinted if not self._is_locked(session.digest)}
         self._hinted -= ready
         changes = [
             change
@@ -214,15 +252,20 @@ class Sessions:
 
     @contextlib.asynccontextmanager
     async def locked(self, tenant: str, session_id: str) -> AsyncIterator[Session]:
-        async with self._lock(session_key(tenant, session_id)):
+        async with self._lock(session_digest(tenant, session_id)):
             yield await self._load(tenant, session_id)
 
     async def _save(
         self, tenant: str, session_id: str, edit: Edit, namespace: bytes | None
     ) -> Accepted:
-        async with self._lock(session_key(tenant, session_id)):
+        began_at = time.time() if edit.began_at is None else edit.began_at
+        async with self._lock(session_digest(tenant, session_id)):
             try:
                 session = await self._load(tenant, session_id)
+                if edit.began_at is not None and began_at < session.deleted_at:
+                    raise SessionNotFound(
+                        f"session {session_id!r} was deleted during this turn, which is not saved"
+                    )
             except Damaged:
                 if not edit.replace or edit.if_version is not None:
                     raise
@@ -234,35 +277,57 @@ class Sessions:
             session.priority = edit.hints.priority or session.priority
             session.kv_ttl_seconds = edit.hints.kv_ttl_seconds or session.kv_ttl_seconds
             is_new_namespace = namespace is not None and namespace not in session.chains
-            if new is not session.history or is_new_namespace:
+            began_at = max(began_at, math.nextafter(session.deleted_at, math.inf))
+            if not session.history.version:
+                session.created_at = began_at
+            is_shared = self._is_shared(session)
+            asked = stamps.stamps_of(edit, began_at) if is_shared else StampsRecord()
+            is_news = not stamps.covers(session.replica.unsent, asked)
+            if new is not session.history or is_new_namespace or is_news:
                 session.used_at = time.time()
-                await self._commit(session, new, None, namespace)
+                stored = ReplicaRecord()
+                stored.CopyFrom(session.replica)
+                self._stamp(stored, asked)
+                await self._commit(session, new, stored, namespace, is_save=True)
+            # An upload may have ended during the commit, and given the session another replica.
+            self._stamp(session.replica, asked)
+            if is_shared:
+                self.changed(session)
+                # After a delete, versions start again, and this one has not lost.
+                lost = session.lost_versions
+                session.lost_versions = tuple(one for one in lost if new.version not in one)
             self.touch(session)
             return Accepted(session, new.version, prompt, session.lineage)
+
+    def _is_shared(self, session: Session) -> bool:
+        return bool(self._bucket or session.replica.etag)
+
+    def _stamp(self, replica: ReplicaRecord, asked: StampsRecord) -> None:
+        if asked.saved_at:
+            replica.bucket = replica.bucket or self._bucket
+            stamps.advance(replica.unsent, asked)
 
     async def _commit(
         self,
         session: Session,
         new: History,
-        replica: ReplicaRecord | None,
+        replica: ReplicaRecord,
         namespace: bytes | None = None,
+        *,
+        is_save: bool,
     ) -> None:
         old = session.history
         growth_bytes = session.size_bytes(new) - session.size_bytes(old)
         if growth_bytes > 0:
-            self.quota.check_total(growth_bytes)
-            # A history from the bucket was acknowledged elsewhere, so no plan may keep it out.
-            if replica is None:
-                self.quota.check_tenant(session.tenant, growth_bytes)
-        if not old.version:
-            session.created_at = time.time()
-        changes = records.changes(session, new, replica or session.replica, namespace)
-        self.quota.charge(session.tenant, growth_bytes)
-        try:
-            await self._journal.commit(changes)
-        except Unavailable:
-            self.quota.charge(session.tenant, -growth_bytes)
-            raise
+            self.quota.check(session.tenant, growth_bytes, is_save=is_save)
+        changes = records.changes(session, new, replica, namespace)
+        with self.replaced.keeping(session, new, is_save=is_save) as kept_rows:
+            self.quota.charge(session.tenant, growth_bytes)
+            try:
+                await self._journal.commit(changes + kept_rows)
+            except Unavailable:
+                self.quota.charge(session.tenant, -growth_bytes)
+                raise
         self.count += not old.version
         if namespace is not None:
             session.chains.setdefault(namespace, Chain())
@@ -270,77 +335,89 @@ class Sessions:
         if kept < len(old.prompt):
             self._observer.rewriting(session, kept)
             session.lineage = new_lineage()
-        session.history, session.replica = new, replica or session.replica
+        session.history = new
         self._remember(session)
-        if session.is_unsent:
-            self.changed(session)
 
     async def _delete(self, tenant: str, session_id: str, used_before: float | None) -> bool:
-        async with self._lock(session_key(tenant, session_id)):
+        async with self._lock(session_digest(tenant, session_id)):
             try:
                 session = await self._load(tenant, session_id)
             except Damaged:
                 await self._erase_damaged(tenant, session_id)
                 return True
-            if not session.history.version:
-                # The bucket may still have branches of it, or a head that can't be read.
-                if self._bucket and used_before is None:
-                    await self._erase(session, 0, everywhere=True)
+            exists = session.history.version > 0
+            if used_before is not None and (not exists or session.used_at >= used_before):
                 return False
-            if used_before is not None and session.used_at >= used_before:
-                return False
-            await self.remove(session, everywhere=True, used_before=used_before)
-            return True
+            # Even if it does not exist, its first turn may be running, a backup may hold it, and
+            # the bucket may have branches of it or a head that can't be read.
+            deleted_at = used_before or time.time()
+            await self.remove(session, deleted_at, self._deletion(session, deleted_at, used_before))
+            return exists
+
+    def _deletion(
+        self, session: Session, deleted_at: float, used_before: float | None = None
+    ) -> DeletionRecord | None:
+        if not self._is_shared(session):
+            return None
+        return DeletionRecord(
+            digest=session.digest,
+            life=session.replica.life,
+            deleted_at=deleted_at,
+            is_expiry=used_before is not None,
+        )
 
     async def _erase_damaged(self, tenant: str, session_id: str, everywhere: bool = True) -> None:
         session = Session(tenant, session_id)
         database, prompt = self._journal.database, None
-        record = await asyncio.to_thread(records.read_record, database, session.key)
+        record = await asyncio.to_thread(records.salvage_record, database, session.key)
+        deleted_at, deletion = 0.0, None
         if everywhere:
             prompt = await asyncio.to_thread(records.salvage_prompt, database, session.key)
-        await self._erase(session, record.size_bytes if record else 0, everywhere)
+            session.deleted_at = await asyncio.to_thread(self.tombstones.read, session.digest)
+            deleted_at = time.time()
+            deletion = self._deletion(session, deleted_at)
+        await self._erase(session, record.size_bytes if record else 0, deleted_at, deletion)
         self.kv_expiry.set((tenant, session_id), 0.0, 0.0)
         chains = records.decode_chains(record.chains) if record else None
         self._observer.erased(tenant, chains, prompt)
 
     async def _erase(
-        self, session: Session, size_bytes: int, everywhere: bool, used_before: float | None = None
+        self, session: Session, size_bytes: int, deleted_at: float, deletion: DeletionRecord | None
     ) -> None:
         changes: list[Change] = records.deletion(session.key)
-        deletion = None
-        if everywhere and (self._bucket or session.replica.etag):
-            deletion = DeletionRecord(
-                tenant=session.tenant,
-                id=session.id,
-                life=session.replica.life,
-                deleted_at=used_before or time.time(),
-                is_expiry=used_before is not None,
-            )
-            changes.append(Put("deletions", session.key, deletion.SerializeToString()))
+        changes += self.tombstones.move(session.digest, session.deleted_at, deleted_at)
+        if deletion is not None:
+            changes.append(Put("deletions", session.digest, deletion.SerializeToString()))
         await self._journal.commit(changes)
+        self.replaced.erased(session.key)
+        session.deleted_at = max(session.deleted_at, deleted_at)
         self.count -= size_bytes > 0
         self.quota.charge(session.tenant, -size_bytes)
         if deletion is not None:
-            self.deletions[session.key] = deletion
-            self._send(session.tenant, session.id, time.time())
+            self.deletions[session.digest] = deletion
+            self._send(session.digest, None, time.time())
 
-    def _lock(self, key: bytes) -> asyncio.Lock:
-        return self._locks.setdefault(key, asyncio.Lock())
+    def _lock(self, digest: bytes) -> asyncio.Lock:
+        return self._locks.setdefault(digest, asyncio.Lock())
 
-    def _is_locked(self, key: bytes) -> bool:
-        lock = self._locks.get(key)
+    def _is_locked(self, digest: bytes) -> bool:
+        lock = self._locks.get(digest)
         return lock is not None and lock.locked()
 
     async def _load(self, tenant: str, session_id: str) -> Session:
-        session = self._live.get(session_key(tenant, session_id))
+        session = self._live.get(session_digest(tenant, session_id))
         if session is None:
-            database = self._journal.database
-            session = await asyncio.to_thread(records.read_session, database, tenant, session_id)
+            session = await asyncio.to_thread(self._read, tenant, session_id)
             if self._bucket and session.replica.bucket != self._bucket:
                 session.replica = ReplicaRecord()
-            self._live[session.key] = session
+            self._live[session.digest] = session
             if session.history.version:
                 self._remember(session)
+        return session
+
+    def _read(self, tenant: str, session_id: str) -> Session:
+        session = records.read_session(self._journal.database, tenant, session_id)
+        session.deleted_at = self.tombstones.read(session.digest)
         return session
 
     def _remember(self, session: Session) -> None:

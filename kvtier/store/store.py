@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from kvtier.core.errors import Overloaded, SessionNotFound
+from kvtier.core.namespace import Namespace
 from kvtier.core.prompt import Prompt
 from kvtier.policy.index import Chunk
 from kvtier.policy.learned.policy import LearnedPolicy
@@ -70,9 +71,14 @@ class Store:
         self, tenant: str, session_id: str, deadline: Deadline, need: Need = Need.LATEST
     ) -> Session:
         session = await self.elsewhere.session(tenant, session_id, need, deadline)
+        if session.history.version:
+            await self.elsewhere.confirm(session, deadline)
         if not session.history.version:
             raise SessionNotFound(f"no history is stored for session {session_id!r}")
         return session
+
+    def may_serve(self, namespace: Namespace) -> bool:
+        return self.namespaces.is_live(namespace) and self.elsewhere.may_serve_kv
 
     def note_fallback(self, reason: str) -> None:
         if reason not in self.fallbacks:

@@ -4,7 +4,7 @@ import contextlib
 import time
 from typing import NamedTuple
 
-from kvtier.core.errors import Conflict, InvalidArgument
+from kvtier.core.errors import Conflict, InvalidArgument, Overloaded
 from kvtier.core.namespace import Namespace
 from kvtier.policy.base import Use
 from kvtier.policy.index import Chunk
@@ -18,7 +18,7 @@ from kvtier.store.leases import Connection, LeaseId, Window
 from kvtier.store.outcomes import Tally, misses
 from kvtier.store.restoring import RestoreLease
 from kvtier.store.saving import SaveLease
-from kvtier.store.session import Edit, Hints, SentPrompt
+from kvtier.store.session import Edit, Hints, SentPrompt, Session
 from kvtier.store.sessions import Accepted
 from kvtier.store.store import Store
 from kvtier.wire.deadline import Deadline
@@ -57,6 +57,13 @@ class SaveOutcome(NamedTuple):
     version: int
     lineage: int
     window: Window
+
+
+def _may_undo(session: Session, edit: Edit) -> bool:
+    """Whether the save has a point only if another daemon has changed the session."""
+    sets_something = edit.replace or edit.metadata is not None
+    is_settled = session.history.version > 0 and not session.is_unsent
+    return sets_something and is_settled and len(edit.prompt) == len(session.history.prompt)
 
 
 class Transfers:
@@ -149,11 +156,18 @@ class Transfers:
     ) -> Accepted:
         elsewhere = self._store.elsewhere
 
-        async def attempt(need: Need) -> Accepted:
+        async def attempt(need: Need, *, may_wait: bool = True) -> Accepted:
             with contextlib.suppress(Damaged):
                 # Kept, so that the save builds on what this learned.
-                _session = await elsewhere.session(tenant, session_id, need, deadline)
-            return await self._store.sessions.save(tenant, session_id, edit, namespace)
+                session = await elsewhere.session(tenant, session_id, need, deadline)
+                if need is Need.TO_SAVE and not elsewhere.is_fleet and _may_undo(session, edit):
+                    await elsewhere.session(tenant, session_id, Need.LATEST, deadline)
+            try:
+                return await self._store.sessions.save(tenant, session_id, edit, namespace)
+            except Overloaded:
+                if not may_wait or not await elsewhere.make_room(deadline):
+                    raise
+            return await attempt(need, may_wait=False)
 
         if edit.if_version is None:
             try:
@@ -247,7 +261,7 @@ class Transfers:
         self._mover.bind(namespace)
 
         def match() -> list[Piece]:
-            if not store.namespaces.is_live(namespace):
+            if not store.may_serve(namespace):
                 return []
             return store.chains.match(target, start, end, past_gaps=past_gaps)
 

@@ -4,33 +4,29 @@ import asyncio
 import time
 from collections.abc import Coroutine
 from functools import partial
-from itertools import islice
 from typing import Any, NamedTuple
 
 from kvtier.policy.factory import idle_seconds
 from kvtier.policy.threshold import ThresholdPolicy
-from kvtier.store import records
-from kvtier.store.database import Database
 from kvtier.store.gpu import GpuPool
 from kvtier.store.mover import Mover
 from kvtier.store.periodic import every
+from kvtier.store.retention import Retention
 from kvtier.store.store import Store
 from kvtier.store.walks import in_slices
-from kvtier.wire.v1.records_pb2 import SessionRecord
 
 _HINTS_SECONDS = 0.25
 _USES_SECONDS = 30.0
 _CALIBRATION_SECONDS = 60.0
-_PAGE_ROWS = 256
-# They share a commit, and all let go of their KV in the turn of the loop that follows it.
-_EXPIRED_AT_ONCE = 32
+_TOMBSTONES_SECONDS = 600.0
 
 
 class Lifetimes(NamedTuple):
-    """How long each may lie idle, or None for ever."""
+    """How long KV and histories may lie idle, and be served unchecked. None is for ever."""
 
     kv_seconds: float | None
     history_seconds: float | None
+    grace_seconds: float | None = None
 
 
 def upkeep(store: Store, lifetimes: Lifetimes) -> list[Coroutine[Any, Any, None]]:
@@ -40,15 +36,17 @@ def upkeep(store: Store, lifetimes: Lifetimes) -> list[Coroutine[Any, Any, None]
     work.append(every(_HINTS_SECONDS, store.sessions.write_hints, is_busy))
     work.append(every(_USES_SECONDS, store.mover.uses.write))
     work.append(every(_CALIBRATION_SECONDS, store.calibration.write))
+    work.append(every(_TOMBSTONES_SECONDS, store.sessions.tombstones.prune))
     work.append(every(_HINTS_SECONDS, partial(_tend, store), is_busy))
     if store.trace is not None:
         work.append(every(1.0, store.trace.write))
     if isinstance(policy := store.mover.ledger.policy, ThresholdPolicy):
         work.append(every(1.0, partial(_expire_by_rule, store, policy)))
-    for ttl_seconds, expire in zip(lifetimes, (expire_kv, expire_histories), strict=True):
-        if ttl_seconds is not None:
-            period_seconds = min(max(ttl_seconds / 10, 0.05), 300.0)
-            work.append(every(period_seconds, partial(expire, store, ttl_seconds)))
+    if (ttl_seconds := lifetimes.kv_seconds) is not None:
+        period_seconds = min(max(ttl_seconds / 10, 0.05), 300.0)
+        work.append(every(period_seconds, partial(expire_kv, store, ttl_seconds)))
+    if lifetimes.history_seconds is not None:
+        work += Retention(store, lifetimes.history_seconds).work()
     return work
 
 
@@ -96,22 +94,3 @@ async def expire_kv(store: Store, ttl_seconds: float) -> None:
     cutoff = time.time() - ttl_seconds
     expired = await store.let_go_where(lambda chunk: chunk.used_at < cutoff)
     store.mover.counters["expired_chunks"] += expired
-
-
-async def expire_histories(store: Store, ttl_seconds: float) -> None:
-    cutoff, first = time.time() - ttl_seconds, b""
-    while rows := await asyncio.to_thread(_page, store.journal.database, first):
-        first = rows[-1][0] + b"\0"
-        idle = [record for _, record in rows if record.used_at < cutoff]
-        for at in range(0, len(idle), _EXPIRED_AT_ONCE):
-            batch = idle[at : at + _EXPIRED_AT_ONCE]
-            deleted = await asyncio.gather(*(store.expire(r.tenant, r.id, cutoff) for r in batch))
-            store.mover.counters["expired_sessions"] += sum(deleted)
-        # Or deletes would pile up, and every write would wait for them all.
-        for backing in store.mover.backings:
-            if not backing.is_shared and not backing.note:
-                await backing.finish_deletes()
-
-
-def _page(database: Database, first: bytes) -> list[tuple[bytes, SessionRecord]]:
-    return list(islice(records.scan_records(database, first), _PAGE_ROWS))

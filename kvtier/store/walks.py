@@ -4,9 +4,13 @@ import asyncio
 import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from itertools import islice
 from typing import TypeVar
 
 from kvtier.policy.index import Chunk, PrefixIndex
+from kvtier.store import records
+from kvtier.store.database import Database
+from kvtier.wire.v1.records_pb2 import SessionRecord
 
 _Item = TypeVar("_Item")
 
@@ -24,6 +28,13 @@ async def in_slices(items: Iterable[_Item]) -> AsyncIterator[_Item]:
         if time.monotonic() >= rest_at:
             await asyncio.sleep(_REST_SECONDS)
             rest_at = time.monotonic() + SLICE_SECONDS
+
+
+async def record_pages(database: Database, size: int) -> AsyncIterator[list[SessionRecord]]:
+    """All sessions' records, read on a thread."""
+    rows = (row for _, row in records.scan_records(database))
+    while page := await asyncio.to_thread(lambda: list(islice(rows, size))):
+        yield page
 
 
 async def tails_first(

@@ -3,8 +3,8 @@
 import pytest
 
 import kvtier
-from kvtier.memory.tokens import pack_tokens
 from tests.support.daemon import wait_until
+from tests.support.damage import flip_history
 from tests.support.kv import SPEC, kv_for, poisoned, prefill_from, restore, save, tokens_for
 from tests.support.s3 import SECRET_KEY
 
@@ -121,7 +121,7 @@ def test_a_head_in_a_newer_format_is_refused_and_left_as_it_is(node, bucket):
     owner = node().cache(SPEC)
     owner.save("chat", [1], wait_for_s3=True)
     (name,) = bucket.sizes("sessions/")
-    newer = bucket.get(name)[:8] + b"\2" + bucket.get(name)[9:]
+    newer = bucket.get(name)[:8] + b"\3" + bucket.get(name)[9:]
     bucket.put(name, newer)
     with pytest.raises(kvtier.Error, match="upgrade kvtier"):
         node().cache(SPEC).history("chat")
@@ -134,9 +134,7 @@ def test_a_history_that_is_damaged_on_disk_is_taken_from_the_bucket(node):
     daemon, tokens = node(), tokens_for(1, 900)
     daemon.cache(SPEC).save("chat", tokens, wait_for_s3=True)
     assert daemon.stop() == 0
-    file, needle = daemon.data_dir / "sessions/data.mdb", pack_tokens(tokens[100:108])
-    assert needle in file.read_bytes()
-    file.write_bytes(file.read_bytes().replace(needle, bytes(len(needle))))
+    flip_history(daemon, "chat")
     assert daemon.start().cache(SPEC).history("chat") == tokens
     daemon.assert_sound()
 

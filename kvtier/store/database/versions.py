@@ -18,8 +18,8 @@ from kvtier.store.database.changes import PlainTable, PutOwned, digest_of
 from kvtier.store.database.file import DATA_FILE, DataFile, sync_folder
 from kvtier.store.database.keys import KEY_FILE, KeyFile
 from kvtier.store.database.rows import put_record, put_segments
-from kvtier.store.database.sealing import Sealer, checked
-from kvtier.wire.v1.records_pb2 import SessionRecord
+from kvtier.store.database.sealing import Sealer, checked, with_checksum
+from kvtier.wire.v1.records_pb2 import DeletionRecord, SessionRecord
 
 log = logging.getLogger(__name__)
 
@@ -120,6 +120,10 @@ def _copy(old: _OldRows, new: DataFile, keys: KeyFile) -> None:
     def new_rows() -> Iterator[tuple[Any, bytes, bytes]]:
         for table in _COPIED:
             for key, row in old.cursor(table):
+                if table == "deletions" and (value := checked(key, row)) is not None:
+                    deletion, key = DeletionRecord.FromString(value), digest_of(key)
+                    deletion.digest, deletion.tenant, deletion.id = key, "", ""
+                    row = with_checksum(key, deletion.SerializeToString())
                 yield table, key, row
         names, sealer = old.session_keys(), Sealer(keys)
         keys.extend(len(names))

@@ -7,7 +7,7 @@ from kvtier.core.errors import Error, Unavailable
 from kvtier.store.elsewhere import Need
 from kvtier.store.s3.calls import COURTESY_SECONDS
 from kvtier.store.s3.sharing import Sharing
-from kvtier.store.session import Session, session_key
+from kvtier.store.session import Session, session_digest
 from kvtier.wire.deadline import Deadline
 
 _BEFORE_SAVE_SECONDS = 3.0
@@ -40,7 +40,7 @@ class Following(Sharing):
             self._pause = Deadline.after(_PAUSE_SECONDS)
 
     async def wait_for_delete(self, tenant: str, session_id: str, deadline: Deadline) -> None:
-        key, deletions = session_key(tenant, session_id), self._sessions.deletions
+        key, deletions = session_digest(tenant, session_id), self._sessions.deletions
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout_at(deadline.at):
                 await self._outbox.send_now(key, lambda: key not in deletions, is_patient=False)

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import secrets
 from collections.abc import Iterator, Sequence
 from itertools import islice
 
@@ -18,10 +19,11 @@ from kvtier.core.limits import (
 )
 from kvtier.core.prompt import TOKEN_BYTES, Prompt, check_media
 from kvtier.store.database import Damaged
+from kvtier.store.expiry import Name
 from kvtier.store.records import to_backup
 from kvtier.store.s3 import objects
-from kvtier.store.session import History, Session, session_key
-from kvtier.tiers.bucket import Bucket, BucketError, ObjectMissing
+from kvtier.store.session import History, Session, session_digest
+from kvtier.tiers.bucket import Bucket, BucketError, Listed, ObjectMissing
 from kvtier.wire.messages import decode_media, encode_media
 from kvtier.wire.v1.backup_pb2 import StoredHistory
 from kvtier.wire.v1.records_pb2 import AttachmentsRecord, HeadRecord, PartRecord
@@ -31,10 +33,20 @@ _BRANCHES = "branches/"
 _INLINE_BYTES = 1024 * TOKEN_BYTES
 _MAX_PARTS = 64
 _MAX_SECONDS = 1e12
+# No tombstone is larger, and every other head is.
+_TOMBSTONE_BYTES = 64
 
 
 def folder(tenant: str, session_id: str) -> str:
-    return f"{SESSIONS}{hashlib.sha256(session_key(tenant, session_id)).hexdigest()}/"
+    return _folder(session_digest(tenant, session_id))
+
+
+def _folder(digest: bytes) -> str:
+    return f"{SESSIONS}{digest.hex()}/"
+
+
+def _is_live_head(item: Listed) -> bool:
+    return item.key.endswith("/head") and item.size_bytes > _TOMBSTONE_BYTES
 
 
 def _cut(history: History) -> Iterator[bytes]:
@@ -53,10 +65,12 @@ def _cut(history: History) -> Iterator[bytes]:
 
 def _check(head: HeadRecord, name: str) -> None:
     """A checksum shows that a head is as it was written, and not that its writer was sound."""
-    if name != folder(head.tenant, head.id) + "head":
+    is_named = bool(head.id) or not head.deleted
+    if is_named and name != folder(head.tenant, head.id) + "head":
         raise InvalidArgument("it is another session's")
-    for field in ("created_at", "changed_at", "priority", "kv_ttl_seconds"):
-        check_number(field, getattr(head, field), high=_MAX_SECONDS)
+    for field, value in (*head.ListFields(), *head.stamps.ListFields()):
+        if isinstance(value, float):
+            check_number(field.name, value, high=_MAX_SECONDS)
     if not head.deleted:
         check_count("version", head.version, 1)
         check_count("tokens", head.tokens, 0, MAX_TOKENS)
@@ -69,9 +83,12 @@ class Heads:
         self.bucket = bucket
 
     def read(self, tenant: str, session_id: str) -> tuple[HeadRecord | None, str]:
-        return self._read(folder(tenant, session_id) + "head")
+        return self.read_digest(session_digest(tenant, session_id))
 
-    def _read(self, name: str) -> tuple[HeadRecord | None, str]:
+    def read_digest(self, digest: bytes) -> tuple[HeadRecord | None, str]:
+        return self.read_object(_folder(digest) + "head")
+
+    def read_object(self, name: str) -> tuple[HeadRecord | None, str]:
         head, etag = objects.read(self.bucket, name, HeadRecord)
         try:
             if head is not None:
@@ -138,22 +155,25 @@ class Heads:
             self.bucket.delete([root + name for name in dropped])
         return etag
 
-    def bury(self, tombstone: HeadRecord, etag: str) -> None:
+    def bury(self, digest: bytes, deleted_at: float, is_expiry: bool, etag: str) -> str:
         """Put a tombstone in place of the head with this ETag, and remove what came before it."""
-        root = folder(tombstone.tenant, tombstone.id)
-        etag = objects.replace(self.bucket, root + "head", tombstone, etag)
-        items = {item.key.removeprefix(root): item for item in self.bucket.list(root)}
-        head = items.pop("head", None)
-        # A later head builds on this tombstone, so its parts are younger than that.
-        buried_at = head.modified_at if head and head.etag == etag else 0.0
-        last_branch = _branch_name(tombstone.changed_at) + "~"
+        root = _folder(digest)
+        # These parts are for heads that build on an older one than the tombstone, and so must fail.
+        names = [item.key.removeprefix(root) for item in self.bucket.list(root)]
+        # The random life gives each tombstone an ETag of its own.
+        tombstone = HeadRecord(
+            life=secrets.randbits(63), deleted=True, changed_at=deleted_at, is_expiry=is_expiry
+        )
+        etag = objects.replace(self.bucket, root + "head", tombstone, etag, version=2)
+        last_branch = _branch_name(deleted_at) + "~"
+        kept = {"head", *(n for n in names if n.startswith(_BRANCHES) and n > last_branch)}
+        self.bucket.delete([root + name for name in names if name not in kept])
+        return etag
 
-        def is_over(name: str) -> bool:
-            if name.startswith(_BRANCHES):
-                return name < last_branch
-            return name.startswith(f"{tombstone.life:016x}/") or items[name].modified_at < buried_at
-
-        self.bucket.delete([root + name for name in items if is_over(name)])
+    def remove_parts(self, digest: bytes, life: int) -> None:
+        """Those of a life that has ended."""
+        items = self.bucket.list(f"{_folder(digest)}{life:016x}/")
+        self.bucket.delete([item.key for item in items])
 
     def keep_branch(self, branch: StoredHistory) -> None:
         digest = hashlib.sha256(branch.SerializeToString()).hexdigest()[:16]
@@ -165,17 +185,30 @@ class Heads:
 
     def names(self, after: str, count: int) -> list[str]:
         """The names of the next heads and branches, of all sessions."""
-        keys = (item.key for item in self.bucket.list(SESSIONS, after))
-        return list(
-            islice((key for key in keys if key.endswith("/head") or _BRANCHES in key), count)
-        )
+        items = self.bucket.list(SESSIONS, after)
+        keys = (item.key for item in items if _is_live_head(item) or _BRANCHES in item.key)
+        return list(islice(keys, count))
+
+    def written_before(self, unix_time: float, after: str, count: int) -> tuple[list[str], str]:
+        """The heads that old among the next `count` objects, and the last of those, if any."""
+        items = list(islice(self.bucket.list(SESSIONS, after), count))
+        old = [item.key for item in items if _is_live_head(item) and item.modified_at < unix_time]
+        return old, items[-1].key if len(items) == count else ""
+
+    def owner(self, name: str) -> Name | None:
+        """The session that one of those names belongs to, unless it has been deleted."""
+        if _BRANCHES in name:
+            branch, _ = objects.read(self.bucket, name, StoredHistory)
+            return (branch.tenant, branch.id) if branch else None
+        head, _ = self.read_object(name)
+        return (head.tenant, head.id) if head and not head.deleted else None
 
     def backup(self, name: str) -> StoredHistory | None:
         """The history under one of those names, unless it has been deleted."""
         if _BRANCHES in name:
             return objects.read(self.bucket, name, StoredHistory)[0]
         for is_last_try in (False, False, True):
-            head, _ = self._read(name)
+            head, _ = self.read_object(name)
             try:
                 return None if head is None or head.deleted else self.backup_of(head)
             except Damaged:

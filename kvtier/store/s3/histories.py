@@ -1,13 +1,15 @@
 """Keeps one session's history in step with the bucket, whose conditional writes decide."""
 
 import asyncio
+import contextlib
 import logging
+import math
 import secrets
 import time
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from kvtier.core.errors import Unavailable
-from kvtier.store import records
+from kvtier.store import records, stamps
 from kvtier.store.database import Damaged
 from kvtier.store.s3.calls import Calls
 from kvtier.store.s3.heads import Heads
@@ -18,11 +20,18 @@ from kvtier.store.s3.resolve import (
     after_write,
     has_same_history,
     metadata_hash,
+    saved_at,
 )
-from kvtier.store.session import History, Session, session_key
+from kvtier.store.session import History, Session, is_unsent, session_digest, session_key
 from kvtier.store.store import Store
 from kvtier.tiers.bucket import PreconditionFailed
-from kvtier.wire.v1.records_pb2 import DeletionRecord, HeadRecord, PartRecord, ReplicaRecord
+from kvtier.wire.v1.records_pb2 import (
+    DeletionRecord,
+    HeadRecord,
+    PartRecord,
+    ReplicaRecord,
+    StampsRecord,
+)
 
 log = logging.getLogger(__name__)
 
@@ -34,20 +43,27 @@ _REMEMBERED_LOSSES = 32
 class Histories:
     """A session's exchanges with the bucket take turns, and never hold up its saves."""
 
-    def __init__(self, store: Store, calls: Calls, writer: int) -> None:
+    def __init__(self, store: Store, calls: Calls, writer: int, ttl_seconds: float | None) -> None:
         self.heads = Heads(calls.bucket)
         self._store = store
         self._sessions = store.sessions
         self._calls = calls
         self._writer = writer
+        self._ttl_seconds = ttl_seconds
         self._turns: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
         self._confirmed_at: WeakKeyDictionary[Session, float] = WeakKeyDictionary()
         """When the last pull that succeeded began."""
 
+    def unconfirmed_seconds(self, session: Session) -> float:
+        """For how long another daemon may have deleted it unnoticed, but for the log of deletes."""
+        is_new = not session.replica.life
+        age_seconds = time.time() - session.created_at if is_new else math.inf
+        return min(age_seconds, time.monotonic() - self._confirmed_at.get(session, -math.inf))
+
     async def pull(self, tenant: str, session_id: str) -> Session:
         """Take in what other daemons have written. The session may not exist afterwards."""
         asked_at = time.monotonic()
-        async with self._turn(tenant, session_id):
+        async with self._turn(session_digest(tenant, session_id)):
             session = await self._sessions.load(tenant, session_id)
             # The ranks of one model ask together, and one answer serves all who were waiting.
             if self._confirmed_at.get(session, asked_at) <= asked_at:
@@ -58,10 +74,10 @@ class Histories:
 
     async def push(self, tenant: str, session_id: str) -> None:
         """Have the bucket hold the session as it is now, or else settle the difference."""
-        async with self._turn(tenant, session_id):
+        async with self._turn(session_digest(tenant, session_id)):
             session = await self._sessions.load(tenant, session_id)
             for _ in range(_ROUNDS):
-                if not session.history.version or session.key in self._sessions.deletions:
+                if not session.history.version or session.digest in self._sessions.deletions:
                     return None
                 try:
                     return await self._push(session)
@@ -76,7 +92,7 @@ class Histories:
         """Discard a damaged local copy if the bucket has all of it. Says whether it did."""
         database, key = self._store.journal.database, session_key(tenant, session_id)
         record = await asyncio.to_thread(records.read_record, database, key)
-        if record is None or record.replica.version != record.version:
+        if record is None or is_unsent(record.version, record.replica):
             return False
         head, _ = await self._calls.run(self.heads.read, tenant, session_id)
         if head is None:
@@ -89,14 +105,44 @@ class Histories:
 
     async def bury(self, deletion: DeletionRecord) -> None:
         """Leave a tombstone in the session's place, and remove the rest of it."""
-        async with self._turn(deletion.tenant, deletion.id):
+        async with self._turn(deletion.digest):
             await self._calls.run(self._bury, deletion)
+
+    async def evict(self, tenant: str, session_id: str) -> bool:
+        """Remove the local copy, if the bucket gives all of it back. Says whether it did."""
+        async with self._turn(session_digest(tenant, session_id)):
+            session = await self._sessions.load(tenant, session_id)
+            history, used_at = session.history, session.used_at
+            if (
+                not history.version
+                or session.is_unsent
+                or self._sessions.replaced.holds(session.key)
+            ):
+                return False
+            try:
+                head, _ = await self._calls.run(self.heads.read, tenant, session_id)
+                is_live = head is not None and not head.deleted
+                theirs = await self._calls.run(self.heads.history, head) if is_live else History()
+            except Damaged:
+                theirs = History()
+                del session.replica.parts[:]  # So they are all uploaded again.
+            # With the version, since a number must not come to mean another history here.
+            if theirs != history:
+                self._sessions.changed(session)
+                return False
+            async with self._sessions.locked(tenant, session_id):
+                if session.history is not history or session.used_at != used_at:
+                    return False
+                await self._sessions.evict(session)
+            self._confirmed_at.pop(session, None)
+            self._sessions.settled(session.digest)
+            return True
 
     def _leap(self) -> int:
         return _LEAP + secrets.randbelow(256 * _LEAP) if self._store.elsewhere.is_fleet else 1
 
-    def _turn(self, tenant: str, session_id: str) -> asyncio.Lock:
-        return self._turns.setdefault(session_key(tenant, session_id), asyncio.Lock())
+    def _turn(self, digest: bytes) -> asyncio.Lock:
+        return self._turns.setdefault(digest, asyncio.Lock())
 
     async def _push(self, session: Session) -> None:
         history, base = session.history, session.replica
@@ -114,17 +160,19 @@ class Histories:
             priority=session.priority,
             kv_ttl_seconds=session.kv_ttl_seconds,
             tokens=len(history.prompt),
+            stamps=base.stamps,
+            deleted_at=session.deleted_at,
+            history_ttl_seconds=self._ttl_seconds,
         )
+        sent = stamps.since(base.unsent, StampsRecord())
+        stamps.advance(head.stamps, sent)
         etag = await self._calls.run(self.heads.write, head, history, base.etag, base.parts)
         # A delete meanwhile has given the session a new replica, and will bury this head.
         if session.replica is base:
-            # After a delete, versions start again, and these ones have not lost.
-            session.lost_versions = tuple(
-                lost for lost in session.lost_versions if lost.stop <= base.version + 1
-            )
             session.replica = self._replica(head, etag, history, history.version)
+            session.replica.unsent.CopyFrom(stamps.since(base.unsent, sent))
             self._sessions.hint(session)
-            self._sessions.settled(session.key)
+            self._sessions.settled(session.digest)
 
     def _replica(self, head: HeadRecord, etag: str, held: History, version: int) -> ReplicaRecord:
         """`version` is the local one that the head stands for, or 0 if it stands for none."""
@@ -138,6 +186,7 @@ class Histories:
             metadata_hash=metadata_hash(held),
             used_at=head.changed_at,
             parts=[PartRecord(sha256=part.sha256, name=part.name) for part in head.parts],
+            stamps=head.stamps,
         )
 
     async def _pull(self, session: Session) -> None:
@@ -149,7 +198,7 @@ class Histories:
                 head, etag = await self._calls.run(self.heads.read, session.tenant, session.id)
             except DamagedObject as error:
                 return self._start_over(session, error.etag, error)
-            if etag == base.etag or session.key in self._sessions.deletions:
+            if etag == base.etag or session.digest in self._sessions.deletions:
                 return None
             if head is None or etag == damaged_etag:
                 return self._start_over(session, etag, damage if head else None)
@@ -167,35 +216,30 @@ class Histories:
             raise damage
         if damage is not None:
             log.warning("%s; writing it anew", damage)
-        session.replica = ReplicaRecord(bucket=self._calls.bucket.identity, etag=etag)
+        bucket, unsent = self._calls.bucket.identity, session.replica.unsent
+        session.replica = ReplicaRecord(bucket=bucket, etag=etag, unsent=unsent)
         self._sessions.changed(session)
 
     async def _reconcile(self, session: Session, head: HeadRecord, etag: str) -> bool:
         """False if the session changed here meanwhile, so that all must be weighed again."""
         namespaces = await self._store.namespaces.adopt(session.tenant, head.namespaces)
+        known_at = max(session.deleted_at, session.created_at if session.history.version else 0.0)
+        if head.deleted_at > known_at and head.life != session.replica.life:
+            # It has been deleted and made anew since this daemon last looked.
+            if session.is_unsent and session.replica.life:
+                await self._calls.run(self.heads.remove_parts, session.digest, session.replica.life)
+            missed = HeadRecord(deleted=True, changed_at=head.deleted_at)
+            if not await self._settle(session, missed, ""):
+                return False
         base = session.replica
         is_renumbered = head.version > session.history.version and not session.is_unsent
         if not head.deleted and has_same_history(session, head) and not is_renumbered:
             base.etag, base.used_at = etag, head.changed_at
+            base.stamps.CopyFrom(head.stamps)
             for ours, its in zip(base.parts, head.parts, strict=True):
                 ours.name = its.name
-        else:
-            theirs = History() if head.deleted else await self._calls.run(self.heads.history, head)
-            ours_before, base = session.history, session.replica
-            resolution = (
-                after_delete(session, head)
-                if head.deleted
-                else after_write(session, head, theirs, self._writer, self._leap())
-            )
-            if resolution.is_branch:
-                branch = records.to_backup(session, is_branch=True)
-                await self._calls.run(self.heads.keep_branch, branch)
-            async with self._sessions.locked(session.tenant, session.id):
-                if session.history is not ours_before or session.key in self._sessions.deletions:
-                    return False
-                version = resolution.history.version if resolution.is_sent else 0
-                await self._apply(session, resolution, self._replica(head, etag, theirs, version))
-                session.created_at = min(session.created_at, head.created_at or session.created_at)
+        elif not await self._settle(session, head, etag):
+            return False
         if session.history.version and not head.deleted:
             if head.changed_at >= session.used_at or not session.is_unsent:
                 session.priority = head.priority or session.priority
@@ -207,18 +251,54 @@ class Histories:
             self._sessions.hint(session)
         return True
 
+    async def _settle(self, session: Session, head: HeadRecord, etag: str) -> bool:
+        """Decide between the session and a head that it does not build on. As `_reconcile`."""
+        theirs = History() if head.deleted else await self._calls.run(self.heads.history, head)
+        ours, unsent = session.history, stamps.since(session.replica.unsent, StampsRecord())
+        resolution = (
+            after_delete(session, head)
+            if head.deleted
+            else after_write(session, head, theirs, self._writer, self._leap())
+        )
+        if resolution.is_branch:
+            branch = records.to_backup(session, is_branch=True)
+            await self._calls.run(self.heads.keep_branch, branch)
+        is_removed = ours.version and not resolution.history.version
+        if is_removed and etag and (session.is_unsent or session.lost_versions):
+            # What this daemon has uploaded may have arrived after the delete had looked.
+            try:
+                etag = await self._calls.run(
+                    self.heads.bury, session.digest, head.changed_at, head.is_expiry, etag
+                )
+            except PreconditionFailed:
+                return False
+        async with self._sessions.locked(session.tenant, session.id):
+            is_saved_since = session.history is not ours or session.replica.unsent != unsent
+            if is_saved_since or session.digest in self._sessions.deletions:
+                return False
+            version = resolution.history.version if resolution.is_sent else 0
+            replica = self._replica(head, etag, theirs, version)
+            if not resolution.is_sent:
+                replica.unsent.CopyFrom(unsent)
+            await self._apply(session, head, resolution, replica)
+        return True
+
     async def _apply(
-        self, session: Session, resolution: Resolution, replica: ReplicaRecord
+        self, session: Session, head: HeadRecord, resolution: Resolution, replica: ReplicaRecord
     ) -> None:
-        lost = range(session.replica.version + 1, session.history.version + 1)
+        version = session.history.version
+        lost = range(min(session.replica.version + 1, version), version + 1)
+        if resolution.is_branch or (session.is_unsent and not resolution.history.version):
+            session.lost_versions = (lost, *session.lost_versions)[:_REMEMBERED_LOSSES]
         if resolution.history.version:
+            created_at = session.created_at if version else time.time()
+            session.created_at = min(created_at, head.created_at or created_at)
             await self._sessions.adopt(session, resolution.history, replica)
         else:
-            await self._sessions.remove(session, everywhere=False)
+            await self._sessions.remove(session, head.changed_at)
             session.replica = replica
-        self._sessions.settled(session.key)
+        self._sessions.settled(session.digest)
         if resolution.is_branch:
-            session.lost_versions = (lost, *session.lost_versions)[:_REMEMBERED_LOSSES]
             self._store.mover.counters["history_conflicts"] += 1
             log.warning(
                 "another daemon wrote or deleted session %r first; the history saved here is kept "
@@ -229,29 +309,20 @@ class Histories:
     def _bury(self, deletion: DeletionRecord) -> None:
         for _ in range(_ROUNDS):
             try:
-                head, etag = self.heads.read(deletion.tenant, deletion.id)
+                head, etag = self.heads.read_digest(deletion.digest)
             except DamagedObject as error:
                 head, etag = None, error.etag
-            tombstone = HeadRecord(
-                tenant=deletion.tenant,
-                id=deletion.id,
-                life=head.life if head else deletion.life,
-                writer=self._writer,
-                deleted=True,
-                is_expiry=deletion.is_expiry and not (head and head.deleted and not head.is_expiry),
-                changed_at=max(
-                    deletion.deleted_at, head.changed_at if head and head.deleted else 0
-                ),
-            )
-            if head and not head.deleted and head.changed_at > deletion.deleted_at:
-                is_new_life = head.life != deletion.life and head.created_at > deletion.deleted_at
-                if is_new_life or deletion.is_expiry:
+            deleted_at, is_expiry = deletion.deleted_at, deletion.is_expiry
+            if head and head.deleted:
+                deleted_at = max(deleted_at, head.changed_at)
+                is_expiry = is_expiry and head.is_expiry
+            elif head and head.changed_at > deleted_at:
+                if is_expiry or (head.life != deletion.life and head.created_at > deleted_at):
                     return
-                # Saved elsewhere after this delete, which was still on its way.
-                self.heads.keep_branch(self.heads.backup_of(head, is_branch=True))
-            try:
-                self.heads.bury(tombstone, etag)
-            except PreconditionFailed:
-                continue
-            return
-        raise Unavailable(f"other daemons keep writing session {deletion.id!r}")
+                if saved_at(head) > deleted_at:
+                    # Saved elsewhere after this delete, which was still on its way.
+                    self.heads.keep_branch(self.heads.backup_of(head, is_branch=True))
+            with contextlib.suppress(PreconditionFailed):
+                self.heads.bury(deletion.digest, deleted_at, is_expiry, etag)
+                return
+        raise Unavailable("other daemons keep writing a session that is being deleted")

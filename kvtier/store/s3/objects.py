@@ -13,7 +13,7 @@ from kvtier.tiers.bucket import Bucket, ObjectMissing
 
 Record = TypeVar("Record", bound=Message)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _MAGIC = b"kvtierob"
 _HEADER = struct.Struct("<8sI8s")
 
@@ -32,9 +32,10 @@ def _checksum(name: str, body: bytes) -> bytes:
     return xxhash.xxh3_64_digest(body, seed=xxhash.xxh3_64_intdigest(name.encode()))
 
 
-def seal(name: str, record: Message) -> bytes:
+def seal(name: str, record: Message, version: int = 1) -> bytes:
+    """An object has the first version that can read it, so that daemons can upgrade in turn."""
     body = record.SerializeToString()
-    return _HEADER.pack(_MAGIC, FORMAT_VERSION, _checksum(name, body)) + body
+    return _HEADER.pack(_MAGIC, version, _checksum(name, body)) + body
 
 
 def read(bucket: Bucket, name: str, kind: type[Record]) -> tuple[Record | None, str]:
@@ -58,6 +59,6 @@ def read(bucket: Bucket, name: str, kind: type[Record]) -> tuple[Record | None, 
     raise DamagedObject(f"{bucket.url}{name} is damaged, or is not kvtier's", etag)
 
 
-def replace(bucket: Bucket, name: str, record: Message, etag: str) -> str:
+def replace(bucket: Bucket, name: str, record: Message, etag: str, version: int = 1) -> str:
     """Write over the object that has this ETag, or for "", where there is none."""
-    return bucket.put(name, seal(name, record), if_absent=not etag, if_match=etag or None)
+    return bucket.put(name, seal(name, record, version), if_absent=not etag, if_match=etag or None)

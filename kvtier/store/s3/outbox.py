@@ -1,7 +1,7 @@
 """Sends histories and deletes to the bucket, behind their local commits.
 
 The queue is durable without being stored: a session's record says which version the bucket has,
-and a delete leaves a row until it has arrived.
+and a delete leaves a row until it has arrived. Its keys are the sessions' digests.
 """
 
 import asyncio
@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 from kvtier.core.errors import Error, Unavailable
 from kvtier.store.database import Damaged
+from kvtier.store.expiry import Name
+from kvtier.store.s3.delete_log import DeleteLog
 from kvtier.store.s3.histories import Histories
-from kvtier.store.s3.notices import Notices
-from kvtier.store.session import session_key
 from kvtier.store.sessions import Sessions
 from kvtier.wire.v1.records_pb2 import DeletionRecord
 
@@ -30,8 +30,8 @@ _RETRY_SECONDS = 1.0
 
 
 class _Entry(NamedTuple):
-    tenant: str
-    id: str
+    name: Name | None
+    """None while only a delete is queued."""
     since: float
     """The Unix time of the oldest change that the bucket lacks."""
     serial: int
@@ -39,11 +39,11 @@ class _Entry(NamedTuple):
 
 
 class Outbox:
-    def __init__(self, sessions: Sessions, histories: Histories, notices: Notices) -> None:
+    def __init__(self, sessions: Sessions, histories: Histories, delete_log: DeleteLog) -> None:
         self.note = ""
         self._sessions = sessions
         self._histories = histories
-        self._notices = notices
+        self._delete_log = delete_log
         self._queue: OrderedDict[bytes, _Entry] = OrderedDict()
         self._sending: dict[bytes, _Entry] = {}
         """The batch that is under way."""
@@ -61,9 +61,6 @@ class Outbox:
         under_way = self._sending.keys() | self._alone.keys()
         return len(self._queue) + sum(key not in self._queue for key in under_way)
 
-    def __contains__(self, key: bytes) -> bool:
-        return bool(self._entries_of(key))
-
     @property
     def lag_seconds(self) -> float:
         now = time.time()
@@ -76,12 +73,13 @@ class Outbox:
     def _entries_of(self, key: bytes) -> list[_Entry]:
         return [place[key] for place in (self._alone, self._sending, self._queue) if key in place]
 
-    def add(self, tenant: str, session_id: str, since: float) -> None:
-        key = session_key(tenant, session_id)
-        if key not in self._queue:
+    def add(self, key: bytes, name: Name | None, since: float) -> None:
+        if (entry := self._queue.get(key)) is None:
             self._serial += 1
-            self._queue[key] = _Entry(tenant, session_id, since, self._serial)
+            self._queue[key] = _Entry(name, since, self._serial)
             self._wake.set()
+        elif entry.name is None:
+            self._queue[key] = entry._replace(name=name)
 
     async def send_now(self, key: bytes, is_done: Callable[[], bool], is_patient: bool) -> bool:
         """Send what is queued of the session, and go on until `is_done`.
@@ -151,8 +149,9 @@ class Outbox:
 
     def _end_step(self, entries: dict[bytes, _Entry], failed: set[bytes]) -> None:
         for key in failed:
-            self._queue.pop(key, None)
-            self._queue[key] = entries[key]._replace(failures=entries[key].failures + 1)
+            entry, later = entries[key], self._queue.pop(key, entries[key])
+            name = entry.name or later.name
+            self._queue[key] = entry._replace(name=name, failures=entry.failures + 1)
             self._wake.set()
         self._failures += bool(failed)
         stepped, self._stepped = self._stepped, asyncio.Event()
@@ -194,12 +193,14 @@ class Outbox:
         return set(errors)
 
     async def _announce(self, deletions: list[DeletionRecord]) -> None:
-        await self._notices.post(deletions)
+        await self._delete_log.post([deletion.digest for deletion in deletions])
         await self._sessions.clear_deletions(deletions)
 
     async def _push(self, entry: _Entry) -> None:
-        await self._notices.catch_up()
+        if entry.name is None:
+            return
+        await self._delete_log.join()
         try:
-            await self._histories.push(entry.tenant, entry.id)
+            await self._histories.push(*entry.name)
         except Damaged as error:
             log.error("not sent to S3: %s", error)

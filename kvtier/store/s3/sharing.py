@@ -8,18 +8,23 @@ from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
 from kvtier.core.chunks import ChunkInfo
-from kvtier.core.errors import Conflict, Error, Unavailable
+from kvtier.core.errors import Conflict, Error, Overloaded, Unavailable
 from kvtier.store.chains import Target
 from kvtier.store.database import Damaged
 from kvtier.store.elsewhere import Backlog, Elsewhere, Need
+from kvtier.store.expiry import Name
 from kvtier.store.periodic import every
 from kvtier.store.s3.calls import Calls
 from kvtier.store.s3.chunks import SharedBacking
+from kvtier.store.s3.delete_log import DeleteLog
+from kvtier.store.s3.epochs import EpochSync
+from kvtier.store.s3.eviction import HistoryEvictor
 from kvtier.store.s3.histories import Histories
-from kvtier.store.s3.notices import Notices
+from kvtier.store.s3.inventory import Inventory
+from kvtier.store.s3.migration import migrate_deletes
 from kvtier.store.s3.outbox import Outbox
 from kvtier.store.s3.state import State
-from kvtier.store.session import Session, session_key
+from kvtier.store.session import Session, session_digest
 from kvtier.store.store import Store
 from kvtier.store.upkeep import Lifetimes
 from kvtier.tiers.base import TierError
@@ -29,6 +34,8 @@ from kvtier.wire.v1.records_pb2 import HeadRecord
 
 _COLLECT_SECONDS = 900.0
 _MAX_PROBES = 64
+_STATE_SECONDS = 10.0
+_MAKE_ROOM_SECONDS = 5.0
 
 
 class Sharing(Elsewhere):
@@ -42,28 +49,86 @@ class Sharing(Elsewhere):
         self._backing = backing
         self._poll_seconds = poll_seconds
         self._calls = Calls(backing.s3.bucket)
-        state = State(store.journal, backing.s3.bucket.identity)
-        self._writer = state.writer
-        self._histories = Histories(store, self._calls, self._writer)
-        self._notices = Notices(store, self._calls, self._histories, state)
-        self._outbox = Outbox(store.sessions, self._histories, self._notices)
+        self._state = state = State(store.journal, backing.s3.bucket.identity)
+        self._writer = state.record.writer
+        database, ttl_seconds = store.journal.database, lifetimes.history_seconds
+        self._histories = Histories(store, self._calls, self._writer, ttl_seconds)
+        self._epochs = EpochSync(store, self._calls, state)
+        self._delete_log = DeleteLog(database, self._calls, self._histories, state)
+        self._outbox = Outbox(store.sessions, self._histories, self._delete_log)
+        self._evictor = HistoryEvictor(database, store.sessions, self._histories)
+        self._inventory = Inventory(self._calls, self._histories.heads, self._writer, ttl_seconds)
+        self._unchecked_seconds = poll_seconds + (lifetimes.grace_seconds or math.inf)
+        self._is_migrated = False
         self._collect_at = 0.0
         self._retired: set[bytes] = set()
         backing.ttl_seconds, backing.retired = lifetimes.kv_seconds, store.namespaces.retired
-        store.sessions.share(
-            backing.s3.bucket.identity, self._outbox.add, lifetimes.history_seconds
-        )
+        store.sessions.share(backing.s3.bucket.identity, self._outbox.add, ttl_seconds)
 
     async def start(self, deadline: Deadline) -> None:
+        await self._state.write()
         with contextlib.suppress(Unavailable):
-            await self._calls.need(self._notices.sync(), deadline)
+            await self._calls.need(self._catch_up(), deadline)
 
     def work(self) -> list[Coroutine[Any, Any, None]]:
         return [
             self._outbox.run(),
-            every(self._poll_seconds, self._notices.sync),
+            every(self._poll_seconds, self._delete_log.sync),
+            every(self._poll_seconds, self._epochs.sync),
+            every(_STATE_SECONDS, self._state.write),
+            every(1.0, self._delete_log.recheck),
+            every(1.0, self._evict),
+            every(1.0, self._migrate),
             every(min(1.0, self._poll_seconds), self._collect),
         ]
+
+    async def _catch_up(self) -> None:
+        await self._delete_log.sync()
+        await self._epochs.sync()
+        await self._delete_log.recheck()
+        await self._state.write()
+
+    async def _migrate(self) -> None:
+        if not self._is_migrated and not self._calls.trouble:
+            await migrate_deletes(self._calls, self._histories.heads, self._delete_log)
+            self._is_migrated = True
+
+    @property
+    def may_serve_kv(self) -> bool:
+        return time.time() - self._state.record.epochs_read_at <= self._unchecked_seconds
+
+    async def confirm(self, session: Session, deadline: Deadline) -> None:
+        unread_seconds = time.time() - self._state.record.deletes_read_at
+        unconfirmed_seconds = self._histories.unconfirmed_seconds(session)
+        if min(unread_seconds, unconfirmed_seconds) <= self._unchecked_seconds:
+            return
+        if self._calls.trouble:
+            raise Unavailable(
+                f"S3 has been out of reach for longer than s3_grace, so another daemon may have "
+                f"deleted session {session.id!r}: {self._calls.trouble}"
+            )
+        await self._calls.need(self._pull(session.tenant, session.id), deadline)
+
+    async def _evict(self) -> None:
+        if self._evictor.is_due and not self._calls.trouble:
+            began_at = time.monotonic()
+            evicted = await self._evictor.evict()
+            self._store.mover.counters["evicted_histories"] += evicted
+            # A scan that finds none to take is not worth repeating at once.
+            await asyncio.sleep(0 if evicted else 20 * (time.monotonic() - began_at))
+
+    async def make_room(self, deadline: Deadline) -> bool:
+        async def evict() -> None:
+            await self._outbox.flush()
+            await self._sessions.write_hints()
+            self._store.mover.counters["evicted_histories"] += await self._evictor.evict()
+
+        if self._calls.trouble or not self._evictor.is_due:
+            return False
+        with contextlib.suppress(Unavailable):
+            patience = Deadline.after(min(_MAKE_ROOM_SECONDS, deadline.left_seconds / 2))
+            await self._calls.need(evict(), patience)
+        return True
 
     async def session(
         self, tenant: str, session_id: str, need: Need, deadline: Deadline
@@ -74,12 +139,19 @@ class Sharing(Elsewhere):
             if not await self._calls.try_for(self._histories.mend(tenant, session_id), deadline):
                 raise
             session = await self._sessions.load(tenant, session_id)
-        if session.key not in self._sessions.deletions:
-            await self._check(session, need, deadline)
+        if session.digest not in self._sessions.deletions:
+            try:
+                await self._check(session, need, deadline)
+            except Overloaded:
+                if not await self.make_room(deadline):
+                    raise
+                await self._check(session, need, deadline)
         return session
 
     async def _check(self, session: Session, need: Need, deadline: Deadline) -> None:
         tenant, session_id, exists = session.tenant, session.id, session.history.version > 0
+        if need is Need.REQUIRED and not self._delete_log.is_current:
+            need = Need.LATEST
         if exists and need is not Need.LATEST:
             is_due = time.monotonic() - session.checked_at > self._poll_seconds
             if is_due and not self._calls.trouble and need is not Need.TO_SAVE:
@@ -93,10 +165,11 @@ class Sharing(Elsewhere):
             await self._calls.need(self._pull(tenant, session_id), deadline)
 
     async def _pull(self, tenant: str, session_id: str) -> None:
-        if not self._notices.is_current:
+        await self._delete_log.join()
+        if not self._epochs.is_current:
             # With damaged epochs the bucket's KV stays unused, but its histories are sound.
             with contextlib.suppress(Damaged):
-                await self._notices.sync()
+                await self._epochs.sync()
         await self._histories.pull(tenant, session_id)
 
     async def peek(self, tenant: str, session_id: str, deadline: Deadline) -> HeadRecord | None:
@@ -108,7 +181,7 @@ class Sharing(Elsewhere):
 
     async def discover(self, target: Target, start: int, end: int, deadline: Deadline) -> None:
         is_live = self._store.namespaces.is_live(target.namespace)
-        if not is_live or not self._notices.is_current or self._calls.trouble:
+        if not is_live or not self._epochs.is_current or self._calls.trouble:
             return
         chains = self._store.chains
         # Past what a session is known to have, a hit is unlikely and not worth a wait.
@@ -128,7 +201,7 @@ class Sharing(Elsewhere):
         chains = self._store.chains
         described = chains.whole_chunks(target, len(target.prompt)) + chains.own_chunks(target)
         infos = list(dict.fromkeys(described))
-        for at in range(0, len(infos) if self._notices.is_current else 0, _MAX_PROBES):
+        for at in range(0, len(infos) if self._epochs.is_current else 0, _MAX_PROBES):
             await self._probe(target, infos[at : at + _MAX_PROBES], deadline)
 
     async def _probe(
@@ -156,7 +229,7 @@ class Sharing(Elsewhere):
 
     async def sync_epochs(self, deadline: Deadline) -> bool:
         async def sync() -> bool:
-            await self._notices.sync_epochs()
+            await self._epochs.sync()
             return True
 
         with contextlib.suppress(Error):
@@ -165,34 +238,29 @@ class Sharing(Elsewhere):
 
     async def wait_for_history(self, session: Session, version: int, deadline: Deadline) -> None:
         def is_settled() -> bool:
-            return session.replica.version >= version or not session.history.version
+            return session.replica.version >= version or not session.is_unsent
 
-        lineage, was_settled = session.lineage, is_settled()
-        if was_settled and session.key not in self._outbox:
-            # A save that changed nothing sends nothing, and so would not learn that it is stale.
-            await self._calls.need(self._pull(session.tenant, session.id), deadline)
         has_arrived = False
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout_at(deadline.at):
                 # In a fleet every save waits, so an outage must not hold each up to its timeout.
                 has_arrived = await self._outbox.send_now(
-                    session.key, is_settled, is_patient=not self.is_fleet
+                    session.digest, is_settled, is_patient=not self.is_fleet
                 )
         if not has_arrived:
             raise Unavailable(
                 f"the history of session {session.id!r} is durable in this daemon, but has not yet "
                 f"reached S3{self._outbox.note and ': ' + self._outbox.note}"
             )
-        if was_settled and (session.lineage != lineage or not session.history.version):
-            raise Conflict(f"session {session.id!r} has been replaced or deleted; read it again")
-        if any(version in lost for lost in session.lost_versions) or not session.history.version:
+        is_deleted = not session.history.version and session.deleted_at > 0
+        if is_deleted or any(version in lost for lost in session.lost_versions):
             raise Conflict(
                 f"another daemon wrote or deleted session {session.id!r} first; a save that loses "
                 "is kept as a branch in the bucket. Read the session again"
             )
 
     async def wait_for_delete(self, tenant: str, session_id: str, deadline: Deadline) -> None:
-        key, deletions = session_key(tenant, session_id), self._sessions.deletions
+        key, deletions = session_digest(tenant, session_id), self._sessions.deletions
         if not self._calls.trouble:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout_at(deadline.within(5.0).at):
@@ -200,31 +268,28 @@ class Sharing(Elsewhere):
 
     async def flush(self) -> None:
         await self._outbox.flush()
-        await self._notices.sync()
+        await self._catch_up()
 
     async def count_branches(self, session: Session, deadline: Deadline) -> int:
         names = self._histories.heads.branch_names
         listing = self._calls.run(names, session.tenant, session.id)
         return len(await self._calls.try_for(listing, deadline) or ())
 
-    async def histories(
-        self, after: str
-    ) -> AsyncIterator[tuple[str, StoredHistory | Damaged | None]]:
-        heads = self._histories.heads
+    def histories(self, after: str) -> AsyncIterator[tuple[str, StoredHistory | Damaged | None]]:
+        return self._inventory.histories(after)
 
-        async def read(name: str) -> StoredHistory | Damaged | None:
-            try:
-                return await self._calls.run(heads.backup, name)
-            except Damaged as error:
-                return error
+    def names(
+        self, tenant: str, prefix: str, after: str = ""
+    ) -> AsyncIterator[tuple[str, str | None]]:
+        return self._inventory.names(tenant, prefix, after)
 
-        while names := await self._calls.run(heads.names, after, _MAX_PROBES // 2):
-            for pair in zip(names, await asyncio.gather(*map(read, names)), strict=True):
-                yield pair
-            after = names[-1]
+    def idle_sessions(self, used_before: float) -> AsyncIterator[tuple[Name, float]]:
+        return self._inventory.idle_sessions(used_before)
 
     def backlog(self) -> Backlog:
-        note = self._calls.trouble or self._outbox.note
+        note = self._calls.trouble or self._outbox.note or self._calls.bucket.trouble
+        if not self.may_serve_kv:
+            note = f"s3_grace has passed, so no KV is served until S3 answers. {note}".strip()
         return Backlog(len(self._outbox), self._outbox.lag_seconds, note, bool(self._calls.trouble))
 
     async def _collect(self) -> None:

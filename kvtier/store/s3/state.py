@@ -1,6 +1,7 @@
 """What a daemon remembers of its part in a bucket."""
 
 import secrets
+import time
 
 from kvtier.store.database import Put
 from kvtier.store.journal import Journal
@@ -10,23 +11,19 @@ _KEY = b"bucket"
 
 
 class State:
+    """The record changes in memory, and `write` follows. An older one only costs more checks."""
+
     def __init__(self, journal: Journal, url: str) -> None:
         self._journal = journal
         with journal.database.snapshot() as snapshot:
-            self._record = BucketStateRecord.FromString(snapshot.get("state", _KEY) or b"")
-        if self._record.bucket != url:
-            self._record = BucketStateRecord(bucket=url, writer=secrets.randbits(63) + 1)
+            self._written = snapshot.get("state", _KEY) or b""
+        self.record = BucketStateRecord.FromString(self._written)
+        if self.record.bucket != url:
+            self.record = BucketStateRecord(bucket=url, writer=secrets.randbits(63) + 1)
+        if not self.record.epochs_read_at:
+            self.record.epochs_read_at = self.record.deletes_read_at = time.time()
 
-    @property
-    def writer(self) -> int:
-        """Marks the heads that this daemon writes."""
-        return self._record.writer
-
-    @property
-    def next_notice(self) -> int:
-        """0 before the first contact."""
-        return self._record.next_notice
-
-    async def set_next_notice(self, number: int) -> None:
-        self._record.next_notice = number
-        await self._journal.commit([Put("state", _KEY, self._record.SerializeToString())])
+    async def write(self) -> None:
+        if (row := self.record.SerializeToString()) != self._written:
+            await self._journal.commit([Put("state", _KEY, row)])
+            self._written = row

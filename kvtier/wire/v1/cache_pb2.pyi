@@ -77,7 +77,7 @@ class BindResponse(_message.Message):
     def __init__(self, epoch: _Optional[int] = ...) -> None: ...
 
 class SaveRequest(_message.Message):
-    __slots__ = ("binding", "session", "prompt", "kv_tokens", "lease", "if_version", "replace", "metadata", "needs_s3", "gpu", "hints", "is_layerwise", "kv_start", "is_interim", "turn_seconds")
+    __slots__ = ("binding", "session", "prompt", "kv_tokens", "lease", "if_version", "replace", "metadata", "needs_s3", "gpu", "hints", "is_layerwise", "kv_start", "is_interim", "turn_seconds", "sent_at")
     BINDING_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -93,6 +93,7 @@ class SaveRequest(_message.Message):
     KV_START_FIELD_NUMBER: _ClassVar[int]
     IS_INTERIM_FIELD_NUMBER: _ClassVar[int]
     TURN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SENT_AT_FIELD_NUMBER: _ClassVar[int]
     binding: Binding
     session: str
     prompt: Prompt
@@ -108,7 +109,8 @@ class SaveRequest(_message.Message):
     kv_start: int
     is_interim: bool
     turn_seconds: float
-    def __init__(self, binding: _Optional[_Union[Binding, _Mapping]] = ..., session: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., kv_tokens: _Optional[int] = ..., lease: _Optional[_Union[LeaseId, _Mapping]] = ..., if_version: _Optional[int] = ..., replace: bool = ..., metadata: _Optional[bytes] = ..., needs_s3: bool = ..., gpu: _Optional[_Union[Gpu, _Mapping]] = ..., hints: _Optional[_Union[Hints, _Mapping]] = ..., is_layerwise: bool = ..., kv_start: _Optional[int] = ..., is_interim: bool = ..., turn_seconds: _Optional[float] = ...) -> None: ...
+    sent_at: float
+    def __init__(self, binding: _Optional[_Union[Binding, _Mapping]] = ..., session: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., kv_tokens: _Optional[int] = ..., lease: _Optional[_Union[LeaseId, _Mapping]] = ..., if_version: _Optional[int] = ..., replace: bool = ..., metadata: _Optional[bytes] = ..., needs_s3: bool = ..., gpu: _Optional[_Union[Gpu, _Mapping]] = ..., hints: _Optional[_Union[Hints, _Mapping]] = ..., is_layerwise: bool = ..., kv_start: _Optional[int] = ..., is_interim: bool = ..., turn_seconds: _Optional[float] = ..., sent_at: _Optional[float] = ...) -> None: ...
 
 class Gpu(_message.Message):
     __slots__ = ("uuid", "has_pool")

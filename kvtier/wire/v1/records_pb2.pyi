@@ -48,8 +48,18 @@ class SessionRecord(_message.Message):
     kv_ttl_seconds: float
     def __init__(self, tenant: _Optional[str] = ..., id: _Optional[str] = ..., version: _Optional[int] = ..., tokenizer: _Optional[str] = ..., tokens: _Optional[int] = ..., chains: _Optional[_Iterable[_Union[ChainRecord, _Mapping]]] = ..., created_at: _Optional[float] = ..., used_at: _Optional[float] = ..., size_bytes: _Optional[int] = ..., replica: _Optional[_Union[ReplicaRecord, _Mapping]] = ..., priority: _Optional[float] = ..., kv_ttl_seconds: _Optional[float] = ...) -> None: ...
 
+class StampsRecord(_message.Message):
+    __slots__ = ("saved_at", "replaced_at", "metadata_at")
+    SAVED_AT_FIELD_NUMBER: _ClassVar[int]
+    REPLACED_AT_FIELD_NUMBER: _ClassVar[int]
+    METADATA_AT_FIELD_NUMBER: _ClassVar[int]
+    saved_at: float
+    replaced_at: float
+    metadata_at: float
+    def __init__(self, saved_at: _Optional[float] = ..., replaced_at: _Optional[float] = ..., metadata_at: _Optional[float] = ...) -> None: ...
+
 class ReplicaRecord(_message.Message):
-    __slots__ = ("bucket", "etag", "life", "version", "tokenizer", "tokens", "metadata_hash", "used_at", "parts")
+    __slots__ = ("bucket", "etag", "life", "version", "tokenizer", "tokens", "metadata_hash", "used_at", "parts", "stamps", "unsent")
     BUCKET_FIELD_NUMBER: _ClassVar[int]
     ETAG_FIELD_NUMBER: _ClassVar[int]
     LIFE_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +69,8 @@ class ReplicaRecord(_message.Message):
     METADATA_HASH_FIELD_NUMBER: _ClassVar[int]
     USED_AT_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
+    STAMPS_FIELD_NUMBER: _ClassVar[int]
+    UNSENT_FIELD_NUMBER: _ClassVar[int]
     bucket: str
     etag: str
     life: int
@@ -68,31 +80,43 @@ class ReplicaRecord(_message.Message):
     metadata_hash: bytes
     used_at: float
     parts: _containers.RepeatedCompositeFieldContainer[PartRecord]
-    def __init__(self, bucket: _Optional[str] = ..., etag: _Optional[str] = ..., life: _Optional[int] = ..., version: _Optional[int] = ..., tokenizer: _Optional[str] = ..., tokens: _Optional[int] = ..., metadata_hash: _Optional[bytes] = ..., used_at: _Optional[float] = ..., parts: _Optional[_Iterable[_Union[PartRecord, _Mapping]]] = ...) -> None: ...
+    stamps: StampsRecord
+    unsent: StampsRecord
+    def __init__(self, bucket: _Optional[str] = ..., etag: _Optional[str] = ..., life: _Optional[int] = ..., version: _Optional[int] = ..., tokenizer: _Optional[str] = ..., tokens: _Optional[int] = ..., metadata_hash: _Optional[bytes] = ..., used_at: _Optional[float] = ..., parts: _Optional[_Iterable[_Union[PartRecord, _Mapping]]] = ..., stamps: _Optional[_Union[StampsRecord, _Mapping]] = ..., unsent: _Optional[_Union[StampsRecord, _Mapping]] = ...) -> None: ...
 
 class DeletionRecord(_message.Message):
-    __slots__ = ("tenant", "id", "life", "deleted_at", "is_expiry")
+    __slots__ = ("tenant", "id", "life", "deleted_at", "is_expiry", "digest")
     TENANT_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     LIFE_FIELD_NUMBER: _ClassVar[int]
     DELETED_AT_FIELD_NUMBER: _ClassVar[int]
     IS_EXPIRY_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     id: str
     life: int
     deleted_at: float
     is_expiry: bool
-    def __init__(self, tenant: _Optional[str] = ..., id: _Optional[str] = ..., life: _Optional[int] = ..., deleted_at: _Optional[float] = ..., is_expiry: bool = ...) -> None: ...
+    digest: bytes
+    def __init__(self, tenant: _Optional[str] = ..., id: _Optional[str] = ..., life: _Optional[int] = ..., deleted_at: _Optional[float] = ..., is_expiry: bool = ..., digest: _Optional[bytes] = ...) -> None: ...
 
 class BucketStateRecord(_message.Message):
-    __slots__ = ("bucket", "writer", "next_notice")
+    __slots__ = ("bucket", "writer", "next_notice", "next_number", "must_recheck", "deletes_read_at", "epochs_read_at")
     BUCKET_FIELD_NUMBER: _ClassVar[int]
     WRITER_FIELD_NUMBER: _ClassVar[int]
     NEXT_NOTICE_FIELD_NUMBER: _ClassVar[int]
+    NEXT_NUMBER_FIELD_NUMBER: _ClassVar[int]
+    MUST_RECHECK_FIELD_NUMBER: _ClassVar[int]
+    DELETES_READ_AT_FIELD_NUMBER: _ClassVar[int]
+    EPOCHS_READ_AT_FIELD_NUMBER: _ClassVar[int]
     bucket: str
     writer: int
     next_notice: int
-    def __init__(self, bucket: _Optional[str] = ..., writer: _Optional[int] = ..., next_notice: _Optional[int] = ...) -> None: ...
+    next_number: int
+    must_recheck: bool
+    deletes_read_at: float
+    epochs_read_at: float
+    def __init__(self, bucket: _Optional[str] = ..., writer: _Optional[int] = ..., next_notice: _Optional[int] = ..., next_number: _Optional[int] = ..., must_recheck: bool = ..., deletes_read_at: _Optional[float] = ..., epochs_read_at: _Optional[float] = ...) -> None: ...
 
 class AttachmentsRecord(_message.Message):
     __slots__ = ("media", "metadata")
@@ -135,7 +159,7 @@ class PartRecord(_message.Message):
     def __init__(self, sha256: _Optional[bytes] = ..., name: _Optional[str] = ..., inline: _Optional[bytes] = ...) -> None: ...
 
 class HeadRecord(_message.Message):
-    __slots__ = ("tenant", "id", "life", "writer", "deleted", "version", "tokenizer", "parts", "chains", "namespaces", "created_at", "changed_at", "is_expiry", "priority", "kv_ttl_seconds", "tokens")
+    __slots__ = ("tenant", "id", "life", "writer", "deleted", "version", "tokenizer", "parts", "chains", "namespaces", "created_at", "changed_at", "is_expiry", "priority", "kv_ttl_seconds", "tokens", "stamps", "deleted_at", "history_ttl_seconds")
     TENANT_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     LIFE_FIELD_NUMBER: _ClassVar[int]
@@ -152,6 +176,9 @@ class HeadRecord(_message.Message):
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     KV_TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STAMPS_FIELD_NUMBER: _ClassVar[int]
+    DELETED_AT_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     id: str
     life: int
@@ -168,13 +195,20 @@ class HeadRecord(_message.Message):
     priority: float
     kv_ttl_seconds: float
     tokens: int
-    def __init__(self, tenant: _Optional[str] = ..., id: _Optional[str] = ..., life: _Optional[int] = ..., writer: _Optional[int] = ..., deleted: bool = ..., version: _Optional[int] = ..., tokenizer: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[PartRecord, _Mapping]]] = ..., chains: _Optional[_Iterable[_Union[ChainRecord, _Mapping]]] = ..., namespaces: _Optional[_Iterable[_Union[NamespaceRecord, _Mapping]]] = ..., created_at: _Optional[float] = ..., changed_at: _Optional[float] = ..., is_expiry: bool = ..., priority: _Optional[float] = ..., kv_ttl_seconds: _Optional[float] = ..., tokens: _Optional[int] = ...) -> None: ...
+    stamps: StampsRecord
+    deleted_at: float
+    history_ttl_seconds: float
+    def __init__(self, tenant: _Optional[str] = ..., id: _Optional[str] = ..., life: _Optional[int] = ..., writer: _Optional[int] = ..., deleted: bool = ..., version: _Optional[int] = ..., tokenizer: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[PartRecord, _Mapping]]] = ..., chains: _Optional[_Iterable[_Union[ChainRecord, _Mapping]]] = ..., namespaces: _Optional[_Iterable[_Union[NamespaceRecord, _Mapping]]] = ..., created_at: _Optional[float] = ..., changed_at: _Optional[float] = ..., is_expiry: bool = ..., priority: _Optional[float] = ..., kv_ttl_seconds: _Optional[float] = ..., tokens: _Optional[int] = ..., stamps: _Optional[_Union[StampsRecord, _Mapping]] = ..., deleted_at: _Optional[float] = ..., history_ttl_seconds: _Optional[float] = ...) -> None: ...
 
 class NoticeRecord(_message.Message):
-    __slots__ = ("deletions",)
+    __slots__ = ("deletions", "number", "digests")
     DELETIONS_FIELD_NUMBER: _ClassVar[int]
+    NUMBER_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
     deletions: _containers.RepeatedCompositeFieldContainer[DeletionRecord]
-    def __init__(self, deletions: _Optional[_Iterable[_Union[DeletionRecord, _Mapping]]] = ...) -> None: ...
+    number: int
+    digests: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, deletions: _Optional[_Iterable[_Union[DeletionRecord, _Mapping]]] = ..., number: _Optional[int] = ..., digests: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class EpochsRecord(_message.Message):
     __slots__ = ("epochs",)

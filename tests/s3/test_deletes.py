@@ -1,0 +1,189 @@
+"""A delete leaves nothing of the session in the bucket, and no daemon brings it back."""
+
+import asyncio
+import contextlib
+import time
+from contextlib import closing
+
+import pytest
+from botocore.exceptions import ClientError
+
+import kvtier
+from kvtier.memory.tokens import pack_tokens
+from kvtier.store.database import Database
+from kvtier.store.journal import Journal
+from kvtier.store.s3 import delete_log, objects
+from kvtier.store.s3.calls import Calls
+from kvtier.store.s3.delete_log import SLOTS, slot_name
+from kvtier.store.s3.heads import folder
+from kvtier.store.s3.state import State
+from kvtier.tiers.bucket import Bucket
+from kvtier.wire.v1.records_pb2 import DeletionRecord, HeadRecord, NoticeRecord
+from tests.support.daemon import wait_until
+from tests.support.kv import SPEC, restore, save, tokens_for
+
+ID, METADATA, TOKENS = "alice@example.com", b"what alice said", tokens_for(1, 3000)
+
+
+def traces(bucket):
+    """The objects in which something of the session can be found."""
+    needles = [ID.encode(), METADATA, pack_tokens(TOKENS[8:16]), pack_tokens(TOKENS[-8:])]
+    found = []
+    for name in bucket.sizes():
+        with contextlib.suppress(ClientError):  # It has gone since the listing.
+            data = name.encode() + bucket.get(name)
+            found += [name] if any(needle in data for needle in needles) else []
+    return found
+
+
+def sessions(daemon):
+    return daemon.status()["history"]["sessions"]
+
+
+def is_absent(daemon, session):
+    try:
+        daemon.cache(SPEC).history(session)
+    except kvtier.SessionNotFound:
+        return True
+    return False
+
+
+def test_a_delete_leaves_no_id_token_or_metadata(node, bucket):
+    a, b = node().cache(SPEC), node().cache(SPEC)
+    a.save(ID, TOKENS[:2000], metadata=METADATA, wait_for_s3=True)
+    assert b.history(ID) == TOKENS[:2000]
+    a.save(ID, TOKENS, wait_for_s3=True)
+    with pytest.raises(kvtier.Conflict, match="branch"):
+        b.save(ID, [*TOKENS[:2500], *TOKENS], wait_for_s3=True)
+    assert len(traces(bucket)) > 2
+    assert a.delete(ID)
+    assert traces(bucket) == []
+
+
+def test_a_session_that_no_daemon_holds_expires_and_leaves_nothing(node, bucket):
+    lost, lasting = node(history_ttl="2s"), node()
+    lasting.cache(SPEC).save("kept", [1], wait_for_s3=True)
+    lost.cache(SPEC).save(ID, TOKENS, metadata=METADATA, wait_for_s3=True)
+    lost.kill()
+    assert traces(bucket)
+    other = node(history_ttl="1s")
+    wait_until(lambda: other.counter("expired_sessions") and not traces(bucket))
+    assert other.cache(SPEC).history("kept") == [1]
+
+
+@pytest.mark.parametrize("state", ["no copy", "stale copy", "cut off", "made anew"])
+def test_a_turn_that_a_delete_elsewhere_interrupts_is_not_kept(node, proxy, bucket, state):
+    daemon, other = node(s3_endpoint=proxy.endpoint), node().cache(SPEC)
+    cache = daemon.cache(SPEC)
+    (other if state == "no copy" else cache).save(ID, TOKENS[:100], wait_for_s3=True)
+    began_at = time.time()
+    assert other.delete(ID)
+    if state == "made anew":
+        other.save(ID, [7], wait_for_s3=True)
+    if state == "cut off":
+        proxy.fail("403")
+        cache.save(ID, TOKENS, metadata=METADATA, replace=True, began_at=began_at)
+        daemon.kill()
+        proxy.heal()
+        daemon.start()
+    else:
+        with pytest.raises(kvtier.SessionNotFound if state == "no copy" else kvtier.Conflict):
+            cache.save(ID, TOKENS, replace=True, began_at=began_at, wait_for_s3=True)
+    daemon.flush()
+    if state == "made anew":
+        assert cache.history(ID) == [7]
+        assert traces(bucket) == [folder("default", ID) + "head"]
+    else:
+        assert is_absent(daemon, ID) and traces(bucket) == []
+
+
+def test_a_daemon_that_the_log_has_lapped_resurrects_nothing(node, bucket):
+    away, other = node(), node()
+    for session in (ID, "kept"):
+        save(away.cache(SPEC), session, tokens_for(len(session), 300), wait_for_s3=True)
+    assert away.stop() == 0
+    assert other.cache(SPEC).delete(ID)
+    (name,) = bucket.sizes("deletes/")
+    assert name == slot_name(1) == slot_name(1 + SLOTS)
+    bucket.put(name, objects.seal(name, NoticeRecord(number=1 + SLOTS), 2))
+
+    away.start().flush()
+    assert sessions(away) == 1 and traces(bucket) == []
+    assert away.cache(SPEC).lookup(tokens_for(len(ID), 300)) == 0
+
+
+def test_the_log_stays_within_its_ring(bucket, endpoint, tmp_path, monkeypatch):
+    monkeypatch.setattr(delete_log, "SLOTS", 4)
+
+    async def run(cleanup):
+        calls = cleanup.enter_context(closing(Calls(Bucket(bucket.url, endpoint))))
+
+        async def join(name):
+            journal = cleanup.enter_context(closing(Journal(Database(tmp_path / name, 2**20))))
+            state = State(journal, bucket.url)
+            log = delete_log.DeleteLog(journal.database, calls, None, state)
+            await log.join()
+            await log.recheck()
+            return log, state.record
+
+        (writer, _), (reader, read) = await join("writer"), await join("reader")
+        for posts, is_lapped in ((4, False), (5, True), (3, False), (11, True)):
+            expected = read.next_number + posts
+            for _ in range(posts):
+                await writer.post([bytes(32)])
+            await reader.sync()
+            assert (read.next_number, read.must_recheck) == (expected, is_lapped)
+            await reader.recheck()
+        assert (await join("newcomer"))[1].next_number == 24
+
+    with contextlib.ExitStack() as cleanup:
+        asyncio.run(run(cleanup))
+    assert len(bucket.sizes("deletes/")) == 4
+
+
+def test_a_damaged_notice_hides_no_delete(node, bucket):
+    a, b = node(), node()
+    a.cache(SPEC).save(ID, TOKENS, wait_for_s3=True)
+    assert b.cache(SPEC).delete(ID)
+    bucket.put(slot_name(1), b"damaged")
+    a.flush()
+    assert sessions(a) == 0
+
+
+def test_ids_leave_the_tombstones_and_the_log_of_version_1(node, bucket):
+    head, notice = folder("default", ID) + "head", "deleted/000000000001"
+    deletion = DeletionRecord(tenant="default", id=ID, life=5, deleted_at=time.time())
+    tombstone = HeadRecord(
+        tenant="default", id=ID, life=5, writer=1, deleted=True, changed_at=deletion.deleted_at
+    )
+    bucket.put(head, objects.seal(head, tombstone))
+    bucket.put(notice, objects.seal(notice, NoticeRecord(deletions=[deletion])))
+    daemon = node()
+    wait_until(lambda: not traces(bucket))
+    with pytest.raises(kvtier.SessionNotFound, match="deleted"):
+        daemon.cache(SPEC).save(ID, [1], began_at=deletion.deleted_at - 60)
+
+
+def test_an_outage_hides_a_delete_or_an_invalidate_for_no_longer_than_the_grace(node, proxy):
+    daemon, other = node(s3_endpoint=proxy.endpoint, s3_poll="0.2s", s3_grace="2s"), node()
+    cache, tokens = daemon.cache(SPEC), tokens_for(1, 600)
+    for session in (ID, "kept"):
+        save(cache, session, tokens, wait_for_s3=True)
+    proxy.fail("503")
+    assert other.cache(SPEC).delete(ID)
+    time.sleep(2.3)
+
+    def assert_nothing_is_served():
+        assert restore(cache, "kept", tokens, tokens=tokens).ready == 0
+        with pytest.raises(kvtier.Unavailable, match=r"s3_grace|S3"):
+            cache.history(ID)
+        assert "s3_grace" in daemon.status()["tiers"]["s3"]["note"]
+
+    assert_nothing_is_served()
+    assert cache.save("kept", [*tokens, 1]) == 2
+    daemon.kill()
+    daemon.start(shutdown_timeout="1s")
+    assert_nothing_is_served()
+    proxy.heal()
+    wait_until(lambda: cache.lookup(tokens) == 512 and sessions(daemon) == 1, 60)
+    assert cache.history("kept") == [*tokens, 1] and is_absent(daemon, ID)
