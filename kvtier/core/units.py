@@ -26,8 +26,8 @@ def parse_budget(text: str) -> float:
     if text.strip().lower() == "unlimited":
         return math.inf
     try:
-        return float(parse_size(text))
-    except (ValueError, OverflowError):
+        return float(min(parse_size(text), 2**60))
+    except ValueError:
         raise ValueError(f"{text!r} is not a size; write it like 10TB, or unlimited") from None
 
 

@@ -89,7 +89,7 @@ def test_the_default_goes_by_the_drive_and_can_be_turned_off(tmp_path, value, dr
     )
 
 
-@pytest.mark.parametrize("value", ["off", "-1", "nan", "9" * 400])
+@pytest.mark.parametrize("value", ["off", "-1", "nan"])
 def test_a_wrong_budget_is_refused(value):
     with pytest.raises(StartupError, match=r"disk_writes_per_day.*like 10TB, or unlimited"):
         load_settings(None, {"disk_writes_per_day": value})
