@@ -50,7 +50,7 @@ async def assemble(settings: Settings, cleanup: contextlib.ExitStack) -> Assembl
     cleanup.callback(journal.close)
     try:
         namespaces = Namespaces(journal)
-        mover, tiers_off, gpu_notes = _open_tiers(settings, namespaces, cleanup)
+        mover, tiers_off, gpu_notes = _open_tiers(settings, journal, namespaces, cleanup)
         cleanup.callback(mover.close)
         _limit_writes(settings, mover, journal)
         store = Store(journal, namespaces, mover, history_bytes)
@@ -71,7 +71,7 @@ async def assemble(settings: Settings, cleanup: contextlib.ExitStack) -> Assembl
 
 
 def _open_tiers(
-    settings: Settings, namespaces: Namespaces, cleanup: contextlib.ExitStack
+    settings: Settings, journal: Journal, namespaces: Namespaces, cleanup: contextlib.ExitStack
 ) -> tuple[Mover, dict[str, str], list[str]]:
     tiers_off = {}
     slower: list[tuple[Tier, MakeBacking]] = []
@@ -105,6 +105,7 @@ def _open_tiers(
         slower,
         lambda shelves: make_policy(settings.policy, shelves, costs, settings.policy_settings),
         costs,
+        journal,
         write_delay_seconds=settings.write_delay if host_keeps else 0.0,
         host_keeps=host_keeps or not slower,
         has_peers=settings.directory is not None,

@@ -76,10 +76,17 @@ def _info(namespace: Namespace, key: bytes, parent: bytes, at: int, tokens: int)
     return ChunkInfo(key, parent, namespace.key, start, tokens, namespace.size_bytes(tokens))
 
 
-def _whole_infos(namespace: Namespace, keys: list[bytes]) -> list[ChunkInfo]:
+def _whole_infos(namespace: Namespace, keys: list[bytes], first: int = 0) -> list[ChunkInfo]:
     size = namespace.spec.chunk_tokens
-    pairs = pairwise([namespace.key, *keys])
-    return [_info(namespace, key, parent, at, size) for at, (parent, key) in enumerate(pairs)]
+    pairs = enumerate(pairwise([namespace.key, *keys][first:]), first)
+    return [_info(namespace, key, parent, at, size) for at, (parent, key) in pairs]
+
+
+def _tail_info(namespace: Namespace, keys: list[bytes], chain: Chain) -> ChunkInfo:
+    """The chunk that the chain ends in. `keys` are the history's."""
+    at = max(chain.tokens - 1, 0) // namespace.spec.chunk_tokens
+    parent = keys[at - 1] if 0 < at <= len(keys) else namespace.key
+    return _info(namespace, chain.tail, parent, at, chain.tail_tokens)
 
 
 class Chains:
@@ -150,8 +157,7 @@ class Chains:
         if session is None or not (chain := self._proven(namespace, session)).tokens:
             return []
         keys = _history_keys(namespace, session, chain.tokens - 1)
-        parent = keys[-1] if keys else namespace.key
-        tail = _info(namespace, chain.tail, parent, len(keys), chain.tail_tokens)
+        tail = _tail_info(namespace, keys, chain)
         common = prompt.common(session.history.prompt)
         return [info for info in (*_whole_infos(namespace, keys), tail) if info.start < common]
 
@@ -184,9 +190,7 @@ class Chains:
             return True
         # A longer save or an edit came first. What this one added beside them has no owner.
         ours = set(_history_keys(namespace, session, tokens + namespace.spec.chunk_tokens))
-        self._shed(
-            chunk.info.key for chunk in reversed(ancestry(tail)) if chunk.info.key not in ours
-        )
+        self._shed(chunk.info for chunk in reversed(ancestry(tail)) if chunk.info.key not in ours)
         return False
 
     def rewriting(self, session: Session, kept_tokens: int) -> None:
@@ -198,6 +202,7 @@ class Chains:
             else:
                 self._trim(namespace, session, kept_tokens)
         session.chunk_keys.clear()
+        self._mover.log_deletes()
 
     def abandon(self, namespace: Namespace, chain: Chain | None, prompt: Prompt | None) -> None:
         """Let go of a damaged session's KV, as far as its chain or its tokens still lead to it.
@@ -211,19 +216,23 @@ class Chains:
             return
         size, keys = namespace.spec.chunk_tokens, list[bytes]()
         prompt.extend_keys(keys, namespace.key, size, min(len(prompt), MAX_CHUNKS * size))
-        found = [chunk.info.key for chunk in ancestry(last)] if last else [tail] if tail else []
+        found = [chunk.info for chunk in ancestry(last)] if last else []
+        if chain and tail:
+            found.append(_tail_info(namespace, keys, chain))
         if chain is None:
             # A short last chunk may end at any token after the last whole one.
             at = next((at for at, key in enumerate(keys) if not self._index.get(key)), len(keys))
             parent, start = keys[at - 1] if at else namespace.key, at * size
             ends = range(start + 1, min(start + size, len(prompt) + 1))
-            found = [key for end in ends if self.stored(key := prompt.key(parent, start, end))]
-        self._shed([*reversed(found), *reversed(keys)])
+            found = [it.info for end in ends if (it := self.stored(prompt.key(parent, start, end)))]
+        self._shed([*reversed(found), *reversed(_whole_infos(namespace, keys))])
+        self._mover.log_deletes()
 
     def _trim(self, namespace: Namespace, session: Session, kept_tokens: int) -> None:
         size = namespace.spec.chunk_tokens
         kept_tokens -= kept_tokens % namespace.spec.block_tokens
-        keys = self._keys_of(namespace, session)
+        keys = _history_keys(namespace, session, len(session.history.prompt))
+        leaving = self._infos_of(namespace, session, keys, kept_tokens // size)
         chain = self._proven(namespace, session)
         at = (kept_tokens - 1) // size
         if not kept_tokens or not chain.tokens:
@@ -232,16 +241,18 @@ class Chains:
             self._anchor(namespace, session, chain.tail, chain.tail_tokens, kept_tokens)
         elif chain.tokens > kept_tokens:
             self._anchor(namespace, session, keys[at], size, kept_tokens)
-        self._shed(reversed(keys[kept_tokens // size :]))
+        self._shed(reversed(leaving))
 
-    def _keys_of(self, namespace: Namespace, session: Session) -> list[bytes]:
-        """The keys of all chunks that may hold the session's KV, heads first."""
-        keys = _history_keys(namespace, session, len(session.history.prompt))
+    def _infos_of(
+        self, namespace: Namespace, session: Session, keys: list[bytes], first: int
+    ) -> list[ChunkInfo]:
+        """All chunks from number `first` on that may hold the session's KV, heads first."""
+        infos = _whole_infos(namespace, keys, first)
         chain = session.chains.get(namespace.key, Chain())
         at = (chain.tokens - 1) // namespace.spec.chunk_tokens
-        if chain.tail and keys[at : at + 1] != [chain.tail]:
-            keys.insert(at + 1, chain.tail)
-        return keys
+        if chain.tail and at >= first and keys[at : at + 1] != [chain.tail]:
+            infos.insert(at + 1 - first, _tail_info(namespace, keys, chain))
+        return infos
 
     def _keys(self, target: Target, common: int, end: int) -> list[bytes]:
         namespace, prompt, session = target
@@ -282,8 +293,8 @@ class Chains:
         before = session.chains.get(namespace.key, Chain())
         self._anchor(namespace, session, tail, tail_tokens, tokens)
         end = before.tokens + -before.tokens % namespace.spec.chunk_tokens
-        if before.tail and _history_keys(namespace, session, end)[-1:] != [before.tail]:
-            self._shed([before.tail])
+        if before.tail and (keys := _history_keys(namespace, session, end))[-1:] != [before.tail]:
+            self._shed([_tail_info(namespace, keys, before)])
 
     def _anchor(
         self, namespace: Namespace, session: Session, tail: bytes, tail_tokens: int, tokens: int
@@ -295,8 +306,8 @@ class Chains:
             proof = _exact_key(namespace, session, tokens)
             session.chains[namespace.key] = Chain(tokens, tail, proof, tail_tokens)
 
-    def _shed(self, tails_first: Iterable[bytes]) -> None:
-        for key in tails_first:
-            chunk = self._index.get(key)
-            if key not in self.anchors and not (chunk and chunk.children):
-                self._mover.forget(key)
+    def _shed(self, tails_first: Iterable[ChunkInfo]) -> None:
+        for info in tails_first:
+            chunk = self._index.get(info.key)
+            if info.key not in self.anchors and not (chunk and chunk.children):
+                self._mover.forget(info)

@@ -7,6 +7,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, Protocol
 
+from kvtier.core.chunks import ChunkInfo
 from kvtier.core.namespace import Namespace
 from kvtier.memory.arena import Arena
 from kvtier.memory.pages import Hold, Scratch
@@ -16,6 +17,7 @@ from kvtier.policy.index import Chunk, Shelf, make_shelves
 from kvtier.policy.ledger import Ledger
 from kvtier.store.backing import Backing, Pace, Stager
 from kvtier.store.gpu import GpuPool
+from kvtier.store.journal import Journal
 from kvtier.store.pool import Pool
 from kvtier.store.uses import Uses
 from kvtier.store.walks import in_slices
@@ -66,6 +68,7 @@ class Mover:
         slower: Sequence[tuple[Tier, MakeBacking]],
         make_policy: Callable[[Sequence[Shelf]], Policy],
         costs: Costs,
+        journal: Journal,
         *,
         write_delay_seconds: float,
         host_keeps: bool,
@@ -82,6 +85,7 @@ class Mover:
         shelves = make_shelves(capacities)
         self.ledger = Ledger(shelves, make_policy(shelves))
         self.costs = costs
+        self.journal = journal
         self.counters: Counter[str] = Counter()
         self.host_keeps = host_keeps
         self._host_tier = host
@@ -120,8 +124,10 @@ class Mover:
         index, namespaces = self.ledger.index, set()
         for backing in self.backings:
             found: list[Chunk] = []
-            last = None
+            last, has_deletes = None, bool(backing.deletes)
             for info, used_at in backing.tier.scan():
+                if has_deletes and info.key in backing.deletes:
+                    continue
                 if last is None or last.info.key != info.parent:
                     last = index.get(info.parent)
                 if last is not None:
@@ -132,6 +138,8 @@ class Mover:
                 else:
                     backing.discard(info)
             self.ledger.recover(found, backing.shelf, backing.tier.footprint)
+            for shared in self._shared:
+                shared.resume(found)
         return namespaces
 
     @property
@@ -316,15 +324,18 @@ class Mover:
         for source in self._sources:
             source.let_go(chunk)
 
-    def forget(self, key: bytes) -> None:
+    def forget(self, info: ChunkInfo) -> None:
         """Take a chunk out of every tier, whether or not the index has it."""
-        if (chunk := self.ledger.index.get(key)) is not None:
+        if (chunk := self.ledger.index.get(info.key)) is not None:
             self.let_go(chunk)
+            info = chunk.info
         for backing in self.backings:
-            if backing.is_shared:
-                backing.doom(key)
-            else:
-                backing.hasten(key)
+            backing.erase(info)
+
+    def log_deletes(self) -> None:
+        """Make what was forgotten durable, ahead of whatever the journal commits next."""
+        for backing in self.backings:
+            backing.deletes.log.write()
 
     def bind(self, namespace: Namespace) -> None:
         """Tell the cost model whose model a namespace holds."""

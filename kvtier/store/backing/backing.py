@@ -7,7 +7,6 @@ import time
 from collections.abc import Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import islice
 from typing import Protocol
 
 from kvtier.core.chunks import ChunkInfo
@@ -16,10 +15,12 @@ from kvtier.memory.pages import Hold
 from kvtier.policy.costs import Costs
 from kvtier.policy.index import Chunk, Shelf
 from kvtier.store.backing.backlog import Backlog
-from kvtier.store.backing.doomed import Doomed
+from kvtier.store.backing.delete_log import DeleteLog
+from kvtier.store.backing.delete_queue import DeleteQueue
 from kvtier.store.backing.reads import Reads
 from kvtier.store.backing.room import Room
 from kvtier.store.backing.write_limit import WriteLimit
+from kvtier.store.journal import Journal
 from kvtier.store.line import PATIENCE_SECONDS
 from kvtier.store.pool import Keeper
 from kvtier.store.walks import in_slices
@@ -37,6 +38,7 @@ _URGENT_COURTESY_SECONDS = 0.5
 
 class Stager(Keeper, Protocol):
     costs: Costs
+    journal: Journal
 
     async def stage(self, chunk: Chunk) -> Hold | None:
         """Host pages that hold the chunk's bytes."""
@@ -60,6 +62,8 @@ class Backing:
 
     is_shared = False
     """Whether other daemons change the tier too."""
+    max_queued_deletes: int | None = None
+    """In memory. A local tier's are bounded by its size."""
 
     def __init__(self, tier: Tier, shelf: Shelf, keeper: Stager, pace: Pace) -> None:
         self.tier = tier
@@ -74,15 +78,16 @@ class Backing:
         self._reads = Reads(tier, pace.readers)
         self._backlog = Backlog(shelf, pace.batch_bytes)
         self._room = Room(tier, shelf, self._ledger, self._backlog, self.evict)
-        self._doomed = Doomed()
         self._wake = asyncio.Event()
+        delete_log = DeleteLog(keeper.journal, tier.name)
+        self.deletes = DeleteQueue(tier.name, delete_log, self._wake.set, self.max_queued_deletes)
         self._stepped = asyncio.Event()
         self._step_began_at: float | None = None
         self._step_ended_at = 0.0
         self._is_needed = False
         """Whether someone waits for host pages that the next write will free."""
         self._retry_at = 0.0
-        self._failures = self._failed_deletes = 0
+        self._failures = 0
 
     @property
     def used_bytes(self) -> int:
@@ -110,6 +115,9 @@ class Backing:
         self._backlog.offer(chunk, self._pace.delay_seconds)
         if was_empty and self._backlog.queue:
             self._wake.set()
+
+    def resume(self, recovered: Iterable[Chunk]) -> None:
+        """Queue again those of a faster tier's chunks that an earlier run had yet to write here."""
 
     def rescue(self, chunk: Chunk) -> bool:
         """Write the chunk next, if that is worth waiting for. Says whether it is."""
@@ -170,12 +178,12 @@ class Backing:
 
     def discard(self, info: ChunkInfo) -> None:
         """As `doom`, but if there are many such, `finish_deletes` does not wait for it."""
-        self._doomed.add_unhurried(info.key, self.tier.footprint(info.size_bytes))
-        self._wake.set()
+        self.deletes.defer(info.key, self.tier.footprint(info.size_bytes))
 
-    def hasten(self, key: bytes) -> None:
-        """Have `finish_deletes` wait for a key that was discarded."""
-        self._doomed.hasten(key)
+    def erase(self, info: ChunkInfo) -> None:
+        """The chunk has been let go. Its delete must finish, even after a restart."""
+        if self.is_shared or info.key in self.deletes:
+            self.deletes.erase(info)
 
     def _add(self, chunk: Chunk) -> None:
         self._ledger.add(chunk, self.shelf, self.tier.footprint(chunk.info.size_bytes))
@@ -186,8 +194,7 @@ class Backing:
 
     def doom(self, key: bytes) -> None:
         """Delete from the tier a key that the shelf does not hold."""
-        self._doomed.add(key)
-        self._wake.set()
+        self.deletes.add(key)
 
     def read(self, chunk: Chunk, into: Buffers) -> asyncio.Task[bool]:
         """Gives whether the buffers then hold the chunk. Never cancel it: a thread writes there."""
@@ -207,7 +214,7 @@ class Backing:
             return False
         finally:
             self._reads.end(reading)
-            if not self._reads and (self._backlog.queue or self._doomed):
+            if not self._reads and (self._backlog.queue or self.deletes):
                 self._wake.set()
         return True
 
@@ -223,7 +230,7 @@ class Backing:
 
         None if the tier fails, or has more waiting to be deleted than the loop can go through.
         """
-        if self._doomed.deferred_bytes:
+        if self.deletes.deferred_bytes:
             return None
 
         def scan() -> list[bytes]:
@@ -234,7 +241,7 @@ class Backing:
             keys = await asyncio.get_running_loop().run_in_executor(self._writer, scan)
         except TierError:
             return None
-        chunks = (self._ledger.index.get(key) for key in keys if key not in self._doomed)
+        chunks = (self._ledger.index.get(key) for key in keys if key not in self.deletes)
         return sum(not (c and (self.shelf.holds(c) or c in self._backlog.writing)) for c in chunks)
 
     async def write_now(self, chunks: Sequence[Chunk]) -> None:
@@ -251,6 +258,7 @@ class Backing:
 
     async def flush(self) -> None:
         """Wait for the writes and deletes that are pending now. Raises if the tier fails."""
+        self.deletes.log.write()
         with self.flushing():
             await self._finish_writes([*self._backlog.writing, *self._backlog.queue])
         await self.finish_deletes()
@@ -260,15 +268,11 @@ class Backing:
 
     async def finish_deletes(self) -> None:
         """Raises only if a delete fails. A full disk refuses writes, and deletes all the same."""
-        place, failures = self._doomed.last_place, self._failed_deletes
-        while self._doomed.is_due_up_to(place):
-            await self._next_delete(failures)
+        await self.deletes.log.sync()
+        await self.deletes.finish()
 
     async def finish_discards(self) -> None:
-        failures = self._failed_deletes
-        while self._doomed.deferred_bytes:
-            await self._next_delete(failures)
-        await self.finish_deletes()
+        await self.deletes.finish_deferred()
 
     async def _finish_writes(self, chunks: Sequence[Chunk]) -> None:
         """A part at a time and in their order, so that a stop halfway leaves heads on the tier."""
@@ -283,15 +287,7 @@ class Backing:
                 while self.is_pending(chunk):
                     await self._stepped.wait()
                     if self._failures != failures:
-                        raise self._unavailable()
-
-    async def _next_delete(self, failures: int) -> None:
-        await self._stepped.wait()
-        if self._failed_deletes != failures:
-            raise self._unavailable()
-
-    def _unavailable(self) -> Unavailable:
-        return Unavailable(f"the {self.tier.name} tier fails: {self.note}")
+                        raise Unavailable(f"the {self.tier.name} tier fails: {self.note}")
 
     async def run(self) -> None:
         while True:
@@ -320,7 +316,7 @@ class Backing:
             await asyncio.sleep(0)
 
     def _seconds_to_work(self) -> float | None:
-        if self._doomed:
+        if self.deletes:
             due_at = 0.0
         elif self._backlog.queue:
             due_at = self._backlog.due_at(
@@ -335,7 +331,7 @@ class Backing:
         return max(due_at, self._retry_at) - now
 
     async def _step(self) -> None:
-        self._doomed.hasten_batch()
+        self.deletes.hasten_batch()
         await self._delete_doomed()
         taken: list[Chunk] = []
         try:
@@ -444,18 +440,18 @@ class Backing:
         """Delete what stands in the way: the batch's own keys, and what takes up its room."""
         while True:
             for chunk in batch:
-                self._doomed.hasten(chunk.info.key)
+                self.deletes.hasten(chunk.info.key)
             await self._delete_doomed()
             room_bytes = self.shelf.capacity_bytes - self.shelf.used_bytes - size_bytes
-            if self._doomed.deferred_bytes <= max(room_bytes, 0):
+            if self.deletes.deferred_bytes <= max(room_bytes, 0):
                 return
-            self._doomed.hasten_batch()
+            self.deletes.hasten_batch()
 
     async def _free_more(self, chunks: Sequence[Chunk]) -> bool:
         """The chunks did not fit, although the accounts had room. Says whether to try again."""
-        if self._doomed.deferred_bytes:
+        if self.deletes.deferred_bytes:
             # It is the file system that is full. What is discarded goes before what is of use.
-            self._doomed.hasten_batch()
+            self.deletes.hasten_batch()
             return True
         shelf = self.shelf
         more_bytes = sum(self.tier.footprint(chunk.info.size_bytes) for chunk in chunks)
@@ -464,19 +460,14 @@ class Backing:
         return more_bytes > 0 and self._make_room(chunks[0], free_bytes + more_bytes)
 
     async def _delete_doomed(self) -> None:
-        """A key stays doomed until it is gone, and is written again only after that."""
-        loop = asyncio.get_running_loop()
-        while due := self._doomed.due:
-            keys = list(islice(due, _BATCH_KEYS))
-            await self._reads.wait_for(due)
-            try:
-                await loop.run_in_executor(self._writer, self.tier.delete, keys)
-            except TierError:
-                self._failed_deletes += 1
-                raise
-            self._doomed.note_deleted(keys)
+        await self.deletes.drain(self._delete)
+
+    async def _delete(self, keys: Sequence[bytes], known: Sequence[ChunkInfo]) -> None:
+        await self._reads.wait_for(set(keys))
+        await asyncio.get_running_loop().run_in_executor(self._writer, self.tier.delete, keys)
 
     def close(self) -> None:
+        self.deletes.log.close()
         self._writer.shutdown()
         self._reads.close()
         self.tier.close()

@@ -1,5 +1,6 @@
 """The chunks that wait to be written to one tier, and those that it has turned down. No I/O."""
 
+import math
 import time
 from collections import OrderedDict
 
@@ -49,6 +50,17 @@ class Backlog:
     def put_first(self, chunk: Chunk) -> None:
         self.queue[chunk] = _AT_ONCE
         self.queue.move_to_end(chunk, last=False)
+
+    def put_last(self, chunk: Chunk) -> None:
+        """For a chunk that has waited since before this run."""
+        self.queue[chunk] = _AT_ONCE
+
+    def waited_seconds(self, delay_seconds: float) -> float:
+        """How long ago the oldest in the queue was offered, or infinity if that is not known."""
+        due_at = next(iter(self.queue.values()), None)
+        if due_at is None:
+            return 0.0
+        return math.inf if due_at == _AT_ONCE else time.monotonic() - due_at + delay_seconds
 
     def due_at(self, chunk: Chunk, is_reading: bool) -> float:
         due_at = self.queue[chunk]

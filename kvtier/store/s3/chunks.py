@@ -4,19 +4,23 @@ import asyncio
 import contextlib
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
+from kvtier.core.chunks import ChunkInfo
 from kvtier.core.errors import Unavailable
 from kvtier.policy.index import Chunk, Shelf
 from kvtier.store.backing import Backing, Pace, Stager
+from kvtier.store.backing.upload_mark import UploadMark
 from kvtier.tiers.s3 import S3Tier
 
 # After this long a belief is dropped. That bounds the index, and what a stale belief can cost.
 _BELIEF_SECONDS = 600.0
 _MAX_BELIEFS = 2**18
-_MAX_DOOMED = 2**17
+_MARK_SECONDS = 5.0
+# A save uses its chunks when it begins, and queues the last of them within about this long.
+_SAVE_SECONDS = 10.0
 _CHECK_CHUNKS = 64
 _READERS = 24
 
@@ -25,6 +29,7 @@ class SharedBacking(Backing):
     """It never evicts: `S3Tier.collect` keeps the quota for all daemons."""
 
     is_shared = True
+    max_queued_deletes = 2**17
 
     def __init__(self, tier: S3Tier, shelf: Shelf, keeper: Stager, pace: Pace) -> None:
         # A collection frees a tenth of the quota, and a batch must fit into that.
@@ -36,6 +41,7 @@ class SharedBacking(Backing):
         """Gives the keys of the namespaces that `collect` removes."""
         self._collector = ThreadPoolExecutor(1, "kvtier-s3-collect")
         self._believed_at: OrderedDict[Chunk, float] = OrderedDict()
+        self._mark = UploadMark(keeper.journal)
         self._absent: set[Chunk] = set()
         """Queued chunks that the bucket was asked about."""
 
@@ -44,11 +50,11 @@ class SharedBacking(Backing):
         return self.s3.used_bytes
 
     def is_doomed(self, key: bytes) -> bool:
-        return key in self._doomed.due
+        return key in self.deletes
 
     def watching_deletes(self) -> contextlib.AbstractContextManager[set[bytes]]:
         """Around a question to the bucket, whose answer a delete may overtake."""
-        return self._doomed.watching()
+        return self.deletes.watching()
 
     def believe(self, chunk: Chunk) -> None:
         """The bucket holds the chunk."""
@@ -74,10 +80,20 @@ class SharedBacking(Backing):
         super().cancel(chunk)
         self._absent.discard(chunk)
 
-    def doom(self, key: bytes) -> None:
-        # In a long outage the rest is left to the quota and kv_ttl.
-        if len(self._doomed.due) < _MAX_DOOMED:
-            super().doom(key)
+    def resume(self, recovered: Iterable[Chunk]) -> None:
+        for chunk in recovered:
+            if chunk.used_at >= self._mark.at:
+                self._backlog.put_last(chunk)
+
+    async def run(self) -> None:
+        if not self._mark.is_stored:
+            await self._mark.move(self._mark.at)
+        await super().run()
+
+    async def flush(self) -> None:
+        began_at = time.time()
+        await super().flush()
+        await self._mark.move(began_at)
 
     async def age_beliefs(self) -> None:
         cutoff = time.monotonic() - _BELIEF_SECONDS
@@ -90,6 +106,7 @@ class SharedBacking(Backing):
 
     async def finish_deletes(self) -> None:
         """While the bucket fails, the deletes stay queued, and nobody waits for them."""
+        await self.deletes.log.sync()
         if not self.note:
             with contextlib.suppress(Unavailable, TimeoutError):
                 async with asyncio.timeout(5.0):
@@ -112,6 +129,20 @@ class SharedBacking(Backing):
             elif chunk in self._backlog.queue:
                 self._absent.add(chunk)
         await super()._step()
+        at = time.time() - self._backlog.waited_seconds(self._pace.delay_seconds) - _SAVE_SECONDS
+        if at > self._mark.at + _MARK_SECONDS:
+            await self._mark.move(at)
+
+    async def _delete(self, keys: Sequence[bytes], known: Sequence[ChunkInfo]) -> None:
+        """By name, since in an outage or after a restart nobody knows which the bucket has."""
+        await self._reads.wait_for(set(keys))
+
+        def delete() -> None:
+            for info in known:
+                self.s3._remember(info)
+            self.s3.delete(keys)
+
+        await asyncio.get_running_loop().run_in_executor(self._writer, delete)
 
     def _may_take(self, chunk: Chunk) -> bool:
         is_asked = chunk in self._absent

@@ -21,6 +21,7 @@ from kvtier.tiers.disk.slices import PAGE_BYTES, Slice
 FULL_ERRNOS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 _GROWTH_BYTES = 64 * 2**20
+_SPARED_BYTES = 4 * 2**30
 _MAX_CHUNKS = 512
 _COPIED_PAGES = 16
 """A bound on the tree pages that LMDB copies to change one chunk."""
@@ -94,15 +95,22 @@ class LmdbFile:
         """Allocate ahead of LMDB, so that a full file system refuses writes but never deletes."""
         self.check_length()
         wanted = self._snapshot.end_pages + pages + reserve_pages(self._file_pages + pages)
-        if self._file_pages < min(wanted, self._quota_pages) and not self._allocate(
+        if self._file_pages < min(wanted, self._quota_pages) and not self._grow(
             min(wanted + _GROWTH_BYTES // PAGE_BYTES, self._quota_pages)
         ):
-            self._allocate(min(wanted, self._quota_pages))
+            self._grow(min(wanted, self._quota_pages))
         if self._held_pages:
             self.release_held_pages()
         if self._spare_pages() < pages + reserve_pages(self._file_pages):
             full = "its file system" if self._file_pages < self._quota_pages else "its quota"
             raise TierFull(f"the disk tier has filled {full}")
+
+    def _grow(self, pages: int) -> bool:
+        """Histories need the file system too. Where little is free, each gets half."""
+        stats = os.fstatvfs(self.fd)
+        spared_bytes = min(stats.f_blocks * stats.f_frsize // 10, _SPARED_BYTES, pages * PAGE_BYTES)
+        left_bytes = stats.f_bavail * stats.f_frsize - (pages - self._file_pages) * PAGE_BYTES
+        return (left_bytes >= spared_bytes or not stats.f_blocks) and self._allocate(pages)
 
     def _allocate(self, pages: int) -> bool:
         if pages > self._file_pages:

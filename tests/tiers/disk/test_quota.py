@@ -1,8 +1,10 @@
 """The files stay within the quota, however it is churned, filled or lowered."""
 
+import os
 import random
 import resource
 from contextlib import contextmanager
+from types import SimpleNamespace
 
 import pytest
 
@@ -102,3 +104,17 @@ def test_a_smaller_quota_gives_back_unused_room(tmp_path):
     with opened(tmp_path, 4 * MIB) as tier:
         assert is_exact(tier, info)
     assert files_bytes(tmp_path) <= 4 * MIB
+
+
+@pytest.mark.parametrize(("free_mib", "most_mib"), [(12, 6), (40, 30)])
+def test_the_tier_leaves_histories_room_on_a_small_file_system(
+    tmp_path, monkeypatch, free_mib, most_mib
+):
+    def fstatvfs(fd):
+        free_bytes = free_mib * MIB - os.fstat(fd).st_size
+        return SimpleNamespace(f_frsize=1, f_blocks=100 * MIB, f_bavail=free_bytes)
+
+    monkeypatch.setattr(os, "fstatvfs", fstatvfs)
+    with opened(tmp_path, 400 * MIB) as tier:
+        assert all(is_exact(tier, info) for info in fill(tier, 90 * KIB, 0))
+    assert (most_mib - 2) * MIB < files_bytes(tmp_path) <= most_mib * MIB
