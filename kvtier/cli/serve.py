@@ -59,6 +59,9 @@ def serve(
     tls_client_ca: Annotated[
         str | None, _flag("FILE", "Require client certificates that this authority signed.")
     ] = None,
+    tls_client_roles: Annotated[
+        str | None, _flag("FILE", "Lines of TENANT ROLE NAME, for clients' certificates.")
+    ] = None,
     allow_unauthenticated: Annotated[
         bool | None,
         typer.Option("--allow-unauthenticated", help="Listen beyond loopback without auth."),

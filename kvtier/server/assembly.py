@@ -44,8 +44,9 @@ class Assembly(NamedTuple):
 async def assemble(settings: Settings, cleanup: contextlib.ExitStack) -> Assembly:
     check_fleet(settings)
     # Histories come first: if they are damaged, nothing else is touched.
-    history_bytes = settings.history_size or 4 * 2**30
-    database = Database(settings.data_dir / "sessions", history_bytes)
+    database = Database(settings.data_dir / "sessions", settings.history_size)
+    # Until the disk has been measured, which is before the daemon listens.
+    history_bytes = settings.history_size or database.map_bytes // 2
     journal = Journal(database)
     cleanup.callback(journal.close)
     try:
