@@ -66,6 +66,7 @@ class Settings(BaseSettings, SecuritySettings, CapacitySettings, FleetSettings):
     s3_size: PoolSize = 2**40
     s3_compression: Compression = "auto"
     s3_poll: Annotated[Seconds, Field(gt=0)] = 2.0
+    s3_grace: Lifetime = 900.0
     kv_ttl: Lifetime = None
     history_ttl: Lifetime = None
     replaced_ttl: Seconds = 7 * 86400.0
@@ -119,7 +120,7 @@ class Settings(BaseSettings, SecuritySettings, CapacitySettings, FleetSettings):
 
     @property
     def lifetimes(self) -> Lifetimes:
-        return Lifetimes(self.kv_ttl, self.history_ttl)
+        return Lifetimes(self.kv_ttl, self.history_ttl, self.s3_grace)
 
 
 def load_settings(config: Path | None, flags: Mapping[str, object]) -> Settings:
