@@ -39,15 +39,14 @@ def test_the_oldest_tombstones_give_way_to_a_horizon(tmp_path, monkeypatch):
     monkeypatch.setattr(tombstones, "MAX_TOMBSTONES", 3)
     digests = [bytes([number]) * 32 for number in range(5)]
 
-    async def run(journal):
-        kept = tombstones.Tombstones(journal)
-        for number, digest in enumerate(digests):
-            await journal.commit(kept.move(digest, 0.0, 10.0 + number))
-        await journal.commit(kept.move(digests[0], 10.0, 20.0))
-        await kept.prune()
-        return tombstones.Tombstones(journal)
+    async def run():
+        with contextlib.closing(Journal(Database(tmp_path / "sessions", 2**20))) as journal:
+            kept = tombstones.Tombstones(journal)
+            for number, digest in enumerate(digests):
+                await journal.commit(kept.move(digest, 0.0, 10.0 + number))
+            await journal.commit(kept.move(digests[0], 10.0, 20.0))
+            await kept.prune()
+            again = tombstones.Tombstones(journal)
+            return [again.read(digest) for digest in digests], again.horizon
 
-    with contextlib.closing(Journal(Database(tmp_path / "sessions", 2**20))) as journal:
-        again = asyncio.run(run(journal))
-        assert [again.read(digest) for digest in digests] == [20.0, 0.0, 0.0, 13.0, 14.0]
-        assert again.horizon == 12.0
+    assert asyncio.run(run()) == ([20.0, 0.0, 0.0, 13.0, 14.0], 12.0)
