@@ -48,9 +48,9 @@ class AdminService:
         for backing in mover.backings:
             tiers[backing.shelf.name].pending_writes = backing.pending_writes
             tiers[backing.shelf.name].used_bytes = backing.used_bytes
-            tiers[backing.shelf.name].note = backing.note or (
+            tiers[backing.shelf.name].note = (
                 backlog.note if backing.is_shared else ""
-            )
+            ) or backing.note
         for shelf, budget in mover.ledger.budgets.items():
             shown = tiers[shelf.name].write_budget
             shown.bytes_per_day = round(budget.bytes_per_day)

@@ -15,7 +15,7 @@ from kvtier.core.limits import (
 from kvtier.store import records
 from kvtier.store.database import Damaged, Database
 from kvtier.store.elsewhere import Need
-from kvtier.store.session import Edit, SentPrompt, session_key
+from kvtier.store.session import Edit, SentPrompt, session_digest
 from kvtier.store.store import Store
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.messages import decode_media
@@ -76,7 +76,7 @@ async def _unless_outdated(
 
     The changes of the `settled` sessions may have left the queue since `stored` was read.
     """
-    key = session_key(stored.tenant, stored.id)
+    key = session_digest(stored.tenant, stored.id)
     if key in store.sessions.deletions:
         return None
     if stored.is_branch:

@@ -120,7 +120,7 @@ async def _is_known(store: Store, tenant: str, session_id: str) -> bool:
         session = await store.sessions.load(tenant, session_id)
     except Damaged:
         return True
-    return session.history.version > 0 or session.key in store.sessions.deletions
+    return session.history.version > 0 or session.digest in store.sessions.deletions
 
 
 async def _delete(store: Store, tenant: str, ids: list[str], deadline: Deadline) -> list[bool]:
