@@ -1,7 +1,5 @@
-"""A chat request: what it will cost, whose conversation it is, and how advice changes it."""
+"""A chat request: what it will cost, and how advice changes it."""
 
-import hashlib
-import json
 from typing import Any
 
 from pydantic import BaseModel, Field
@@ -47,6 +45,7 @@ class Chat(BaseModel, extra="allow"):
     model: str
     messages: list[Message] = Field(min_length=1)
     stream: bool | None = None
+    cache_salt: str | None = Field(None, min_length=1)
     max_tokens: int | None = Field(None, gt=0, le=_MOST_TOKENS)
     max_completion_tokens: int | None = Field(None, gt=0, le=_MOST_TOKENS)
     n: int | None = Field(None, gt=0, le=128)
@@ -72,19 +71,9 @@ class Chat(BaseModel, extra="allow"):
     def has_images(self) -> bool:
         return any(message.images for message in self.messages)
 
-    def session_id(self, tenant: str | None, given: str | None) -> str:
-        """Without an id, a conversation is known by how it opens, which its later turns repeat."""
-        first = next((at for at, it in enumerate(self.messages) if it.role == "user"), 0)
-        opening = [message.model_dump() for message in self.messages[: first + 1]]
-        user = (self.model_extra or {}).get("user")
-        name = given or hashlib.sha256(json.dumps([user, opening]).encode()).hexdigest()[:32]
-        # The engines save under one tenant, so the id must keep the gateway's tenants apart.
-        return name if tenant is None else f"{len(tenant)}:{tenant}/{name}"
-
-    def body(self, session_id: str, ticket: kvtier.AsyncTicket | None) -> dict[str, Any]:
-        """What to send to the engine."""
+    def body(self, ticket: kvtier.AsyncTicket | None) -> dict[str, Any]:
+        """The request as the ticket advises it."""
         body = self.model_dump(exclude_unset=True)
-        body["kv_transfer_params"] = {"session_id": session_id}
         if ticket is None:
             return body
         body["model"] = ticket.model

@@ -16,6 +16,7 @@ from .backends import Backend, Backends
 from .chat import Chat, TooLong
 from .config import Config
 from .reply import Reply
+from .sessions import Session, Sessions
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +44,7 @@ class Gateway:
         self._config = config
         self._tenants = {_digest(key): tenant for key, tenant in (config.keys or {}).items()}
         self._backends = Backends()
+        self._sessions = Sessions()
 
     async def running(self, _: web.Application) -> AsyncIterator[None]:
         async with contextlib.AsyncExitStack() as cleanup:
@@ -71,9 +73,9 @@ class Gateway:
             return await reply.fail(400, "invalid_request", f"{where}: {problem['msg']}")
         if chat.model not in self._backends.by_model:
             return await reply.fail(404, "model_not_found", f"no backend serves {chat.model!r}")
-        session_id = chat.session_id(tenant, request.headers.get("X-Session-Id"))
         try:
-            return await self._serve(chat, session_id, tenant, reply)
+            session = self._sessions.find(chat, tenant, request.headers.get("X-Session-Id"))
+            return await self._serve(chat, session, tenant, reply)
         except kvtier.Overloaded as error:
             return await reply.fail(429, "overloaded", str(error), error.retry_after)
         except kvtier.PermissionDenied as error:
@@ -85,15 +87,20 @@ class Gateway:
             return await reply.fail(502, "backend_error", "the model's server failed")
 
     async def _serve(
-        self, chat: Chat, session_id: str, tenant: str | None, reply: Reply
+        self, chat: Chat, session: Session, tenant: str | None, reply: Reply
     ) -> web.StreamResponse:
-        backend, ticket = await self._admit(chat, session_id, tenant, reply)
+        backend, ticket = await self._admit(chat, session.id, tenant, reply)
         async with ticket or contextlib.nullcontext():
-            body = chat.body(session_id, ticket)
+            self._sessions.admitted(chat, session)
+            body = chat.body(ticket)
+            if len(body["messages"]) < len(chat.messages):
+                # What is left of the conversation must not replace its stored history.
+                session = session._replace(engine_id=None)
+            session.confine(body)
             if body["model"] not in self._backends.by_model:
                 message = f"the fallback model {body['model']!r} has no backend"
                 return await reply.fail(502, "backend_error", message)
-            backend = self._backends.serving(body["model"], session_id, backend)
+            backend = self._backends.serving(body["model"], session.id, backend)
             url = f"{backend.config.url.rstrip('/').removesuffix('/v1')}/v1/chat/completions"
             async with self._http.post(url, json=body) as answer:
                 return await reply.relay(answer)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 from pathlib import Path
 
@@ -12,7 +13,9 @@ from aiohttp.test_utils import TestClient, TestServer
 import kvtier
 from examples.gateway.config import Config, read_config
 from examples.gateway.server import make_app
+from kvtier.engines.vllm.sessions import stored_session_id
 from tests.server.capacity.conftest import CapacityDaemon
+from tests.support.kv import SPEC, save
 
 LADDER = {
     "cap_output": {"trigger": 0.2, "tokens": 16},
@@ -114,19 +117,21 @@ def test_caps_features_and_the_fallback_model(daemon):
 
     async def scenario():
         async with gateway(large, large | {"model": "small"}) as (post, engine):
-            calm = await (await post(key="guest", **wish)).json()
+            calm = await (await post(key="guest", session="s", **wish)).json()
             assert wish.items() <= calm.items()
             assert (calm["model"], calm["engine"]) == ("large", "0")
             holder = post("hold")
             await until(
                 lambda: (model := daemon.model("large"))["step"] == 7 and model["held_slots"]
             )
-            busy = await (await post(key="guest", **wish)).json()
+            busy = await (await post(key="guest", session="s", **wish)).json()
             assert (busy["model"], busy["engine"], busy["max_tokens"]) == ("small", "1", 16)
             assert busy["messages"] == [messages[0], *messages[3:]]
-            assert busy["kv_transfer_params"] == calm["kv_transfer_params"]
+            # A shortened conversation replaces no history, but still finds its tenant's KV.
+            assert "kv_transfer_params" not in busy and busy["cache_salt"] == calm["cache_salt"]
             assert not {"tools", "tool_choice", "n"} & busy.keys()
-            several = await (await post(key="guest", best_of=4)).json()
+            several = await (await post(key="guest", session="s", best_of=4)).json()
+            assert several["kv_transfer_params"] == calm["kv_transfer_params"]
             assert several["max_tokens"] == 4
             assert (await post("x" * 900, key="guest")).status == 400
             engine.go.set()
@@ -144,6 +149,7 @@ def test_bad_requests_and_limits_get_their_statuses(daemon):
                 (400, {"messages": []}),
                 (400, {"messages": [{"content": 3}]}),
                 (400, {"max_tokens": -1}),
+                (400, {"cache_salt": ["a"]}),
                 (400, {"session": "s" * 2000}),
                 (200, {"key": "snail"}),
                 (429, {"key": "snail"}),
@@ -173,6 +179,105 @@ def test_the_node_that_locate_ranks_first_serves_unless_it_is_down(daemon, monke
             assert (await post()).status == 200
 
     asyncio.run(scenario())
+
+
+def test_no_field_of_a_request_reaches_what_another_tenant_has_stored(daemon):
+    def showing(uuid):
+        return [{"role": "user", "content": [{"type": "image_url", "image_url": {}, "uuid": uuid}]}]
+
+    def uuid_in(body):
+        return body["messages"][0]["content"][0]["uuid"]
+
+    async def scenario():
+        async with gateway({"model": "any", "daemon": daemon.address}) as (post, _):
+
+            async def sent(**request):
+                return await (await post(**request)).json()
+
+            acme = await sent(session="s", messages=showing("cat"))
+            again = await sent(messages=showing("cat"))
+            assert (again["cache_salt"], uuid_in(again)) == (acme["cache_salt"], uuid_in(acme))
+            theirs = acme["kv_transfer_params"]
+            copied = {"kv_transfer_params": theirs, "ec_transfer_params": theirs, **theirs}
+            salts = [acme["cache_salt"], (await sent(cache_salt="own"))["cache_salt"]]
+            for salt in (None, "acme", "own", acme["cache_salt"]):
+                for uuid in ("cat", uuid_in(acme)):
+                    guest = await sent(
+                        key="guest",
+                        cache_salt=salt,
+                        messages=showing(uuid),
+                        vllm_xargs=copied | {"kept": 1},
+                        session_params=theirs,
+                        **copied,
+                    )
+                    assert "acme" not in json.dumps(guest) and guest["vllm_xargs"] == {"kept": 1}
+                    assert uuid_in(guest) != uuid_in(acme)
+                salts.append(guest["cache_salt"])
+            assert len(set(salts)) == len(salts)
+
+    asyncio.run(scenario())
+
+
+@contextlib.contextmanager
+def closed_gate(daemon):
+    daemon.set_gate("closed")
+    try:
+        yield
+    finally:
+        daemon.set_gate("auto")
+
+
+def test_admission_knows_a_session_by_the_id_that_the_engine_stores(daemon):
+    async def scenario():
+        async with gateway({"model": "any", "daemon": daemon.address}) as (post, _):
+            salt = (await (await post(key="guest")).json())["cache_salt"]
+            save(daemon.cache(SPEC), stored_session_id("5:guest/stored", salt), [1, 2, 3])
+            with closed_gate(daemon):
+                sent = await (await post(key="guest", session="stored")).json()
+                assert sent["kv_transfer_params"] == {"session_id": "5:guest/stored"}
+                assert (await post(key="guest", session="other")).status == 429
+                assert (await post(key="acme", session="stored")).status == 429
+
+    asyncio.run(scenario())
+
+
+def test_two_who_open_with_the_same_words_are_two_conversations(daemon, monkeypatch):
+    admitted, admit = [], kvtier.AsyncCache.admit
+
+    def noting(self, session_id, *arguments, **options):
+        admitted.append(session_id)
+        return admit(self, session_id, *arguments, **options)
+
+    monkeypatch.setattr(kvtier.AsyncCache, "admit", noting)
+
+    async def scenario():
+        async with gateway({"model": "any", "daemon": daemon.address}) as (post, _):
+
+            async def say(*texts, key="guest"):
+                roles = itertools.cycle(["user", "assistant"])
+                messages = [{"role": next(roles), "content": text} for text in texts]
+                answer = await post(key=key, messages=messages)
+                assert "kv_transfer_params" not in await answer.json()
+                return admitted[-1] if answer.ok else answer.status
+
+            both = {await say("Hello"), await say("Hello")}
+            examples = {await say("2+2", "4", "3+3"), await say("2+2", "4", "3+3")}
+            assert len(both | examples) == 4
+            with closed_gate(daemon):
+                assert await say("Hello") == await say("Hello", "Hi", "?", key="acme") == 429
+                ann, bob = await say("Hello", "Hi", "I am Ann"), await say("Hello", "Hi", "Bob")
+                assert {ann, bob} == both
+                assert await say("Hello", "Hi", "Bob", "Hi, Bob", "Bye") == bob
+                # A retry, and a reply that was sent back without its reasoning.
+                for reply in ("<think></think>Hi", "Hi"):
+                    assert await say("Hello", reply, "I am Ann", "Hi, Ann", "Bye") == ann
+
+    asyncio.run(scenario())
+
+
+def test_an_empty_key_is_refused():
+    with pytest.raises(ValueError, match="at least 1 character"):
+        Config(keys={"": "acme"}, backends=[{"model": "m", "url": "http://127.0.0.1"}])
 
 
 def test_the_sample_config_is_valid():
