@@ -2,10 +2,12 @@
 
 import errno
 import os
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 from kvtier.cli import serve
+from kvtier.tiers.bucket import Patience, bucket
 from kvtier.tiers.disk.environment import Environment
 from kvtier.tiers.disk.file import LmdbFile
 from kvtier.tiers.disk.slices import Reader
@@ -42,5 +44,7 @@ def main(folder, bug):
         mock.patch.object(
             owner, name, _failing(getattr(owner, name), Path(folder, fault), code)
         ).start()
+    # Calls to S3 resume at once after an outage, so that a run can have many.
+    bucket.Patience = partial(Patience, backoff_seconds=0.01, breaker_seconds=0.1)
     with late_device.installed():
         serve.main()

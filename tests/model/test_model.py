@@ -5,7 +5,6 @@ differs from run to run, so a failure is not shrunk: it lists the steps that led
 """
 
 import contextlib
-import os
 import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
@@ -16,31 +15,15 @@ from tests.model.model import CHUNK
 from tests.model.owner import Owner
 from tests.model.planted import BUGS
 from tests.model.player import Player
+from tests.model.seeds import ROUNDS, SEEDS
 from tests.model.world import ROOMY, ROUTES, Setup, World, random_setup
-from tests.support import s3
 
 _LOGGED_LINES = 200
 QUICK = {
     "roomy": Setup("lru", ROOMY, has_s3=True),
     "tight": Setup("learned", "3MiB", has_plans=True, compression="on"),
 }
-ROUNDS = int(os.environ.get("MODEL_ROUNDS", "1"))
-
-
-def _seeds():
-    """MODEL_SEEDS is one seed, or a range such as 1-50."""
-    first, _, last = os.environ.get("MODEL_SEEDS", "").partition("-")
-    return range(int(first), int(last or first) + 1) if first else None
-
-
-SEEDS = _seeds()
 pytestmark = pytest.mark.timeout(300 * ROUNDS)
-
-
-@pytest.fixture(scope="module")
-def endpoint():
-    with s3.moto_server() as endpoint:
-        yield endpoint
 
 
 @contextlib.contextmanager

@@ -78,6 +78,12 @@ def random_setup(rng):
     )
 
 
+def faulty_command(daemon, bug):
+    code = f"import sys; sys.path.insert(0, {str(ROOT)!r}); from tests.model import faulty"
+    code += f"; faulty.main({str(daemon.folder)!r}, {bug!r})"
+    return [sys.executable, "-c", code, "serve"]
+
+
 class Memory(Kv):
     """An engine's memory, with a model that can compute any part of it."""
 
@@ -109,9 +115,7 @@ class World(contextlib.ExitStack):
         self.proxy = self.enter_context(s3.FaultyProxy(s3_endpoint)) if setup.has_s3 else None
         self.daemon = daemon = NetworkDaemon({"token": self.tokens["default"]})
         self.callback(daemon.close)
-        code = f"import sys; sys.path.insert(0, {str(ROOT)!r}); from tests.model import faulty"
-        code += f"; faulty.main({str(daemon.folder)!r}, {setup.bug!r})"
-        daemon.command = [sys.executable, "-c", code, "serve"]
+        daemon.command = faulty_command(daemon, setup.bug)
         del daemon.settings["http"]
         daemon.start(**self._settings())
         self._channel = Channel(
