@@ -39,6 +39,8 @@ class Beat(NamedTuple):
     was_known: bool
     """If not, the directory may have lost this node's hints too."""
     nodes: int
+    replaced: bytes | None
+    """The record that the directory had under this node's id."""
 
 
 def _node_ids(values: Iterable[object]) -> list[str]:
@@ -66,6 +68,8 @@ class Directory:
     def __init__(self, url: DirectoryUrl) -> None:
         self.url = url
         self.secret: Secret | None = None
+        self.node = ""
+        """The id of the last heartbeat. No other call works before the first."""
         self.note = "the fleet's secret has yet to be read from S3"
         """Why it is taken to be down."""
         pool = valkey.ConnectionPool(
@@ -108,8 +112,9 @@ class Directory:
                 # After a failover the old server still answers, and the name leads to the new one.
                 async with asyncio.timeout(_CALL_SECONDS):
                     await self._pool.disconnect()
-            (seconds, microseconds), _ = await self._send(
+            (seconds, microseconds), (before,), _ = await self._send(
                 ("TIME",),
+                ("MGET", self._key("node", node)),
                 ("SET", self._key("node", node), signed, "PX", int(1000 * lifetime_seconds)),
             )
             now = float(seconds + microseconds / 1e6)
@@ -119,8 +124,8 @@ class Directory:
                 ("EXPIRE", members, SESSION_SECONDS),
                 ("ZCARD", members),
             )
-            beat = Beat(not added, int(count))
-        self._clock_ahead_seconds = now - time.time()
+            beat = Beat(not added, int(count), self._secret.verify(before or b""))
+        self.node, self._clock_ahead_seconds = node, now - time.time()
         if self.note and self._has_warned:
             log.info("the directory at %s answers again", self.url)
         self.note, self._has_warned = "", False

@@ -49,10 +49,9 @@ def sought_at(held: int, chunks: int) -> set[int]:
 
 
 class Hints:
-    def __init__(self, store: Store, directory: Directory, node: str) -> None:
+    def __init__(self, store: Store, directory: Directory, node: str = "") -> None:
         self._store = store
         self._directory = directory
-        self._node = node
         self._sessions: dict[bytes, float] = {}
         self._chunks: set[bytes] = set()
         self._announced: OrderedDict[bytes, tuple[Hashable, float]] = OrderedDict()
@@ -104,7 +103,7 @@ class Hints:
             chunks, self._sessions, self._chunks = self._chunks, {}, set()
             try:
                 for batch in _batches(sessions.items(), chunks):
-                    await self._directory.announce(self._node, *batch)
+                    await self._directory.announce(self._directory.node, *batch)
             except Unavailable:
                 self._sessions, self._chunks = sessions | self._sessions, chunks | self._chunks
                 self._is_queued.set()
@@ -131,7 +130,7 @@ class Hints:
     async def _announce_slowly(self, sessions: dict[bytes, float], chunks: list[bytes]) -> bool:
         began_at = time.monotonic()
         try:
-            await self._directory.announce(self._node, sessions, chunks)
+            await self._directory.announce(self._directory.node, sessions, chunks)
         except Unavailable:
             return False
         await asyncio.sleep((time.monotonic() - began_at) * (1 / _REBUILD_SHARE - 1))

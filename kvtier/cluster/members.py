@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import logging
 import math
+import secrets
 import time
 from collections.abc import Callable, Iterable
 
@@ -12,10 +14,16 @@ from kvtier.cluster.directory import Directory
 from kvtier.core.errors import Unavailable
 from kvtier.wire.v1.nodes_pb2 import MemberRecord
 
+log = logging.getLogger(__name__)
+
 FRESH_SECONDS = 1.0
 """How long another node's record is used before it is read again."""
 _BEATS_PER_TIMEOUT = 5
 _RETRY_SECONDS = 0.5
+
+
+def _place(record: MemberRecord) -> tuple[str, str, int]:
+    return record.node.address, record.bulk_host, record.bulk_port
 
 
 class Members:
@@ -32,6 +40,7 @@ class Members:
         self._listed_at = -math.inf
         self._listing = asyncio.Lock()
         self._beating = asyncio.Lock()
+        self._has_joined = False
         self._has_left = False
 
     async def run(self) -> None:
@@ -46,13 +55,28 @@ class Members:
         async with self._beating:
             if self._has_left:
                 return
-            record = self.describe().SerializeToString()
             with contextlib.suppress(Unavailable):
-                was_known, self.count = await self._directory.beat(
-                    self.id, record, self._timeout_seconds
-                )
-                if not was_known:
-                    self.on_forgotten()
+                if not await self._beat():
+                    await self._take_new_id()
+                    await self._beat()
+
+    async def _beat(self) -> bool:
+        """False if another node has used this one's id since its last heartbeat."""
+        ours = self.describe()
+        beat = await self._directory.beat(self.id, ours.SerializeToString(), self._timeout_seconds)
+        # At first the record may be this node's own, from before a restart.
+        is_first, self._has_joined, self.count = not self._has_joined, True, beat.nodes
+        if not beat.was_known:
+            self.on_forgotten()
+        with contextlib.suppress(DecodeError):
+            if beat.replaced and not is_first:
+                return _place(MemberRecord.FromString(beat.replaced)) == _place(ours)
+        return True
+
+    async def _take_new_id(self) -> None:
+        shared, self.id = self.id, secrets.token_hex(8)
+        log.warning("a node with a copy of this data_dir has the id %s; taking %s", shared, self.id)
+        await self._directory.leave(shared)
 
     async def leave(self) -> None:
         async with self._beating:

@@ -27,6 +27,7 @@ ADVICE = (
 )
 _OURS = {
     "deleted/": r"\d{12}",
+    "deletes/": r"\d{4}",
     "sessions/": r"[0-9a-f]{64}/.+",
     "kv/v1/": r"chunks/[0-9a-f]{64}/[0-9a-f-]{90}|uses/[0-9a-f]{32}",
     "epochs": "",

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import shutil
 import socketserver
 import threading
 from contextlib import closing
@@ -77,6 +78,21 @@ def test_any_answer_of_the_directory_leaves_the_node_serving(endpoint, directory
         name.lead_to(f"tcp://127.0.0.1:{directory.port}")
         node.wait_to_join()
         server.shutdown()
+
+
+def test_nodes_that_start_from_copies_of_one_data_folder_are_two_nodes(fleet):
+    (a,) = fleet.start(node_timeout="4s")
+    assert a.stop() == 0
+    b = fleet.make(node_timeout="4s")
+    shutil.copytree(a.data_dir, b.data_dir)
+    for node in (a, b):
+        node.start().wait_to_join()
+    wait_until(lambda: [one["address"] for one in a.fleet()["nodes"]] == sorted([a.tcp, b.tcp]))
+    assert a.fleet()["this_node"] != b.fleet()["this_node"]
+    for number, (saver, other) in enumerate([(a, b), (b, a)]):
+        session, tokens = str(number), tokens_for(number, 600)
+        save(saver.cache(SPEC), session, tokens)
+        assert restore(other.cache(SPEC), session, tokens).by_tier == {"peer": 600}
 
 
 def test_the_directory_is_never_told_an_id_a_token_or_metadata(fleet, directory):
