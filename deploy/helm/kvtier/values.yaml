@@ -28,7 +28,8 @@ dataDir: /var/lib/kvtier
 user: 10001
 group: 10001
 
-# The names of Secrets that you have made, in the release's namespace.
+# The names of Secrets that you have made, in the release's namespace. Running pods follow changes
+# to `tokens` and `tls`.
 secrets:
   # `tokens`, the tokens file; `admin-token`, one of its admins' tokens; and for podMonitor,
   # `monitor-token`.
@@ -40,6 +41,9 @@ secrets:
   # `url`, like rediss://user:password@host:6379. It makes the nodes a fleet, and needs config.s3.
   directory: ""
 mutualTls: false
+# With mutualTls and no secrets.tokens, a certificate's holder is a worker of the tenant `default`.
+# These lines name it as more, like "acme trusted gateway.acme.svc". See docs/security.md.
+clientRoles: []
 
 network:
   # Serve gRPC and the bulk socket to other machines. A fleet always does.

@@ -3,6 +3,7 @@
 import contextlib
 import http.client
 import json
+import os
 import ssl
 import tomllib
 from importlib.metadata import version
@@ -16,7 +17,7 @@ from tests.services.watch.sandbox import Sandbox, owned
 from tests.support import s3
 from tests.support.daemon import wait_until
 from tests.support.monitoring import MONITORING, ROOT, alerts
-from tests.support.tls import Authority, free_port
+from tests.support.tls import Authority, SecretVolume, context_for, free_port
 from tests.support.watching import get
 
 CHART = ROOT / "deploy/helm/kvtier"
@@ -126,6 +127,8 @@ def test_new_settings_restart_the_pods_and_new_tenants_do_not(render):
         ({"secrets": {"tokens": "a"}}, "secrets.tls"),
         ({"secrets": {"directory": "a"}}, "config.s3"),
         ({"mutualTls": True}, "secrets.tls"),
+        ({"clientRoles": ["acme admin jane"]}, "clientRoles needs mutualTls"),
+        ({"clientRoles": ["acme jane"]}, "clientRoles"),
         ({"config": OPEN | {"host_memory": "lots"}}, "config.host_memory"),
         ({"config": OPEN | {"directory": "redis://:password@host"}}, "secrets.directory"),
         ({"config": OPEN | {"data-dir": "/a"}}, "data-dir"),
@@ -147,20 +150,29 @@ class Kubelet:
     def __init__(self, objects, secrets, machine):
         self.pod, self._secrets = pod_of(objects), secrets
         [self.container] = self.pod["containers"]
-        self.volumes, group = {}, self.pod["securityContext"]["fsGroup"]
+        self.volumes = {
+            volume["name"]: owned(machine / volume["name"], 0, 0, 0o755)
+            for volume in self.pod["volumes"]
+        }
+        self.sync(objects)
+        self.sandbox = self._sandbox(self.container)
+
+    def sync(self, objects):
+        """Brings the volumes up to date with the ConfigMap and the Secrets."""
         for volume in self.pod["volumes"]:
-            folder = self.volumes[volume["name"]] = owned(machine / volume["name"], 0, 0, 0o755)
             if "configMap" in volume:
                 assert volume["configMap"]["name"] == objects["ConfigMap"]["metadata"]["name"]
-                for name, text in objects["ConfigMap"]["data"].items():
-                    owned(folder / name, 0, group, 0o644, text)
+                files, mode = objects["ConfigMap"]["data"], 0o644
             elif source := volume.get("secret"):
-                secret = secrets[source["secretName"]]
-                for item in source.get("items", [{"key": key, "path": key} for key in secret]):
-                    owned(
-                        folder / item["path"], 0, group, source["defaultMode"], secret[item["key"]]
-                    )
-        self.sandbox = self._sandbox(self.container)
+                secret, mode = self._secrets[source["secretName"]], source["defaultMode"]
+                items = source.get("items", [{"key": key, "path": key} for key in secret])
+                files = {item["path"]: secret[item["key"]] for item in items}
+            else:
+                continue
+            written = SecretVolume(self.volumes[volume["name"]], files)
+            for name in files:
+                os.chown(written / name, 0, self.pod["securityContext"]["fsGroup"])
+                (written / name).chmod(mode)
 
     def _value(self, variable):
         match variable:
@@ -178,6 +190,7 @@ class Kubelet:
             sandbox.env |= self._secrets[source["secretRef"]["name"]]
         sandbox.env |= {one["name"]: self._value(one) for one in container.get("env", ())}
         for mount in container["volumeMounts"]:
+            assert "subPath" not in mount, "a kubelet would never update it"
             mounts = sandbox.readable if mount.get("readOnly") else sandbox.writable
             mounts[mount["mountPath"]] = self.volumes[mount["name"]]
         return sandbox
@@ -237,6 +250,42 @@ def test_a_pod_serves_a_worker_in_its_group_and_keeps_kv_across_a_restart(render
     assert kubelet.pod["terminationGracePeriodSeconds"] > deadline
 
 
+def tls_secret(authority, identity):
+    files = {"tls.crt": identity.cert, "tls.key": identity.key, "ca.crt": authority.cert}
+    return {name: path.read_text() for name, path in files.items()}
+
+
+@pytest.mark.parametrize("roles", [[], ["default admin Jane Doe"]], ids=["unnamed", "named"])
+def test_a_pod_with_certificates_and_no_tokens(render, machine, tmp_path, roles):
+    authority, network = Authority(tmp_path), on_loopback()
+    own, jane = authority.issue("daemon", ["127.0.0.1", "kvtier"]), authority.issue("Jane Doe", [])
+    values = {
+        "config": {"host_memory": "32MiB"},
+        "secrets": {"tls": "tls"},
+        "mutualTls": True,
+        "network": network,
+        "podMonitor": {"enabled": True, "serverName": "kvtier"},
+    }
+    objects = render(clientRoles=roles, **values)
+    kubelet = Kubelet(objects, {"tls": tls_secret(authority, own)}, machine)
+
+    def status(path, identity):
+        address = f"127.0.0.1:{network['httpPort']}"
+        return get(address, path, context=context_for(authority, identity)).status
+
+    with kubelet.running():
+        assert kubelet.worker([10001]).restore() == {"host": 600}
+        assert "host" in kubelet.sandbox.output("kvtier-admin", "status")
+        assert (status("/metrics", own), status("/status", own)) == (200, 403)
+        assert status("/status", jane) == (200 if roles else 403)
+        if roles:
+            upgraded = render(clientRoles=["default admin kvtier"], **values)
+            assert upgraded["DaemonSet"] == objects["DaemonSet"]
+            kubelet.sync(upgraded)
+            wait_until(lambda: status("/status", jane) == 403)
+            assert status("/status", own) == 200
+
+
 def test_a_pod_with_every_secret_is_probed_scraped_and_drained(
     render, machine, endpoint, valkey, tmp_path
 ):
@@ -246,11 +295,7 @@ def test_a_pod_with_every_secret_is_probed_scraped_and_drained(
     secrets = {
         "tokens": {f"{role}-token": token for role, token in tokens.items()}
         | {"tokens": "".join(f"default {role} {token}\n" for role, token in tokens.items())},
-        "tls": {
-            "tls.crt": identity.cert.read_text(),
-            "tls.key": identity.key.read_text(),
-            "ca.crt": authority.cert.read_text(),
-        },
+        "tls": tls_secret(authority, identity),
         "directory": {"url": valkey.url},
         "aws": {"AWS_ACCESS_KEY_ID": s3.ACCESS_KEY, "AWS_SECRET_ACCESS_KEY": s3.SECRET_KEY},
     }
@@ -272,7 +317,7 @@ def test_a_pod_with_every_secret_is_probed_scraped_and_drained(
     context = ssl.create_default_context(cadata=secret(tls["ca"]["secret"]))
     (tmp_path / "client.pem").write_text(secret(tls["cert"]["secret"]) + secret(tls["keySecret"]))
     context.load_cert_chain(tmp_path / "client.pem")
-    with kubelet.running():
+    with kubelet.running() as daemon:
         assert kubelet.worker([10001], KVTIER_TOKEN=tokens["trusted"]).restore() == {"host": 600}
         address, token = (
             f"127.0.0.1:{network['httpPort']}",
@@ -283,6 +328,18 @@ def test_a_pod_with_every_secret_is_probed_scraped_and_drained(
         wait_until(lambda: kubelet.sandbox.run("kvtier-admin", "cluster").returncode == 0)
         [node] = json.loads(kubelet.sandbox.output("kvtier-admin", "cluster", "--json"))["nodes"]
         assert node["address"] == f"127.0.0.1:{network['grpcPort']}"
+
+        # With new Secrets and no restart, the probes, the scrape and the stop hook still work.
+        secrets["tokens"] = {k: v.replace("-0123", "-4567") for k, v in secrets["tokens"].items()}
+        renewed = Authority(tmp_path, "renewed")
+        identity = renewed.issue("daemon", ["127.0.0.1"])
+        secrets["tls"] = tls_secret(renewed, identity)
+        kubelet.sync(objects)
+        wait_until(lambda: "TLS files have changed" in daemon.log and ") has changed" in daemon.log)
+        context, new_token = context_for(renewed, identity), secrets["tokens"]["monitor-token"]
+        assert get(address, scrape["path"], token, context).status == 401
+        assert get(address, scrape["path"], new_token, context).status == 200
+        assert kubelet.probe("liveness")
     assert "Every history is in S3" in kubelet.stop_hook_said
     assert kubelet.pod["terminationGracePeriodSeconds"] > 60 + 25
     # A pod that comes back, as in an update, is in service again.

@@ -43,7 +43,8 @@ labels:
   "listen" "socketDir and network" "http" "network" "bulk_port" "network.bulkPort"
   "advertise" "network" "socket_mode" "group" "data_dir" "dataDir"
   "shutdown_timeout" "shutdownSeconds" "tokens_file" "secrets.tokens" "tls_cert" "secrets.tls"
-  "tls_key" "secrets.tls" "tls_client_ca" "mutualTls" "directory" "secrets.directory" -}}
+  "tls_key" "secrets.tls" "tls_client_ca" "mutualTls" "tls_client_roles" "clientRoles"
+  "directory" "secrets.directory" -}}
 {{- range $key, $instead := $owned -}}
 {{- if hasKey $config $key -}}
 {{- fail (printf "the chart sets config.%s itself; use %s" $key $instead) -}}
@@ -60,6 +61,9 @@ labels:
 {{- end -}}
 {{- if and .Values.mutualTls (not $secrets.tls) -}}
 {{- fail "mutualTls needs secrets.tls" -}}
+{{- end -}}
+{{- if and .Values.clientRoles (or $secrets.tokens (not .Values.mutualTls)) -}}
+{{- fail "clientRoles needs mutualTls, and no secrets.tokens: a token names its own caller" -}}
 {{- end -}}
 {{- if and $secrets.directory (not $config.s3) -}}
 {{- fail "secrets.directory needs config.s3" -}}

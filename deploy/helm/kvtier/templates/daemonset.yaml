@@ -101,12 +101,15 @@ spec:
             {{- if .Values.mutualTls }}
             - --tls-client-ca=/etc/kvtier-tls/ca.crt
             {{- end }}
+            {{- if .Values.clientRoles }}
+            - --tls-client-roles=/etc/kvtier/client-roles
+            {{- end }}
           env:
             # For kvtier-admin, in the hook and under `kubectl exec`.
             - {name: KVTIER_ADDRESS, value: {{ quote $socket }}}
-            {{- with $secrets.tokens }}
-            - name: KVTIER_TOKEN
-              valueFrom: {secretKeyRef: {name: {{ quote . }}, key: admin-token}}
+            {{- if $secrets.tokens }}
+            # A file, since a variable would keep a token that has been replaced.
+            - {name: KVTIER_TOKEN_PATH, value: /etc/kvtier-tokens/admin-token}
             {{- end }}
             {{- with $secrets.directory }}
             - name: KVTIER_DIRECTORY
@@ -159,6 +162,7 @@ spec:
           volumeMounts:
             - {name: socket, mountPath: /run/kvtier}
             - {name: data, mountPath: /var/lib/kvtier}
+            # Whole folders: the kubelet never updates a file that is mounted by subPath.
             - {name: config, mountPath: /etc/kvtier, readOnly: true}
             {{- if $secrets.tokens }}
             - {name: tokens, mountPath: /etc/kvtier-tokens, readOnly: true}
@@ -176,7 +180,10 @@ spec:
           configMap: {name: {{ include "kvtier.name" . }}}
         {{- with $secrets.tokens }}
         - name: tokens
-          secret: {secretName: {{ quote . }}, defaultMode: 0440, items: [{key: tokens, path: tokens}]}
+          secret:
+            secretName: {{ quote . }}
+            defaultMode: 0440
+            items: [{key: tokens, path: tokens}, {key: admin-token, path: admin-token}]
         {{- end }}
         {{- with $secrets.tls }}
         - name: tls
