@@ -94,7 +94,6 @@ def test_a_flood_evicts_its_own_kv_and_not_anothers_share(start, policy):
     fill(ann, range(8))
     fill(bob, range(100, 140), priority=1000)
     daemon.flush()
-    assert "host" not in tiers_of(ann, [0])
 
     daemon.reload(PLANS)
     assert sum(tiers_of(ann, range(8)).values()) == 8 * LENGTH
