@@ -75,6 +75,7 @@ class Replaced:
         self._lock = lock
         # By session key. They are packed, so that the garbage collector has nothing to visit.
         self._totals: dict[bytes, bytes] = {}
+        self._insisted: list[Session] = []
         for digest, row in journal.database.scan_owned("replaced_totals"):
             if row is not None:
                 self._set(row.session_key, _Totals(*_TOTALS.unpack(row.value)))
@@ -86,18 +87,28 @@ class Replaced:
         return key in self._totals
 
     @contextlib.contextmanager
+    def insisting(self, session: Session) -> Iterator[None]:
+        """Inside the block even an extension keeps the old history, so that it can be undone."""
+        self._insisted.append(session)
+        try:
+            yield
+        finally:
+            self._insisted.remove(session)
+
+    @contextlib.contextmanager
     def keeping(self, session: Session, new: History, *, is_save: bool) -> Iterator[list[Change]]:
         """Gives what must be committed with `new`, inside the block. The caller holds the lock."""
         key, old, before = session.key, session.history, self._get(session.key)
         is_replaced = new is not old and delta.kept_tokens(old, new) < len(old.prompt)
         loses_metadata = before.needs_metadata and old.metadata != new.metadata
-        if not self.ttl_seconds or not (is_replaced or loses_metadata):
+        is_insisted = new is not old and old.version > 0 and session in self._insisted
+        if not self.ttl_seconds or not (is_replaced or loses_metadata or is_insisted):
             yield []
             return
         if is_save and is_replaced:
             self._quota.check_replacement(session.tenant)
         record = delta.encode(old, new)
-        record.replaced_at = time.time()
+        record.replaced_at, record.is_insisted = time.time(), is_insisted
         row = record.SerializeToString()
         after = _Totals(
             before.first,
@@ -163,7 +174,7 @@ class Replaced:
     def _listed(self, snapshot: Snapshot, key: bytes) -> Iterator[tuple[int, Version]]:
         now = time.time()
         for offset, row in _rows(snapshot, key):
-            if row is None or row.kept_tokens == row.tokens:
+            if row is None or (row.kept_tokens == row.tokens and not row.is_insisted):
                 continue
             if (expires_at := row.replaced_at + self.ttl_seconds) > now:
                 sizes = row.tokens, row.kept_tokens
