@@ -11,6 +11,7 @@ from tests.engines.vllm import stubs
 
 PAGES = sglang.page_hashes("release", 2)
 PROMPT = list(range(300))
+_REVISION = "b854eac0316a833436c5bb9485252f5d80e3d7b8164dea347fcdc4d59cd5fe62"
 
 
 @contextlib.contextmanager
@@ -27,6 +28,10 @@ def _load_all(*arguments, plan=kvtier.Cache.plan, **options):
     return dataclasses.replace(found, prefix=found.stored)
 
 
+def _unsalted(daemon, _, caches=stubs.package.daemon.Daemon.caches):
+    return caches(daemon, "")
+
+
 def run_vllm(daemon):
     """How many of the prompt's tokens were loaded. The engine checks their bytes."""
     settings = {"address": daemon.address, "lookup_timeout": 30, "timeout": 30}
@@ -35,6 +40,9 @@ def run_vllm(daemon):
         mock.patch.object(kvtier.Cache, "plan", _load_all),
         # The processor is part of the key.
         mock.patch.object(stubs.package.shards, "_hardware", lambda _: "any"),
+        # So is the name of the weights, which 0.1.0 took from the config, and gave no salt.
+        mock.patch.object(stubs.package.shards, "model_revision", lambda *_: _REVISION),
+        mock.patch.object(stubs.package.daemon.Daemon, "caches", _unsalted),
         contextlib.closing(vllm.Engine("org/vllm", settings, blocks=32)) as engine,
     ):
         return engine.run(PROMPT, 1).promised
