@@ -35,21 +35,26 @@ groups:
           summary: "{{ $value | humanizePercentage }} of saves fail on {{ $labels.instance }}."
           description: Check the free space under data_dir, and run `kvtier-admin verify`.
       - alert: KvtierHistoryNearlyFull
-        expr: kvtier_history_used_bytes / kvtier_history_capacity_bytes > 0.9
+        expr: kvtier_history_level > 0.9 or kvtier_history_used_bytes / kvtier_history_capacity_bytes > 0.9
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: Histories on {{ $labels.instance }} fill {{ $value | humanizePercentage }} of their quota.
-          description: At the quota, saves are refused. Raise history_size, set history_ttl, or delete sessions.
+          summary: Histories on {{ $labels.instance }} fill {{ $value | humanizePercentage }} of their room.
+          description: At the limit, saves of histories are refused. `kvtier-admin status` says what to change.
       - alert: KvtierHistoryFillingUp
+        # The daemon's own forecast begins anew at a restart, which predict_linear does not.
         expr: |
-          predict_linear(kvtier_history_used_bytes[1d], 3 * 86400) > kvtier_history_capacity_bytes
-            and kvtier_history_used_bytes / kvtier_history_capacity_bytes > 0.5
+          kvtier_history_level > 0.8 <= 0.9
+            or kvtier_history_full_in_seconds < 14 * 86400
+            or (
+              predict_linear(kvtier_history_used_bytes[1d], 3 * 86400) > kvtier_history_capacity_bytes
+                and kvtier_history_used_bytes / kvtier_history_capacity_bytes > 0.5
+            )
         for: 1h
         labels: {severity: warning}
         annotations:
-          summary: Histories on {{ $labels.instance }} will reach their quota within three days.
-          description: Raise history_size, or set history_ttl.
+          summary: Histories on {{ $labels.instance }} are near their limit, or will reach it within two weeks.
+          description: Free space under data_dir, raise history_size, or set history_ttl. `kvtier-admin status` says more.
       - alert: KvtierS3Behind
         expr: kvtier_s3_lag_seconds > 60
         for: 5m
@@ -86,6 +91,13 @@ groups:
         annotations:
           summary: Chunks on the disk of {{ $labels.instance }} fail their checksums.
           description: They were not served, but histories share that disk. Check the drive, and run `kvtier-admin verify`.
+      - alert: KvtierWriteBudgetShort
+        expr: rate(kvtier_over_budget_bytes_total[1h]) > rate(kvtier_written_bytes_total[1h])
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: The write budget of {{ $labels.instance }} declines over half of the new KV.
+          description: If misses for evicted KV are high and the drive is rated for more, raise disk_writes_per_day.
       - alert: KvtierEvictingTooSoon
         expr: |
           sum without (reason) (rate(kvtier_miss_tokens_total{reason="evicted"}[15m]))

@@ -22,10 +22,13 @@ async def attach(parts: Parts) -> None:
 
     async def review() -> None:
         for share in (sessions.quota, sessions.quota.replaced):
-            share.expect(parts.security.tokens.tenants)
+            share.expect(parts.security.tenants)
         await space.measure()
 
     # The job logs it, if it lasts.
     with contextlib.suppress(Unavailable):
         await review()
+    sessions.replaced.ttl_seconds = settings.replaced_ttl
+    period_seconds = min(max(settings.replaced_ttl / 10, REST_SECONDS), 300.0)
     parts.jobs.append(partial(every, REST_SECONDS, review))
+    parts.jobs.append(partial(every, period_seconds, sessions.replaced.expire))

@@ -40,15 +40,9 @@ class HistoryQuota(FairShare):
             )
         if is_save and is_past_share and plan_bytes == math.inf:
             raise _refusal(
-                f"the histories of tenant {tenant!r} fill its share of {self._room()}; {self.remedy}"
+                f"the histories of tenant {tenant!r} fill its share of {self._room()}; "
+                f"{self.remedy}"
             )
-
-    def check_total(self, growth_bytes: int) -> None:
-        if self.used_bytes + growth_bytes > self.capacity_bytes:
-            raise _refusal(f"histories fill {self._room()}; {self.remedy}")
-
-    def check_tenant(self, tenant: str, growth_bytes: int) -> None:
-        self.check(tenant, growth_bytes, is_save=True)
 
     def check_replacement(self, tenant: str) -> None:
         """The replacement that reaches the limit may pass it, so that any history can be cut."""

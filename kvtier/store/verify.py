@@ -80,6 +80,9 @@ def _read_histories(database: Database, findings: Findings) -> _Rows:
                 records.read_session(database, record.tenant, record.id)
             except Damaged as error:
                 findings.problems.append(str(error))
+        for key, replaced in database.scan_owned("replaced"):
+            if replaced is None and (owner := records.record_of(database, key[:32])):
+                findings.problems.append(f"a replaced history of session {owner.id!r} is damaged")
     except Damaged as error:
         findings.problems.append(f"the session database is damaged: {error}")
     return rows

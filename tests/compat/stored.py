@@ -86,7 +86,7 @@ class Site(contextlib.ExitStack):
         """A data folder knows its bucket by `s3` and `s3_endpoint`, so the port goes in neither."""
         self.enter_context(mock.patch.dict(os.environ, AWS_ENDPOINT_URL_S3=endpoint))
         self.bucket = self.enter_context(contextlib.closing(Bucket(URL)))
-        assert self.bucket._client.meta.endpoint_url == endpoint, "it would leave loopback"
+        assert self.bucket._client.s3.meta.endpoint_url == endpoint, "it would leave loopback"
 
     def daemon(self, *, has_folder, has_bucket, **settings):
         """Not started yet. Without the folder, it gets an empty one."""

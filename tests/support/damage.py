@@ -54,10 +54,14 @@ def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir() if file.name != "lock.mdb"}
 
 
-def mount_tmpfs(daemon, folder, size):
-    """Have the daemon, and it alone, see a small empty file system at `folder`."""
+def on_tmpfs(folder, size):
+    """What to put before a command, for it alone to see a small empty file system at `folder`."""
     script = 'mount -t tmpfs -o "size=$1" tmpfs "$2" && shift 2 && exec "$@"'
     prefix = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh", size, str(folder)]
     if subprocess.run(["env", *prefix, "true"], capture_output=True).returncode:
         pytest.skip("this user may not mount a tmpfs in a namespace of its own")
-    daemon.command = [*prefix, *daemon.command]
+    return prefix
+
+
+def mount_tmpfs(daemon, folder, size):
+    daemon.command = [*on_tmpfs(folder, size), *daemon.command]

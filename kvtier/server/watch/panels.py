@@ -8,7 +8,6 @@ from kvtier.core.units import format_duration, format_size
 from kvtier.server.watch.keys import by_speed, labelled
 from kvtier.wire.v1.watch_pb2 import Overview
 
-_NEARLY_FULL = 0.9
 _LEAST_LOAD = 0.01
 _LATENCIES = {
     "restore_seconds": "restore",
@@ -76,8 +75,8 @@ def _problems(overview: Overview) -> Iterator[str]:
     status, gauges = overview.status, overview.gauges
     for name in overview.degraded_tiers:
         yield f"The {name} tier: {status.tiers[name].note}"
-    if status.history.used_bytes > _NEARLY_FULL * status.history.capacity_bytes:
-        yield "Histories are near their quota, at which saves are refused; raise history_size."
+    if note := status.history.note:
+        yield f"{note[0].upper()}{note[1:]}."
     if gauges.get("gate_open") == 0:
         yield "The gate is closed to new sessions."
     if gauges.get("directory_up") == 0:

@@ -70,4 +70,5 @@ class WatchService:
         status = await admin.get_status(GetStatusRequest(), call)
         # A gpu tier that was asked for is off if no GPU could have a pool.
         wanted = {*self._tiers_on, *(["gpu"] if self._parts.settings.gpu_memory else [])}
-        return State(status, self._tiers_on, sorted(t for t in wanted if status.tiers[t].note))
+        degraded = sorted(tier for tier in wanted if status.tiers[tier].note)
+        return State(status, self._tiers_on, degraded, self._parts.store.sessions.quota)

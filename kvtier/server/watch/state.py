@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 
 from kvtier.server.watch.keys import labelled
+from kvtier.store.history_quota import HistoryQuota
 from kvtier.store.outcomes import MATCH_REASONS, MISS_REASONS
 from kvtier.wire.v1.admin_pb2 import Status
 
@@ -22,12 +23,14 @@ COUNTERS = {
     "written_bytes.tier": "KV written to a tier, before compression.",
     "evicted_chunks.tier": "Chunks that left a tier to make room. A slower one may have them.",
     "declined_chunks.tier": "Chunks that were not written to a tier, for want of room or worth.",
+    "over_budget_bytes.tier": "KV that was not written to a tier, for its write budget.",
     "expired_chunks": "Chunks dropped for being idle.",
     "expired_sessions": "Sessions deleted by history_ttl.",
     "expired_leases": "Leases taken from remote workers that stalled.",
     "damaged_chunks.tier": "Chunks that were lost or failed their checksum.",
     "failed_reads.tier": "Reads that failed.",
     "failed_writes.tier": "Batches of writes that failed.",
+    "evicted_histories": "Cold histories that have left the local disk for S3.",
     "history_conflicts": "Histories that lost to another daemon's write, and became branches.",
     "unchecked_histories": "Histories that a fleet's node served without S3's word on them.",
     "fetched_bytes": "KV that came from peers.",
@@ -45,6 +48,7 @@ class State:
     status: Status
     tiers_on: Sequence[str]
     degraded: Sequence[str]
+    quota: HistoryQuota
 
     def collect(self) -> Iterator[Metric]:
         status, history = self.status, self.status.history
@@ -57,6 +61,9 @@ class State:
             ("sessions", "Sessions whose histories are here.", history.sessions),
             ("history_used_bytes", "The size of histories.", history.used_bytes),
             ("history_capacity_bytes", "The quota of histories.", history.capacity_bytes),
+            ("history_replaced_bytes", "The size of replaced histories.", history.replaced_bytes),
+            ("history_level", "At 1, some tenant's saves are refused.", self.quota.level),
+            ("history_full_in_seconds", "Until then, at this rate.", self.quota.full_in_seconds),
             ("s3_pending_histories", "Histories and deletes not yet in S3.", history.s3_pending),
             ("s3_lag_seconds", "The age of the oldest of those.", history.s3_lag_seconds),
             ("connections", "Workers that are connected.", status.connections),
@@ -77,6 +84,14 @@ class State:
         ):
             values = {name: getattr(tier, field) for name, tier in tiers.items()}
             yield _by_tier(field, description, values)
+        budgets = {name: t.write_budget for name, t in tiers.items() if t.HasField("write_budget")}
+        for field, description in (
+            ("bytes_per_day", "What may be written to a tier in a day."),
+            ("burst_bytes", "The most of that which can be saved up."),
+            ("left_bytes", "What is saved up. Below half a burst, only the better writes pass."),
+        ):
+            values = {name: getattr(budget, field) for name, budget in budgets.items()}
+            yield _by_tier(f"write_budget_{field}", description, values)
         fills = {name: t.used_bytes / (t.capacity_bytes or 1) for name, t in tiers.items()}
         yield _by_tier("fill_ratio", "A tier's water level, from 0 to 1.", fills)
         flags = dict.fromkeys(tiers, 0) | dict.fromkeys(self.degraded, 1)

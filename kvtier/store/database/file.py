@@ -12,6 +12,7 @@ from kvtier.store.database.changes import TABLES, Damaged, Table
 
 DATA_FILE = "data.mdb"
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+_LOCK_BYTES = 8192
 _SPARE_BYTES = 8 * 2**20
 # A delete copies pages before it frees any. No write that adds data may take these.
 _DELETE_RESERVE_BYTES = 2 * 2**20
@@ -38,6 +39,10 @@ class DataFile:
     def __init__(self, folder: Path, map_bytes: int, *, syncs: bool = True) -> None:
         self.path = folder / DATA_FILE
         self.tables: dict[Table, Any] = {}
+        folder.mkdir(0o700, exist_ok=True)
+        # LMDB maps this file, and touching a hole in it on a full disk would be a SIGBUS.
+        with (folder / "lock.mdb").open("ab") as lock:
+            os.posix_fallocate(lock.fileno(), 0, _LOCK_BYTES)
         self.env = lmdb.open(
             str(folder),
             map_size=map_bytes,

@@ -64,6 +64,23 @@ CASES = [
         "60+0.005",
         "60+0.02",
     ),
+    ("KvtierHistoryNearlyFull", lambda v: {"kvtier_history_level": v}, "0.7+0", "0.91+0"),
+    ("KvtierHistoryFillingUp", lambda v: {"kvtier_history_level": v}, "0.79+0", "0.81+0"),
+    (
+        "KvtierHistoryFillingUp",
+        lambda days: {"kvtier_history_full_in_seconds": f"{days * 86400}+0"},
+        15,
+        13,
+    ),
+    (
+        "KvtierWriteBudgetShort",
+        lambda n: {
+            'kvtier_over_budget_bytes_total{tier="disk"}': f"0+{n}",
+            'kvtier_written_bytes_total{tier="disk"}': "0+100",
+        },
+        90,
+        110,
+    ),
     ("KvtierS3Behind", lambda v: {"kvtier_s3_lag_seconds": v}, "1+0", "0+60"),
     ("KvtierHistoryConflicts", lambda v: {"kvtier_history_conflicts_total": v}, "4+0", "0+1"),
     ("KvtierDirectoryDown", lambda v: {"kvtier_directory_up": v}, "1+0", "0+0"),
