@@ -4,10 +4,8 @@ import asyncio
 import contextlib
 import math
 import time
-from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
-from weakref import WeakValueDictionary
 
 from kvtier.core.errors import SessionNotFound, Unavailable
 from kvtier.core.prompt import Prompt
@@ -27,12 +25,9 @@ from kvtier.store.session import (
     revise,
     session_digest,
 )
+from kvtier.store.session_cache import SessionCache
 from kvtier.store.tombstones import Tombstones
 from kvtier.wire.v1.records_pb2 import DeletionRecord, ReplicaRecord, SessionRecord, StampsRecord
-
-_CACHE_BYTES = 48 * 2**20
-_CACHED_OVERHEAD_BYTES = 3072
-
 
 Send = Callable[[bytes, Name | None, float], None]
 """Is told a session's digest, its name unless it is deleted, and the time of the change."""
@@ -68,7 +63,8 @@ class Sessions:
 
     def __init__(self, journal: Journal, quota_bytes: int, observer: Observer) -> None:
         self.quota = HistoryQuota(quota_bytes)
-        self.replaced = Replaced(journal, self.quota, self._lock)
+        self._cache = SessionCache()
+        self.replaced = Replaced(journal, self.quota, self._cache.lock)
         self.count = 0
         self.deletions: dict[bytes, DeletionRecord] = {}
         """Deletes that have yet to reach the bucket, by digest."""
@@ -76,10 +72,6 @@ class Sessions:
         self.kv_expiry = Expiry()
         self._journal = journal
         self._observer = observer
-        self._live: WeakValueDictionary[bytes, Session] = WeakValueDictionary()
-        self._locks: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
-        self._recent: OrderedDict[Session, int] = OrderedDict()
-        self._recent_bytes = 0
         self._hinted: set[Session] = set()
         self._watchers: dict[int, set[bytes]] = {}
         self._bucket = ""
@@ -116,7 +108,7 @@ class Sessions:
 
     async def load(self, tenant: str, session_id: str) -> Session:
         """The one object for this session, whether or not it exists. Raises `Damaged`."""
-        session = self._live.get(session_digest(tenant, session_id))
+        session = self._cache.get(session_digest(tenant, session_id))
         if session is None:
             async with self.locked(tenant, session_id) as session:
                 pass
@@ -135,7 +127,7 @@ class Sessions:
         """Note a use of the session."""
         session.used_at = time.time()
         self.hint(session)
-        self._remember(session)
+        self._cache.keep(session)
         self.kv_expiry.set((session.tenant, session.id), session.used_at, session.kv_ttl_seconds)
         if session.used_at - session.replica.used_at > self._resend_seconds:
             self.changed(session)
@@ -177,6 +169,9 @@ class Sessions:
     ) -> None:
         """Delete it here, and with a `deletion` in the bucket too. The caller holds the lock."""
         exists = session.history.version > 0
+        if exists:
+            # Before the commit too, so that no crash finds the KV without the history.
+            self._observer.deleting(session)
         if exists or deletion is not None or deleted_at > session.deleted_at:
             await self._erase(session, session.size_bytes(session.history), deleted_at, deletion)
         if exists:
@@ -194,11 +189,11 @@ class Sessions:
         session.replica, session.priority, session.kv_ttl_seconds = ReplicaRecord(), 0.0, 0.0
         session.chunk_keys.clear()
         self.kv_expiry.set((session.tenant, session.id), 0.0, 0.0)
-        self._recent_bytes -= self._recent.pop(session, 0)
+        self._cache.release(session)
 
     async def discard_if_damaged(self, tenant: str, session_id: str) -> None:
         """Remove the local copy alone."""
-        async with self._lock(session_digest(tenant, session_id)):
+        async with self._cache.lock(session_digest(tenant, session_id)):
             try:
                 await self._load(tenant, session_id)
             except Damaged:
@@ -207,7 +202,7 @@ class Sessions:
     async def clear_deletions(self, arrived: Sequence[DeletionRecord]) -> None:
         for deletion in arrived:
             key = deletion.digest
-            async with self._lock(key):
+            async with self._cache.lock(key):
                 if self.deletions.get(key) is deletion:
                     await self._journal.commit([Delete("deletions", key, key)])
                     del self.deletions[key]
@@ -235,7 +230,7 @@ class Sessions:
 
     async def write_hints(self) -> None:
         # A locked session may have a commit under way, which this must not undo.
-        ready = {session for session in self._hinted if not self._is_locked(session.digest)}
+        ready = {session for session in self._hinted if not self._cache.is_locked(session.digest)}
         self._hinted -= ready
         changes = [
             change
@@ -252,14 +247,14 @@ class Sessions:
 
     @contextlib.asynccontextmanager
     async def locked(self, tenant: str, session_id: str) -> AsyncIterator[Session]:
-        async with self._lock(session_digest(tenant, session_id)):
+        async with self._cache.lock(session_digest(tenant, session_id)):
             yield await self._load(tenant, session_id)
 
     async def _save(
         self, tenant: str, session_id: str, edit: Edit, namespace: bytes | None
     ) -> Accepted:
         began_at = time.time() if edit.began_at is None else edit.began_at
-        async with self._lock(session_digest(tenant, session_id)):
+        async with self._cache.lock(session_digest(tenant, session_id)):
             try:
                 session = await self._load(tenant, session_id)
                 if edit.began_at is not None and began_at < session.deleted_at:
@@ -320,6 +315,10 @@ class Sessions:
         growth_bytes = session.size_bytes(new) - session.size_bytes(old)
         if growth_bytes > 0:
             self.quota.check(session.tenant, growth_bytes, is_save=is_save)
+        kept = old.prompt.common(new.prompt) if old.tokenizer == new.tokenizer else 0
+        if kept < len(old.prompt):
+            # Before the commit too, so that no crash finds the KV without the tokens.
+            self._observer.rewriting(session, kept)
         changes = records.changes(session, new, replica, namespace)
         with self.replaced.keeping(session, new, is_save=is_save) as kept_rows:
             self.quota.charge(session.tenant, growth_bytes)
@@ -331,15 +330,14 @@ class Sessions:
         self.count += not old.version
         if namespace is not None:
             session.chains.setdefault(namespace, Chain())
-        kept = old.prompt.common(new.prompt) if old.tokenizer == new.tokenizer else 0
         if kept < len(old.prompt):
             self._observer.rewriting(session, kept)
             session.lineage = new_lineage()
         session.history = new
-        self._remember(session)
+        self._cache.keep(session)
 
     async def _delete(self, tenant: str, session_id: str, used_before: float | None) -> bool:
-        async with self._lock(session_digest(tenant, session_id)):
+        async with self._cache.lock(session_digest(tenant, session_id)):
             try:
                 session = await self._load(tenant, session_id)
             except Damaged:
@@ -397,32 +395,16 @@ class Sessions:
             self.deletions[session.digest] = deletion
             self._send(session.digest, None, time.time())
 
-    def _lock(self, digest: bytes) -> asyncio.Lock:
-        return self._locks.setdefault(digest, asyncio.Lock())
-
-    def _is_locked(self, digest: bytes) -> bool:
-        lock = self._locks.get(digest)
-        return lock is not None and lock.locked()
-
     async def _load(self, tenant: str, session_id: str) -> Session:
-        session = self._live.get(session_digest(tenant, session_id))
+        session = self._cache.get(session_digest(tenant, session_id))
         if session is None:
             session = await asyncio.to_thread(self._read, tenant, session_id)
             if self._bucket and session.replica.bucket != self._bucket:
                 session.replica = ReplicaRecord()
-            self._live[session.digest] = session
-            if session.history.version:
-                self._remember(session)
+            self._cache.add(session)
         return session
 
     def _read(self, tenant: str, session_id: str) -> Session:
         session = records.read_session(self._journal.database, tenant, session_id)
         session.deleted_at = self.tombstones.read(session.digest)
         return session
-
-    def _remember(self, session: Session) -> None:
-        size_bytes = session.size_bytes(session.history) + _CACHED_OVERHEAD_BYTES
-        self._recent_bytes += size_bytes - self._recent.pop(session, 0)
-        self._recent[session] = size_bytes
-        while self._recent_bytes > _CACHE_BYTES and len(self._recent) > 1:
-            self._recent_bytes -= self._recent.popitem(last=False)[1]
