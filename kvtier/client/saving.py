@@ -59,6 +59,7 @@ class Save:
         )
         request.MergeFrom(self.options)
         if self.began_at is not None and self.session_id is not None:
+            request.sent_at = time.time()
             request.turn_seconds = time.monotonic() - self.began_at
         response = link.channel.call(request, pb.SaveResponse, self.deadline)
         if self.session_id is not None:
