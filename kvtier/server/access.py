@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import NamedTuple
 
+from kvtier.core.errors import Unavailable
 from kvtier.server.certificates import Certificates, parse_certificates
 from kvtier.server.server_tls import ServerTls
 from kvtier.server.tokens import CallersFile, Tokens, parse_tokens, read_callers_file
@@ -29,7 +30,9 @@ class Access:
     ) -> None:
         """At most one of the two files is given. Raises `StartupError`."""
         self.tls = tls
-        self.is_mutual = tls is not None and bool(tls.value.client_authorities)
+        self._authorities = tls.value.client_authorities if tls else frozenset()
+        """All that may have signed the certificate of an open connection."""
+        self.is_mutual = bool(self._authorities)
         self.on_revoked: list[Callable[[], None]] = []
         """Each ends what callers hold whose `is_revoked` has been set."""
         self.on_distrust: list[Callable[[], None]] = []
@@ -68,13 +71,24 @@ class Access:
                     self._apply(self._callers.value.parsed)
                     log.info("%r has changed, and is in force", self._callers.value.file)
         if self.tls is not None:
-            before = self.tls.value.client_authorities
-            if await asyncio.to_thread(self.tls.poll, _SETTLE_SECONDS):
-                if not before <= self.tls.value.client_authorities:
-                    log.info("an authority has left tls_client_ca, so all clients connect again")
-                    for listener in self.on_distrust:
-                        listener()
+            has_changed = await asyncio.to_thread(self.tls.poll, _SETTLE_SECONDS)
+            self._keep_only(self.tls.value.client_authorities)
+            if has_changed:
                 log.info("the TLS files have changed, and are in force")
+
+    def _keep_only(self, authorities: frozenset[bytes]) -> None:
+        self._authorities |= authorities
+        if self._authorities != authorities:
+            try:
+                for listener in self.on_distrust:
+                    listener()
+            except OSError as error:
+                # Out of file descriptors, most likely. The next poll tries again.
+                raise Unavailable(
+                    f"can't close a former authority's connections: {error}"
+                ) from None
+            self._authorities = authorities
+            log.info("an authority has left tls_client_ca, so all clients must connect again")
 
     def _read_callers(self) -> _Callers:
         if self._tokens_file is not None:

@@ -48,7 +48,8 @@ def grpc_credentials(files: Watched[ServerTls]) -> grpc.ServerCredentials:
         before, given = given, files.value
         return None if given is before else given.grpc
 
-    return grpc.dynamic_ssl_server_credentials(given.grpc, fetch, bool(given.client_authorities))
+    is_mutual = bool(given.client_authorities)
+    return grpc.dynamic_ssl_server_credentials(given.grpc, fetch, is_mutual)  # type: ignore[arg-type]
 
 
 def peer_context() -> ssl.SSLContext:

@@ -49,7 +49,7 @@ class Watched(Generic[T]):
         time.sleep(settle_seconds)
         try:
             value = self._load()
-        except Error as error:
+        except (Error, OSError) as error:
             # Tried again at each poll: time alone mends a certificate that is not yet valid.
             if str(error) != self._problem and self._stamp() == stamps:
                 self._problem = str(error)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import itertools
 import os
 import socket
@@ -117,7 +118,7 @@ def test_a_token_is_replaced_with_no_command_and_no_restart(tmp_path, spec, monk
             save(cache, "chat", TOKENS)
             ticket.grow(1)
             volume.update({"tokens": lines(NEW)})
-            wait_until(lambda: "has changed, and is in force" in daemon.log)
+            wait_until(lambda: get(daemon.http, "/status", OLD).status == 401)
             with pytest.raises(kvtier.PermissionDenied):
                 daemon.cache(spec, token=OLD).lookup(TOKENS)
             with pytest.raises(kvtier.Overloaded):
@@ -196,6 +197,26 @@ def test_bad_tls_files_keep_the_last_good_ones(authority, tmp_path, caplog, no_s
         assert KEPT in said and message in said
     volume.update({"tls.key": second.key})
     assert current() is not before
+
+
+def test_a_lack_of_file_descriptors_only_delays_a_change(tmp_path, monkeypatch, no_settling):
+    def fail(*_):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    old, new = Authority(tmp_path, "old"), Authority(tmp_path, "new")
+    volume = SecretVolume(tmp_path / "secret", secret_of(old.issue("daemon"), old))
+    access, closed = load_security(SecuritySettings(**daemon_files(volume)), []), []
+    before, access.on_distrust = access.tls.value, [fail]
+    volume.update({"ca.crt": new.cert})
+    with monkeypatch.context() as patched:
+        patched.setattr(os, "memfd_create", fail)
+        poll(access)
+    assert access.tls.value is before
+    with pytest.raises(kvtier.Unavailable, match="Too many"):
+        poll(access)
+    access.on_distrust = [lambda: closed.append(True)]
+    poll(access)
+    assert access.tls.value is not before and closed == [True]
 
 
 def test_a_file_that_is_still_being_written_is_left_for_later(tmp_path, monkeypatch):
