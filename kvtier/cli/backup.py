@@ -19,6 +19,7 @@ from kvtier.core.limits import (
     MAX_MEDIA,
     MAX_NAME_CHARACTERS,
     MAX_TOKENS,
+    MAX_UNIX_TIME,
     check_count,
     check_metadata,
     check_name,
@@ -38,8 +39,6 @@ _BATCH_BYTES = 2**20
 # Holds a history that is at every limit at once.
 MAX_LINE_CHARACTERS = 2**28
 _OTHER_MARKS = 4 * MAX_NAME_CHARACTERS
-# Centuries away, and less than any time of today in milliseconds.
-_LAST_TIME = 1e11
 
 
 def write_backup(
@@ -111,7 +110,9 @@ def _time(row: dict[str, Any], name: str) -> float:
     """0 where the row has none."""
     value = row.get(name)
     return (
-        0.0 if value is None else check_number(f"{name}, in Unix seconds,", value, high=_LAST_TIME)
+        0.0
+        if value is None
+        else check_number(f"{name}, in Unix seconds,", value, high=MAX_UNIX_TIME)
     )
 
 

@@ -16,6 +16,8 @@ MAX_MESSAGE_BYTES = 96 * 2**20
 MAX_MESSAGE_ITEMS = 2**18
 # Far from where a uint64 ends, so that a history at this version can still be saved to.
 MAX_IMPORTED_VERSION = 2**62
+# Centuries away, and less than any time of today in milliseconds.
+MAX_UNIX_TIME = 1e11
 
 
 def check_name(what: str, value: object, *, may_be_empty: bool = False) -> str:

@@ -1,6 +1,5 @@
 """The Admin service."""
 
-import asyncio
 import dataclasses
 import os
 import time
@@ -12,7 +11,7 @@ from kvtier.core.errors import InvalidArgument
 from kvtier.core.limits import check_name, check_tenant
 from kvtier.memory.gpu.pinning import pinning_failure
 from kvtier.server.rpc import Call
-from kvtier.store import backup, catalog, deleting, records
+from kvtier.store import backup, catalog, deleting, imports, records
 from kvtier.store.session import Session
 from kvtier.store.store import Store
 from kvtier.store.verify import verify
@@ -208,21 +207,19 @@ class AdminService:
     async def import_histories(
         self, request: pb.ImportHistoriesRequest, call: Call
     ) -> pb.ImportHistoriesResponse:
-        for stored in request.histories:
-            backup.check_stored(stored)
-        # Together, so that they share their commits.
-        outcomes = await asyncio.gather(
-            *(
-                backup.import_history(self._store, stored, request.replace, call.deadline)
-                for stored in request.histories
-            )
+        done = await imports.import_histories(
+            self._store, request.histories, request.replace, call.deadline
         )
-        pairs = zip(request.histories, outcomes, strict=True)
-        return pb.ImportHistoriesResponse(
-            imported=outcomes.count(True),
-            unchanged=outcomes.count(False),
-            conflicts=[stored.id for stored, outcome in pairs if outcome is None],
-        )
+        response = pb.ImportHistoriesResponse()
+        for stored, outcome in done:
+            if outcome is imports.Outcome.IMPORTED:
+                response.imported += 1
+            elif outcome is imports.Outcome.UNCHANGED:
+                response.unchanged += 1
+            else:
+                response.left.add(tenant=stored.tenant, id=stored.id, reason=outcome)
+                response.conflicts.extend([stored.id] * (outcome in imports.CONFLICTS))
+        return response
 
     async def _find(
         self,

@@ -1,23 +1,23 @@
-"""Histories out of the store, a page at a time, and into it."""
+"""Histories out of the store, a page at a time, and the checks on one that comes in."""
 
 import asyncio
 import contextlib
 from dataclasses import dataclass, field
 
-from kvtier.core.errors import Conflict, InvalidArgument
+from kvtier.core.errors import InvalidArgument
 from kvtier.core.limits import (
     MAX_IMPORTED_VERSION,
+    MAX_UNIX_TIME,
     check_count,
     check_metadata,
     check_name,
+    check_number,
     check_tenant,
 )
-from kvtier.store import records
+from kvtier.store import origins, records
 from kvtier.store.database import Damaged, Database
-from kvtier.store.elsewhere import Need
 from kvtier.store.session import Edit, SentPrompt, session_digest
 from kvtier.store.store import Store
-from kvtier.wire.deadline import Deadline
 from kvtier.wire.messages import decode_media
 from kvtier.wire.v1.backup_pb2 import StoredHistory
 from kvtier.wire.v1.records_pb2 import SessionRecord
@@ -51,6 +51,12 @@ class Page:
 
 async def export_page(store: Store, token: str, local_only: bool) -> Page:
     """The bucket's histories, then this daemon's. Of two for one session, the first is current."""
+    page = await _page(store, token, local_only)
+    await asyncio.to_thread(origins.backdate, store.journal.database, page.histories)
+    return page
+
+
+async def _page(store: Store, token: str, local_only: bool) -> Page:
     if token.startswith(_LOCAL) or (not token and local_only):
         try:
             first = bytes.fromhex(token.removeprefix(_LOCAL))[:511]
@@ -112,25 +118,10 @@ def check_stored(stored: StoredHistory) -> Edit:
     check_tenant(stored.tenant)
     check_name("session id", stored.id)
     check_count("version", stored.version, 0, MAX_IMPORTED_VERSION)
+    check_name("branch_of", stored.branch_of, may_be_empty=True)
+    check_number("created_at", stored.created_at, high=MAX_UNIX_TIME)
+    check_number("used_at", stored.used_at, high=MAX_UNIX_TIME)
     prompt = SentPrompt(stored.ids, decode_media(stored.media))
     prompt.resolve(None)
     tokenizer = check_name("tokenizer", stored.tokenizer)
     return Edit(prompt, tokenizer, check_metadata(stored.metadata), least_version=stored.version)
-
-
-async def import_history(
-    store: Store, stored: StoredHistory, replace: bool, deadline: Deadline
-) -> bool | None:
-    """Whether that changed the session, or None if it holds a history that diverges."""
-    edit = check_stored(stored)._replace(replace=replace)
-    before = 0
-    with contextlib.suppress(Damaged):
-        session = await store.elsewhere.session(stored.tenant, stored.id, Need.LATEST, deadline)
-        before = session.history.version
-        # An older backup must not undo later metadata.
-        if not replace and before and len(edit.prompt) <= len(session.history.prompt):
-            edit = edit._replace(metadata=None)
-    try:
-        return (await store.sessions.save(stored.tenant, stored.id, edit, None)).version != before
-    except Conflict:
-        return None

@@ -14,7 +14,6 @@ from kvtier.store.store import Store
 from kvtier.store.walks import in_slices
 from kvtier.tiers.base import TierError
 from kvtier.wire.deadline import Deadline
-from kvtier.wire.v1.backup_pb2 import StoredHistory
 from kvtier.wire.v1.records_pb2 import SessionRecord
 
 _PAGE_SESSIONS = 1024
@@ -96,10 +95,7 @@ async def _bucket_page(
     store: Store, wanted: Selection, after: str, end: Deadline, deadline: Deadline
 ) -> Page:
     page = Page()
-    async for cursor, stored in store.elsewhere.histories(after):
-        session_id = None
-        if isinstance(stored, StoredHistory) and stored.tenant == wanted.tenant:
-            session_id = stored.id if stored.id.startswith(wanted.prefix) else None
+    async for cursor, session_id in store.elsewhere.names(wanted.tenant, wanted.prefix, after):
         # A session's head and branches come together, and stay on one page.
         if session_id not in page.ids[-1:]:
             if page.searched and (len(page.ids) == _AT_ONCE or not end.left_seconds):

@@ -52,7 +52,7 @@ def test_a_backup_restores_every_history_and_is_harmless_twice(make_daemon, back
         "imported": 0,
         "unchanged": 252,
         "conflicts": ["chat-2"],
-        "left": [],
+        "left": [{"tenant": "default", "id": "chat-2", "reason": "diverges"}],
     }
     assert (cache.history("chat-1"), cache.history("chat-2")) == ([1, 5], [9])
     assert daemon.admin_json("import", path, "--replace")["imported"] == 2
