@@ -100,14 +100,17 @@ class S3Tier:
             place = objects.place(chunk)
             if chunk.key in self._doomed or not self.bucket.exists(objects.name(place)):
                 return False
-            self._remember(chunk)
+            self.remember(chunk)
             return True
 
         return self._each(self._finders, find_one, chunks)
 
-    def _remember(self, chunk: ChunkInfo) -> None:
+    def remember(self, chunk: ChunkInfo) -> None:
+        """Learn the name of the chunk's object, so that `delete` need not leave it to `collect`."""
         with self._lock:
             self._known.setdefault(chunk.key, _Known(objects.place(chunk), 0))
+
+    _remember = remember
 
     def write(self, chunks: Sequence[tuple[ChunkInfo, Buffers]], used_at: float) -> None:
         """Raises `TierFull` at the quota. Only `collect` makes room."""
@@ -141,7 +144,7 @@ class S3Tier:
         self._uses.add([chunk.key], used_at)
 
     def read(self, chunk: ChunkInfo, into: Buffers) -> None:
-        self._remember(chunk)
+        self.remember(chunk)
         name, header = objects.name(objects.place(chunk)), bytearray(objects.HEADER_BYTES)
         whole = [memoryview(header), *into]
         # Parts are asked for at once, as if the chunk were raw. Those past its end come back empty.
