@@ -12,7 +12,7 @@ from kvtier.tiers.disk.environment import Environment
 from kvtier.tiers.disk.file import LmdbFile
 from kvtier.tiers.disk.slices import Reader
 from tests.memory import late_device
-from tests.model.planted import BUGS
+from tests.model.planted import BUGS, PAIR_BUGS
 
 DISK_FAULTS = {
     "read error": (Reader, "read", errno.EIO),
@@ -39,7 +39,7 @@ def _plant(bug):
 
 def main(folder, bug):
     if bug is not None:
-        _plant(BUGS[bug])
+        _plant((BUGS | PAIR_BUGS)[bug])
     for fault, (owner, name, code) in DISK_FAULTS.items():
         mock.patch.object(
             owner, name, _failing(getattr(owner, name), Path(folder, fault), code)

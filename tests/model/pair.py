@@ -54,8 +54,11 @@ class Pair(contextlib.ExitStack):
             story.judge_end(heads, branches[story.id])
             self.seen.update(stands=bool(heads[0]), branches=len(branches[story.id]))
         faulty = sorted((s for s in stories if s.faults), key=lambda story: len(story.writes))
+        kinds = sorted({fault.partition(":")[0] for story in faulty for fault in story.faults})
         told = ["\n  ".join(["; ".join(story.faults), *story.log]) for story in faulty[:8]]
-        assert not faulty, "\n".join([f"{len(faulty)} of {len(stories)} went wrong", *told])
+        assert not faulty, "\n".join(
+            [f"{len(faulty)} of {len(stories)} went wrong: {kinds}", *told]
+        )
 
     def _step(self, story, at):
         call, outcome = story.calls[at], "done"

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from kvtier.policy.index import Shelf
-from kvtier.store import accounts, records
+from kvtier.store import accounts, records, stamps
 from kvtier.store.anchors import Anchors
 from kvtier.store.chains import Chains
 from kvtier.store.history_quota import HistoryQuota
@@ -11,7 +11,10 @@ from kvtier.store.leases import Grant
 from kvtier.store.mover import Mover
 from kvtier.store.namespaces import Namespaces
 from kvtier.store.restoring import RestoreLease
+from kvtier.store.s3 import histories
+from kvtier.store.s3.resolve import Resolution
 from kvtier.tiers.disk.tier import DiskTier
+from kvtier.wire.v1.records_pb2 import StampsRecord
 
 
 class Bug(NamedTuple):
@@ -66,4 +69,22 @@ BUGS = {
     ),
     "leaks pages": Bug(Grant, "release", _leak, "no lease is open|have no owner"),
     "miscounts a large store": Bug(Shelf, "add", _miscount, "disk tier counts"),
+}
+# Only two daemons on one bucket can show these.
+PAIR_BUGS = {
+    "takes a save that equals its copy for no write": Bug(
+        stamps, "stamps_of", lambda *_: StampsRecord(), "save is lost"
+    ),
+    "keeps no branch": Bug(
+        histories,
+        "after_write",
+        lambda real, *given: real(*given)._replace(is_branch=False),
+        "save is lost",
+    ),
+    "uploads a stale copy over a tombstone": Bug(
+        histories,
+        "after_delete",
+        lambda real, session, _: Resolution(session.history, is_sent=False),
+        "deleted history is back|disagree",
+    ),
 }

@@ -5,8 +5,9 @@ import random
 import pytest
 
 from tests.model.pair import EVENTS, Pair
+from tests.model.planted import PAIR_BUGS
 from tests.model.seeds import ROUNDS, SEEDS
-from tests.model.stories import random_call, undos
+from tests.model.stories import Call, X, random_call, undos
 
 _CALLS = 6
 
@@ -33,6 +34,15 @@ def test_a_save_that_equals_a_stale_copy_is_still_a_write(pair, events):
 
 
 if SEEDS:
+
+    @pytest.mark.parametrize("bug", PAIR_BUGS)
+    def test_a_planted_bug_is_found(endpoint, bug):
+        deleted = [Call("A", "append", X, waits=True), Call("B", "delete"), Call("A", "history")]
+        with (
+            Pair(endpoint, bug=bug) as pair,
+            pytest.raises(AssertionError, match=PAIR_BUGS[bug].symptom),
+        ):
+            pair.play([*undos(), deleted])
 
     @pytest.mark.parametrize("seed", SEEDS)
     def test_any_stories(endpoint, seed):
