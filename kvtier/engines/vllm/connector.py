@@ -13,8 +13,9 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from kvtier import InvalidArgument
+from kvtier.engines.vllm import hooks
 from kvtier.engines.vllm.geometry import measure
-from kvtier.engines.vllm.log import log
+from kvtier.engines.vllm.lifecycle import Lifecycle
 from kvtier.engines.vllm.messages import Orders, Receipts, Shards, Tables
 from kvtier.engines.vllm.requests import read_session
 from kvtier.engines.vllm.scheduler import Scheduler
@@ -28,6 +29,8 @@ _Finished = tuple[bool, dict[str, Any] | None]
 class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     """vLLM makes one in its scheduler and one in each worker, and calls all of the methods."""
 
+    lifecycle: Lifecycle
+    _workers: hooks.Workers
     _scheduler: Scheduler
     _worker: Worker
 
@@ -38,12 +41,8 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._geometry = measure(vllm_config, kv_cache_config)
         self._orders: Orders | None = None
         self._failed_blocks: set[int] = set()
-        if role == KVConnectorRole.SCHEDULER and transfer.kv_load_failure_policy != "recompute":
-            log.warning(
-                "kv_load_failure_policy is %r, so a request fails if its KV is evicted or kvtier "
-                'stops during its load; set it to "recompute"',
-                transfer.kv_load_failure_policy,
-            )
+        if role == KVConnectorRole.SCHEDULER:
+            hooks.install()
 
     @property
     def requires_kv_delivery(self) -> bool:
@@ -56,16 +55,22 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     # In the scheduler.
 
+    def bind_executor(self, executor: Any) -> None:
+        self._workers = hooks.Workers(executor)
+
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Any, Shards]) -> None:
         """Only the workers know their layouts. vLLM passes them on before any request."""
-        workers = list(metadata.values())
-        if not all(isinstance(worker, Shards) for worker in workers):
+        shards = list(metadata.values())
+        if not all(isinstance(worker, Shards) for worker in shards):
             raise InvalidArgument(
                 "kvtier can't share an engine with another connector that has a handshake"
             )
+        config, settings, manager = self._vllm_config, self._settings, self._kv_cache_manager
         self._scheduler = Scheduler(
-            self._vllm_config, self._settings, self._geometry, self._kv_cache_manager, workers
+            config, settings, self._geometry, manager, self._workers, shards
         )
+        self.lifecycle = Lifecycle(self._scheduler, self._workers, settings)
+        self._workers.notify(self.lifecycle)
 
     def on_new_request(self, request: Any) -> None:
         self._scheduler.add(request)
@@ -85,6 +90,7 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def update_connector_output(self, connector_output: Any) -> None:
         if (receipts := connector_output.kv_connector_worker_meta) is not None:
             self._scheduler.settle(receipts)
+        self.lifecycle.after_step()
 
     def request_finished(self, request: Any, block_ids: list[int]) -> _Finished:
         return self.request_finished_all_groups(request, (block_ids,))
@@ -106,7 +112,8 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return bool(self._scheduler.saves)
 
     def reset_cache(self) -> bool:
-        self._scheduler.reset()
+        """KV is named by its weights, so none is stale, and other engines may still want it."""
+        self._scheduler.origins.doubt_weights()
         return True
 
     # In a worker.
@@ -114,18 +121,25 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def register_kv_caches(self, kv_caches: Mapping[str, Any]) -> None:
         config, pool, geometry = self._vllm_config, self._kv_cache_config, self._geometry
         shards = describe(config, pool, geometry, kv_caches, self._settings.revision)
-        stages = config.parallel_config.pipeline_parallel_size
-        self._worker = Worker(self._settings, geometry, shards, stages, is_writer=is_writer(pool))
+        self._worker = Worker(config, self._settings, geometry, shards, is_writer=is_writer(pool))
+
+    def run_in_worker(self, method: str, engine_worker: Any, *arguments: object) -> Any:
+        """What `hooks.Workers.call` arrives at, between two steps."""
+        self._end_last_step()
+        return getattr(self._worker, method)(engine_worker, *arguments)
+
+    def _end_last_step(self) -> None:
+        """With drafts, vLLM leaves wait_for_save to the sampler, which only the last stage has."""
+        orders, self._orders = self._orders, None
+        if orders is not None:
+            self._worker.after_forward(dataclasses.replace(orders, prefills=[]), has_failed=False)
 
     def get_handshake_metadata(self) -> Shards:
         return self._worker.shards
 
     def bind_connector_metadata(self, connector_metadata: Orders) -> None:
         super().bind_connector_metadata(connector_metadata)
-        # With drafts, vLLM leaves wait_for_save to the sampler, which only the last stage has.
-        if self._orders is not None:
-            untimed = dataclasses.replace(self._orders, prefills=[])
-            self._worker.after_forward(untimed, has_failed=False)
+        self._end_last_step()
         self._orders = connector_metadata
         self._worker.before_forward(connector_metadata)
 

@@ -3,23 +3,22 @@
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 from kvtier import Cache, Client, Error, ModelSpec, Unavailable
-from kvtier.client.serving import is_retired
+from kvtier.client.serving import is_retired, silence_retirement
 from kvtier.engines.vllm.log import log, warn_rarely
 from kvtier.engines.vllm.settings import Settings
 
+_Result = TypeVar("_Result")
+
 _PROBE_SECONDS = 0.25
-_KEPT_SALTS = 4
+_KEPT_WEIGHTS = 4
 
 
 class Daemon:
-    """Caches go by salt. It is empty while the engine has the weights that it started with.
-
-    After a reset the weights may be any, so the scheduler draws a random salt, which keeps their
-    KV from other engines and from a restart on the old checkpoint.
-    """
+    """Caches go by the name of the weights, which is their spec's salt."""
 
     def __init__(self, settings: Settings, specs: Sequence[ModelSpec], *, copies: bool) -> None:
         # A process that copies no KV has no use for a mapping of the whole host tier.
@@ -40,20 +39,31 @@ class Daemon:
     def is_up(self) -> bool:
         return not self._down.locked()
 
-    def caches(self, salt: str) -> list[Cache]:
-        """One for each spec. The first call with a salt contacts the daemon."""
-        if (caches := self._caches.get(salt)) is not None:
+    def caches(self, weights: str) -> list[Cache]:
+        """One for each spec. The first call contacts the daemon, as does one after `invalidate`."""
+        if (caches := self._caches.get(weights)) is not None and not self.is_retired(caches):
             return caches
         with self._lock:
-            if salt not in self._caches:
-                if len(self._caches) == _KEPT_SALTS:
+            if self._caches.get(weights, caches) is caches:
+                if weights not in self._caches and len(self._caches) == _KEPT_WEIGHTS:
                     del self._caches[next(iter(self._caches))]
-                specs = (dataclasses.replace(spec, salt=salt) for spec in self._specs)
-                self._caches[salt] = [self._client.cache(spec) for spec in specs]
-            return self._caches[salt]
+                specs = (dataclasses.replace(spec, salt=weights) for spec in self._specs)
+                self._caches[weights] = list(map(self.cache, specs))
+            return self._caches[weights]
 
-    def is_retired(self, salt: str) -> bool:
-        return any(map(is_retired, self._caches.get(salt, ())))
+    def cache(self, spec: ModelSpec) -> Cache:
+        cache = self._client.cache(spec)
+        silence_retirement(cache)
+        return cache
+
+    @staticmethod
+    def is_retired(caches: list[Cache]) -> bool:
+        return any(map(is_retired, caches))
+
+    def run(self, weights: str, job: Callable[[list[Cache]], _Result]) -> _Result:
+        """The call that learns of an `invalidate` has missed, so the job is then done again."""
+        result = job(caches := self.caches(weights))
+        return job(self.caches(weights)) if self.is_retired(caches) else result
 
     @contextlib.contextmanager
     def trying(self, what: str) -> Iterator[None]:

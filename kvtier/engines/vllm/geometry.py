@@ -50,6 +50,10 @@ class Geometry:
     """A hit ends at a multiple of this, where every part has whole blocks."""
     chunk_tokens: int
     stride_tokens: int
+    dropped_tokens: int
+    """Cut from every hit: an EAGLE or MTP draft's KV of a token depends on the next token too."""
+    unsettled_tokens: int
+    """So many of the last computed tokens have draft KV that a later pass writes again."""
 
     @property
     def has_one_table(self) -> bool:
@@ -83,7 +87,10 @@ def measure(vllm_config: Any, kv_cache_config: Any) -> Geometry:
     # A chunk must be saved before its first block leaves the narrowest window.
     span = min([_STRIDE_TOKENS, *filter(None, (part.reach.window_tokens for part in parts))])
     chunk = max(min(_CHUNK_TOKENS, span) // block, 1) * block
-    return Geometry(parts, block, chunk, max(span // chunk, 1) * chunk)
+    speculative = vllm_config.speculative_config
+    dropped = block if speculative is not None and speculative.use_eagle_block_drop() else 0
+    unsettled = max(vllm_config.num_prefill_lookahead_tokens - 1, 0)
+    return Geometry(parts, block, chunk, max(span // chunk, 1) * chunk, dropped, unsettled)
 
 
 def _check_parallelism(parallel: Any) -> None:

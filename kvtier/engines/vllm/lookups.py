@@ -1,5 +1,6 @@
 """Asks the daemon how much of a prompt every rank can load, on threads of its own."""
 
+import functools
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,6 +20,7 @@ class Lookups:
         """`parts` has the part of each of the daemon's specs."""
         self._daemon = daemon
         self._block_tokens = geometry.block_tokens
+        self._dropped_tokens = geometry.dropped_tokens
         self._parts = parts
         self._threads = ThreadPoolExecutor(_THREADS, "kvtier-lookup")
         self._pending: set[Future[int]] = set()
@@ -46,11 +48,13 @@ class Lookups:
     def _find(self, sequence: Sequence, timeout_seconds: float) -> int:
         with self._daemon.trying("a lookup"):
             if self._daemon.is_up:
-                return self._shortest_hit(sequence, time.monotonic() + timeout_seconds)
+                give_up_at = time.monotonic() + timeout_seconds
+                job = functools.partial(self._shortest_hit, sequence, give_up_at)
+                return max(self._daemon.run(sequence.weights, job) - self._dropped_tokens, 0)
         return 0
 
-    def _shortest_hit(self, sequence: Sequence, give_up_at: float) -> int:
-        session, tokens, media, salt = sequence
+    def _shortest_hit(self, sequence: Sequence, give_up_at: float, caches: list[Cache]) -> int:
+        session, tokens, media, _ = sequence
 
         def plan(cache: Cache, start: int) -> RestorePlan:
             left_seconds = max(give_up_at - time.monotonic(), 0.001)
@@ -62,14 +66,14 @@ class Lookups:
         # The last token is left to the engine, which needs its logits.
         hit = aligned(len(tokens) - 1)
         windowed = []
-        for part, cache in zip(self._parts, self._daemon.caches(salt), strict=True):
+        for part, cache in zip(self._parts, caches, strict=True):
             if part.reach.window_tokens:
                 windowed.append((part, cache))
             elif not (hit := min(hit, aligned(plan(cache, 0).prefix))):
                 return 0
 
         def has_window(part: Part, cache: Cache) -> bool:
-            first = part.reach.first_token(hit)
+            first = part.reach.first_token(max(hit - self._dropped_tokens, 0))
             return plan(cache, first - first % part.block_tokens).stored >= hit
 
         if all(has_window(*shard) for shard in windowed):
@@ -78,9 +82,9 @@ class Lookups:
         return min(hit, *(aligned(plan(cache, 0).stored) for _, cache in windowed))
 
     def _prefetch(self, sequence: Sequence, timeout_seconds: float) -> int:
-        session, tokens, media, salt = sequence
+        session, tokens, media, weights = sequence
         with self._daemon.trying("a prefetch"):
-            for part, cache in zip(self._parts, self._daemon.caches(salt), strict=True):
+            for part, cache in zip(self._parts, self._daemon.caches(weights), strict=True):
                 # It would fetch all that has left a window, too.
                 if not part.reach.window_tokens and self._daemon.is_up:
                     cache.prefetch(session, tokens, media=media, timeout=timeout_seconds)

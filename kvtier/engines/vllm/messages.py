@@ -23,8 +23,8 @@ class Sequence(NamedTuple):
     session: str | None
     tokens: list[int]
     media: Media
-    salt: str
-    """The engine's at the time: see `Daemon`."""
+    weights: str
+    """The name of those that compute it."""
 
 
 class Transfer(NamedTuple):
@@ -48,6 +48,18 @@ class Save(NamedTuple):
     stop: str | None
     """Why the request ended, or None while it runs."""
     output_tokens: int
+    began_at: float
+    """When the request arrived, in Unix time. A delete since then outlasts the save."""
+
+    @property
+    def is_empty(self) -> bool:
+        return self.transfer.sequence.session is None and not self.transfer.end
+
+
+class AdapterName(NamedTuple):
+    name: str
+    is_loaded: bool
+    """If not, it is the name of what the adapter's files hold."""
 
 
 @dataclass
@@ -68,14 +80,20 @@ class Orders(KVConnectorMetadata):  # type: ignore[misc]
     prefills: list[tuple[int, int]]
     """The spans that the pass computes, where it is worth timing."""
     scheduled_tokens: int
-    salt: str
+    weights: str
 
 
 @dataclass
 class Receipts(KVConnectorWorkerMetadata):  # type: ignore[misc]
     saves: Counter[int] = field(default_factory=Counter)
     """How many workers have let go of each save's blocks since the last step."""
-    retired_salts: set[str] = field(default_factory=set)
+    changed_adapters: set[int] = field(default_factory=set)
+    """The LoRA ids that stand for other weights than they did."""
+    evicted_adapters: set[int] = field(default_factory=set)
 
     def aggregate(self, other: "Receipts") -> "Receipts":
-        return Receipts(self.saves + other.saves, self.retired_salts | other.retired_salts)
+        return Receipts(
+            self.saves + other.saves,
+            self.changed_adapters | other.changed_adapters,
+            self.evicted_adapters | other.evicted_adapters,
+        )

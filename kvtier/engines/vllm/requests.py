@@ -1,18 +1,21 @@
 """What the scheduler's side keeps about a request, and what of the request goes into its keys."""
 
+import time
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from kvtier import InvalidArgument
 from kvtier.core.limits import check_name
 from kvtier.engines.vllm.identity import digest
 from kvtier.engines.vllm.messages import Media, Sequence
+from kvtier.engines.vllm.origins import UNKNOWN, Origin
+from kvtier.engines.vllm.sessions import stored_session_id
 
 
 @dataclass
 class Lookup:
-    salt: str
+    origin: Origin
     give_up_at: float
     answer: Future[int] | None = None
     """How many leading tokens to load. None until the call is made."""
@@ -22,16 +25,20 @@ class Lookup:
 class Tracked:
     request: Any
     session: str | None
-    adapter: Future[str | None] | None
+    is_cached: bool
+    """If not, it is followed only since vLLM may give its blocks to other requests."""
+    arrived_at: float = field(default_factory=time.monotonic)
     lookup: Lookup | None = None
     local_tokens: int = 0
     """vLLM's own hit, when it last asked."""
     preemptions: int = -1
     """The request's count of them when it got its blocks. After one more, those are gone."""
-    salt: str = ""
-    """The engine's when the request got its blocks."""
     has_computed: bool = False
     """Whether it has run on those blocks. Until then, a load may be filling them."""
+    origin: Origin = UNKNOWN
+    """The engine's when it first ran on them."""
+    is_mixed: bool = False
+    """Whether some of their KV has another origin, so that none of what follows has a name."""
     saved_tokens: int = 0
     """Where its hit or its last save ended, in whole chunks."""
 
@@ -44,23 +51,20 @@ class Tracked:
     def has_blocks(self) -> bool:
         return bool(self.preemptions == self.request.num_preemptions)
 
-    @property
-    def is_named(self) -> bool:
-        """Whether all that goes into its keys is known by now."""
-        return self.adapter is None or (self.adapter.done() and self.adapter.result() is not None)
-
-    def sequence(self, salt: str) -> Sequence:
-        """Only once it `is_named`."""
+    def sequence(self, origin: Origin) -> Sequence:
         request = self.request
-        adapter = self.adapter.result() if self.adapter else None
-        return Sequence(self.session, request.all_token_ids[:], _media(request, adapter), salt)
+        media = _media(request, origin.adapter or None)
+        return Sequence(self.session, request.all_token_ids[:], media, origin.weights)
 
 
 def read_session(request: Any) -> str | None:
-    """Raises `InvalidArgument`. The parameters come straight from an HTTP body."""
+    """The stored id. Raises `InvalidArgument`: the parameters come straight from an HTTP body."""
     parameters = request.kv_transfer_params
     session = parameters.get("session_id") if isinstance(parameters, dict) else None
-    return None if session is None else check_name("session_id in kv_transfer_params", session)
+    if session is None:
+        return None
+    session = check_name("session_id in kv_transfer_params", session)
+    return stored_session_id(session, request.cache_salt)
 
 
 def session_or_none(request: Any) -> str | None:

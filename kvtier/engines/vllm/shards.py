@@ -12,6 +12,7 @@ import vllm
 from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 
 from kvtier import LayerGroup, ModelSpec, Paged
+from kvtier.engines.names import model_name
 from kvtier.engines.vllm.geometry import Geometry, layer_specs
 from kvtier.engines.vllm.identity import digest, model_revision
 from kvtier.engines.vllm.messages import Tables
@@ -48,6 +49,7 @@ def describe(
     tensor_group, pipeline = get_tp_group(), get_pp_group()
     width = tensor_group.world_size // replicas
     revision = model_revision(vllm_config, given_revision)
+    tokenizer = model.served_model_name if model.tokenizer == model.model else model.tokenizer
     shards = []
     for number, part in enumerate(geometry.parts):
         layers, groups, table_numbers, forms = [], [], [], []
@@ -66,13 +68,13 @@ def describe(
             continue
         inner = digest(forms, kv_cache_config.kv_cache_layout, _hardware(layers[0]))
         spec = ModelSpec(
-            name=model.served_model_name,
+            name=_name(model),
             layers=len(layers),
             kv_heads=1,
             head_dim=1,
             dtype="uint8",
             revision=revision,
-            tokenizer="" if model.tokenizer == model.model else model.tokenizer,
+            tokenizer=tokenizer,
             rank=pipeline.rank_in_group * width + tensor_group.rank_in_group // replicas,
             ranks=pipeline.world_size * width,
             groups=groups,
@@ -82,6 +84,12 @@ def describe(
         )
         shards.append(Shard(number, spec, layers, table_numbers))
     return shards
+
+
+def _name(model: Any) -> str:
+    """vLLM serves a model under its path or hub id, unless it is given a name."""
+    served: str = model.served_model_name
+    return model_name(served, model.hf_config) if served == model.model else served
 
 
 def _by_block(tensor: Any, kv_cache_config: Any) -> Any:

@@ -1,19 +1,26 @@
 """A worker's side: it copies KV on threads of its own, beside the forward pass."""
 
+import functools
 import time
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, NamedTuple
 
+import torch
+
+from kvtier import Cache, InvalidArgument, Overloaded, SessionNotFound, Unavailable
 from kvtier.client.arguments import SaveOptions
-from kvtier.client.serving import check_destination, save_interim
+from kvtier.client.serving import save_interim
+from kvtier.client.startup import try_copy
+from kvtier.engines.vllm.adapters import Adapters
 from kvtier.engines.vllm.daemon import Daemon
 from kvtier.engines.vllm.geometry import Geometry
 from kvtier.engines.vllm.log import warn_rarely
-from kvtier.engines.vllm.messages import Load, Orders, Receipts, Save, Shards, Transfer
+from kvtier.engines.vllm.messages import AdapterName, Load, Orders, Receipts, Save, Shards, Transfer
 from kvtier.engines.vllm.settings import Settings
 from kvtier.engines.vllm.shards import Shard
 from kvtier.engines.vllm.timing import Mark, Report, Timer
+from kvtier.engines.vllm.weights import Weights
 
 _LOAD_THREADS = 4
 _SAVE_THREADS = 2
@@ -32,29 +39,35 @@ class Worker:
 
     def __init__(
         self,
+        vllm_config: Any,
         settings: Settings,
         geometry: Geometry,
         shards: list[Shard],
-        stages: int,
         *,
         is_writer: bool,
     ) -> None:
         self._timeout_seconds = settings.timeout
         self._geometry = geometry
         self._shards = shards
-        self._stages = stages
+        self._stages = vllm_config.parallel_config.pipeline_parallel_size
         self._is_writer = is_writer and bool(shards)
+        self._has_adapters = vllm_config.lora_config is not None
+        self._weights = Weights(vllm_config)
+        self._adapters: Adapters | None = None
         self._daemon = Daemon(settings, [shard.spec for shard in shards], copies=True)
         self._gpu = None
         for shard, cache in zip(shards, self._daemon.first_caches, strict=True):
-            tables = tuple([number] for number in range(max(shard.table_numbers) + 1))
-            check_destination(cache, shard.paged(tables, 0, shard.spec.block_tokens))
+            _check_copies(shard, cache)
             self._gpu = shard.layers[0].device if shard.layers[0].is_cuda else None
+        # A new thread is on GPU 0, where its first wait for an event would make a context.
+        start = None if self._gpu is None else functools.partial(torch.cuda.set_device, self._gpu)
         # Apart, so that a load never queues behind saves.
-        self._loading = ThreadPoolExecutor(_LOAD_THREADS, "kvtier-load")
-        self._saving = ThreadPoolExecutor(_SAVE_THREADS, "kvtier-store")
+        self._loading = ThreadPoolExecutor(_LOAD_THREADS, "kvtier-load", start)
+        self._saving = ThreadPoolExecutor(_SAVE_THREADS, "kvtier-store", start)
+        self._jobs: dict[Future[None], int | None] = {}
+        """The loads and saves under way, with each save's number."""
         self._loaded: deque[Loaded] = deque()
-        self._saved: deque[Save] = deque()
+        self._saved: deque[int] = deque()
         self._timer = Timer(self._gpu)
         self._reporting: Future[None] | None = None
 
@@ -62,46 +75,93 @@ class Worker:
     def shards(self) -> Shards:
         return Shards({shard.part: shard.spec for shard in self._shards})
 
+    # Between steps, through `hooks.Workers.call`.
+
+    def name_weights(self, engine_worker: Any, was_updated: bool) -> str | None:
+        """The first call comes before vLLM loads any adapter."""
+        if self._has_adapters and self._adapters is None:
+            self._adapters = Adapters(engine_worker.model_runner.lora_manager)
+        return self._weights.name(engine_worker, was_updated)
+
+    def name_adapter(self, _: Any, request: Any) -> tuple[AdapterName | None, Receipts]:
+        name = self._adapters.name(request) if self._adapters else None
+        return name, self._adapter_receipts()
+
+    def flush(self, _: Any, saves: list[Save], seconds: float | None) -> tuple[set[int], Receipts]:
+        """Starts `saves` and waits for all copies. Gives the saves that outlast `seconds`."""
+        self._start_saves(saves)
+        running = wait(self._jobs.copy(), seconds).not_done
+        # The scheduler may hand a short load's blocks on before it hears of them by id.
+        self._loaded += [
+            Loaded(request, [], has_failed or bool(failed_blocks))
+            for request, failed_blocks, has_failed in self.take_loaded()
+        ]
+        numbers = {self._jobs.get(job) for job in running}
+        return {number for number in numbers if number is not None}, self._adapter_receipts()
+
+    # In each step.
+
     def before_forward(self, orders: Orders) -> None:
         """Loads fill blocks that this pass does not use, so they can end with it."""
         if orders.loads:
             mark, give_up_at = Mark(self._gpu), time.monotonic() + self._timeout_seconds
             for load in orders.loads:
-                self._loading.submit(self._load, load, mark, give_up_at)
+                self._follow(self._loading.submit(self._load, load, mark, give_up_at), None)
         self._timer.begin(orders)
 
     def after_forward(self, orders: Orders, *, has_failed: bool) -> None:
         report = self._timer.end(orders)
-        if has_failed or not self._is_writer or not self._daemon.is_up:
-            self._saved += orders.saves
+        if has_failed:
+            self._saved += [save.number for save in orders.saves]
             return
-        if orders.saves:
-            mark, give_up_at = Mark(self._gpu), time.monotonic() + self._timeout_seconds
-            for save in orders.saves:
-                self._saving.submit(self._save, save, mark, give_up_at)
-        if report is not None and (self._reporting is None or self._reporting.done()):
-            self._reporting = self._saving.submit(self._report, report, orders.salt)
+        self._start_saves(orders.saves)
+        is_free = self._reporting is None or self._reporting.done()
+        if report and is_free and orders.weights and self._is_writer and self._daemon.is_up:
+            self._reporting = self._saving.submit(self._report, report, orders.weights)
+
+    def _start_saves(self, saves: list[Save]) -> None:
+        if not (saves and self._is_writer and self._daemon.is_up):
+            self._saved += [save.number for save in saves]
+            return
+        mark, give_up_at = Mark(self._gpu), time.monotonic() + self._timeout_seconds
+        for save in saves:
+            if save.is_empty:
+                self._saved.append(save.number)
+                continue
+            try:
+                self._follow(self._saving.submit(self._save, save, mark, give_up_at), save.number)
+            except RuntimeError:  # Python has begun to exit, and its pools take no more work.
+                self._save(save, mark, give_up_at)
+
+    def _follow(self, job: Future[None], number: int | None) -> None:
+        self._jobs[job] = number
+        job.add_done_callback(self._jobs.pop)
 
     def take_loaded(self) -> list[Loaded]:
         return [self._loaded.popleft() for _ in range(len(self._loaded))]
 
     def take_receipts(self) -> Receipts | None:
-        if not self._saved:
+        if not self._saved and self._adapters is None:
             return None
-        receipts = Receipts()
-        for _ in range(len(self._saved)):
-            save = self._saved.popleft()
-            receipts.saves[save.number] = 1
-            if self._daemon.is_retired(salt := save.transfer.sequence.salt):
-                receipts.retired_salts.add(salt)
+        receipts = self._adapter_receipts()
+        receipts.saves.update(self._saved.popleft() for _ in range(len(self._saved)))
         return receipts
+
+    def _adapter_receipts(self) -> Receipts:
+        receipts = Receipts()
+        if self._adapters is not None:
+            self._adapters.report(receipts)
+        return receipts
+
+    # On the threads.
 
     def _load(self, load: Load, mark: Mark, give_up_at: float) -> None:
         transfer = load.transfer
         ready = min(transfer.starts)
         with self._daemon.trying("a load"):
             mark.wait()
-            ready = self._restore(transfer, give_up_at)
+            job = functools.partial(self._restore, transfer, give_up_at)
+            ready = self._daemon.run(transfer.sequence.weights, job)
         if self._geometry.has_one_table:
             block = self._geometry.block_tokens
             missing = transfer.tables[0][ready // block : transfer.end // block]
@@ -109,10 +169,10 @@ class Worker:
         else:
             self._loaded.append(Loaded(load.request, [], has_failed=ready < transfer.end))
 
-    def _restore(self, transfer: Transfer, give_up_at: float) -> int:
+    def _restore(self, transfer: Transfer, give_up_at: float, caches: list[Cache]) -> int:
         """How many leading tokens are ready in every part."""
-        (session, tokens, media, salt), tables, starts, end = transfer
-        for shard, cache in zip(self._shards, self._daemon.caches(salt), strict=True):
+        (session, tokens, media, _), tables, starts, end = transfer
+        for shard, cache in zip(self._shards, caches, strict=True):
             if (start := starts[shard.part]) >= end:
                 continue
             if (left_seconds := give_up_at - time.monotonic()) <= 0:
@@ -129,30 +189,48 @@ class Worker:
         with self._daemon.trying("a save"):
             mark.wait()
             if self._daemon.is_up:
-                self._store(save, give_up_at)
-        self._saved.append(save)
+                job = functools.partial(self._store, save, give_up_at)
+                self._daemon.run(save.transfer.sequence.weights, job)
+        self._saved.append(save.number)
 
-    def _store(self, save: Save, give_up_at: float) -> None:
-        (session, tokens, media, salt), tables, starts, end = save.transfer
-        for shard, cache in zip(self._shards, self._daemon.caches(salt), strict=True):
-            if (left_seconds := give_up_at - time.monotonic()) <= 0:
-                warn_rarely("kvtier drops saves that have queued for %g s", self._timeout_seconds)
+    def _store(self, save: Save, give_up_at: float, caches: list[Cache]) -> None:
+        session = save.transfer.sequence.session
+        for shard, cache in zip(self._shards, caches, strict=True):
+            try:
+                self._store_shard(save, session, shard, cache, give_up_at)
+            except SessionNotFound:  # It was deleted during this turn, of which nothing may stay.
                 return
-            start = starts[shard.part]
-            kv = shard.paged(tables, start, end) if start < end else None
-            options = SaveOptions(media=media, replace=session is not None, timeout=left_seconds)
-            # The engine's blocks must not wait for S3, and each request brings its history anyway.
-            options["wait_for_s3"] = False
-            if save.stop is None:
-                save_interim(cache, session, tokens, kv, **options)
-            else:
-                options.update({"stop": save.stop, "output_tokens": save.output_tokens})
-                cache.save(session, tokens, kv, **options)
+            except Overloaded as error:
+                if session is None:
+                    raise
+                warn_rarely("kvtier keeps the KV of a session without its history: %s", error)
+                self._store_shard(save, None, shard, cache, give_up_at)
 
-    def _report(self, report: Report, salt: str) -> None:
+    def _store_shard(
+        self, save: Save, session: str | None, shard: Shard, cache: Cache, give_up_at: float
+    ) -> None:
+        (_, tokens, media, _), tables, starts, end = save.transfer
+        if (left_seconds := give_up_at - time.monotonic()) <= 0:
+            warn_rarely("kvtier drops saves that have queued for %g s", self._timeout_seconds)
+            return
+        start = starts[shard.part]
+        kv = shard.paged(tables, start, end) if start < end else None
+        # The engine's blocks must not wait for S3, and each request brings its history anyway.
+        options = SaveOptions(media=media, timeout=left_seconds, wait_for_s3=False)
+        if session is not None:
+            options.update({"replace": True, "began_at": save.began_at})
+        elif kv is None:
+            return
+        if save.stop is None:
+            save_interim(cache, session, tokens, kv, **options)
+        else:
+            options.update({"stop": save.stop, "output_tokens": save.output_tokens})
+            cache.save(session, tokens, kv, **options)
+
+    def _report(self, report: Report, weights: str) -> None:
         with self._daemon.trying("a report"):
             timings = report.timings(self._stages)
-            for cache in self._daemon.caches(salt):
+            for cache in self._daemon.caches(weights):
                 cache.report(prefills=timings, busy=report.busy)
 
     def close(self) -> None:
@@ -160,3 +238,15 @@ class Worker:
         self._loading.shutdown(cancel_futures=True)
         self._saving.shutdown()
         self._daemon.close()
+
+
+def _check_copies(shard: Shard, cache: Cache) -> None:
+    """Or an engine that can't copy would start, and then never store anything."""
+    tables = tuple([number] for number in range(max(shard.table_numbers) + 1))
+    try:
+        try_copy(cache, shard.paged(tables, 0, shard.spec.block_tokens))
+    except Unavailable as error:
+        raise InvalidArgument(
+            f"kvtier can't copy this engine's KV: {error}; install the CuPy and the NVRTC of "
+            "torch's CUDA version, as kvtier[cuda12] or kvtier[cuda13] does"
+        ) from error

@@ -1,6 +1,7 @@
 """A block pool with vLLM's rules: references, a null block, a prefix cache, windows that slide."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 
 
 @dataclass(eq=False)
@@ -54,6 +55,9 @@ class Manager:
     def get_block_ids(self, request_id):
         return tuple([block.block_id for block in table] for table in self.tables[request_id])
 
+    def get_blocks(self, request_id):
+        return SimpleNamespace(blocks=self.tables[request_id])
+
     def cached(self, request):
         """The local hit, for a model with one group."""
         size, found = self._specs[0].block_size, []
@@ -94,6 +98,14 @@ class Manager:
         self.tables[request_id] = tables
         return True
 
-    def free(self, request_id):
-        for table in self.tables.pop(request_id, ()):
+    def free(self, request):
+        for table in self.tables.pop(request.request_id, ()):
             self.block_pool.free_blocks(reversed(table))
+
+    def reset(self):
+        pool = self.block_pool
+        if len(pool.free) < len(pool.blocks) - 1:
+            return False
+        for block in pool.blocks:
+            block.content = None
+        return True

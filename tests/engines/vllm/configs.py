@@ -27,6 +27,15 @@ def local(size):
 MLA = layer_spec("MLAAttentionSpec")
 
 
+def drafts(method, **config):
+    return SimpleNamespace(
+        method=method,
+        draft_model_config=SimpleNamespace(hf_config=SimpleNamespace(to_dict=lambda: config)),
+        uses_draft_kv_cache=lambda: method != "ngram",
+        use_eagle_block_drop=lambda: method in ("eagle", "mtp"),
+    )
+
+
 def pool_config(specs, layer_names, blocks, replicas):
     groups = [
         SimpleNamespace(
@@ -50,9 +59,11 @@ def engine_config(name, extra, changes):
             model="org/model",
             tokenizer="org/model",
             served_model_name=name,
-            model_weights="",
-            revision=SimpleNamespace(resolved="a" * 40),
-            hf_config=SimpleNamespace(to_dict=lambda: config.hf),
+            hf_config=SimpleNamespace(
+                model_type=name,
+                to_dict=lambda: config.hf,
+                get_text_config=lambda decoder: SimpleNamespace(num_hidden_layers=2, hidden_size=8),
+            ),
             dtype="torch.bfloat16",
             quantization=None,
             max_model_len=8192,
@@ -66,18 +77,21 @@ def engine_config(name, extra, changes):
             cache_dtype="auto", enable_prefix_caching=False, kv_cache_size_tokens=8192
         ),
         scheduler_config=SimpleNamespace(max_num_seqs=3),
-        load_config=SimpleNamespace(load_format="auto"),
+        aux_output_config=SimpleNamespace(enabled=False),
+        lora_config=object(),
+        num_prefill_lookahead_tokens=0,
         speculative_config=None,
         compilation_config=SimpleNamespace(static_forward_context=defaultdict(lambda: layer)),
         parallel_config=SimpleNamespace(
             pipeline_parallel_size=1,
+            data_parallel_size=1,
+            enable_elastic_ep=False,
             decode_context_parallel_size=1,
             prefill_context_parallel_size=1,
             distributed_executor_backend="mp",
         ),
         kv_transfer_config=SimpleNamespace(
             kv_connector_extra_config=extra,
-            kv_load_failure_policy="recompute",
             is_kv_producer=True,
             is_kv_consumer=True,
         ),

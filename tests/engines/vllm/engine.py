@@ -1,7 +1,8 @@
 """A scripted paged engine, which calls the connector as vLLM 0.32 does.
 
-A token's KV is a function of the weights, the shard, the layer and all of the prompt so far. Blocks
-are poisoned when they are handed out, and each pass checks every byte that it would attend to.
+A token's KV is a function of all ranks' weights, the adapter, the shard, the layer and the prompt
+so far. Blocks are poisoned when they are handed out, and each pass checks every byte that it would
+attend to. Only a request that `may_mix` gets past KV of other weights, and then writes garbage.
 """
 
 import functools
@@ -9,6 +10,7 @@ import itertools
 import pickle
 import time
 import zlib
+from collections import deque
 from types import SimpleNamespace
 
 import numpy as np
@@ -17,9 +19,10 @@ import torch
 from tests.engines.vllm import stubs
 from tests.engines.vllm.blocks import Manager, Pool, first_needed
 from tests.engines.vllm.configs import BLOCK, MLA, engine_config, full, pool_config
+from tests.engines.vllm.models import LoraManager, Model
 from tests.support.daemon import wait_until
 
-POISON = -1
+POISON, MIXED = -1, -2
 TOKEN_SECONDS = 0.002
 LAYERS = 2
 _ids = itertools.count()
@@ -46,7 +49,8 @@ class Request:
             for at, count, name in images
         ]
         self.cache_salt = self.prompt_embeds = self.stop = None
-        self.resumable = self.skip_reading_prefix_cache = self.is_loading = False
+        self.resumable = self.skip_reading_prefix_cache = self.is_loading = self.may_mix = False
+        self.arrival_time = time.time()
         self.num_computed_tokens = self.num_in_flight_tokens = self.num_output_tokens = 0
         self.num_preemptions = self.num_nans_in_logits = 0
         vars(self).update(fields)
@@ -60,20 +64,26 @@ class Request:
     def num_tokens(self):
         return len(self.all_token_ids)
 
+    @property
+    def status(self):
+        return SimpleNamespace(name="WAITING_FOR_REMOTE_KVS" if self.is_loading else "OTHER")
+
     def get_finished_reason(self):
         return self.stop
 
     def extend_states(self):
-        weights = self.lora_request and self.lora_request.weights
         for at in range(len(self.states), self.num_tokens):
             seen = [name for start, count, name in self._images if start <= at < start + count]
-            inputs = f"{self.all_token_ids[at]} {seen} {weights} {self.cache_salt}"
+            # The stored sample in tests/compat holds bytes that were made this way.
+            inputs = f"{self.all_token_ids[at]} {seen} None {self.cache_salt}"
             self.states.append(zlib.crc32(inputs.encode(), self.states[-1] if at else 0))
 
 
 class Rank:
     def __init__(self, config, specs, blocks, shard, replicas, names):
         self.shard, self.specs, self.names = shard, specs, names
+        self.model, self.draft = Model((*shard, replicas, names)), Model("draft")
+        self.model_runner = SimpleNamespace(lora_manager=LoraManager())
         # As in vLLM, the groups lie over one another, and a block belongs to one at a time.
         self.memory = np.full((LAYERS, blocks, max(s.block_size for s in specs)), POISON, np.int64)
         tensors = {
@@ -85,7 +95,26 @@ class Rank:
         self.connector = stubs.package.KvtierConnector(config, stubs.Role.WORKER, self.pool_config)
         self.connector.register_kv_caches(tensors)
 
+    def get_model(self):
+        return self.model
+
+    def get_draft_model(self):
+        return self.draft
+
+    def add_lora(self, request):
+        return self.model_runner.lora_manager.add_adapter(request)
+
+    def sleep(self):
+        self.memory[:] = POISON
+
+    def wake_up(self):
+        pass
+
+    synchronize_device = reset_encoder_cache = wake_up
+
     def forward(self, request, tables, start, end, weights):
+        if request.lora_request:
+            weights += str(self.add_lora(request.lora_request))
         states = np.array(request.states[:end], np.int64)
         for spec, table, names in zip(self.specs, tables, self.names, strict=True):
             at = np.arange(first_needed(spec, start), end)
@@ -94,11 +123,29 @@ class Rank:
             for layer, name in enumerate(names):
                 kv = states[at] ^ zlib.crc32(f"{weights} {self.shard} {name}".encode())
                 found = self.memory[layer, blocks[old], slots[old]]
-                assert (found == kv[old]).all(), f"wrong KV at {at[old][found != kv[old]]}"
-                self.memory[layer, blocks[new], slots[new]] = kv[new]
+                wrong = at[old][found != kv[old]]
+                assert request.may_mix or not wrong.size, f"wrong KV at {wrong}"
+                self.memory[layer, blocks[new], slots[new]] = MIXED if wrong.size else kv[new]
 
 
-class Engine:
+class Executor(stubs.Executor):
+    def __init__(self, ranks):
+        self.ranks, self.is_sleeping = ranks, False
+
+    def collective_rpc(self, method, timeout=None, args=()):
+        results = []
+        for rank in self.ranks:
+            stubs.process.connector = rank.connector
+            function = getattr(type(rank), method) if isinstance(method, str) else method
+            results.append(sent(function(rank, *sent(args))))
+        return results
+
+    def shutdown(self):
+        for rank in self.ranks:
+            rank.connector.shutdown()
+
+
+class Engine(stubs.Scheduler):
     def __init__(
         self,
         name,
@@ -111,6 +158,7 @@ class Engine:
         stages=1,
         caching=False,
         changes=None,
+        weights="first",
     ):
         self.specs = specs = specs or [full()]
         changes = {"parallel_config.pipeline_parallel_size": stages} | (changes or {})
@@ -126,21 +174,58 @@ class Engine:
             ]
             shard = rank // replicas, tensor // replicas
             self.ranks.append(Rank(config, specs, blocks, shard, replicas, names))
+            self.ranks[-1].model.load(weights)
+        self.executor = Executor(self.ranks)
         self.pool = Pool(blocks, self._poison)
-        self.manager = Manager(specs, self.pool)
+        self.manager = self.kv_cache_manager = Manager(specs, self.pool)
         role, layout = stubs.Role.SCHEDULER, self.ranks[0].pool_config
         self.connector = stubs.package.KvtierConnector(config, role, layout)
         self.connector.bind_kv_cache_manager(self.manager)
-        self.connector.set_xfer_handshake_metadata_pp_aware(
+        self.recompute_kv_load_failures, self.defer_block_free = False, False
+        self.deferred_frees, self.failed_recving_kv_req_ids = deque(), set()
+        self.executor.init_kv_output_aggregator(self.connector)
+        self.get_kv_connector().set_xfer_handshake_metadata_pp_aware(
             {
                 at: sent(rank.connector.get_handshake_metadata())
                 for at, rank in enumerate(self.ranks)
             }
         )
-        self.weights = "first"
         self.waiting, self.running, self.loading = [], [], {}
         self.failed_blocks = self.failed_requests = 0
-        self._budget, self._caching, self._restart = budget, caching, set()
+        self._budget, self._caching = budget, caching
+        self._encoded = set()
+
+    @property
+    def requests(self):
+        live = (*self.waiting, *self.running, *(request for request, _ in self.loading.values()))
+        return {request.request_id: request for request in live}
+
+    def update(self, weights):
+        self.executor.collective_rpc(lambda rank: rank.model.load(weights))
+
+    def reset_prefix_cache(self, reset_running_requests=False, reset_connector=False):
+        while reset_running_requests and self.running:
+            self.preempt(self.running[-1])
+        is_reset = self.manager.reset()
+        assert is_reset or not reset_running_requests
+        return is_reset and (not reset_connector or self.connector.reset_cache())
+
+    def sleep(self):
+        """As in the caller's process, where no step comes between these."""
+        for request in (*self.waiting, *self.running):
+            self.finish(request, "abort")
+        assert self.reset_prefix_cache(True, True)
+        self.reset_encoder_cache()
+        self.executor.collective_rpc("sleep")
+        self.executor.is_sleeping = True
+
+    def wake_up(self):
+        self.executor.collective_rpc("wake_up")
+        self.executor.is_sleeping = False
+
+    def reset_encoder_cache(self):
+        self._encoded.clear()
+        self.executor.collective_rpc("reset_encoder_cache")
 
     def _poison(self, block):
         for rank in self.ranks:
@@ -186,7 +271,12 @@ class Engine:
         scheduled = self._schedule()
         counts = {request.request_id: count for request, count in scheduled.items()}
         total = sum(counts.values())
-        output = SimpleNamespace(num_scheduled_tokens=counts, total_num_scheduled_tokens=total)
+        output = SimpleNamespace(
+            num_scheduled_tokens=counts,
+            total_num_scheduled_tokens=total,
+            scheduled_encoder_inputs={it.request_id: self._encode(it) for it in scheduled},
+            free_encoder_mm_hashes=[],
+        )
         orders = self.connector.build_connector_meta(output)
         for rank in self.ranks:
             rank.connector.bind_connector_metadata(sent(orders))
@@ -200,10 +290,17 @@ class Engine:
         self._collect()
         return total
 
+    def _encode(self, request):
+        names = [feature.identifier for feature in request.mm_features]
+        new = [at for at, name in enumerate(names) if name not in self._encoded]
+        self._encoded.update(names)
+        return new
+
     def _forward(self, rank, scheduled):
+        weights = " ".join(dict.fromkeys(one.model.state() for one in self.ranks))
         for request, count in scheduled.items():
             start, tables = request.num_computed_tokens, self._tables(request)
-            rank.forward(request, tables, start, start + count, self.weights)
+            rank.forward(request, tables, start, start + count, weights)
             Clock.now += count * TOKEN_SECONDS
 
     def _tables(self, request):
@@ -259,7 +356,7 @@ class Engine:
 
     def preempt(self, request):
         self.running.remove(request)
-        self.manager.free(request.request_id)
+        self.manager.free(request)
         request.num_computed_tokens = 0
         request.num_preemptions += 1
         self.waiting.insert(0, request)
@@ -284,14 +381,16 @@ class Engine:
         is_delayed, request.answer = self.connector.request_finished_all_groups(request, tables)
         assert not is_delayed
         if not request.is_loading:
-            self.manager.free(request.request_id)
+            self.manager.free(request)
 
     def _collect(self):
         receipts = []
         for rank in self.ranks:
             results = rank.connector.get_transfer_results(set())
-            self._restart |= results.failed_recving
-            self._cut(rank.connector.get_block_ids_with_load_errors())
+            failed_blocks = rank.connector.get_block_ids_with_load_errors()
+            assert self.recompute_kv_load_failures or not (results.failed_recving or failed_blocks)
+            self.failed_recving_kv_req_ids |= results.failed_recving
+            self._cut(failed_blocks)
             receipts.append(sent(rank.connector.build_connector_worker_meta()))
             for request_id in results.finished_recving:
                 self.loading[request_id][1] -= 1
@@ -304,20 +403,20 @@ class Engine:
     def _cut(self, failed):
         assert not failed or len(self.specs) == 1
         self.failed_blocks += len(failed)
-        for request, _ in self.loading.values():
+        for request, _ in self.loading.values() if failed else ():
             for at, block in enumerate(self._tables(request)[0]):
                 if block in failed:
                     request.num_computed_tokens = min(request.num_computed_tokens, at * BLOCK)
 
     def _end_load(self, request):
         request.is_loading = False
-        if request.request_id in self._restart:
-            self._restart.remove(request.request_id)
+        if request.request_id in self.failed_recving_kv_req_ids:
+            self.failed_recving_kv_req_ids.remove(request.request_id)
             self.failed_requests += 1
             request.num_computed_tokens = 0
         if request.stop or not request.num_computed_tokens:
-            self.manager.free(request.request_id)
+            self.manager.free(request)
 
     def close(self):
-        for connector in (self.connector, *(rank.connector for rank in self.ranks)):
-            connector.shutdown()
+        self.executor.shutdown()
+        self.connector.shutdown()

@@ -28,12 +28,34 @@ class _Results:
     failed_recving: set = field(default_factory=set)
 
 
+class Executor:
+    def init_kv_output_aggregator(self, connector):
+        pass
+
+
+class Scheduler:
+    def get_kv_connector(self):
+        return self.connector
+
+
+process = SimpleNamespace(connector=None)
+"""The worker that is running a call."""
+envs = SimpleNamespace(VLLM_ENABLE_V1_MULTIPROCESSING=True)
+offloader = SimpleNamespace(module_offloaders=[])
+gpu_worker = SimpleNamespace(request_memory=None)
+
 _MARKERS = ["HandshakeMetadata", "Metadata", "WorkerMetadata"]
 _MODULES = {
-    "vllm": {"__version__": "0.32.0"},
+    "vllm": {"__version__": "0.32.0", "envs": envs},
+    "vllm.distributed.kv_transfer": {"get_kv_transfer_group": lambda: process.connector},
+    "vllm.model_executor.offloader": {"get_offloader": lambda: offloader},
+    "vllm.v1.core.sched.scheduler": {"Scheduler": Scheduler},
+    "vllm.v1.executor.abstract": {"Executor": Executor},
+    "vllm.v1.worker": {"gpu_worker": gpu_worker},
     "vllm.distributed.parallel_state": {
         "get_tp_group": lambda: tensor_group,
         "get_pp_group": lambda: pipeline,
+        "get_dp_group": lambda: SimpleNamespace(world_size=2, cpu_group=None),
     },
     "vllm.distributed.kv_transfer.kv_connector.v1.base": {
         "KVConnectorBase_V1": _Base,
@@ -51,6 +73,7 @@ def _import_connector():
         vars(sys.modules[name]).update(contents)
     try:
         import kvtier.engines.vllm.connector
+        import kvtier.engines.vllm.gpu_share
     finally:
         # Other tests must not take them for an installed vLLM.
         for name in _MODULES:

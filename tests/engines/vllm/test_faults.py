@@ -52,9 +52,8 @@ def test_the_daemon_dies_and_comes_back(start, frail, session, caplog):
 
     late = start()
     assert late.run(PROMPT, 1, session).promised == 0
-    assert engines[1].connector.reset_cache() is True
-    assert "run kvtier-admin invalidate" in caplog.text
-    engines[1].weights = "second"
+    engines[1].update("second")
+    assert engines[1].reset_prefix_cache(reset_connector=True) is True
 
     frail.start()
     for engine, hit in zip([*engines, late], [592, 0, 592, 592], strict=True):

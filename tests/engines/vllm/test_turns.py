@@ -1,9 +1,11 @@
 """Hits. The engine checks every byte of them."""
 
+from dataclasses import replace
+
 import pytest
 
 import kvtier
-from tests.engines.vllm.configs import BLOCK, MLA, full, local, sliding
+from tests.engines.vllm.configs import BLOCK, MLA, drafts, full, local, sliding
 from tests.engines.vllm.engine import TOKEN_SECONDS
 from tests.engines.vllm.stubs import package
 from tests.support.daemon import wait_until
@@ -15,7 +17,8 @@ MORE = tokens_for(2, 30)
 
 def caches_of(engine, daemon):
     specs = (rank.connector.get_handshake_metadata().specs for rank in engine.ranks)
-    return [daemon.cache(spec) for one in specs for spec in one.values()]
+    weights = engine.connector._scheduler.origins.current(None, 0).weights
+    return [daemon.cache(replace(spec, salt=weights)) for one in specs for spec in one.values()]
 
 
 def test_the_second_turn_loads_the_prompt_and_the_reply(start, session, histories):
@@ -187,9 +190,8 @@ def test_each_rank_gets_its_own_kv_and_mla_is_stored_once(start, session, daemon
     first = engine.run(PROMPT[:200], 20, session)
     assert daemon.counter("saves") - saves == copies
     assert start(**layout).run(first.all_token_ids + MORE, 2, session).promised == 208
-    assert start(specs=layout.get("specs")).run(PROMPT[:200], 1, session).promised == (
-        192 if engine.specs == [MLA] else 0
-    )
+    # Another split holds other tensors, which nothing shows to be the same weights.
+    assert start(specs=layout.get("specs")).run(PROMPT[:200], 1, session).promised == 0
 
 
 def test_a_stage_that_is_never_told_to_save_does_so_a_step_later(start, session):
@@ -286,3 +288,26 @@ def test_a_producer_only_saves_and_a_consumer_only_loads(start, role, hits):
     engine = start(changes={f"kv_transfer_config.is_kv_{other}": False})
     engine.run(PROMPT, 1)
     assert (engine.run(PROMPT, 1).promised, start().run(PROMPT, 1).promised) == hits
+
+
+@pytest.mark.parametrize("specs", [[full()], [full(), sliding(100)]], ids=["full", "hybrid"])
+def test_with_an_eagle_draft_the_last_block_of_a_hit_is_computed_again(start, session, specs):
+    engine = start(specs=specs, changes={"speculative_config": drafts("eagle")})
+    first = engine.run(PROMPT, 50, session)
+    assert engine.run(first.all_token_ids + MORE, 1, session).promised == 640 - BLOCK
+    # A window of 100 tokens makes chunks of 96.
+    assert engine.run(PROMPT[:530] + MORE, 1).promised == (512, 480)[len(specs) - 1] - BLOCK
+    assert engine.failed_requests == engine.failed_blocks == 0
+
+
+def test_draft_kv_that_a_later_pass_rewrites_is_not_saved(start, session):
+    changes = {"speculative_config": drafts("mtp"), "num_prefill_lookahead_tokens": 3}
+    engine = start(changes=changes)
+    engine.run(PROMPT[:513], 1, session)
+    assert engine.run(PROMPT, 1, session).promised == 496 - BLOCK
+
+
+def test_an_engine_that_returns_routed_experts_saves_and_never_loads(start):
+    engine = start(changes={"aux_output_config.enabled": True})
+    assert [engine.run(PROMPT, 1).promised for _ in "12"] == [0, 0]
+    assert start().run(PROMPT, 1).promised == 512

@@ -71,6 +71,9 @@ class Rank:
         self.connector = KvtierConnector(config, KVConnectorRole.WORKER, pool)
         self.connector.register_kv_caches({g.layer_names[0]: tensor for g in pool.kv_cache_groups})
 
+    def get_model(self):
+        return torch.nn.Module()
+
     def attend(self, specs, tables, states, start, end, written):
         for group, (spec, table) in enumerate(zip(specs, tables, strict=True)):
             at = np.arange(first_needed(spec, start), written)
@@ -97,13 +100,24 @@ class Engine:
         groups = [kinds.KVCacheGroupSpec([f"layer.{at}"], spec) for at, spec in enumerate(specs)]
         pool = kinds.KVCacheConfig(config.cache_config.num_gpu_blocks, [], groups)
         self.specs, self.chance = specs, chance
+        self.queue, self.truths, self.computed, self.counts = deque(), {}, {}, Counter()
         self.ranks = [Rank(config, pool, number) for number in range(RANKS)]
         self.scheduler = AsyncScheduler(config, pool, StructuredOutputManager(config), BLOCK, BLOCK)
-        self.scheduler.connector.set_xfer_handshake_metadata_pp_aware(
+        executor = SimpleNamespace(collective_rpc=self._call, is_sleeping=False, shutdown=None)
+        self.scheduler.connector.bind_executor(executor)
+        self.scheduler.get_kv_connector().set_xfer_handshake_metadata_pp_aware(
             {(0, rank.number): rank.connector.get_handshake_metadata() for rank in self.ranks}
         )
         self.aggregator = KVOutputAggregator(RANKS)
-        self.queue, self.truths, self.computed, self.counts = deque(), {}, {}, Counter()
+
+    def _call(self, method, timeout=None, arguments=()):
+        """As an executor's calls do, it comes after the steps that were sent before it."""
+        for entry in self.queue:
+            entry[2] = entry[2] or self._execute(*entry[:2])
+        if method == "synchronize_device":
+            return None
+        name, *more = arguments
+        return [rank.connector.run_in_worker(name, rank, *more) for rank in self.ranks]
 
     def add(self, name, prompt, count, session):
         extra = {"kv_transfer_params": {"session_id": session}}
@@ -129,12 +143,12 @@ class Engine:
                 )
                 for name, count in plan.num_scheduled_tokens.items()
             }
-            self.queue.append((plan, views))
+            self.queue.append([plan, views, None])
             if len(self.queue) < 2:
                 return
         if self.queue:
-            plan, views = self.queue.popleft()
-            scheduler.update_from_output(plan, self._execute(plan, views))
+            plan, views, output = self.queue.popleft()
+            scheduler.update_from_output(plan, output or self._execute(plan, views))
 
     def _execute(self, plan, views):
         orders = plan.kv_connector_metadata
@@ -167,7 +181,7 @@ class Engine:
 
 
 def converse(engine, cache, chance):
-    """Eight conversations of four turns, some of which are aborted, edited or dropped."""
+    """Eight conversations of four turns, among aborts, edits, drops and resets."""
     scheduler, numbers = engine.scheduler, itertools.count()
     system = chance.choices(range(500), k=270)
 
@@ -182,6 +196,9 @@ def converse(engine, cache, chance):
     while live or scheduler.has_requests() or engine.queue:
         assert time.monotonic() < give_up_at, "the engine is stuck"
         engine.step()
+        if chance.random() < (0.03 if scheduler.kv_holding_waiting else 0.001):
+            assert scheduler.reset_prefix_cache(reset_running_requests=True)
+            engine.counts["resets"] += 1
         for session, request in list(live.items()):
             is_loading = request.status == RequestStatus.WAITING_FOR_REMOTE_KVS
             if chance.random() < (0.02 if is_loading else 0.0005):
@@ -227,7 +244,6 @@ def main(address, folder):
                 kv_connector="KvtierConnector",
                 kv_connector_module_path="kvtier.engines.vllm",
                 kv_role="kv_both",
-                kv_load_failure_policy="recompute",
                 kv_connector_extra_config={"address": address, "lookup_timeout": 30, "timeout": 60},
             ),
         ).create_engine_config()

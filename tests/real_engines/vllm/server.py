@@ -57,9 +57,7 @@ class Server:
         if daemon is not None:
             config = {
                 "kv_connector": "KvtierConnector",
-                "kv_connector_module_path": "kvtier.engines.vllm",
                 "kv_role": "kv_both",
-                "kv_load_failure_policy": "recompute",
                 # Generous, so that a loaded machine turns no hit into a miss.
                 "kv_connector_extra_config": {
                     "address": daemon.address,
@@ -146,7 +144,7 @@ class Server:
         assert values, f"vLLM has no metric {name}"
         return sum(map(float, values))
 
-    def forget(self, *, in_kvtier=False):
-        """Empty vLLM's own prefix cache, which it refuses until the saves let go of its blocks."""
-        path = f"/reset_prefix_cache?reset_external={in_kvtier}"
-        wait_until(lambda: json.loads(self.call(path, {}))["success"], 60)
+    def forget(self, *, external=False):
+        """Empty vLLM's own prefix cache."""
+        path = f"/reset_prefix_cache?reset_external={external}"
+        assert json.loads(self.call(path, {}))["success"]

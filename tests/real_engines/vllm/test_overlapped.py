@@ -28,5 +28,6 @@ def test_random_traffic_through_the_asynchronous_scheduler(make_daemon, tmp_path
     cases = [Counter(json.loads(line)) for line in re.findall(r"counts \S+ (.*)", done.stdout)]
     assert len(cases) == 12
     assert all(case["loads"] for case in cases)
-    assert set(sum(cases, Counter())) == {"loads", "failed_loads", "preemptions", "aborts"}
+    kinds = {"loads", "failed_loads", "preemptions", "aborts", "resets"}
+    assert set(sum(cases, Counter())) == kinds
     daemon.assert_sound()

@@ -78,7 +78,10 @@ def test_the_second_turn_hits_also_after_a_restart(daemon, chats):
         assert ask(server, second, "bees") == blocks_of(len(second.prompt) - 1)
         assert ask(server, chats["rivers"][1], None) == 256
         assert ask(server, first, None, cache_salt="another customer") == 0
-        server.forget(in_kvtier=True)
+        server.forget(external=True)
+        assert ask(server, second, "bees") == blocks_of(len(second.prompt) - 1)
+        server.forget()
+        daemon.invalidate(MODEL)
         assert ask(server, second, "bees") == 0
         server.forget()
         assert ask(server, second, "bees") == blocks_of(len(second.prompt) - 1)

@@ -1,0 +1,138 @@
+"""Weights and adapters that change under a tiny random Llama, in real vLLM.
+
+Each `ask` gives its hit, or "wrong" if its reply is not that of a prefill with nothing cached.
+"""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import peft
+import pytest
+import torch
+import transformers
+
+import kvtier
+from tests.real_engines.vllm.server import ENV, VARIABLES
+from tests.real_engines.vllm.test_models import SIZES, build
+
+pytestmark = pytest.mark.timeout(1800)
+
+HIT = 256
+RESET = ("reset",), True
+
+
+@pytest.fixture
+def daemon(make_daemon):
+    return make_daemon(host_memory="256MiB", disk_size=0).start()
+
+
+@pytest.fixture
+def folder(tmp_path):
+    build(transformers.LlamaConfig(**SIZES), tmp_path / "model")
+    return tmp_path / "model"
+
+
+def drive(daemon, folder, script, *, in_process=True, **options):
+    """`script` has each step with what it should give."""
+    steps = json.dumps([step for step, _ in script], default=str)
+    program = Path(__file__).with_name("trainer.py")
+    variables = {
+        "VLLM_ENABLE_V1_MULTIPROCESSING": str(int(not in_process)),
+        "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",
+    }
+    path = folder.with_suffix(".log")
+    with path.open("wb") as output:
+        done = subprocess.run(
+            [ENV / "bin/python", program, daemon.address, folder, steps, json.dumps(options)],
+            env=os.environ | VARIABLES | variables,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+        )
+    print(log := path.read_text(errors="replace"))
+    given = map(json.loads, re.findall(r"^step (.*)", log, re.MULTILINE))
+    assert [(step, result) for (step, _), result in zip(script, given, strict=False)] == script
+    assert done.returncode == 0
+    assert not re.search("kvtier (failed|refused)|kvtier's last saves", log)
+
+
+def do(*step):
+    return step, None
+
+
+def ask(seed, hit, *adapter):
+    return ("ask", seed, *adapter), hit
+
+
+def test_updates_resets_and_the_exit_in_the_trainer_s_process(daemon, folder, tmp_path):
+    admin = Path(sys.executable).with_name("kvtier-admin")
+    invalidate = ("env", f"KVTIER_ADDRESS={daemon.address}", admin, "invalidate", "llama-4x128")
+    script = [
+        *(ask(1, 0), RESET, ask(1, HIT), do("sleep"), ask(1, HIT)),
+        *(do("run", *invalidate), RESET, ask(1, 0), RESET, ask(1, HIT)),
+        *(do("apply_model", 2), RESET, ask(1, 0), ask(2, 0), RESET, ask(1, HIT)),
+        *(do("write", 2), RESET, ask(1, 0), do("write", 0.25), RESET, ask(1, HIT)),
+        *(do("call", "replace_packed", 2), RESET, ask(1, 0), do("call", "replace_packed", 0.5)),
+        *(RESET, ask(1, HIT)),
+        # With no reset, vLLM's own cache gives the old weights' KV, which must go no further.
+        *(do("apply_model", 8), ask(1, "wrong"), RESET, ask(1, 0)),
+        # Nor must that of a request that runs across an update.
+        *(do("begin", 3, 8, 3), do("apply_model", 0.125), (("finish",), ["length"])),
+        *(RESET, ask(3, 0), RESET),
+        *(do("begin_load", 1), (("reset", True), True), (("finish",), ["length"]), RESET),
+        *(do("begin_load", 1), do("sleep"), ask(1, HIT)),
+        *(do("begin_session", 4, "asleep"), do("sleep")),
+        *(do("begin_session", 5, "last"), do("abort", 5)),
+    ]
+    drive(daemon, folder, script)
+    histories = daemon.cache(kvtier.ModelSpec(str(folder), 1, 1, 1, "uint8"))
+    assert all(len(histories.history(name)) > 300 for name in ("asleep", "last"))
+
+    # Another process, on a copy of the folder, with settings that leave the KV as it is.
+    copy = shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copyfile)
+    script = [ask(1, HIT), ask(5, HIT), ask(2, 0), do("call", "scale_in_worker", 2), ask(1, HIT)]
+    script += [do("sleep"), ask(1, HIT), do("apply_model", 16), ask(1, 0)]
+    drive(daemon, copy, script, in_process=False, max_model_len=512, enable_prefix_caching=False)
+
+
+def test_an_update_on_two_ranks(daemon, folder, tmp_path):
+    torch.manual_seed(1)
+    other = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**SIZES))
+    other.save_pretrained(tmp_path / "other")
+    script = [ask(1, 0), RESET, ask(1, HIT), do("apply_model", 2), RESET, ask(1, 0)]
+    script += [do("apply_model", 0.5), do("sleep"), ask(1, HIT)]
+    script += [do("reload", tmp_path / "other"), RESET, ask(1, 0)]
+    script += [do("reload", folder), RESET, ask(1, HIT)]
+    drive(daemon, folder, script, in_process=False, tensor_parallel_size=2)
+
+
+def test_an_adapter_is_named_by_what_was_loaded(daemon, folder, tmp_path):
+    for seed in (1, 2, 3):
+        model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        torch.manual_seed(seed)
+        lora = peft.LoraConfig(target_modules=["k_proj", "v_proj"], init_lora_weights=False)
+        peft.get_peft_model(model, lora).save_pretrained(tmp_path / str(seed))
+    live = tmp_path / "live"
+
+    def adapter(number, path, **more):
+        return {"lora_name": f"{number}", "lora_int_id": number, "lora_path": str(path), **more}
+
+    def rewrite(seed):
+        return do("copy", tmp_path / str(seed), live)
+
+    ours, in_place = adapter(9, live), adapter(9, live, load_inplace=True)
+    first, second, third = (adapter(seed, tmp_path / str(seed)) for seed in (1, 2, 3))
+    script = [
+        # Rewritten between its load and its first request.
+        *(ask(1, 0), rewrite(1), (("add_lora", ours), True), rewrite(2), ask(1, 0, ours)),
+        *(ask(1, 0, second), ask(1, HIT, first)),
+        # vLLM has evicted it for those two, and reads the new files.
+        *(RESET, ask(1, HIT, ours), ask(2, 0, ours), ask(2, HIT, second), ask(2, 0, first)),
+        *(RESET, ask(2, HIT, ours), rewrite(3), RESET, ask(2, 0, in_place), ask(2, HIT, third)),
+        *(RESET, ask(1, HIT)),
+    ]
+    drive(daemon, folder, script, enable_lora=True)
