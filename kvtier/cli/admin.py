@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kvtier.cli import backup_commands, capacity, fleet, plan, reports, top
+from kvtier.cli import backup_commands, capacity, fleet, plan, replaced, reports, top
 from kvtier.cli.calls import QUICK_SECONDS, SLOW_SECONDS, Options, SessionId, call, show_as
 from kvtier.cli.delete import delete
 from kvtier.cli.flags import time_flag
@@ -167,7 +167,7 @@ def verify(context: typer.Context, as_json: Json = False) -> None:
 
 
 app.command()(simulate)
-for module in (backup_commands, plan, capacity, top, fleet):
+for module in (replaced, backup_commands, plan, capacity, top, fleet):
     app.add_typer(module.app)
 
 

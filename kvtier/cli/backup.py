@@ -56,7 +56,7 @@ def write_backup(
                 write = layers.enter_context(gzip.GzipFile("", "wb", 3, file)).write
             write(_line({"format": FORMAT, "version": FORMAT_VERSION}))
             for stored in histories:
-                write(_line(_encode(stored)))
+                write(_line(encode(stored)))
                 count += 1
             write(_line({"histories": count}))
     except OSError as error:
@@ -68,7 +68,7 @@ def _line(row: dict[str, Any]) -> bytes:
     return json.dumps(row, separators=(",", ":")).encode() + b"\n"
 
 
-def _encode(stored: StoredHistory) -> dict[str, Any]:
+def encode(stored: StoredHistory) -> dict[str, Any]:
     return {
         "tenant": stored.tenant,
         "id": stored.id,

@@ -113,6 +113,10 @@ def show_session(detail: pb.SessionDetail) -> None:
             ("media", detail.media),
             ("metadata", format_size(detail.metadata_bytes)),
             ("branches", detail.branches),
+            (
+                "replaced",
+                f"{detail.replaced}{'; `replaced ID` lists them' * bool(detail.replaced)}",
+            ),
             ("age", _ago(session.created_at)),
             ("idle", _ago(session.used_at)),
         ],
@@ -134,6 +138,39 @@ def show_session(detail: pb.SessionDetail) -> None:
             for kv in detail.kv
         ),
     )
+
+
+def show_replaced(listing: pb.ListReplacedResponse) -> None:
+    session = listing.session
+    print(f"Session {session.id!r} is at version {session.version}, with {session.tokens} tokens.")
+    if not listing.histories:
+        print("This daemon keeps no replaced history of it.")
+        return
+    print()
+    print_table(
+        ["version", "tokens", "lost", "replaced", "kept for"],
+        (
+            [
+                one.version,
+                one.tokens,
+                one.lost_tokens,
+                f"{_ago(one.replaced_at)} ago",
+                format_duration(max(0.0, one.expires_at - time.time())),
+            ]
+            for one in listing.histories
+        ),
+    )
+    print("\n`recover ID VERSION` puts one back.")
+
+
+def show_recovered(done: pb.RecoverReplacedResponse) -> None:
+    session, before = done.session, done.previous_version
+    if session.version == before:
+        print(f"Session {session.id!r} already has that history.")
+        return
+    print(f"Recovered {session.tokens} tokens of {session.id!r}, as version {session.version}.")
+    if done.is_previous_kept:
+        print(f"To undo that, recover version {before}.")
 
 
 def show_explanation(response: pb.ExplainSessionResponse) -> None:

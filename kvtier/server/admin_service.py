@@ -6,13 +6,15 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 from importlib.metadata import version
+from typing import Protocol
 
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.limits import check_name, check_tenant
 from kvtier.memory.gpu.pinning import pinning_failure
 from kvtier.server.rpc import Call
 from kvtier.store import backup, catalog, deleting, imports, records
-from kvtier.store.session import Session
+from kvtier.store.replaced import Version
+from kvtier.store.session import Edit, SentPrompt, Session
 from kvtier.store.store import Store
 from kvtier.store.verify import verify
 from kvtier.store.walks import in_slices
@@ -22,6 +24,11 @@ from kvtier.wire.v1.records_pb2 import SessionRecord
 _PAGE_SIZE = 100
 _MAX_PAGE_SIZE = 10_000
 _MAX_PROBLEMS = 100
+
+
+class _Named(Protocol):
+    tenant: str
+    session: str
 
 
 class AdminService:
@@ -103,6 +110,7 @@ class AdminService:
         session = await self._find(request, call)
         await self._store.survey(session, call.deadline)
         detail = self._detail(session)
+        detail.replaced = len(await self._replaced(session))
         detail.branches = await self._store.elsewhere.count_branches(session, call.deadline)
         return detail
 
@@ -112,7 +120,7 @@ class AdminService:
         session = await self._find(request, call)
         await self._store.survey(session, call.deadline)
         return pb.ExplainSessionResponse(
-            session=self._summary(records.to_record(session, session.history, session.replica)),
+            session=self._describe(session),
             policy=self._store.policy_name,
             kv=[
                 pb.Explanation(
@@ -144,6 +152,46 @@ class AdminService:
         session_id = check_name("session id", request.session)
         return pb.ForgetSessionResponse(
             existed=await forget(request.tenant or call.tenant, session_id, call.deadline)
+        )
+
+    async def list_replaced(
+        self, request: pb.ListReplacedRequest, call: Call
+    ) -> pb.ListReplacedResponse:
+        session = await self._find(request, call)
+        response = pb.ListReplacedResponse(session=self._describe(session))
+        async for one in in_slices(await self._replaced(session)):
+            response.histories.add(
+                version=one.version,
+                tokenizer=one.tokenizer,
+                tokens=one.tokens,
+                lost_tokens=one.tokens - one.kept_tokens,
+                replaced_at=one.replaced_at,
+                expires_at=one.expires_at,
+            )
+        return response
+
+    async def read_replaced(
+        self, request: pb.ReadReplacedRequest, call: Call
+    ) -> pb.ReadReplacedResponse:
+        session = await self._find(request, call)
+        old = await self._store.sessions.replaced.read(session.tenant, session.id, request.version)
+        copy = Session(session.tenant, session.id, old, created_at=session.created_at)
+        return pb.ReadReplacedResponse(history=records.to_backup(copy))
+
+    async def recover_replaced(
+        self, request: pb.RecoverReplacedRequest, call: Call
+    ) -> pb.RecoverReplacedResponse:
+        sessions, began_at = self._store.sessions, time.time()
+        session = await self._find(request, call)
+        old = await sessions.replaced.read(session.tenant, session.id, request.version)
+        before, prompt = session.history.version, SentPrompt(old.prompt.ids, old.prompt.media)
+        edit = Edit(prompt, old.tokenizer, old.metadata, if_version=before, began_at=began_at)
+        with sessions.replaced.insisting(session):
+            await sessions.save(session.tenant, session.id, edit, None)
+        return pb.RecoverReplacedResponse(
+            session=self._describe(session),
+            previous_version=before,
+            is_previous_kept=any(one.version == before for one in await self._replaced(session)),
         )
 
     async def delete_sessions(
@@ -221,13 +269,15 @@ class AdminService:
                 response.conflicts.extend([stored.id] * (outcome in imports.CONFLICTS))
         return response
 
-    async def _find(
-        self,
-        request: pb.ShowSessionRequest | pb.ExplainSessionRequest | pb.MoveSessionRequest,
-        call: Call,
-    ) -> Session:
+    async def _find(self, request: _Named, call: Call) -> Session:
         session_id = check_name("session id", request.session)
         return await self._store.find(request.tenant or call.tenant, session_id, call.deadline)
+
+    async def _replaced(self, session: Session) -> list[Version]:
+        return await self._store.sessions.replaced.versions(session.tenant, session.id)
+
+    def _describe(self, session: Session) -> pb.SessionSummary:
+        return self._summary(records.to_record(session, session.history, session.replica))
 
     def _summary(self, record: SessionRecord) -> pb.SessionSummary:
         specs = (self._store.namespaces.spec(chain.namespace) for chain in record.chains)
@@ -244,7 +294,7 @@ class AdminService:
 
     def _detail(self, session: Session) -> pb.SessionDetail:
         return pb.SessionDetail(
-            session=self._summary(records.to_record(session, session.history, session.replica)),
+            session=self._describe(session),
             kv=[
                 pb.SessionKv(
                     model=found.namespace.spec.name,

@@ -57,12 +57,13 @@ async def import_histories(
 async def _overwrite(
     store: Store, stored: StoredHistory, edit: Edit, deadline: Deadline
 ) -> Outcome:
-    try:
-        session = await store.elsewhere.session(stored.tenant, stored.id, Need.LATEST, deadline)
-        before = session.history.version
-    except Damaged:
-        before = 0
-    version = await _write(store, stored, edit._replace(replace=True))
+    before = 0
+    with contextlib.ExitStack() as keeping:
+        with contextlib.suppress(Damaged):
+            session = await store.elsewhere.session(stored.tenant, stored.id, Need.LATEST, deadline)
+            before = session.history.version
+            keeping.enter_context(store.sessions.replaced.insisting(session))
+        version = await _write(store, stored, edit._replace(replace=True))
     return Outcome.UNCHANGED if version == before else Outcome.IMPORTED
 
 

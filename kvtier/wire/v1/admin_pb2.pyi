@@ -172,18 +172,20 @@ class SessionKv(_message.Message):
     def __init__(self, model: _Optional[str] = ..., rank: _Optional[int] = ..., namespace: _Optional[str] = ..., tokens: _Optional[int] = ..., size_bytes: _Optional[int] = ..., tiers: _Optional[_Mapping[str, int]] = ...) -> None: ...
 
 class SessionDetail(_message.Message):
-    __slots__ = ("session", "kv", "media", "metadata_bytes", "branches")
+    __slots__ = ("session", "kv", "media", "metadata_bytes", "branches", "replaced")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     KV_FIELD_NUMBER: _ClassVar[int]
     MEDIA_FIELD_NUMBER: _ClassVar[int]
     METADATA_BYTES_FIELD_NUMBER: _ClassVar[int]
     BRANCHES_FIELD_NUMBER: _ClassVar[int]
+    REPLACED_FIELD_NUMBER: _ClassVar[int]
     session: SessionSummary
     kv: _containers.RepeatedCompositeFieldContainer[SessionKv]
     media: int
     metadata_bytes: int
     branches: int
-    def __init__(self, session: _Optional[_Union[SessionSummary, _Mapping]] = ..., kv: _Optional[_Iterable[_Union[SessionKv, _Mapping]]] = ..., media: _Optional[int] = ..., metadata_bytes: _Optional[int] = ..., branches: _Optional[int] = ...) -> None: ...
+    replaced: int
+    def __init__(self, session: _Optional[_Union[SessionSummary, _Mapping]] = ..., kv: _Optional[_Iterable[_Union[SessionKv, _Mapping]]] = ..., media: _Optional[int] = ..., metadata_bytes: _Optional[int] = ..., branches: _Optional[int] = ..., replaced: _Optional[int] = ...) -> None: ...
 
 class ExplainSessionRequest(_message.Message):
     __slots__ = ("tenant", "session")
@@ -282,6 +284,74 @@ class ForgetSessionResponse(_message.Message):
     EXISTED_FIELD_NUMBER: _ClassVar[int]
     existed: bool
     def __init__(self, existed: bool = ...) -> None: ...
+
+class ListReplacedRequest(_message.Message):
+    __slots__ = ("tenant", "session")
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    tenant: str
+    session: str
+    def __init__(self, tenant: _Optional[str] = ..., session: _Optional[str] = ...) -> None: ...
+
+class ReplacedHistory(_message.Message):
+    __slots__ = ("version", "tokenizer", "tokens", "lost_tokens", "replaced_at", "expires_at")
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOST_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REPLACED_AT_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_AT_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    tokenizer: str
+    tokens: int
+    lost_tokens: int
+    replaced_at: float
+    expires_at: float
+    def __init__(self, version: _Optional[int] = ..., tokenizer: _Optional[str] = ..., tokens: _Optional[int] = ..., lost_tokens: _Optional[int] = ..., replaced_at: _Optional[float] = ..., expires_at: _Optional[float] = ...) -> None: ...
+
+class ListReplacedResponse(_message.Message):
+    __slots__ = ("session", "histories")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    HISTORIES_FIELD_NUMBER: _ClassVar[int]
+    session: SessionSummary
+    histories: _containers.RepeatedCompositeFieldContainer[ReplacedHistory]
+    def __init__(self, session: _Optional[_Union[SessionSummary, _Mapping]] = ..., histories: _Optional[_Iterable[_Union[ReplacedHistory, _Mapping]]] = ...) -> None: ...
+
+class ReadReplacedRequest(_message.Message):
+    __slots__ = ("tenant", "session", "version")
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    tenant: str
+    session: str
+    version: int
+    def __init__(self, tenant: _Optional[str] = ..., session: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
+
+class ReadReplacedResponse(_message.Message):
+    __slots__ = ("history",)
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    history: _backup_pb2.StoredHistory
+    def __init__(self, history: _Optional[_Union[_backup_pb2.StoredHistory, _Mapping]] = ...) -> None: ...
+
+class RecoverReplacedRequest(_message.Message):
+    __slots__ = ("tenant", "session", "version")
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    tenant: str
+    session: str
+    version: int
+    def __init__(self, tenant: _Optional[str] = ..., session: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
+
+class RecoverReplacedResponse(_message.Message):
+    __slots__ = ("session", "previous_version", "is_previous_kept")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    PREVIOUS_VERSION_FIELD_NUMBER: _ClassVar[int]
+    IS_PREVIOUS_KEPT_FIELD_NUMBER: _ClassVar[int]
+    session: SessionSummary
+    previous_version: int
+    is_previous_kept: bool
+    def __init__(self, session: _Optional[_Union[SessionSummary, _Mapping]] = ..., previous_version: _Optional[int] = ..., is_previous_kept: bool = ...) -> None: ...
 
 class DeleteSessionsRequest(_message.Message):
     __slots__ = ("tenant", "prefix", "all", "dry_run", "page_token")
