@@ -10,11 +10,12 @@ import hashlib
 import secrets
 from collections.abc import Awaitable, Container, Iterable, Iterator, Mapping
 from functools import lru_cache
+from typing import Literal
 
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.namespace import Namespace
 from kvtier.core.spec import ModelSpec
-from kvtier.store.database import Damaged, Delete, Put, Table
+from kvtier.store.database import Damaged, Delete, Put
 from kvtier.store.journal import Journal
 from kvtier.wire.messages import decode_spec, encode_spec
 from kvtier.wire.v1.records_pb2 import EpochRecord, NamespaceRecord
@@ -58,7 +59,7 @@ class Namespaces:
         self._known = {namespace.key: namespace for namespace in stored}
         self.get = self._known.get
 
-    def _rows(self, table: Table) -> Iterator[bytes]:
+    def _rows(self, table: Literal["epochs", "namespaces"]) -> Iterator[bytes]:
         for _, row in self._journal.database.scan(table):
             # Passing over a damaged epoch would bring invalidated KV back.
             if row is None:

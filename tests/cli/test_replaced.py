@@ -90,7 +90,7 @@ def test_it_outlasts_a_crash_and_stays_in_its_tenant(make_daemon, admin_of):
 def test_what_an_import_overwrites_can_be_recovered(
     daemon, admin_of, cache, session, tmp_path, length
 ):
-    admin, row = admin_of(daemon), {"tenant": "default", "tokenizer": cache.spec.name}
+    admin, row = admin_of(daemon), {"tenant": "default", "tokenizer": cache.spec.name, "version": 1}
     write_backup(tmp_path / "backup", [StoredHistory(id=session, ids=bytes(4 * length), **row)])
     cache.save(session, [0] * 5, metadata=b"newer")
     before = cache.session(session)
