@@ -22,6 +22,7 @@ class HistoryEvictor:
     def __init__(self, database: Database, sessions: Sessions, histories: Histories) -> None:
         self._database = database
         self._quota = sessions.quota
+        self._holds = sessions.replaced.holds
         self._histories = histories
         self._turn = asyncio.Lock()
 
@@ -46,7 +47,7 @@ class HistoryEvictor:
 
     def _coldest(self) -> list[Name]:
         """The very coldest is the last."""
-        rows = (row for _, row in records.scan_records(self._database))
+        rows = (row for key, row in records.scan_records(self._database) if not self._holds(key))
         sent = ((r.used_at, r.tenant, r.id) for r in rows if not is_unsent(r.version, r.replica))
         return [(tenant, name) for _, tenant, name in reversed(heapq.nsmallest(_CANDIDATES, sent))]
 
