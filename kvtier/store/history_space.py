@@ -18,8 +18,8 @@ log = logging.getLogger(__name__)
 
 WARNING_LEVEL = 0.8
 _WARNING_SECONDS = 14 * 86400.0
-# Kubernetes evicts pods from a node that has less than a tenth free.
-_RESERVE_SHARE = 0.1
+# Kubernetes evicts pods from a node that has less than 15% of its disk free.
+_RESERVE_SHARE = 0.2
 _MIN_RESERVE_BYTES = 2**30
 _BEFORE_KV_BYTES = 4 * 2**30
 # Until this much is stored, a counted byte is taken to cost one and a half on the disk.

@@ -63,7 +63,7 @@ def test_no_order_of_saves_and_deletes_costs_a_tenant_its_part():
 
 @pytest.mark.parametrize(
     ("total", "free", "owed", "expected"),
-    [(4000, 3900, 1000, 2500), (4000, 300, 16, 142), (40, 20, 16, 4), (2, 2, 16, 1)],
+    [(4000, 3900, 1000, 2100), (4000, 300, 16, 142), (40, 20, 16, 4), (2, 2, 16, 1)],
     ids=["a large drive", "a crowded one", "a small one", "smaller than disk_size"],
 )
 def test_histories_leave_the_disk_tier_its_quota_and_the_disk_a_reserve(

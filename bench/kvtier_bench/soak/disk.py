@@ -92,4 +92,6 @@ def stored_row(
     with lmdb.open(folder, readonly=True, lock=False, max_dbs=32, lib_version=0) as env:
         rows = env.open_db(table.encode(), create=False)
         with env.begin(db=rows) as transaction:
-            return bytes(transaction.get(key)[-16:])
+            if (row := transaction.get(key)) is None:
+                raise LookupError(f"session {session_id!r} has no such row in {table}")
+            return bytes(row[-16:])

@@ -141,13 +141,8 @@ class Database:
     def _read_index(self) -> SessionIndex:
         entries: dict[bytes, bytes] = {}
         taken: set[int] = set()
-        for digest, row in self._pages("sessions", b"", Snapshot.raw_rows):
-            slot, opened = slot_of(digest, row), self._sealer.open("sessions", digest, row)
-            if opened is None:
-                with self.snapshot() as snapshot:
-                    attached = snapshot.raw("attachments", digest) or b""
-                slot = slot_of(digest, attached) if slot is None else slot
-                opened = self._sealer.open("attachments", digest, attached)
+        for digest, opened in self.scan_owned("sessions"):
+            slot, opened = (opened.slot, opened) if opened else self._salvage(digest)
             if opened is None:
                 entries[UNNAMED + digest] = entry(slot, b"")
             else:
@@ -157,6 +152,15 @@ class Database:
         # Any other key may be that of a delete, or of a commit, that a crash cut short.
         self._spent.extend((0, slot) for slot in self._keys.others(taken))
         return SessionIndex(entries)
+
+    def _salvage(self, digest: bytes) -> tuple[int | None, Opened | None]:
+        """A session whose record is damaged has its slot and its name in its attachments too."""
+        with self.snapshot() as snapshot:
+            row = snapshot.raw("sessions", digest) or b""
+            attached = snapshot.raw("attachments", digest) or b""
+        slot = slot_of(digest, row)
+        opened = self._sealer.open("attachments", digest, attached)
+        return slot_of(digest, attached) if slot is None else slot, opened
 
     @contextlib.contextmanager
     def snapshot(self) -> Iterator[Snapshot]:

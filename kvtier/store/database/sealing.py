@@ -19,6 +19,7 @@ _LENGTHS = struct.Struct("<HI")
 
 
 class Opened(NamedTuple):
+    slot: int
     session_key: bytes
     """Empty in a row that has a part."""
     summary: bytes
@@ -69,4 +70,4 @@ class Sealer:
         name_bytes, summary_bytes = _LENGTHS.unpack_from(plain)
         middle = _LENGTHS.size + name_bytes
         end = middle + summary_bytes
-        return Opened(plain[_LENGTHS.size : middle], plain[middle:end], plain[end:])
+        return Opened(slot, plain[_LENGTHS.size : middle], plain[middle:end], plain[end:])
