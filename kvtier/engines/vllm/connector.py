@@ -69,10 +69,11 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._scheduler = Scheduler(
             config, settings, self._geometry, manager, self._workers, shards
         )
-        self.lifecycle = Lifecycle(self._scheduler, self._workers, settings)
+        self.lifecycle = Lifecycle(config, settings, self._scheduler, self._workers)
         self._workers.notify(self.lifecycle)
 
     def on_new_request(self, request: Any) -> None:
+        self.lifecycle.before_request()
         self._scheduler.add(request)
 
     def get_num_new_matched_tokens(

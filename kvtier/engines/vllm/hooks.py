@@ -19,7 +19,7 @@ from kvtier.engines.vllm.log import log
 _HARMLESS = frozenset(
     [
         *("execute_model", "sample_tokens", "take_draft_token_ids", "execute_dummy_batch"),
-        *("check_health", "synchronize_device", "profile", "shutdown", "reset_mm_cache"),
+        *("check_health", "profile", "shutdown", "reset_mm_cache"),
         *("list_loras", "pin_lora", "get_supported_tasks", "get_encoder_timing_stats"),
         *("get_model_inspection", "compute_weight_checksums", "supports_draft_weight_updates"),
         *("get_kv_connector_handshake_metadata", "release_late_interaction_query_cache"),
@@ -49,6 +49,10 @@ class Workers:
     def are_asleep(self) -> bool:
         """Their weights and their KV may then be unmapped."""
         return bool(self._executor.is_sleeping)
+
+    @property
+    def are_in_process(self) -> bool:
+        return hasattr(self._executor, "driver_worker")
 
     def call(self, method: str, *arguments: object, timeout: float | None = None) -> list[Any]:
         return list(self._rpc(_in_worker, timeout, (method, *arguments)))

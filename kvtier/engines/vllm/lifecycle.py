@@ -1,5 +1,6 @@
 """Ends the copies before vLLM resets, updates, sleeps or exits, since no step may come to do it."""
 
+import multiprocessing
 import time
 from typing import Any
 
@@ -9,13 +10,29 @@ from kvtier.engines.vllm.hooks import Workers
 from kvtier.engines.vllm.scheduler import Scheduler
 from kvtier.engines.vllm.settings import Settings
 
+# The last is all that the workers see of a pause, in which a trainer may write to shared weights.
+_NO_UPDATES = ("sleep", "wake_up", "discard", "synchronize_device")
+
 
 class Lifecycle:
-    def __init__(self, scheduler: Scheduler, workers: Workers, settings: Settings) -> None:
+    def __init__(
+        self, vllm_config: Any, settings: Settings, scheduler: Scheduler, workers: Workers
+    ) -> None:
         self._scheduler = scheduler
         self._workers = workers
         self._settings = settings
-        self._is_in_process = not envs.VLLM_ENABLE_V1_MULTIPROCESSING
+        # `vllm serve` gives the engine a process whatever the variable says.
+        self._is_in_process = not (
+            envs.VLLM_ENABLE_V1_MULTIPROCESSING
+            or multiprocessing.current_process().name.startswith("EngineCore")
+        )
+        self._needs_no_reset = not vllm_config.cache_config.enable_prefix_caching
+
+    def before_request(self) -> None:
+        """With prefix caching off, a trainer in this process owes vLLM no call after a write."""
+        is_exposed = self._is_in_process and self._needs_no_reset and self._workers.are_in_process
+        if is_exposed and self._scheduler.is_idle:
+            self._scheduler.origins.doubt_weights()
 
     def before_call(self, method: str) -> None:
         scheduler = self._scheduler
@@ -27,7 +44,7 @@ class Lifecycle:
             return
         # Any function may unmap the KV, as `sleep` does.
         self._flush()
-        scheduler.origins.doubt_weights(was_updated=method not in ("sleep", "wake_up", "discard"))
+        scheduler.origins.doubt_weights(was_updated=method not in _NO_UPDATES)
         if method in ("sleep", "discard"):
             scheduler.forget_kv()
 

@@ -41,14 +41,14 @@ class Origins:
         self._adapters: dict[int, _Adapter] = {}
         self._last_names: dict[int, str] = {}
         self._generations: Counter[str] = Counter()
-        self._weights: set[str] = set()
-        """The first name and, once there has been one, a second."""
+        self._last: Origin | None = None
+        self._names_given = 0
         self._ask_weights()
 
     @property
     def have_changed(self) -> bool:
         """Whether weights or an adapter were ever replaced."""
-        return len(self._weights) > 1 or bool(self._generations)
+        return self._names_given > 1 or bool(self._generations)
 
     def doubt_weights(self, *, was_updated: bool = False) -> None:
         self._base = None
@@ -85,10 +85,11 @@ class Origins:
         began_at = time.monotonic()
         names = self._workers.call("name_weights", self._was_updated)
         self._base, self._was_updated = Origin(digest(names)) if all(names) else UNKNOWN, False
-        if len(self._weights) < 2:
-            self._weights.add(self._base.weights)
         seconds = time.monotonic() - began_at
-        log.info("kvtier read the weights in %.2f s: %.12s", seconds, self._base.weights or "none")
+        if self._base != self._last:
+            self._last = self._base
+            self._names_given += 1
+            log.info("kvtier read new weights in %.2f s: %.12s", seconds, self._base.weights)
 
     def _ask_adapter(self, lora: Any) -> None:
         names: list[AdapterName | None] = []

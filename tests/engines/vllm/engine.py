@@ -131,6 +131,8 @@ class Rank:
 class Executor(stubs.Executor):
     def __init__(self, ranks):
         self.ranks, self.is_sleeping = ranks, False
+        if len(ranks) == 1:
+            self.driver_worker = ranks[0]
 
     def collective_rpc(self, method, timeout=None, args=()):
         results = []
@@ -162,6 +164,7 @@ class Engine(stubs.Scheduler):
     ):
         self.specs = specs = specs or [full()]
         changes = {"parallel_config.pipeline_parallel_size": stages} | (changes or {})
+        changes["cache_config.enable_prefix_caching"] = caching
         config = engine_config(name, settings, changes)
         replicas = tensor if specs == [MLA] else 1
         self.ranks = []

@@ -10,7 +10,7 @@ import torch
 
 from tests.engines.vllm.configs import drafts, engine_config
 from tests.engines.vllm.models import adapter
-from tests.engines.vllm.stubs import offloader, package
+from tests.engines.vllm.stubs import envs, offloader, package
 from tests.support.kv import tokens_for
 
 PROMPT, OTHER = tokens_for(1, 600), tokens_for(2, 600)
@@ -33,6 +33,10 @@ UPDATES = {
     "a plain reset": lambda engine, weights: (write(engine, weights), engine.reset_prefix_cache()),
     "the connector's": lambda engine, to: (write(engine, to), engine.connector.reset_cache()),
     "sleep": while_asleep,
+    "a pause": lambda engine, weights: (
+        engine.executor.collective_rpc("synchronize_device"),
+        write(engine, weights),
+    ),
 }
 
 
@@ -50,6 +54,14 @@ def test_an_update_moves_one_engine_to_the_kv_of_its_new_weights(start, update):
     assert theirs.run(tokens_for(3, 600), 1).promised == 512
     update(ours, "first")
     assert ours.run(OTHER, 1).promised == 512
+
+
+def test_a_write_in_the_engine_s_process_needs_no_call_with_prefix_caching_off(start, monkeypatch):
+    monkeypatch.setattr(envs, "VLLM_ENABLE_V1_MULTIPROCESSING", False)
+    engine = start()
+    for weights, hit in (("first", 0), ("second", 0), ("first", 512)):
+        write(engine, weights)
+        assert engine.run(PROMPT, 1).promised == hit
 
 
 def test_every_rank_and_the_draft_and_the_scales_count(start):
@@ -73,7 +85,7 @@ def test_the_weights_are_read_once_for_many_calls_and_in_no_other_step(start, mo
     monkeypatch.setattr(package.weights, "digest_tensors", lambda it: passes.append(1) or read(it))
     engine = start()
     engine.run(PROMPT, 20)
-    engine.executor.collective_rpc("synchronize_device")
+    engine.reset_encoder_cache()
     engine.run(OTHER, 20)
     engine.sleep()
     request = engine.add(PROMPT, 20)
