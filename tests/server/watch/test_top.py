@@ -44,7 +44,9 @@ def test_a_long_id_does_not_push_out_the_figures_even_in_ascii(watched, cache):
     watched.assert_idle()
     command = [BIN / "kvtier-admin", "--address", watched.address, "top"]
     output = subprocess.check_output(command, env={"PYTHONIOENCODING": "ascii"}, text=True)
-    [line] = [line for line in output.splitlines() if line.startswith(r"\u4f1along")]
+    # Another panel may stand to its left, as the widths of the figures allow.
+    [line] = [line for line in output.splitlines() if r"\u4f1along" in line]
+    line = line[line.index(r"\u4f1along") :]
     assert line.split()[1:5] == ["default", "300", "100%", "host"]
 
 
