@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -52,6 +53,15 @@ def digest_tensors(named: Iterable[tuple[str, torch.Tensor]]) -> str:
             done = [part.result() if isinstance(part, Future) else part for part in sums]
             digest.update(torch.cat(done).cpu().numpy().data)
     return digest.hexdigest()
+
+
+def is_readable(tensor: torch.Tensor) -> bool:
+    """Whether `digest_tensors` can reach the tensor's data."""
+    if hasattr(tensor, "__tensor_flatten__"):
+        return all(is_readable(inner) for _, inner in _inner_tensors(tensor))
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    is_lazy = torch.nn.parameter.is_lazy(tensor)
+    return not (is_wrapper or is_lazy or (tensor.is_meta and tensor.numel()))
 
 
 class _Reducer:
@@ -129,16 +139,12 @@ def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 def _plain_tensors(name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch.Tensor]]:
     """The dense tensors that hold the data, each with a label that says how it is read."""
     if hasattr(tensor, "__tensor_flatten__"):
-        fields, context = tensor.__tensor_flatten__()
+        context = tensor.__tensor_flatten__()[1]
         kind = (type(tensor).__name__, tensor.dtype, tuple(tensor.shape), context)
-        label = name + _LOCAL.sub("", repr(kind))
-        for field in fields:
-            # DTensor lists its device mesh too.
-            if isinstance(inner := getattr(tensor, field), torch.Tensor):
-                yield from _plain_tensors(f"{label}.{field}", inner)
+        for field, inner in _inner_tensors(tensor):
+            yield from _plain_tensors(f"{name}{_LOCAL.sub('', repr(kind))}.{field}", inner)
         return
-    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if is_wrapper or torch.nn.parameter.is_lazy(tensor) or (tensor.is_meta and tensor.numel()):
+    if not is_readable(tensor):
         raise InvalidArgument(f"the weight {name} has no data in memory that can be read")
     with torch._C.DisableTorchFunctionSubclass():
         tensor = torch.Tensor.detach(tensor)
@@ -157,3 +163,10 @@ def _plain_tensors(name: str, tensor: torch.Tensor) -> Iterator[tuple[str, torch
         yield f"{name}.values", sparse.values()
     else:
         yield name, tensor
+
+
+def _inner_tensors(wrapper: Any) -> Iterator[tuple[str, torch.Tensor]]:
+    for field in wrapper.__tensor_flatten__()[0]:
+        # DTensor lists its device mesh too.
+        if isinstance(inner := getattr(wrapper, field), torch.Tensor):
+            yield field, inner

@@ -1,140 +1,147 @@
-"""Works out a model's spec, and notices when the model stops matching it."""
+"""Works out a model's spec from the weights that it has in memory."""
 
-import json
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import torch
-import xxhash
+import transformers
 
 from kvtier import InvalidArgument, ModelSpec
+from kvtier.engines.names import config_settings, digest_settings, model_name
 from kvtier.engines.transformers.geometry import Geometry, Model, check_model, measure, unwrap
+from kvtier.engines.transformers.tensors import named_tensors, stamp
+from kvtier.engines.weights import digest_tensors, is_readable
 
-_PIECE_BYTES = 64 * 2**20
 _ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "scaling")
-# These say where a config came from and what will be done with it, and not what it computes.
-_UNRELATED = frozenset(
-    ["_name_or_path", "architectures", "dtype", "base_model_name_or_path", "inference_mode"]
-)
+_UNRELATED_TO_ADAPTER = ("base_model_name_or_path", "inference_mode", "revision")
 
-_Tensors = dict[str, Any]
+
+class State(NamedTuple):
+    """What can be seen of a model without reading its weights."""
+
+    parameters: list[tuple[object, ...]]
+    settings: str
+    adapters: str
+
+
+class Named(NamedTuple):
+    spec: ModelSpec
+    geometry: Geometry
+    state: State
 
 
 class Identity:
-    """Reads the weights once, and again only when torch says that they have changed."""
+    is_complete = True
+    """Whether every weight could be read. If not, `revision` stands for the others."""
 
     def __init__(self, model: Model, revision: str, tokenizer: str, salt: str) -> None:
         if not isinstance(revision, str):
             raise InvalidArgument(f"revision must be a str, not {type(revision).__name__}")
         check_model(model)
+        config = unwrap(model).config
         self._model = model
-        self._tokenizer = tokenizer
+        self._name = model_name(config.name_or_path, config)
+        self._revision = revision
+        self._tokenizer = tokenizer or config.name_or_path or config.model_type
         self._salt = salt
-        weights, _ = self._split(dict(unwrap(model).named_parameters()))
-        self._weights_name = revision
-        self._weights_stamp = _stamp(weights) if revision else None
-        self._stamp: object = None
-        self._known: tuple[ModelSpec, Geometry]
+        self._known: Named | None = None
+        self._unread: list[tuple[object, ...]] | None = None
 
-    def current(self) -> tuple[ModelSpec, Geometry]:
-        check_model(self._model)
+    def state(self) -> State:
         inner = unwrap(self._model)
-        weights, adapters = self._split(dict(inner.named_parameters()))
-        settings, adapter_settings = _settings(inner), self._adapter_settings()
-        stamp = (_stamp(weights), _stamp(adapters), settings, adapter_settings)
-        if stamp != self._stamp:
+        return State(stamp(inner), _settings(inner), self._adapter_settings())
+
+    def current(self, *, must_read: bool) -> Named:
+        """Without `must_read`, it takes the weights to be unchanged unless the state says so."""
+        check_model(self._model)
+        known, state = self._known, self.state()
+        if known and known.state == state:
+            if not must_read:
+                return known
+            geometry = known.geometry
+        else:
             geometry = measure(self._model)
-            if stamp[0] != self._weights_stamp:
-                # Unlike the parameters, this has the scales of quantised weights.
-                self._weights_name = _fingerprint(self._split(inner.state_dict())[0])
-                self._weights_stamp = stamp[0]
-            revision = f"{self._weights_name}+{_fingerprint({}, settings)}"
-            adapter = _fingerprint(adapters, adapter_settings) if adapter_settings else ""
-            self._known, self._stamp = (self._spec(geometry, revision, adapter), geometry), stamp
+            # Some quantised layers repack their weights in the first forward pass.
+            state = self.state()
+        self._known = Named(self._spec(geometry, state), geometry, state)
         return self._known
 
-    def _spec(self, geometry: Geometry, revision: str, adapter: str) -> ModelSpec:
-        config, groups = unwrap(self._model).config, geometry.groups
+    def _spec(self, geometry: Geometry, state: State) -> ModelSpec:
+        adapters: list[tuple[str, torch.Tensor]] = []
+        weights = digest_tensors(self._base_tensors(state, adapters))
+        groups = geometry.groups
         return ModelSpec(
-            name=config.name_or_path or config.model_type,
+            name=self._name,
             layers=sum(group.layers for group in groups),
             kv_heads=groups[0].kv_heads,
             head_dim=groups[0].head_dim,
             dtype=str(geometry.dtype),
-            revision=revision,
+            revision=digest_settings(weights, self._revision, state.settings),
             tokenizer=self._tokenizer,
-            adapter=adapter,
+            adapter=state.adapters and digest_settings(digest_tensors(adapters), state.adapters),
             salt=self._salt,
             groups=groups,
         )
 
-    def _split(self, tensors: _Tensors) -> tuple[_Tensors, _Tensors]:
-        """The base model's tensors and the adapters'. PEFT files the latter by adapter name."""
-        names = getattr(self._model, "peft_config", {})
-        base: _Tensors = {}
-        adapters: _Tensors = {}
-        for key, tensor in tensors.items():
-            is_adapter = any(f".{name}." in f"{key}." for name in names)
-            (adapters if is_adapter else base)[key] = tensor
-        return base, adapters
+    def _base_tensors(
+        self, state: State, adapters: list[tuple[str, torch.Tensor]]
+    ) -> Iterator[tuple[str, torch.Tensor]]:
+        """Puts those of the adapters in use into `adapters`. PEFT files them by adapter name."""
+        names, used = getattr(self._model, "peft_config", {}), self._used_adapters()
+        unread = set()
+        for key, tensor in named_tensors(unwrap(self._model)):
+            owners = {name for name in names if f".{name}." in f"{key}."}
+            if not is_readable(tensor):
+                unread.add(key)
+            elif owners & used:
+                adapters.append((key, tensor))
+            elif not owners or ".lora_" not in key:
+                yield key, tensor
+        self._check_unread(unread, state)
+
+    def _check_unread(self, names: set[str], state: State) -> None:
+        found = [entry for entry in state.parameters if entry[0] in names]
+        if self._unread is None:
+            self._unread = found
+        if names and (not self._revision or found != self._unread):
+            raise InvalidArgument(
+                f"the weight {min(names)} is packed in a way that can't be read; wrap the model "
+                "with revision=, a string that changes whenever the weights do"
+            )
+        self.is_complete = not names
+
+    def _adapter_layers(self) -> list[Any]:
+        if not getattr(self._model, "peft_config", None):
+            return []
+        return [module for module in self._model.modules() if hasattr(module, "merged_adapters")]
+
+    def _used_adapters(self) -> set[str]:
+        layers = self._adapter_layers()
+        return {name for one in layers for name in (*one.active_adapters, *one.merged_adapters)}
 
     def _adapter_settings(self) -> str:
-        configs = getattr(self._model, "peft_config", None)
-        if not configs:
+        """Of the adapters in use alone, so that loading another costs no KV."""
+        used = self._used_adapters()
+        if not used:
             return ""
+        configs = {
+            name: {k: v for k, v in config.to_dict().items() if k not in _UNRELATED_TO_ADAPTER}
+            for name, config in self._model.peft_config.items()
+            if name in used
+        }
         layers = [
-            [getattr(module, field, None) for field in _ADAPTER_STATE]
-            for module in self._model.modules()
-            if hasattr(module, "merged_adapters")
+            [_of_used(getattr(layer, field, None), used) for field in _ADAPTER_STATE]
+            for layer in self._adapter_layers()
         ]
-        return _text([{name: _related(config) for name, config in configs.items()}, layers])
+        return digest_settings(configs, layers)
+
+
+def _of_used(value: object, used: set[str]) -> object:
+    return {k: v for k, v in value.items() if k in used} if isinstance(value, dict) else value
 
 
 def _settings(model: Model) -> str:
-    """All but the weights. The config has rope, quantisation and the version of transformers."""
-    # `model.to(dtype)` rounds rope's frequencies, which loading in that dtype does not.
-    buffers = sorted({str(buffer.dtype) for buffer in model.buffers()})
-    attention = model.config._attn_implementation
-    return _text([type(model).__name__, _related(model.config), attention, model.dtype, buffers])
-
-
-def _related(config: Any) -> dict[str, Any]:
-    return {key: value for key, value in config.to_dict().items() if key not in _UNRELATED}
-
-
-def _text(value: object) -> str:
-    """The same in every process, whatever its hash seed."""
-    return json.dumps(
-        value,
-        sort_keys=True,
-        default=lambda item: sorted(item) if isinstance(item, set) else str(item),
-    )
-
-
-def _stamp(tensors: _Tensors) -> list[tuple[object, ...]]:
-    """Changes when a tensor is replaced, or is written by any way but `.data`."""
-    return [
-        (key, tensor.dtype, tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version)
-        for key, tensor in tensors.items()
-    ]
-
-
-def _fingerprint(tensors: _Tensors, settings: str = "") -> str:
-    """Of every byte, since a sample would miss a few retrained rows."""
-    digest = xxhash.xxh3_128(settings.encode())
-    for key, tensor in tensors.items():
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
-            raise InvalidArgument(
-                f"the weight {key} is offloaded or packed, so it can't be fingerprinted; "
-                "pass revision=, a string that changes whenever the weights do"
-            )
-        digest.update(_text([key, tensor.dtype, tensor.shape]).encode())
-        for piece in _pieces(tensor):
-            digest.update(piece)
-    return digest.hexdigest()
-
-
-def _pieces(tensor: torch.Tensor) -> Iterable[memoryview]:
-    data = tensor.detach().contiguous().view(-1).view(torch.uint8)
-    for piece in torch.split(data, _PIECE_BYTES):
-        yield piece.cpu().numpy().data
+    """All but the tensors. The config has rope and quantisation."""
+    config, kind = model.config, type(model).__name__
+    attention = config._attn_implementation
+    return digest_settings(kind, config_settings(config), attention, transformers.__version__)

@@ -1,5 +1,6 @@
 """A turn of a conversation: restore, generate, save."""
 
+import contextlib
 import threading
 import time
 import warnings
@@ -7,9 +8,20 @@ from typing import Any
 
 import torch
 
-from kvtier import Cache, Client, Error, InvalidArgument, ModelSpec, Restored, Unavailable
+from kvtier import (
+    Cache,
+    Client,
+    Error,
+    InvalidArgument,
+    ModelSpec,
+    Overloaded,
+    Restored,
+    SessionNotFound,
+    Unavailable,
+)
+from kvtier.client.serving import is_retired, silence_retirement
 from kvtier.engines.transformers.geometry import Geometry, Model
-from kvtier.engines.transformers.identity import Identity
+from kvtier.engines.transformers.identity import Identity, State
 from kvtier.engines.transformers.request import Request
 from kvtier.engines.transformers.room import Room
 
@@ -32,7 +44,7 @@ class SessionModel:
         salt: str = "",
         timeout: float = 10.0,
     ) -> None:
-        """`revision` names the weights, which are otherwise read once for a fingerprint.
+        """The weights are read once a turn. `revision` names any that can't be read.
 
         `tokenizer` and `salt` are those of `ModelSpec`. `timeout` is the seconds that a turn
         waits for its restore, and again for its save.
@@ -46,16 +58,21 @@ class SessionModel:
         self._identity = Identity(model, revision, tokenizer, salt)
         self._client = client or Client()
         self._timeout_seconds = timeout
-        # Kept, so that going back to an earlier adapter does not escape an `invalidate`.
-        self._caches: dict[ModelSpec, Cache] = {}
+        self._cache: Cache | None = None
+        # Kept, so that weights which only `revision` names never escape an `invalidate`.
+        self._unsure: dict[ModelSpec, Cache] = {}
         self._in_outage = False
         self._lock = threading.Lock()
-        self._bind()
+        self._bind(must_read=True)
 
     @property
     def cache(self) -> Cache:
-        """The cache of the model as it is now, for `history`, `prefetch`, `drop` and the rest."""
-        return self._bind()[0]
+        """The cache of the model as it is now, for `history`, `prefetch`, `drop` and the rest.
+
+        It costs no pass over the weights unless torch has seen them change, so a write through
+        `.data` shows here from the next turn on.
+        """
+        return self._bind(must_read=False)[0]
 
     def generate(
         self, session_id: str | None, input_ids: torch.Tensor | None = None, **options: Any
@@ -65,8 +82,9 @@ class SessionModel:
         It and the reply become the session's history. If kvtier fails, the result is the same,
         with a RuntimeWarning at the start of the outage.
         """
+        began_at = time.time()
         request = Request(self._model, input_ids, options)  # type: ignore[arg-type]
-        cache, geometry = self._bind()
+        cache, geometry, state = self._bind(must_read=True)
         room = Room(self._model, geometry, request.input_ids, request.setting("prefill_chunk_size"))
         prompt = request.input_ids[0].cpu()
         # `generate` needs a token to take logits from.
@@ -80,6 +98,9 @@ class SessionModel:
             failure = error.with_traceback(None)
             room.prefill(0, limit)
             restored = Restored(ready=limit, loaded=0, recomputed=limit, by_tier={}, version=0)
+        if is_retired(cache) and not restored.loaded:
+            # Nothing from before the `invalidate` is in this turn's KV, so it can be stored.
+            cache = self._cache_of(cache.spec)
         self.restored = restored
         room.seek(restored.ready)
 
@@ -89,28 +110,47 @@ class SessionModel:
 
         if not isinstance(failure, Unavailable):
             tokens = (output if isinstance(output, torch.Tensor) else output.sequences)[0].cpu()
-            kv = room.kv(room.length)
+            # KV that two sets of weights had a part in belongs to neither.
+            kv = room.kv(room.length) if self._identity.state() == state else None
             try:
                 cache.save(
                     session_id,
                     tokens,
                     kv,
                     replace=True,
+                    began_at=began_at,
                     output_tokens=len(tokens) - len(prompt),
                     stop=request.stop_reason(tokens),
                     timeout=self._timeout_seconds,
                 )
+            except SessionNotFound:
+                # It was deleted during the turn, and stays so.
+                pass
             except Error as error:
                 failure = error.with_traceback(None)
+                if isinstance(error, Overloaded) and session_id is not None and kv is not None:
+                    # There is no room for the history. A bare prefix needs none.
+                    with contextlib.suppress(Error):
+                        cache.save(None, tokens, kv, timeout=self._timeout_seconds)
         self._note(failure)
         return output
 
-    def _bind(self) -> tuple[Cache, Geometry]:
+    def _bind(self, *, must_read: bool) -> tuple[Cache, Geometry, State]:
         with self._lock:
-            spec, geometry = self._identity.current()
-            if spec not in self._caches:
-                self._caches[spec] = self._client.cache(spec)
-            return self._caches[spec], geometry
+            spec, geometry, state = self._identity.current(must_read=must_read)
+        return self._cache_of(spec), geometry, state
+
+    def _cache_of(self, spec: ModelSpec) -> Cache:
+        """A new one after an `invalidate`, where the spec is sure to name the weights."""
+        with self._lock:
+            cache, is_sure = self._cache, self._identity.is_complete
+            if cache is None or cache.spec != spec or (is_sure and is_retired(cache)):
+                cache = self._cache = self._unsure.get(spec) or self._client.cache(spec)
+                if is_sure:
+                    silence_retirement(cache)
+                else:
+                    self._unsure[spec] = cache
+            return cache
 
     def _restore(
         self, cache: Cache, session_id: str | None, prompt: torch.Tensor, room: Room, limit: int

@@ -66,10 +66,11 @@ def test_a_hung_daemon_costs_a_bounded_wait(make_daemon):
     talk.assert_recovers()
 
 
-def test_a_refused_save_warns_once(make_daemon):
+def test_a_refused_history_warns_once_and_its_kv_is_still_cached(make_daemon):
     talk = Conversation(make_daemon(history_size="4KiB").start())
     talk.tokens = ids(1500)
     (warning,) = talk.warnings_of(2)
     assert "history" in warning
+    assert talk.chat.restored.loaded == 1280
     talk.tokens = ids(5)
     talk.assert_recovers()
