@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from kvtier import Error, PermissionDenied, Unavailable
-from kvtier.client.pages import Pages
 
 log = logging.getLogger(__name__)
 
@@ -22,13 +21,11 @@ _REPEAT_SECONDS = 60.0
 class Guard:
     """While the daemon is away, calls miss at once, but for a short probe now and then."""
 
-    def __init__(self, pages: Pages, model: str, timeout_seconds: float) -> None:
-        self._pages = pages
-        self._model = model
+    def __init__(self, bind: Callable[[float], None], timeout_seconds: float) -> None:
+        self._bind = bind
         self._timeout_seconds = timeout_seconds
         self._probe_at: float | None = 0.0
         """None while the daemon answers."""
-        self._must_retire = False
         self._is_down = False
         self._probing = threading.Lock()
         self._said_at: dict[object, float] = {}
@@ -49,19 +46,7 @@ class Guard:
         if self._is_down and self._probe_at is None:
             self._is_down, self._said_at = False, {}
             log.warning("kvtier is in use again")
-        if self._pages.is_retired:
-            self._say(
-                "retired",
-                f"the KV of {self._model!r} was invalidated, so kvtier misses and stores nothing; "
-                "once the new weights are loaded, POST /hicache/storage-backend/clear",
-            )
         return result
-
-    def retire(self) -> bool:
-        """Leave the epoch. Until that has worked, nothing is served or stored."""
-        with self._probing:
-            self._must_retire, self._probe_at = True, 0.0
-        return self.run(lambda: True, False)
 
     def _probe(self) -> bool:
         if not self._probing.acquire(blocking=False):
@@ -71,10 +56,8 @@ class Guard:
                 return self._probe_at is None
             self._probe_at = time.monotonic() + PAUSE_SECONDS
             seconds = self._timeout_seconds
-            self._pages.bind(min(seconds, _PROBE_SECONDS) if self._is_down else seconds)
-            if self._must_retire:
-                self._pages.retire(seconds)
-            self._probe_at, self._must_retire = None, False
+            self._bind(min(seconds, _PROBE_SECONDS) if self._is_down else seconds)
+            self._probe_at = None
             return True
         finally:
             self._probing.release()

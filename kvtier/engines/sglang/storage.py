@@ -1,7 +1,6 @@
 """The calls that SGLang's cache controller makes, from its prefetch and backup threads."""
 
 import logging
-import sys
 from collections.abc import Sequence
 from dataclasses import replace
 from types import SimpleNamespace
@@ -9,12 +8,15 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from kvtier import Client, InvalidArgument, ModelSpec
+from kvtier import Client, Error, InvalidArgument, ModelSpec
 from kvtier.client.pages import Keys, Pages, Spans
+from kvtier.engines.names import model_name
 from kvtier.engines.sglang import identity
 from kvtier.engines.sglang.guard import Guard
 from kvtier.engines.sglang.options import read_options
 from kvtier.engines.sglang.pools import Pool
+from kvtier.engines.sglang.scheduler import find_scheduler
+from kvtier.engines.sglang.updates import FixedWeights, WeightWatcher
 
 if TYPE_CHECKING:
     HiCacheStorage = object
@@ -54,12 +56,12 @@ class KvtierStorage(HiCacheStorage):
     def __init__(self, storage_config: Any, _: object = None) -> None:
         self._config = storage_config
         self._options = read_options(storage_config.extra_config)
-        self._revision = identity.weights(self._options.revision)
-        if not self._revision and "sglang" in sys.modules:
-            log.warning(
-                "this SGLang does not tell kvtier which weights it serves, so KV is shared by the "
-                'model\'s name alone; set "revision" in the extra config'
-            )
+        scheduler = find_scheduler()
+        self._weights: WeightWatcher | FixedWeights = FixedWeights()
+        self._hf_config = None
+        if scheduler is not None:
+            self._weights = WeightWatcher.of(scheduler, self._options.revision)
+            self._hf_config = scheduler.model_config.hf_config
         self._pools: dict[str, tuple[Pool, ModelSpec]] = {}
         self._client = Client(self._options.address, timeout=self._options.timeout)
         self._pages: Pages
@@ -67,10 +69,12 @@ class KvtierStorage(HiCacheStorage):
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         self.mem_pool_host = mem_pool_host
-        self._model = identity.model_name(self._config, mem_pool_host)
+        self._served = self._model = identity.served_name(self._config, mem_pool_host)
+        if self._hf_config is not None:
+            self._model = model_name(self._served, self._hf_config)
         spec = self._register(_KV, mem_pool_host, is_zero_copy=self._options.interface_v1)
         self._pages = Pages(self._client, spec)
-        self._guard = Guard(self._pages, self._model, self._options.timeout)
+        self._guard = Guard(lambda seconds: self._pages.bind(seconds), self._options.timeout)
         # The epoch is bound now, before an `invalidate` can come.
         self._guard.run(lambda: log.info("kvtier stores the KV of %r", self._model), None)
         if spec.chunk_tokens < _SMALL_PAGE_TOKENS:
@@ -154,8 +158,13 @@ class KvtierStorage(HiCacheStorage):
         return self.batch_set([key], [value])
 
     def clear(self) -> bool:
-        """As `kvtier-admin invalidate`, after which this engine stores KV again."""
-        return self._guard.retire()
+        """Removes nothing: other servers use the same KV, and the weights are read anew."""
+        log.warning(
+            "kvtier keeps the KV that other servers may share; to remove it for all of them, run "
+            "`kvtier-admin invalidate %s`",
+            self._model,
+        )
+        return True
 
     def close(self) -> None:
         self._client.close()
@@ -165,7 +174,9 @@ class KvtierStorage(HiCacheStorage):
             Pool(name, host, is_zero_copy=is_zero_copy),
             self.mem_pool_host.page_size,
         )
-        spec = identity.pool_spec(self._config, self._model, self._options.salt, page_tokens, pool)
+        spec = identity.pool_spec(
+            self._config, self._model, self._served, self._options.salt, page_tokens, pool
+        )
         self._pools[name] = pool, spec
         return spec
 
@@ -212,28 +223,33 @@ class KvtierStorage(HiCacheStorage):
         return agreed, by_pool
 
     def _find(self, name: str, keys: Keys, search_from: int = 0) -> list[bool]:
-        # A lookup is a new request's, so SGLang has dropped any KV of earlier weights by now.
-        self._revision = identity.weights(self._options.revision)
-        return self._pages.find(self._spec(name), keys, self._options.timeout, search_from)
+        if (weights := self._weights.name_to_find()) is None:
+            return [False] * len(keys.keys)
+        spec = self._spec(name, weights)
+        return self._live_pages().find(spec, keys, self._options.timeout, search_from)
 
     def _restore(self, name: str, keys: Keys, spans: Spans) -> int:
-        if self._has_new_weights():
+        if (weights := self._weights.name_to_load()) is None:
             return 0
-        return self._pages.restore(self._spec(name), keys, spans, self._options.timeout)
+        spec = self._spec(name, weights)
+        return self._live_pages().restore(spec, keys, spans, self._options.timeout)
 
     def _save(self, name: str, keys: Keys, spans: Spans) -> int:
-        spec = self._spec(name)
-        # Nothing says which weights computed a page that is written between a change and a lookup.
-        if self._has_new_weights():
+        if (weights := self._weights.name_to_save()) is None:
             return 0
-        return self._pages.save(spec, keys, spans, self._options.timeout)
+        spec = self._spec(name, weights)
+        return self._live_pages().save(spec, keys, spans, self._options.timeout)
 
-    def _has_new_weights(self) -> bool:
-        return identity.weights(self._options.revision) != self._revision
+    def _live_pages(self) -> Pages:
+        """After an `invalidate` it goes on in the new epoch, if the weights name the KV."""
+        if self._pages.is_retired:
+            if not self._weights.is_complete:
+                raise Error(
+                    f'the KV of {self._model!r} was invalidated, and only "revision" says which '
+                    "weights this server has; restart it with the new ones"
+                )
+            self._pages = Pages(self._client, self._pools[_KV][1])
+        return self._pages
 
-    def _spec(self, name: str) -> ModelSpec:
-        revision = self._revision
-        if (epoch := self._pages.renewed_epoch) is not None:
-            # A clear follows an update in place, and a server that starts later lacks that update.
-            revision = identity.digest([revision, "cleared", epoch])
-        return replace(self._pools[name][1], revision=revision)
+    def _spec(self, name: str, weights: str) -> ModelSpec:
+        return replace(self._pools[name][1], revision=weights + self._options.revision)

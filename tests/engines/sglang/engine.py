@@ -80,15 +80,17 @@ class Config:
 class Engine:
     """A page's KV is a pure function of `weights`, its pool and its hash."""
 
-    def __init__(self, address, model, pool=None, *, side_pools=None, config=None, **options):
+    def __init__(
+        self, address, model, pool=None, *, side_pools=None, config=None, scheduler=None, **options
+    ):
         self.pools = {"kv": pool or HostPool()} | (side_pools or {})
         self.options = {"address": address, "interface_v1": 1, "timeout": 60} | options
         self.passes_prefix = True
         self.weights = ""
         dtype = str(self.pools["kv"].dtype).removeprefix("torch.")
-        self.storage = KvtierStorage(
-            Config(f"{model}-dtype_{dtype}", self.options, **config or {}), {}
-        )
+        settings = Config(f"{model}-dtype_{dtype}", self.options, **config or {})
+        self.scheduler = scheduler
+        self.storage = scheduler.attach(settings) if scheduler else KvtierStorage(settings, {})
         try:
             self.storage.register_mem_pool_host(self.pools["kv"])
             for name, host in self.pools.items():
@@ -98,7 +100,8 @@ class Engine:
             raise
 
     def kv_of(self, key, name="kv"):
-        seed = hashlib.sha256(f"{self.weights}/{name}/{key}".encode()).digest()
+        weights = self.scheduler.weights() if self.scheduler else self.weights
+        seed = hashlib.sha256(f"{weights}/{name}/{key}".encode()).digest()
         return np.random.default_rng(list(seed)).bytes(len(self.pools[name].bytes_at(0)))
 
     def allocate(self, pages, name="kv"):
@@ -137,6 +140,8 @@ class Engine:
     def backup(self, keys, prefix=()):
         """Returns how many pages were stored, in whole batches."""
         pool, done = self.pools["kv"], 0
+        if self.scheduler:
+            self.scheduler.forward_ct += 1
         for batch, indices, extra in self.batches(keys, self.compute(keys), prefix):
             if self.options["interface_v1"]:
                 is_stored = all(self.storage.batch_set_v1(batch, indices, extra))

@@ -42,14 +42,6 @@ def test_a_daemon_that_comes_late_dies_and_returns(start, make_daemon, caplog):
     assert caplog.text.count(daemon.address) == 2
     daemon.start()
     wait_until(lambda: engine.prefetch(KEYS) == 4)
-
-    # A clear that finds no daemon still takes effect before anything is served.
-    daemon.kill()
-    assert not engine.storage.clear()
-    daemon.start()
-    engine.weights = "new"
-    wait_until(lambda: (engine.prefetch(KEYS), engine.backup(KEYS)) == (0, 4))
-    assert engine.prefetch(KEYS) == 4
     daemon.assert_sound()
 
 
@@ -115,14 +107,17 @@ def test_bad_settings_stop_the_start(start, named, options):
         start(**options)
 
 
-def test_likely_mistakes_are_pointed_out(start, caplog, monkeypatch):
+def test_likely_mistakes_are_pointed_out(start, caplog):
     start(backend_name="kvtier", hicache_storage_pass_prefix_keys=True)
     assert caplog.text == ""
     start(HostPool(page_size=1), adress="host:1")
     assert "'adress'" in caplog.text and "--page-size" in caplog.text
-    monkeypatch.setitem(sys.modules, "sglang", sys)
-    start()
-    assert 'set "revision"' in caplog.text
+
+
+def test_a_server_whose_weights_cannot_be_found_does_not_start(start, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sglang.srt.managers.scheduler", sys)
+    with pytest.raises(kvtier.InvalidArgument, match="can't find the weights"):
+        start()
 
 
 @pytest.mark.parametrize(
@@ -134,3 +129,14 @@ def test_the_daemon_checks_for_itself(daemon, spec, named, keys, block_tokens):
     pages = pages_pb2.PageKeys(binding=cache_pb2.Binding(spec=spec), keys=keys)
     with pytest.raises(kvtier.InvalidArgument, match=named):
         daemon.call(pages_pb2.SavePagesRequest(pages=pages), pages_pb2.PageLease)
+
+
+def test_retiring_an_epoch_twice_invalidates_once(start, daemon, spec, model):
+    engine = start()
+    engine.backup(KEYS)
+    spec = encode_spec(dataclasses.replace(spec, name=model))
+    epoch = daemon.call(cache_pb2.BindRequest(spec=spec), cache_pb2.BindResponse)["epoch"]
+    request = pages_pb2.RetirePagesRequest(binding=cache_pb2.Binding(spec=spec, epoch=int(epoch)))
+    first, second = (daemon.call(request, pages_pb2.RetirePagesResponse)["epoch"] for _ in range(2))
+    assert epoch != first == second
+    assert engine.prefetch(KEYS) == 0

@@ -2,14 +2,12 @@
 
 import logging
 import secrets
-import sys
-from types import SimpleNamespace
 
-import pytest
 import torch
 
 from kvtier.core.page_keys import page_key
 from tests.engines.sglang.engine import HostPool, page_hashes
+from tests.engines.sglang.scheduler import Scheduler
 from tests.support.tls import NetworkDaemon
 
 KEYS = page_hashes(0, 3)
@@ -67,82 +65,14 @@ def test_mla_is_stored_once_for_all_tensor_ranks(start, daemon):
     assert mla(pp_size=2, pp_rank=1).prefetch(KEYS) == 0
 
 
-@pytest.fixture
-def server(monkeypatch, tmp_path):
-    """SGLang's record of the server around the backend."""
-    (tmp_path / "model.safetensors").write_text("first")
-    server = SimpleNamespace(
-        model_path=str(tmp_path),
-        revision=None,
-        load_format="auto",
-        quantization=None,
-        weight_version="default",
-        speculative_draft_model_path=None,
-        hf_config=None,
-        changes=[],
-        overrides_log=lambda: server.changes,
-    )
-    context = type(sys)("context")
-    for name in ("get_model", "get_serving", "get_spec", "get_context", "process_model_config"):
-        setattr(context, name, lambda: server)
-    monkeypatch.setitem(sys.modules, "sglang.srt.runtime_context", context)
-    return server
-
-
-@pytest.mark.parametrize("revision", ["", "v1"])
-def test_new_weights_in_a_running_engine_get_keys_of_their_own(start, server, tmp_path, revision):
-    def reload():
-        (tmp_path / "model.safetensors").write_text("the second")
-        server.changes.append(("update", {"model_path": server.model_path}))
-
-    engine = start(revision=revision)
-    for change in (reload, lambda: setattr(server, "weight_version", "2")):
-        assert engine.backup(KEYS) == engine.prefetch(KEYS) == 3
-        change()
-        # This write was queued under the old weights.
-        assert engine.backup(KEYS) == engine.load(KEYS) == 0
-        assert engine.prefetch(KEYS) == 0
-        engine.weights += "new"
-
-
-def test_a_revision_stands_for_the_path_but_not_for_the_settings(start, server):
-    for revision in ("", "v1"):
-        start(revision=revision).backup(KEYS)
-    server.model_path = "org/elsewhere"
-    assert (start().prefetch(KEYS), start(revision="v1").prefetch(KEYS)) == (0, 3)
-    server.quantization = "fp8"
-    assert start(revision="v1").prefetch(KEYS) == 0
-
-
-def test_after_invalidate_an_engine_misses_until_it_is_cleared(start, daemon, model, caplog):
+def test_without_a_scheduler_an_invalidate_lasts_until_a_restart(start, daemon, model, caplog):
     old = start()
     old.backup(KEYS)
     assert daemon.invalidate(model)["chunks"] == 3
     assert old.prefetch(KEYS) == old.load(KEYS) == old.backup(KEYS) == 0
-    assert caplog.text.count("/hicache/storage-backend/clear") == 1
-    assert old.storage.clear()
-    assert (old.prefetch(KEYS), old.backup(KEYS), old.prefetch(KEYS)) == (0, 3, 3)
-
-
-def test_engines_updated_in_place_share_nothing_with_one_that_starts_later(start):
-    first, second = start(), start()
-    for engine in (first, second):
-        engine.weights = "updated"
-        assert engine.storage.clear()
-    assert first.backup(KEYS) == second.prefetch(KEYS) == 3
-    restarted = start()
-    assert (restarted.prefetch(KEYS), restarted.backup(KEYS)) == (0, 3)
-    assert restarted.prefetch(KEYS) == first.prefetch(KEYS) == 3
-
-
-def test_ranks_that_clear_in_turn_end_up_in_one_epoch(start):
-    ranks = [start(config={"tp_size": 3, "tp_rank": rank}) for rank in range(3)]
-    assert [rank.backup(KEYS) for rank in ranks] == [3] * 3
-    for rank in ranks:
-        assert rank.storage.clear()
-        rank.weights = "new"
-        assert (rank.prefetch(KEYS), rank.backup(KEYS)) == (0, 3)
-    assert [rank.prefetch(KEYS) for rank in ranks] == [3] * 3
+    assert caplog.text.count("restart it") == 1
+    new = start()
+    assert (new.prefetch(KEYS), new.backup(KEYS), new.prefetch(KEYS)) == (0, 3, 3)
 
 
 def test_tenants_are_apart_and_a_worker_clears_nobody(start, tmp_path, monkeypatch, caplog, model):
@@ -152,7 +82,7 @@ def test_tenants_are_apart_and_a_worker_clears_nobody(start, tmp_path, monkeypat
 
     def engine(token):
         monkeypatch.setenv("KVTIER_TOKEN", token)
-        return start(address=daemon.tcp)
+        return start(address=daemon.tcp, scheduler=Scheduler())
 
     try:
         daemon.start()
@@ -162,9 +92,9 @@ def test_tenants_are_apart_and_a_worker_clears_nobody(start, tmp_path, monkeypat
         assert bo.backup(KEYS) == 3
 
         with caplog.at_level(logging.WARNING):
-            assert not ann.storage.clear()
+            assert ann.scheduler.call("ClearHiCacheReqInput", ann.storage.clear)
         assert f"kvtier-admin invalidate {model}" in caplog.text
-        assert (ann.prefetch(KEYS), ann.backup(KEYS), bo.prefetch(KEYS)) == (0, 0, 3)
+        assert (ann.prefetch(KEYS), bo.prefetch(KEYS)) == (3, 3)
         daemon.invalidate(model)
         assert (ann.prefetch(KEYS), ann.backup(KEYS), ann.prefetch(KEYS)) == (0, 3, 3)
     finally:

@@ -13,9 +13,9 @@ def serve(tmp_path):
     """Starts servers, and ends them after the test."""
     servers = []
 
-    def serve(*arguments, **options):
+    def serve(*arguments, waits=True, **options):
         servers.append(Server(tmp_path / f"server-{len(servers)}.log", *arguments, **options))
-        return servers[-1].wait()
+        return servers[-1].wait() if waits else servers[-1]
 
     yield serve
     for server in servers:

@@ -66,10 +66,12 @@ class Server:
         wait_until(is_up, 600)
         return self
 
-    def post(self, path, **body):
+    def post(self, path, method="POST", **body):
         headers = {"Authorization": f"Bearer {ADMIN_KEY}"}
         try:
-            response = requests.post(self.url + path, json=body, headers=headers, timeout=300)
+            response = requests.request(
+                method, self.url + path, json=body, headers=headers, timeout=300
+            )
         except requests.ConnectionError:
             raise AssertionError(self.log.read_text()[-6000:]) from None
         assert response.ok, response.text + self.log.read_text()[-6000:]

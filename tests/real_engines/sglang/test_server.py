@@ -5,42 +5,18 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM
 
-from tests.real_engines.sglang.server import ADMIN_KEY, PAGE, ROOT
+from tests.real_engines.sglang.models import ids, tiny
+from tests.real_engines.sglang.server import PAGE, ROOT
 from tests.support.daemon import wait_until
-from tests.support.kv import tokens_for
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-TINY = {
-    "vocab_size": 256,
-    "hidden_size": 128,
-    "intermediate_size": 128,
-    "num_hidden_layers": 4,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 1024,
-    # Large enough that the logits depend on every token of the context.
-    "initializer_range": 0.2,
-}
 WINDOW = {
     "sliding_window": 32,
     "head_dim": 32,
     "hidden_act": "gelu_pytorch_tanh",
     "final_logit_softcapping": None,
 }
-
-
-def ids(seed, count):
-    return [3 + token % 250 for token in tokens_for(seed, count)]
-
-
-def tiny(folder, kind, seed=0, **settings):
-    torch.manual_seed(seed)
-    config = AutoConfig.for_model(kind, **TINY | settings)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    return str(folder)
 
 
 def test_conversations_equal_a_run_without_kvtier(serve, make_daemon):
@@ -113,11 +89,8 @@ def test_logits_equal_those_from_the_live_cache(
     daemon.assert_sound()
 
 
-def test_salts_new_weights_and_clearing(serve, make_daemon, tmp_path):
-    daemon = make_daemon().start()
-    flags = ["--skip-tokenizer-init", "--served-model-name", "org/tiny"]
-    flags += ["--admin-api-key", ADMIN_KEY]
-    server = serve(tiny(tmp_path / "first", "llama"), daemon, flags)
+def test_salts_and_a_head_that_sglang_holds(serve, make_daemon, tmp_path):
+    server = serve(tiny(tmp_path, "llama"), make_daemon().start(), ["--skip-tokenizer-init"])
     prompt = ids(0, 4 * PAGE + 5)
 
     def hits(**body):
@@ -129,15 +102,3 @@ def test_salts_new_weights_and_clearing(serve, make_daemon, tmp_path):
     server.forget()
     server.generate(prompt[: 2 * PAGE + 1], 1)
     assert server.generate(prompt)[2] == 2 * PAGE
-
-    server.forget()
-    server.post("/update_weights_from_disk", model_path=tiny(tmp_path / "second", "llama", 1))
-    assert hits() == [0, 4 * PAGE]
-    server.post("/update_weight_version", new_version="2")
-    assert hits() == [0, 4 * PAGE]
-    server.post("/hicache/storage-backend/clear")
-    assert hits() == [0, 4 * PAGE]
-    assert daemon.invalidate("org/tiny")["chunks"] == 4
-    assert hits() == [0, 0]
-    server.post("/hicache/storage-backend/clear")
-    assert hits() == [0, 4 * PAGE]
