@@ -177,3 +177,23 @@ def test_dynamic_rope_works_until_it_would_rescale(wrap, session, rope, position
     assert (second.shape[1], chat.restored.loaded) == (32, 23)
     with pytest.raises(kvtier.InvalidArgument, match=r"32 tokens.*dynamic rope"):
         chat.generate(session, second[:, :29], max_new_tokens=4)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_delete_during_a_turn_outlasts_it(wrap, session):
+    model = tiny()
+    chat = wrap(model)
+    prompt = turn(chat, model, session, ids(300))
+
+    def delete(_, scores):
+        assert chat.cache.delete(session)
+        return scores
+
+    output = chat.generate(session, prompt, max_new_tokens=1, logits_processor=[delete])
+    assert output.tolist() == model.generate(prompt, max_new_tokens=1).tolist()
+    with pytest.raises(kvtier.SessionNotFound):
+        chat.cache.history(session)
+    assert chat.cache.lookup(prompt[0]) == 0
+    # A turn that begins after the delete starts the session again.
+    output = turn(chat, model, session, ids(20))
+    assert chat.cache.history(session) == output[0].tolist()
