@@ -17,8 +17,13 @@ from tests.support import s3
 from tests.support.daemon import Daemon, wait_until
 from tests.support.kv import SPEC, poisoned
 
-EVENTS = ("flush", "flush", "fail", "fail", "heal", "restart", "kill")
-"""What may happen to a daemon between two rounds. `fail` is an outage of S3, for it alone."""
+_OUTAGES = {
+    "fail": ("503", ()),
+    "fail writes": ("503", ["PUT"]),
+    "lose answers": ("lost answer", ["PUT", "GET"]),
+}
+EVENTS = (*_OUTAGES, *_OUTAGES, "flush", "flush", "heal", "heal", "heal", "restart", "kill")
+"""What may happen to a daemon between two rounds. An outage of S3 is for that daemon alone."""
 
 
 class Pair(contextlib.ExitStack):
@@ -104,9 +109,10 @@ class Pair(contextlib.ExitStack):
     def _happen(self, kind, name):
         daemon = self._daemons[name]
         self.seen[kind] += 1
-        if kind == "fail":
+        if kind in _OUTAGES:
+            fault, methods = _OUTAGES[kind]
             self._failing.add(name)
-            self._proxies[name].fail("503")
+            self._proxies[name].fail(fault, methods=methods)
             self._flush(name)
         elif kind == "heal":
             self._failing.discard(name)
