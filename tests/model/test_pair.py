@@ -37,12 +37,12 @@ if SEEDS:
 
     @pytest.mark.parametrize("bug", PAIR_BUGS)
     def test_a_planted_bug_is_found(endpoint, bug):
-        deleted = [Call("A", "append", X, waits=True), Call("B", "delete"), Call("A", "history")]
+        deleted = [Call("A", "append", X, waits=True), Call("B", "delete")]
         with (
             Pair(endpoint, bug=bug) as pair,
             pytest.raises(AssertionError, match=PAIR_BUGS[bug].symptom),
         ):
-            pair.play([*undos(), deleted])
+            pair.play([*undos(), deleted], {2: [("fail", "A")]})
 
     @pytest.mark.parametrize("seed", SEEDS)
     def test_any_stories(endpoint, seed):
