@@ -2,7 +2,8 @@
 
 A tenant's share is its quota. Where the quotas of those who have KV in a tier add up to more than
 the tier, the higher classes' are met first, and the first that does not fit is scaled down.
-Tenants without a quota split the rest. What a tenant holds beyond its share is anyone's to take.
+Tenants without a quota split the rest, unless they are away. What a tenant holds beyond its share
+is anyone's to take.
 """
 
 import math
@@ -26,6 +27,7 @@ _EVICTIONS_PER_SURVEY = 64
 class Allowance(NamedTuple):
     rank: Rank
     quotas: Mapping[str, int]
+    is_away: bool = False
 
 
 class Account:
@@ -42,7 +44,7 @@ class Account:
         self.allow(allowance)
 
     def allow(self, allowance: Allowance) -> None:
-        self.rank = allowance.rank
+        self.rank, self.is_away = allowance.rank, allowance.is_away
         self.quota_bytes: float = allowance.quotas.get(self._shelf.name, math.inf)
 
     def adopt(self, leaves: Sequence[Chunk], size_bytes: int) -> None:
@@ -123,6 +125,11 @@ class Shares:
             self._promise(account)
         self._over_quota = {it for it in self.accounts.values() if it.used_bytes > it.quota_bytes}
 
+    def note_return(self, tenant: str) -> None:
+        if (account := self.accounts.get(tenant)) is not None and account.is_away:
+            account.is_away = False
+            self._promise(account)
+
     def added(self, chunk: Chunk, footprint_bytes: int) -> None:
         account = self.account(chunk)
         account.added(chunk, footprint_bytes)
@@ -141,6 +148,8 @@ class Shares:
         return list(self._over_quota)
 
     def share_bytes(self, account: Account) -> float:
+        if account.is_away:
+            return 0.0
         capacity_bytes, promised = self._shelf.capacity_bytes, self._promised_bytes
         if account.quota_bytes == math.inf:
             return max(0.0, capacity_bytes - sum(promised)) / max(self._unlimited, 1)
@@ -190,6 +199,8 @@ class Shares:
         yield from self._suspects
 
     def _promise(self, account: Account) -> None:
+        if account.is_away:
+            return
         if account.quota_bytes == math.inf:
             self._unlimited += 1
         else:

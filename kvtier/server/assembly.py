@@ -56,6 +56,10 @@ async def assemble(settings: Settings, cleanup: contextlib.ExitStack) -> Assembl
         _limit_writes(settings, mover, journal)
         store = Store(journal, namespaces, mover, history_bytes)
         store.policy_name, store.gpu_notes = settings.policy, gpu_notes
+        if settings.tokens_file or settings.tls_client_roles:
+            # Without either there is one tenant.
+            mover.share_leases()
+            store.leases.shares = mover.host.lease_shares
         store.trace = Trace(settings.trace_file) if settings.trace_file else None
         if settings.s3:
             _share(store, settings)

@@ -5,13 +5,16 @@ import secrets
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from kvtier.core.chunks import Slot
 from kvtier.core.errors import Overloaded, Unavailable
 from kvtier.memory.pages import Hold, whole_pages
 from kvtier.store.chains import Piece, Target
+from kvtier.store.lease_shares import LeaseShares
 from kvtier.store.line import Line
+from kvtier.store.pool import Pool
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.status import Stale
 
@@ -33,8 +36,13 @@ class Window(NamedTuple):
 class Connection:
     """One worker process. A cap bounds the pages that it holds, so it can stall harmlessly."""
 
-    def __init__(self, cap_bytes: int, is_remote: bool = False) -> None:
+    def __init__(
+        self, cap_bytes: int, is_remote: bool = False, shares: LeaseShares | None = None
+    ) -> None:
         self.cap_bytes = cap_bytes
+        self.shares = shares
+        self.tenant = ""
+        """Known from its first lease on."""
         self.is_remote = is_remote
         """The daemon copies for this worker, which never touches a page itself."""
         self.uses_gpu = False
@@ -46,11 +54,28 @@ class Connection:
         self._line = Line()
 
     def claim(self, piece: Piece) -> "Grant | None":
-        """Room under the cap for one more chunk, if nobody is waiting for it."""
-        return self._claim(piece) if self._line.is_empty else None
+        """Room under the cap and the tenant's share for one more chunk, if nobody waits for it."""
+        shares = self.shares
+        if not self._line.is_empty or (shares and self.tenant in shares.lines):
+            return None
+        grant = self._claim(piece)
+        if grant and shares and not grant.take_share(shares, self.tenant):
+            grant.release()
+            return None
+        return grant
 
     async def wait_to_claim(self, piece: Piece, deadline: Deadline) -> "Grant | None":
-        return await self._line.wait(lambda: self._claim(piece), deadline)
+        grant = await self._line.wait(lambda: self._claim(piece), deadline)
+        if grant is None or (shares := self.shares) is None:
+            return grant
+        claimed = None
+        try:
+            attempt = partial(grant.take_share, shares, self.tenant)
+            claimed = await shares.lines.wait(self.tenant, attempt, deadline)
+        finally:
+            if claimed is None:
+                grant.release()
+        return claimed
 
     def _claim(self, piece: Piece) -> "Grant | None":
         size_bytes = whole_pages(piece.chunk.info.size_bytes)
@@ -63,13 +88,17 @@ class Connection:
         self.held_bytes -= size_bytes
         self._line.wake()
 
-    def claim_gpu(self, piece: Piece, pool_bytes: int) -> "Grant | None":
+    def claim_gpu(self, piece: Piece, pool: Pool) -> "Grant | None":
         """The same for a gpu pool. Nobody waits for that, since the host tier can serve instead."""
         size_bytes = whole_pages(piece.chunk.info.size_bytes)
-        if self.gpu_bytes + size_bytes > _GPU_SHARE * pool_bytes and self.gpu_bytes:
+        if self.gpu_bytes + size_bytes > _GPU_SHARE * pool.tier.capacity_bytes and self.gpu_bytes:
             return None
         self.gpu_bytes += size_bytes
-        return Grant(piece, size_bytes, self._give_back_gpu, on_gpu=True)
+        grant = Grant(piece, size_bytes, self._give_back_gpu, on_gpu=True)
+        if pool.lease_shares and not grant.take_share(pool.lease_shares, self.tenant):
+            grant.release()
+            return None
+        return grant
 
     def _give_back_gpu(self, size_bytes: int) -> None:
         self.gpu_bytes -= size_bytes
@@ -91,6 +120,14 @@ class Grant:
         self.is_filled = False
         self._give_back = give_back
         self._size_bytes = size_bytes
+        self._share: tuple[LeaseShares, str] | None = None
+
+    def take_share(self, shares: LeaseShares, tenant: str) -> "Grant | None":
+        """The grant, once the tenant's share has been charged for it."""
+        if not shares.take(tenant, self._size_bytes):
+            return None
+        self._share = shares, tenant
+        return self
 
     @property
     def slot(self) -> Slot:
@@ -103,6 +140,9 @@ class Grant:
         if self.pages is not None:
             self.pages.release()
         self._give_back(self._size_bytes)
+        if self._share is not None:
+            (shares, tenant), self._share = self._share, None
+            shares.give_back(tenant, self._size_bytes)
         self._size_bytes = 0
 
 
@@ -146,6 +186,8 @@ class LeaseId(NamedTuple):
 class Leases:
     def __init__(self, cap_bytes: int) -> None:
         self._cap_bytes = cap_bytes
+        self.shares: LeaseShares | None = None
+        """The host tier's, on a daemon that can have several tenants."""
         self.connections: dict[int, Connection] = {}
 
     def __iter__(self) -> Iterator[Lease]:
@@ -155,7 +197,7 @@ class Leases:
     def connect(self, is_remote: bool = False) -> int:
         # Random, so that no number from before a restart is taken for a new one.
         number = secrets.randbits(63) + 1
-        self.connections[number] = Connection(self._cap_bytes, is_remote)
+        self.connections[number] = Connection(self._cap_bytes, is_remote, self.shares)
         return number
 
     def disconnect(self, connection: int) -> None:
@@ -192,6 +234,7 @@ class Leases:
         return connection
 
     async def open(self, lease_id: LeaseId, lease: Lease, deadline: Deadline) -> Window:
+        lease.connection.tenant = lease.target.namespace.tenant
         lease.connection.leases[lease_id.number] = lease
         return await self.advance(lease_id, 0, deadline)
 

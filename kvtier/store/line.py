@@ -46,3 +46,30 @@ class Line:
             if not other.expired():
                 other.reschedule(its_deadline.within(PATIENCE_SECONDS).at)
         return got
+
+
+class Lines:
+    """A line for each tenant, so that none waits behind another that can't be served."""
+
+    def __init__(self) -> None:
+        self._lines: dict[str, Line] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._lines)
+
+    def __contains__(self, tenant: str) -> bool:
+        return tenant in self._lines
+
+    def wake(self) -> None:
+        for line in self._lines.values():
+            line.wake()
+
+    async def wait(
+        self, tenant: str, attempt: Callable[[], Got | None], deadline: Deadline
+    ) -> Got | None:
+        line = self._lines.get(tenant) or self._lines.setdefault(tenant, Line())
+        try:
+            return await line.wait(attempt, deadline)
+        finally:
+            if line.is_empty:
+                del self._lines[tenant]

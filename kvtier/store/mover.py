@@ -15,9 +15,11 @@ from kvtier.policy.base import Policy
 from kvtier.policy.costs import Costs
 from kvtier.policy.index import Chunk, Shelf, make_shelves
 from kvtier.policy.ledger import Ledger
+from kvtier.store.activity import Activity
 from kvtier.store.backing import Backing, Pace, Stager
 from kvtier.store.gpu import GpuPool
 from kvtier.store.journal import Journal
+from kvtier.store.lease_shares import LeaseShares
 from kvtier.store.pool import Pool
 from kvtier.store.uses import Uses
 from kvtier.store.walks import in_slices
@@ -87,6 +89,7 @@ class Mover:
         self.costs = costs
         self.journal = journal
         self.counters: Counter[str] = Counter()
+        self.activity = Activity()
         self.host_keeps = host_keeps
         self._host_tier = host
         unused = (shelf for shelf in shelves if shelf.name != PEER)
@@ -114,6 +117,11 @@ class Mover:
     @property
     def arena(self) -> Arena:
         return self._host_tier.arena
+
+    def share_leases(self) -> None:
+        """Bound each tenant's leases in every pool."""
+        for pool in self.pools:
+            pool.lease_shares = LeaseShares(pool.tier.capacity_bytes, self.activity)
 
     def add_source(self, source: Source) -> None:
         self._sources = sorted([*self._sources, source], key=lambda one: one.shelf.bit)
@@ -308,7 +316,7 @@ class Mover:
                 if not any(backing.is_pending(chunk) for backing in waiting):
                     self.host.remove(chunk)
         for pool in self.pools:
-            pool.line.wake()
+            pool.lines.wake()
 
     def removed(self, chunk: Chunk) -> None:
         if not chunk.tiers:
@@ -338,7 +346,8 @@ class Mover:
             backing.deletes.log.write()
 
     def bind(self, namespace: Namespace) -> None:
-        """Tell the cost model whose model a namespace holds."""
+        """Tell the cost model whose model a namespace holds. Its tenant counts as active."""
+        self.activity.note(namespace.tenant)
         self.costs.bind(namespace.key, namespace.spec, tenant=namespace.tenant)
 
     def note_queues(self) -> None:

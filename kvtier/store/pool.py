@@ -10,7 +10,8 @@ from kvtier.core.units import format_size
 from kvtier.memory.pages import Hold
 from kvtier.policy.index import Chunk, Shelf
 from kvtier.policy.ledger import Ledger
-from kvtier.store.line import Line
+from kvtier.store.lease_shares import LeaseShares
+from kvtier.store.line import Lines
 from kvtier.tiers.pooled import PooledTier
 from kvtier.wire.deadline import Deadline
 
@@ -45,13 +46,16 @@ class Pool:
     def __init__(self, tier: PooledTier, shelf: Shelf, keeper: Keeper) -> None:
         self.tier = tier
         self.shelf = shelf
-        self.line = Line()
+        self.lines = Lines()
+        self.lease_shares: LeaseShares | None = None
         self.gathering = asyncio.Lock()
         """Held by the one move that may wait for pages while it holds others."""
         self._keeper = keeper
         self._ledger = keeper.ledger
         self._has_warned = False
-        tier.allocator.on_release = self.line.wake
+        self._wanted_bytes: Counter[str] = Counter()
+        """By the tenants in line."""
+        tier.allocator.on_release = self.lines.wake
 
     def hold(self, chunk: Chunk) -> Hold | None:
         """A hold on the chunk's pages, if it is here."""
@@ -61,29 +65,39 @@ class Pool:
         return not self.tier.stored[chunk.info.key].is_shared
 
     def take(self, chunk: Chunk) -> Hold | None:
-        """Pages for the chunk, if they can be had at once and nobody is waiting."""
+        """Pages for the chunk, if they can be had at once and its tenant is not waiting."""
+        if self.lines and self._ledger.tenant_of(chunk) in self.lines:
+            return None
         try:
-            return self._make_room(chunk) if self.line.is_empty else None
+            return self._make_room(chunk)
         except _NotWorthIt:
             return None
 
     async def reserve(self, chunk: Chunk, deadline: Deadline, insist: bool = False) -> Hold | None:
         """Pages for the chunk, or None to do without. The caller holds no others meanwhile."""
-        timer = None
+        tenant, timer = self._ledger.tenant_of(chunk), None
+        size_bytes = self.tier.footprint(chunk.info.size_bytes)
         if self._ledger.shares:
-            timer = asyncio.get_running_loop().call_later(_RESPECT_SECONDS, self.line.wake)
+            timer = asyncio.get_running_loop().call_later(_RESPECT_SECONDS, self.lines.wake)
 
         def attempt() -> Hold | None:
             is_overdue = timer is not None and time.monotonic() > timer.when() - 0.001
-            return self._make_room(chunk, insist, is_overdue)
+            return self._make_room(chunk, insist, is_overdue and not self._has_leased(tenant))
 
+        self._wanted_bytes[tenant] += size_bytes
         try:
-            return await self.line.wait(attempt, deadline)
+            return await self.lines.wait(tenant, attempt, deadline)
         except _NotWorthIt:
             return None
         finally:
+            self._wanted_bytes[tenant] -= size_bytes
             if timer is not None:
                 timer.cancel()
+
+    def _has_leased(self, tenant: str) -> bool:
+        """Whether its own leases hold pages, which it can wait for instead of taking another's."""
+        shares = self.lease_shares
+        return shares is not None and shares.held_bytes.get(tenant, 0) > self._wanted_bytes[tenant]
 
     def publish(self, chunk: Chunk, pages: Hold) -> None:
         """The pages now hold the chunk. If it is here already, the first writer has won."""

@@ -1,21 +1,24 @@
-"""Keeps each tenant within its quotas, in every tier and in its histories."""
+"""Keeps each tenant within its quotas, and gives each its share of the tiers when they compete."""
 
 import asyncio
 import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
-from functools import cache
+from functools import cache, partial
 from typing import Protocol, runtime_checkable
 
 from kvtier.policy.index import Chunk, Shelf
 from kvtier.policy.shares import Allowance, Shares
+from kvtier.store.activity import DISK_SECONDS, MEMORY_SECONDS
 from kvtier.store.backing import Backing
 from kvtier.store.pool import Pool
 from kvtier.store.store import Store
 from kvtier.store.walks import tails_first
 
 _SLICE_CHUNKS = 500
+# Without plans, a review only finds who has left.
+_IDLE_REVIEW_SECONDS = 10.0
 
 
 @runtime_checkable
@@ -32,19 +35,40 @@ class Quotas:
         self._allowance = allowance
         self._local = [one for one in mover.holders if one.shelf.bit & mover.local_tiers]
         self._tenant_of = mover.ledger.tenant_of
-        self._is_on = False
+        self._has_plans = False
+        self._reviewed_at = -math.inf
+        mover.activity.on_arrival = self._welcome
 
     def review(self, *, is_on: bool) -> None:
-        """Read the allowances again. While off, the tiers keep no accounts at all."""
-        if is_on != self._is_on:
-            self._is_on = is_on
-            self._mover.ledger.shares = self._open_accounts() if is_on else {}
+        """Read the allowances again. `is_on` says that there are plans."""
+        now = time.monotonic()
+        if not (is_on or self._has_plans) and now - self._reviewed_at < _IDLE_REVIEW_SECONDS:
+            return
+        self._reviewed_at = now
+        if is_on != self._has_plans:
+            self._has_plans = is_on
             self._store.sessions.quota.of_tenant = self._history_quota if is_on else None
             for backing in self._mover.backings:
                 if isinstance(backing.tier, _Collecting):
                     backing.tier.quota_of = self._s3_quota if is_on else None
-        for shares in self._mover.ledger.shares.values():
+        self._review_shares()
+
+    def _review_shares(self) -> None:
+        """For one tenant without a plan, the tiers keep no accounts at all."""
+        ledger = self._mover.ledger
+        if not (self._has_plans or self._mover.activity.has_several(DISK_SECONDS)):
+            ledger.shares = {}
+        elif not ledger.shares:
+            ledger.shares = self._open_accounts()
+        for shares in ledger.shares.values():
             shares.review()
+
+    def _welcome(self, tenant: str) -> None:
+        """At once, or a flood could empty a tier before the next review."""
+        if not self._mover.ledger.shares:
+            self._review_shares()
+        for shares in self._mover.ledger.shares.values():
+            shares.note_return(tenant)
 
     def used_bytes(self) -> dict[str, Counter[str]]:
         """By tenant, and then by tier."""
@@ -93,9 +117,15 @@ class Quotas:
         ledger, opened = self._mover.ledger, {}
         for holder in self._local:
             shelf = holder.shelf
-            shares = opened[shelf] = Shares(shelf, ledger.policy, self._tenant_of, self._allowance)
+            seconds = MEMORY_SECONDS if isinstance(holder, Pool) else DISK_SECONDS
+            allowance = partial(self._allowance_within, seconds)
+            shares = opened[shelf] = Shares(shelf, ledger.policy, self._tenant_of, allowance)
             shares.open(ledger.namespace_bytes[shelf])
         return opened
+
+    def _allowance_within(self, seconds: float, tenant: str) -> Allowance:
+        is_away = not (self._has_plans or self._mover.activity.is_active(tenant, seconds))
+        return self._allowance(tenant)._replace(is_away=is_away)
 
     def _history_quota(self, tenant: str) -> float:
         return self._allowance(tenant).quotas.get("history", math.inf)

@@ -203,7 +203,7 @@ class RestoreLease(Lease):
         gpu = self._gpu
         if gpu is None or not gpu.shelf.holds(piece.chunk):
             return False
-        if (grant := self.connection.claim_gpu(piece, gpu.tier.capacity_bytes)) is None:
+        if (grant := self.connection.claim_gpu(piece, gpu)) is None:
             return False
         grant.pages = gpu.hold(piece.chunk)
         self._ahead.append(_Fetch(grant, gpu.shelf.name))

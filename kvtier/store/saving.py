@@ -111,7 +111,7 @@ class SaveLease(Lease):
 
     def _take_gpu_pages(self) -> None:
         while self._gpu and len(self.window) < WINDOW_SLOTS and (piece := self._next_piece()):
-            if (grant := self.connection.claim_gpu(piece, self._gpu.tier.capacity_bytes)) is None:
+            if (grant := self.connection.claim_gpu(piece, self._gpu)) is None:
                 return
             grant.pages = self._gpu.take(piece.chunk)
             if not self._accept(grant):
