@@ -59,6 +59,14 @@ def simulate(
     disk_writes_per_day: Annotated[
         float | None, budget_flag(_HARDWARE, "Or unlimited. Default: 3 times the drive.")
     ] = None,
+    first_come: Annotated[
+        bool,
+        typer.Option(
+            "--first-come",
+            help="Spend the write budget in the order of arrival, for comparison.",
+            rich_help_panel=_HARDWARE,
+        ),
+    ] = False,
     s3_size: Annotated[int | None, size_flag(_HARDWARE, "Default: 1PiB.")] = None,
     s3_speed: Annotated[int | None, size_flag(_HARDWARE, "A second. Default: 1GB.", 1)] = None,
     s3_latency: Annotated[
@@ -98,6 +106,7 @@ def simulate(
             capacity_bytes=Hardware().capacity_bytes | tiers,
             links=links,
             disk_write_bytes_per_day=disk_writes_per_day,
+            is_first_come=first_come,
         )
         requests = read_trace(trace, block_tokens)
         rows = _all_tiers(requests, policy, block_tokens, hardware, sweep)

@@ -105,6 +105,7 @@ class _Machine:
         for costs in (self._costs, self._exact):
             costs.bind(NAMESPACE, hardware.spec, self._curve)
         self._links = hardware.links
+        self._is_first_come = hardware.is_first_come
         self._block_bytes = block_tokens * block_bytes(hardware.spec)
         sizes = hardware.capacity_bytes
         shelves = make_shelves([(name, sizes[name]) for name in TIERS if sizes.get(name)])
@@ -264,7 +265,7 @@ class _Machine:
         budget = ledger.budgets.get(shelf)
         due = (chunk for chunk in chain if chunk.tiers & host.bit and not chunk.tiers & shelf.bit)
         for chunk in due:
-            is_worthy = ledger.earns_write(chunk, shelf, now)
+            is_worthy = self._is_first_come or ledger.earns_write(chunk, shelf, now)
             if budget and not (is_worthy and budget.left_bytes(now) > 0):
                 budget.offer_more(sum(rest.info.size_bytes for rest in due))
                 break

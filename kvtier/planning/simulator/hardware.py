@@ -32,6 +32,8 @@ class Hardware:
     links: dict[str, Link] = field(default_factory=lambda: dict(LINKS))
     disk_write_bytes_per_day: float | None = None
     """None is the daemon's default, and `math.inf` no budget."""
+    is_first_come: bool = False
+    """Spend the budget in the order of arrival, which no daemon does. For comparison."""
 
     def __post_init__(self) -> None:
         if self.model not in MODELS:
