@@ -168,3 +168,21 @@ def test_the_command_says_what_to_change(command, options, message):
 def test_a_malformed_value_is_a_usage_error(command, option):
     result = command(f"--model llama-3.1-8b {option}")
     assert result.exit_code == 2 and option.split()[0] in result.stderr
+
+
+@pytest.mark.parametrize("policy", ["learned", "lru"])
+def test_a_write_budget_saves_more_by_worth_than_first_come(policy):
+    requests = synthetic_trace("memoryless", 600)
+    seconds = requests[-1].at - requests[0].at
+    hardware = machine(host=100, disk=10**5)
+
+    def run(**changes):
+        return simulate_four_tiers(requests, policy, 256, replace(hardware, **changes))
+
+    budget_bytes = run(disk_write_bytes_per_day=float("inf")).written_bytes["disk"] / 4
+    per_day = budget_bytes * 86400 / (seconds + 600)
+    worth, first_come = (
+        run(disk_write_bytes_per_day=per_day, is_first_come=flag) for flag in (False, True)
+    )
+    assert worth.written_bytes["disk"] <= 1.02 * budget_bytes
+    assert worth.prefill_seconds < first_come.prefill_seconds

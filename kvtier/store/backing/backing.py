@@ -1,30 +1,20 @@
-"""Carries out the reads, writes and deletes of one tier, and keeps its shelf in step."""
+"""Writes chunks behind to a slower tier, in batches, in order with its deletes."""
 
 import asyncio
 import contextlib
 import logging
 import time
 from collections.abc import Collection, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Protocol
 
 from kvtier.core.chunks import ChunkInfo
 from kvtier.core.errors import Unavailable
 from kvtier.memory.pages import Hold
-from kvtier.policy.costs import Costs
 from kvtier.policy.index import Chunk, Shelf
-from kvtier.store.backing.backlog import Backlog
-from kvtier.store.backing.delete_log import DeleteLog
-from kvtier.store.backing.delete_queue import DeleteQueue
-from kvtier.store.backing.reads import Reads
 from kvtier.store.backing.room import Room
-from kvtier.store.backing.write_limit import WriteLimit
-from kvtier.store.journal import Journal
+from kvtier.store.backing.slow_tier import Pace, SlowTier, Stager
 from kvtier.store.line import PATIENCE_SECONDS
-from kvtier.store.pool import Keeper
 from kvtier.store.walks import in_slices
-from kvtier.tiers.base import Buffers, ChunkLost, Tier, TierError, TierFull
+from kvtier.tiers.base import Buffers, Tier, TierError, TierFull
 
 log = logging.getLogger(__name__)
 
@@ -36,51 +26,15 @@ _RETRY_SECONDS = 1.0
 _URGENT_COURTESY_SECONDS = 0.5
 
 
-class Stager(Keeper, Protocol):
-    costs: Costs
-    journal: Journal
-
-    async def stage(self, chunk: Chunk) -> Hold | None:
-        """Host pages that hold the chunk's bytes."""
-
-    def views(self, pages: Hold) -> Buffers: ...
-
-    def settled(self, chunks: Iterable[Chunk]) -> None:
-        """These chunks wait for this tier no longer."""
-
-
-@dataclass(frozen=True)
-class Pace:
-    delay_seconds: float
-    """How long a new chunk waits. One that is replaced meanwhile is never written."""
-    batch_bytes: int
-    readers: int
-
-
-class Backing:
+class Backing(SlowTier):
     """One task makes every change to the tier, so that changes happen in order."""
 
-    is_shared = False
-    """Whether other daemons change the tier too."""
-    max_queued_deletes: int | None = None
-    """In memory. A local tier's are bounded by its size."""
-
     def __init__(self, tier: Tier, shelf: Shelf, keeper: Stager, pace: Pace) -> None:
-        self.tier = tier
-        self.shelf = shelf
+        super().__init__(tier, shelf, keeper, pace)
         self.note = ""
         """Why the last change failed, if it did."""
-        self.limit: WriteLimit | None = None
-        self._keeper = keeper
-        self._ledger = keeper.ledger
         self._pace = pace
-        self._writer = ThreadPoolExecutor(1, f"kvtier-{tier.name}-write")
-        self._reads = Reads(tier, pace.readers)
-        self._backlog = Backlog(shelf, pace.batch_bytes)
         self._room = Room(tier, shelf, self._ledger, self._backlog, self.evict)
-        self._wake = asyncio.Event()
-        delete_log = DeleteLog(keeper.journal, tier.name)
-        self.deletes = DeleteQueue(tier.name, delete_log, self._wake.set, self.max_queued_deletes)
         self._stepped = asyncio.Event()
         self._step_began_at: float | None = None
         self._step_ended_at = 0.0
@@ -88,10 +42,6 @@ class Backing:
         """Whether someone waits for host pages that the next write will free."""
         self._retry_at = 0.0
         self._failures = 0
-
-    @property
-    def used_bytes(self) -> int:
-        return self.shelf.used_bytes
 
     @property
     def pending_writes(self) -> int:
@@ -142,108 +92,6 @@ class Backing:
         self._wake.set()
         return True
 
-    def cancel(self, chunk: Chunk) -> None:
-        """Do not write the chunk, or undo the write that is under way."""
-        self._backlog.queue.pop(chunk, None)
-        self._backlog.ordered.discard(chunk)
-        self._backlog.refused.pop(chunk, None)
-        if self.limit:
-            self.limit.forget(chunk)
-        if chunk in self._backlog.writing:
-            self._backlog.writing.remove(chunk)
-            self.doom(chunk.info.key)
-
-    def remove(self, chunk: Chunk) -> None:
-        if self.shelf.holds(chunk):
-            self._take_off(chunk)
-            self.doom(chunk.info.key)
-
-    def is_idle(self, chunk: Chunk) -> bool:
-        """Whether no write that is under way continues the chunk."""
-        return all(other.parent is not chunk for other in self._backlog.writing)
-
-    def evict(self, chunk: Chunk) -> bool:
-        """As `Pool.evict`. There is never anything to wait for."""
-        self._keeper.counters[f"evicted_chunks.{self.shelf.name}"] += 1
-        self.remove(chunk)
-        if chunk.tiers:
-            self._backlog.note_evicted(chunk)
-        return True
-
-    def let_go(self, chunk: Chunk) -> None:
-        """This daemon has no more use for the chunk, though others may have."""
-        if self.shelf.holds(chunk):
-            self._take_off(chunk)
-            self.discard(chunk.info)
-
-    def discard(self, info: ChunkInfo) -> None:
-        """As `doom`, but if there are many such, `finish_deletes` does not wait for it."""
-        self.deletes.defer(info.key, self.tier.footprint(info.size_bytes))
-
-    def erase(self, info: ChunkInfo) -> None:
-        """The chunk has been let go. Its delete must finish, even after a restart."""
-        if self.is_shared or info.key in self.deletes:
-            self.deletes.erase(info)
-
-    def _add(self, chunk: Chunk) -> None:
-        self._ledger.add(chunk, self.shelf, self.tier.footprint(chunk.info.size_bytes))
-
-    def _take_off(self, chunk: Chunk) -> None:
-        self._ledger.remove(chunk, self.shelf, self.tier.footprint(chunk.info.size_bytes))
-        self._keeper.removed(chunk)
-
-    def doom(self, key: bytes) -> None:
-        """Delete from the tier a key that the shelf does not hold."""
-        self.deletes.add(key)
-
-    def read(self, chunk: Chunk, into: Buffers) -> asyncio.Task[bool]:
-        """Gives whether the buffers then hold the chunk. Never cancel it: a thread writes there."""
-        return asyncio.create_task(self._finish_read(chunk, self._reads.start(chunk.info, into)))
-
-    async def _finish_read(self, chunk: Chunk, reading: asyncio.Future[None]) -> bool:
-        try:
-            await reading
-        except ChunkLost as error:
-            log.warning("dropped a chunk from the %s tier: %s", self.tier.name, error)
-            self._keeper.counters[f"damaged_chunks.{self.tier.name}"] += 1
-            self.remove(chunk)
-            return False
-        except TierError as error:
-            log.warning("could not read from the %s tier: %s", self.tier.name, error)
-            self._keeper.counters[f"failed_reads.{self.tier.name}"] += 1
-            return False
-        finally:
-            self._reads.end(reading)
-            if not self._reads and (self._backlog.queue or self.deletes):
-                self._wake.set()
-        return True
-
-    async def touch(self, keys: Sequence[bytes], used_at: float) -> None:
-        loop = asyncio.get_running_loop()
-        with contextlib.suppress(TierError):
-            for at in range(0, len(keys), _BATCH_KEYS):
-                part = keys[at : at + _BATCH_KEYS]
-                await loop.run_in_executor(self._writer, self.tier.touch, part, used_at)
-
-    async def count_strays(self) -> int | None:
-        """How many chunks the tier has that are neither held, nor being written or deleted.
-
-        None if the tier fails, or has more waiting to be deleted than the loop can go through.
-        """
-        if self.deletes.deferred_bytes:
-            return None
-
-        def scan() -> list[bytes]:
-            return [info.key for info, _ in self.tier.scan()]
-
-        try:
-            # On the writer's thread, so that the answer comes in order with every change.
-            keys = await asyncio.get_running_loop().run_in_executor(self._writer, scan)
-        except TierError:
-            return None
-        chunks = (self._ledger.index.get(key) for key in keys if key not in self.deletes)
-        return sum(not (c and (self.shelf.holds(c) or c in self._backlog.writing)) for c in chunks)
-
     async def write_now(self, chunks: Sequence[Chunk]) -> None:
         """An operator's order: as `write_through`, but beyond the write budget too."""
         with self.limit.exempting(chunks) if self.limit else contextlib.nullcontext():
@@ -265,14 +113,6 @@ class Backing:
 
     def flushing(self) -> contextlib.AbstractContextManager[None]:
         return self.limit.flushing() if self.limit else contextlib.nullcontext()
-
-    async def finish_deletes(self) -> None:
-        """Raises only if a delete fails. A full disk refuses writes, and deletes all the same."""
-        await self.deletes.log.sync()
-        await self.deletes.finish()
-
-    async def finish_discards(self) -> None:
-        await self.deletes.finish_deferred()
 
     async def _finish_writes(self, chunks: Sequence[Chunk]) -> None:
         """A part at a time and in their order, so that a stop halfway leaves heads on the tier."""
@@ -458,16 +298,3 @@ class Backing:
         more_bytes = min(more_bytes, shelf.used_bytes)
         free_bytes = shelf.capacity_bytes - shelf.used_bytes
         return more_bytes > 0 and self._make_room(chunks[0], free_bytes + more_bytes)
-
-    async def _delete_doomed(self) -> None:
-        await self.deletes.drain(self._delete)
-
-    async def _delete(self, keys: Sequence[bytes], known: Sequence[ChunkInfo]) -> None:
-        await self._reads.wait_for(set(keys))
-        await asyncio.get_running_loop().run_in_executor(self._writer, self.tier.delete, keys)
-
-    def close(self) -> None:
-        self.deletes.log.close()
-        self._writer.shutdown()
-        self._reads.close()
-        self.tier.close()

@@ -139,7 +139,7 @@ class SharedBacking(Backing):
 
         def delete() -> None:
             for info in known:
-                self.s3._remember(info)
+                self.s3.remember(info)
             self.s3.delete(keys)
 
         await asyncio.get_running_loop().run_in_executor(self._writer, delete)
