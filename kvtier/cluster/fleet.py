@@ -51,7 +51,7 @@ class Fleet(Following):
         self.store = store
         self.directory = directory
         self.members = Members(directory, f"{self._writer:016x}", timeout_seconds)
-        self.hints = Hints(store, directory, self.members.id)
+        self.hints = Hints(store, directory)
         self.peers = Peers(lambda: directory.secret, context)
         self.source = PeerSource(store.mover, self.peers, self._find_in_bucket)
         self.finder = Finder(store, directory, self.members, self.peers, self.source, self.refresh)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
@@ -66,6 +67,8 @@ class Sessions:
         self._cache = SessionCache()
         self.replaced = Replaced(journal, self.quota, self._cache.lock)
         self.count = 0
+        self.run = secrets.randbits(63) + 1
+        """Names this process in the bucket."""
         self.deletions: dict[bytes, DeletionRecord] = {}
         """Deletes that have yet to reach the bucket, by digest."""
         self.tombstones = Tombstones(journal)
@@ -276,7 +279,7 @@ class Sessions:
             if not session.history.version:
                 session.created_at = began_at
             is_shared = self._is_shared(session)
-            asked = stamps.stamps_of(edit, began_at) if is_shared else StampsRecord()
+            asked = stamps.stamps_of(edit, new, began_at) if is_shared else StampsRecord()
             is_news = not stamps.covers(session.replica.unsent, asked)
             if new is not session.history or is_new_namespace or is_news:
                 session.used_at = time.time()
@@ -301,6 +304,8 @@ class Sessions:
         if asked.saved_at:
             replica.bucket = replica.bucket or self._bucket
             stamps.advance(replica.unsent, asked)
+            if self.run not in replica.runs:
+                replica.runs.append(self.run)
 
     async def _commit(
         self,

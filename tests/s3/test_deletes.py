@@ -19,6 +19,7 @@ from kvtier.store.s3.heads import folder
 from kvtier.store.s3.state import State
 from kvtier.tiers.bucket import Bucket
 from kvtier.wire.v1.records_pb2 import DeletionRecord, HeadRecord, NoticeRecord
+from tests.s3.test_two_daemons import exported
 from tests.support.daemon import wait_until
 from tests.support.kv import SPEC, restore, save, tokens_for
 
@@ -95,6 +96,18 @@ def test_a_turn_that_a_delete_elsewhere_interrupts_is_not_kept(node, proxy, buck
         assert traces(bucket) == [folder("default", ID) + "head"]
     else:
         assert is_absent(daemon, ID) and traces(bucket) == []
+
+
+@pytest.mark.parametrize("late", [[TOKENS[0]], [TOKENS[0], 5]], ids=["prefix", "replacement"])
+def test_a_later_save_on_a_stale_copy_keeps_only_what_it_sent(node, bucket, tmp_path, late):
+    daemon = node()
+    cache = daemon.cache(SPEC)
+    cache.save("chat", TOKENS, metadata=METADATA, wait_for_s3=True)
+    assert node().cache(SPEC).delete("chat")
+    with pytest.raises(kvtier.Conflict, match="branch"):
+        cache.save("chat", late, replace=len(late) > 1, wait_for_s3=True)
+    assert exported(daemon, tmp_path) == [("chat", True, late)]
+    assert traces(bucket) == []
 
 
 def test_a_daemon_that_the_log_has_lapped_resurrects_nothing(node, bucket):

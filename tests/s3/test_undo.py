@@ -1,9 +1,12 @@
 """A save that equals this daemon's stale copy is still a write."""
 
+import shutil
+
 import pytest
 
 import kvtier
 from tests.s3.test_two_daemons import exported
+from tests.support.daemon import wait_until
 from tests.support.kv import SPEC, poisoned
 
 X = [1, 2, 3]
@@ -90,3 +93,36 @@ def test_saves_that_only_repeat_or_lag_make_no_conflict(node):
     b.save("chat", X, wait_for_s3=True)
     assert a.history("chat") == b.history("chat") == [*X, 4]
     assert [daemon.counter("history_conflicts") for daemon in daemons] == [0, 0]
+
+
+def test_a_copy_of_a_data_folder_does_not_overwrite_its_twin(node, proxy, tmp_path):
+    first = node()
+    first.cache(SPEC).save("chat", X, wait_for_s3=True)
+    assert first.stop() == 0
+    shutil.copytree(first.data_dir / "sessions", tmp_path / "copy/sessions")
+    twin = node(data_dir=tmp_path / "copy", s3_endpoint=proxy.endpoint)
+    first.start().cache(SPEC).save("chat", [*X, 4], wait_for_s3=True)
+    proxy.fail("403")
+    for tokens in ([*X, 5], [*X, 5, 6]):
+        twin.cache(SPEC).save("chat", tokens, replace=True)
+    twin.kill()
+    proxy.heal()
+    twin.start().flush()
+    assert exported(twin, tmp_path) == [("chat", False, [*X, 4]), ("chat", True, [*X, 5, 6])]
+
+
+def test_a_daemon_knows_its_own_write_whose_answer_a_crash_took(node, proxy, bucket):
+    daemon = node(s3_endpoint=proxy.endpoint)
+    cache = daemon.cache(SPEC)
+    cache.save("chat", X, wait_for_s3=True)
+    (head,) = bucket.sizes("sessions/")
+    before = bucket.get(head)
+    proxy.fail("lost answer")
+    cache.save("chat", [*X, 4])
+    wait_until(lambda: bucket.get(head) != before)
+    cache.save("chat", [9], replace=True)
+    daemon.kill()
+    proxy.heal()
+    daemon.start().flush()
+    assert node().cache(SPEC).history("chat") == [9]
+    assert daemon.counter("history_conflicts") == 0

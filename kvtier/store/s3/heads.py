@@ -210,16 +210,17 @@ class Heads:
         for is_last_try in (False, False, True):
             head, _ = self.read_object(name)
             try:
-                return None if head is None or head.deleted else self.backup_of(head)
+                return None if head is None or head.deleted else backup_of(head, self.history(head))
             except Damaged:
                 if is_last_try:
                     raise
         return None
 
-    def backup_of(self, head: HeadRecord, *, is_branch: bool = False) -> StoredHistory:
-        session = Session(head.tenant, head.id, self.history(head))
-        session.created_at, session.used_at = head.created_at, head.changed_at
-        return to_backup(session, is_branch=is_branch)
+
+def backup_of(head: HeadRecord, history: History, *, is_branch: bool = False) -> StoredHistory:
+    session = Session(head.tenant, head.id, history)
+    session.created_at, session.used_at = head.created_at, head.changed_at
+    return to_backup(session, is_branch=is_branch)
 
 
 def _branch_name(unix_time: float) -> str:

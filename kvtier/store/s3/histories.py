@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import math
 import secrets
@@ -12,7 +13,7 @@ from kvtier.core.errors import Unavailable
 from kvtier.store import records, stamps
 from kvtier.store.database import Damaged
 from kvtier.store.s3.calls import Calls
-from kvtier.store.s3.heads import Heads
+from kvtier.store.s3.heads import Heads, backup_of
 from kvtier.store.s3.objects import DamagedObject
 from kvtier.store.s3.resolve import (
     Resolution,
@@ -38,6 +39,13 @@ log = logging.getLogger(__name__)
 _ROUNDS = 8
 _LEAP = 2**20
 _REMEMBERED_LOSSES = 32
+
+
+def _carry(old: ReplicaRecord, new: ReplicaRecord, unsent: StampsRecord) -> None:
+    """These saves stay queued, on top of another head."""
+    if unsent.saved_at:
+        new.unsent.CopyFrom(unsent)
+        new.runs.extend(old.runs)
 
 
 class Histories:
@@ -138,6 +146,10 @@ class Histories:
             self._sessions.settled(session.digest)
             return True
 
+    def _is_ours(self, head: HeadRecord, session: Session) -> bool:
+        runs = (0, self._sessions.run, *session.replica.runs)
+        return head.writer == self._writer and head.run in runs
+
     def _leap(self) -> int:
         return _LEAP + secrets.randbelow(256 * _LEAP) if self._store.elsewhere.is_fleet else 1
 
@@ -151,6 +163,7 @@ class Histories:
             id=session.id,
             life=base.life or secrets.randbits(63) + 1,
             writer=self._writer,
+            run=self._sessions.run,
             version=history.version,
             tokenizer=history.tokenizer,
             created_at=session.created_at,
@@ -170,7 +183,7 @@ class Histories:
         # A delete meanwhile has given the session a new replica, and will bury this head.
         if session.replica is base:
             session.replica = self._replica(head, etag, history, history.version)
-            session.replica.unsent.CopyFrom(stamps.since(base.unsent, sent))
+            _carry(base, session.replica, stamps.since(base.unsent, sent))
             self._sessions.hint(session)
             self._sessions.settled(session.digest)
 
@@ -216,8 +229,9 @@ class Histories:
             raise damage
         if damage is not None:
             log.warning("%s; writing it anew", damage)
-        bucket, unsent = self._calls.bucket.identity, session.replica.unsent
-        session.replica = ReplicaRecord(bucket=bucket, etag=etag, unsent=unsent)
+        base = session.replica
+        session.replica = ReplicaRecord(bucket=self._calls.bucket.identity, etag=etag)
+        _carry(base, session.replica, base.unsent)
         self._sessions.changed(session)
 
     async def _reconcile(self, session: Session, head: HeadRecord, etag: str) -> bool:
@@ -258,10 +272,11 @@ class Histories:
         resolution = (
             after_delete(session, head)
             if head.deleted
-            else after_write(session, head, theirs, self._writer, self._leap())
+            else after_write(session, head, theirs, self._is_ours(head, session), self._leap())
         )
         if resolution.is_branch:
-            branch = records.to_backup(session, is_branch=True)
+            kept = stamps.sent_after(ours, unsent, head.changed_at) if head.deleted else ours
+            branch = records.to_backup(dataclasses.replace(session, history=kept), is_branch=True)
             await self._calls.run(self.heads.keep_branch, branch)
         is_removed = ours.version and not resolution.history.version
         if is_removed and etag and (session.is_unsent or session.lost_versions):
@@ -279,7 +294,7 @@ class Histories:
             version = resolution.history.version if resolution.is_sent else 0
             replica = self._replica(head, etag, theirs, version)
             if not resolution.is_sent:
-                replica.unsent.CopyFrom(unsent)
+                _carry(session.replica, replica, unsent)
             await self._apply(session, head, resolution, replica)
         return True
 
@@ -321,7 +336,8 @@ class Histories:
                     return
                 if saved_at(head) > deleted_at:
                     # Saved elsewhere after this delete, which was still on its way.
-                    self.heads.keep_branch(self.heads.backup_of(head, is_branch=True))
+                    kept = stamps.sent_after(self.heads.history(head), head.stamps, deleted_at)
+                    self.heads.keep_branch(backup_of(head, kept, is_branch=True))
             with contextlib.suppress(PreconditionFailed):
                 self.heads.bury(deletion.digest, deleted_at, is_expiry, etag)
                 return

@@ -55,7 +55,7 @@ def after_delete(session: Session, tombstone: HeadRecord) -> Resolution:
 
 
 def after_write(
-    session: Session, head: HeadRecord, theirs: History, writer: int, leap: int
+    session: Session, head: HeadRecord, theirs: History, is_ours: bool, leap: int
 ) -> Resolution:
     """A version never means two histories on one daemon, so `if_version` stays safe.
 
@@ -79,7 +79,7 @@ def after_write(
         return Resolution(adopted, is_sent=True)
     elif is_other_life:
         return Resolution(adopted, is_sent=True, is_branch=True)
-    if head.writer == writer and theirs.version < ours.version:
+    if is_ours and theirs.version < ours.version:
         # This daemon's own earlier write, whose answer never came.
         return Resolution(ours, is_sent=False)
     kept_metadata = not we_asked.metadata_at and (

@@ -49,17 +49,21 @@ class SessionRecord(_message.Message):
     def __init__(self, tenant: _Optional[str] = ..., id: _Optional[str] = ..., version: _Optional[int] = ..., tokenizer: _Optional[str] = ..., tokens: _Optional[int] = ..., chains: _Optional[_Iterable[_Union[ChainRecord, _Mapping]]] = ..., created_at: _Optional[float] = ..., used_at: _Optional[float] = ..., size_bytes: _Optional[int] = ..., replica: _Optional[_Union[ReplicaRecord, _Mapping]] = ..., priority: _Optional[float] = ..., kv_ttl_seconds: _Optional[float] = ...) -> None: ...
 
 class StampsRecord(_message.Message):
-    __slots__ = ("saved_at", "replaced_at", "metadata_at")
+    __slots__ = ("saved_at", "replaced_at", "metadata_at", "whole_at", "prefix_tokens")
     SAVED_AT_FIELD_NUMBER: _ClassVar[int]
     REPLACED_AT_FIELD_NUMBER: _ClassVar[int]
     METADATA_AT_FIELD_NUMBER: _ClassVar[int]
+    WHOLE_AT_FIELD_NUMBER: _ClassVar[int]
+    PREFIX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     saved_at: float
     replaced_at: float
     metadata_at: float
-    def __init__(self, saved_at: _Optional[float] = ..., replaced_at: _Optional[float] = ..., metadata_at: _Optional[float] = ...) -> None: ...
+    whole_at: float
+    prefix_tokens: int
+    def __init__(self, saved_at: _Optional[float] = ..., replaced_at: _Optional[float] = ..., metadata_at: _Optional[float] = ..., whole_at: _Optional[float] = ..., prefix_tokens: _Optional[int] = ...) -> None: ...
 
 class ReplicaRecord(_message.Message):
-    __slots__ = ("bucket", "etag", "life", "version", "tokenizer", "tokens", "metadata_hash", "used_at", "parts", "stamps", "unsent")
+    __slots__ = ("bucket", "etag", "life", "version", "tokenizer", "tokens", "metadata_hash", "used_at", "parts", "stamps", "unsent", "runs")
     BUCKET_FIELD_NUMBER: _ClassVar[int]
     ETAG_FIELD_NUMBER: _ClassVar[int]
     LIFE_FIELD_NUMBER: _ClassVar[int]
@@ -71,6 +75,7 @@ class ReplicaRecord(_message.Message):
     PARTS_FIELD_NUMBER: _ClassVar[int]
     STAMPS_FIELD_NUMBER: _ClassVar[int]
     UNSENT_FIELD_NUMBER: _ClassVar[int]
+    RUNS_FIELD_NUMBER: _ClassVar[int]
     bucket: str
     etag: str
     life: int
@@ -82,7 +87,8 @@ class ReplicaRecord(_message.Message):
     parts: _containers.RepeatedCompositeFieldContainer[PartRecord]
     stamps: StampsRecord
     unsent: StampsRecord
-    def __init__(self, bucket: _Optional[str] = ..., etag: _Optional[str] = ..., life: _Optional[int] = ..., version: _Optional[int] = ..., tokenizer: _Optional[str] = ..., tokens: _Optional[int] = ..., metadata_hash: _Optional[bytes] = ..., used_at: _Optional[float] = ..., parts: _Optional[_Iterable[_Union[PartRecord, _Mapping]]] = ..., stamps: _Optional[_Union[StampsRecord, _Mapping]] = ..., unsent: _Optional[_Union[StampsRecord, _Mapping]] = ...) -> None: ...
+    runs: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, bucket: _Optional[str] = ..., etag: _Optional[str] = ..., life: _Optional[int] = ..., version: _Optional[int] = ..., tokenizer: _Optional[str] = ..., tokens: _Optional[int] = ..., metadata_hash: _Optional[bytes] = ..., used_at: _Optional[float] = ..., parts: _Optional[_Iterable[_Union[PartRecord, _Mapping]]] = ..., stamps: _Optional[_Union[StampsRecord, _Mapping]] = ..., unsent: _Optional[_Union[StampsRecord, _Mapping]] = ..., runs: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class DeletionRecord(_message.Message):
     __slots__ = ("tenant", "id", "life", "deleted_at", "is_expiry", "digest")
@@ -159,7 +165,7 @@ class PartRecord(_message.Message):
     def __init__(self, sha256: _Optional[bytes] = ..., name: _Optional[str] = ..., inline: _Optional[bytes] = ...) -> None: ...
 
 class HeadRecord(_message.Message):
-    __slots__ = ("tenant", "id", "life", "writer", "deleted", "version", "tokenizer", "parts", "chains", "namespaces", "created_at", "changed_at", "is_expiry", "priority", "kv_ttl_seconds", "tokens", "stamps", "deleted_at", "history_ttl_seconds")
+    __slots__ = ("tenant", "id", "life", "writer", "deleted", "version", "tokenizer", "parts", "chains", "namespaces", "created_at", "changed_at", "is_expiry", "priority", "kv_ttl_seconds", "tokens", "stamps", "deleted_at", "history_ttl_seconds", "run")
     TENANT_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     LIFE_FIELD_NUMBER: _ClassVar[int]
@@ -179,6 +185,7 @@ class HeadRecord(_message.Message):
     STAMPS_FIELD_NUMBER: _ClassVar[int]
     DELETED_AT_FIELD_NUMBER: _ClassVar[int]
     HISTORY_TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    RUN_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     id: str
     life: int
@@ -198,7 +205,8 @@ class HeadRecord(_message.Message):
     stamps: StampsRecord
     deleted_at: float
     history_ttl_seconds: float
-    def __init__(self, tenant: _Optional[str] = ..., id: _Optional[str] = ..., life: _Optional[int] = ..., writer: _Optional[int] = ..., deleted: bool = ..., version: _Optional[int] = ..., tokenizer: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[PartRecord, _Mapping]]] = ..., chains: _Optional[_Iterable[_Union[ChainRecord, _Mapping]]] = ..., namespaces: _Optional[_Iterable[_Union[NamespaceRecord, _Mapping]]] = ..., created_at: _Optional[float] = ..., changed_at: _Optional[float] = ..., is_expiry: bool = ..., priority: _Optional[float] = ..., kv_ttl_seconds: _Optional[float] = ..., tokens: _Optional[int] = ..., stamps: _Optional[_Union[StampsRecord, _Mapping]] = ..., deleted_at: _Optional[float] = ..., history_ttl_seconds: _Optional[float] = ...) -> None: ...
+    run: int
+    def __init__(self, tenant: _Optional[str] = ..., id: _Optional[str] = ..., life: _Optional[int] = ..., writer: _Optional[int] = ..., deleted: bool = ..., version: _Optional[int] = ..., tokenizer: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[PartRecord, _Mapping]]] = ..., chains: _Optional[_Iterable[_Union[ChainRecord, _Mapping]]] = ..., namespaces: _Optional[_Iterable[_Union[NamespaceRecord, _Mapping]]] = ..., created_at: _Optional[float] = ..., changed_at: _Optional[float] = ..., is_expiry: bool = ..., priority: _Optional[float] = ..., kv_ttl_seconds: _Optional[float] = ..., tokens: _Optional[int] = ..., stamps: _Optional[_Union[StampsRecord, _Mapping]] = ..., deleted_at: _Optional[float] = ..., history_ttl_seconds: _Optional[float] = ..., run: _Optional[int] = ...) -> None: ...
 
 class NoticeRecord(_message.Message):
     __slots__ = ("deletions", "number", "digests")
