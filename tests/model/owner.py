@@ -95,13 +95,18 @@ class Owner(Player):
         done = self.world.admin(request, pb.ImportHistoriesResponse)
         for stored in self.backup:
             old, new = self.model.history(_name(stored)), _history(stored)
-            if old.version and not replace and len(new.prompt) <= len(old.prompt):
-                new = new._replace(metadata=None)
-            new = self.model.revised(_name(stored), new, replace=replace)
-            outcomes.append(new and new != old)
-            self.model.write(_name(stored), new or old)
+            if replace:
+                new = self.model.revised(_name(stored), new, replace=True)
+                outcomes.append(new != old)
+                self.model.write(_name(stored), new)
+            else:
+                # The backup is this daemon's, so whatever differs from it has happened since.
+                is_held = old.version and old.tokenizer == new.tokenizer
+                is_held = is_held and old.prompt.common(new.prompt) == len(new.prompt)
+                is_held = is_held and (old.prompt != new.prompt or old.metadata == new.metadata)
+                outcomes.append(False if is_held else None)
             self.check_history(_name(stored))
-        counts = done.imported, done.unchanged, len(done.conflicts)
+        counts = done.imported, done.unchanged, len(done.left)
         assert counts == tuple(map(outcomes.count, (True, False, None)))
 
     def list_(self, name, spec):
