@@ -103,7 +103,7 @@ def _real(repeats: int, folder: Path) -> Row:
     # With more, torch's threads spin while the loader or the daemon has a core.
     torch.set_num_threads(1)
     model = AutoModelForCausalLM.from_pretrained(_MODEL, dtype=torch.float32)
-    spec, geometry = Identity(model, "benchmark", "", "").current()
+    spec, geometry, _ = Identity(model, "benchmark", "", "").current(must_read=True)
     ids = torch.randint(model.config.vocab_size, (1, _MODEL_TOKENS))
     whole, room = (Room(model, geometry, ids, None) for _ in range(2))
     whole.prefill(0, _MODEL_TOKENS)

@@ -105,7 +105,7 @@ def _device_sums(piece: torch.Tensor, factors: torch.Tensor) -> torch.Tensor:
 @cache
 def _factors() -> np.ndarray:
     stream = hashlib.shake_128(b"kvtier weights").digest(8 * _ROW_WORDS)
-    return np.frombuffer(stream, "<i8") | 1
+    return np.asarray(np.frombuffer(stream, "<i8") | 1)
 
 
 def _rows(piece: torch.Tensor) -> list[torch.Tensor]:

@@ -1,7 +1,7 @@
 """Joins the names of an engine's shards, since each rank's KV depends on all of them."""
 
 import json
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -25,7 +25,7 @@ class Ranks:
     A collective would hang a pipeline, whose stages take an update one after the other.
     """
 
-    def __init__(self, store: dist.Store | None = None, rank: int = 0, size: int = 1) -> None:
+    def __init__(self, store: Any = None, rank: int = 0, size: int = 1) -> None:
         self._store = store
         self._keys = [f"kvtier/weights/{each}" for each in range(size)]
         self._rank = rank

@@ -6,6 +6,7 @@ SGLang's processes import this file again as they start, so they get the same.
 
 import sys
 
+import torch
 from sglang.srt.layers.rotary_embedding import base as rope
 from sglang.srt.mem_cache.pool_host import base, mha, mla
 
@@ -27,6 +28,14 @@ def _from_pages(src_ptrs, dst_ptrs, src_indices, dst_indices, layer_id, page_siz
         target[dst_indices] = source[src_indices // page_size, layer_id, src_indices % page_size]
 
 
+def _unpinned(make):
+    return lambda *arguments, pin_memory=False, **options: make(*arguments, **options)
+
+
+if "--enable-lora" in sys.argv:
+    # Its layers pin their small tables, whatever the device.
+    torch.tensor, torch.zeros = _unpinned(torch.tensor), _unpinned(torch.zeros)
+    torch.Tensor.pin_memory = lambda tensor: tensor
 # Otherwise it imports a kernel from vLLM, which the plain torch code never calls.
 rope._is_cpu = True
 base.HostKVCache.pin_memory = property(lambda _: False, lambda *_: None)
