@@ -1,82 +1,76 @@
 """Runs non-blocking saves, and keeps a session's calls in the order in which they were made."""
 
-import threading
-from collections import deque
+import math
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from kvtier.core.errors import Overloaded, Unavailable
+from kvtier.threads.executor import Executor
+from kvtier.threads.interrupts import undoing
+from kvtier.threads.primitives import Future
 from kvtier.wire.deadline import Deadline
 
 Result = TypeVar("Result")
-_Job = tuple[Callable[[], Any], Future[Any]]
 
 _THREADS = 4
 _MAX_PENDING = 256
 
 
 class Background:
-    """A session's saves share one thread, so a slow session holds up no other."""
+    """A session's saves run one at a time, so a slow session holds up no other."""
 
     def __init__(self) -> None:
-        self._threads = ThreadPoolExecutor(_THREADS, "kvtier-save")
-        self._room = threading.BoundedSemaphore(_MAX_PENDING)
-        self._queues: dict[object, deque[_Job]] = {}
-        self._lock = threading.Lock()
+        self._executor = Executor("kvtier-save", _THREADS)
         self._is_closed = False
 
     def submit(
-        self, session_id: str | None, job: Callable[[], Result], wait_seconds: float
+        self,
+        session_id: str | None,
+        job: Callable[[], Result],
+        wait_seconds: float,
+        deadline: Deadline | None = None,
     ) -> Future[Result]:
-        if not self._room.acquire(timeout=wait_seconds):
-            raise Overloaded(f"{_MAX_PENDING} saves are already pending in this client", 0.1)
-        future: Future[Result] = Future()
-        key = future if session_id is None else session_id
-        with self._lock:
-            if self._is_closed:
-                self._room.release()
-                raise Unavailable("this kvtier client is closed")
-            if key not in self._queues:
-                self._threads.submit(self._drain, key)
-            self._queues.setdefault(key, deque()).append((job, future))
-        return future
+        """Past its `deadline` the job runs out of turn, so then it must only fail.
 
-    def _drain(self, key: object) -> None:
-        while True:
-            with self._lock:
-                queue = self._queues[key]
-                if not queue:
-                    del self._queues[key]
-                    return
-                job, future = queue[0]
-            if future.set_running_or_notify_cancel():
-                try:
-                    result = job()
-                except BaseException as error:  # noqa: BLE001 - the future hands it to the caller
-                    future.set_exception(error)
-                else:
-                    future.set_result(result)
-            with self._lock:
-                queue.popleft()
-            self._room.release()
+        If this raises, the job is over or never begins, since its caller can't wait for it.
+        """
+        executor, future = self._executor, Future[Result]()
+        key = future if session_id is None else session_id
+
+        def add() -> None:
+            with executor.changed:
+                executor.changed.wait_for(lambda: len(executor.jobs) < _MAX_PENDING, wait_seconds)
+                if self._is_closed:
+                    raise Unavailable("this kvtier client is closed")
+                if len(executor.jobs) >= _MAX_PENDING:
+                    raise Overloaded(
+                        f"{_MAX_PENDING} saves are already pending in this client", 0.1
+                    )
+                executor.submit(future, key, job, deadline.at if deadline else math.inf)
+
+        undoing(add, lambda: executor.withdraw(future))
+        return future
 
     def wait_for(self, session_id: str | None, deadline: Deadline) -> None:
         """Wait for the session's saves that have been submitted."""
-        if session_id in self._queues:
-            with self._lock:
-                saves = [future for _, future in self._queues.get(session_id, ())]
-            if wait(saves, deadline.left_seconds).not_done:
-                raise Unavailable("an earlier save of this session did not finish in time")
+        jobs, changed = self._executor.jobs, self._executor.changed
+        if jobs and session_id is not None:
+            with changed:
+                saves = [future for future, job in jobs.items() if job.key == session_id]
+                if not changed.wait_for(
+                    lambda: jobs.keys().isdisjoint(saves), deadline.left_seconds
+                ):
+                    raise Unavailable("an earlier save of this session did not finish in time")
 
     def close(self, deadline: Deadline | None) -> int:
         """Waits for the pending saves, each of which has a deadline. Returns how many it left."""
-        with self._lock:
+        jobs, changed = self._executor.jobs, self._executor.changed
+        with changed:
             self._is_closed = True
-            saves = [future for queue in self._queues.values() for _, future in queue]
-        left = wait(saves, deadline.left_seconds).not_done if deadline else ()
+            changed.wait_for(lambda: not jobs, deadline.left_seconds if deadline else None)
+            left = [future for future in jobs if not future.done()]
         # The last first, so that no save runs after an earlier one of its session was cancelled.
-        for future in reversed(saves if left else ()):
+        for future in reversed(left):
             future.cancel()
-        self._threads.shutdown(wait=not left)
+        self._executor.join(deadline.left_seconds if deadline else None)
         return len(left)

@@ -86,7 +86,7 @@ class Cache:
     ) -> Future[Saved]:
         """`save` without blocking. Leave `kv` as it is until the future is done."""
         save = check_save(self._binding, session_id, tokens, kv, options)
-        return self._link.background.submit(session_id, save.run, save.deadline.left_seconds)
+        return save.submit(save.deadline.left_seconds)
 
     def restore(
         self,
@@ -290,11 +290,11 @@ class Cache:
 
     def _save_layers(self, save: Save) -> LayerSave:
         self._in_turn(save.session_id, save.deadline)
-        return LayerSave(save)
+        return LayerSave(save)._opened()
 
     def _restore_layers(self, restore: Restore) -> LayerRestore:
         self._in_turn(restore.session_id, restore.deadline)
-        return LayerRestore(restore)
+        return LayerRestore(restore)._opened()
 
     def _in_turn(self, session_id: str | None, deadline: Deadline) -> Deadline:
         self._link.background.wait_for(session_id, deadline)

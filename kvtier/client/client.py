@@ -70,7 +70,8 @@ class Client:
 
         Without `timeout`, each save has the time that it was given. Once `timeout` has passed,
         this cancels those that have not begun, disconnects, and raises `Unavailable`. A save that
-        has begun may still read its `kv` until its future is done.
+        has begun may still read its `kv` until its future is done. Calls on other threads get two
+        more seconds.
         """
         self._link.close(None if timeout is None else Deadline.after(timeout))
 

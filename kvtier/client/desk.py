@@ -12,11 +12,14 @@ import secrets
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 
-from kvtier.core.errors import Error, InvalidArgument, Overloaded, Unavailable
+from kvtier.core.errors import Error, InvalidArgument, Overloaded, PermissionDenied, Unavailable
+from kvtier.threads.interrupts import holding
+from kvtier.threads.primitives import Event, start_thread
 from kvtier.wire.channel import Channel
 from kvtier.wire.deadline import Deadline
-from kvtier.wire.status import Stale
+from kvtier.wire.status import Stale, too_late
 from kvtier.wire.v1 import capacity_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -39,7 +42,7 @@ class Slip:
         self.wakers: set[Callable[[], None]] = set()
         self.turn = threading.RLock()
         """Held for a call, so that a release never overtakes the call that makes the ticket."""
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def learn(self, ticket: pb.Ticket) -> None:
         with self._lock:
@@ -61,45 +64,48 @@ class Desk:
         self._channel = channel
         self._pid = os.getpid()
         self._holder = secrets.randbits(64)
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._slips: dict[int, Slip] = {}
         self._next_number = 1
         self._offers: dict[str, pb.OfferCapacityRequest] = {}
         self._unsent: set[str] = set()
-        self._offering = threading.Lock()
+        self._offering = threading.RLock()
         self._thread: threading.Thread | None = None
-        self._wake = threading.Event()
+        self._wake = Event()
         self._is_closed = False
 
-    def open(self, request: pb.AdmitRequest) -> Slip:
+    def open(self, slip: Slip) -> None:
         with self._lock:
             self._attend()
-            request.holder, request.number = self._holder, self._next_number
+            slip.request.holder, slip.request.number = self._holder, self._next_number
             self._next_number += 1
-            slip = self._slips[request.number] = Slip(request)
+            self._slips[slip.request.number] = slip
             if len(self._slips) == 1:
                 self._wake.set()
-        return slip
 
     def enter(self, slip: Slip, deadline: Deadline) -> None:
-        with slip.turn:
+        def enter() -> None:
             if not slip.ended:
                 slip.learn(self._channel.call(slip.request, pb.Ticket, deadline))
+
+        self._holding(slip.turn, deadline, enter)
 
     def change(self, slip: Slip, change: pb.ChangeTicketRequest, deadline: Deadline) -> None:
         if self._pid != os.getpid():
             raise InvalidArgument("a ticket belongs to the process that was admitted")
         change.holder, change.number = self._holder, slip.request.number
-        with slip.turn:
+        self._holding(slip.turn, deadline, partial(self._change, slip, change, deadline))
+
+    def _change(self, slip: Slip, change: pb.ChangeTicketRequest, deadline: Deadline) -> None:
+        if slip.ended:
+            raise slip.ended
+        try:
+            slip.learn(self._channel.call(change, pb.Ticket, deadline))
+        except Stale:
+            self._rejoin(slip, deadline)
             if slip.ended:
-                raise slip.ended
-            try:
-                slip.learn(self._channel.call(change, pb.Ticket, deadline))
-            except Stale:
-                self._rejoin(slip, deadline)
-                if slip.ended:
-                    raise slip.ended from None
-                slip.learn(self._channel.call(change, pb.Ticket, deadline))
+                raise slip.ended from None
+            slip.learn(self._channel.call(change, pb.Ticket, deadline))
 
     def release(self, slip: Slip) -> None:
         """Never fails: what the next Follow does not list is released too."""
@@ -108,13 +114,19 @@ class Desk:
             return
         slip.end(InvalidArgument("this ticket has been released"))
         request = pb.ChangeTicketRequest(holder=self._holder, number=number, release=True)
-        try:
-            with slip.turn, contextlib.suppress(Error):
-                if slip.known.version:
-                    self._channel.call(request, pb.Ticket, Deadline.after(_CLOSE_SECONDS))
-        finally:
-            with self._lock:
-                self._slips.pop(number, None)
+        deadline = Deadline.after(_CLOSE_SECONDS)
+
+        def tell() -> None:
+            if slip.known.version:
+                self._channel.call(request, pb.Ticket, deadline)
+
+        with contextlib.suppress(Error):
+            self._holding(slip.turn, deadline, tell)
+        self.forget(slip)
+
+    def forget(self, slip: Slip) -> None:
+        """Leave the release to the next Follow. It takes no lock, so a finalizer may call it."""
+        self._slips.pop(slip.request.number, None)
 
     def offer(self, change: pb.OfferCapacityRequest, deadline: Deadline) -> None:
         """If the daemon does not answer, the offer is made when it does."""
@@ -135,7 +147,7 @@ class Desk:
                     self._offers.pop(change.model, None)
             raise
 
-    def close(self) -> None:
+    def close(self, deadline: Deadline) -> None:
         if self._pid != os.getpid():
             return
         with self._lock:
@@ -143,13 +155,13 @@ class Desk:
             slips, self._slips = self._slips, {}
         if was_closed or thread is None:
             return
-        for slip in slips.values():
+        for slip in slips.copy().values():
             slip.end(Unavailable(_CLOSED))
         self._wake.set()
         with contextlib.suppress(Error):
             farewell = pb.FollowRequest(holder=self._holder, is_closing=True)
-            self._channel.call(farewell, pb.FollowResponse, Deadline.after(_CLOSE_SECONDS))
-        thread.join(_CLOSE_SECONDS)
+            self._channel.call(farewell, pb.FollowResponse, deadline)
+        thread.join(deadline.left_seconds)
 
     def _attend(self) -> None:
         """The caller holds the lock."""
@@ -157,11 +169,15 @@ class Desk:
             raise Unavailable(_CLOSED)
         if self._thread is None:
             thread = threading.Thread(target=self._run, name="kvtier-tickets", daemon=True)
-            thread.start()
-            self._thread = thread
             _attended.add(self)
+            if not start_thread(thread):
+                raise Unavailable("this process can start no thread to keep its tickets")
+            self._thread = thread
 
     def _run(self) -> None:
+        with self._lock:
+            if self._thread is not threading.current_thread():  # Its start was interrupted.
+                return
         while not self._is_closed:
             self._wake.clear()
             had_tickets, pause_seconds = bool(self._slips), _PAUSE_SECONDS
@@ -180,12 +196,13 @@ class Desk:
     def _follow(self) -> float:
         """Returns how long the next may wait, if there are no tickets."""
         with self._lock:
+            slips = self._slips.copy()
             request = pb.FollowRequest(
                 holder=self._holder,
-                numbers=self._slips,
-                versions=[slip.known.version for slip in self._slips.values()],
+                numbers=slips,
+                versions=[slip.known.version for slip in slips.values()],
                 next_number=self._next_number,
-                may_wait=bool(self._slips),
+                may_wait=bool(slips),
             )
         news = self._channel.call(request, pb.FollowResponse, Deadline.after(_CALL_SECONDS))
         for ticket in news.tickets:
@@ -195,42 +212,48 @@ class Desk:
             self._unsent |= self._offers.keys() - set(news.offers)
             models, lost = list(self._unsent), list(filter(None, map(self._slips.get, news.lost)))
         for model in models:
-            self._send_offer(model, Deadline.after(_CALL_SECONDS))
+            try:
+                self._send_offer(model, Deadline.after(_CALL_SECONDS))
+            except PermissionDenied as error:
+                log.warning("the capacity of %r is withdrawn: %s", model, error)
+                with self._lock:
+                    self._offers.pop(model, None)
+                    self._unsent.discard(model)
         # Those at work come first, or the waiters would be given their slots.
         for slip in sorted(lost, key=lambda slip: slip.known.state == pb.Ticket.WAITING):
             self._rejoin(slip, Deadline.after(_CALL_SECONDS))
         return news.rest_seconds
 
     def _send_offer(self, model: str, deadline: Deadline) -> None:
-        # In turn, so that the latest offer is also the last to arrive.
-        if not self._offering.acquire(timeout=deadline.left_seconds):
-            raise Unavailable(
-                f"the kvtier daemon at {self._channel.address} did not answer in time"
-            )
-        try:
+        def send() -> None:
             offer = self._offers.get(model)
             if offer is not None and not self._is_closed:
                 self._channel.call(offer, pb.OfferCapacityResponse, deadline)
             with self._lock:
                 if self._offers.get(model) is offer:
                     self._unsent.discard(model)
-        finally:
-            self._offering.release()
+
+        # In turn, so that the latest offer is also the last to arrive.
+        self._holding(self._offering, deadline, send)
 
     def _rejoin(self, slip: Slip, deadline: Deadline) -> None:
-        with slip.turn:
+        def rejoin() -> None:
             if not slip.ended and slip.known.state != pb.Ticket.OVER:
                 slip.request.rejoin.CopyFrom(slip.known)
                 try:
-                    self.enter(slip, deadline)
+                    slip.learn(self._channel.call(slip.request, pb.Ticket, deadline))
                     return
                 except Unavailable:
                     raise
                 except Error as error:
                     slip.end(error)
             slip.end(Overloaded(slip.known.refusal, slip.known.retry_after_seconds))
-            with self._lock:
-                self._slips.pop(slip.request.number, None)
+            self.forget(slip)
+
+        self._holding(slip.turn, deadline, rejoin)
+
+    def _holding(self, lock: threading.RLock, deadline: Deadline, work: Callable[[], None]) -> None:
+        holding(lock, deadline.left_seconds, work, too_late(self._channel.address))
 
 
 _attended: weakref.WeakSet[Desk] = weakref.WeakSet()
@@ -240,4 +263,4 @@ _attended: weakref.WeakSet[Desk] = weakref.WeakSet()
 def _close_all() -> None:
     """Gives the slots back at once, and leaves no thread inside gRPC as the interpreter ends."""
     for desk in list(_attended):
-        desk.close()
+        desk.close(Deadline.after(_CLOSE_SECONDS))

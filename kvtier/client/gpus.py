@@ -7,6 +7,7 @@ import threading
 from kvtier.core.errors import Error, Unavailable
 from kvtier.memory.gpu.device import DeviceError
 from kvtier.memory.gpu.pool import DevicePool, PoolHandle
+from kvtier.threads.interrupts import holding
 from kvtier.wire.channel import Channel
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.local import LocalTransport
@@ -20,7 +21,7 @@ _REPORT_SECONDS = 1.0
 class Gpus:
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
-        self._mapping = threading.Lock()
+        self._mapping = threading.RLock()
         self._logged: set[str] = set()
         self._reported: dict[str, int] = {}
         """For each subject, the connection on which the daemon last heard of it."""
@@ -28,14 +29,14 @@ class Gpus:
     def has_pool(self, transport: LocalTransport, uuid: str, deadline: Deadline) -> bool:
         """Maps this GPU's pool on first use. One try is made for each connection."""
         pools = transport.gpu_pools
+
+        def map_once() -> None:
+            if uuid not in pools:
+                pools[uuid] = self._map(transport.connection, uuid, deadline)
+
         if uuid not in pools:
-            if not self._mapping.acquire(timeout=deadline.left_seconds):
-                raise Unavailable("another thread did not map the gpu tier in time")
-            try:
-                if uuid not in pools:
-                    pools[uuid] = self._map(transport.connection, uuid, deadline)
-            finally:
-                self._mapping.release()
+            late = Unavailable("another thread did not map the gpu tier in time")
+            holding(self._mapping, deadline.left_seconds, map_once, late)
         return pools[uuid] is not None
 
     def _map(self, connection: int, uuid: str, deadline: Deadline) -> DevicePool | None:

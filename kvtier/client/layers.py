@@ -11,10 +11,10 @@ import weakref
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
-from typing import Self
+from functools import partial
+from typing import Generic, Self, TypeVar
 
 from kvtier.client.lease import Lease
 from kvtier.client.restoring import Restore
@@ -24,17 +24,56 @@ from kvtier.core.errors import InvalidArgument, Unavailable
 from kvtier.core.limits import check_count
 from kvtier.memory.gpu.device import Event
 from kvtier.memory.layerwise import LayerGather, LayerScatter
+from kvtier.memory.views import View
+from kvtier.threads.interrupts import finishing, undoing
+from kvtier.threads.primitives import Future, spawn, start_thread, stop
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1 import cache_pb2 as pb
 
 log = logging.getLogger(__name__)
 
 
+_Copy = TypeVar("_Copy", LayerGather, LayerScatter)
+
+
+class _Overlap(Generic[_Copy]):
+    """A lease, and the copies that it must outlast."""
+
+    def __init__(self) -> None:
+        self.lease: Lease | None = None
+        self.copies: list[_Copy] = []
+
+    def open(self, lease: Lease) -> Lease:
+        self.close()
+        self.lease = lease
+        return lease.open()
+
+    def stop_copies(self) -> None:
+        for copy in self.copies:
+            with suppress(Unavailable):  # A GPU that has failed copies nothing more.
+                copy.close()
+        self.copies = []
+
+    def close(self) -> None:
+        self.stop_copies()
+        if self.lease is not None:
+            self.lease.close()
+
+
 class _Handle(ABC):
+    """It holds nothing until `_opened`."""
+
     def __init__(self, layers: int) -> None:
         self._layers = layers
         self._pid = os.getpid()
         self._is_closed = False
+
+    def _opened(self) -> Self:
+        undoing(self._open, self.close)
+        return self
+
+    @abstractmethod
+    def _open(self) -> None: ...
 
     def _check_open(self) -> None:
         if self._pid != os.getpid():
@@ -50,7 +89,7 @@ class _Handle(ABC):
         """Give up. Once this returns, no copy touches the tensors. Harmless after `wait`."""
         if self._pid == os.getpid():
             self._is_closed = True
-            self._stop()
+            undoing(self._stop, self._stop)
 
     @abstractmethod
     def _stop(self) -> None: ...
@@ -63,11 +102,11 @@ class _Handle(ABC):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        try:
+        def complete() -> None:
             if kind is None and not self._is_closed and self._pid == os.getpid():
                 self._complete()
-        finally:
-            self.close()
+
+        finishing(complete, self.close)
 
 
 class LayerRestore(_Handle):
@@ -86,11 +125,9 @@ class LayerRestore(_Handle):
         self._version = 0
         self._loaded: list[pb.Slot] = []
         self._overlapped: list[pb.Slot] = []
-        self._copies: list[LayerScatter] = []
+        self._overlap = _Overlap[LayerScatter]()
         self._is_whole: Future[bool] = Future()
         self._has_waited = False
-        restore.binding.retrying(restore.session_id, self._open)
-        self.ready = self._result(self._loaded + self._overlapped).ready
 
     def wait_layer(self, layer: int) -> None:
         """What the caller computes from now on sees this layer's KV.
@@ -98,8 +135,10 @@ class LayerRestore(_Handle):
         On a GPU this holds the calling thread's current stream, and does not block the host.
         """
         layer = self._check_layer(layer)
+        if not (copies := self._overlap.copies):
+            self._is_whole.result()  # They are over, perhaps with an error.
         try:
-            for copy in self._copies:
+            for copy in copies:
                 copy.wait_layer(layer)
         except Unavailable:
             self._is_whole.result()  # Block instead. If tokens were lost, `wait` says so.
@@ -122,36 +161,40 @@ class LayerRestore(_Handle):
             )
 
     def _stop(self) -> None:
-        self._is_whole.exception()
+        stop(self._is_whole)
+        self._overlap.close()
 
     def _open(self) -> None:
+        restore = self._restore
+        lease = restore.binding.retrying(restore.session_id, self._load)
+        self.ready = self._result(self._loaded + self._overlapped).ready
+        if self._overlap.copies:
+            spawn(self._is_whole, lambda: self._finish(lease), "kvtier-restore")
+        else:
+            self._overlap.close()
+            self._is_whole.set_result(True)
+
+    def _load(self) -> Lease:
+        """Copy every window but a local lease's last, and start on that one."""
         restore, link = self._restore, self._restore.binding.link
-        with ExitStack() as ends:
-            lease = ends.enter_context(link.lease(restore.deadline))
-            window = self._begin(lease)
-            try:
-                while not (window.last and lease.is_local):
-                    if window.slots:
-                        lease.receive(restore.view, window.slots, restore.deadline)
-                        self._loaded += window.slots
-                    if window.last:
-                        break
-                    request = pb.AdvanceRequest(lease=lease.id, window=window.number)
-                    window = link.channel.call(request, pb.Window, restore.deadline)
-                else:
-                    with lease.reporting(restore.view, restore.deadline):
-                        copies = lease.start_layers(LayerScatter, restore.view, window.slots, ends)
-                    self._copies, self._overlapped = copies, list(window.slots)
-            except Unavailable as error:
-                log.info("a restore ends with a shorter hit: %s", error)
-            if not self._copies:
-                self._is_whole.set_result(True)
-                return
-            rest = ends.pop_all()
+        lease = self._overlap.open(link.lease(restore.deadline))
+        window = self._begin(lease)
         try:
-            threading.Thread(target=self._finish, args=(lease, rest), name="kvtier-restore").start()
-        except RuntimeError:  # No thread can be had.
-            self._finish(lease, rest)
+            while not (window.last and lease.is_local):
+                if window.slots:
+                    lease.receive(restore.view, window.slots, restore.deadline)
+                    self._loaded += window.slots
+                if window.last:
+                    return lease
+                request = pb.AdvanceRequest(lease=lease.id, window=window.number)
+                window = link.channel.call(request, pb.Window, restore.deadline)
+            with lease.reporting(restore.view, restore.deadline):
+                lease.layer_copies(LayerScatter, restore.view, window.slots, self._overlap.copies)
+            self._overlapped = list(window.slots)
+        except Unavailable as error:
+            log.info("a restore ends with a shorter hit: %s", error)
+            self._overlap.stop_copies()
+        return lease
 
     def _begin(self, lease: Lease) -> pb.Window:
         restore, binding = self._restore, self._restore.binding
@@ -171,22 +214,18 @@ class LayerRestore(_Handle):
         self._version = response.version
         return response.window
 
-    def _finish(self, lease: Lease, ends: ExitStack) -> None:
+    def _finish(self, lease: Lease) -> bool:
         """End the lease with the copy, however long the model takes, and if nobody ever waits."""
         try:
-            with ends:
-                while self._copies:
-                    self._copies[0].wait()
-                    self._copies = self._copies[1:]
-                lease.confirm(self._overlapped)
+            for copy in self._overlap.copies:
+                copy.wait()
+            lease.confirm(self._overlapped)
         except Unavailable as error:
             log.info("a restore ends with a shorter hit: %s", error)
-            self._copies = []
-            self._is_whole.set_result(False)
-        except BaseException as error:  # noqa: BLE001 - the future hands it to the caller
-            self._is_whole.set_exception(error)
-        else:
-            self._is_whole.set_result(True)
+            return False
+        finally:
+            self._overlap.close()
+        return True
 
     def _result(self, slots: list[pb.Slot]) -> Restored:
         ready = self._restore.start
@@ -210,12 +249,11 @@ class LayerSave(_Handle):
         self._save = save
         self._timeout_seconds = save.deadline.left_seconds
         self._computed: dict[int, tuple[Event, ...]] = {}
-        self._opened: tuple[Lease, pb.SaveResponse] | None = None
-        self._copies: list[LayerGather] = []
+        self._begun: tuple[Lease, pb.SaveResponse] | None = None
+        self._overlap = _Overlap[LayerGather]()
         self._has_failed = False
         self._saved: Saved | None = None
-        self._ends = save.binding.retrying(save.session_id, self._open)
-        self._if_dropped = weakref.finalize(self, _end_elsewhere, self._ends.close, self._pid)
+        self._if_dropped = weakref.finalize(self, _end_elsewhere, self._overlap.close, self._pid)
         self._if_dropped.atexit = False
 
     def layer_computed(self, layer: int) -> None:
@@ -232,69 +270,68 @@ class LayerSave(_Handle):
         if self._saved is not None:
             return self._saved
         self._check_open()
-        try:
-            if missing := set(range(self._layers)) - self._computed.keys():
-                raise InvalidArgument(
-                    f"layer {min(missing)} was never announced with layer_computed, so no KV is "
-                    "stored; call close() to give a save up"
-                )
-            self._copying(LayerGather.wait)
-            self._saved = self._finish()
-            return self._saved
-        finally:
-            self.close()
+        return finishing(self._wait, self.close)
+
+    def _wait(self) -> Saved:
+        if missing := set(range(self._layers)) - self._computed.keys():
+            raise InvalidArgument(
+                f"layer {min(missing)} was never announced with layer_computed, so no KV is "
+                "stored; call close() to give a save up"
+            )
+        self._copying(LayerGather.wait)
+        self._saved = self._finish()
+        return self._saved
 
     def _complete(self) -> None:
         self.wait()
 
     def _stop(self) -> None:
+        self._overlap.close()
         self._if_dropped.detach()
-        self._copies = []
-        with suppress(Unavailable):  # A GPU that has failed copies nothing more.
-            self._ends.close()
 
-    def _open(self) -> ExitStack:
+    def _open(self) -> None:
         save = self._save
-        if save.view is None or not save.kv_tokens:
-            return ExitStack()
-        with ExitStack() as ends:
-            lease = ends.enter_context(save.binding.link.lease(save.deadline))
-            # A remote lease would expire under a slow model, so all of that save waits for `wait`.
-            if not lease.is_local:
-                return ExitStack()
-            response = save.begin(lease, is_layerwise=True)
-            self._opened = lease, response
-            try:
-                with lease.reporting(save.view, save.deadline):
-                    slots = response.window.slots
-                    self._copies = lease.start_layers(LayerGather, save.view, slots, ends)
-            except Unavailable as error:
-                self._fail(error)
-            return ends.pop_all()
+        if save.view is not None and save.kv_tokens:
+            save.binding.retrying(save.session_id, partial(self._begin, save.view))
+
+    def _begin(self, view: View) -> None:
+        save = self._save
+        lease = self._overlap.open(save.binding.link.lease(save.deadline))
+        # A remote lease would expire under a slow model, so all of that save waits for `wait`.
+        if not lease.is_local:
+            self._overlap.close()
+            return
+        response = save.begin(lease, is_layerwise=True)
+        self._begun = lease, response
+        try:
+            with lease.reporting(view, save.deadline):
+                lease.layer_copies(LayerGather, view, response.window.slots, self._overlap.copies)
+        except Unavailable as error:
+            self._fail(error)
 
     def _copying(self, step: Callable[[LayerGather], None]) -> None:
-        if self._opened is None or self._save.view is None:
+        if self._begun is None or self._save.view is None:
             return
         try:
-            with self._opened[0].reporting(self._save.view, Deadline.after(self._timeout_seconds)):
-                for copy in self._copies:
+            with self._begun[0].reporting(self._save.view, Deadline.after(self._timeout_seconds)):
+                for copy in self._overlap.copies:
                     step(copy)
         except Unavailable as error:
             self._fail(error)
-            self._stop()
 
     def _fail(self, error: Unavailable) -> None:
+        self._has_failed = True
         log.info("a save stored its history, but none of its KV: %s", error)
-        self._has_failed, self._copies = True, []
+        self._stop()
 
     def _finish(self) -> Saved:
         save = replace(self._save, deadline=Deadline.after(self._timeout_seconds))
         if save.view is not None:
             computed = tuple(event for events in self._computed.values() for event in events)
             save.view = replace(save.view, ready=save.view.ready + computed)
-        if self._opened is None:
+        if self._begun is None:
             return save.run()
-        lease, response = self._opened
+        lease, response = self._begun
         stored = 0 if self._has_failed else save.send(lease, response.window, is_copied=True)
         self._stop()
         return save.conclude(Saved(response.version, stored))
@@ -303,4 +340,4 @@ class LayerSave(_Handle):
 def _end_elsewhere(end: Callable[[], None], pid: int) -> None:
     """The garbage collector may have interrupted a thread that holds a lock which `end` needs."""
     if pid == os.getpid():
-        threading.Thread(target=end, name="kvtier-dropped").start()
+        start_thread(threading.Thread(target=end, name="kvtier-dropped"))

@@ -1,10 +1,11 @@
 """The worker's end of a lease. Every copy of a window goes through it."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator
+from typing import Self, TypeVar
 
 from kvtier.client.gpus import Gpus
+from kvtier.client.transports import Transports
 from kvtier.core.chunks import Slot
 from kvtier.memory.gpu.device import DeviceError
 from kvtier.memory.layerwise import LayerGather, LayerScatter
@@ -18,10 +19,39 @@ from kvtier.wire.v1 import cache_pb2 as pb
 _Transfer = TypeVar("_Transfer", LayerGather, LayerScatter)
 
 
-class Lease(NamedTuple):
+class Lease:
+    """A number for a lease. It is released on leaving, whether or not the daemon has opened it.
+
+    It holds nothing until it is entered or opened, so make it before the code that `close` guards.
+    """
+
     transport: Transport
-    number: int
-    gpus: Gpus
+
+    def __init__(
+        self, number: int, transports: Transports, connect: Callable[[], None], gpus: Gpus
+    ) -> None:
+        self.number = number
+        self.gpus = gpus
+        self._transports = transports
+        self._connect = connect
+
+    def open(self) -> Self:
+        transport = None
+        while transport is None:
+            self._connect()
+            transport = self._transports.enter(self.number)
+        self.transport = transport
+        return self
+
+    def close(self) -> None:
+        """When no copy is under way. Any thread may, and more than once."""
+        self._transports.leave(self.number)
+
+    def __enter__(self) -> Self:
+        return self.open()
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     @property
     def id(self) -> pb.LeaseId:
@@ -59,17 +89,13 @@ class Lease(NamedTuple):
             else:
                 self.transport.receive(self.number, view, on_host, deadline)
 
-    def start_layers(
-        self,
-        kind: type[_Transfer],
-        view: View,
-        slots: Iterable[pb.Slot],
-        ends: contextlib.ExitStack,
-    ) -> list[_Transfer]:
-        """A layer-wise copy for each pool of a local lease's window. `ends` closes them."""
+    def layer_copies(
+        self, kind: type[_Transfer], view: View, slots: Iterable[pb.Slot], into: list[_Transfer]
+    ) -> None:
+        """A layer-wise copy for each pool of a local lease's window, listed before it starts."""
         assert isinstance(self.transport, LocalTransport)
-        parts = self.transport.pools_for(view, *_by_pool(slots))
-        return [ends.enter_context(kind(view, pool, some)) for pool, some in parts]
+        for pool, some in self.transport.pools_for(view, *_by_pool(slots)):
+            kind(view, pool, some, into.append)
 
     def confirm(self, slots: Iterable[pb.Slot]) -> None:
         """After a layer-wise read: raise `Unavailable` unless its bytes can be trusted."""

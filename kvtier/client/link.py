@@ -1,47 +1,29 @@
 """A client's way to its daemon: one channel, and a transport that is replaced when it dies."""
 
-import contextlib
 import itertools
 import os
 import threading
+import time
 import weakref
-from collections import Counter
-from collections.abc import Iterator
+from functools import partial
 
 from kvtier.client.background import Background
 from kvtier.client.desk import Desk
 from kvtier.client.gpus import Gpus
 from kvtier.client.lease import Lease as Lease
 from kvtier.client.prompts import KnownPrompts
+from kvtier.client.transports import Transports
 from kvtier.core.errors import Unavailable
+from kvtier.threads.primitives import shielded, start_thread
 from kvtier.wire.channel import Channel
 from kvtier.wire.connector import Choice, Connector
 from kvtier.wire.deadline import Deadline
-from kvtier.wire.transport import Transport
+from kvtier.wire.status import too_late
 
-
-class _Transports:
-    """The current transport, and old ones that a thread still copies through."""
-
-    def __init__(self) -> None:
-        self.current: Transport | None = None
-        self.users: Counter[Transport] = Counter()
-        self.lock = threading.RLock()
-
-    def retire(self) -> None:
-        # Closing it under a copy would let the daemon give those pages to someone else.
-        with self.lock:
-            old, self.current = self.current, None
-            if old is not None and not self.users[old]:
-                old.close()
-
-    def leave(self, transport: Transport) -> None:
-        with self.lock:
-            self.users[transport] -= 1
-            if not self.users[transport]:
-                del self.users[transport]
-                if transport is not self.current:
-                    transport.close()
+_GOODBYE_SECONDS = 1.0
+# How long the calls of other threads may outlast a close. Python's exit would wait for them.
+_GRACE_SECONDS = 2.0
+_POLL_SECONDS = 0.02
 
 
 class Link:
@@ -61,7 +43,7 @@ class Link:
         self.desk = Desk(self.channel)
         self._gpus = Gpus(self.channel)
         self._connecting = threading.Lock()
-        self._transports = _Transports()
+        self._transports = Transports()
         if hasattr(self, "_finalizer"):
             self._finalizer.detach()
         self._finalizer: weakref.finalize = weakref.finalize(self, self._transports.retire)  # type: ignore[type-arg]
@@ -69,53 +51,60 @@ class Link:
     def deadline(self, timeout: float | None) -> Deadline:
         return Deadline.after(self._timeout_seconds if timeout is None else timeout)
 
-    @contextlib.contextmanager
-    def lease(self, deadline: Deadline) -> Iterator[Lease]:
-        """A number for a lease, which is released on leaving, whether or not it was opened."""
-        transport = self._enter(deadline)
-        lease = Lease(transport, next(self._numbers), self._gpus)
-        try:
-            yield lease
-        finally:
-            transport.release(lease.number)
-            self._transports.leave(transport)
+    def lease(self, deadline: Deadline) -> Lease:
+        connect = partial(self.connect, deadline)
+        return Lease(next(self._numbers), self._transports, connect, self._gpus)
 
     def connect(self, deadline: Deadline) -> None:
-        self._transports.leave(self._enter(deadline))
+        if self._is_closed:
+            raise Unavailable("this kvtier client is closed")
+        if not self._transports.is_connected:
+            shielded(partial(self._connect, deadline), "kvtier-connect")
 
     def reconnect(self) -> None:
         """Have the next lease use a new connection."""
         self._transports.retire()
 
-    def _enter(self, deadline: Deadline) -> Transport:
-        transports, address = self._transports, self.channel.address
+    def _connect(self, deadline: Deadline) -> None:
         if not self._connecting.acquire(timeout=deadline.left_seconds):
-            raise Unavailable(f"the kvtier daemon at {address} did not answer in time")
+            raise too_late(self.channel.address)
         try:
-            with transports.lock:
-                if self._is_closed:
-                    raise Unavailable("this kvtier client is closed")
-                if transports.current is not None and transports.current.alive:
-                    transports.users[transports.current] += 1
-                    return transports.current
-                transports.retire()
-            transport = self._connector.open(deadline)
-            with transports.lock:
-                transports.current = None if self._is_closed else transport
-                transports.users[transport] += 1
-            return transport
+            if not self._transports.is_connected:
+                self._transports.retire()
+                self._transports.install(self._connector.open(deadline))
         finally:
             self._connecting.release()
 
     def close(self, deadline: Deadline | None) -> None:
         unfinished = self.background.close(deadline)
-        self.desk.close()
-        self._is_closed = True
-        self._transports.retire()
-        self._connector.wait_closed()
-        self.channel.close()
+        goodbye = (
+            deadline.within(_GOODBYE_SECONDS) if deadline else Deadline.after(_GOODBYE_SECONDS)
+        )
+        shielded(partial(self._disconnect, goodbye), "kvtier-close")
         if unfinished:
             raise Unavailable(f"closed with {unfinished} saves that did not finish in time")
+
+    def _disconnect(self, goodbye: Deadline) -> None:
+        self.desk.close(goodbye)
+        self._is_closed = True
+        self._transports.close()
+        self._connector.wait_closed(goodbye)
+        self.channel.close()
+        if self._is_busy:
+            start_thread(
+                threading.Thread(target=self._cancel_late, name="kvtier-cancel", daemon=True)
+            )
+
+    @property
+    def _is_busy(self) -> bool:
+        return self.channel.is_busy or self._transports.is_busy
+
+    def _cancel_late(self) -> None:
+        grace = Deadline.after(_GRACE_SECONDS)
+        while self._is_busy and grace.left_seconds:
+            time.sleep(_POLL_SECONDS)
+        self.channel.cancel()
+        self._connector.cancel()
 
 
 _links: weakref.WeakSet[Link] = weakref.WeakSet()

@@ -1,9 +1,7 @@
 """An open restore's windows, and their copies into the worker's KV."""
 
-import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvtier.client.lease import Lease
@@ -26,8 +24,6 @@ class Loading:
     view: View
     response: pb.RestoreResponse
     deadline: Deadline
-    _ends: ExitStack
-    _closing: threading.Lock = field(default_factory=threading.Lock)
 
     def windows(self, computed: Callable[[], int]) -> Iterator[Sequence[pb.Slot]]:
         """Asking for the next gives the last one back. Nothing before `computed()` is needed."""
@@ -46,8 +42,3 @@ class Loading:
             deadline = self.deadline.within(within_seconds) if within_seconds else self.deadline
             self.lease.receive(self.view, slots, deadline)
         return [Loaded(slot.first, slot.end, slot.tier) for slot in slots]
-
-    def close(self) -> None:
-        """End the lease, when no copy is under way. Any thread may, and more than once."""
-        with self._closing:
-            self._ends.close()

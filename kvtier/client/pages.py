@@ -12,6 +12,7 @@ from kvtier.core.spec import ModelSpec
 from kvtier.memory.spans import Spans as Spans
 from kvtier.memory.spans import views_of_spans
 from kvtier.memory.views import View
+from kvtier.threads.interrupts import using
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.messages import encode_spec
 from kvtier.wire.v1 import cache_pb2
@@ -107,17 +108,19 @@ class Pages:
         copy: Callable[[Lease, list[View], pb.PageLease, Deadline], int]
         copy = self._send if is_save else self._receive
 
+        def move(lease: Lease) -> tuple[int, bool]:
+            request = kind(pages=self._message(spec, keys.part(done), deadline), lease=lease.id)
+            opened = self._link.channel.call(request, pb.PageLease, deadline)
+            self.is_retired = opened.epoch_retired
+            if not opened.pages:
+                return 0, False
+            run = spans._replace(addresses=spans.addresses[done : done + opened.pages])
+            views = views_of_spans(run, size, opened.start, writable=not is_save)
+            moved = max(0, copy(lease, views, opened, deadline) - opened.start) // size
+            return moved, moved == opened.pages
+
         def attempt() -> tuple[int, bool]:
-            with self._link.lease(deadline) as lease:
-                request = kind(pages=self._message(spec, keys.part(done), deadline), lease=lease.id)
-                opened = self._link.channel.call(request, pb.PageLease, deadline)
-                self.is_retired = opened.epoch_retired
-                if not opened.pages:
-                    return 0, False
-                run = spans._replace(addresses=spans.addresses[done : done + opened.pages])
-                views = views_of_spans(run, size, opened.start, writable=not is_save)
-                moved = max(0, copy(lease, views, opened, deadline) - opened.start) // size
-                return moved, moved == opened.pages
+            return using(self._link.lease(deadline), move)
 
         is_whole = True
         while is_whole and done < len(keys.keys):

@@ -15,7 +15,7 @@ class KnownPrompts:
     def __init__(self) -> None:
         self._known: OrderedDict[str, tuple[int, bytes]] = OrderedDict()
         self._size_bytes = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
     def encode(self, session_id: str | None, prompt: Prompt) -> pb.Prompt:
         lineage, known = self._known.get(session_id or "", (0, b""))
@@ -31,8 +31,9 @@ class KnownPrompts:
         """Under this lineage, the session's history starts with these ids."""
         with self._lock:
             self._discard(session_id)
-            self._known[session_id] = lineage, ids
+            # Here and below, no call lies between the two changes, so no interrupt does.
             self._size_bytes += len(ids) + _OVERHEAD_BYTES
+            self._known[session_id] = lineage, ids
             while self._size_bytes > _CAPACITY_BYTES:
                 self._discard(next(iter(self._known)))
 
@@ -41,5 +42,6 @@ class KnownPrompts:
             self._discard(session_id or "")
 
     def _discard(self, session_id: str) -> None:
-        if (known := self._known.pop(session_id, None)) is not None:
+        if (known := self._known.get(session_id)) is not None:
             self._size_bytes -= len(known[1]) + _OVERHEAD_BYTES
+            del self._known[session_id]

@@ -5,16 +5,17 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from kvtier.client.binding import Binding
+from kvtier.client.lease import Lease
 from kvtier.client.loading import Loaded, Loading
 from kvtier.client.results import Restored
 from kvtier.client.split import Split
 from kvtier.core.errors import InvalidArgument, Overloaded, Unavailable
 from kvtier.core.prompt import Prompt
 from kvtier.memory.views import View
+from kvtier.threads.interrupts import finishing
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1 import cache_pb2 as pb
 
@@ -39,46 +40,55 @@ class Restore:
     deadline: Deadline
     is_cancelled: bool = False
     """Set by another thread, so that a split stops waiting for its tiers."""
+    _lease: Lease | None = None
 
     def run(self) -> Restored:
+        return finishing(self._run, self._release)
+
+    def _run(self) -> Restored:
         try:
             loading = self.binding.retrying(self.session_id, self._open)
         except (Unavailable, Overloaded) as error:
             if self.prompt is None or self.prefill is None:
                 raise
+            self._release()
             log.info("rebuilding a prompt without kvtier: %s", error)
             return self._result([], self._fill([], min(len(self.prompt), self.limit)), 0)
-        with closing(loading):
-            response = loading.response
-            self.binding.note(response.epoch_retired)
-            end = min(response.tokens, self.limit)
-            is_in_memory = all(span.tier in _MEMORY_TIERS for span in response.split.spans)
-            if is_in_memory or response.window.last:
-                loaded = self._load(loading)
-                ready = self._fill(loaded, end)
-            else:
-                split = Split(loading, response.split, self.binding.spec, self.start, end)
-                loaded, ready = split.run(self._compute, lambda: self.is_cancelled), end
+        response = loading.response
+        self.binding.note(response.epoch_retired)
+        end = min(response.tokens, self.limit)
+        is_in_memory = all(span.tier in _MEMORY_TIERS for span in response.split.spans)
+        if is_in_memory or response.window.last:
+            loaded = self._load(loading)
+            ready = self._fill(loaded, end)
+        else:
+            split = Split(loading, response.split, self.binding.spec, self.start, end)
+            loaded, ready = split.run(self._compute, lambda: self.is_cancelled), end
         self.binding.timings.send_later(self.binding.message(self.deadline))
         return self._result(loaded, ready, response.version)
 
     def _open(self) -> Loading:
         link = self.binding.link
-        with ExitStack() as ends:
-            lease = ends.enter_context(link.lease(self.deadline))
-            request = pb.RestoreRequest(
-                binding=self.binding.message(self.deadline),
-                session=self.session_id,
-                start=self.start,
-                limit=self.limit,
-                lease=lease.id,
-                can_prefill=self.prefill is not None,
-                gpu=lease.gpu(self.view, self.deadline),
-            )
-            if self.prompt is not None:
-                request.prompt.CopyFrom(link.prompts.encode(self.session_id, self.prompt))
-            response = link.channel.call(request, pb.RestoreResponse, self.deadline)
-            return Loading(link.channel, lease, self.view, response, self.deadline, ends.pop_all())
+        self._release()
+        lease = self._lease = link.lease(self.deadline)
+        lease.open()
+        request = pb.RestoreRequest(
+            binding=self.binding.message(self.deadline),
+            session=self.session_id,
+            start=self.start,
+            limit=self.limit,
+            lease=lease.id,
+            can_prefill=self.prefill is not None,
+            gpu=lease.gpu(self.view, self.deadline),
+        )
+        if self.prompt is not None:
+            request.prompt.CopyFrom(link.prompts.encode(self.session_id, self.prompt))
+        response = link.channel.call(request, pb.RestoreResponse, self.deadline)
+        return Loading(link.channel, lease, self.view, response, self.deadline)
+
+    def _release(self) -> None:
+        if self._lease is not None:
+            self._lease.close()
 
     def _load(self, loading: Loading) -> list[Loaded]:
         """All that the daemon has, on this thread."""
@@ -88,7 +98,7 @@ class Restore:
                 loaded += loading.copy(slots)
         except (Unavailable, Overloaded) as error:
             log.info("a restore ends with a shorter hit: %s", error)
-        loading.close()
+        self._release()
         return sorted(loaded)
 
     def _fill(self, loaded: list[Loaded], end: int) -> int:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from concurrent.futures import Future
 from dataclasses import dataclass
 
 from kvtier.client.binding import Binding
@@ -10,6 +11,7 @@ from kvtier.client.results import Saved
 from kvtier.core.errors import Unavailable
 from kvtier.core.prompt import Prompt
 from kvtier.memory.views import View
+from kvtier.threads.interrupts import using
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1 import cache_pb2 as pb
 
@@ -33,6 +35,11 @@ class Save:
     def run(self) -> Saved:
         return self.conclude(self.binding.retrying(self.session_id, self._attempt))
 
+    def submit(self, wait_seconds: float) -> Future[Saved]:
+        """`run` in the background. Past the deadline, no call is sent."""
+        background = self.binding.link.background
+        return background.submit(self.session_id, self.run, wait_seconds, self.deadline)
+
     def conclude(self, saved: Saved) -> Saved:
         if self.options.needs_s3:
             request = pb.AwaitS3Request(session=self.session_id, version=saved)
@@ -42,9 +49,11 @@ class Save:
     def _attempt(self) -> Saved:
         if self.view is None or not self.kv_tokens:
             return Saved(self.begin(None).version)
-        with self.binding.link.lease(self.deadline) as lease:
-            response = self.begin(lease)
-            return Saved(response.version, self.send(lease, response.window))
+        return using(self.binding.link.lease(self.deadline), self._store)
+
+    def _store(self, lease: Lease) -> Saved:
+        response = self.begin(lease)
+        return Saved(response.version, self.send(lease, response.window))
 
     def begin(self, lease: Lease | None, *, is_layerwise: bool = False) -> pb.SaveResponse:
         link = self.binding.link

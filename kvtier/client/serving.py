@@ -5,12 +5,6 @@ from typing import Unpack
 from kvtier.client.arguments import Kv, SaveOptions, Tokens, check_save
 from kvtier.client.cache import Cache
 from kvtier.client.results import Saved
-from kvtier.wire.v1 import admin_pb2
-
-
-def check_destination(cache: Cache, into: Kv) -> None:
-    """Raise what a restore into these tensors would, without the daemon."""
-    cache._binding.view(into, "the KV cache", writable=True)
 
 
 def save_interim(
@@ -30,9 +24,3 @@ def is_retired(cache: Cache) -> bool:
 def silence_retirement(cache: Cache) -> None:
     """For an engine that makes a new cache after an `invalidate`, so its user need not."""
     cache._binding.warns_when_retired = False
-
-
-def invalidate(cache: Cache, timeout: float) -> None:
-    """As `kvtier-admin invalidate` for the cache's model, which takes an admin's token."""
-    link, request = cache._binding.link, admin_pb2.InvalidateRequest(model=cache.spec.name)
-    link.channel.call(request, admin_pb2.InvalidateResponse, link.deadline(timeout))

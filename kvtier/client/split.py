@@ -6,12 +6,13 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import ExitStack
 
 from kvtier.client.loading import Loaded, Loading
 from kvtier.client.pace import Pace
 from kvtier.core.errors import Overloaded, Unavailable
 from kvtier.core.spec import ModelSpec, block_bytes
+from kvtier.threads.interrupts import finishing, to_the_end
+from kvtier.threads.primitives import Condition, start_thread
 from kvtier.wire.v1 import cache_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -38,7 +39,7 @@ class Split:
         chunk_bytes = block_bytes(spec) * spec.chunk_tokens // spec.block_tokens
         self._remote_slots = max(1, _REMOTE_BATCH_BYTES // chunk_bytes)
         self._end = end
-        self._changed = threading.Condition()
+        self._changed = Condition()
         self._position = start
         self._copying_from: int | None = None
         self._ahead: list[Loaded] = []
@@ -53,18 +54,21 @@ class Split:
         """`compute` returns the seconds that it took. However this ends, no copy outlasts it."""
         loaded: list[Loaded] = []
         thread = threading.Thread(target=self._load, name="kvtier-load", daemon=True)
-        with ExitStack() as ends:
-            # The release wakes the loader. If the daemon hangs, it ends later, and writes nothing.
-            ends.callback(lambda: thread.join(_JOIN_SECONDS) if thread.is_alive() else None)
-            ends.callback(self._stop)
-            try:
-                thread.start()
-            except RuntimeError:  # The process has no thread to spare.
+
+        def work() -> None:
+            if not start_thread(thread):
                 self._load()
             while step := self._claim_step(loaded, is_cancelled):
                 seconds = compute(*step)
                 with self._changed:
                     self._pace.computed(*step, seconds)
+
+        try:
+            finishing(work, self._stop)
+        finally:
+            # The release wakes the loader. If the daemon hangs, it ends later, and writes nothing.
+            if thread.is_alive():
+                thread.join(_JOIN_SECONDS)
         return loaded
 
     def _claim_step(
@@ -93,18 +97,14 @@ class Split:
 
     def _stop(self) -> None:
         """Wait for the copy that is under way, even through Ctrl-C, and end the lease."""
-        interrupt: KeyboardInterrupt | None = None
-        while True:
-            try:
-                with self._changed:
-                    self._is_stopped = True
-                    self._changed.wait_for(lambda: self._copying_from is None)
-                break
-            except KeyboardInterrupt as error:
-                interrupt = error
-        self._loading.close()
-        if interrupt is not None:
-            raise interrupt
+
+        def wait() -> None:
+            with self._changed:
+                self._is_stopped = True
+                self._changed.wait_for(lambda: self._copying_from is None)
+
+        to_the_end(wait)
+        self._loading.lease.close()
 
     def _load(self) -> None:
         try:
@@ -119,10 +119,10 @@ class Split:
         except BaseException as error:  # noqa: BLE001 - the calling thread raises it
             self._failure = error
         finally:
-            self._loading.close()
+            self._loading.lease.close()
             with self._changed:
                 self._is_loading = False
-                self._changed.notify()
+                self._changed.notify_all()
 
     def _batches(self, window: Sequence[pb.Slot]) -> Iterator[Sequence[pb.Slot]]:
         size = max(len(window), 1) if self._loading.lease.is_local else self._remote_slots
@@ -147,4 +147,4 @@ class Split:
                 for span in copied:
                     heapq.heappush(self._ahead, span)
                     self._pace.loaded(span.first, span.end, now)
-                self._changed.notify()
+                self._changed.notify_all()

@@ -3,10 +3,12 @@
 from kvtier.client.arguments import Kv
 from kvtier.client.cache import Cache
 from kvtier.client.client import Client
+from kvtier.client.lease import Lease
 from kvtier.core.chunks import Run, Slot
 from kvtier.core.spec import block_bytes
 from kvtier.memory.copy import gather, scatter
 from kvtier.memory.pool import BufferPool
+from kvtier.threads.interrupts import using
 from kvtier.wire.v1 import cache_pb2 as pb
 
 
@@ -24,9 +26,12 @@ def gpu_tier_bytes(client: Client) -> int:
     """What the gpu tier takes of each GPU. A daemon on another machine takes nothing of ours."""
     link = client._link
     deadline = link.deadline(None)
-    with link.lease(deadline) as lease:
+
+    def ask(lease: Lease) -> int:
         if not lease.is_local:
             return 0
         request = pb.GetGpuPoolsRequest(lease=lease.id)
         pools = link.channel.call(request, pb.GetGpuPoolsResponse, deadline).pools
-    return max((pool.size_bytes for pool in pools), default=0)
+        return max((pool.size_bytes for pool in pools), default=0)
+
+    return using(link.lease(deadline), ask)

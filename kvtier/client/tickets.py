@@ -1,15 +1,18 @@
 """A slot that a request holds, with the advice that came with it."""
 
 import contextlib
-import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple, Self
 
+from kvtier.client.desk import Slip
 from kvtier.client.link import Link
 from kvtier.core.errors import Error, InvalidArgument, Overloaded
 from kvtier.core.limits import MAX_TOKENS, check_count
+from kvtier.threads.interrupts import undoing
+from kvtier.threads.primitives import Event
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1 import capacity_pb2 as pb
 
@@ -17,13 +20,15 @@ OnWait = Callable[[int, float], object]
 
 # `timeout` bounds the wait in the queue, and may be 0. A call to the daemon gets at least this,
 # and never more than the client's own time-out.
-_LEAST_CALL_SECONDS = 5.0
+_LEAST_CALL_SECONDS = 1.0
 
 
 class Call(NamedTuple):
     """Blocks on the daemon."""
 
     run: Callable[[], None]
+    deadline: Deadline
+    """The caller's. The call itself may take a little longer."""
 
 
 class Notice(NamedTuple):
@@ -49,7 +54,7 @@ class BaseTicket:
         _check_callback(on_wait)
         self._link = link
         self._desk = link.desk
-        self._slip = self._desk.open(request)
+        self._slip = Slip(request)
         self._waited_seconds = 0.0
 
     @property
@@ -102,7 +107,8 @@ class BaseTicket:
 
     def _entering(self, on_wait: OnWait | None, deadline: Deadline) -> Steps:
         self._slip.request.patience_seconds = deadline.left_seconds
-        yield Call(partial(self._desk.enter, self._slip, self._for_a_call(deadline)))
+        self._desk.open(self._slip)
+        yield Call(lambda: self._desk.enter(self._slip, self._for_a_call(deadline)), deadline)
         yield from self._queueing(on_wait, deadline)
 
     def _giving_way(self, on_wait: OnWait | None, deadline: Deadline) -> Steps:
@@ -155,7 +161,9 @@ class BaseTicket:
         return self._link.deadline(None).within(max(deadline.left_seconds, _LEAST_CALL_SECONDS))
 
     def _change(self, change: pb.ChangeTicketRequest, deadline: Deadline) -> Call:
-        return Call(partial(self._desk.change, self._slip, change, self._for_a_call(deadline)))
+        return Call(
+            lambda: self._desk.change(self._slip, change, self._for_a_call(deadline)), deadline
+        )
 
 
 class Ticket(BaseTicket):
@@ -183,19 +191,25 @@ class Ticket(BaseTicket):
 
     def release(self) -> None:
         """Never fails, and is harmless if repeated."""
-        self._desk.release(self._slip)
+        undoing(partial(self._desk.release, self._slip), partial(self._desk.forget, self._slip))
 
     def __enter__(self) -> Self:
-        self._known()
+        undoing(self._enter, self.release)
         return self
 
+    def _enter(self) -> None:
+        self._known()
+        # For an interrupt that comes before the first line of `__exit__`.
+        weakref.finalize(self, self._desk.forget, self._slip).atexit = False
+
     def __exit__(self, *_: object) -> None:
-        self.release()
+        undoing(self.release, self.release)
 
     def _follow(self, steps: Steps, undo: Callable[[], None]) -> None:
-        news = threading.Event()
-        self._slip.wakers.add(news.set)
-        try:
+        news = Event()
+
+        def follow() -> None:
+            self._slip.wakers.add(news.set)
             for step in steps:
                 if isinstance(step, Call):
                     step.run()
@@ -204,11 +218,13 @@ class Ticket(BaseTicket):
                 else:
                     while not self._has_news(step) and news.wait(step.deadline.left_seconds):
                         news.clear()
-        except BaseException:
-            undo()
-            raise
-        finally:
             self._slip.wakers.discard(news.set)
+
+        def give_up() -> None:
+            self._slip.wakers.discard(news.set)
+            undo()
+
+        undoing(follow, give_up)
 
 
 def _check_callback(on_wait: object) -> None:

@@ -48,11 +48,13 @@ class Timings:
         """Send what was added, in the background. Never waits, and never raises."""
         background = self._link.background
         if self._unsent and self._queued_in is not background:
-            self._queued_in = background
             try:
+                self._queued_in = background
                 background.submit(_QUEUE, lambda: self._send_unsent(binding), 0)
-            except (Error, RuntimeError):  # Closed, full, or out of threads.
+            except BaseException as error:
                 self._queued_in = None
+                if not isinstance(error, Error | RuntimeError):  # Closed, full, or out of threads.
+                    raise
 
     def _send_unsent(self, binding: pb.Binding) -> None:
         self._queued_in = None

@@ -15,6 +15,7 @@ from kvtier.memory.host_copy import copy_on_host
 from kvtier.memory.pool import BufferPool, HostPool
 from kvtier.memory.slices import runs_of, slices_of
 from kvtier.memory.views import View
+from kvtier.threads.interrupts import undoing
 
 Pool = HostPool | DevicePool
 
@@ -53,7 +54,7 @@ def _copy(
     if not layers or all(slot.first == slot.end for slot in slots):
         return
     if lane := lane_for(view, pool, to_pool=to_pool):
-        lane.submit(view, pool, slots, layers).synchronize()
+        undoing(lambda: lane.submit(view, pool, slots, layers).synchronize(), lane.drain)
     elif isinstance(pool, DevicePool):
         _copy_through_host(view, pool, slots, layers, to_pool=to_pool)
     else:

@@ -1,14 +1,15 @@
 """Copies that overlap with a model's forward pass, layer by layer.
 
 Both kinds are context managers for use by one thread at a time. The slots' pages must stay leased
-until `wait` or `close` is over, since only then is no copy under way.
+until `wait` or `close` is over, since only then is no copy under way. `on_made` gets the transfer
+before any copy starts, so that its owner can close it whatever interrupts the constructor.
 """
 
 import weakref
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Self
+from functools import partial
+from typing import Any, Self
 
 from kvtier.core.chunks import Slot
 from kvtier.core.errors import InvalidArgument
@@ -18,21 +19,30 @@ from kvtier.memory.gpu import lanes
 from kvtier.memory.gpu.device import Event
 from kvtier.memory.gpu.pool import DevicePool
 from kvtier.memory.views import View
+from kvtier.threads.executor import Executor
+from kvtier.threads.interrupts import undoing
+from kvtier.threads.primitives import Future, stop
+
+OnMade = Callable[[Any], object] | None
 
 
 class _Transfer:
-    def __init__(self, view: View, pool: copy.Pool, slots: Sequence[Slot], to_pool: bool) -> None:
+    def __init__(
+        self, view: View, pool: copy.Pool, slots: Sequence[Slot], on_made: OnMade, *, to_pool: bool
+    ) -> None:
         copy.check_copy(view, pool, slots, to_pool=to_pool)
         self._view, self._pool, self._slots, self._to_pool = view, pool, list(slots), to_pool
         self._lane = lanes.lane_for(view, pool, to_pool=to_pool)
         self._group_of = self._group_layers()
-        self._thread = ThreadPoolExecutor(1, "kvtier-layers")
+        self._thread = Executor("kvtier-layers", 1)
         self._futures: dict[range, Future[None]] = {}
         self._events: dict[range, Event] = {}
         self._closed = False
         # A transfer that is dropped must not free memory that the GPU is still copying.
-        self._settle = weakref.finalize(self, _settle, self._events, view, pool)
-        self._settle.atexit = False
+        self._if_dropped = weakref.finalize(self, _settle, self._events, view, pool)
+        self._if_dropped.atexit = False
+        if on_made is not None:
+            on_made(self)
 
     def _group_layers(self) -> list[range]:
         """For each layer, those that are copied with it to make copies worth a GPU's while."""
@@ -49,15 +59,21 @@ class _Transfer:
         return groups
 
     def _start(self, view: View, layers: range) -> None:
-        if self._lane:
-            try:
-                self._events[layers] = self._lane.submit(view, self._pool, self._slots, layers)
-            except BaseException:
-                self.close()
-                raise
+        if lane := self._lane:
+
+            def submit() -> None:
+                self._events[layers] = lane.submit(view, self._pool, self._slots, layers)
+
+            undoing(submit, partial(self._abandon, lane))
         else:
             run = copy.gather if self._to_pool else copy.scatter
-            self._futures[layers] = self._thread.submit(run, view, self._pool, self._slots, layers)
+            future = Future[None]()
+            self._thread.submit(future, None, partial(run, view, self._pool, self._slots, layers))
+            self._futures[layers] = future
+
+    def _abandon(self, lane: lanes.Lane) -> None:
+        lane.drain()
+        self.close()
 
     def _check_layer(self, layer: int) -> int:
         if self._closed:
@@ -66,18 +82,25 @@ class _Transfer:
 
     def _finish(self) -> None:
         self._check_layer(0)
-        self._thread.shutdown()
-        self._settle()
+        for future in self._futures.values():
+            future.exception()
+        self._end()
         for future in self._futures.values():
             future.result()
 
     def close(self) -> None:
         """Give up the copies that have not begun, and block until the others are over."""
-        self._thread.shutdown(cancel_futures=True)
+        stop(*reversed(self._futures.values()))
         self._closed = any(future.cancelled() for future in self._futures.values()) or not all(
             group in self._futures or group in self._events for group in self._group_of
         )
-        self._settle()
+        self._end()
+
+    def _end(self) -> None:
+        self._thread.join()
+        if self._if_dropped.alive:
+            _settle(self._events)
+            self._if_dropped.detach()
 
     def __enter__(self) -> Self:
         return self
@@ -95,8 +118,10 @@ def _settle(events: dict[range, Event], *kept_alive: object) -> None:
 class LayerScatter(_Transfer):
     """A restore. It starts at once, with the first layer."""
 
-    def __init__(self, view: View, pool: copy.Pool, slots: Sequence[Slot]) -> None:
-        super().__init__(view, pool, slots, to_pool=False)
+    def __init__(
+        self, view: View, pool: copy.Pool, slots: Sequence[Slot], on_made: OnMade = None
+    ) -> None:
+        super().__init__(view, pool, slots, on_made, to_pool=False)
         for layers in dict.fromkeys(self._group_of):
             self._start(view, layers)
 
@@ -120,8 +145,10 @@ class LayerScatter(_Transfer):
 class LayerGather(_Transfer):
     """A save. A layer's copy starts once the caller has announced it."""
 
-    def __init__(self, view: View, pool: copy.Pool, slots: Sequence[Slot]) -> None:
-        super().__init__(view, pool, slots, to_pool=True)
+    def __init__(
+        self, view: View, pool: copy.Pool, slots: Sequence[Slot], on_made: OnMade = None
+    ) -> None:
+        super().__init__(view, pool, slots, on_made, to_pool=True)
         self._announced: dict[int, tuple[Event, ...]] = {}
 
     def layer_computed(self, layer: int) -> None:
@@ -137,7 +164,10 @@ class LayerGather(_Transfer):
 
     def wait(self) -> None:
         """Block until all layers are in the pool. Only then may the tensors be overwritten."""
+        # An interrupt may have come between an announcement and the start of its copy.
+        started = self._futures.keys() | self._events.keys()
         missing = [layer for layer in range(len(self._group_of)) if layer not in self._announced]
+        missing = missing or [group.start for group in self._group_of if group not in started]
         if missing:
             self.close()
             raise InvalidArgument(f"layer {missing[0]} was never announced as computed")

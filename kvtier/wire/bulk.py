@@ -1,24 +1,24 @@
 """The worker's end of the bulk socket. frames.py describes what travels on it."""
 
-import contextlib
 import os
 import select
 import socket
 import ssl
-import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
+from functools import partial
 
 from kvtier.core.chunks import Slot
 from kvtier.core.errors import Unavailable
 from kvtier.memory.host_copy import copy_threads
 from kvtier.memory.views import View
+from kvtier.threads.interrupts import finishing, undoing
+from kvtier.threads.primitives import Condition, Future, spawn, stop
 from kvtier.wire import frames
 from kvtier.wire.address import TcpAddress
-from kvtier.wire.credentials import Credentials
+from kvtier.wire.credentials import ClientTls, Credentials
 from kvtier.wire.deadline import Deadline
-from kvtier.wire.flow import Flow, is_ready, tune
+from kvtier.wire.flow import Flow, is_ready, shut_down, tune
 from kvtier.wire.forks import no_fork
 from kvtier.wire.frames import Operation
 from kvtier.wire.parcels import Staged, chunk_bytes, parcels
@@ -51,24 +51,34 @@ def _expect(connected: socket.socket, expected: bytes, otherwise: str, deadline:
         raise ConnectionError(otherwise)
 
 
-def _spread(move: Callable[[Sequence[Slot]], None], view: View, slots: Sequence[Slot]) -> None:
-    """Returns or raises only when every share is over."""
-    shares = sum(map(chunk_bytes, slots)) // _MIN_SHARE_BYTES
-    shares = min(shares, len(slots), copy_threads(), _MAX_SOCKETS_PER_COPY)
-    if shares < 2 or view.device is not None:
-        move(slots)
-        return
-    with ThreadPoolExecutor(shares - 1, "kvtier-bulk") as threads:
-        own, others = list(slots[::shares]), []
-        for share in range(1, shares):
-            try:
-                others.append(threads.submit(move, slots[share::shares]))
-            except RuntimeError:
-                # Python is exiting, and starts no thread for a save that is still pending.
-                own += slots[share::shares]
-        move(own)
-        for other in others:
-            other.result()
+def _send(connected: socket.socket, view: View, slots: Sequence[Slot], deadline: Deadline) -> None:
+    for parcel in parcels(view, slots):
+        if isinstance(parcel, Staged):
+            parcel.gather()
+            _write(connected, parcel.data, deadline)
+        else:
+            Flow(parcel, receive=False).finish(connected, deadline)
+    _expect(connected, frames.OK, "the lease has ended", deadline)
+
+
+def _receive(
+    connected: socket.socket, view: View, slots: Sequence[Slot], deadline: Deadline
+) -> None:
+    _expect(connected, frames.OK, "the lease has ended", deadline)
+    for parcel in parcels(view, slots):
+        if isinstance(parcel, Staged):
+            Flow.over([parcel.data], receive=True).finish(connected, deadline)
+            parcel.scatter()
+        else:
+            Flow(parcel, receive=True).finish(connected, deadline)
+
+
+class _Turn:
+    """A copy's right to a socket."""
+
+    def __init__(self, lease: int) -> None:
+        self.lease = lease
+        self.socket: socket.socket | None = None
 
 
 class BulkSockets:
@@ -86,9 +96,9 @@ class BulkSockets:
         self._address = address
         self._credentials = credentials
         self._hello = frames.HELLO.pack(frames.MAGIC, connection, key)
-        self._room = threading.BoundedSemaphore(_MAX_SOCKETS)
+        self._turns: set[_Turn] = set()
         self._idle: list[socket.socket] = []
-        self._lock = threading.RLock()
+        self._lock = Condition()
         self._is_broken = False
         *others, last = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
         for candidate in (*others, last):
@@ -102,13 +112,15 @@ class BulkSockets:
                     raise
         self._notify(frames.encode_request(Operation.KEEP))
 
+    def _make_socket(self, tls: ClientTls | None) -> socket.socket:
+        made = socket.socket(self._family)
+        if tls is not None:
+            made = tls.context.wrap_socket(made, server_hostname=self._address.host)
+        _open_sockets.add(made)
+        return made
+
     def _open(self, deadline: Deadline) -> socket.socket:
-        tls = self._credentials.tls_to_connect()
-        with no_fork.within(deadline):
-            opened = socket.socket(self._family)
-            if tls is not None:
-                opened = tls.context.wrap_socket(opened, server_hostname=self._address.host)
-            _open_sockets.add(opened)
+        opened = no_fork.run(partial(self._make_socket, self._credentials.tls_to_connect()))
         try:
             opened.settimeout(max(deadline.left_seconds, 0.001))
             opened.connect(self._peer)
@@ -127,53 +139,88 @@ class BulkSockets:
             return not self._is_broken and not is_ready(self._keeper, select.POLLRDHUP, 0)
 
     def send(self, lease: int, view: View, slots: Sequence[Slot], deadline: Deadline) -> None:
-        _spread(lambda share: self._send(lease, view, share, deadline), view, slots)
+        self._spread(Operation.WRITE, lease, view, slots, deadline)
 
     def receive(self, lease: int, view: View, slots: Sequence[Slot], deadline: Deadline) -> None:
-        _spread(lambda share: self._receive(lease, view, share, deadline), view, slots)
+        self._spread(Operation.READ, lease, view, slots, deadline)
 
-    def _send(self, lease: int, view: View, slots: Sequence[Slot], deadline: Deadline) -> None:
-        with self._request(Operation.WRITE, lease, slots, deadline) as connected:
-            for parcel in parcels(view, slots):
-                if isinstance(parcel, Staged):
-                    parcel.gather()
-                    _write(connected, parcel.data, deadline)
-                else:
-                    Flow(parcel, receive=False).finish(connected, deadline)
-            _expect(connected, frames.OK, "the lease has ended", deadline)
+    def cancel(self, lease: int | None = None) -> None:
+        """Have the copies that are under way fail: the lease's, or all."""
+        with self._lock:
+            for turn in self._turns:
+                if turn.socket is not None and lease in (None, turn.lease):
+                    shut_down(turn.socket)
 
-    def _receive(self, lease: int, view: View, slots: Sequence[Slot], deadline: Deadline) -> None:
-        with self._request(Operation.READ, lease, slots, deadline) as connected:
-            _expect(connected, frames.OK, "the lease has ended", deadline)
-            for parcel in parcels(view, slots):
-                if isinstance(parcel, Staged):
-                    Flow.over([parcel.data], receive=True).finish(connected, deadline)
-                    parcel.scatter()
-                else:
-                    Flow(parcel, receive=True).finish(connected, deadline)
+    def _spread(
+        self,
+        operation: Operation,
+        lease: int,
+        view: View,
+        slots: Sequence[Slot],
+        deadline: Deadline,
+    ) -> None:
+        """Returns or raises only when every share is over."""
+        move = partial(self._move, operation, lease, view, deadline)
+        shares = sum(map(chunk_bytes, slots)) // _MIN_SHARE_BYTES
+        shares = min(shares, len(slots), copy_threads(), _MAX_SOCKETS_PER_COPY)
+        if shares < 2 or view.device is not None:
+            move(slots)
+            return
+        others = [Future[None]() for _ in range(1, shares)]
 
-    @contextlib.contextmanager
-    def _request(
-        self, operation: Operation, lease: int, slots: Sequence[Slot], deadline: Deadline
-    ) -> Iterator[socket.socket]:
+        def move_all() -> None:
+            for share, other in enumerate(others, start=1):
+                spawn(other, partial(move, slots[share::shares]), "kvtier-bulk")
+            move(slots[::shares])
+            for other in others:
+                other.result()
+
+        def give_up() -> None:
+            self.cancel(lease)
+            stop(*others)
+
+        undoing(move_all, give_up)
+
+    def _move(
+        self,
+        operation: Operation,
+        lease: int,
+        view: View,
+        deadline: Deadline,
+        slots: Sequence[Slot],
+    ) -> None:
         starts, size_bytes = [slot.start for slot in slots], sum(map(chunk_bytes, slots))
-        if not self._room.acquire(timeout=deadline.left_seconds):
-            raise Unavailable("other copies of this client kept all its sockets busy")
+        turn = _Turn(lease)
+
+        def move() -> None:
+            with self._lock:
+                if not self._lock.wait_for(self._has_room, deadline.left_seconds):
+                    raise Unavailable("other copies of this client kept all its sockets busy")
+                self._turns.add(turn)
+            connected = turn.socket = self._take(deadline)
+            _write(connected, frames.encode_request(operation, lease, starts, size_bytes), deadline)
+            (_send if operation is Operation.WRITE else _receive)(connected, view, slots, deadline)
+            with self._lock:
+                turn.socket = None
+                self._idle.append(connected)
+
         try:
-            connected = self._take(deadline)
-            try:
-                request = frames.encode_request(operation, lease, starts, size_bytes)
-                _write(connected, request, deadline)
-                yield connected
-            except BaseException:
-                # It is in the middle of a frame, so it can't serve another.
-                connected.close()
-                raise
-            self._idle.append(connected)
+            finishing(move, partial(self._end, turn))
         except OSError as error:
+            if type(error) is TimeoutError and error.errno is None and deadline.left_seconds:
+                raise  # From a signal handler.
             raise Unavailable(f"the bulk socket at {self._address} failed: {error}") from None
-        finally:
-            self._room.release()
+
+    def _has_room(self) -> bool:
+        return len(self._turns) < _MAX_SOCKETS
+
+    def _end(self, turn: _Turn) -> None:
+        with self._lock:
+            # It is in the middle of a frame, so it can't serve another.
+            if turn.socket is not None:
+                turn.socket.close()
+            self._turns.discard(turn)
+            self._lock.notify_all()
 
     def _take(self, deadline: Deadline) -> socket.socket:
         with self._lock:
@@ -196,7 +243,9 @@ class BulkSockets:
             try:
                 flags = 0 if isinstance(self._keeper, ssl.SSLSocket) else socket.MSG_NOSIGNAL
                 sent_bytes = self._keeper.send(frame, flags)
-            except OSError:
+            except OSError as error:
+                if error.errno is None:  # From a signal handler.
+                    raise
                 sent_bytes = 0
             if sent_bytes != len(frame):
                 self._is_broken = True

@@ -1,8 +1,8 @@
 """The caller's end of gRPC: typed calls that reconnect, and raise kvtier's errors."""
 
-import contextlib
 import os
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, TypeVar
 
 import grpc
@@ -10,11 +10,13 @@ from google.protobuf.message import Message
 
 from kvtier.core.errors import Error, Unavailable
 from kvtier.core.limits import MAX_MESSAGE_BYTES
+from kvtier.threads.interrupts import using
 from kvtier.wire.address import Address, TcpAddress, check_private
+from kvtier.wire.call import Call, Connection, Route
 from kvtier.wire.credentials import NO_CREDENTIALS, Credentials
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.forks import no_fork
-from kvtier.wire.status import from_status, is_lost
+from kvtier.wire.status import Status, from_status, is_lost, too_late
 from kvtier.wire.v1 import (
     admin_pb2,
     cache_pb2,
@@ -51,84 +53,51 @@ _OPTIONS: list[tuple[str, Any]] = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
 ]
-_CLOSE_SECONDS = 1.0
 # Each method has a request type of its own, so a request says where it goes.
 _PATHS = {
-    method.input_type.full_name: f"/{service.full_name}/{method.name}"
+    method.input_type.full_name: f"/{service.full_name}/{method.name}".encode()
     for service in SERVICES
     for method in service.methods
 }
-# What a child inherited belongs to the parent: it is kept, so that nothing closes it.
-_inherited: list[object] = []
+_CLOSED = "this kvtier client is closed"
 
 
-class _Link:
-    """One gRPC channel. It closes when the last call that uses it lets go of it."""
-
+class _Connection(Connection):
     def __init__(self, address: Address, credentials: Credentials) -> None:
         check_private(address)
-        self.pid = os.getpid()
         self.tls = credentials.tls_to_connect()
         if self.tls is not None and isinstance(address, TcpAddress):
-            self.channel = grpc.secure_channel(address.target, self.tls.for_grpc(), _OPTIONS)
+            super().__init__(grpc.secure_channel(address.target, self.tls.for_grpc(), _OPTIONS))
         else:
-            self.channel = grpc.insecure_channel(address.target, _OPTIONS)
-        self.methods: dict[str, Any] = {
-            name: self.channel.unary_unary(path) for name, path in _PATHS.items()
-        }
-
-    def __del__(self) -> None:
-        if hasattr(self, "methods"):
-            if self.pid == os.getpid():
-                self.channel.close()
-            else:
-                _inherited.append((self.channel, self.methods))
+            super().__init__(grpc.insecure_channel(address.target, _OPTIONS))
 
 
 class Channel:
-    """Safe across threads and fork."""
+    """Safe across threads, fork and interrupts. Every call ends at its deadline."""
 
     def __init__(self, address: Address, credentials: Credentials = NO_CREDENTIALS) -> None:
         self.address = address
         self.credentials = credentials
-        self._link: _Link | None = None
-        self._closed = False
-
-    @property
-    def _metadata(self) -> tuple[tuple[str, str], ...] | None:
-        return self.credentials.metadata
+        self._connection: _Connection | None = None
+        self._calls: set[Call] = set()
+        self._pid = os.getpid()
+        self._is_closed = False
 
     def call(self, request: Message, response: type[Response], deadline: Deadline) -> Response:
         """Make the call that takes this type of request. Every call may be sent twice."""
-        data = request.SerializeToString()
-        with no_fork.within(deadline):
-            while True:
-                link, is_new = self._current()
-                try:
-                    method = link.methods[request.DESCRIPTOR.full_name]
-                    reply = method(data, timeout=deadline.left_seconds, metadata=self._metadata)
-                    return response.FromString(reply)
-                except grpc.RpcError as failure:
-                    lost, error = is_lost(failure), self._error(failure)
-                # A new channel connects at once, where the old one would back off.
-                if lost and self._link is link:
-                    self._link = None
-                del link, method
-                if is_new or not lost:
-                    raise error
+        attempt = partial(self._attempt, request.SerializeToString())
+        while True:
+            # Only a connection that an earlier call made can have been lost before this one.
+            is_new = self._current() is None
+            reply = using(self._new_call(request, deadline), attempt)
+            if isinstance(reply, bytes):
+                return response.FromString(reply)
+            if is_new or not is_lost(reply):
+                raise self._error(reply)
 
-    @contextlib.contextmanager
-    def download(self, request: Message, deadline: Deadline) -> Iterator[Iterator[bytes]]:
+    def download(self, request: Message, deadline: Deadline) -> "Download":
         """A call that streams its responses, serialized. Make no other call inside it."""
-        with self._streaming(deadline) as channel:
-            method: Any = channel.unary_stream(_PATHS[request.DESCRIPTOR.full_name])
-            replies = method(
-                request.SerializeToString(), timeout=deadline.left_seconds, metadata=self._metadata
-            )
-            try:
-                yield replies
-            finally:
-                replies.cancel()
+        return Download(self, self._new_call(request, deadline), request)
 
     def upload(
         self,
@@ -137,36 +106,70 @@ class Channel:
         response: type[Response],
         deadline: Deadline,
     ) -> Response:
-        """A call that streams its requests, which are of this kind and serialized."""
-        with self._streaming(deadline) as channel:
-            method: Any = channel.stream_unary(_PATHS[kind.DESCRIPTOR.full_name])
-            return response.FromString(
-                method(requests, timeout=deadline.left_seconds, metadata=self._metadata)
-            )
+        """A call that streams its requests, serialized. They are drawn on this thread."""
 
-    @contextlib.contextmanager
-    def _streaming(self, deadline: Deadline) -> Iterator[grpc.Channel]:
-        with no_fork.within(deadline):
-            link, _ = self._current()
-            try:
-                yield link.channel
-            except grpc.RpcError as failure:
-                raise self._error(failure) from None
-            finally:
-                del link
+        def send(call: Call) -> Response:
+            call.begin(None, has_one_reply=True)
+            if all(map(call.send, requests)):
+                call.send(None)
+            self._check(call)
+            return response.FromString(call.reply())
 
-    def _current(self) -> tuple[_Link, bool]:
-        """The link, and whether it is new."""
-        if self._closed:
-            raise Unavailable("this kvtier client is closed")
-        link = self._link
+        return using(self._new_call(kind, deadline), send)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._calls)
+
+    def close(self) -> None:
+        """Calls that are under way go on, until `cancel`."""
+        self._is_closed = True
+        self._connection = None
+
+    def cancel(self) -> None:
+        """End the calls that are under way."""
+        for call in self._calls.copy() if self._pid == os.getpid() else ():
+            no_fork.run(call.cancel)
+
+    def _new_call(self, kind: Message | type[Message], deadline: Deadline) -> Call:
+        if self._is_closed:
+            raise Unavailable(_CLOSED)
+        if not deadline.left_seconds:
+            raise too_late(self.address)
+        if self._pid != os.getpid():
+            self._calls, self._pid = set(), os.getpid()
+        path = _PATHS[kind.DESCRIPTOR.full_name]
+        return Call(Route(self._connect, path, self.credentials.metadata, self._calls), deadline)
+
+    def _attempt(self, request: bytes, call: Call) -> bytes | Status:
+        call.begin(request, has_one_reply=True)
+        if (failure := call.failure()) is None:
+            return call.reply()
+        # A new connection is made at once, where the old one would back off.
+        if is_lost(failure) and self._connection is call.connection:
+            self._connection = None
+        return failure
+
+    def _check(self, call: Call) -> None:
+        if (failure := call.failure()) is not None:
+            raise self._error(failure)
+
+    def _current(self) -> _Connection | None:
+        known = self._connection
         # gRPC would go on reconnecting with the files that the channel was made from.
-        if link is not None and link.pid == os.getpid() and link.tls is self.credentials.tls:
-            return link, False
-        link = self._link = _Link(self.address, self.credentials)
-        return link, True
+        is_good = known and known.pid == os.getpid() and known.tls is self.credentials.tls
+        return known if is_good else None
 
-    def _error(self, failure: grpc.RpcError) -> Error:
+    def _connect(self) -> _Connection:
+        if (connection := self._current()) is None:
+            connection = self._connection = _Connection(self.address, self.credentials)
+            if self._is_closed:
+                self._connection = None
+        return connection
+
+    def _error(self, failure: Status) -> Error:
+        if self._is_closed and is_lost(failure):
+            return Unavailable(_CLOSED)
         tls = self.credentials.tls
         if not isinstance(self.address, TcpAddress):
             advice = ""
@@ -178,8 +181,29 @@ class Channel:
             advice = "Does it use TLS, and did its tls_client_ca sign this certificate? "
         return from_status(failure, self.address, advice)
 
+
+class Download:
+    """A context manager that gives the replies."""
+
+    def __init__(self, channel: Channel, call: Call, request: Message) -> None:
+        self._channel = channel
+        self._call = call
+        self._request = request
+
+    def __enter__(self) -> Iterator[bytes]:
+        try:
+            self._call.__enter__().begin(self._request.SerializeToString(), has_one_reply=False)
+        except BaseException:
+            self.close()
+            raise
+        return self._replies()
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
     def close(self) -> None:
-        self._closed = True
-        # Behind a fork that is stuck, the link is left to the garbage collector.
-        with contextlib.suppress(Unavailable), no_fork.within(Deadline.after(_CLOSE_SECONDS)):
-            self._link = None
+        self._call.close()
+
+    def _replies(self) -> Iterator[bytes]:
+        yield from iter(self._call.receive, None)
+        self._channel._check(self._call)

@@ -17,8 +17,6 @@ log = logging.getLogger(__name__)
 
 Choice = Literal["auto", "streams"]
 
-_GOODBYE_SECONDS = 1.0
-
 
 class Connector:
     def __init__(self, channel: Channel, choice: Choice | None) -> None:
@@ -41,10 +39,14 @@ class Connector:
         self._remotes.add(remote)
         return remote
 
-    def wait_closed(self) -> None:
-        deadline = Deadline.after(_GOODBYE_SECONDS)
+    def wait_closed(self, deadline: Deadline) -> None:
         for remote in list(self._remotes):
             remote.wait_closed(deadline.left_seconds)
+
+    def cancel(self) -> None:
+        """Have the copies that are under way on bulk sockets fail."""
+        for remote in list(self._remotes):
+            remote.cancel()
 
     def _warn(self, reason: str) -> None:
         if not self._has_warned:

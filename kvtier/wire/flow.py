@@ -33,6 +33,15 @@ def is_ready(connected: socket.socket, events: int, wait_seconds: float) -> bool
     return bool(poller.poll(1000 * wait_seconds))
 
 
+def shut_down(connected: socket.socket) -> None:
+    """Wakes every thread that waits on it, and leaves TLS's state alone. It may be closed."""
+    try:
+        socket.socket.shutdown(connected, socket.SHUT_RDWR)
+    except OSError as error:
+        if error.errno is None:  # From a signal handler.
+            raise
+
+
 class Flow:
     """Rows of (address, size), in order. Whoever makes one keeps that memory alive."""
 

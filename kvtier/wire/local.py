@@ -6,8 +6,9 @@ import os
 import select
 import socket
 import threading
+import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from kvtier.core.chunks import Slot
 from kvtier.core.errors import PermissionDenied, Unavailable
@@ -16,8 +17,10 @@ from kvtier.memory.arena import Arena
 from kvtier.memory.gpu.pinning import pinning_failure
 from kvtier.memory.gpu.pool import DevicePool
 from kvtier.memory.views import View
+from kvtier.threads.primitives import Event, start_thread
 from kvtier.wire.address import UnixAddress, check_private
 from kvtier.wire.deadline import Deadline
+from kvtier.wire.flow import shut_down
 from kvtier.wire.forks import no_fork
 from kvtier.wire.memory_socket import (
     GREETING,
@@ -30,26 +33,40 @@ from kvtier.wire.memory_socket import (
 )
 
 _GONE = "the kvtier daemon went away"
+_RESEND_SECONDS = 0.05
 
 
 class NotTrusted(PermissionDenied):
     """The token is not one that the daemon shares its memory with."""
 
 
+@contextlib.contextmanager
+def _reaching(address: UnixAddress) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        raise PermissionDenied(f"this user may not open {address}: {error}") from None
+    except OSError as error:
+        raise Unavailable(
+            f"no kvtier daemon answers at {address}; is `kvtier serve` running? ({error})"
+        ) from None
+
+
 class LocalTransport:
     def __init__(self, address: UnixAddress, deadline: Deadline, token: str = "") -> None:
         check_private(address)
-        self._stop = threading.Event()
-        self._sending = threading.Lock()
+        self._stop = Event()
+        self._sending = threading.RLock()
+        self._unsent: list[bytes] = []
+        """Releases that found the socket full."""
         self._gpu_pools: dict[str, DevicePool | None] | None = {}
-        with no_fork.within(deadline):
-            self._socket = socket.socket(socket.AF_UNIX)
-            _open_transports.add(self)
-            try:
-                self.connection, arena = self._greet(address, token, deadline)
-            except BaseException:
-                self._socket.close()
-                raise
+        no_fork.run(self._make_socket)
+        try:
+            self._greet(address, token, deadline)
+            self.connection, arena = no_fork.run(lambda: self._attach(address))
+        except BaseException:
+            self._socket.close()
+            raise
         self._arena: Arena | None = arena
         prefault = threading.Thread(
             target=arena.prefault, args=(self._stop,), name="kvtier-prefault", daemon=True
@@ -60,19 +77,22 @@ class LocalTransport:
             target=self._watch, args=(self._socket,), name="kvtier-watch", daemon=True
         ).start()
 
-    def _greet(self, address: UnixAddress, token: str, deadline: Deadline) -> tuple[int, Arena]:
-        try:
+    def _make_socket(self) -> None:
+        self._socket = socket.socket(socket.AF_UNIX)
+        _open_transports.add(self)
+
+    def _greet(self, address: UnixAddress, token: str, deadline: Deadline) -> None:
+        """Returns once the answer is there to be read. No fork waits for this."""
+        with _reaching(address):
             self._socket.settimeout(max(deadline.left_seconds, 0.001))
             with short_name(memory_socket(address)) as name:
                 self._socket.connect(name)
             self._socket.sendall(HELLO.pack(MAGIC, token.encode()), socket.MSG_NOSIGNAL)
+            self._socket.recv(1, socket.MSG_PEEK)
+
+    def _attach(self, address: UnixAddress) -> tuple[int, Arena]:
+        with _reaching(address):
             data, fds, _, _ = socket.recv_fds(self._socket, GREETING.size, 1)
-        except PermissionError as error:
-            raise PermissionDenied(f"this user may not open {address}: {error}") from None
-        except OSError as error:
-            raise Unavailable(
-                f"no kvtier daemon answers at {address}; is `kvtier serve` running? ({error})"
-            ) from None
         if data == REFUSAL:
             raise NotTrusted(f"the kvtier daemon at {address} shares no memory with this worker")
         if len(data) != GREETING.size or not data.startswith(MAGIC) or not fds:
@@ -166,23 +186,49 @@ class LocalTransport:
         raise Unavailable(f"{_GONE} while its GPU memory was being read")
 
     def release(self, lease: int) -> None:
-        # A full buffer means a daemon that has been stopped for hundreds of leases. Then this
-        # one lasts until the connection ends, which is safe.
-        with self._sending, contextlib.suppress(OSError):
-            self._socket.send(RELEASE.pack(lease), socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+        message = RELEASE.pack(lease)
+        with self._sending:
+            # A full socket means a daemon that has been stopped for hundreds of leases.
+            if not self._unsent:
+                if self._send(message):
+                    return
+                start_thread(
+                    threading.Thread(target=self._resend, name="kvtier-release", daemon=True)
+                )
+            self._unsent.append(message)
+
+    def _send(self, message: bytes) -> bool:
+        """False if the socket is full."""
+        try:
+            self._socket.send(message, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+        except BlockingIOError:
+            return False
+        except OSError as error:
+            if error.errno is None:  # From a signal handler.
+                raise
+        return True
+
+    def _resend(self) -> None:
+        while True:
+            with self._sending:
+                while self._unsent and self._send(self._unsent[-1]):
+                    self._unsent.pop()
+                if not self._unsent:
+                    return
+            time.sleep(_RESEND_SECONDS)
 
     def close(self) -> None:
         self._stop.set()
         # Here and not on the watcher's thread, which Python's exit would cut short inside CUDA.
         self._gpu_pools = None
-        with self._sending, contextlib.suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+        with self._sending:
+            shut_down(self._socket)
 
     def _abandon(self) -> None:
         """In a forked child: let go of the parent's connection, without ending it."""
-        self._stop = threading.Event()
+        self._stop = Event()
         self._stop.set()
-        self._sending = threading.Lock()
+        self._sending = threading.RLock()
         self._arena = self._gpu_pools = None
         self._socket.close()
 

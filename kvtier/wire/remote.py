@@ -94,6 +94,11 @@ class RemoteTransport:
                 self._bulk.close()
         self._releases.put(None)
 
+    def cancel(self) -> None:
+        """Have the copies that are under way on the bulk socket fail."""
+        if self._bulk is not None:
+            self._bulk.cancel()
+
     def wait_closed(self, seconds: float) -> None:
         """Give the goodbye time to reach the daemon, before the channel is closed."""
         self._errands.join(seconds)
@@ -104,13 +109,16 @@ class RemoteTransport:
     def _run_errands(self) -> None:
         """No caller waits for these calls. What one fails to end, the daemon's timeout does."""
         while (lease := self._releases.get()) is not None:
-            if not self._is_closed:
-                with contextlib.suppress(Error):
-                    self._channel.call(
-                        cache_pb2.ReleaseRequest(lease=self._id(lease)),
-                        cache_pb2.ReleaseResponse,
-                        Deadline.after(_ERRAND_SECONDS),
-                    )
+            request = cache_pb2.ReleaseRequest(lease=self._id(lease))
+            while not self._is_closed:
+                deadline = Deadline.after(_ERRAND_SECONDS)
+                try:
+                    self._channel.call(request, cache_pb2.ReleaseResponse, deadline)
+                except Error:
+                    # A daemon that hangs still has the lease when it wakes.
+                    if deadline.left_seconds < _ERRAND_SECONDS / 2:
+                        continue
+                break
         if self._bulk is None:
             with contextlib.suppress(Error):
                 self._channel.call(

@@ -1,13 +1,21 @@
 """kvtier's errors as gRPC statuses, and back."""
 
 import re
-from typing import Any
+from typing import NamedTuple
 
 import grpc
 
 from kvtier.core import errors
 
 _RETRY_AFTER = "kvtier-retry-after"
+
+
+class Status(NamedTuple):
+    """How a call failed."""
+
+    code: grpc.StatusCode
+    details: str
+    metadata: dict[str, str | bytes]
 
 
 class Stale(errors.Unavailable):
@@ -47,21 +55,20 @@ def to_status(error: errors.Error) -> tuple[grpc.StatusCode, str, tuple[tuple[st
     return code, message, ((_RETRY_AFTER, str(getattr(error, "retry_after", 0))),)
 
 
-def _retry_after(failure: grpc.RpcError) -> str | bytes | None:
-    metadata: Any = failure.trailing_metadata() or ()
-    return next((value for key, value in metadata if key == _RETRY_AFTER), None)
+def too_late(address: object) -> errors.Unavailable:
+    return errors.Unavailable(f"the kvtier daemon at {address} did not answer in time")
 
 
-def is_lost(failure: grpc.RpcError) -> bool:
+def is_lost(failure: Status) -> bool:
     """Whether the connection failed, as opposed to the daemon answering with an error."""
-    return failure.code() in _LOST and _retry_after(failure) is None
+    return failure.code in _LOST and _RETRY_AFTER not in failure.metadata
 
 
-def from_status(failure: grpc.RpcError, address: object, advice: str = "") -> errors.Error:
+def from_status(failure: Status, address: object, advice: str = "") -> errors.Error:
     """`advice` is what else to check, if the address accepts a socket and then drops it."""
-    code, details = failure.code(), failure.details() or ""
+    code, details, metadata = failure
     if code is grpc.StatusCode.DEADLINE_EXCEEDED:
-        return errors.Unavailable(f"the kvtier daemon at {address} did not answer in time")
+        return too_late(address)
     if is_lost(failure):
         if re.search("certificate.verify|verification check|peer name", details, re.IGNORECASE):
             return errors.Unavailable(
@@ -73,7 +80,7 @@ def from_status(failure: grpc.RpcError, address: object, advice: str = "") -> er
             f"no kvtier daemon answers at {address}; is `kvtier serve` running? {advice}({details})"
         )
     if code is grpc.StatusCode.RESOURCE_EXHAUSTED:
-        return errors.Overloaded(details, float(_retry_after(failure) or 1.0))
+        return errors.Overloaded(details, float(metadata.get(_RETRY_AFTER) or 1.0))
     if code is grpc.StatusCode.UNIMPLEMENTED:
         return errors.Unavailable(
             f"the server at {address} does not know this call; if it is a kvtier daemon, it is "

@@ -1,12 +1,11 @@
 """The worker's end of the gRPC streams, which pass wherever gRPC does."""
 
-import contextlib
-import threading
 from collections.abc import Iterator, Sequence
 
 from kvtier.core.chunks import Slot
 from kvtier.core.errors import Unavailable
 from kvtier.memory.views import View
+from kvtier.threads.interrupts import using
 from kvtier.wire.channel import Channel
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.parcels import staged
@@ -41,54 +40,34 @@ def receive(
     channel: Channel, lease: LeaseId, view: View, slots: Sequence[Slot], deadline: Deadline
 ) -> None:
     request = pb.ReadRequest(lease=lease, starts=[slot.start for slot in slots])
-    with channel.download(request, deadline) as messages:
-        rest = memoryview(b"")
-        for parcel in staged(view, slots):
-            room = parcel.data
-            while room:
-                if not rest:
-                    if (message := next(messages, None)) is None:
-                        raise Unavailable("the daemon sent fewer bytes than the slots hold")
-                    rest = _decode_data(message)
-                size = min(len(room), len(rest))
-                room[:size] = rest[:size]
-                room, rest = room[size:], rest[size:]
-            parcel.scatter()
-        if rest or next(messages, None) is not None:
-            raise Unavailable("the daemon sent more bytes than the slots hold")
+    using(channel.download(request, deadline), lambda messages: _scatter(messages, view, slots))
+
+
+def _scatter(messages: Iterator[bytes], view: View, slots: Sequence[Slot]) -> None:
+    rest = memoryview(b"")
+    for parcel in staged(view, slots):
+        room = parcel.data
+        while room:
+            if not rest:
+                if (message := next(messages, None)) is None:
+                    raise Unavailable("the daemon sent fewer bytes than the slots hold")
+                rest = _decode_data(message)
+            size = min(len(room), len(rest))
+            room[:size] = rest[:size]
+            room, rest = room[size:], rest[size:]
+        parcel.scatter()
+    if rest or next(messages, None) is not None:
+        raise Unavailable("the daemon sent more bytes than the slots hold")
 
 
 def send(
     channel: Channel, lease: LeaseId, view: View, slots: Sequence[Slot], deadline: Deadline
 ) -> None:
-    # gRPC draws the messages on a thread of its own, which can outlive a failed call.
-    gathering, is_over = threading.Lock(), threading.Event()
-    failures: list[BaseException] = []
-
     def messages() -> Iterator[bytes]:
         yield pb.WriteRequest(lease=lease, starts=[s.start for s in slots]).SerializeToString()
         for parcel in staged(view, slots):
-            with gathering, _recorded(failures):
-                if is_over.is_set():
-                    return
-                parcel.gather()
+            parcel.gather()
             for at in range(0, len(parcel.data), MESSAGE_BYTES):
                 yield encode_data(pb.WriteRequest, [parcel.data[at : at + MESSAGE_BYTES]])
 
-    try:
-        channel.upload(pb.WriteRequest, messages(), pb.WriteResponse, deadline)
-    finally:
-        with gathering:
-            is_over.set()
-        if failures:
-            raise failures[0]
-
-
-@contextlib.contextmanager
-def _recorded(failures: list[BaseException]) -> Iterator[None]:
-    """gRPC would log the error and report a broken call. The caller should see the cause."""
-    try:
-        yield
-    except BaseException as failure:
-        failures.append(failure)
-        raise
+    channel.upload(pb.WriteRequest, messages(), pb.WriteResponse, deadline)

@@ -1,4 +1,4 @@
-"""The interface of a payload transport, at the worker's end and at the daemon's."""
+"""The interface of a payload transport, at the worker's end."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -29,14 +29,3 @@ class Transport(Protocol):
 
     def close(self) -> None:
         """The caller guarantees that no copy is under way."""
-
-
-class Connections(Protocol):
-    """What the daemon's end of a transport tells the store. Called on the daemon's loop."""
-
-    def connect(self) -> int: ...
-
-    def release(self, connection: int, lease: int) -> None: ...
-
-    def disconnect(self, connection: int) -> None:
-        """The worker can no longer touch the pages of this connection's leases."""

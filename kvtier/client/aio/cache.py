@@ -23,6 +23,7 @@ from kvtier.client.restoring import Prefill
 from kvtier.client.results import Restored, RestorePlan, Saved, SessionInfo
 from kvtier.client.tickets import OnWait
 from kvtier.core.spec import ModelSpec
+from kvtier.wire.deadline import Deadline
 
 
 class AsyncCache:
@@ -45,7 +46,7 @@ class AsyncCache:
     ) -> Saved:
         """If cancelled, it still ends only when `kv` may be overwritten."""
         save = check_save(self._cache._binding, session_id, tokens, kv, options)
-        return await to_the_end(self._threads.start(partial(self._cache._save, save)), lambda: None)
+        return await self._run(partial(self._cache._save, save), save.deadline)
 
     def submit_save(
         self,
@@ -56,7 +57,7 @@ class AsyncCache:
     ) -> asyncio.Future[Saved]:
         """Start a save, in order with the session's other calls. Raises `Overloaded` at once."""
         save = check_save(self._cache._binding, session_id, tokens, kv, options)
-        return Submitted(self._cache._link.background.submit(session_id, save.run, 0))
+        return Submitted(save.submit(0))
 
     async def restore(
         self,
@@ -81,7 +82,7 @@ class AsyncCache:
             if bridge:
                 bridge.cancel()
 
-        work = self._threads.start(partial(self._cache._restore, restore))
+        work = self._threads.start(partial(self._cache._restore, restore), restore.deadline)
         return await to_the_end(work, cancel)
 
     async def save_layers(
@@ -92,7 +93,8 @@ class AsyncCache:
         **options: Unpack[SaveOptions],
     ) -> AsyncLayerSave:
         save = check_save(self._cache._binding, session_id, tokens, kv, options)
-        return await AsyncLayerSave._open(partial(self._cache._save_layers, save), self._run)
+        make = partial(self._cache._save_layers, save)
+        return await AsyncLayerSave._open(make, self._run, save.deadline)
 
     async def restore_layers(
         self,
@@ -109,16 +111,21 @@ class AsyncCache:
             self._cache._binding, session_id, into, tokens, media, None, start, limit, timeout
         )
         make = partial(self._cache._restore_layers, restore)
-        return await AsyncLayerRestore._open(make, self._run)
+        return await AsyncLayerRestore._open(make, self._run, restore.deadline)
 
-    async def _run(self, call: Callable[[], Result]) -> Result:
-        return await to_the_end(self._threads.start(call), lambda: None)
+    async def _run(self, call: Callable[[], Result], deadline: Deadline | None = None) -> Result:
+        return await to_the_end(self._threads.start(call, deadline), lambda: None)
+
+    async def _ask(self, call: Callable[..., Result], timeout: float | None) -> Result:
+        """The wait for a thread counts against the time-out."""
+        deadline = self._cache._link.deadline(timeout)
+        return await self._threads.start(lambda: call(timeout=deadline.left_seconds), deadline)
 
     async def history(self, session_id: str, *, timeout: float | None = None) -> list[int]:
-        return await self._threads.start(partial(self._cache.history, session_id, timeout=timeout))
+        return await self._ask(partial(self._cache.history, session_id), timeout)
 
     async def session(self, session_id: str, *, timeout: float | None = None) -> SessionInfo:
-        return await self._threads.start(partial(self._cache.session, session_id, timeout=timeout))
+        return await self._ask(partial(self._cache.session, session_id), timeout)
 
     async def lookup(
         self,
@@ -128,8 +135,8 @@ class AsyncCache:
         media: MediaList | None = None,
         timeout: float | None = None,
     ) -> int:
-        return await self._threads.start(
-            partial(self._cache.lookup, tokens, session_id=session_id, media=media, timeout=timeout)
+        return await self._ask(
+            partial(self._cache.lookup, tokens, session_id=session_id, media=media), timeout
         )
 
     async def prefetch(
@@ -140,8 +147,8 @@ class AsyncCache:
         media: MediaList | None = None,
         timeout: float | None = None,
     ) -> int:
-        return await self._threads.start(
-            partial(self._cache.prefetch, session_id, tokens, media=media, timeout=timeout)
+        return await self._ask(
+            partial(self._cache.prefetch, session_id, tokens, media=media), timeout
         )
 
     async def plan(
@@ -153,8 +160,8 @@ class AsyncCache:
         media: MediaList | None = None,
         timeout: float | None = None,
     ) -> RestorePlan:
-        return await self._threads.start(
-            partial(self._cache.plan, session_id, tokens, start=start, media=media, timeout=timeout)
+        return await self._ask(
+            partial(self._cache.plan, session_id, tokens, start=start, media=media), timeout
         )
 
     async def report(
@@ -167,7 +174,7 @@ class AsyncCache:
         timeout: float | None = None,
     ) -> None:
         report = partial(self._cache.report, slots=slots, kv_bytes=kv_bytes)
-        await self._threads.start(partial(report, prefills=prefills, busy=busy, timeout=timeout))
+        await self._ask(partial(report, prefills=prefills, busy=busy), timeout)
 
     def admit(
         self,
@@ -189,7 +196,7 @@ class AsyncCache:
         return Admitting(AsyncTicket._admit(link, start, request, on_wait, timeout))
 
     async def drop(self, session_id: str, *, timeout: float | None = None) -> bool:
-        return await self._threads.start(partial(self._cache.drop, session_id, timeout=timeout))
+        return await self._ask(partial(self._cache.drop, session_id), timeout)
 
     async def delete(self, session_id: str, *, timeout: float | None = None) -> bool:
-        return await self._threads.start(partial(self._cache.delete, session_id, timeout=timeout))
+        return await self._ask(partial(self._cache.delete, session_id), timeout)

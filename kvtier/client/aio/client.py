@@ -48,13 +48,18 @@ class AsyncClient:
         return AsyncCache(cache, self._threads)
 
     async def locate(self, session_id: str, *, timeout: float | None = None) -> list[Location]:
-        return await self._threads.start(lambda: self._client.locate(session_id, timeout=timeout))
+        deadline = self._client._link.deadline(timeout)
+        return await self._threads.start(
+            lambda: self._client.locate(session_id, timeout=deadline.left_seconds), deadline
+        )
 
     async def close(self, *, timeout: float | None = None) -> None:
-        """Calls that are under way finish first, within `timeout`."""
-        deadline = None if timeout is None else Deadline.after(timeout)
-        calls = asyncio.get_running_loop().run_in_executor(None, self._threads.executor.shutdown)
-        await asyncio.wait([calls], timeout=timeout)
+        """Calls that are under way finish first, within `timeout`. If cancelled, it goes on."""
+        await asyncio.shield(self._close(None if timeout is None else Deadline.after(timeout)))
+
+    async def _close(self, deadline: Deadline | None) -> None:
+        calls = asyncio.get_running_loop().run_in_executor(None, self._threads.close)
+        await asyncio.wait([calls], timeout=deadline.left_seconds if deadline else None)
         await asyncio.to_thread(self._client._link.close, deadline)
 
     async def __aenter__(self) -> Self:

@@ -7,13 +7,16 @@ from typing import Generic, Protocol, Self, TypeVar
 
 from kvtier.client.layers import LayerRestore, LayerSave
 from kvtier.client.results import Restored, Saved
+from kvtier.wire.deadline import Deadline
 
 _Result = TypeVar("_Result")
 _Blocking = TypeVar("_Blocking", LayerRestore, LayerSave)
 
 
 class Run(Protocol):
-    def __call__(self, call: Callable[[], _Result], /) -> Awaitable[_Result]:
+    def __call__(
+        self, call: Callable[[], _Result], deadline: Deadline | None = None, /
+    ) -> Awaitable[_Result]:
         """Run it on a thread. If cancelled, end only when the thread has."""
 
 
@@ -23,10 +26,10 @@ class _AsyncHandle(Generic[_Blocking]):
         self._run = run
 
     @classmethod
-    async def _open(cls, make: Callable[[], _Blocking], run: Run) -> Self:
+    async def _open(cls, make: Callable[[], _Blocking], run: Run, deadline: Deadline) -> Self:
         made: list[_Blocking] = []
         try:
-            await run(lambda: made.append(make()))
+            await run(lambda: made.append(make()), deadline)
         except asyncio.CancelledError:
             if made:
                 await run(made[0].close)

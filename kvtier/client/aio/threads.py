@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
@@ -13,14 +14,20 @@ from kvtier.client.results import Saved
 from kvtier.core.errors import Unavailable
 from kvtier.memory.gpu.device import Event
 from kvtier.memory.views import View
+from kvtier.threads.primitives import fulfil
+from kvtier.wire.deadline import Deadline
 
 Result = TypeVar("Result")
 
 _THREADS = 128
+_PATIENCE_SECONDS = 1.0
 
 
 class Threads:
-    """Not the loop's default executor, which a few slow restores would fill."""
+    """Not the loop's default executor, which a few slow restores would fill.
+
+    A call that finds no thread by its deadline runs on a second pool, where it ends at once.
+    """
 
     def __init__(self) -> None:
         self._pid = 0
@@ -28,14 +35,38 @@ class Threads:
     @property
     def executor(self) -> ThreadPoolExecutor:
         if self._pid != os.getpid():
-            self._pid, self._executor = os.getpid(), ThreadPoolExecutor(_THREADS, "kvtier-call")
+            self._executor = ThreadPoolExecutor(_THREADS, "kvtier-call")
+            self._late, self._pid = ThreadPoolExecutor(_THREADS, "kvtier-late"), os.getpid()
         return self._executor
 
-    def start(self, call: Callable[[], Result]) -> asyncio.Future[Result]:
+    def start(
+        self, call: Callable[[], Result], deadline: Deadline | None = None
+    ) -> asyncio.Future[Result]:
+        """A call with no deadline of its own is one that ends a lease or a ticket."""
+        loop, future, claim = asyncio.get_running_loop(), Future[Result](), threading.Lock()
+
+        def run() -> None:
+            if claim.acquire(blocking=False):
+                fulfil(future, call)
+
+        def run_late() -> None:
+            if not claim.locked():
+                with contextlib.suppress(RuntimeError):  # Closed, so the first pool is through.
+                    self._late.submit(run)
+
         try:
-            return asyncio.get_running_loop().run_in_executor(self.executor, call)
+            self.executor.submit(run)
         except RuntimeError:
             raise Unavailable("this kvtier client is closed") from None
+        timer = loop.call_later(deadline.left_seconds if deadline else _PATIENCE_SECONDS, run_late)
+        work = asyncio.wrap_future(future)
+        work.add_done_callback(lambda _: timer.cancel())
+        return work
+
+    def close(self) -> None:
+        """Blocks until the calls are over."""
+        self.executor.shutdown()
+        self._late.shutdown()
 
 
 async def to_the_end(work: asyncio.Future[Result], on_cancel: Callable[[], None]) -> Result:

@@ -10,9 +10,10 @@ from typing import Any, Self
 from kvtier.client.link import Link
 from kvtier.client.tickets import BaseTicket, Call, Notice, OnWait, Steps
 from kvtier.core.errors import Unavailable
+from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1 import capacity_pb2 as pb
 
-Start = Callable[[Callable[[], None]], Awaitable[None]]
+Start = Callable[[Callable[[], None], Deadline | None], Awaitable[None]]
 
 
 class AsyncTicket(BaseTicket):
@@ -57,7 +58,7 @@ class AsyncTicket(BaseTicket):
     async def _surely(self, call: Callable[[], None]) -> None:
         """It runs even if this task is cancelled. A client that is closed has released all."""
         with contextlib.suppress(Unavailable):
-            await asyncio.shield(self._start(call))
+            await asyncio.shield(self._start(call, None))
 
     async def _follow(self, steps: Steps, undo: Callable[[], Awaitable[None]]) -> None:
         loop, news = asyncio.get_running_loop(), asyncio.Event()
@@ -70,7 +71,7 @@ class AsyncTicket(BaseTicket):
         try:
             for step in steps:
                 if isinstance(step, Call):
-                    await self._start(step.run)
+                    await self._start(step.run, step.deadline)
                 elif isinstance(step, Notice):
                     if inspect.isawaitable(told := step.tell()):
                         await told

@@ -59,7 +59,10 @@ class Lane:
     def submit(
         self, view: View, pool: HostPool | DevicePool, slots: Sequence[Slot], layers: range
     ) -> Event:
-        """Queue a copy of checked slots. The caller keeps `view` and `pool` until the event."""
+        """Queue a copy of checked slots. The caller keeps `view` and `pool` until the event.
+
+        An interrupt can lose the event, and then it keeps them until `drain`.
+        """
         with self._lock:
             try:
                 for event in view.ready:
@@ -72,10 +75,14 @@ class Lane:
                     self._copy_staged(view.layout, pool, batch, layers)
                 return (self._bus if self._to_pool else self._kernels).record()
             except BaseException:
-                # The caller is about to give up the pages that queued copies still use.
-                for stream in (self._bus, self._kernels):
-                    stream.record().synchronize()
+                # Under the lock, since the staging buffers' events may be out of date.
+                self.drain()
                 raise
+
+    def drain(self) -> None:
+        """Block until all that is queued is done."""
+        for stream in (self._bus, self._kernels):
+            stream.record().synchronize()
 
     def _copy_direct(
         self, layout: _native.Layout, pool: DevicePool, slots: Sequence[Slot], layers: range

@@ -14,6 +14,7 @@ from kvtier.core.chunks import Run
 from kvtier.core.units import format_size
 from kvtier.memory.arena import Arena
 from kvtier.memory.gpu.device import Device, DeviceError, Memory
+from kvtier.threads.primitives import start_thread
 
 # CUDA stalls the process's other calls while it pins one, for about 0.1 s per GB.
 SEGMENT_BYTES = 256 * 2**20
@@ -78,9 +79,9 @@ def pinning_of(arena: Arena, device: Device) -> Pinning:
         pinning = _pinnings.setdefault(arena, ours)
         if pinning is ours:
             arguments = weakref.ref(ours), -(-arena.size_bytes // SEGMENT_BYTES)
-            threading.Thread(
-                target=_pin_all, args=arguments, name="kvtier-pin", daemon=True
-            ).start()
+            start_thread(
+                threading.Thread(target=_pin_all, args=arguments, name="kvtier-pin", daemon=True)
+            )
     return pinning
 
 

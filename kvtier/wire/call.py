@@ -1,0 +1,199 @@
+"""One gRPC call, on the caller's thread, which ends at its deadline even if the peer reads nothing.
+
+gRPC ends a send only when its write to the socket has ended, whatever the deadline. Its Python
+stubs wait for the send and the status together, so a full socket holds them for good. This goes
+one layer down, to the batches of operations that the stubs are made of, and waits for the status
+alone. It is the only module that does.
+"""
+
+import enum
+import os
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple, Self, TypeVar
+
+import grpc
+from grpc._cython import cygrpc as core  # type: ignore[attr-defined]
+
+from kvtier.threads.interrupts import unlock
+from kvtier.wire.deadline import Deadline
+from kvtier.wire.forks import no_fork
+from kvtier.wire.status import Status
+from kvtier.wire.sweeper import sweeper
+
+Result = TypeVar("Result")
+Metadata = tuple[tuple[str, str], ...] | None
+
+_CODES = {code.value[0]: code for code in grpc.StatusCode}
+# What a child inherited belongs to the parent: it is kept, so that nothing closes it.
+_inherited: list[object] = []
+
+
+class _Batch(enum.Enum):
+    SEND = enum.auto()
+    RECEIVE = enum.auto()
+    STATUS = enum.auto()
+    # These two are empty, so they end at once.
+    WAKE = enum.auto()
+    PROBE = enum.auto()
+
+
+class Connection:
+    """One gRPC channel. It closes when the last call that uses it lets go of it."""
+
+    def __init__(self, channel: grpc.Channel) -> None:
+        self.pid = os.getpid()
+        self.channel: Any = channel
+
+    def __del__(self) -> None:
+        if hasattr(self, "channel"):
+            if self.pid == os.getpid():
+                no_fork.run(self.channel.close)
+            else:
+                _inherited.append(self.channel)
+
+
+class Route(NamedTuple):
+    connect: Callable[[], Connection]
+    path: bytes
+    metadata: Metadata
+    calls: set["Call"]
+    """The call is in it while it is open."""
+
+
+class Call:
+    """A context manager for one thread. Any thread may `cancel`."""
+
+    def __init__(self, route: Route, deadline: Deadline) -> None:
+        self._route = route
+        self._deadline = deadline
+        self.connection: Connection | None = None
+        self._call: Any = None
+        self._status: Any = None
+        self._is_over = False
+        self._was_interrupted = False
+
+    def __enter__(self) -> Self:
+        # With GRPC_ENABLE_FORK_SUPPORT, a child would wait for good for the calls it inherits.
+        no_fork.enter(self, None if core.is_fork_support_enabled() else self._wake)
+        self._route.calls.add(self)
+        self.connection = self._route.connect()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def begin(self, request: bytes | None, *, has_one_reply: bool) -> None:
+        """Without a `request`, `send` brings them."""
+        sends = [core.SendInitialMetadataOperation(self._route.metadata, 0)]
+        if request is not None:
+            sends += [core.SendMessageOperation(request, 0), core.SendCloseFromClientOperation(0)]
+        self._status = core.ReceiveStatusOnClientOperation(0)
+        ends = [core.ReceiveInitialMetadataOperation(0), self._status]
+        if has_one_reply:
+            self._reply = core.ReceiveMessageOperation(0)
+            ends.append(self._reply)
+        self._guarded(self._begin, ((sends, _Batch.SEND), (ends, _Batch.STATUS)))
+        if request is None:
+            self._guarded(self._wait, _Batch.SEND)
+
+    def send(self, request: bytes | None) -> bool:
+        """None says that there are no more. Returns whether the call goes on."""
+        if request is None:
+            return self._step(core.SendCloseFromClientOperation(0), _Batch.SEND)
+        return self._step(core.SendMessageOperation(request, 0), _Batch.SEND)
+
+    def receive(self) -> bytes | None:
+        """The next of many replies, or None after the last."""
+        receive = core.ReceiveMessageOperation(0)
+        return receive.message() if self._step(receive, _Batch.RECEIVE) else None
+
+    def failure(self) -> Status | None:
+        """Wait for the end of the call."""
+        self._guarded(self._wait, _Batch.STATUS)
+        status = self._status
+        if (code := _CODES.get(status.code(), grpc.StatusCode.UNKNOWN)) is grpc.StatusCode.OK:
+            return None
+        return Status(code, status.details() or "", dict(status.trailing_metadata() or ()))
+
+    def reply(self) -> bytes:
+        """The one reply of a call that did not fail."""
+        return self._reply.message() or b""
+
+    def cancel(self) -> None:
+        if (call := self._call) is not None:
+            call.cancel(core.StatusCode.cancelled, "the caller gave up")
+
+    def close(self) -> None:
+        if self._call is not None and not self._is_over:
+            self._guarded(self.cancel)
+        if self._call is not None and not self._guarded(_drain, self._call):
+            self._leave_behind()
+            call, self._call = self._call, None
+            sweeper.add(partial(_free, call, self.connection, self._was_interrupted))
+        self._call = self.connection = None
+        self._route.calls.discard(self)
+        no_fork.leave(self)
+
+    def _begin(self, batches: object) -> None:
+        assert self.connection is not None
+        self._call = self.connection.channel._channel.segregated_call(
+            core.PropagationConstants.GRPC_PROPAGATE_DEFAULTS,
+            self._route.path,
+            None,
+            time.time() + self._deadline.left_seconds,
+            self._route.metadata,
+            None,
+            batches,
+        )
+
+    def _step(self, operation: object, batch: _Batch) -> bool:
+        if self._is_over or not self._guarded(self._call.operate, (operation,), batch):
+            return False
+        return self._guarded(self._wait, batch)
+
+    def _wait(self, batch: _Batch) -> bool:
+        """Whether the batch ended. Only a send can outlast the status, and is not waited for."""
+        while batch is _Batch.RECEIVE or not self._is_over:
+            ended = self._call.next_event().tag
+            if ended is _Batch.STATUS:
+                self._is_over = True
+            elif ended is _Batch.WAKE:
+                no_fork.enter(self, self._wake)
+            if ended is batch:
+                return True
+        return False
+
+    def _wake(self) -> None:
+        if (call := self._call) is not None:
+            self._guarded(call.operate, (), _Batch.WAKE)
+
+    def _guarded(self, work: Callable[..., Result], *arguments: object) -> Result:
+        try:
+            return work(*arguments)
+        except BaseException as error:
+            self._was_interrupted = True
+            unlock(error)
+            self._leave_behind()
+            raise
+
+    def _leave_behind(self) -> None:
+        """So that no forked child waits for this call."""
+        if self.connection is not None:
+            core.fork_unregister_channel(self.connection.channel)
+
+
+def _drain(call: Any) -> bool:
+    """Take the batches that have ended, without waiting. gRPC frees the call with the last."""
+    while call.operate((), _Batch.PROBE):
+        if call.next_event().tag is _Batch.PROBE:
+            return False
+        while call.next_event().tag is not _Batch.PROBE:
+            pass
+    return True
+
+
+def _free(call: Any, kept_open: Connection | None, was_interrupted: bool) -> bool:
+    # gRPC loses a batch whose end meets an interrupt, and then the call is never drained.
+    return _drain(call) or was_interrupted
