@@ -55,22 +55,13 @@ class Pages:
     def __init__(self, client: Client, spec: ModelSpec) -> None:
         self._binding = client._unbound_cache(spec)._binding
         self._link = self._binding.link
-        self.renewed_epoch: int | None = None
-        """The epoch that `retire` last led to."""
 
     def bind(self, timeout: float) -> None:
         """Make first contact, or else check that the daemon answers."""
         deadline = Deadline.after(timeout)
         request = cache_pb2.BindRequest(spec=encode_spec(self._binding.spec))
-        self._current_epoch(deadline)
+        self._binding.message(deadline)
         self._link.channel.call(request, cache_pb2.BindResponse, deadline)
-
-    def retire(self, timeout: float) -> None:
-        """Invalidate the model, unless that has happened, and go on in the new epoch."""
-        deadline = Deadline.after(timeout)
-        request = pb.RetirePagesRequest(binding=self._bound(self._binding.spec, deadline))
-        epoch = self._link.channel.call(request, pb.RetirePagesResponse, deadline).epoch
-        self.renewed_epoch, self.is_retired = epoch, False
 
     def find(self, spec: ModelSpec, keys: Keys, timeout: float, search_from: int = 0) -> list[bool]:
         """Which are stored. S3 and peers are searched from `search_from` to the first miss."""
@@ -163,8 +154,5 @@ class Pages:
         return pb.PageKeys(binding=self._bound(spec, deadline), keys=keys.keys, after=keys.after)
 
     def _bound(self, spec: ModelSpec, deadline: Deadline) -> cache_pb2.Binding:
-        return cache_pb2.Binding(spec=encode_spec(spec), epoch=self._current_epoch(deadline))
-
-    def _current_epoch(self, deadline: Deadline) -> int:
-        epoch = self.renewed_epoch
-        return self._binding.message(deadline).epoch if epoch is None else epoch
+        epoch = self._binding.message(deadline).epoch
+        return cache_pb2.Binding(spec=encode_spec(spec), epoch=epoch)
