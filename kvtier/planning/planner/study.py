@@ -91,7 +91,8 @@ class Study:
             return tier
         # A faster tier of a given size may leave this one nothing to serve.
         is_used = tier.name in load.uses and load.uses[tier.name].hit_ratio > 0
-        held = load.rate * float(self.tiering.held_bytes(tier.keep_seconds * is_used))
+        rate = self.tiering.written_rate(tier, load.rate)
+        held = rate * float(self.tiering.held_bytes(tier.keep_seconds * is_used))
         size_bytes = max(held, tier.size_bytes)
         return tier._replace(size_bytes=math.ceil(size_bytes / _GIB) * _GIB, keep_seconds=0.0)
 

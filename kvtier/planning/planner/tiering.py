@@ -86,6 +86,10 @@ class Tiering:
         beyond = max(size_bytes / rate - float(self._held[-1]), 0.0) / self.new_bytes
         return float(np.interp(size_bytes / rate, self._held, self._edges)) + beyond
 
+    def written_rate(self, tier: Tier, rate: float) -> float:
+        """The requests a second whose KV the tier's write budget lets in."""
+        return min(rate, tier.write_bytes_per_second / self.new_bytes) or rate
+
     def found_ratio(self, size_bytes: float, rate: float) -> float:
         """The share of input tokens that one tier of this size has, however slow it is."""
         back = np.searchsorted(self.gaps, self.horizon_seconds(size_bytes, rate), side="right")
@@ -98,7 +102,8 @@ class Tiering:
         for tier in (engine, *tiers):
             if not (tier.size_bytes > 0 or tier.keep_seconds):
                 continue
-            horizon = max(self.horizon_seconds(tier.size_bytes, rate), tier.keep_seconds)
+            filling = self.written_rate(tier, rate)
+            horizon = max(self.horizon_seconds(tier.size_bytes, filling), tier.keep_seconds)
             last = max(int(np.searchsorted(self.gaps, horizon, side="right")), first)
             part, first = slice(first, last), last
             link, stored = self._contended(tier, part, rate)
