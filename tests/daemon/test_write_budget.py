@@ -60,6 +60,11 @@ def test_a_move_is_charged_but_not_held_back_and_a_larger_budget_counts_at_once(
     save_many(daemon, [1])
     daemon.flush()
     assert disk_chunks(daemon) == 40
+    shown = daemon.status()["tiers"]["disk"]["write_budget"]
+    assert (shown["bytes_per_day"], shown["burst_bytes"]) == (3 * 2**20, 2**20)
+    assert shown["left_bytes"] < 2**20 - 39 * CHUNK_BYTES
+    report = daemon.admin("status").stdout
+    assert "3 MiB a day, with 0 B of 1 MiB left" in report and "declined 9% of the KV" in report
     assert restore(cache, "long", tokens).by_tier == {"disk": len(tokens)}
 
     save_many(daemon.restart(disk_writes_per_day="1GiB", write_delay="0"), [2])
