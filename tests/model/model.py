@@ -89,6 +89,10 @@ class Model:
     claims: list = field(default_factory=list)
     undeleted: list = field(default_factory=list)
     """Claims that ended since the last flush. A kill may leave their KV behind."""
+    past: dict = field(default_factory=dict)
+    """For each session, its earlier histories since it was last deleted, by version."""
+    replaced: dict = field(default_factory=dict)
+    """The versions among those that lost tokens. An admin must be able to recover them."""
 
     def history(self, name):
         return self.histories.get(name, History())
@@ -122,9 +126,13 @@ class Model:
             claim.prompt = new.prompt
         if not kept and old.prompt:
             self.drop(name)
+        self.past.setdefault(name, {})[old.version] = old
+        if kept < len(old.prompt):
+            self.replaced.setdefault(name, set()).add(old.version)
         self.histories[name] = new
         if not new.version:
-            del self.histories[name]
+            for by_name in (self.histories, self.past, self.replaced):
+                by_name.pop(name, None)
 
     def drop(self, name):
         self.undeleted += [claim.ownerless() for claim in self.claims_of(name)]

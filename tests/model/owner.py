@@ -31,7 +31,7 @@ class Owner(Player):
         """One round: every kind of step that the setup allows, in a random order."""
         setup = self.world.setup
         steps = self.calls() * 4 + [self.move] * 8 + [self.flush] * 4
-        steps += [self.export, self.import_, self.list_] * 2
+        steps += [self.export, self.import_, self.list_, self.recover] * 2
         steps += [self.invalidate, self.admit, self.session_ttl, self.daemon_ttl]
         steps += [self.restart, self.kill, self.kill_in_a_call, self.damage_history]
         kinds = [faults.unwritable_files]
@@ -118,6 +118,30 @@ class Owner(Player):
             request = pb.ExplainSessionRequest(session=name.id, tenant=name.tenant)
             explained = self.world.admin(request, pb.ExplainSessionResponse)
             assert explained.session.version == own[name].version
+
+    def recover(self, name, spec):
+        """All that saves have replaced can be read, and nothing from before a delete."""
+        name = self.rng.choice(sorted(self.model.replaced) or [name])
+        at = {"tenant": name.tenant, "session": name.id}
+        if name not in self.model.histories:
+            with pytest.raises(kvtier.SessionNotFound):
+                self.world.admin(pb.ListReplacedRequest(**at), pb.ListReplacedResponse)
+            return
+        listed = self.world.admin(pb.ListReplacedRequest(**at), pb.ListReplacedResponse)
+        versions, past = [one.version for one in listed.histories], self.model.past[name]
+        owed = self.model.replaced.get(name, set())
+        assert owed <= set(versions) <= set(past), f"{versions} are kept, where {owed} are replaced"
+        for version in versions:
+            request = pb.ReadReplacedRequest(**at, version=version)
+            found = self.world.admin(request, pb.ReadReplacedResponse).history
+            assert _history(found) == past[version]
+        if versions:
+            version = self.rng.choice(versions)
+            request = pb.RecoverReplacedRequest(**at, version=version)
+            self.world.admin(request, pb.RecoverReplacedResponse)
+            self.model.write(name, self.model.revised(name, past[version], replace=True))
+            self.check_history(name)
+            self.seen["recovered"] += 1
 
     def admit(self, name, spec):
         """Tickets are given up to the slots, whatever else goes on, and all come back."""
@@ -208,6 +232,7 @@ class Owner(Player):
         self._stop()
         shutil.rmtree(self.daemon.data_dir)
         self.world.has_gaps = True
+        self.model.replaced.clear()
         self.model.lost_disk()
         self._start()
 

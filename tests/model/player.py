@@ -214,8 +214,9 @@ class Player:
         way = way or self.rng.choice(ways)
         self.log.append(f"  with {way}")
         self.seen[way] += 1
-        # A remote worker sends nothing before `wait`.
-        stays_open, is_overtaken = way == "save_layers" and self.route == "local", False
+        # A remote worker sends nothing before `wait`, and nor does one without a whole block.
+        stays_open = way == "save_layers" and self.route == "local" and count >= spec.block_tokens
+        is_overtaken = False
 
         def finish(handle):
             with handle:

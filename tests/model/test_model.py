@@ -105,7 +105,8 @@ else:
         assert seen["owed"] > 100 * CHUNK
 
     def test_with_tiny_tiers_and_quotas(request):
-        assert_every_path_was_taken(play_alone(QUICK["tight"], 2, request), "evicted_chunks.disk")
+        seen = play_alone(QUICK["tight"], 2, request)
+        assert_every_path_was_taken(seen, "evicted_chunks.disk", "recovered")
 
     def test_four_workers_at_once(request):
         seen = play_together(Setup("learned", "4MiB"), 3, request)
