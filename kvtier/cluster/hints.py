@@ -49,7 +49,7 @@ def sought_at(held: int, chunks: int) -> set[int]:
 
 
 class Hints:
-    def __init__(self, store: Store, directory: Directory, node: str = "") -> None:
+    def __init__(self, store: Store, directory: Directory) -> None:
         self._store = store
         self._directory = directory
         self._sessions: dict[bytes, float] = {}

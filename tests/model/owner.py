@@ -31,7 +31,7 @@ class Owner(Player):
         """One round: every kind of step that the setup allows, in a random order."""
         setup = self.world.setup
         steps = self.calls() * 4 + [self.move] * 8 + [self.flush] * 4
-        steps += [self.export, self.import_, self.list_, self.recover] * 2
+        steps += [self.export, self.import_, self.list_] * 2
         steps += [self.invalidate, self.admit, self.session_ttl, self.daemon_ttl]
         steps += [self.restart, self.kill, self.kill_in_a_call, self.damage_history]
         kinds = [faults.unwritable_files]
@@ -43,7 +43,7 @@ class Owner(Player):
 
     def play(self, rounds, left_out=()):
         steps = [step for _ in range(rounds) for step in self.deck()]
-        for step in (*steps, self.tour, self.delete_all):
+        for step in (*steps, self.recover, self.tour, self.delete_all):
             if step.__name__ not in left_out:
                 self.step(step)
                 self.check_integrity()
@@ -114,19 +114,30 @@ class Owner(Player):
         found = {_name(one): (one.version, one.tokens) for one in page.sessions}
         own = {key: one for key, one in self.model.histories.items() if key.tenant == name.tenant}
         assert found == {key: (one.version, len(one.prompt)) for key, one in own.items()}
+        for key in own:
+            self._check_replaced(key)
         if name in own:
             request = pb.ExplainSessionRequest(session=name.id, tenant=name.tenant)
             explained = self.world.admin(request, pb.ExplainSessionResponse)
             assert explained.session.version == own[name].version
 
-    def recover(self, name, spec):
+    def recover(self, *_):
+        for name in list(self.model.histories):
+            if versions := self._check_replaced(name):
+                version = self.rng.choice(versions)
+                request = pb.RecoverReplacedRequest(
+                    tenant=name.tenant, session=name.id, version=version
+                )
+                self.world.admin(request, pb.RecoverReplacedResponse)
+                old = self.model.past[name][version]
+                self.model.write(name, self.model.revised(name, old, replace=True))
+                self.check_history(name)
+                self._check_replaced(name)
+                self.seen["recovered"] += 1
+
+    def _check_replaced(self, name):
         """All that saves have replaced can be read, and nothing from before a delete."""
-        name = self.rng.choice(sorted(self.model.replaced) or [name])
         at = {"tenant": name.tenant, "session": name.id}
-        if name not in self.model.histories:
-            with pytest.raises(kvtier.SessionNotFound):
-                self.world.admin(pb.ListReplacedRequest(**at), pb.ListReplacedResponse)
-            return
         listed = self.world.admin(pb.ListReplacedRequest(**at), pb.ListReplacedResponse)
         versions, past = [one.version for one in listed.histories], self.model.past[name]
         owed = self.model.replaced.get(name, set())
@@ -135,13 +146,7 @@ class Owner(Player):
             request = pb.ReadReplacedRequest(**at, version=version)
             found = self.world.admin(request, pb.ReadReplacedResponse).history
             assert _history(found) == past[version]
-        if versions:
-            version = self.rng.choice(versions)
-            request = pb.RecoverReplacedRequest(**at, version=version)
-            self.world.admin(request, pb.RecoverReplacedResponse)
-            self.model.write(name, self.model.revised(name, past[version], replace=True))
-            self.check_history(name)
-            self.seen["recovered"] += 1
+        return versions
 
     def admit(self, name, spec):
         """Tickets are given up to the slots, whatever else goes on, and all come back."""

@@ -91,9 +91,9 @@ class Story:
         self.log.append(f"ends as {heads}, with the branches {branches}")
         if len(set(heads)) > 1:
             self.faults.append("the daemons disagree")
-        if (head and not _is_made_of(head, saves)) or (branches and not saves):
-            self.faults.append("a deleted history is back")
         kept = [*filter(None, [head]), *branches]
+        if not all(_is_made_of(stored, saves) for stored in kept):
+            self.faults.append("a deleted history is back")
         for at, (call, outcome) in enumerate(self.writes):
             later = [one for one, its in self.writes[at + 1 :] if its != "refused"]
             if call.is_save and outcome == "done" and not _is_kept(call, later, kept):

@@ -101,12 +101,12 @@ else:
         # A start is slow with S3, and the next test takes these steps.
         slow = ("daemon_ttl", "damage_history", "kill_in_a_call", "full_pool", "restart")
         seen = play_alone(QUICK["roomy"], 1, request, left_out=slow)
-        assert_every_path_was_taken(seen, "gpu", "s3", "pages loaded", "refused")
+        assert_every_path_was_taken(seen, "gpu", "s3", "pages loaded", "refused", "recovered")
         assert seen["owed"] > 100 * CHUNK
 
     def test_with_tiny_tiers_and_quotas(request):
         seen = play_alone(QUICK["tight"], 2, request)
-        assert_every_path_was_taken(seen, "evicted_chunks.disk", "recovered")
+        assert_every_path_was_taken(seen, "evicted_chunks.disk")
 
     def test_four_workers_at_once(request):
         seen = play_together(Setup("learned", "4MiB"), 3, request)

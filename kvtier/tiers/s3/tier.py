@@ -110,8 +110,6 @@ class S3Tier:
         with self._lock:
             self._known.setdefault(chunk.key, _Known(objects.place(chunk), 0))
 
-    _remember = remember
-
     def write(self, chunks: Sequence[tuple[ChunkInfo, Buffers]], used_at: float) -> None:
         """Raises `TierFull` at the quota. Only `collect` makes room."""
         latest = {chunk.key: (chunk, buffers) for chunk, buffers in chunks}
