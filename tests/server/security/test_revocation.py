@@ -69,6 +69,14 @@ def daemon(running):
     running.assert_sound()
 
 
+@pytest.fixture
+def empty():
+    """No earlier test's KV has a share of its host tier."""
+    with contextlib.closing(Guarded()) as daemon:
+        yield daemon.start()
+        daemon.assert_sound()
+
+
 def arenas():
     lines = Path("/proc/self/maps").read_text().splitlines()
     return {line.split()[4] for line in lines if "kvtier-arena" in line}
@@ -162,11 +170,11 @@ def test_an_idle_local_worker_unmaps_the_arena(daemon, spec, session, change):
 
 @pytest.mark.parametrize("direction", ["gather", "scatter"])
 def test_a_copy_that_outlasts_its_token_meets_nobody_elses_pages(
-    daemon, spec, session, monkeypatch, direction
+    empty, spec, session, monkeypatch, direction
 ):
-    token, bob = daemon.issue("ann trusted"), daemon.cache(spec, token=daemon.issue("bob worker"))
+    daemon, token = empty, empty.issue("ann trusted")
     ann = daemon.cache(spec, address=daemon.unix, token=token)
-    real, bobs = getattr(copy, direction), []
+    real, bobs, bobs_token = getattr(copy, direction), [], daemon.issue("bob worker")
 
     def late(*arguments, **options):
         monkeypatch.undo()
@@ -175,8 +183,7 @@ def test_a_copy_that_outlasts_its_token_meets_nobody_elses_pages(
         assert daemon.status()["leases"] == 0
         # Its stored chunks go too, so that only the copy can be keeping their pages.
         daemon.invalidate(spec.name)
-        nonlocal bob
-        bob = daemon.cache(spec, token=daemon.issue("bob worker"))
+        bob = daemon.cache(spec, token=bobs_token)
         # More than the host tier holds, so that every page that may be reused is.
         bobs.extend(tokens_for(seed, 32 * CHUNK) for seed in range(10, 30))
         for tokens in bobs:
@@ -193,6 +200,7 @@ def test_a_copy_that_outlasts_its_token_meets_nobody_elses_pages(
         monkeypatch.setattr(copy, direction, late)
         assert ann.restore(session, into).loaded == len(TOKENS)
         assert_exact(into, kv_for(TOKENS, spec), 0, len(TOKENS))
+    bob = daemon.cache(spec, token=bobs_token)
     loaded = sum(restore(bob, None, tokens, tokens=tokens).loaded for tokens in bobs)
     assert 256 * loaded == HOST_BYTES - 256 * len(TOKENS)
 
