@@ -194,13 +194,14 @@ class Ticket(BaseTicket):
         undoing(partial(self._desk.release, self._slip), partial(self._desk.forget, self._slip))
 
     def __enter__(self) -> Self:
-        undoing(self._enter, self.release)
+        try:
+            self._known()
+            # For an interrupt that comes before the first line of `__exit__`.
+            weakref.finalize(self, self._desk.forget, self._slip).atexit = False
+        except BaseException:
+            self.release()
+            raise
         return self
-
-    def _enter(self) -> None:
-        self._known()
-        # For an interrupt that comes before the first line of `__exit__`.
-        weakref.finalize(self, self._desk.forget, self._slip).atexit = False
 
     def __exit__(self, *_: object) -> None:
         undoing(self.release, self.release)

@@ -1,6 +1,7 @@
 """The GPU pipelines and the kernel, on the stand-in device."""
 
 import json
+import random
 import subprocess
 import sys
 import threading
@@ -25,7 +26,8 @@ from kvtier.memory.layerwise import LayerGather, LayerScatter
 from kvtier.memory.pool import BufferPool
 from kvtier.memory.views import view_of
 from tests.memory import reference
-from tests.memory.late_device import UUIDS, installed
+from tests.memory.late_device import UUIDS, LatePlatform, LateStream, installed
+from tests.support.interrupts import interrupted
 
 LAYERS, CHUNK_BYTES = 4, 4 * 2 * 2 * 8 * 64
 SPEC = ModelSpec("m", LAYERS, 2, 64, "uint8")
@@ -250,6 +252,46 @@ def test_all_of_an_arena_gets_pinned_and_is_unpinned_when_it_is_garbage():
         assert list(platform.ranges.values()).count("registered") == 3
         del arena
         assert "registered" not in platform.ranges.values()
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("is_layerwise", [False, True])
+def test_no_copy_outlasts_an_interrupt(is_layerwise, monkeypatch):
+    # The stand-in is Python, where a GPU is not.
+    def shielded(real):
+        def call(*arguments):
+            profile = sys.getprofile()
+            sys.setprofile(None)
+            try:
+                return real(*arguments)
+            finally:
+                if profile:
+                    sys.setprofile(profile)
+
+        return call
+
+    for name in ("copy", "launch", "record", "wait"):
+        monkeypatch.setattr(LateStream, name, shielded(getattr(LateStream, name)))
+    monkeypatch.setattr(LatePlatform, "run_until", shielded(LatePlatform.run_until))
+    values, (pool, data) = random_kv(), make_pool("buffer", POOL_BYTES)
+    data[:] = chunks_of(values)
+    with installed() as platform:
+        view = view_of(on_device(platform, values), SPEC, name="into", writable=True)
+        made = []
+
+        def work():
+            if is_layerwise:
+                LayerScatter(view, pool, SLOTS, made.append).wait()
+            else:
+                scatter(view, pool, SLOTS)
+
+        work()
+        count, _ = interrupted(work, 0)
+        for point in [*random.Random(0).sample(range(1, count), 40), *range(count - 40, count)]:
+            interrupted(work, point)
+            while made:
+                made.pop().close()
+            assert not platform.busy
 
 
 def test_a_nearly_full_gpu_gets_smaller_staging_buffers():

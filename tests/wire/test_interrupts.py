@@ -5,15 +5,15 @@ import contextlib
 import gc
 import random
 import signal
-import sys
 import threading
 import time
 
 import pytest
 
 import kvtier
-from kvtier.client.tickets import Ticket
+from kvtier.wire import bulk
 from tests.support.daemon import wait_until
+from tests.support.interrupts import interrupted
 from tests.support.kv import assert_exact, kv_for, poisoned, prefill_from, restore, tokens_for
 
 TOKENS = tokens_for(1, 600)
@@ -21,30 +21,6 @@ POINTS = 12
 
 # Python reports an interrupt that lands in a finalizer, and goes on.
 pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-
-
-def interrupted(work, point, kind=KeyboardInterrupt):
-    """Raises at one of the places where CPython runs handlers. Gives their count, and the error."""
-    seen = 0
-
-    def count(frame, event, _):
-        nonlocal seen
-        # Before the first line of `__enter__`, a ticket is as one that was never put in a `with`.
-        if event == "c_return" or (
-            event == "call" and frame.f_code is not Ticket.__enter__.__code__
-        ):
-            seen += 1
-            if seen == point:
-                raise kind
-
-    try:
-        sys.setprofile(count)
-        work()
-    except kind as error:
-        return seen, error
-    finally:
-        sys.setprofile(None)
-    return seen, None
 
 
 class Work:
@@ -157,6 +133,21 @@ def test_an_interrupt_leaves_no_slot_taken(route, spec, session, call):
     work.assert_usable()
     work.cache.report(slots=1)
     work.cache.admit(session, 10, timeout=20).release()
+    assert_all_ends(route, client, threads)
+
+
+@pytest.mark.parametrize("route", ["bulk"], indirect=True)
+def test_no_share_of_a_spread_copy_outlasts_an_interrupt(route, spec, session, monkeypatch):
+    monkeypatch.setattr(bulk, "_MIN_SHARE_BYTES", 1)
+    monkeypatch.setenv("KVTIER_COPY_THREADS", "3")
+    threads, client = set(threading.enumerate()), route.daemon.client(**route.options)
+    work = Work(client.cache(spec, timeout=20), session)
+    sockets = wait_until(lambda: work.cache._link._transports.current._bulk)
+    count, _ = interrupted(work.restore, 0)
+    for point in random.Random(session).sample(range(1, count), min(3 * POINTS, count - 1)):
+        interrupted(work.restore, point)
+        assert not sockets._turns
+    work.assert_usable()
     assert_all_ends(route, client, threads)
 
 
