@@ -12,6 +12,7 @@ from kvtier.cli import backup, reports
 from kvtier.cli.backup_files import is_stdout, replaced_file
 from kvtier.cli.calls import SLOW_SECONDS, call, show_as
 from kvtier.cli.output import Json, printable
+from kvtier.cli.progress import Progress, say
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.limits import check_name
 from kvtier.wire.v1 import admin_pb2 as pb
@@ -107,7 +108,7 @@ def import_(
                     absent.difference_update(names)
                     yield stored
 
-    total = pb.ImportHistoriesResponse()
+    total, progress = pb.ImportHistoriesResponse(), Progress()
     try:
         for batch in backup.batches(wanted()):
             request = pb.ImportHistoriesRequest(histories=batch, replace=replace)
@@ -116,9 +117,10 @@ def import_(
             total.unchanged += response.unchanged
             total.conflicts.extend(response.conflicts)
             total.left.extend(response.left)
+            progress(f"Imported {total.imported:,} so far; {total.unchanged:,} were there already.")
     except BaseException:
         if total.imported:
-            print(f"Stopped after {total.imported} histories; run it again.", file=sys.stderr)
+            say(f"Stopped after {total.imported:,} histories. Run it again to finish.")
         raise
     show_as(context, as_json, total, reports.show_import)
     if absent:

@@ -1,7 +1,6 @@
 """The command `delete`: some sessions, those with a prefix, or a whole tenant."""
 
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, field
 from functools import partial
@@ -11,12 +10,12 @@ import typer
 
 from kvtier.cli.calls import SLOW_SECONDS, call, show_as
 from kvtier.cli.output import Json, printable
+from kvtier.cli.progress import Progress, say
 from kvtier.core.errors import SessionNotFound
 from kvtier.core.limits import check_name
 from kvtier.wire.v1 import admin_pb2 as pb
 
 _AT_ONCE = 16
-_PROGRESS_SECONDS = 2.0
 
 
 @dataclass
@@ -34,7 +33,7 @@ class _Totals:
 def delete(
     context: typer.Context,
     ids: Annotated[
-        list[str] | None, typer.Argument(metavar="[ID]...", help="The sessions' ids.")
+        list[str] | None, typer.Argument(metavar="ID", help="The sessions' ids.")
     ] = None,
     prefixes: Annotated[
         list[str] | None,
@@ -111,12 +110,12 @@ def _delete_many(context: typer.Context, prefix: str | None, dry_run: bool) -> _
         _delete_sessions(context, prefix, totals)
         if prefix is None:
             if not dry_run:
-                _progress(f"Deleted {totals.sessions:,} sessions; removing the tenant's other KV.")
+                say(f"Deleted {totals.sessions:,} sessions; removing the tenant's other KV.")
             request = pb.DropTenantRequest(tenant=totals.tenant, dry_run=dry_run)
             totals.chunks = call(context, request, pb.DropTenantResponse, SLOW_SECONDS).chunks
     except BaseException:
         if not dry_run and totals.tenant:
-            _progress(f"Stopped after {totals.sessions:,} sessions. Run it again to finish.")
+            say(f"Stopped after {totals.sessions:,} sessions. Run it again to finish.")
         raise
     return totals
 
@@ -127,7 +126,7 @@ def _delete_sessions(context: typer.Context, prefix: str | None, totals: _Totals
         request.all = True
     else:
         request.prefix = prefix
-    searched, shown_at = 0, time.monotonic()
+    searched, progress = 0, Progress()
     while True:
         page = call(context, request, pb.DeleteSessionsResponse, SLOW_SECONDS)
         totals.tenant = page.tenant
@@ -138,15 +137,9 @@ def _delete_sessions(context: typer.Context, prefix: str | None, totals: _Totals
         if not page.next_page_token:
             return
         request.page_token = page.next_page_token
-        if time.monotonic() - shown_at >= _PROGRESS_SECONDS:
-            shown_at = time.monotonic()
-            in_bucket = f"; searched {searched:,} in S3" if searched else ""
-            verb = "Found" if totals.dry_run else "Deleted"
-            _progress(f"{verb} {totals.sessions:,} sessions so far{in_bucket}.")
-
-
-def _progress(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+        in_bucket = f"; searched {searched:,} in S3" if searched else ""
+        verb = "Found" if totals.dry_run else "Deleted"
+        progress(f"{verb} {totals.sessions:,} sessions so far{in_bucket}.")
 
 
 def _describe(totals: _Totals, prefix: str | None) -> str:

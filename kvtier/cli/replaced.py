@@ -32,7 +32,10 @@ def replaced(
     else:
         request = pb.ReadReplacedRequest(**name, version=version)
         found = call(context, request, pb.ReadReplacedResponse, QUICK_SECONDS).history
-        print_json(backup.encode(found))
+        row = backup.encode(found)
+        print_json(
+            {key: row[key] for key in ("version", "tokenizer", "media", "metadata", "tokens")}
+        )
 
 
 @app.command()

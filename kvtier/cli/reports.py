@@ -226,7 +226,9 @@ def show_import(total: pb.ImportHistoriesResponse) -> None:
     if total.left:
         print_table(
             ["left as it is", "tenant", "because"],
-            ([one.id, one.tenant, _WHY_LEFT.get(one.reason, one.reason)] for one in total.left),
+            sorted(
+                [one.id, one.tenant, _WHY_LEFT.get(one.reason, one.reason)] for one in total.left
+            ),
         )
         print("\nTo take the backup's all the same, add --replace, and --session ID for each one.")
     left = f"; {len(total.left)} were left" if total.left else ""

@@ -175,7 +175,7 @@ class AdminService:
     ) -> pb.ReadReplacedResponse:
         session = await self._find(request, call)
         old = await self._store.sessions.replaced.read(session.tenant, session.id, request.version)
-        copy = Session(session.tenant, session.id, old, created_at=session.created_at)
+        copy = Session(session.tenant, session.id, old)
         return pb.ReadReplacedResponse(history=records.to_backup(copy))
 
     async def recover_replaced(

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import kvtier
+from kvtier.cli import progress
 from kvtier.client.pages import Keys, Pages, Spans
 from kvtier.wire.v1 import admin_pb2 as pb
 from kvtier.wire.v1.backup_pb2 import StoredHistory
@@ -47,7 +48,8 @@ def test_several_ids_go_although_one_is_unknown(daemon, admin_of, cache, session
     assert admin.json("delete", c)["existed"] is True
 
 
-def test_a_prefix_takes_its_sessions_and_their_kv_and_no_others(make_daemon, admin_of):
+def test_a_prefix_takes_its_sessions_and_their_kv_and_no_others(make_daemon, admin_of, monkeypatch):
+    monkeypatch.setattr(progress, "_EVERY_SECONDS", 0)
     daemon = make_daemon().start()
     admin, cache, long = admin_of(daemon), daemon.cache(SPEC), "ann/" + "x" * 500
     doomed = ["ann/", "ann/\0", "ann/\U0001f600", long + "1", long + "2"]
@@ -64,6 +66,7 @@ def test_a_prefix_takes_its_sessions_and_their_kv_and_no_others(make_daemon, adm
     assert admin.json("delete", "--prefix", long + "1", "--yes")["sessions"] == 1
     done = admin.text("delete", "--prefix", "ann/", "--yes")
     assert done == "Deleted 1,104 sessions of tenant 'default' whose ids start with 'ann/'.\n"
+    assert admin.errors.endswith("Deleted 1,104 sessions so far.\n")
     assert admin.json("delete", "--prefix", "ann/", "--yes")["sessions"] == 0
 
     assert admin.ids() == spared
