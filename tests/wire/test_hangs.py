@@ -14,6 +14,7 @@ import pytest
 
 import kvtier
 from kvtier.client.aio import threads as aio_threads
+from kvtier.client.pages import Keys, Pages
 from kvtier.wire.remote import RemoteTransport
 from tests.support.daemon import wait_until
 from tests.support.kv import (
@@ -62,7 +63,10 @@ def test_every_call_ends_at_its_deadline_and_leaves_nothing_behind(route, spec, 
     # Lets gRPC's windows grow, or they would fill before the socket.
     cache.save(session + "wide", [1], metadata=METADATA)
     ticket = cache.admit(session, 10)
+    pages, keys = Pages(client, spec), Keys([bytes(32)] * 2048)
+    pages.bind(20)
     calls = [
+        lambda: pages.find(spec, keys, **soon),
         lambda: cache.lookup(LONG, **soon),
         lambda: cache.save(session + "wide", [1], metadata=METADATA, **soon),
         lambda: cache.submit_save(session + "long", LONG, **soon).result(),
@@ -78,7 +82,7 @@ def test_every_call_ends_at_its_deadline_and_leaves_nothing_behind(route, spec, 
     with stopped(route.daemon):
         with ThreadPoolExecutor(len(calls)) as pool:
             list(pool.map(assert_times_out, calls))
-        assert_times_out(calls[0])
+        assert_times_out(lambda: cache.lookup(LONG, **soon))
     ticket.release()
     assert restore(cache, session, TOKENS).loaded == len(TOKENS)
     route.daemon.assert_idle()
@@ -154,6 +158,15 @@ def test_a_call_that_waits_for_a_thread_keeps_its_own_deadline(route, spec, sess
             assert await cache.history(f"{session}0") == TOKENS
 
     asyncio.run(talk())
+
+
+def test_kvtier_admin_gives_up_too(daemons):
+    daemons[False].pause()
+    try:
+        done = daemons[False].admin("--timeout", "0.2", "status")
+    finally:
+        daemons[False].resume()
+    assert done.returncode and "did not answer in time" in done.stderr
 
 
 def fork_close_and_exit(options, pid):
