@@ -55,8 +55,8 @@ class Bucket:
         self._at, self._call = self._connection.at, self._connection.call
         self.breaker = self._connection.retries.breaker
         # Apart, so that keys without a right to versions do not pause the other calls.
-        self._versions = Versions(Connection(client, patience, "the removal of old versions"))
-        self._cleaner = Cleaner(self._versions, patience)
+        versions = Versions(Connection(client, patience, "the removal of old versions"))
+        self._cleaner = Cleaner(versions, patience)
 
     @property
     def trouble(self) -> str:
@@ -95,8 +95,10 @@ class Bucket:
 
     def _check_versions(self, probe: str) -> None:
         self._cleaner.start()
+        # Not the cleaner's connection, which the same refusals may have paused by now.
+        versions = Versions(self._connection)
         try:
-            if self._versions.clear([self._versions.of(probe)]).refused:
+            if versions.clear([versions.of(probe)]).refused:
                 raise refusal(self.url, 1)
         except BucketError as error:
             if error.passing:
