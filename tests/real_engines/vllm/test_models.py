@@ -3,6 +3,8 @@
 A turn that loads must have the tokens and log-probabilities of one that computes everything.
 """
 
+import re
+
 import peft
 import pytest
 import torch
@@ -129,6 +131,14 @@ def test_an_adapter_and_speculative_decoding(daemon, tmp_path):
     with Server(daemon, *FLAGS, *flags, model=tmp_path / "base") as server:
         check_turns(server)
         check_turns(server, model="tuned")
+
+
+def test_engines_that_each_hold_some_experts_agree_on_the_weights(daemon, tmp_path):
+    """On a CPU, vLLM starts such engines, but can't run a pass in them."""
+    build(transformers.MixtralConfig(**SIZES, num_local_experts=4), tmp_path)
+    with Server(daemon, *FLAGS, "--data-parallel-size", 2, model=tmp_path) as server:
+        first, second = re.findall(r"kvtier read new weights in .* s: (\w+)", server.log)
+        assert first == second
 
 
 def test_a_recurrent_hybrid_is_refused_by_name(daemon, tmp_path):

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import peft
 import pytest
+import safetensors.torch
 import torch
 import transformers
 
@@ -108,6 +109,18 @@ def test_an_update_on_two_ranks(daemon, folder, tmp_path):
     script += [do("reload", tmp_path / "other"), RESET, ask(1, 0)]
     script += [do("reload", folder), RESET, ask(1, HIT)]
     drive(daemon, folder, script, in_process=False, tensor_parallel_size=2)
+
+
+def test_an_eagle_draft_is_in_the_key_and_costs_a_hit_its_last_block(daemon, folder, tmp_path):
+    draft = tmp_path / "eagle"
+    model = build(transformers.LlamaConfig(**SIZES | {"num_hidden_layers": 1}), draft)
+    weights = dict(model.model.state_dict(), **{"fc.weight": torch.randn(128, 256) / 16})
+    del weights["norm.weight"], weights["layers.0.input_layernorm.weight"]
+    safetensors.torch.save_file(weights, draft / "model.safetensors")
+    script = [ask(1, 0), RESET, ask(1, HIT - 32), do("call", "scale_draft", 2), RESET, ask(1, 0)]
+    script += [do("call", "scale_draft", 0.5), RESET, ask(1, HIT - 32)]
+    speculative = {"method": "eagle", "model": str(draft), "num_speculative_tokens": 2}
+    drive(daemon, folder, script, speculative_config=speculative)
 
 
 def test_an_adapter_is_named_by_what_was_loaded(daemon, folder, tmp_path):

@@ -4,6 +4,7 @@ It runs in vLLM's environment. STEPS is a JSON list of a method of `Trainer` wit
 and OPTIONS go to `LLM`. It prints what each step gave, and then exits without a shutdown.
 """
 
+import functools
 import json
 import shutil
 import subprocess
@@ -24,6 +25,10 @@ def scale(model, factor):
 
 def scale_in_worker(worker, factor):
     scale(worker.get_model(), factor)
+
+
+def scale_draft(worker, factor):
+    worker.get_draft_model().model.layers[0].post_attention_layernorm.weight.data.mul_(factor)
 
 
 def replace_packed(worker, factor):
@@ -107,7 +112,7 @@ class Trainer:
             pass
 
     def apply_model(self, factor):
-        self.llm.apply_model(lambda model: scale(model, factor))
+        self.llm.apply_model(functools.partial(scale, factor=factor))
 
     def call(self, function, factor):
         self.llm.collective_rpc(globals()[function], args=(factor,))
