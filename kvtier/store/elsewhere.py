@@ -32,7 +32,6 @@ class Backlog(NamedTuple):
     histories: int = 0
     lag_seconds: float = 0.0
     note: str = ""
-    is_cut_off: bool = False
 
 
 class Elsewhere:
@@ -59,6 +58,11 @@ class Elsewhere:
     def may_serve_kv(self) -> bool:
         """False once an invalidation elsewhere may have gone unheard for too long."""
         return True
+
+    @property
+    def is_cut_off(self) -> bool:
+        """Whether the bucket is taken to be failing."""
+        return False
 
     async def confirm(self, session: Session, deadline: Deadline) -> None:
         """Raises `Unavailable` if its delete elsewhere may have gone unheard for too long."""
@@ -98,6 +102,9 @@ class Elsewhere:
 
     async def count_branches(self, session: Session, deadline: Deadline) -> int:
         return 0
+
+    async def expire_branches(self, session: Session, used_before: float) -> None:
+        """Remove those that old, of a session that has just been found not to exist."""
 
     async def histories(
         self, after: str

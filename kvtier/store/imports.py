@@ -96,10 +96,10 @@ async def _merge(store: Store, stored: StoredHistory, edit: Edit, deadline: Dead
         outcome = _compare(theirs, ours, is_later, is_deleted)
     if outcome is not Outcome.IMPORTED:
         return outcome
-    if (backlog := store.elsewhere.backlog()).is_cut_off and ours.version:
+    if store.elsewhere.is_cut_off and ours.version:
         raise Unavailable(
             f"only S3 can tell whether session {stored.id!r} has changed, and it fails: "
-            f"{backlog.note}"
+            f"{store.elsewhere.backlog().note}"
         )
     try:
         edit = edit._replace(if_version=ours.version, began_at=began_at)

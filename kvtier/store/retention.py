@@ -23,6 +23,9 @@ _PAGE_ROWS = 256
 _AT_ONCE = 32
 # A scan that finds more than this waits for those that are overdue.
 _MAX_AHEAD = 2**16
+# New histories wait behind the deletes that are on their way to the bucket.
+_MAX_UNSENT = 128
+_PAUSE_SECONDS = 0.05
 
 
 class Retention:
@@ -50,7 +53,7 @@ class Retention:
     async def _list(self) -> None:
         """The sessions of which no daemon may have a copy."""
         now, period_seconds = time.time(), min(self._ttl_seconds / 2, _LISTING_SECONDS)
-        if now < self._list_at or self._store.elsewhere.backlog().is_cut_off:
+        if now < self._list_at or self._store.elsewhere.is_cut_off:
             return
         cutoff = now + 2 * period_seconds - self._ttl_seconds
         async for name, used_at in self._store.elsewhere.idle_sessions(cutoff):
@@ -64,7 +67,10 @@ class Retention:
 
     async def _expire(self) -> None:
         store = self._store
-        while not store.elsewhere.backlog().is_cut_off:
+        while not store.elsewhere.is_cut_off:
+            if store.elsewhere.is_on and len(store.sessions.deletions) >= _MAX_UNSENT:
+                await asyncio.sleep(_PAUSE_SECONDS)
+                continue
             now = time.time()
             batch = [name for _ in range(_AT_ONCE) if (name := self._due.pop_due(now))]
             if not batch:

@@ -87,6 +87,8 @@ class Session:
     """When the bucket was last asked for a newer history, on the monotonic clock."""
     lost_versions: tuple[range, ...] = ()
     """Those that lately lost to another daemon's writes."""
+    loads: int = 0
+    """How often it has been asked for. One that is asked for during its eviction stays."""
 
     def __post_init__(self) -> None:
         self.key = session_key(self.tenant, self.id)

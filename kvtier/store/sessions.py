@@ -76,6 +76,7 @@ class Sessions:
         self._journal = journal
         self._observer = observer
         self._hinted: set[Session] = set()
+        self._evicting: set[Session] = set()
         self._watchers: dict[int, set[bytes]] = {}
         self._bucket = ""
         self._send: Send = lambda digest, name, since: None
@@ -112,9 +113,10 @@ class Sessions:
     async def load(self, tenant: str, session_id: str) -> Session:
         """The one object for this session, whether or not it exists. Raises `Damaged`."""
         session = self._cache.get(session_digest(tenant, session_id))
-        if session is None:
+        if session is None or session in self._evicting:
             async with self.locked(tenant, session_id) as session:
                 pass
+        session.loads += 1
         return session
 
     async def get(self, tenant: str, session_id: str) -> Session | None:
@@ -167,6 +169,12 @@ class Sessions:
         if session.is_unsent:
             self.changed(session)
 
+    async def note_delete(self, session: Session, deleted_at: float) -> None:
+        """An earlier session of this name was deleted elsewhere. The caller holds the lock."""
+        if changes := self.tombstones.move(session.digest, session.deleted_at, deleted_at):
+            await self._journal.commit(changes)
+            session.deleted_at = deleted_at
+
     async def remove(
         self, session: Session, deleted_at: float, deletion: DeletionRecord | None = None
     ) -> None:
@@ -183,7 +191,11 @@ class Sessions:
 
     async def evict(self, session: Session) -> None:
         """Leave the history to the bucket, which has it. The caller holds the lock."""
-        await self._erase(session, session.size_bytes(session.history), 0.0, None)
+        self._evicting.add(session)
+        try:
+            await self._erase(session, session.size_bytes(session.history), 0.0, None)
+        finally:
+            self._evicting.remove(session)
         self._observer.erased(session.tenant, session.chains, None)
         self._clear(session)
 

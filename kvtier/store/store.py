@@ -108,13 +108,18 @@ class Store:
 
     async def expire(self, tenant: str, session_id: str, used_before: float) -> bool:
         """Delete the session if no daemon has used it since then, as far as can be known."""
+        elsewhere = self.elsewhere
         try:
             with contextlib.suppress(Damaged):
-                await self.elsewhere.session(tenant, session_id, Need.LATEST, Deadline.after(60))
+                session = await elsewhere.session(
+                    tenant, session_id, Need.LATEST, Deadline.after(60)
+                )
+                if not session.history.version:
+                    await elsewhere.expire_branches(session, used_before)
         except Overloaded:
             # It has grown elsewhere. An error here would keep all later sessions from expiring.
             return False
-        if self.elsewhere.backlog().is_cut_off:
+        if elsewhere.is_cut_off:
             return False
         return await self.sessions.delete(tenant, session_id, used_before)
 

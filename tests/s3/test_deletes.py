@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import time
 from contextlib import closing
+from unittest import mock
 
 import pytest
 from botocore.exceptions import ClientError
@@ -134,7 +135,8 @@ def test_the_log_stays_within_its_ring(bucket, endpoint, tmp_path, monkeypatch):
         async def join(name):
             journal = cleanup.enter_context(closing(Journal(Database(tmp_path / name, 2**20))))
             state = State(journal, bucket.url)
-            log = delete_log.DeleteLog(journal.database, calls, None, state)
+            histories = mock.Mock(record=mock.AsyncMock(return_value=None))
+            log = delete_log.DeleteLog(journal.database, calls, histories, state)
             await log.join()
             await log.recheck()
             return log, state.record
@@ -200,3 +202,39 @@ def test_an_outage_hides_a_delete_or_an_invalidate_for_no_longer_than_the_grace(
     proxy.heal()
     wait_until(lambda: cache.lookup(tokens) == 512 and sessions(daemon) == 1, 60)
     assert cache.history("kept") == [*tokens, 1] and is_absent(daemon, ID)
+
+
+def test_a_session_that_is_made_anew_unawares_keeps_nothing_of_the_deleted_one(node, proxy):
+    stale, unaware = node(), node(s3_endpoint=proxy.endpoint)
+    stale.cache(SPEC).save(ID, TOKENS, wait_for_s3=True)
+    assert node().cache(SPEC).delete(ID)
+    proxy.fail("403", times=1)
+    unaware.cache(SPEC).save(ID, [7], wait_for_s3=True)
+    assert stale.cache(SPEC).history(ID) == [7]
+    assert stale.show(ID)["replaced"] == 0
+
+
+def test_a_branch_that_outlives_its_session_expires(node, bucket):
+    stale, other = node(), node()
+    stale.cache(SPEC).save(ID, TOKENS[:10], wait_for_s3=True)
+    assert other.cache(SPEC).delete(ID)
+    with pytest.raises(kvtier.Conflict, match="branch"):
+        stale.cache(SPEC).save(ID, TOKENS, wait_for_s3=True)
+    assert traces(bucket)
+    other.restart(history_ttl="1s")
+    wait_until(lambda: not traces(bucket))
+
+
+def test_a_delete_that_a_crash_cut_short_ends_though_the_session_is_made_anew(node, proxy, bucket):
+    daemon = node(s3_endpoint=proxy.endpoint)
+    daemon.cache(SPEC).save(ID, TOKENS, wait_for_s3=True)
+    proxy.fail("403", methods=["POST", "DELETE"])
+    assert daemon.cache(SPEC).delete(ID)
+    head = folder("default", ID) + "head"
+    wait_until(lambda: ID.encode() not in bucket.get(head))
+    daemon.kill()
+    node().cache(SPEC).save(ID, [7], wait_for_s3=True)
+    proxy.heal()
+    daemon.start().flush()
+    assert list(bucket.sizes("sessions/")) == [head]
+    assert daemon.cache(SPEC).history(ID) == [7]

@@ -10,7 +10,6 @@ import time
 from collections.abc import Sequence
 
 from kvtier.core.errors import Overloaded, Unavailable
-from kvtier.store import records
 from kvtier.store.database import Damaged, Database
 from kvtier.store.s3 import objects
 from kvtier.store.s3.calls import Calls
@@ -122,7 +121,7 @@ class DeleteLog:
                 await self._skip_to(await self._find_end(notice.number))
                 continue
             for digest in notice.digests:
-                if row := await asyncio.to_thread(records.record_of, self._database, digest):
+                if row := await self._histories.record(digest):
                     await self._take_in(row)
             record.next_number += 1
 

@@ -26,6 +26,8 @@ class Following(Sharing):
             await super()._check(session, need, deadline)
         elif need is not Need.IF_ANY:
             await self._revalidate(session, deadline)
+        elif self._may_have_missed_delete(session):
+            await super()._check(session, need, deadline)
 
     async def _check_before_save(self, session: Session, deadline: Deadline) -> None:
         """The conditional write keeps it safe anyway, but a stale copy could make it lose."""

@@ -49,6 +49,14 @@ def _is_live_head(item: Listed) -> bool:
     return item.key.endswith("/head") and item.size_bytes > _TOMBSTONE_BYTES
 
 
+def is_branch_name(name: str) -> bool:
+    return _BRANCHES in name
+
+
+def _holds_history(item: Listed) -> bool:
+    return _is_live_head(item) or is_branch_name(item.key)
+
+
 def _cut(history: History) -> Iterator[bytes]:
     """The attachments, and then the ids in aligned powers of two, longest first.
 
@@ -175,6 +183,12 @@ class Heads:
         items = self.bucket.list(f"{_folder(digest)}{life:016x}/")
         self.bucket.delete([item.key for item in items])
 
+    def remove_branches(self, digest: bytes, used_before: float) -> None:
+        root = _folder(digest)
+        last = root + _branch_name(used_before) + "~"
+        items = self.bucket.list(root + _BRANCHES)
+        self.bucket.delete([item.key for item in items if item.key <= last])
+
     def keep_branch(self, branch: StoredHistory) -> None:
         digest = hashlib.sha256(branch.SerializeToString()).hexdigest()[:16]
         name = f"{folder(branch.tenant, branch.id)}{_branch_name(branch.used_at)}-{digest}"
@@ -186,18 +200,18 @@ class Heads:
     def names(self, after: str, count: int) -> list[str]:
         """The names of the next heads and branches, of all sessions."""
         items = self.bucket.list(SESSIONS, after)
-        keys = (item.key for item in items if _is_live_head(item) or _BRANCHES in item.key)
+        keys = (item.key for item in items if _holds_history(item))
         return list(islice(keys, count))
 
     def written_before(self, unix_time: float, after: str, count: int) -> tuple[list[str], str]:
-        """The heads that old among the next `count` objects, and the last of those, if any."""
+        """Those that old among the next `count` objects, and the last of the objects, if any."""
         items = list(islice(self.bucket.list(SESSIONS, after), count))
-        old = [item.key for item in items if _is_live_head(item) and item.modified_at < unix_time]
+        old = [item.key for item in items if _holds_history(item) and item.modified_at < unix_time]
         return old, items[-1].key if len(items) == count else ""
 
     def owner(self, name: str) -> Name | None:
         """The session that one of those names belongs to, unless it has been deleted."""
-        if _BRANCHES in name:
+        if is_branch_name(name):
             branch, _ = objects.read(self.bucket, name, StoredHistory)
             return (branch.tenant, branch.id) if branch else None
         head, _ = self.read_object(name)
@@ -205,7 +219,7 @@ class Heads:
 
     def backup(self, name: str) -> StoredHistory | None:
         """The history under one of those names, unless it has been deleted."""
-        if _BRANCHES in name:
+        if is_branch_name(name):
             return objects.read(self.bucket, name, StoredHistory)[0]
         for is_last_try in (False, False, True):
             head, _ = self.read_object(name)

@@ -31,6 +31,7 @@ from kvtier.wire.v1.records_pb2 import (
     HeadRecord,
     PartRecord,
     ReplicaRecord,
+    SessionRecord,
     StampsRecord,
 )
 
@@ -96,6 +97,11 @@ class Histories:
                         return None
             raise Unavailable(f"other daemons keep writing session {session_id!r}")
 
+    async def record(self, digest: bytes) -> SessionRecord | None:
+        """The local row, once any exchange that may be making one has ended."""
+        async with self._turn(digest):
+            return await asyncio.to_thread(records.record_of, self._store.journal.database, digest)
+
     async def mend(self, tenant: str, session_id: str) -> bool:
         """Discard a damaged local copy if the bucket has all of it. Says whether it did."""
         database, key = self._store.journal.database, session_key(tenant, session_id)
@@ -120,7 +126,7 @@ class Histories:
         """Remove the local copy, if the bucket gives all of it back. Says whether it did."""
         async with self._turn(session_digest(tenant, session_id)):
             session = await self._sessions.load(tenant, session_id)
-            history, used_at = session.history, session.used_at
+            history, before = session.history, (session.used_at, session.loads)
             if (
                 not history.version
                 or session.is_unsent
@@ -139,7 +145,7 @@ class Histories:
                 self._sessions.changed(session)
                 return False
             async with self._sessions.locked(tenant, session_id):
-                if session.history is not history or session.used_at != used_at:
+                if session.history is not history or (session.used_at, session.loads) != before:
                     return False
                 await self._sessions.evict(session)
             self._confirmed_at.pop(session, None)
@@ -308,6 +314,10 @@ class Histories:
         if resolution.history.version:
             created_at = session.created_at if version else time.time()
             session.created_at = min(created_at, head.created_at or created_at)
+            # Its next head tells the daemons that still hold the deleted one to erase that.
+            deleted_at = head.changed_at if head.deleted else head.deleted_at
+            if deleted_at < session.created_at:
+                await self._sessions.note_delete(session, deleted_at)
             await self._sessions.adopt(session, resolution.history, replica)
         else:
             await self._sessions.remove(session, head.changed_at)
@@ -332,7 +342,12 @@ class Histories:
                 deleted_at = max(deleted_at, head.changed_at)
                 is_expiry = is_expiry and head.is_expiry
             elif head and head.changed_at > deleted_at:
-                if is_expiry or (head.life != deletion.life and head.created_at > deleted_at):
+                if head.life != deletion.life and head.created_at > deleted_at:
+                    # Made anew, perhaps on the tombstone of an attempt that got no further.
+                    self.heads.remove_parts(deletion.digest, deletion.life)
+                    self.heads.remove_branches(deletion.digest, deleted_at)
+                    return
+                if is_expiry:
                     return
                 if saved_at(head) > deleted_at:
                     # Saved elsewhere after this delete, which was still on its way.

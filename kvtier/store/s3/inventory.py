@@ -7,7 +7,7 @@ from typing import TypeVar
 from kvtier.store.database import Damaged
 from kvtier.store.expiry import Name
 from kvtier.store.s3.calls import Calls
-from kvtier.store.s3.heads import Heads
+from kvtier.store.s3.heads import Heads, is_branch_name
 from kvtier.store.s3.objects import TooNew
 from kvtier.wire.v1.backup_pb2 import StoredHistory
 
@@ -52,6 +52,8 @@ class Inventory:
     def _last_use(self, name: str) -> tuple[Name, float] | None:
         """A session that another daemon wrote gets the longer of the two daemons' lifetimes."""
         try:
+            if is_branch_name(name):
+                return self._last_use_of_branch(name)
             head, _ = self._heads.read_object(name)
         except TooNew:
             return None
@@ -60,6 +62,13 @@ class Inventory:
         ttl_seconds = self._ttl_seconds if head.writer == self._writer else head.history_ttl_seconds
         used_at = head.changed_at + max(0.0, ttl_seconds - self._ttl_seconds)
         return ((head.tenant, head.id), used_at) if ttl_seconds else None
+
+    def _last_use_of_branch(self, name: str) -> tuple[Name, float] | None:
+        """Only one that has outlived its session counts. The others go with theirs."""
+        if (branch := self._heads.backup(name)) is None:
+            return None
+        head, _ = self._heads.read(branch.tenant, branch.id)
+        return None if head and not head.deleted else ((branch.tenant, branch.id), branch.used_at)
 
     async def _walk(
         self, read: Callable[[str], Found], after: str

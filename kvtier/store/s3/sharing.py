@@ -60,6 +60,9 @@ class Sharing(Elsewhere):
         self._inventory = Inventory(self._calls, self._histories.heads, self._writer, ttl_seconds)
         self._unchecked_seconds = poll_seconds + (lifetimes.grace_seconds or math.inf)
         self._is_migrated = False
+        self._making_room: asyncio.Task[None] | None = None
+        self._no_room = Deadline(0.0)
+        """Until then saves are refused at once, since no history could leave a moment ago."""
         self._collect_at = 0.0
         self._retired: set[bytes] = set()
         backing.ttl_seconds, backing.retired = lifetimes.kv_seconds, store.namespaces.retired
@@ -97,6 +100,10 @@ class Sharing(Elsewhere):
     def may_serve_kv(self) -> bool:
         return time.time() - self._state.record.epochs_read_at <= self._unchecked_seconds
 
+    @property
+    def is_cut_off(self) -> bool:
+        return bool(self._calls.trouble)
+
     async def confirm(self, session: Session, deadline: Deadline) -> None:
         unread_seconds = time.time() - self._state.record.deletes_read_at
         unconfirmed_seconds = self._histories.unconfirmed_seconds(session)
@@ -118,17 +125,24 @@ class Sharing(Elsewhere):
             await asyncio.sleep(0 if evicted else 20 * (time.monotonic() - began_at))
 
     async def make_room(self, deadline: Deadline) -> bool:
-        async def evict() -> None:
-            await self._outbox.flush()
-            await self._sessions.write_hints()
-            self._store.mover.counters["evicted_histories"] += await self._evictor.evict()
-
-        if self._calls.trouble or not self._evictor.is_due:
+        if self._calls.trouble or not self._evictor.is_due or self._no_room.left_seconds:
             return False
         with contextlib.suppress(Unavailable):
-            patience = Deadline.after(min(_MAKE_ROOM_SECONDS, deadline.left_seconds / 2))
-            await self._calls.need(evict(), patience)
+            # It scans all sessions, so the saves that are refused together share one.
+            if self._making_room is None or self._making_room.done():
+                self._making_room = self._calls.start(self._send_and_evict())
+            seconds = min(_MAKE_ROOM_SECONDS, deadline.left_seconds / 2)
+            await asyncio.wait([self._making_room], timeout=seconds)
         return True
+
+    async def _send_and_evict(self) -> None:
+        await self._outbox.flush()
+        await self._sessions.write_hints()
+        began_at = time.monotonic()
+        evicted = await self._evictor.evict()
+        self._store.mover.counters["evicted_histories"] += evicted
+        if not evicted and self._evictor.is_due:
+            self._no_room = Deadline.after(4 * (time.monotonic() - began_at))
 
     async def session(
         self, tenant: str, session_id: str, need: Need, deadline: Deadline
@@ -152,6 +166,8 @@ class Sharing(Elsewhere):
         tenant, session_id, exists = session.tenant, session.id, session.history.version > 0
         if need is Need.REQUIRED and not self._delete_log.is_current:
             need = Need.LATEST
+        if need is Need.IF_ANY and self._may_have_missed_delete(session):
+            need = Need.LATEST
         if exists and need is not Need.LATEST:
             is_due = time.monotonic() - session.checked_at > self._poll_seconds
             if is_due and not self._calls.trouble and need is not Need.TO_SAVE:
@@ -163,6 +179,12 @@ class Sharing(Elsewhere):
                 await self._calls.try_for(self._pull(tenant, session_id), deadline)
         else:
             await self._calls.need(self._pull(tenant, session_id), deadline)
+
+    def _may_have_missed_delete(self, session: Session) -> bool:
+        """A use of such a copy would bring back a session that has expired elsewhere."""
+        if self._delete_log.is_current or not session.history.version:
+            return False
+        return self._histories.unconfirmed_seconds(session) == math.inf
 
     async def _pull(self, tenant: str, session_id: str) -> None:
         await self._delete_log.join()
@@ -275,6 +297,9 @@ class Sharing(Elsewhere):
         listing = self._calls.run(names, session.tenant, session.id)
         return len(await self._calls.try_for(listing, deadline) or ())
 
+    async def expire_branches(self, session: Session, used_before: float) -> None:
+        await self._calls.run(self._histories.heads.remove_branches, session.digest, used_before)
+
     def histories(self, after: str) -> AsyncIterator[tuple[str, StoredHistory | Damaged | None]]:
         return self._inventory.histories(after)
 
@@ -290,7 +315,7 @@ class Sharing(Elsewhere):
         note = self._calls.trouble or self._outbox.note or self._calls.bucket.trouble
         if not self.may_serve_kv:
             note = f"s3_grace has passed, so no KV is served until S3 answers. {note}".strip()
-        return Backlog(len(self._outbox), self._outbox.lag_seconds, note, bool(self._calls.trouble))
+        return Backlog(len(self._outbox), self._outbox.lag_seconds, note)
 
     async def _collect(self) -> None:
         backing, began_at = self._backing, time.monotonic()
