@@ -180,9 +180,6 @@ class Sessions:
     ) -> None:
         """Delete it here, and with a `deletion` in the bucket too. The caller holds the lock."""
         exists = session.history.version > 0
-        if exists:
-            # Before the commit too, so that no crash finds the KV without the history.
-            self._observer.deleting(session)
         if exists or deletion is not None or deleted_at > session.deleted_at:
             await self._erase(session, session.size_bytes(session.history), deleted_at, deletion)
         if exists:
