@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from kvtier.cli.output import print_table, printable
 from kvtier.core.units import format_duration, format_size
+from kvtier.policy.budget import BURST_SECONDS, DAY_SECONDS
 from kvtier.wire.v1 import admin_pb2 as pb
 
 _TIER_ORDER = ("gpu", "host", "disk", "s3")
@@ -44,11 +45,13 @@ def _write_budget(status: pb.Status, budget: pb.WriteBudgetStatus) -> str:
     if not declined_bytes or budget.left_bytes > budget.burst_bytes / 2:
         return text
     asked_bytes = declined_bytes + status.counters.get("written_bytes.disk", 0)
-    return (
-        f"{text}\nIt has declined {declined_bytes / asked_bytes:.0%} of the KV since the start. "
-        "To write all, disk_writes_per_day would have to be "
-        f"{format_size(asked_bytes * 86400 / status.uptime_seconds)}."
-    )
+    text += f"\nIt has declined {declined_bytes / asked_bytes:.0%} of the KV since the start."
+    # A budget pays for the time that has passed, and for half of its burst, with no decline.
+    days = (status.uptime_seconds + BURST_SECONDS / 2) / DAY_SECONDS
+    # A mean that is within the budget says nothing of the busy hours that spent it.
+    if (needed_bytes := asked_bytes / days) <= budget.bytes_per_day:
+        return text
+    return f"{text} Writing all takes a disk_writes_per_day of {format_size(needed_bytes)} or more."
 
 
 def show_status(status: pb.Status) -> None:

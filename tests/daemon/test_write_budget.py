@@ -2,13 +2,16 @@
 
 import asyncio
 import contextlib
+import re
 import shutil
 
 import pytest
 
+from kvtier.cli.reports import show_status
 from kvtier.core.errors import StartupError
 from kvtier.server.assembly import assemble
 from kvtier.server.settings import Settings, load_settings
+from kvtier.wire.v1 import admin_pb2 as pb
 from tests.support.daemon import wait_until
 from tests.support.kv import CHUNK, SPEC, restore, save, tokens_for
 
@@ -69,6 +72,24 @@ def test_a_move_is_charged_but_not_held_back_and_a_larger_budget_counts_at_once(
 
     save_many(daemon.restart(disk_writes_per_day="1GiB", write_delay="0"), [2])
     wait_until(lambda: disk_chunks(daemon) == 44)
+
+
+@pytest.mark.parametrize(
+    ("hours", "asked_tib", "advice"),
+    [(0.001, 2, "12 TiB"), (20, 9, "9 TiB"), (2400, 20, None)],
+    ids=["a burst at the start", "a busy day", "a busy hour after quiet months"],
+)
+def test_status_names_a_budget_that_would_have_done(capsys, hours, asked_tib, advice):
+    tib = 2**40
+    status = pb.Status(uptime_seconds=hours * 3600)
+    status.tiers["disk"].write_budget.CopyFrom(
+        pb.WriteBudgetStatus(bytes_per_day=3 * tib, burst_bytes=tib)
+    )
+    status.counters["over_budget_bytes.disk"] = tib
+    status.counters["written_bytes.disk"] = (asked_tib - 1) * tib
+    show_status(status)
+    found = re.search(r"disk_writes_per_day of (.*) or more", capsys.readouterr().out)
+    assert (found and found[1]) == advice
 
 
 def test_a_shutdown_spends_what_is_left_and_no_more(make_daemon):
