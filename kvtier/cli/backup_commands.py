@@ -10,7 +10,7 @@ import typer
 
 from kvtier.cli import backup, reports
 from kvtier.cli.backup_files import is_stdout, replaced_file
-from kvtier.cli.calls import SLOW_SECONDS, call, show_as
+from kvtier.cli.calls import SLOW_SECONDS, call, refuse_blank_tenant, show_as
 from kvtier.cli.output import Json, printable
 from kvtier.cli.progress import Progress, say
 from kvtier.core.errors import InvalidArgument
@@ -33,6 +33,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Back up the histories of all tenants, or of --tenant. Exits 1 if any is damaged."""
+    refuse_blank_tenant(context)
     problems: list[str] = []
     written = check_name("the file's name", printable(file))
 
@@ -97,6 +98,7 @@ def import_(
     as_json: Json = False,
 ) -> None:
     """Restore histories from a backup. Exits 1 if a session is left with other tokens."""
+    refuse_blank_tenant(context)
     ids = {check_name("--session", one) for one in sessions or ()}
     absent = set(ids)
 
@@ -110,7 +112,7 @@ def import_(
 
     total, progress = pb.ImportHistoriesResponse(), Progress()
     try:
-        for batch in backup.batches(wanted()):
+        for batch in backup.batches(_unambiguous(list(wanted())) if ids else wanted()):
             request = pb.ImportHistoriesRequest(histories=batch, replace=replace)
             response = call(context, request, pb.ImportHistoriesResponse, SLOW_SECONDS)
             total.imported += response.imported
@@ -126,3 +128,16 @@ def import_(
     if absent:
         raise InvalidArgument(f"the backup has no session {', '.join(map(repr, sorted(absent)))}")
     raise typer.Exit(int(bool(total.conflicts)))
+
+
+def _unambiguous(histories: list[StoredHistory]) -> list[StoredHistory]:
+    """Tenants choose their own ids, and undoing one's delete must not undo another's saves."""
+    tenants: dict[str, str] = {}
+    for stored in histories:
+        session_id = stored.branch_of or stored.id
+        if (first := tenants.setdefault(session_id, stored.tenant)) != stored.tenant:
+            raise InvalidArgument(
+                f"the tenants {first!r} and {stored.tenant!r} both have a session {session_id!r} "
+                "in the backup, so nothing was imported; choose one with --tenant"
+            )
+    return histories

@@ -43,6 +43,12 @@ def call(
         channel.close()
 
 
+def refuse_blank_tenant(context: typer.Context) -> None:
+    """For commands that would otherwise destroy, or hand out, the sessions of other tenants."""
+    if context.obj.is_tenant_blank:
+        context.fail("--tenant is empty. Name the tenant, or leave the flag out.")
+
+
 def show_as(
     context: typer.Context, as_json: bool, response: Shown, report: Callable[[Shown], None]
 ) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from kvtier.cli.calls import SLOW_SECONDS, call, show_as
+from kvtier.cli.calls import SLOW_SECONDS, call, refuse_blank_tenant, show_as
 from kvtier.cli.output import Json, printable
 from kvtier.cli.progress import Progress, say
 from kvtier.core.errors import SessionNotFound
@@ -49,12 +49,11 @@ def delete(
     """Forget sessions' KV and histories, in every tier."""
     if bool(ids) + len(prefixes or ()) + is_all != 1:
         context.fail("Give session ids, or one --prefix, or --all.")
-    if ids:
-        return _delete_named(context, ids, dry_run, as_json)
     if is_all and not context.obj.tenant:
         context.fail("Name the tenant: kvtier-admin --tenant NAME delete --all")
-    if context.obj.is_tenant_blank:
-        context.fail("--tenant is empty. Name the tenant, or leave the flag out for your own.")
+    refuse_blank_tenant(context)
+    if ids:
+        return _delete_named(context, ids, dry_run, as_json)
     if prefixes == [""]:
         context.fail("--prefix is empty. For every session of a tenant, use --all.")
     prefix = check_name("--prefix", prefixes[0]) if prefixes else None

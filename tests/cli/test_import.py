@@ -180,6 +180,17 @@ def test_the_report_says_what_was_left_and_why(sites):
     assert "no session 'absent'" in site.admin("import", backup, "--session", "absent").code
 
 
+def test_an_id_that_two_tenants_have_needs_the_tenant(sites, admin_of, tmp_path):
+    site, path = sites[0], tmp_path / "backup"
+    row = {"id": site.session, "tokenizer": "t", "ids": bytes(8), "version": 1}
+    write_backup(path, [StoredHistory(tenant=one, **row) for one in ("default", "acme")])
+    site.become(*OLD)
+    before, command = site.state(), ("import", path, "--replace", "--session", site.session)
+    assert "choose one with --tenant" in site.admin(*command).code
+    assert admin_of(site.daemon, "--tenant", "acme").json(*command)["imported"] == 1
+    assert site.state() == before
+
+
 def test_another_tokenizers_history_stays(sites):
     site = sites[0]
     site.become(*OLD)
