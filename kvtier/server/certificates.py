@@ -1,5 +1,6 @@
 """Client certificates: whose each is, under mutual TLS without tokens."""
 
+import logging
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -15,6 +16,8 @@ from kvtier.server.tokens import (
     tenants_of,
     unquote,
 )
+
+log = logging.getLogger(__name__)
 
 Names = frozenset[str]
 """A certificate's common name, and its DNS and URI alternative names."""
@@ -42,6 +45,8 @@ class Certificates:
         """`lines` has each name's line number and caller. It is None without a file."""
         self.are_named = lines is not None
         self._lines = lines or {}
+        self._removed: set[str] = set()
+        """Names that were another tenant's. Their holders must not go on in the default one."""
         self.tenants = tenants_of(caller for _, caller in self._lines.values())
         self._callers: weakref.WeakValueDictionary[Names, Caller] = weakref.WeakValueDictionary()
 
@@ -53,6 +58,15 @@ class Certificates:
 
     def become(self, other: "Certificates") -> None:
         """Take the other's names, and revoke each caller whose tenant or role changes."""
+        for name, (_, caller) in self._lines.items():
+            if name not in other._lines and caller.tenant != DEFAULT_TENANT:
+                self._removed.add(name)
+                log.warning(
+                    "%r has left tls_client_roles, and is shut out until a restart makes it a "
+                    "worker of the default tenant; to keep it out, name it with the role none",
+                    name,
+                )
+        self._removed -= other._lines.keys()
         self._lines, self.tenants = other._lines, other.tenants
         for names, caller in list(self._callers.items()):
             if caller != self._new_caller(names):
@@ -63,7 +77,7 @@ class Certificates:
         if lines := [self._lines[name] for name in names if name in self._lines]:
             _, first = min(lines, key=lambda line: line[0])
             return Caller(first.tenant, first.role)
-        return Caller(DEFAULT_TENANT, Role.WORKER)
+        return Caller(DEFAULT_TENANT, Role.NONE if names & self._removed else Role.WORKER)
 
 
 def parse_certificates(file: CallersFile) -> Certificates:

@@ -34,6 +34,8 @@ _COLUMNS = ["tenant", "role", "token"]
 class Role(enum.IntEnum):
     """From WORKER on, each may do all that the one before may."""
 
+    NONE = -1
+    """Shuts out a certificate, which would otherwise be a worker of the default tenant."""
     MONITOR = 0
     """It may read /metrics, which a worker may not, and nothing else."""
     WORKER = 1
@@ -195,7 +197,9 @@ def unquote(word: str) -> str:
 def parse_caller(tenant: str, role: str) -> Caller:
     """From a line's first two fields. Raises `ValueError`."""
     if role.upper() not in Role.__members__:
-        raise ValueError("the second field must be the role: worker, trusted, admin or monitor")
+        raise ValueError(
+            "the second field must be the role: worker, trusted, admin, monitor or none"
+        )
     if not tenant.isprintable() or not 0 < len(tenant.encode()) <= MAX_TENANT_BYTES:
         raise ValueError(
             f"the first field must be the tenant: 1 to {MAX_TENANT_BYTES} bytes, all printable"

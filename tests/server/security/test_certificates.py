@@ -137,6 +137,19 @@ def test_a_name_that_is_taken_out_loses_its_role_and_its_leases(named, authority
     assert rights(named, authority, identity, spec) == {"work"}
 
 
+def test_a_tenants_holder_does_not_pass_into_the_default_tenant(named, authority, spec):
+    def rights_under(lines):
+        named.settings["tls_client_roles"].write_text(ROLES + lines)
+        named.call(capacity_pb2.ReloadRequest(), capacity_pb2.ReloadResponse)
+        return rights(named, authority, identity, spec)
+
+    identity = authority.issue("customer", [])
+    assert rights_under("acme worker customer\n") == {"work"}
+    assert rights_under("") == rights_under("# another change\n") == set()
+    assert rights_under("acme worker customer\n") == {"work"}
+    assert rights_under("acme none customer\n") == set()
+
+
 @pytest.mark.parametrize(
     "text", ['tenant,role,name\r\n"zoë","Admin","a, b"\r\n,,\r\n', "\n zoë\tadmin  a, b  # May"]
 )
