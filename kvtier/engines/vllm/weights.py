@@ -13,6 +13,7 @@ import torch
 from vllm.distributed.parallel_state import get_dp_group
 from vllm.model_executor.offloader import get_offloader
 
+from kvtier import InvalidArgument
 from kvtier.engines.vllm.identity import digest, has_draft_kv
 from kvtier.engines.vllm.log import warn_rarely
 from kvtier.engines.weights import digest_tensors
@@ -22,8 +23,13 @@ _SCALARS = (
     *("_q_scale_float", "_k_scale_float", "_v_scale_float"),
     *("use_long_rope", "attn_temperature_tuning", "max_position_embeddings"),
 )
-_WEIGHT_NAME = re.compile("weight|scale|bias|precision_config")
+_WEIGHT_NAME = re.compile("weight|packed|prepared|scale|bias|zero_point|precision_config")
+_MATRIX_NAME = re.compile("(?!.*(scale|bias|zero_point)).*(weight|packed|prepared)")
+# Where MLA keeps kv_b_proj's weight on a CPU with AMX.
+_IN_BACKEND = ("_w_uk_packed", "_w_uv_packed", "_w_scale")
 _PROBE_ROWS = 256
+# An int8 kernel quantises its input, and a fixed scale may round 1 to 0.
+_INT8_PROBE = 1024
 
 _Named = Iterator[tuple[str, torch.Tensor]]
 
@@ -71,7 +77,11 @@ class Weights:
             for field in _SCALARS
             if isinstance(value := vars(layer).get(field), int | float)
         ]
-        packed = [(name, self._digest_packed(it)) for name, it in layers if _is_packed(it)]
+        packed = [
+            (name, self._digest_packed(layer, kernel))
+            for name, layer in layers
+            if (kernel := _kernel_of(layer)) is not None
+        ]
         files = {
             inspect.getfile(type(layer))
             for _, layer in layers
@@ -83,11 +93,11 @@ class Weights:
         tensors = ((name, offloaded.get(id(tensor), tensor)) for name, tensor in tensors)
         return digest(digest_tensors(_once_each(tensors)), scalars, packed, remote_code)
 
-    def _digest_packed(self, layer: Any) -> str:
+    def _digest_packed(self, layer: Any, kernel: object) -> str:
         """A kernel's copy never changes: new weights get a new kernel."""
-        if layer.cpu_linear not in self._packed:
-            self._packed[layer.cpu_linear] = digest_tensors(_unpacked(layer))
-        return self._packed[layer.cpu_linear]
+        if kernel not in self._packed:
+            self._packed[kernel] = digest_tensors(_unpacked(layer))
+        return self._packed[kernel]
 
 
 def _tensors_of(name: str, layer: Any) -> _Named:
@@ -98,12 +108,33 @@ def _tensors_of(name: str, layer: Any) -> _Named:
         for field, buffer in layer._buffers.items()
         if field not in layer._non_persistent_buffers_set and not field.endswith("_buffer")
     }
-    # Some quantisation kernels take their weights out of the parameters.
-    if (method := getattr(layer, "quant_method", None)) is not None and not _is_wrapper(layer):
+    # Some kernels take their weights out of the parameters.
+    method, has_moved = getattr(layer, "quant_method", None), _has_moved_weights(layer)
+    if (method is not None or has_moved) and not _is_wrapper(layer):
         for prefix, owner in (("", layer), ("quant_method.", method)):
-            found |= {prefix + at: it for at, it in vars(owner).items() if _WEIGHT_NAME.search(at)}
+            fields = getattr(owner, "__dict__", {})
+            found |= {prefix + at: it for at, it in fields.items() if _WEIGHT_NAME.search(at)}
+    if (backend := getattr(layer, "impl", None)) is not None:
+        found |= {f"impl.{field}": getattr(backend, field, None) for field in _IN_BACKEND}
+    if has_moved and not any(
+        tensor.numel()
+        for field, value in found.items()
+        if _MATRIX_NAME.match(field)
+        for _, tensor in _tensors_in(field, value)
+    ):
+        raise InvalidArgument(f"a kernel keeps the weights of {name} where they can't be read")
     for field, value in found.items():
         yield from _tensors_in(f"{name}.{field}", value)
+
+
+def _has_moved_weights(layer: Any) -> bool:
+    """Whether it has given up a weight that neither `_unpacked` nor `_IN_BACKEND` accounts for."""
+    if _kernel_of(layer) is not None or vars(layer).get("_cpu_skip_gemm_dispatch"):
+        return False
+    # A norm may have no weight to begin with.
+    fields = ("w13_weight", "weight") if hasattr(layer, "quant_method") else ("w13_weight",)
+    weights = [layer._parameters[field] for field in fields if field in layer._parameters]
+    return any(weight is None or weight.shape == (0,) for weight in weights)
 
 
 def _offloaded() -> dict[int, torch.Tensor]:
@@ -125,6 +156,9 @@ def _tensors_in(name: str, value: Any) -> _Named:
             yield f"{name}.{number}", partition
     elif isinstance(value, torch.Tensor):
         yield name, value
+    elif isinstance(value, tuple | list):
+        for number, part in enumerate(value):
+            yield from _tensors_in(f"{name}.{number}", part)
     elif dataclasses.is_dataclass(value) and not isinstance(value, type):
         for field in dataclasses.fields(value):
             yield from _tensors_in(f"{name}.{field.name}", getattr(value, field.name, None))
@@ -138,15 +172,24 @@ def _once_each(tensors: _Named) -> _Named:
         yield (name, tensor) if first == name else (f"{name}={first}", torch.empty(0))
 
 
-def _is_packed(layer: Any) -> bool:
-    """On a CPU, vLLM hands a linear layer's weight to a kernel, and keeps an empty one."""
-    return "cpu_linear" in vars(layer) and not layer.weight.numel()
+def _kernel_of(layer: Any) -> object:
+    """On a CPU, vLLM hands a linear layer's weight to a kernel, and keeps none or an empty one."""
+    fields = vars(layer)
+    if "cpu_linear" in fields:
+        is_packed = not (layer.weight.numel() or fields.get("_cpu_skip_gemm_dispatch"))
+        return layer.cpu_linear if is_packed else None
+    return getattr(getattr(fields.get("scheme"), "kernel", None), "dnnl_handler", None)
 
 
 def _unpacked(layer: Any) -> _Named:
-    """A product with the identity matrix gives the weight back, exactly."""
+    """A product with the identity matrix gives the weight back: exactly, or in int8 as scaled."""
     width = getattr(layer, "input_size_per_partition", layer.input_size)
+    is_int8 = "cpu_linear" not in vars(layer)
+    dtype = layer.params_dtype if is_int8 else layer.weight.dtype
     for first in range(0, width, _PROBE_ROWS):
-        rows = torch.zeros(min(_PROBE_ROWS, width - first), width, dtype=layer.weight.dtype)
-        rows.diagonal(first).fill_(1)
-        yield str(first), layer.cpu_linear(rows, layer.weight, None)
+        rows = torch.zeros(min(_PROBE_ROWS, width - first), width, dtype=dtype)
+        rows.diagonal(first).fill_(_INT8_PROBE if is_int8 else 1)
+        if is_int8:
+            yield str(first), layer.scheme.apply_weights(layer, rows, None)
+        else:
+            yield str(first), layer.cpu_linear(rows, layer.weight, None)

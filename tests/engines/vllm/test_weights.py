@@ -199,6 +199,55 @@ def test_weights_that_lie_outside_the_parameters_count(monkeypatch):
     assert len({name(), *changed}) == 5
 
 
+def in_an_int8_kernel(layer, weight):
+    layer.register_parameter("weight", None)
+    layer.input_size, layer.params_dtype = 300, torch.float32
+    layer.scheme = SimpleNamespace(
+        kernel=SimpleNamespace(dnnl_handler=torch.nn.Module()),
+        apply_weights=lambda _, rows, __: (rows / 8).round().clamp(max=127) @ weight.t(),
+    )
+
+
+def in_a_zentorch_attribute(layer, weight):
+    layer.quant_method, layer._zentorch_woq_packed = SimpleNamespace(), weight
+
+
+def in_an_mla_backend(layer, weight):
+    layer.impl, layer.kv_b_proj = SimpleNamespace(_w_uv_packed=weight), torch.nn.Module()
+    emptied = layer.kv_b_proj
+    emptied.weight, emptied.input_size = torch.nn.Parameter(torch.empty(0)), 300
+    emptied.cpu_linear, emptied._cpu_skip_gemm_dispatch = torch.nn.functional.linear, True
+
+
+def in_transformed_experts(layer, weight):
+    layer.register_parameter("w13_weight", None)
+    layer._transformed_l1_weights = weight, torch.ones(3)
+
+
+def in_an_opaque_object(layer, weight):
+    layer.weight, layer.weight_scale = torch.nn.Parameter(torch.empty(0)), torch.ones(3)
+    layer.quant_method, layer.packed_weight = SimpleNamespace(), SimpleNamespace(handle=weight)
+
+
+def name_when_kept(keep, last):
+    layer, weight = torch.nn.Module(), torch.ones(3, 300)
+    weight[2, 299] = last
+    keep(layer, weight)
+    weights = package.weights.Weights(engine_config("model", {}, {}))
+    return weights.name(SimpleNamespace(get_model=lambda: layer), False)
+
+
+@pytest.mark.parametrize(
+    "keep", [in_an_int8_kernel, in_a_zentorch_attribute, in_an_mla_backend, in_transformed_experts]
+)
+def test_weights_that_a_kernel_has_taken_count(keep):
+    assert name_when_kept(keep, 1) == name_when_kept(keep, 1) != name_when_kept(keep, 2)
+
+
+def test_weights_that_can_t_be_found_have_no_name():
+    assert name_when_kept(in_an_opaque_object, 1) is None
+
+
 def test_an_adapter_is_known_by_its_content(start, tmp_path):
     engine = start()
     engine.run(PROMPT, 1)

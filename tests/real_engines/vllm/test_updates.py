@@ -100,6 +100,35 @@ def test_updates_resets_and_the_exit_in_the_trainer_s_process(daemon, folder, tm
     drive(daemon, copy, script, in_process=False, max_model_len=512, enable_prefix_caching=False)
 
 
+def quantise(folder):
+    """To int8 weights and activations, in the format of compressed-tensors."""
+    tensors = safetensors.torch.load_file(folder / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        scale = tensors[f"{name}_scale"] = tensors[name].abs().amax(1, keepdim=True) / 126
+        tensors[name] = (tensors[name] / scale).round().to(torch.int8)
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    int8 = {"num_bits": 8, "type": "int", "symmetric": True}
+    group = {
+        "targets": ["Linear"],
+        "weights": int8 | {"strategy": "channel", "dynamic": False},
+        "input_activations": int8 | {"strategy": "token", "dynamic": True},
+    }
+    config = json.loads((folder / "config.json").read_text())
+    config["quantization_config"] = {
+        "quant_method": "compressed-tensors",
+        "format": "int-quantized",
+        "config_groups": {"group_0": group},
+        "ignore": ["lm_head"],
+    }
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def test_int8_weights_that_only_their_kernel_has(daemon, folder):
+    quantise(folder)
+    script = [ask(1, 0), RESET, ask(1, HIT), do("call", "replace_int8", 1), RESET, ask(1, 0)]
+    drive(daemon, folder, [*script, do("call", "replace_int8", 0), RESET, ask(1, HIT)])
+
+
 def test_an_update_on_two_ranks(daemon, folder, tmp_path):
     torch.manual_seed(1)
     other = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**SIZES))

@@ -42,6 +42,21 @@ def replace_packed(worker, factor):
     dispatch_cpu_unquantized_gemm(layer, remove_weight=True)
 
 
+def replace_int8(worker, step):
+    """Gives oneDNN the checkpoint's weight, with `step` added to one of its numbers."""
+    from safetensors.torch import load_file
+    from vllm._custom_ops import create_onednn_scaled_mm
+
+    layer = worker.get_model().model.layers[0].self_attn.o_proj
+    assert layer.weight is None
+    tensors = load_file(f"{worker.model_config.model}/model.safetensors")
+    weight = tensors["model.layers.0.self_attn.o_proj.weight"].clone()
+    weight[0, 0] += step
+    layer.scheme.kernel.dnnl_handler = create_onednn_scaled_mm(
+        weight.t(), layer.weight_scale, layer.params_dtype, True, False, 32
+    )
+
+
 class Trainer:
     def __init__(self, address, folder, options):
         settings = {"address": address, "lookup_timeout": 30, "timeout": 60}
