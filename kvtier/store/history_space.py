@@ -134,6 +134,9 @@ class HistorySpace:
             remedy = "delete sessions, set history_ttl, or free space under data_dir"
         elif level == quota.replaced.fill and level > quota.fill:
             what, remedy = "replaced histories", f"lower replaced_ttl, or {remedy}"
+        elif level == quota.fill > quota.used_bytes / max(quota.capacity_bytes, 1):
+            ((tenant, _),) = quota.tenant_bytes.most_common(1)
+            remedy = f"the rest is kept for tenants other than {tenant!r}; {remedy}"
         when = f", and at this rate all in {format_duration(seconds)}" if is_soon else ""
         quota.note = f"{what} fill {level:.0%} of their room{when}; {remedy}"
         if level >= min(self._logged_level + 0.05, 1.0) > self._logged_level:

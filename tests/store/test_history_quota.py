@@ -105,3 +105,14 @@ def test_a_warning_comes_by_rate_and_by_level_and_is_logged_seldom(tmp_path, cap
         assert "fill 20% of their room, and at this rate all in 6" in note(200)
         assert quota.full_in_seconds == pytest.approx(160 * 3600, rel=0.05)
         assert caplog.messages[1:] == [quota.note]
+
+
+@pytest.mark.parametrize("tenants", ["a", "ab"])
+def test_a_warning_names_the_tenant_whose_share_is_the_limit(tmp_path, tenants):
+    quota = HistoryQuota(1000)
+    quota.expect(tenants)
+    fill(quota, "a")
+    with contextlib.closing(Database(tmp_path / "sessions")) as database:
+        asyncio.run(HistorySpace(database, quota, 1000, tmp_path, 0, has_s3=False).measure())
+    assert "fill 100%" in quota.note
+    assert ("kept for tenants other than 'a'" in quota.note) == (tenants == "ab")
