@@ -71,7 +71,8 @@ def read_weights(scheduler: Scheduler) -> tuple[str, list[str]]:
     readable = []
     for role, runner in _runners(scheduler):
         for name, tensor in _tensors(runner.model):
-            if is_readable(tensor):
+            # A kernel that has taken a weight leaves an empty one.
+            if is_readable(tensor) and not (name.endswith(".weight") and tensor.shape == (0,)):
                 # --enable-lora wraps the layers, and leaves their KV as it was.
                 readable.append((f"{role}.{name.replace('.base_layer.', '.')}", tensor))
             else:

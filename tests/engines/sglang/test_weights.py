@@ -200,6 +200,15 @@ def test_weights_that_cannot_be_read_are_shared_only_by_a_revision(serve, caplog
     assert second.prefetch(KEYS) == 0
 
 
+def test_a_weight_that_a_kernel_has_taken_is_one_that_cannot_be_read(start, caplog):
+    schedulers = Scheduler(), Scheduler()
+    for scheduler in schedulers:
+        scheduler.model.down_proj = torch.nn.ParameterDict({"weight": torch.empty(0)})
+    first, second = (start(scheduler=scheduler) for scheduler in schedulers)
+    assert (first.backup(KEYS), first.prefetch(KEYS), second.prefetch(KEYS)) == (3, 3, 0)
+    assert "down_proj.weight" in caplog.text
+
+
 def test_an_adapter_is_named_by_its_content_when_it_is_loaded(serve):
     mapped, loaded = torch.ones(4), {}
     loaded["a"] = adapter(mapped)
