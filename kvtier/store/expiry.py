@@ -14,6 +14,9 @@ class Expiry:
     def __len__(self) -> int:
         return len(self._due_at)
 
+    def __contains__(self, name: Name) -> bool:
+        return name in self._due_at
+
     def set(self, name: Name, used_at: float, ttl_seconds: float) -> None:
         """A `ttl_seconds` of 0 means never."""
         if (before := self._due_at.pop(name, None)) is not None:

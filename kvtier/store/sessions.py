@@ -186,6 +186,10 @@ class Sessions:
             self._observer.deleting(session)
             self._clear(session)
 
+    def is_held(self, key: bytes, name: Name) -> bool:
+        """Whether it has what the bucket can't keep: replaced histories, or a timer for its KV."""
+        return self.replaced.holds(key) or name in self.kv_expiry
+
     async def evict(self, session: Session) -> None:
         """Leave the history to the bucket, which has it. The caller holds the lock."""
         self._evicting.add(session)

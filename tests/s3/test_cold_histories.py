@@ -27,6 +27,15 @@ def test_three_times_the_quota_is_saved_and_comes_back(node):
     daemon.assert_sound()
 
 
+def test_a_cold_session_s_own_kv_ttl_still_passes(node):
+    daemon, tokens = node(history_size="32KiB"), tokens_for(99, 512)
+    cache = daemon.cache(SPEC)
+    assert save(cache, "brief", tokens, kv_ttl=4).stored == 512
+    for number in range(4):
+        cache.save(str(number), tokens_for(number, 2000), wait_for_s3=True)
+    wait_until(lambda: daemon.counter("evicted_histories") and not daemon.status()["chunks"])
+
+
 def test_no_history_leaves_that_the_bucket_cannot_give_back(node, bucket):
     daemon = node(history_size="64KiB")
     cache = daemon.cache(SPEC)

@@ -20,6 +20,7 @@ from kvtier.store.s3.heads import folder
 from kvtier.store.s3.state import State
 from kvtier.tiers.bucket import Bucket
 from kvtier.wire.v1.records_pb2 import DeletionRecord, HeadRecord, NoticeRecord
+from tests.s3.test_outages import flushes
 from tests.s3.test_two_daemons import exported
 from tests.support.daemon import wait_until
 from tests.support.kv import SPEC, restore, save, tokens_for
@@ -109,6 +110,20 @@ def test_a_later_save_on_a_stale_copy_keeps_only_what_it_sent(node, bucket, tmp_
         cache.save("chat", late, replace=len(late) > 1, wait_for_s3=True)
     assert exported(daemon, tmp_path) == [("chat", True, late)]
     assert traces(bucket) == []
+
+
+def test_an_expiry_does_not_hide_an_earlier_delete_of_the_same_id(node, proxy, bucket):
+    away, other = node(s3_endpoint=proxy.endpoint), node(history_ttl="2s")
+    cache = away.cache(SPEC)
+    cache.save(ID, TOKENS, metadata=METADATA, wait_for_s3=True)
+    proxy.fail("403")
+    assert other.cache(SPEC).delete(ID)
+    other.cache(SPEC).save(ID, [7], wait_for_s3=True)
+    wait_until(lambda: other.counter("expired_sessions") and not traces(bucket))
+    assert cache.history(ID) == TOKENS
+    proxy.heal()
+    wait_until(lambda: flushes(away), 60)
+    assert sessions(away) == 0 and traces(bucket) == []
 
 
 def test_a_daemon_that_the_log_has_lapped_resurrects_nothing(node, bucket):

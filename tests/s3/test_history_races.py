@@ -136,7 +136,7 @@ def test_a_read_after_a_gap_in_the_log_does_not_revive_what_has_expired(run, nee
     async def test(store):
         sharing, session = store.elsewhere, await save(store, "chat", [1])
         await sharing.flush()
-        sharing._histories.heads.bury(session.digest, time.time(), True, session.replica.etag)
+        sharing._histories.heads.bury(session.digest, None, session.replica.etag, time.time(), True)
         # As after a restart, before the comparison has come to this session.
         sharing._histories._confirmed_at.clear()
         sharing._state.record.must_recheck = True

@@ -5,6 +5,7 @@ conditional write. A daemon that has been lapped compares each of its sessions w
 """
 
 import asyncio
+import contextlib
 import logging
 import time
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 SLOTS = 4096
 _ROUNDS = 64
+_RETRY_SECONDS = 1.0
 _RECHECKED_AT_ONCE = 16
 
 
@@ -80,11 +82,19 @@ class DeleteLog:
             while self._state.record.must_recheck:
                 gaps, began_at = self._gaps, time.time()
                 async for page in record_pages(self._database, _RECHECKED_AT_ONCE):
-                    await asyncio.gather(*(self._recheck(row) for row in page if row.replica.life))
+                    await self._recheck_page([row for row in page if row.replica.life])
                 if gaps == self._gaps:
                     self._state.record.must_recheck = False
                     self._state.record.deletes_read_at = began_at
                     await self._state.write()
+
+    async def _recheck_page(self, rows: list[SessionRecord]) -> None:
+        """It waits out a failure, since a walk that started over each time might never end."""
+        while True:
+            with contextlib.suppress(Unavailable):
+                await asyncio.gather(*map(self._recheck, rows))
+                return
+            await asyncio.sleep(_RETRY_SECONDS)
 
     async def _recheck(self, row: SessionRecord) -> None:
         try:

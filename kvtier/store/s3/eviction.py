@@ -22,7 +22,7 @@ class HistoryEvictor:
     def __init__(self, database: Database, sessions: Sessions, histories: Histories) -> None:
         self._database = database
         self._quota = sessions.quota
-        self._holds = sessions.replaced.holds
+        self._is_held = sessions.is_held
         self._histories = histories
         self._turn = asyncio.Lock()
 
@@ -47,7 +47,8 @@ class HistoryEvictor:
 
     def _coldest(self) -> list[Name]:
         """The very coldest is the last."""
-        rows = (row for key, row in records.scan_records(self._database) if not self._holds(key))
+        found = records.scan_records(self._database)
+        rows = (row for key, row in found if not self._is_held(key, (row.tenant, row.id)))
         sent = ((r.used_at, r.tenant, r.id) for r in rows if not is_unsent(r.version, r.replica))
         return [(tenant, name) for _, tenant, name in reversed(heapq.nsmallest(_CANDIDATES, sent))]
 

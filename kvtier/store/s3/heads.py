@@ -163,7 +163,9 @@ class Heads:
             self.bucket.delete([root + name for name in dropped])
         return etag
 
-    def bury(self, digest: bytes, deleted_at: float, is_expiry: bool, etag: str) -> str:
+    def bury(
+        self, digest: bytes, head: HeadRecord | None, etag: str, deleted_at: float, is_expiry: bool
+    ) -> str:
         """Put a tombstone in place of the head with this ETag, and remove what came before it."""
         root = _folder(digest)
         # These parts are for heads that build on an older one than the tombstone, and so must fail.
@@ -172,6 +174,9 @@ class Heads:
         tombstone = HeadRecord(
             life=secrets.randbits(63), deleted=True, changed_at=deleted_at, is_expiry=is_expiry
         )
+        # An expiry spares the copies that are in use, and an earlier life's are not among those.
+        if is_expiry and head and (head.deleted or head.deleted_at < head.created_at):
+            tombstone.deleted_at = head.deleted_at
         etag = objects.replace(self.bucket, root + "head", tombstone, etag, version=2)
         last_branch = _branch_name(deleted_at) + "~"
         kept = {"head", *(n for n in names if n.startswith(_BRANCHES) and n > last_branch)}

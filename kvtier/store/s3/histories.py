@@ -127,11 +127,8 @@ class Histories:
         async with self._turn(session_digest(tenant, session_id)):
             session = await self._sessions.load(tenant, session_id)
             history, before = session.history, (session.used_at, session.loads)
-            if (
-                not history.version
-                or session.is_unsent
-                or self._sessions.replaced.holds(session.key)
-            ):
+            is_held = self._sessions.is_held(session.key, (tenant, session_id))
+            if not history.version or session.is_unsent or is_held:
                 return False
             try:
                 head, _ = await self._calls.run(self.heads.read, tenant, session_id)
@@ -289,7 +286,7 @@ class Histories:
             # What this daemon has uploaded may have arrived after the delete had looked.
             try:
                 etag = await self._calls.run(
-                    self.heads.bury, session.digest, head.changed_at, head.is_expiry, etag
+                    self.heads.bury, session.digest, head, etag, head.changed_at, head.is_expiry
                 )
             except PreconditionFailed:
                 return False
@@ -354,6 +351,6 @@ class Histories:
                     kept = stamps.sent_after(self.heads.history(head), head.stamps, deleted_at)
                     self.heads.keep_branch(backup_of(head, kept, is_branch=True))
             with contextlib.suppress(PreconditionFailed):
-                self.heads.bury(deletion.digest, deleted_at, is_expiry, etag)
+                self.heads.bury(deletion.digest, head, etag, deleted_at, is_expiry)
                 return
         raise Unavailable("other daemons keep writing a session that is being deleted")

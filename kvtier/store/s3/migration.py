@@ -37,5 +37,5 @@ def _rebury(heads: Heads, name: str) -> list[bytes]:
         with contextlib.suppress(objects.DamagedObject, PreconditionFailed):
             head, etag = heads.read_digest(digest)
             if head is not None and head.deleted and head.id:
-                heads.bury(digest, head.changed_at, head.is_expiry, etag)
+                heads.bury(digest, head, etag, head.changed_at, head.is_expiry)
     return digests
