@@ -156,18 +156,21 @@ class Transfers:
     ) -> Accepted:
         elsewhere = self._store.elsewhere
 
-        async def attempt(need: Need, *, may_wait: bool = True) -> Accepted:
+        async def save(need: Need) -> Accepted:
             with contextlib.suppress(Damaged):
                 # Kept, so that the save builds on what this learned.
                 session = await elsewhere.session(tenant, session_id, need, deadline)
                 if need is Need.TO_SAVE and not elsewhere.is_fleet and _may_undo(session, edit):
                     await elsewhere.session(tenant, session_id, Need.LATEST, deadline)
+            return await self._store.sessions.save(tenant, session_id, edit, namespace)
+
+        async def attempt(need: Need) -> Accepted:
             try:
-                return await self._store.sessions.save(tenant, session_id, edit, namespace)
+                return await save(need)
             except Overloaded:
-                if not may_wait or not await elsewhere.make_room(deadline):
+                if not await elsewhere.make_room(deadline):
                     raise
-            return await attempt(need, may_wait=False)
+            return await save(need)
 
         if edit.if_version is None:
             try:

@@ -200,6 +200,8 @@ def grpc_requests(folder):
                 request, lease = _METHODS[name](), worker.new_lease()
                 lease.number = dice.pick(lease.number, 1)
                 _fill(request, given | {"lease": lease})
+                if name == "Admin/DeleteSessions":
+                    request.tenant = "not the bystander's"
                 for _ in dice.some(3):
                     bend(dice, request)
                 if name == "Admission/Admit":
