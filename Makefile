@@ -19,7 +19,7 @@ demo: install
 # The tests start hundreds of daemons, and mostly wait for them.
 test: install
 	$(BIN)/python -m compileall -q kvtier bench tests
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	$(BIN)/pytest --numprocesses 5 --dist worksteal
 
 test-model: install
 	MODEL_SEEDS=$(SEEDS) MODEL_ROUNDS=$(ROUNDS) $(BIN)/pytest tests/model --numprocesses 2

@@ -5,14 +5,12 @@ from dataclasses import dataclass, field
 from itertools import compress, islice
 from typing import NamedTuple
 
-from kvtier.core.errors import InvalidArgument, Unavailable
+from kvtier.core.errors import InvalidArgument
 from kvtier.store import records
 from kvtier.store.database import Damaged, Database
-from kvtier.store.s3.chunks import SharedBacking
 from kvtier.store.session import key_head, session_key
 from kvtier.store.store import Store
 from kvtier.store.walks import in_slices
-from kvtier.tiers.base import TierError
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1.records_pb2 import SessionRecord
 
@@ -137,13 +135,9 @@ async def drop_tenant(store: Store, tenant: str, deadline: Deadline) -> int:
     chunks = await store.purge_retired()
     is_shared = await store.elsewhere.sync_epochs(deadline)
     for backing in store.mover.backings:
-        if not isinstance(backing, SharedBacking):
+        if not backing.is_shared:
             await backing.finish_discards()
-            continue
-        if not is_shared:
-            await store.elsewhere.flush()
-        try:
-            await backing.collect()
-        except TierError as error:
-            raise Unavailable(f"the tenant's KV could not be removed from S3: {error}") from None
+    if not is_shared:
+        await store.elsewhere.flush()
+    await store.elsewhere.collect()
     return chunks

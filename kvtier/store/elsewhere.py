@@ -100,6 +100,9 @@ class Elsewhere:
     async def flush(self) -> None:
         """Send all pending histories, and take in other daemons' deletes and invalidations."""
 
+    async def collect(self) -> None:
+        """Remove the KV kept elsewhere that is retired, expired or over its quota."""
+
     async def count_branches(self, session: Session, deadline: Deadline) -> int:
         return 0
 

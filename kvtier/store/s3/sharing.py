@@ -82,7 +82,7 @@ class Sharing(Elsewhere):
             every(1.0, self._delete_log.recheck),
             every(1.0, self._evict),
             every(1.0, self._migrate),
-            every(min(1.0, self._poll_seconds), self._collect),
+            every(min(1.0, self._poll_seconds), self._collect_if_due),
         ]
 
     async def _catch_up(self) -> None:
@@ -317,7 +317,13 @@ class Sharing(Elsewhere):
             note = f"s3_grace has passed, so no KV is served until S3 answers. {note}".strip()
         return Backlog(len(self._outbox), self._outbox.lag_seconds, note)
 
-    async def _collect(self) -> None:
+    async def collect(self) -> None:
+        try:
+            await self._backing.collect()
+        except TierError as error:
+            raise Unavailable(f"KV could not be removed from S3: {error}") from None
+
+    async def _collect_if_due(self) -> None:
         backing, began_at = self._backing, time.monotonic()
         await backing.age_beliefs()
         retired = backing.retired()
@@ -327,10 +333,7 @@ class Sharing(Elsewhere):
         if not is_due or self._calls.trouble:
             return
         await self._store.mover.uses.write()
-        try:
-            await backing.collect()
-        except TierError as error:
-            raise Unavailable(f"S3 could not be tidied: {error}") from None
+        await self.collect()
         self._retired = retired
         self._collect_at = began_at + min(_COLLECT_SECONDS, (backing.ttl_seconds or math.inf) / 4)
         # A listing is dear, so however full the bucket is, most of the time goes without one.
