@@ -4,7 +4,7 @@ FUZZ_SECONDS ?= 60
 SEEDS ?= 1-20
 ROUNDS ?= 1
 
-.PHONY: install demo test test-model test-services test-engines fuzz sanitize gpu-check lint stubs constraints record-release
+.PHONY: install demo test test-bench test-model test-services test-engines fuzz sanitize gpu-check lint stubs constraints record-release
 
 install: .venv/installed
 
@@ -19,7 +19,10 @@ demo: install
 # The tests start hundreds of daemons, and mostly wait for them.
 test: install
 	$(BIN)/python -m compileall -q kvtier bench tests
-	$(BIN)/pytest --numprocesses 5 --dist worksteal
+	$(BIN)/pytest --numprocesses 5 --dist worksteal --ignore tests/bench
+
+test-bench: install
+	$(BIN)/pytest tests/bench --numprocesses 3 --dist worksteal
 
 test-model: install
 	MODEL_SEEDS=$(SEEDS) MODEL_ROUNDS=$(ROUNDS) $(BIN)/pytest tests/model --numprocesses 2
