@@ -19,7 +19,7 @@ demo: install
 # The tests start hundreds of daemons, and mostly wait for them.
 test: install
 	$(BIN)/python -m compileall -q kvtier bench tests
-	$(BIN)/pytest --numprocesses 5 --dist worksteal --ignore tests/bench
+	$(BIN)/pytest --numprocesses 4 --dist worksteal --ignore tests/bench
 
 test-bench: install
 	$(BIN)/pytest tests/bench --numprocesses 3 --dist worksteal

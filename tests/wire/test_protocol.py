@@ -28,6 +28,8 @@ def daemon(daemons):
 
 @pytest.fixture
 def raw(daemon, spec):
+    # While earlier tests' chunks wait for the disk, a window gets only one slot.
+    daemon.flush()
     with RawWorker(daemon.tcp, spec) as worker:
         yield worker
         worker.disconnect()

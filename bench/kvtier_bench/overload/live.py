@@ -79,8 +79,8 @@ class _Run:
             await asyncio.sleep(_READ_SECONDS)
 
     async def _talk(self, conversation: w.Conversation) -> None:
-        """It ends at its first refusal."""
-        with contextlib.suppress(kvtier.Overloaded):
+        """It ends at its first refusal. An answer that comes too late counts as one."""
+        with contextlib.suppress(kvtier.Overloaded, kvtier.Unavailable):
             for number, turn in enumerate(conversation.turns):
                 if number and self._now() + turn.thinking >= self._end:
                     return
