@@ -23,6 +23,15 @@ def scale(model, factor):
             weight.data.mul_(factor)
 
 
+def slow_down(model):
+    """On an idle machine so tiny a model prefills faster than it loads, and kvtier lets it."""
+
+    def wait(module, inputs, output):
+        time.sleep(len(output[0] if isinstance(output, tuple) else output) / 2000)
+
+    model.model.register_forward_hook(wait)
+
+
 def scale_in_worker(worker, factor):
     scale(worker.get_model(), factor)
 
@@ -71,6 +80,7 @@ class Trainer:
             "kv_transfer_config": transfer | {"kv_connector_extra_config": settings},
         }
         self.llm = LLM(folder, **defaults | options)
+        self.llm.apply_model(slow_down)
         self.engine = self.llm.llm_engine
         self._salts = 0
 
