@@ -80,7 +80,7 @@ class Trainer:
             "kv_transfer_config": transfer | {"kv_connector_extra_config": settings},
         }
         self.llm = LLM(folder, **defaults | options)
-        self.llm.apply_model(slow_down)
+        self.llm.apply_model(functools.partial(slow_down))
         self.engine = self.llm.llm_engine
         self._salts = 0
 
