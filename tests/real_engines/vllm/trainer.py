@@ -27,7 +27,7 @@ def slow_down(model):
     """On an idle machine so tiny a model prefills faster than it loads, and kvtier lets it."""
 
     def wait(module, inputs, output):
-        time.sleep(len(output[0] if isinstance(output, tuple) else output) / 2000)
+        time.sleep(len(output[0] if isinstance(output, tuple) else output) / 400)
 
     model.model.register_forward_hook(wait)
 
