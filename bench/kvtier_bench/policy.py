@@ -17,7 +17,7 @@ from kvtier.planning.simulator.one_tier import simulate_one_tier
 from kvtier.planning.simulator.replay import Replay
 from kvtier.planning.simulator.sweep import capacities, gap_closed
 from kvtier.policy.factory import make_policy
-from kvtier.policy.index import make_shelves
+from kvtier.policy.index import make_tier_states
 from kvtier.policy.settings import PolicySettings
 
 Progress = Callable[[str], None]
@@ -121,14 +121,14 @@ def best_threshold(
 
 
 def eviction(chunks: int) -> dict[str, float]:
-    """Fill a shelf with conversations, and then time the room that each new one needs.
+    """Fill a tier with conversations, and then time the room that each new one needs.
 
     An eviction is the choice of a victim and its removal. The longest call is of any kind.
     """
-    shelves = make_shelves([("host", chunks + _CHAIN_CHUNKS)])
-    shelf = shelves[0]
-    replay = Replay(shelves, make_policy("learned", shelves), 256, 1)
-    ledger = replay.ledger
+    tiers = make_tier_states([("host", chunks + _CHAIN_CHUNKS)])
+    tier = tiers[0]
+    replay = Replay(tiers, make_policy("learned", tiers), 256, 1)
+    placement = replay.placement
     filled = chunks // _CHAIN_CHUNKS
     spent, longest_seconds = [], 0.0
     # A full collection scans every chunk of any policy, and is the daemon's to schedule.
@@ -142,12 +142,12 @@ def eviction(chunks: int) -> dict[str, float]:
             began = time.perf_counter()
             replay.save(request, chain, b"session", now)
             for chunk in chain:
-                ledger.add(chunk, shelf, 1)
+                placement.add(chunk, tier, 1)
             saved = time.perf_counter()
-            while shelf.chunks > chunks:
-                victim = ledger.policy.victim(shelf, now, lambda _: True)
+            while tier.chunks > chunks:
+                victim = placement.policy.victim(tier, now, lambda _: True)
                 assert victim is not None
-                ledger.remove(victim, shelf, 1)
+                placement.remove(victim, tier, 1)
             if number >= filled:
                 spent.append(time.perf_counter() - saved)
                 longest_seconds = max(longest_seconds, saved - began, spent[-1])

@@ -51,15 +51,15 @@ def start(file: Path) -> None:
 
 def _main(file: Path) -> None:
     from kvtier.cli.serve import main
-    from kvtier.server import daemon
+    from kvtier.server import app
 
-    serve = daemon.serve
+    serve = app.serve
 
     async def timed_serve(*arguments: Any) -> None:
         start(file)
         await serve(*arguments)
 
-    daemon.serve = timed_serve  # type: ignore[assignment]
+    app.serve = timed_serve  # type: ignore[assignment]
     main()
 
 

@@ -29,9 +29,9 @@ def _nothing(*arguments: object) -> None:
 
 def _serve_unwatched() -> None:
     from kvtier.cli.serve import main
-    from kvtier.server.watch.timings import Calls
-    from kvtier.store import transfers
-    from kvtier.store.outcomes import Tally
+    from kvtier.server.monitoring.timings import Calls
+    from kvtier.transfer import transfers
+    from kvtier.transfer.outcomes import Tally
 
     tally: dict[str, Any] = dict.fromkeys(
         ("__init__", "loaded", "unread", "progressed", "close"), _nothing

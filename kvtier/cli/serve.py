@@ -104,16 +104,16 @@ def serve(
     Each flag is also a key of the config file and a KVTIER_* variable, as are further settings.
     """
     # Imported here so that --help answers at once.
-    from kvtier.server import daemon
-    from kvtier.server.settings import load_settings
-    from kvtier.server.watch.logs import start_logging
+    from kvtier.server import app
+    from kvtier.server.config.settings import load_settings
+    from kvtier.server.monitoring.logs import start_logging
 
     flags = {key: value for key, value in context.params.items() if key != "config"}
     settings = None
     try:
         settings = load_settings(config, flags)
         start_logging(settings)
-        asyncio.run(daemon.serve(settings, lambda: load_settings(config, flags)))
+        asyncio.run(app.serve(settings, lambda: load_settings(config, flags)))
     except StartupError as error:
         if settings is not None and settings.log_format == "json":
             logging.getLogger(__name__).critical("can't start: %s", error)

@@ -22,7 +22,7 @@ from kvtier.cli.flags import time_flag
 from kvtier.cli.output import Json
 from kvtier.core.errors import Overloaded, Unavailable
 from kvtier.core.text import printable
-from kvtier.server.watch.panels import Bar, Panel, board
+from kvtier.server.monitoring.panels import Bar, Panel, board
 from kvtier.wire.v1.watch_pb2 import GetOverviewRequest, Overview
 
 app = typer.Typer()

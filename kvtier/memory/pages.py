@@ -34,7 +34,7 @@ class _Pages:
         return tuple(starmap(Run, _RUN.iter_unpack(self.packed)))
 
 
-class Hold:
+class PageRef:
     """Keeps some pages from being reused. They are free once every hold on them is released."""
 
     __slots__ = ("_pages",)
@@ -51,11 +51,11 @@ class Hold:
     def is_shared(self) -> bool:
         return self._pages is not None and self._pages.holds > 1
 
-    def share(self) -> "Hold":
+    def share(self) -> "PageRef":
         """Another hold on the same pages."""
         if self._pages is None:
             raise RuntimeError("a released hold can't be shared")
-        return Hold(self._pages)
+        return PageRef(self._pages)
 
     def release(self) -> None:
         """Harmless if repeated."""
@@ -66,7 +66,7 @@ class Hold:
                 pages.allocator._free(pages.runs)
             pages.allocator.on_release()
 
-    def __enter__(self) -> "Hold":
+    def __enter__(self) -> "PageRef":
         return self
 
     def __exit__(
@@ -75,7 +75,7 @@ class Hold:
         self.release()
 
 
-class Scratch(Hold):
+class Scratch(PageRef):
     """Private memory in place of a pool's pages. It goes with the last view of it."""
 
     __slots__ = ("buffer",)
@@ -101,7 +101,7 @@ class PageAllocator:
         if self.capacity_bytes:
             self._add(0, self.capacity_bytes)
 
-    def allocate(self, size_bytes: int) -> Hold | None:
+    def allocate(self, size_bytes: int) -> PageRef | None:
         """Runs that add up to exactly `size_bytes`, or None if too few pages are free."""
         if whole_pages(size_bytes) > self.free_bytes:
             return None
@@ -115,7 +115,7 @@ class PageAllocator:
                 self._add(offset + free - rest, rest)
             runs.append(Run(offset, taken))
             size_bytes -= taken
-        return Hold(_Pages(self, runs))
+        return PageRef(_Pages(self, runs))
 
     def _free(self, runs: tuple[Run, ...]) -> None:
         for offset, size_bytes in runs:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from kvtier.policy.index import Chunk, Shelf
+from kvtier.policy.index import Chunk, TierState
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,35 +36,37 @@ class Policy(Protocol):
         The caller sets their `used_at` afterwards, so it still tells the previous use.
         """
 
-    def added(self, chunk: Chunk, shelf: Shelf) -> None:
-        """The shelf now holds the chunk."""
+    def added(self, chunk: Chunk, tier: TierState) -> None:
+        """The tier now holds the chunk."""
 
-    def recovered(self, chunks: Sequence[Chunk], shelf: Shelf) -> None:
-        """The shelf now holds all these, which an earlier run left. Parents come first."""
+    def recovered(self, chunks: Sequence[Chunk], tier: TierState) -> None:
+        """The tier now holds all these, which an earlier run left. Parents come first."""
 
-    def leaves(self, shelf: Shelf) -> Sequence[Chunk]:
-        """Each leaf of the shelf, once."""
+    def leaves(self, tier: TierState) -> Sequence[Chunk]:
+        """Each leaf of the tier, once."""
 
-    def removed(self, chunk: Chunk, shelf: Shelf) -> None:
-        """The shelf no longer holds the chunk."""
+    def removed(self, chunk: Chunk, tier: TierState) -> None:
+        """The tier no longer holds the chunk."""
 
-    def added_run(self, run: Sequence[Chunk], shelf: Shelf) -> None:
+    def added_run(self, run: Sequence[Chunk], tier: TierState) -> None:
         """As `added`, for a run: alike chunks, head first, each the parent of the next."""
 
-    def removed_run(self, run: Sequence[Chunk], shelf: Shelf) -> None:
-        """As `removed`, for a run that ended in a leaf and had no other branch on the shelf."""
+    def removed_run(self, run: Sequence[Chunk], tier: TierState) -> None:
+        """As `removed`, for a run that ended in a leaf and had no other branch on the tier."""
 
     def forgotten(self, chunk: Chunk) -> None:
         """The chunk has left the index."""
 
-    def victim(self, shelf: Shelf, now: float, may_leave: Callable[[Chunk], bool]) -> Chunk | None:
-        """The leaf of the shelf that should go first, among those that `may_leave`."""
+    def victim(
+        self, tier: TierState, now: float, may_leave: Callable[[Chunk], bool]
+    ) -> Chunk | None:
+        """The leaf of the tier that should go first, among those that `may_leave`."""
 
-    def displaces(self, chunk: Chunk, victim: Chunk, shelf: Shelf, now: float) -> bool:
-        """Whether `chunk` is worth more on the shelf than `victim`. Never so for its ancestor."""
+    def displaces(self, chunk: Chunk, victim: Chunk, tier: TierState, now: float) -> bool:
+        """Whether `chunk` is worth more on the tier than `victim`. Never so for its ancestor."""
 
-    def wants(self, chunk: Chunk, shelf: Shelf, now: float) -> bool:
-        """Whether a copy of the chunk on this slower shelf pays for the write."""
+    def wants(self, chunk: Chunk, tier: TierState, now: float) -> bool:
+        """Whether a copy of the chunk on this slower tier pays for the write."""
 
-    def gain(self, chunk: Chunk, shelf: Shelf, now: float) -> float:
+    def gain(self, chunk: Chunk, tier: TierState, now: float) -> float:
         """About how many seconds per byte that copy would save. A write budget ranks by it."""

@@ -9,9 +9,9 @@ import numpy as np
 from kvtier.policy.ages import EDGES
 from kvtier.policy.costs import Costs
 from kvtier.policy.factory import expires_at, idle_seconds
-from kvtier.policy.index import Chunk, Shelf
+from kvtier.policy.index import Chunk, TierState
 from kvtier.policy.learned.policy import LearnedPolicy
-from kvtier.policy.ledger import Ledger
+from kvtier.policy.placement import PlacementIndex
 from kvtier.policy.plan import plan_restore
 
 HORIZONS_SECONDS = (60, 600, 3600, 86400)
@@ -43,7 +43,7 @@ class Explanation:
 
 
 def explain(
-    ledger: Ledger,
+    placement: PlacementIndex,
     costs: Costs,
     namespace: bytes,
     chain: Sequence[Chunk],
@@ -53,7 +53,9 @@ def explain(
 ) -> Explanation:
     """`tokens` is the history's length. `scarce_tiers` are those that have idle time-outs."""
     infos = [chunk.info for chunk in chain]
-    sources = [shelf.name if shelf else None for shelf in map(ledger.fastest, chain)]
+    sources = [
+        tier_state.name if tier_state else None for tier_state in map(placement.fastest, chain)
+    ]
     plan = plan_restore(costs, namespace, infos, sources, now, end=tokens)
     seconds = {
         "recompute": plan.recompute_seconds,
@@ -65,19 +67,23 @@ def explain(
     size_bytes = sum(info.size_bytes for info in infos)
     covered = infos[-1].start + infos[-1].tokens if infos else tokens
     rest_seconds = costs.prefill_seconds(namespace, min(covered, tokens), tokens, now)
-    for shelf in ledger.shelves if chain else ():
-        seconds[shelf.name] = costs.load_seconds(shelf.name, size_bytes) + rest_seconds
-        is_written = shelf.name not in ("host", "peer")
-        if here := [chunk for chunk in chain if chunk.tiers & shelf.bit]:
-            held[shelf.name] = sum(chunk.info.tokens for chunk in here)
-            if shelf.name != "peer":
-                steps.append(_leaving(ledger, _tail(here), shelf, now, shelf.name in scarce_tiers))
-        elif held and is_written and _is_written(ledger, _tail(chain), shelf, now):
-            steps.append(Step(shelf.name, "write", None, "a copy there pays for the write"))
+    for tier_state in placement.tiers if chain else ():
+        seconds[tier_state.name] = costs.load_seconds(tier_state.name, size_bytes) + rest_seconds
+        is_written = tier_state.name not in ("host", "peer")
+        if here := [chunk for chunk in chain if chunk.tiers & tier_state.bit]:
+            held[tier_state.name] = sum(chunk.info.tokens for chunk in here)
+            if tier_state.name != "peer":
+                steps.append(
+                    _leaving(
+                        placement, _tail(here), tier_state, now, tier_state.name in scarce_tiers
+                    )
+                )
+        elif held and is_written and _is_written(placement, _tail(chain), tier_state, now):
+            steps.append(Step(tier_state.name, "write", None, "a copy there pays for the write"))
     chances = {}
-    if chain and isinstance(ledger.policy, LearnedPolicy):
+    if chain and isinstance(placement.policy, LearnedPolicy):
         idle = max(now - chain[-1].used_at, 0.0)
-        chance = ledger.policy.outlook([_tail(chain)], now).chance[0]
+        chance = placement.policy.outlook([_tail(chain)], now).chance[0]
         ahead = np.maximum(EDGES - idle, 0)
         chances = {s: float(np.interp(s, ahead, [0.0, *chance])) for s in HORIZONS_SECONDS}
     return Explanation(
@@ -97,33 +103,37 @@ def _tail(chunks: Sequence[Chunk]) -> Chunk:
     return chunks[-2 if is_short else -1]
 
 
-def _is_written(ledger: Ledger, tail: Chunk, shelf: Shelf, now: float) -> bool:
-    if not ledger.policy.wants(tail, shelf, now):
+def _is_written(placement: PlacementIndex, tail: Chunk, tier_state: TierState, now: float) -> bool:
+    if not placement.policy.wants(tail, tier_state, now):
         return False
-    if (budget := ledger.budgets.get(shelf)) is None:
+    if (budget := placement.budgets.get(tier_state)) is None:
         return True
-    gain = ledger.policy.gain(tail, shelf, now)
-    return budget.would_pass(ledger.tenant_of(tail), gain, tail.used_at, now)
+    gain = placement.policy.gain(tail, tier_state, now)
+    return budget.would_pass(placement.tenant_of(tail), gain, tail.used_at, now)
 
 
-def _leaving(ledger: Ledger, tail: Chunk, shelf: Shelf, now: float, is_scarce: bool) -> Step:
-    policy = ledger.policy
-    action = "leave" if tail.tiers >= 2 * shelf.bit else "drop"
+def _leaving(
+    placement: PlacementIndex, tail: Chunk, tier_state: TierState, now: float, is_scarce: bool
+) -> Step:
+    policy = placement.policy
+    action = "leave" if tail.tiers >= 2 * tier_state.bit else "drop"
     steps = []
     if is_scarce and (seconds := idle_seconds(policy, tail)) is not None:
         steps.append((tail.used_at + seconds - now, action, "its idle time-out"))
     if (at := expires_at(policy, tail)) is not None:
         steps.append((at - now, "drop", "the threshold rule's time-out"))
-    is_full = shelf.used_bytes > 0.95 * shelf.capacity_bytes
-    if is_full and isinstance(policy, LearnedPolicy) and policy.bar(shelf):
+    is_full = tier_state.used_bytes > 0.95 * tier_state.capacity_bytes
+    if is_full and isinstance(policy, LearnedPolicy) and policy.bar(tier_state):
         idle = max(now - tail.used_at, 0.0)
         for seconds in (0.0, *(EDGES[idle < EDGES] - idle).tolist()):
-            if policy.worths([tail], shelf, now + seconds)[0] <= policy.bar(shelf):
+            if policy.worths([tail], tier_state, now + seconds)[0] <= policy.bar(tier_state):
                 steps.append((seconds, action, "from then on, once others need its room"))
                 break
     if steps:
         seconds, action, reason = min(steps)
-        return Step(shelf.name, action, max(seconds, 0.0), reason)
+        return Step(tier_state.name, action, max(seconds, 0.0), reason)
     if is_full:
-        return Step(shelf.name, action, None, "the tier is full, and others will need its room")
-    return Step(shelf.name, "stay", None, "the tier has room")
+        return Step(
+            tier_state.name, action, None, "the tier is full, and others will need its room"
+        )
+    return Step(tier_state.name, "stay", None, "the tier has room")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from kvtier.core.errors import InvalidArgument
 from kvtier.policy.base import Policy
 from kvtier.policy.costs import Costs
-from kvtier.policy.index import Chunk, Shelf
+from kvtier.policy.index import Chunk, TierState
 from kvtier.policy.learned.policy import LearnedPolicy
 from kvtier.policy.lru import LruPolicy
 from kvtier.policy.settings import PolicySettings
@@ -17,16 +17,16 @@ POLICIES = ("learned", "lru", "threshold")
 
 def make_policy(
     name: str,
-    shelves: Sequence[Shelf],
+    tiers: Sequence[TierState],
     costs: Costs | None = None,
     settings: PolicySettings | None = None,
 ) -> Policy:
     if name == "lru":
-        return LruPolicy(shelves, costs)
+        return LruPolicy(tiers, costs)
     if name not in POLICIES:
         raise InvalidArgument(f"policy {name!r} is not one of {', '.join(POLICIES)}")
     kind = LearnedPolicy if name == "learned" else ThresholdPolicy
-    return kind(shelves, costs or Costs(), settings or PolicySettings())
+    return kind(tiers, costs or Costs(), settings or PolicySettings())
 
 
 def idle_seconds(policy: Policy, chunk: Chunk) -> float | None:

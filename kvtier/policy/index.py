@@ -21,14 +21,14 @@ class Chunk:
         self.used_at = used_at
         self.children = 0
         self.tiers = 0
-        """The `Shelf.bit` of each tier that holds it."""
+        """The `TierState.bit` of each tier that holds it."""
         self.continued = 0
         """The same for each tier that holds a child of it."""
         self.state: Any = None
         """The policy's own."""
 
 
-class Shelf:
+class TierState:
     """One tier as the index and the policy see it."""
 
     def __init__(self, name: str, bit: int, capacity_bytes: int) -> None:
@@ -102,9 +102,9 @@ class Shelf:
         return run[::-1]
 
 
-def make_shelves(capacities: Sequence[tuple[str, int]]) -> list[Shelf]:
-    """Shelves for tiers given as (name, capacity in bytes), fastest first."""
-    return [Shelf(name, 1 << at, size) for at, (name, size) in enumerate(capacities)]
+def make_tier_states(capacities: Sequence[tuple[str, int]]) -> list[TierState]:
+    """States for tiers given as (name, capacity in bytes), fastest first."""
+    return [TierState(name, 1 << at, size) for at, (name, size) in enumerate(capacities)]
 
 
 class PrefixIndex:

@@ -6,7 +6,7 @@ from itertools import count
 
 from kvtier.policy.base import Use
 from kvtier.policy.costs import Costs
-from kvtier.policy.index import Chunk, Shelf
+from kvtier.policy.index import Chunk, TierState
 
 _Rank = tuple[int, float, int]
 _Entry = tuple[_Rank, int, Chunk]
@@ -40,12 +40,12 @@ class _Heaps:
         self.untidy_size = _TIDIED_AT_ONCE
         self._moved: set[Chunk] = set()
 
-    def tidy(self, shelf: Shelf) -> None:
+    def tidy(self, tier: TierState) -> None:
         if not self.old:
             self.new, self.old, self._moved = [], self.new, set()
         # A heap without its end is still one.
         for entry in self.old[-_TIDIED_AT_ONCE:]:
-            if shelf.is_leaf(chunk := entry[2]) and chunk not in self._moved:
+            if tier.is_leaf(chunk := entry[2]) and chunk not in self._moved:
                 self._moved.add(chunk)
                 heapq.heappush(self.new, entry)
         del self.old[-_TIDIED_AT_ONCE:]
@@ -55,11 +55,11 @@ class _Heaps:
 
 
 class LruPolicy:
-    """Keeps a heap of leaves per shelf. An entry is checked when it surfaces, not when it ages."""
+    """Keeps a heap of leaves per tier. An entry is checked when it surfaces, not when it ages."""
 
-    def __init__(self, shelves: Sequence[Shelf], costs: Costs | None = None) -> None:
+    def __init__(self, tiers: Sequence[TierState], costs: Costs | None = None) -> None:
         self._costs = costs
-        self._heaps = {shelf: _Heaps() for shelf in shelves}
+        self._heaps = {tier: _Heaps() for tier in tiers}
         self._serial = count(1)
 
     def used(self, chain: Sequence[Chunk], use: Use) -> None:
@@ -77,38 +77,40 @@ class LruPolicy:
     def _stamp(self, chain: Sequence[Chunk], use: Use) -> Stamp:
         return Stamp(next(self._serial))
 
-    def added(self, chunk: Chunk, shelf: Shelf) -> None:
-        self._offer(chunk, shelf)
+    def added(self, chunk: Chunk, tier: TierState) -> None:
+        self._offer(chunk, tier)
 
-    def recovered(self, chunks: Sequence[Chunk], shelf: Shelf) -> None:
-        for chunk in filter(shelf.is_leaf, chunks):
-            self._offer(chunk, shelf)
+    def recovered(self, chunks: Sequence[Chunk], tier: TierState) -> None:
+        for chunk in filter(tier.is_leaf, chunks):
+            self._offer(chunk, tier)
 
-    def leaves(self, shelf: Shelf) -> Sequence[Chunk]:
-        heaps = self._heaps[shelf]
-        return list(filter(shelf.is_leaf, dict.fromkeys(it[2] for it in heaps.new + heaps.old)))
+    def leaves(self, tier: TierState) -> Sequence[Chunk]:
+        heaps = self._heaps[tier]
+        return list(filter(tier.is_leaf, dict.fromkeys(it[2] for it in heaps.new + heaps.old)))
 
-    def removed(self, chunk: Chunk, shelf: Shelf) -> None:
+    def removed(self, chunk: Chunk, tier: TierState) -> None:
         if chunk.parent is not None:
-            self._offer(chunk.parent, shelf)
+            self._offer(chunk.parent, tier)
 
-    def added_run(self, run: Sequence[Chunk], shelf: Shelf) -> None:
-        self.added(run[-1], shelf)
+    def added_run(self, run: Sequence[Chunk], tier: TierState) -> None:
+        self.added(run[-1], tier)
 
-    def removed_run(self, run: Sequence[Chunk], shelf: Shelf) -> None:
-        self.removed(run[0], shelf)
+    def removed_run(self, run: Sequence[Chunk], tier: TierState) -> None:
+        self.removed(run[0], tier)
 
     def forgotten(self, chunk: Chunk) -> None:
         """Heap entries of a forgotten chunk are dropped as they surface."""
 
-    def victim(self, shelf: Shelf, now: float, may_leave: Callable[[Chunk], bool]) -> Chunk | None:
-        heaps = self._heaps[shelf]
+    def victim(
+        self, tier: TierState, now: float, may_leave: Callable[[Chunk], bool]
+    ) -> Chunk | None:
+        heaps = self._heaps[tier]
         new, old = heaps.new, heaps.old
         passed_over = []
         found = None
         while found is None and (heap := old if old and not (new and new[0] < old[0]) else new):
             rank, serial, chunk = heap[0]
-            if not shelf.is_leaf(chunk):
+            if not tier.is_leaf(chunk):
                 heapq.heappop(heap)
             elif rank != _rank(chunk):
                 heapq.heapreplace(heap, (_rank(chunk), serial, chunk))
@@ -120,13 +122,13 @@ class LruPolicy:
             heapq.heappush(new, entry)
         return found
 
-    def displaces(self, chunk: Chunk, victim: Chunk, shelf: Shelf, now: float) -> bool:
+    def displaces(self, chunk: Chunk, victim: Chunk, tier: TierState, now: float) -> bool:
         return _rank(chunk) > _rank(victim)
 
-    def wants(self, chunk: Chunk, shelf: Shelf, now: float) -> bool:
+    def wants(self, chunk: Chunk, tier: TierState, now: float) -> bool:
         return True
 
-    def gain(self, chunk: Chunk, shelf: Shelf, now: float) -> float:
+    def gain(self, chunk: Chunk, tier: TierState, now: float) -> float:
         """What has come back is taken to come back again, and long prompts cost most to redo."""
         stamp: Stamp | None = chunk.state
         if stamp is None or self._costs is None:
@@ -134,9 +136,9 @@ class LruPolicy:
         curve = self._costs.recompute_seconds_per_byte
         return stamp.weight * curve(chunk.info.namespace, stamp.tokens, now)
 
-    def _offer(self, chunk: Chunk, shelf: Shelf) -> None:
-        if shelf.is_leaf(chunk):
-            heaps = self._heaps[shelf]
+    def _offer(self, chunk: Chunk, tier: TierState) -> None:
+        if tier.is_leaf(chunk):
+            heaps = self._heaps[tier]
             heapq.heappush(heaps.new, (_rank(chunk), next(self._serial), chunk))
             if heaps.old or len(heaps.new) > heaps.untidy_size:
-                heaps.tidy(shelf)
+                heaps.tidy(tier)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from kvtier.policy.admission.rules import Rank
 from kvtier.policy.base import Policy
-from kvtier.policy.index import Chunk, Shelf
+from kvtier.policy.index import Chunk, TierState
 from kvtier.policy.learned.leaves import Leaves
 from kvtier.policy.learned.policy import LearnedPolicy
 from kvtier.policy.lru import LruPolicy
@@ -31,21 +31,21 @@ class Allowance(NamedTuple):
 
 
 class Account:
-    """One tenant's KV on one shelf. It ranks its own leaves, as the policy would."""
+    """One tenant's KV on one tier. It ranks its own leaves, as the policy would."""
 
-    def __init__(self, shelf: Shelf, policy: Policy, allowance: Allowance) -> None:
+    def __init__(self, tier: TierState, policy: Policy, allowance: Allowance) -> None:
         self.used_bytes = 0
-        self._shelf = shelf
+        self._tier = tier
         self._order: Leaves | LruPolicy = (
-            Leaves(shelf, policy.worths, policy.worths)
+            Leaves(tier, policy.worths, policy.worths)
             if isinstance(policy, LearnedPolicy)
-            else LruPolicy([shelf])
+            else LruPolicy([tier])
         )
         self.allow(allowance)
 
     def allow(self, allowance: Allowance) -> None:
         self.rank, self.is_away = allowance.rank, allowance.is_away
-        self.quota_bytes: float = allowance.quotas.get(self._shelf.name, math.inf)
+        self.quota_bytes: float = allowance.quotas.get(self._tier.name, math.inf)
 
     def adopt(self, leaves: Sequence[Chunk], size_bytes: int) -> None:
         """Take over a namespace's chunks, which end in these leaves."""
@@ -53,21 +53,21 @@ class Account:
         if isinstance(self._order, Leaves):
             self._order.extend(leaves)
         else:
-            self._order.recovered(leaves, self._shelf)
+            self._order.recovered(leaves, self._tier)
 
     def added(self, chunk: Chunk, footprint_bytes: int) -> None:
         self.used_bytes += footprint_bytes
         if isinstance(self._order, Leaves):
             self._order.added(chunk, chunk)
         else:
-            self._order.added(chunk, self._shelf)
+            self._order.added(chunk, self._tier)
 
     def removed(self, chunk: Chunk, footprint_bytes: int) -> None:
         self.used_bytes -= footprint_bytes
         if isinstance(self._order, Leaves):
             self._order.removed(chunk, chunk)
         else:
-            self._order.removed(chunk, self._shelf)
+            self._order.removed(chunk, self._tier)
 
     def used(self, last: Chunk) -> None:
         if isinstance(self._order, Leaves):
@@ -76,21 +76,21 @@ class Account:
     def victim(self, now: float, may_leave: MayLeave) -> Chunk | None:
         if isinstance(self._order, Leaves):
             return self._order.worst(now, may_leave)
-        return self._order.victim(self._shelf, now, may_leave)
+        return self._order.victim(self._tier, now, may_leave)
 
 
 class Shares:
-    """Of one shelf."""
+    """Of one tier."""
 
     def __init__(
         self,
-        shelf: Shelf,
+        tier: TierState,
         policy: Policy,
         tenant_of: Callable[[Chunk], str],
         allowance: Callable[[str], Allowance],
     ) -> None:
         self.accounts: dict[str, Account] = {}
-        self._shelf = shelf
+        self._tier = tier
         self._policy = policy
         self._tenant_of = tenant_of
         self._allowance = allowance
@@ -103,15 +103,15 @@ class Shares:
     def account(self, chunk: Chunk) -> Account:
         tenant = self._tenant_of(chunk)
         if (account := self.accounts.get(tenant)) is None:
-            account = Account(self._shelf, self._policy, self._allowance(tenant))
+            account = Account(self._tier, self._policy, self._allowance(tenant))
             self.accounts[tenant] = account
             self._promise(account)
         return account
 
     def open(self, namespace_bytes: Mapping[bytes, int]) -> None:
-        """Charge what the shelf holds already. `review` follows."""
+        """Charge what the tier holds already. `review` follows."""
         leaves: defaultdict[bytes, list[Chunk]] = defaultdict(list)
-        for leaf in self._policy.leaves(self._shelf):
+        for leaf in self._policy.leaves(self._tier):
             leaves[leaf.info.namespace].append(leaf)
         for namespace, alike in leaves.items():
             self.account(alike[0]).adopt(alike, namespace_bytes[namespace])
@@ -150,7 +150,7 @@ class Shares:
     def share_bytes(self, account: Account) -> float:
         if account.is_away:
             return 0.0
-        capacity_bytes, promised = self._shelf.capacity_bytes, self._promised_bytes
+        capacity_bytes, promised = self._tier.capacity_bytes, self._promised_bytes
         if account.quota_bytes == math.inf:
             return max(0.0, capacity_bytes - sum(promised)) / max(self._unlimited, 1)
         left_bytes = max(0.0, capacity_bytes - sum(promised[: account.rank]))
@@ -174,7 +174,7 @@ class Shares:
         with_it = own.used_bytes + chunk.info.size_bytes
         if with_it > own.quota_bytes and own.used_bytes:
             return own.victim(now, may_leave)
-        if (worst := self._policy.victim(self._shelf, now, may_leave)) is None:
+        if (worst := self._policy.victim(self._tier, now, may_leave)) is None:
             return None
         its = self.account(worst)
         if (with_it if its is own else its.used_bytes) > self.share_bytes(its):

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from kvtier.policy.base import Use
 from kvtier.policy.costs import Costs
-from kvtier.policy.index import Chunk, Shelf
+from kvtier.policy.index import Chunk, TierState
 from kvtier.policy.lru import LruPolicy, Stamp
 from kvtier.policy.settings import PolicySettings
 
@@ -21,8 +21,8 @@ class _Stamp(Stamp):
 class ThresholdPolicy(LruPolicy):
     """Space is found as in LRU. The rule decides what is written down, and what has expired."""
 
-    def __init__(self, shelves: Sequence[Shelf], costs: Costs, settings: PolicySettings) -> None:
-        super().__init__(shelves, costs)
+    def __init__(self, tiers: Sequence[TierState], costs: Costs, settings: PolicySettings) -> None:
+        super().__init__(tiers, costs)
         self._prefill = costs.prefill
         self._settings = settings
 
@@ -34,8 +34,8 @@ class ThresholdPolicy(LruPolicy):
         )
         return stamp
 
-    def wants(self, chunk: Chunk, shelf: Shelf, now: float) -> bool:
-        if shelf.name in ("gpu", "host"):
+    def wants(self, chunk: Chunk, tier: TierState, now: float) -> bool:
+        if tier.name in ("gpu", "host"):
             return now < self.expires_at(chunk)
         return not _is_dropped(chunk) and now < self.expires_at(chunk)
 

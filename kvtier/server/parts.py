@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 from prometheus_client import CollectorRegistry
 
-from kvtier.server.access import Access
-from kvtier.server.bulk import Nodes
-from kvtier.server.http import Route
-from kvtier.server.rpc import OnCall
-from kvtier.server.settings import Settings
-from kvtier.server.workers import Workers
-from kvtier.store.store import Store
+from kvtier.server.auth.access import Access
+from kvtier.server.config.settings import Settings
+from kvtier.server.net.bulk import Nodes
+from kvtier.server.net.http import Route
+from kvtier.server.net.workers import Workers
+from kvtier.server.rpc.guard import OnCall
+from kvtier.transfer.lifecycle import Store
 from kvtier.wire.deadline import Deadline
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from kvtier.core.chunks import ChunkInfo, Run
 from kvtier.core.sharded import Sharded
-from kvtier.memory.pages import Hold, PageAllocator, whole_pages
+from kvtier.memory.pages import PageAllocator, PageRef, whole_pages
 from kvtier.tiers.base import Buffers, ChunkLost, TierFull
 
 
@@ -17,7 +17,7 @@ class PooledTier(ABC):
     def __init__(self, size_bytes: int) -> None:
         self.allocator = PageAllocator(size_bytes)
         self.capacity_bytes = self.allocator.capacity_bytes
-        self.stored: Sharded[Hold] = Sharded()
+        self.stored: Sharded[PageRef] = Sharded()
 
     @abstractmethod
     def fill(self, runs: Sequence[Run], source: Buffers) -> None:

@@ -3,7 +3,7 @@ from pathlib import Path
 import pytest
 
 from kvtier.core.errors import StartupError
-from kvtier.server.settings import load_settings
+from kvtier.server.config.settings import load_settings
 
 
 @pytest.fixture

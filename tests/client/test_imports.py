@@ -14,7 +14,7 @@ def loaded_by(module):
     ("module", "unwanted"),
     [
         ("kvtier", {"lmdb", "boto3", "torch", "cupy", "transformers", "pydantic", "typer"}),
-        ("kvtier.server.daemon", {"torch", "transformers"}),
+        ("kvtier.server.app", {"torch", "transformers"}),
     ],
 )
 def test_an_import_loads_nothing_heavy(module, unwanted):

@@ -20,7 +20,7 @@ import kvtier
 from kvtier.cli import admin, serve
 from kvtier.engines import sglang
 from kvtier.engines.sglang import options
-from kvtier.server import settings
+from kvtier.server.config import settings
 from tests.engines.vllm import stubs
 from tests.support import s3
 from tests.support.tls import NetworkDaemon

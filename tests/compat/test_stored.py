@@ -8,9 +8,9 @@ import shutil
 import pytest
 
 import kvtier
-from kvtier.cluster.secret import agree_on_secret
-from kvtier.store.database import Database
-from kvtier.store.records import read_session
+from kvtier.history.database import Database
+from kvtier.history.records import read_session
+from kvtier.remote.fleet.secret import agree_on_secret
 from kvtier.tiers.s3.uses import read_notes
 from tests.compat import engines
 from tests.compat.stored import TOKENS, cache_of, digest, load, media_of

@@ -6,7 +6,7 @@ import zlib
 import numpy as np
 
 import kvtier
-from kvtier.cluster.secret import agree_on_secret
+from kvtier.remote.fleet.secret import agree_on_secret
 from tests.compat import engines
 from tests.compat.stored import TOKENS, cache_of, digest, empty_kv, load, make_spec, media_of
 from tests.support.s3 import FaultyProxy

@@ -5,7 +5,7 @@ import time
 import pytest
 
 import kvtier
-from kvtier.server.settings import Settings
+from kvtier.server.config.settings import Settings
 from tests.support.daemon import wait_until
 from tests.support.kv import CHUNK, SPEC, kv_for, poisoned, restore, save, tokens_for
 

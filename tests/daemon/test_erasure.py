@@ -6,8 +6,8 @@ import shutil
 import numpy as np
 import pytest
 
-from kvtier.store import records
-from kvtier.store.database import Damaged, Database
+from kvtier.history import records
+from kvtier.history.database import Damaged, Database
 from tests.support.daemon import wait_until
 from tests.support.damage import flip_history
 from tests.support.format_1 import found_in

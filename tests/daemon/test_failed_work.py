@@ -7,7 +7,7 @@ from tests.support.kv import SPEC, restore, save, tokens_for
 _FAULTY = """
 from pathlib import Path
 from kvtier.cli import serve
-from kvtier.store.sessions import Sessions
+from kvtier.history.sessions import Sessions
 
 async def write_hints(sessions, real=Sessions.write_hints):
     if Path({switch!r}).exists():

@@ -7,9 +7,9 @@ import time
 import pytest
 
 import kvtier
-from kvtier.store import tombstones
-from kvtier.store.database import Database
-from kvtier.store.journal import Journal
+from kvtier.history import tombstones
+from kvtier.history.database import Database
+from kvtier.history.journal import Journal
 from tests.support.kv import SPEC, restore, save, tokens_for
 
 

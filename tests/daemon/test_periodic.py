@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from kvtier.store.periodic import pause_seconds
+from kvtier.eventloop.periodic import pause_seconds
 
 
 @pytest.mark.parametrize("period", [0.1, 0.25, 1.0])

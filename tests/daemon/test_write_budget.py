@@ -9,8 +9,8 @@ import pytest
 
 from kvtier.cli.reports import show_status
 from kvtier.core.errors import StartupError
-from kvtier.server.assembly import assemble
-from kvtier.server.settings import Settings, load_settings
+from kvtier.server.config.settings import Settings, load_settings
+from kvtier.server.storage import assemble
 from kvtier.wire.v1 import admin_pb2 as pb
 from tests.support.daemon import wait_until
 from tests.support.kv import CHUNK, SPEC, restore, save, tokens_for
@@ -108,7 +108,7 @@ def test_the_default_goes_by_the_drive_and_can_be_turned_off(tmp_path, value, dr
     async def budgets():
         with contextlib.ExitStack() as cleanup:
             store = (await assemble(settings, cleanup)).store
-            return [budget.bytes_per_day for budget in store.mover.ledger.budgets.values()]
+            return [budget.bytes_per_day for budget in store.mover.placement.budgets.values()]
 
     assert asyncio.run(budgets()) == (
         [drives * shutil.disk_usage(tmp_path).total] if drives else []

@@ -15,8 +15,8 @@ from kvtier.core.limits import MAX_MEDIA, MAX_MESSAGE_BYTES, MAX_MESSAGE_ITEMS, 
 from kvtier.planning.models.config import read_config
 from kvtier.planning.planner.recorded import Reading, from_trace
 from kvtier.planning.planner.workload import Turns
-from kvtier.server.settings import load_settings
-from kvtier.server.tokens import read_tokens
+from kvtier.server.auth.tokens import read_tokens
+from kvtier.server.config.settings import load_settings
 from tests.support.kv import SPEC
 
 MIB = 2**20

@@ -7,7 +7,7 @@ import typer.main
 from kvtier_bench import cli as bench
 
 from kvtier.cli import admin, serve
-from kvtier.server.settings import load_settings
+from kvtier.server.config.settings import load_settings
 from tests.manual.pages import PAGES, ROOT, blocks, name, prose
 
 APPS = {"kvtier": serve.app, "kvtier-admin": admin.app, "kvtier-bench": bench.app}

@@ -2,18 +2,19 @@
 
 from typing import NamedTuple
 
-from kvtier.policy.index import Shelf
-from kvtier.store import accounts, records, stamps
-from kvtier.store.anchors import Anchors
-from kvtier.store.chains import Chains
-from kvtier.store.history_quota import HistoryQuota
-from kvtier.store.leases import Grant
-from kvtier.store.mover import Mover
-from kvtier.store.namespaces import Namespaces
-from kvtier.store.restoring import RestoreLease
-from kvtier.store.s3 import histories
-from kvtier.store.s3.resolve import Resolution
+from kvtier.cache.manager import CacheManager
+from kvtier.history import records, stamps
+from kvtier.history.namespaces import Namespaces
+from kvtier.history.quota import HistoryQuota
+from kvtier.policy.index import TierState
+from kvtier.remote.s3 import histories
+from kvtier.remote.s3.resolve import Resolution
+from kvtier.server.maintenance import accounts
 from kvtier.tiers.disk.tier import DiskTier
+from kvtier.transfer.leases import Grant
+from kvtier.transfer.matching import Chains
+from kvtier.transfer.restore import RestoreLease
+from kvtier.transfer.session_refs import SessionRefs
 from kvtier.wire.v1.records_pb2 import StampsRecord
 
 
@@ -41,9 +42,9 @@ def _leak(release, grant):
     release(grant)
 
 
-def _miscount(add, shelf, chunk, footprint_bytes):
+def _miscount(add, state, chunk, footprint_bytes):
     accounts._AUDIT_CHUNKS = 0
-    add(shelf, chunk, footprint_bytes + (shelf.name == "disk"))
+    add(state, chunk, footprint_bytes + (state.name == "disk"))
 
 
 async def _nothing(*_):
@@ -54,9 +55,9 @@ BUGS = {
     "always misses": Bug(Chains, "match", lambda *_, **__: [], "are owed"),
     "finds but never loads": Bug(RestoreLease, "__init__", _load_nothing, "are owed"),
     "forgets the disk at a start": Bug(
-        Mover, "recover", lambda real, mover, _: real(mover, lambda _: False), "are owed"
+        CacheManager, "recover", lambda real, mover, _: real(mover, lambda _: False), "are owed"
     ),
-    "deletes shared KV": Bug(Anchors, "__contains__", lambda *_: False, "are owed"),
+    "deletes shared KV": Bug(SessionRefs, "__contains__", lambda *_: False, "are owed"),
     "keeps dropped KV": Bug(Chains, "_shed", lambda *_: None, "past the"),
     "ignores an invalidate": Bug(Namespaces, "retire", _nothing, "past the|== 0"),
     "flips a bit from disk": Bug(DiskTier, "read", _flip, "wrong|does not hold just"),
@@ -68,7 +69,7 @@ BUGS = {
         "are counted",
     ),
     "leaks pages": Bug(Grant, "release", _leak, "no lease is open|have no owner"),
-    "miscounts a large store": Bug(Shelf, "add", _miscount, "disk tier counts"),
+    "miscounts a large store": Bug(TierState, "add", _miscount, "disk tier counts"),
 }
 # Only two daemons on one bucket can show these.
 PAIR_BUGS = {

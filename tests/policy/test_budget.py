@@ -17,17 +17,17 @@ class Budgeted(Store):
 
     def __init__(self, policy):
         super().__init__(policy, host=10**6, disk=10**6)
-        self.disk = self.shelf["disk"]
+        self.disk = self.state["disk"]
         self.budget = WriteBudget(86400 * SIZE / 10, 10 * BURST_CHUNKS)
-        self.ledger.budgets[self.disk] = self.budget
-        self.ledger.tenant_of = lambda chunk: chunk.info.namespace.decode()
+        self.placement.budgets[self.disk] = self.budget
+        self.placement.tenant_of = lambda chunk: chunk.info.namespace.decode()
         self.costs.bind(b"other", LLAMA)
 
     def write(self, path, now, **options):
         """Says whether the last chunk was written."""
         chunk = self.save(path, now, **options)[-1]
-        if self.ledger.earns_write(chunk, self.disk, now) and self.budget.left_bytes(now) > 0:
-            self.ledger.add(chunk, self.disk, SIZE)
+        if self.placement.earns_write(chunk, self.disk, now) and self.budget.left_bytes(now) > 0:
+            self.placement.add(chunk, self.disk, SIZE)
             self.budget.spend(SIZE, now)
         return self.disk.holds(chunk)
 
@@ -62,7 +62,7 @@ def test_a_flood_of_high_priority_leaves_another_tenant_its_share(policy):
 
 def test_a_light_load_is_written_whole_soon_after_a_burst():
     store = Budgeted("lru")
-    store.budget = store.ledger.budgets[store.disk] = WriteBudget(86400 * SIZE / 10)
+    store.budget = store.placement.budgets[store.disk] = WriteBudget(86400 * SIZE / 10)
     store.budget.spend(store.budget.burst_bytes, 0)
     assert all(store.write([at], at) for at in range(20, 2000, 20))
     assert store.budget.is_short(2000)
@@ -80,7 +80,8 @@ def test_explain_promises_no_write_that_the_budget_would_decline():
 
     def actions():
         return [
-            step.action for step in explain(store.ledger, store.costs, b"ns", chain, 512, 0).steps
+            step.action
+            for step in explain(store.placement, store.costs, b"ns", chain, 512, 0).steps
         ]
 
     assert "write" in actions()

@@ -20,9 +20,9 @@ from kvtier.policy.factory import (
     load_learning,
     make_policy,
 )
-from kvtier.policy.index import make_shelves
+from kvtier.policy.index import make_tier_states
 from kvtier.policy.learned import cohort
-from kvtier.policy.ledger import Ledger
+from kvtier.policy.placement import PlacementIndex
 from kvtier.policy.profiles import Prefill
 from kvtier.policy.record import trace_line
 from kvtier.policy.settings import PolicySettings
@@ -37,43 +37,43 @@ class Store:
 
     def __init__(self, name="learned", settings=None, **capacities):
         tiers = capacities or {"host": 10**6}
-        shelves = make_shelves([(tier, chunks * SIZE) for tier, chunks in tiers.items()])
-        self.shelf = {shelf.name: shelf for shelf in shelves}
+        tier_states = make_tier_states([(tier, chunks * SIZE) for tier, chunks in tiers.items()])
+        self.state = {tier_state.name: tier_state for tier_state in tier_states}
         self.costs = Costs()
         self.costs.bind(b"ns", LLAMA)
-        self.policy = make_policy(name, shelves, self.costs, settings)
-        self.ledger = Ledger(shelves, self.policy)
+        self.policy = make_policy(name, tier_states, self.costs, settings)
+        self.placement = PlacementIndex(tier_states, self.policy)
 
     def chain(self, path, now, namespace=b"ns"):
         chain, parent = [], namespace
         for at, name in enumerate(path):
             key = b"%s/%s" % (parent, str(name).encode())
             info = ChunkInfo(key, parent, namespace, 256 * at, 256, SIZE)
-            chain.append(self.ledger.index.insert(info, now))
+            chain.append(self.placement.index.insert(info, now))
             parent = key
         return chain
 
     def save(self, path, now, session=None, tiers=("host",), namespace=b"ns", **hints):
         chain = self.chain(path, now, namespace)
-        self.ledger.use(chain, Use(now, True, 256 * len(path), session, **hints))
-        for shelf in map(self.shelf.get, tiers):
+        self.placement.use(chain, Use(now, True, 256 * len(path), session, **hints))
+        for tier_state in map(self.state.get, tiers):
             for chunk in chain:
-                if not shelf.holds(chunk):
-                    self.ledger.add(chunk, shelf, SIZE)
+                if not tier_state.holds(chunk):
+                    self.placement.add(chunk, tier_state, SIZE)
         return chain
 
     def restore(self, path, now, session=None):
-        self.ledger.use(self.chain(path, now), Use(now, False, 256 * len(path), session))
+        self.placement.use(self.chain(path, now), Use(now, False, 256 * len(path), session))
 
     def victim(self, now, tier="host"):
-        return self.policy.victim(self.shelf[tier], now, lambda _: True)
+        return self.policy.victim(self.state[tier], now, lambda _: True)
 
     def evict(self, now, keep=0):
-        while self.shelf["host"].chunks > keep:
-            self.ledger.remove(self.victim(now), self.shelf["host"], SIZE)
+        while self.state["host"].chunks > keep:
+            self.placement.remove(self.victim(now), self.state["host"], SIZE)
 
     def chance(self, chain, now, within=60):
-        got = explain(self.ledger, self.costs, b"ns", chain, 256 * len(chain), now)
+        got = explain(self.placement, self.costs, b"ns", chain, 256 * len(chain), now)
         return got.return_chance[within]
 
 
@@ -132,12 +132,12 @@ def test_untrained_it_evicts_the_oldest_tail_first_also_after_a_restart():
     store = Store()
     for at, name in enumerate("cab"):
         for chunk in store.chain([name, 1], 100.0 * at):
-            store.ledger.add(chunk, store.shelf["host"], SIZE)
+            store.placement.add(chunk, store.state["host"], SIZE)
     store.save("d", 300)
     order = []
     while victim := store.victim(400):
         order.append(victim.info.key)
-        store.ledger.remove(victim, store.shelf["host"], SIZE)
+        store.placement.remove(victim, store.state["host"], SIZE)
     assert order == [b"ns/c/1", b"ns/c", b"ns/a/1", b"ns/a", b"ns/b/1", b"ns/b", b"ns/d"]
 
 
@@ -155,13 +155,13 @@ def test_the_chunk_that_is_cheaper_to_get_back_leaves_first():
     store.save("a", 0, namespace=b"dear")
     lone, copied = store.save("b", 1), store.save("c", 2, tiers=("host", "disk"))
     assert store.victim(50) is copied[0]
-    store.ledger.remove(copied[0], store.shelf["host"], SIZE)
+    store.placement.remove(copied[0], store.state["host"], SIZE)
     assert store.victim(50) is lone[0]
 
 
 def test_free_disk_is_used_and_a_full_one_leans_with_the_bottleneck():
     store = Store(host=10, disk=1)
-    disk = store.shelf["disk"]
+    disk = store.state["disk"]
     store.costs.observe_queue("disk", 0, 10**12)
     assert store.policy.wants(store.save("a", -1e6)[0], disk, -1e6)
     store.save("a", -1e6, tiers=["disk"])
@@ -179,20 +179,20 @@ def test_with_no_timings_a_new_context_takes_the_place_of_an_idle_one(tier, is_r
     store = Store(**{"host": 100, tier: 2})
     store.costs.bind(b"tiny", ModelSpec("tiny", 2, 2, 8, "float32"))
     store.costs.observe_queue(tier, 0, 10**12)
-    shelf = store.shelf[tier]
+    tier_state = store.state[tier]
     store.save("ab", 0, tiers=[tier], namespace=b"unknown")
     store.victim(0.01, tier)
     chain = store.chain("c", 0, b"tiny")
-    store.ledger.use(chain, Use(30, not is_restored, 256))
-    assert store.policy.wants(chain[0], shelf, 30.5)
-    assert store.policy.displaces(chain[0], store.victim(30.5, tier), shelf, 30.5)
+    store.placement.use(chain, Use(30, not is_restored, 256))
+    assert store.policy.wants(chain[0], tier_state, 30.5)
+    assert store.policy.displaces(chain[0], store.victim(30.5, tier), tier_state, 30.5)
 
 
 @pytest.mark.parametrize(("put", "wanted"), [(0, True), (1, False)])
 def test_s3_is_written_when_it_pays_or_when_prefill_is_only_a_guess(put, wanted):
     store = Store(settings=PolicySettings(s3_dollars_per_put=put), host=10, s3=10)
-    assert store.policy.wants(store.save("a", 0)[0], store.shelf["s3"], 0) == wanted
-    assert store.policy.wants(store.save("a", 0, namespace=b"unknown")[0], store.shelf["s3"], 0)
+    assert store.policy.wants(store.save("a", 0)[0], store.state["s3"], 0) == wanted
+    assert store.policy.wants(store.save("a", 0, namespace=b"unknown")[0], store.state["s3"], 0)
 
 
 @pytest.mark.parametrize(("gap", "low", "high"), [(0.1, 5, 5), (20, 25, 60), (5000, 600, 600)])
@@ -206,7 +206,7 @@ def test_the_idle_time_out_follows_a_sessions_rhythm_within_bounds(gap, low, hig
 def test_the_threshold_rule():
     store = Store("threshold", PolicySettings(large_tokens=512, cheap_seconds=0.02), host=9, disk=9)
     small, cheap, dear = (store.save(path, 0)[-1] for path in ("a", "bcd", "efghi"))
-    disk = store.shelf["disk"]
+    disk = store.state["disk"]
     assert [store.policy.wants(it, disk, 1) for it in (small, cheap, dear)] == [True, False, True]
     assert [expires_at(store.policy, it) for it in (small, cheap)] == [3600, 60]
     assert not store.policy.wants(dear, disk, 3601)
@@ -217,7 +217,7 @@ def test_explain_tells_where_a_chain_is_and_what_comes_next():
     chain = store.save("ab", 0, tiers=("gpu", "host"), expected_return_seconds=30)
     store.save("cd", 5)
     store.victim(10)
-    got = explain(store.ledger, store.costs, b"ns", chain, 512, now=10)
+    got = explain(store.placement, store.costs, b"ns", chain, 512, now=10)
     assert (got.tokens_by_tier, got.idle_seconds) == ({"gpu": 512, "host": 512}, 10)
     costs = got.restore_seconds
     assert costs["load"] == pytest.approx(costs["gpu"])
@@ -243,25 +243,25 @@ def test_a_recorded_trace_reads_back_and_hides_the_keys(tmp_path):
 @pytest.mark.parametrize("name", POLICIES)
 def test_under_random_use_a_victim_is_always_a_leaf_that_may_leave(name):
     store, rng, now = Store(name, host=10**6, disk=10**6), random.Random(3), 1e9
-    ledger, shelves = store.ledger, list(store.shelf.values())
+    placement, tier_states = store.placement, list(store.state.values())
     for _ in range(500):
         now += rng.choice([0, 0.01, 5, -3, 300])
         path = [rng.randrange(3) for _ in range(rng.randint(1, 8))]
         session = rng.choice([None, b"a", b"b"])
         if rng.random() < 0.5:
             store.restore(path[: rng.randint(0, len(path))], now, session)
-        chain = store.save(path, now, session, tiers=[rng.choice(list(store.shelf))])
-        shelf = rng.choice(shelves)
+        chain = store.save(path, now, session, tiers=[rng.choice(list(store.state))])
+        tier_state = rng.choice(tier_states)
         for above in chain[:-1]:
-            assert not store.policy.displaces(chain[-1], above, shelf, now)
-        if shelf.holds(hole := rng.choice(chain)):
-            ledger.remove(hole, shelf, SIZE)
-        leaves = [chunk for chunk in ledger.index if shelf.is_leaf(chunk)]
+            assert not store.policy.displaces(chain[-1], above, tier_state, now)
+        if tier_state.holds(hole := rng.choice(chain)):
+            placement.remove(hole, tier_state, SIZE)
+        leaves = [chunk for chunk in placement.index if tier_state.is_leaf(chunk)]
         free = set(rng.sample(leaves, min(len(leaves), rng.choice([0, 1, 1000]))))
-        victim = store.policy.victim(shelf, now, free.__contains__)
+        victim = store.policy.victim(tier_state, now, free.__contains__)
         assert victim in free if free else victim is None
         if victim:
-            ledger.remove(victim, shelf, SIZE)
+            placement.remove(victim, tier_state, SIZE)
 
 
 def test_memory_stays_bounded_however_many_chunks_pass_through(monkeypatch):
@@ -297,9 +297,9 @@ def test_bad_settings_are_named():
 @pytest.mark.parametrize("name", POLICIES)
 def test_a_search_for_a_victim_asks_about_no_chunk_that_has_left(name):
     store = Store(name)
-    host, (stays,) = store.shelf["host"], store.save("a", 0)
+    host, (stays,) = store.state["host"], store.save("a", 0)
     assert store.victim(100) is stays
     (gone,) = store.save("b", 100)
-    store.ledger.remove(gone, host, SIZE)
+    store.placement.remove(gone, host, SIZE)
     # As a pool does, which looks up the chunk's pages.
     assert store.policy.victim(host, 100, {stays: True}.__getitem__) is stays

@@ -10,14 +10,14 @@ import pytest
 from botocore.exceptions import ClientError
 
 import kvtier
+from kvtier.history.database import Database
+from kvtier.history.journal import Journal
 from kvtier.memory.tokens import pack_tokens
-from kvtier.store.database import Database
-from kvtier.store.journal import Journal
-from kvtier.store.s3 import delete_log, objects
-from kvtier.store.s3.calls import Calls
-from kvtier.store.s3.delete_log import SLOTS, slot_name
-from kvtier.store.s3.heads import folder
-from kvtier.store.s3.state import State
+from kvtier.remote.s3 import delete_log, objects
+from kvtier.remote.s3.calls import Calls
+from kvtier.remote.s3.delete_log import SLOTS, slot_name
+from kvtier.remote.s3.heads import folder
+from kvtier.remote.s3.state import State
 from kvtier.tiers.bucket import Bucket
 from kvtier.wire.v1.records_pb2 import DeletionRecord, HeadRecord, NoticeRecord
 from tests.s3.test_outages import flushes

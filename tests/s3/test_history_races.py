@@ -7,12 +7,12 @@ from unittest import mock
 
 import pytest
 
+from kvtier.history.session import Edit, SentPrompt
+from kvtier.history.sync import Need
 from kvtier.memory.tokens import pack_tokens
-from kvtier.server.assembly import assemble
-from kvtier.server.settings import Settings
-from kvtier.store import retention
-from kvtier.store.elsewhere import Need
-from kvtier.store.session import Edit, SentPrompt
+from kvtier.server.config.settings import Settings
+from kvtier.server.maintenance import retention
+from kvtier.server.storage import assemble
 from kvtier.wire.deadline import Deadline
 from tests.support.kv import SPEC, tokens_for
 
@@ -143,5 +143,5 @@ def test_a_read_after_a_gap_in_the_log_does_not_revive_what_has_expired(run, nee
         await sharing.session("default", "chat", need, Deadline.after(30))
         assert store.sessions.count == 0
 
-    with mock.patch("kvtier.store.s3.calls.COURTESY_SECONDS", 20):
+    with mock.patch("kvtier.remote.s3.calls.COURTESY_SECONDS", 20):
         run(test)

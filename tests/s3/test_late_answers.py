@@ -5,8 +5,8 @@ import contextlib
 
 import pytest
 
-from kvtier.server.assembly import assemble
-from kvtier.server.settings import Settings
+from kvtier.server.config.settings import Settings
+from kvtier.server.storage import assemble
 from kvtier.wire.deadline import Deadline
 from tests.support.kv import SPEC, save, tokens_for
 
@@ -34,7 +34,7 @@ def test_a_chunk_that_is_deleted_while_it_is_asked_about(node, bucket, endpoint,
         store.elsewhere._find = find_late
         session = await store.find("default", "chat", Deadline.after(30))
         await store.survey(session, Deadline.after(30))
-        return backing.shelf.chunks
+        return backing.state.chunks
 
     async def run():
         with contextlib.ExitStack() as cleanup:

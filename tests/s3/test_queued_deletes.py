@@ -5,9 +5,9 @@ import contextlib
 
 import pytest
 
-from kvtier.server.assembly import assemble
-from kvtier.server.settings import Settings
-from kvtier.store.s3.chunks import SharedBacking
+from kvtier.remote.s3.chunks import SharedBacking
+from kvtier.server.config.settings import Settings
+from kvtier.server.storage import assemble
 from kvtier.wire.deadline import Deadline
 from tests.s3.test_outages import flushes
 from tests.support.daemon import wait_until
@@ -96,7 +96,7 @@ def test_deletes_that_no_tier_had_begun_finish_however_many(node, bucket, endpoi
 
     async def finish(store):
         disk, s3 = store.mover.backings
-        assert (disk.shelf.chunks, len(list(disk.tier.scan())), len(bucket.chunks())) == (3, 18, 18)
+        assert (disk.state.chunks, len(list(disk.tier.scan())), len(bucket.chunks())) == (3, 18, 18)
         writers = [asyncio.create_task(backing.run()) for backing in (disk, s3)]
         async with asyncio.timeout_at(Deadline.after(60).at):
             for backing in (disk, s3):

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import kvtier
-from kvtier.server import garbage
+from kvtier.server.maintenance import garbage
 from tests.support.daemon import wait_until
 from tests.support.kv import SPEC, restore, save, tokens_for
 
@@ -16,7 +16,7 @@ from tests.support.kv import SPEC, restore, save, tokens_for
 ALWAYS_FREEZING = """
 import asyncio, collections, gc, json, os, signal, sys
 from kvtier.cli.serve import main
-from kvtier.server import garbage
+from kvtier.server.maintenance import garbage
 
 def report(path=sys.argv.pop(1)):
     gc.collect()

@@ -9,7 +9,7 @@ import pytest
 PROGRAM = """
 import re, sys, threading
 from kvtier._btree import keep_freed_memory
-from kvtier.server import heap
+from kvtier.server.maintenance import heap
 
 def resident():
     return int(re.search(r"RssAnon:\\s+(\\d+)", open("/proc/self/status").read())[1]) >> 10

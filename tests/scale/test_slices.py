@@ -12,11 +12,11 @@ from types import SimpleNamespace
 import pytest
 
 from kvtier.core.sharded import Sharded
-from kvtier.server.assembly import assemble
-from kvtier.server.settings import Settings
-from kvtier.store import accounts, upkeep, walks
-from kvtier.store.backing import backing
-from kvtier.store.verify import verify
+from kvtier.eventloop import slices
+from kvtier.server.config.settings import Settings
+from kvtier.server.maintenance import accounts, upkeep
+from kvtier.server.maintenance.verify import verify
+from kvtier.server.storage import assemble
 from kvtier.wire.deadline import Deadline
 from tests.support.daemon import Daemon
 from tests.support.kv import SPEC, save, tokens_for
@@ -41,16 +41,16 @@ def _filled():
 @pytest.fixture
 def in_store(_filled, tmp_path, monkeypatch):
     """Runs a coroutine function with the store, as a daemon finds it at a restart."""
-    step_seconds = walks.SLICE_SECONDS / SLICE_ITEMS
+    step_seconds = slices.SLICE_SECONDS / SLICE_ITEMS
     clock = SimpleNamespace(monotonic=itertools.count(0, step_seconds).__next__)
-    monkeypatch.setattr(walks, "time", clock)
+    monkeypatch.setattr(slices, "time", clock)
     shutil.copytree(_filled, tmp_path / "data")
     settings = Settings(data_dir=tmp_path / "data", host_memory="64MiB", disk_size="128MiB")
 
     async def run(work):
         with contextlib.ExitStack() as cleanup:
             store = (await assemble(settings, cleanup)).store
-            assert len(store.mover.ledger.index) == CHUNKS
+            assert len(store.mover.placement.index) == CHUNKS
             await work(store)
 
     return lambda work: asyncio.run(run(work))
@@ -82,10 +82,10 @@ def test_a_sharded_mapping_has_no_large_dict_and_can_change_while_it_is_walked()
 
 def test_a_start_makes_one_cohort_of_a_chain_and_finds_its_leaf(in_store):
     async def work(store):
-        ledger, disk = store.mover.ledger, store.mover.backings[0]
-        assert len({chunk.state for chunk in ledger.index}) <= 2 * SESSIONS
-        assert sum(map(disk.shelf.is_leaf, ledger.index)) == SESSIONS
-        victim = ledger.policy.victim(disk.shelf, time.time(), lambda _: True)
+        placement, disk = store.mover.placement, store.mover.backings[0]
+        assert len({chunk.state for chunk in placement.index}) <= 2 * SESSIONS
+        assert sum(map(disk.state.is_leaf, placement.index)) == SESSIONS
+        victim = placement.policy.victim(disk.state, time.time(), lambda _: True)
         assert victim.info.start == SESSION_CHUNKS - 1
 
     in_store(work)
@@ -98,12 +98,12 @@ def test_a_start_makes_one_cohort_of_a_chain_and_finds_its_leaf(in_store):
 )
 def test_all_kv_goes_in_slices_and_tails_first(in_store, sweep):
     async def work(store):
-        index, shelf = store.mover.ledger.index, store.mover.backings[0].shelf
+        index, tier = store.mover.placement.index, store.mover.backings[0].state
 
         def count():
             # A chunk that left before its child would still be in the index.
-            assert len(index) == shelf.chunks
-            return shelf.chunks
+            assert len(index) == tier.chunks
+            return tier.chunks
 
         steps = await steps_of(sweep(store), count)
         assert sum(steps) == CHUNKS
@@ -114,7 +114,7 @@ def test_all_kv_goes_in_slices_and_tails_first(in_store, sweep):
 
 def test_the_keys_that_went_with_their_tails_are_passed_over_in_slices(in_store, monkeypatch):
     async def work(store):
-        index, asked = store.mover.ledger.index, []
+        index, asked = store.mover.placement.index, []
         get = index.get
         monkeypatch.setattr(index, "get", lambda key: asked.append(key) or get(key))
         steps = await steps_of(store.invalidate(SPEC.name), lambda: len(asked))
@@ -135,7 +135,7 @@ def test_verify_names_the_checks_that_it_skips(in_store, monkeypatch):
         with monkeypatch.context() as patch:
             patch.setattr(accounts, "_AUDIT_CHUNKS", CHUNKS // 100)
             expiry = asyncio.create_task(upkeep.expire_kv(store, 0))
-            while len(store.mover.ledger.index) == CHUNKS:
+            while len(store.mover.placement.index) == CHUNKS:
                 await asyncio.sleep(0)
             assert await skipped(store) == ["the index's links", "the counts of chunks"]
             await expiry
@@ -147,14 +147,14 @@ def test_verify_names_the_checks_that_it_skips(in_store, monkeypatch):
 def test_a_long_flush_writes_heads_first(in_store, monkeypatch):
     async def work(store):
         mover, disk = store.mover, store.mover.backings[0]
-        chunks = sorted(mover.ledger.index, key=lambda chunk: chunk.info.start)
+        chunks = sorted(mover.placement.index, key=lambda chunk: chunk.info.start)
         for chunk in chunks:
             with mover.host.take(chunk) as pages:
                 mover.host.publish(chunk, pages)
             disk.remove(chunk)
         starts = []
         disk.tier.write = lambda items, _: starts.extend(info.start for info, _ in items)
-        monkeypatch.setattr(backing, "_BATCH_KEYS", 300)
+        monkeypatch.setattr(write_back, "_BATCH_KEYS", 300)
         writer = asyncio.create_task(disk.run())
         await disk.finish_deletes()
         await disk.write_now(chunks)
@@ -167,7 +167,7 @@ def test_a_long_flush_writes_heads_first(in_store, monkeypatch):
 def test_a_flush_offers_what_is_only_in_memory_in_slices(in_store):
     async def work(store):
         mover, disk = store.mover, store.mover.backings[0]
-        for chunk in list(mover.ledger.index):
+        for chunk in list(mover.placement.index):
             with mover.host.take(chunk) as pages:
                 mover.host.publish(chunk, pages)
             disk.remove(chunk)
@@ -203,12 +203,12 @@ def test_a_delete_does_not_wait_for_all_that_has_expired(in_store):
 def test_a_write_waits_only_for_the_deletes_that_make_its_room(in_store, room_chunks):
     async def work(store):
         mover, disk = store.mover, store.mover.backings[0]
-        heads = [chunk for chunk in mover.ledger.index if chunk.parent is None]
+        heads = [chunk for chunk in mover.placement.index if chunk.parent is None]
         footprint_bytes = disk.tier.footprint(heads[0].info.size_bytes)
         for chunk in heads:
-            mover.ledger.hold(chunk)
+            mover.placement.pin(chunk)
         await upkeep.expire_kv(store, 0)
-        disk.shelf.capacity_bytes = room_chunks * footprint_bytes
+        disk.state.capacity_bytes = room_chunks * footprint_bytes
         held_at_write, write = [], disk.tier.write
         disk.tier.write = lambda *what: (
             held_at_write.append({info.key for info, _ in disk.tier.scan()}),

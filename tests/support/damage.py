@@ -7,8 +7,8 @@ import lmdb
 import pytest
 from kvtier_bench.soak.disk import stored_row
 
-from kvtier.store.database import digest_of
-from kvtier.store.session import session_key
+from kvtier.history.database import digest_of
+from kvtier.history.session import session_key
 from tests.support.kv import CHUNK, SPEC, kv_for
 
 

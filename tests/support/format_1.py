@@ -5,7 +5,7 @@ import hashlib
 import lmdb
 import xxhash
 
-from kvtier.store.session import Session
+from kvtier.history.session import Session
 from kvtier.wire.v1.records_pb2 import AttachmentsRecord, SessionRecord
 
 TABLES = ("sessions", "tokens", "attachments", "namespaces", "epochs", "deletions", "state")

@@ -20,8 +20,8 @@ from pathlib import Path
 _PRELOADED = (
     "kvtier.cli.admin",
     "kvtier.cli.serve",
-    "kvtier.server.daemon",
-    "kvtier.store.s3.sharing",
+    "kvtier.server.app",
+    "kvtier.remote.s3.sharing",
 )
 _lock = threading.Lock()
 

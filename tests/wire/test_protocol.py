@@ -6,7 +6,7 @@ import grpc
 import pytest
 
 import kvtier
-from kvtier.server.bulk import MAX_SOCKETS_PER_CONNECTION, MAX_STRANGERS
+from kvtier.server.net.bulk import MAX_SOCKETS_PER_CONNECTION, MAX_STRANGERS
 from kvtier.wire import frames
 from kvtier.wire.frames import Operation, encode_request
 from kvtier.wire.status import Stale

@@ -10,9 +10,9 @@ from functools import partial
 from typing import Any
 
 import kvtier
-from kvtier.cluster.directory import Directory
-from kvtier.cluster.secret import Secret
-from kvtier.cluster.url import parse_url
+from kvtier.remote.fleet.directory import Directory
+from kvtier.remote.fleet.secret import Secret
+from kvtier.remote.fleet.url import parse_url
 from kvtier_bench.errors import require
 from kvtier_bench.fleet.rig import Rig
 from kvtier_bench.geometries import TINY

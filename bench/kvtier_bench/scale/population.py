@@ -11,10 +11,10 @@ from kvtier import Client, ModelSpec
 from kvtier.core.chunks import ChunkInfo
 from kvtier.core.namespace import DEFAULT_TENANT, Namespace
 from kvtier.core.prompt import Prompt
-from kvtier.server.settings import Settings
-from kvtier.store import records
-from kvtier.store.database import Change, Database
-from kvtier.store.session import Chain, History, Session
+from kvtier.history import records
+from kvtier.history.database import Change, Database
+from kvtier.history.session import Chain, History, Session
+from kvtier.server.config.settings import Settings
 from kvtier.tiers.base import Buffers
 from kvtier.tiers.disk import DiskTier
 from kvtier_bench.report import Progress

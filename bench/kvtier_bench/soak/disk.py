@@ -9,8 +9,8 @@ from pathlib import Path
 
 import lmdb
 
-from kvtier.store.database import digest_of
-from kvtier.store.session import session_key
+from kvtier.history.database import digest_of
+from kvtier.history.session import session_key
 from kvtier_bench.daemon import private_folder
 from kvtier_bench.errors import require
 

@@ -28,7 +28,7 @@ from kvtier.planning.simulator.replay import NAMESPACE, Replay, collector_paused
 from kvtier.policy.budget import BURST_SECONDS, WriteBudget
 from kvtier.policy.costs import Costs
 from kvtier.policy.factory import expires_at, make_policy
-from kvtier.policy.index import Chunk, Shelf, make_shelves
+from kvtier.policy.index import Chunk, TierState, make_tier_states
 from kvtier.policy.plan import plan_restore
 from kvtier.policy.profiles import profile
 from kvtier.policy.settings import PolicySettings
@@ -108,11 +108,13 @@ class _Machine:
         self._is_first_come = hardware.is_first_come
         self._block_bytes = block_tokens * block_bytes(hardware.spec)
         sizes = hardware.capacity_bytes
-        shelves = make_shelves([(name, sizes[name]) for name in TIERS if sizes.get(name)])
-        self._shelves = {shelf.name: shelf for shelf in shelves}
-        self._backing = [shelf for shelf in shelves if shelf.name in SHARED_TIERS]
-        self._policy = make_policy(self._keeps or "lru", shelves, self._costs, settings)
-        self._replay = Replay(shelves, self._policy, block_tokens, self._block_bytes)
+        tier_states = make_tier_states([(name, sizes[name]) for name in TIERS if sizes.get(name)])
+        self._tiers = {tier_state.name: tier_state for tier_state in tier_states}
+        self._backing = [
+            tier_state for tier_state in tier_states if tier_state.name in SHARED_TIERS
+        ]
+        self._policy = make_policy(self._keeps or "lru", tier_states, self._costs, settings)
+        self._replay = Replay(tier_states, self._policy, block_tokens, self._block_bytes)
         self._workers_free_at = [-math.inf] * hardware.workers
         self._reads_done_at = dict.fromkeys(SHARED_TIERS, -math.inf)
         self._writes_done_at = dict.fromkeys(SHARED_TIERS, -math.inf)
@@ -122,14 +124,14 @@ class _Machine:
 
     def limit_writes(self, hardware: Hardware, requests: Sequence[Request]) -> None:
         """A trace stands for load that goes on all day, so a day's burst must not pay for it."""
-        disk, per_day = self._shelves.get("disk"), hardware.disk_write_bytes_per_day
+        disk, per_day = self._tiers.get("disk"), hardware.disk_write_bytes_per_day
         if disk is None or per_day == math.inf:
             return
         if per_day is None:
             per_day = default_write_budget(disk.capacity_bytes)
         times = [request.at for request in requests]
         seconds = min(max((max(times) - min(times)) / 12, _MIN_BURST_SECONDS), BURST_SECONDS)
-        self._replay.ledger.budgets[disk] = WriteBudget(per_day, seconds)
+        self._replay.placement.budgets[disk] = WriteBudget(per_day, seconds)
 
     @collector_paused()
     def run(self, requests: Sequence[Request]) -> None:
@@ -148,7 +150,10 @@ class _Machine:
         if not self._plans:
             chain = list(takewhile(lambda chunk: chunk.tiers, chain))
         self._replay.restore(request, chain, session)
-        tiers = [shelf.name if shelf else None for shelf in map(self._replay.ledger.fastest, chain)]
+        tiers = [
+            tier_state.name if tier_state else None
+            for tier_state in map(self._replay.placement.fastest, chain)
+        ]
         first_token_at = None
         if self._plans and chain:
             first_token_at = self._plan(request, chain, tiers, now)
@@ -201,9 +206,9 @@ class _Machine:
             self.hits[tier] += chunk.info.tokens
         slow = [chunk for chunk, tier in loaded if tier in SHARED_TIERS]
         if slow:
-            self._replay.ledger.hold(slow[-1])
-            self._place(slow, self._shelves["host"], now)
-            self._replay.ledger.let_go(slow[-1])
+            self._replay.placement.pin(slow[-1])
+            self._place(slow, self._tiers["host"], now)
+            self._replay.placement.unpin(slow[-1])
         return ready_at
 
     def _compute(
@@ -220,20 +225,20 @@ class _Machine:
 
     def _save(self, request: Request, session: bytes, now: float) -> None:
         self._report(now)
-        ledger, host = self._replay.ledger, self._shelves["host"]
+        placement, host = self._replay.placement, self._tiers["host"]
         chain = self._replay.known(request)
         self._replay.save(request, chain, session, now)
-        ledger.hold(chain[-1])
+        placement.pin(chain[-1])
         self._place([chunk for chunk in chain if not chunk.tiers], host, now)
-        for shelf in self._backing:
-            self._write_chain(chain, shelf, now)
-        if gpu := self._shelves.get("gpu"):
+        for tier_state in self._backing:
+            self._write_chain(chain, tier_state, now)
+        if gpu := self._tiers.get("gpu"):
             self._place_on_gpu(chain, gpu, now)
         if (when := expires_at(self._policy, chain[-1])) is not None and when < math.inf:
             self._at(when, partial(self._expire, chain[-1]))
-        ledger.let_go(chain[-1])
+        placement.unpin(chain[-1])
 
-    def _place_on_gpu(self, chain: list[Chunk], gpu: Shelf, now: float) -> None:
+    def _place_on_gpu(self, chain: list[Chunk], gpu: TierState, now: float) -> None:
         for is_due, stretch in groupby(chain, lambda it: it.tiers and not it.tiers & gpu.bit):
             if is_due:
                 chunks = list(stretch)
@@ -242,56 +247,61 @@ class _Machine:
                 if placed < len(chunks):
                     break
 
-    def _place(self, chunks: list[Chunk], shelf: Shelf, now: float) -> None:
+    def _place(self, chunks: list[Chunk], tier_state: TierState, now: float) -> None:
         """Into host memory, head first, for as long as there is room."""
         placed = 0
         for chunk in chunks:
-            if not chunk.tiers & shelf.bit:
-                if not self._replay.admit(chunk, shelf, now, self._rescue):
+            if not chunk.tiers & tier_state.bit:
+                if not self._replay.admit(chunk, tier_state, now, self._rescue):
                     break
                 placed += 1
-        self.written_bytes[shelf.name] += placed * self._block_bytes
+        self.written_bytes[tier_state.name] += placed * self._block_bytes
 
     def _rescue(self, victim: Chunk, now: float) -> None:
-        if victim.tiers < 2 * self._shelves["host"].bit:
-            for shelf in self._backing:
+        if victim.tiers < 2 * self._tiers["host"].bit:
+            for tier_state in self._backing:
                 # A tail is of no use without its head, which a budget has declined.
-                budget = self._replay.ledger.budgets.get(shelf)
+                budget = self._replay.placement.budgets.get(tier_state)
                 if budget is None or not budget.is_short(now):
-                    self._write(victim, shelf, now)
+                    self._write(victim, tier_state, now)
 
-    def _write_chain(self, chain: list[Chunk], shelf: Shelf, now: float) -> None:
-        ledger, host = self._replay.ledger, self._shelves["host"]
-        budget = ledger.budgets.get(shelf)
-        due = (chunk for chunk in chain if chunk.tiers & host.bit and not chunk.tiers & shelf.bit)
+    def _write_chain(self, chain: list[Chunk], tier_state: TierState, now: float) -> None:
+        placement, host = self._replay.placement, self._tiers["host"]
+        budget = placement.budgets.get(tier_state)
+        due = (
+            chunk for chunk in chain if chunk.tiers & host.bit and not chunk.tiers & tier_state.bit
+        )
         for chunk in due:
-            is_worthy = self._is_first_come or ledger.earns_write(chunk, shelf, now)
+            is_worthy = self._is_first_come or placement.earns_write(chunk, tier_state, now)
             if budget and not (is_worthy and budget.left_bytes(now) > 0):
                 budget.offer_more(sum(rest.info.size_bytes for rest in due))
                 break
-            if not self._write(chunk, shelf, now):
+            if not self._write(chunk, tier_state, now):
                 break
 
-    def _write(self, chunk: Chunk, shelf: Shelf, now: float) -> bool:
+    def _write(self, chunk: Chunk, tier_state: TierState, now: float) -> bool:
         """What waits to be written waits in host memory, which bounds it."""
-        bytes_per_second = self._links[shelf.name].bytes_per_second
-        begin = max(self._writes_done_at[shelf.name], now)
-        if (begin - now) * bytes_per_second > self._shelves["host"].capacity_bytes:
+        bytes_per_second = self._links[tier_state.name].bytes_per_second
+        begin = max(self._writes_done_at[tier_state.name], now)
+        if (begin - now) * bytes_per_second > self._tiers["host"].capacity_bytes:
             return False
-        if not (self._policy.wants(chunk, shelf, now) and self._replay.admit(chunk, shelf, now)):
+        if not (
+            self._policy.wants(chunk, tier_state, now)
+            and self._replay.admit(chunk, tier_state, now)
+        ):
             return False
-        self._writes_done_at[shelf.name] = begin + self._block_bytes / bytes_per_second
-        self.written_bytes[shelf.name] += self._block_bytes
-        if budget := self._replay.ledger.budgets.get(shelf):
+        self._writes_done_at[tier_state.name] = begin + self._block_bytes / bytes_per_second
+        self.written_bytes[tier_state.name] += self._block_bytes
+        if budget := self._replay.placement.budgets.get(tier_state):
             budget.spend(self._block_bytes, now)
         return True
 
     def _expire(self, last: Chunk, now: float) -> None:
         chunk: Chunk | None = last
         while chunk is not None and (expires_at(self._policy, chunk) or 0.0) <= now:
-            for shelf in self._shelves.values():
-                if chunk.tiers & shelf.bit:
-                    self._replay.ledger.remove(chunk, shelf, self._block_bytes)
+            for tier_state in self._tiers.values():
+                if chunk.tiers & tier_state.bit:
+                    self._replay.placement.remove(chunk, tier_state, self._block_bytes)
             chunk = chunk.parent
 
     def _report(self, now: float) -> None:

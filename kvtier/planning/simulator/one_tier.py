@@ -7,7 +7,7 @@ from kvtier.planning.inputs.trace import Request
 from kvtier.planning.simulator.belady import belady_hits
 from kvtier.planning.simulator.replay import Replay, collector_paused
 from kvtier.policy.factory import make_policy
-from kvtier.policy.index import make_shelves
+from kvtier.policy.index import make_tier_states
 
 
 @dataclass(frozen=True)
@@ -46,16 +46,16 @@ def simulate_one_tier(
 def _replay(
     requests: Sequence[Request], policy: str, block_tokens: int, capacity_blocks: int
 ) -> list[int]:
-    shelves = make_shelves([("host", capacity_blocks)])
-    replay = Replay(shelves, make_policy(policy, shelves), block_tokens, block_bytes=1)
+    tiers = make_tier_states([("host", capacity_blocks)])
+    replay = Replay(tiers, make_policy(policy, tiers), block_tokens, block_bytes=1)
     found = []
     for request in requests:
-        # Only leaves go, so every chunk that is in the index is on the shelf.
+        # Only leaves go, so every chunk that is in the index is on the tier.
         chain = replay.known(request)
         found.append(len(chain))
         # A policy counts a restore and its save as one request, so here the save stands for both.
         replay.save(request, chain, b"request", request.at)
         new = chain[found[-1] :]
-        if replay.admit_all(new, shelves[0], request.at) < len(new):
-            replay.ledger.prune(chain[-1])
+        if replay.admit_all(new, tiers[0], request.at) < len(new):
+            replay.placement.prune(chain[-1])
     return found

@@ -10,8 +10,8 @@ from operator import attrgetter, is_not
 from kvtier.core.chunks import ChunkInfo
 from kvtier.planning.inputs.trace import Request
 from kvtier.policy.base import Policy, Use
-from kvtier.policy.index import Chunk, Shelf
-from kvtier.policy.ledger import Ledger
+from kvtier.policy.index import Chunk, TierState
+from kvtier.policy.placement import PlacementIndex
 
 NAMESPACE = b"trace"
 
@@ -35,9 +35,9 @@ class Replay:
     """Each block is a chunk, and takes `block_bytes` even if it is short."""
 
     def __init__(
-        self, shelves: Sequence[Shelf], policy: Policy, block_tokens: int, block_bytes: int
+        self, tiers: Sequence[TierState], policy: Policy, block_tokens: int, block_bytes: int
     ) -> None:
-        self.ledger = Ledger(shelves, policy)
+        self.placement = PlacementIndex(tiers, policy)
         self._block_tokens = block_tokens
         self._block_bytes = block_bytes
         self._keys: list[bytes] = []
@@ -48,7 +48,7 @@ class Replay:
         needed = max(request.blocks, default=0) + 1
         keys += [block.to_bytes(8, "little") for block in range(len(keys), needed)]
         chain = []
-        for chunk in map(self.ledger.index.get, map(keys.__getitem__, request.blocks)):
+        for chunk in map(self.placement.index.get, map(keys.__getitem__, request.blocks)):
             if chunk is None:
                 break
             chain.append(chunk)
@@ -56,7 +56,7 @@ class Replay:
 
     def restore(self, request: Request, chain: Sequence[Chunk], session: bytes) -> None:
         use = Use(request.at, False, request.input_tokens, session, self._block_tokens)
-        self.ledger.use(chain, use)
+        self.placement.use(chain, use)
 
     def save(self, request: Request, chain: list[Chunk], session: bytes, now: float) -> None:
         """Extend `chain`, which `known` has just given, to all of the request's chunks."""
@@ -68,7 +68,7 @@ class Replay:
             tokens[-1] = min(size, request.input_tokens - starts[-1]) or 1
             sizes = repeat(self._block_bytes)
             rows = zip(keys, parents, repeat(NAMESPACE), starts, tokens, sizes)
-            chain += self.ledger.index.extend(map(_info, rows), now)
+            chain += self.placement.index.extend(map(_info, rows), now)
         use = Use(
             now,
             True,
@@ -80,54 +80,54 @@ class Replay:
             request.expected_return_seconds,
             request.priority,
         )
-        self.ledger.use(chain, use)
+        self.placement.use(chain, use)
 
-    def admit_all(self, chunks: Sequence[Chunk], shelf: Shelf, now: float) -> int:
-        """`admit` consecutive chunks that the shelf lacks, until one fails. Returns how many came.
+    def admit_all(self, chunks: Sequence[Chunk], tier: TierState, now: float) -> int:
+        """`admit` consecutive chunks that the tier lacks, until one fails. Returns how many came.
 
         The policy is asked once for each run of chunks that it can't tell apart.
         """
-        ledger, policy, size_bytes = self.ledger, self.ledger.policy, self._block_bytes
+        placement, policy, size_bytes = self.placement, self.placement.policy, self._block_bytes
         placed = 0
         for _, alike in groupby(chunks, _likeness):
             run = list(alike)
             while run:
-                room = (shelf.capacity_bytes - shelf.used_bytes) // size_bytes
+                room = (tier.capacity_bytes - tier.used_bytes) // size_bytes
                 if not room:
                     parent = run[0].parent
-                    victim = policy.victim(shelf, now, partial(is_not, parent))
-                    if victim is None or not policy.displaces(run[0], victim, shelf, now):
+                    victim = policy.victim(tier, now, partial(is_not, parent))
+                    if victim is None or not policy.displaces(run[0], victim, tier, now):
                         return placed
-                    leaving = shelf.run_to(victim, len(run), parent)
-                    ledger.remove_run(leaving, shelf, size_bytes)
+                    leaving = tier.run_to(victim, len(run), parent)
+                    placement.remove_run(leaving, tier, size_bytes)
                     room = len(leaving)
                 coming, run = run[:room], run[room:]
-                ledger.add_run(coming, shelf, size_bytes)
+                placement.add_run(coming, tier, size_bytes)
                 placed += len(coming)
         return placed
 
     def admit(
         self,
         chunk: Chunk,
-        shelf: Shelf,
+        tier: TierState,
         now: float,
         rescue: Callable[[Chunk, float], None] | None = None,
     ) -> bool:
-        """Put the chunk on the shelf, if there is room or the policy makes some.
+        """Put the chunk on the tier, if there is room or the policy makes some.
 
         `rescue` is given for the host tier, which all moves pass through. It may write a victim
         down. There, a newcomer must outbid the victim only if one of the two would be lost.
         """
-        ledger, size_bytes, parent = self.ledger, self._block_bytes, chunk.parent
-        while shelf.used_bytes + size_bytes > shelf.capacity_bytes:
-            victim = ledger.policy.victim(shelf, now, lambda leaf: leaf is not parent)
+        placement, size_bytes, parent = self.placement, self._block_bytes, chunk.parent
+        while tier.used_bytes + size_bytes > tier.capacity_bytes:
+            victim = placement.policy.victim(tier, now, lambda leaf: leaf is not parent)
             if victim is None:
                 return False
             if rescue:
                 rescue(victim, now)
-            is_free = rescue and (victim.tiers != shelf.bit or chunk.tiers)
-            if not (is_free or ledger.policy.displaces(chunk, victim, shelf, now)):
+            is_free = rescue and (victim.tiers != tier.bit or chunk.tiers)
+            if not (is_free or placement.policy.displaces(chunk, victim, tier, now)):
                 return False
-            ledger.remove(victim, shelf, size_bytes)
-        ledger.add(chunk, shelf, size_bytes)
+            placement.remove(victim, tier, size_bytes)
+        placement.add(chunk, tier, size_bytes)
         return True

@@ -1,4 +1,4 @@
-"""Finds a shelf's least worthy leaf, at a cost that does not grow with the shelf.
+"""Finds a tier's least worthy leaf, at a cost that does not grow with the tier.
 
 Worth rises and falls with age, and changes with each fit, so no order can be kept. Instead a
 sample of the leaves is scored at once, and the worst of it are the next to go.
@@ -12,10 +12,10 @@ from itertools import count, islice
 
 import numpy as np
 
-from kvtier.policy.index import Chunk, Shelf
+from kvtier.policy.index import Chunk, TierState
 from kvtier.policy.learned.cohort import Cohort
 
-Score = Callable[[Sequence[Chunk], Shelf, float], list[float]]
+Score = Callable[[Sequence[Chunk], TierState, float], list[float]]
 _Entry = tuple[float, tuple[int, int], Chunk, Cohort]
 
 _SAMPLE = 256
@@ -25,9 +25,9 @@ _MAX_FRESH = 64
 
 
 class Leaves:
-    def __init__(self, shelf: Shelf, score: Score, score_again: Score) -> None:
+    def __init__(self, tier: TierState, score: Score, score_again: Score) -> None:
         """`score_again` may go by what was worked out since `score` was last called."""
-        self._shelf = shelf
+        self._tier = tier
         self._score = score
         self._score_again = score_again
         self._leaves: list[Chunk] = []
@@ -56,7 +56,7 @@ class Leaves:
 
     def added(self, first: Chunk, chunk: Chunk) -> None:
         """The run from `first` down to `chunk` has come."""
-        parent, is_leaf = first.parent, self._shelf.is_leaf(chunk)
+        parent, is_leaf = first.parent, self._tier.is_leaf(chunk)
         if parent is not None and parent in self._places:
             self._replace(parent, chunk if is_leaf else None)
             if self._fresh and self._fresh[-1] is parent:
@@ -69,7 +69,7 @@ class Leaves:
     def removed(self, first: Chunk, chunk: Chunk) -> None:
         """The run from `first` down to `chunk` has gone."""
         parent = first.parent
-        if parent is None or not self._shelf.is_leaf(parent):
+        if parent is None or not self._tier.is_leaf(parent):
             if chunk in self._places:
                 self._replace(chunk, None)
             return
@@ -84,7 +84,7 @@ class Leaves:
             and shortlist[0][2] is chunk
             and shortlist[0][3] is parent.state
             and chunk.info.start < shortlist[0][3].end
-            and parent.tiers & ~self._shelf.bit == chunk.tiers
+            and parent.tiers & ~self._tier.bit == chunk.tiers
         ):
             shortlist[0] = (*shortlist[0][:2], parent, parent.state)
         else:
@@ -101,7 +101,7 @@ class Leaves:
         )
         if is_current:
             fresh = self._fresh
-            # `may_leave` is only for leaves, and a fresh one may have left the shelf since.
+            # `may_leave` is only for leaves, and a fresh one may have left the tier since.
             if fresh and (len(fresh) > 1 or fresh[0] not in self._places or may_leave(fresh[0])):
                 self._score_fresh(now, may_leave)
             if found := self._first(may_leave):
@@ -134,7 +134,7 @@ class Leaves:
         for chunk in leaves:
             (ready if may_leave(chunk) else self._fresh).append(chunk)
         if ready:
-            for worth, chunk in zip(self._score_again(ready, self._shelf, now), ready, strict=True):
+            for worth, chunk in zip(self._score_again(ready, self._tier, now), ready, strict=True):
                 if worth <= self._cutoff:
                     heapq.heappush(self._shortlist, self._entry(worth, chunk))
             if len(self._shortlist) > _SAMPLE:
@@ -155,7 +155,7 @@ class Leaves:
         self._shortlist = []
         if not ready:
             return
-        worths = self._score(ready, self._shelf, now)
+        worths = self._score(ready, self._tier, now)
         order = sorted(range(len(ready)), key=worths.__getitem__)[:_SHORTLIST]
         self._shortlist = sorted(self._entry(worths[at], ready[at]) for at in order)
         self._cutoff = worths[order[-1]] if len(ready) > _SHORTLIST else math.inf

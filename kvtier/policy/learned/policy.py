@@ -10,7 +10,7 @@ import numpy as np
 from kvtier.policy.ages import EDGES
 from kvtier.policy.base import Use
 from kvtier.policy.costs import Costs
-from kvtier.policy.index import Chunk, Shelf
+from kvtier.policy.index import Chunk, TierState
 from kvtier.policy.learned.cohort import MARKS, Cohort
 from kvtier.policy.learned.features import EXPECTED
 from kvtier.policy.learned.hazard import Outlook
@@ -39,18 +39,18 @@ class _Appraisal(NamedTuple):
 
 
 class LearnedPolicy:
-    def __init__(self, shelves: Sequence[Shelf], costs: Costs, settings: PolicySettings) -> None:
+    def __init__(self, tiers: Sequence[TierState], costs: Costs, settings: PolicySettings) -> None:
         self.reuse = Reuse()
-        self._shelves = shelves
+        self._tiers = tiers
         self._costs = costs
         self._settings = settings
-        self._leaves = {shelf: Leaves(shelf, self.worths, self._worths_again) for shelf in shelves}
-        self._appraisals: dict[Shelf, _Appraisal] = {}
+        self._leaves = {tier: Leaves(tier, self.worths, self._worths_again) for tier in tiers}
+        self._appraisals: dict[TierState, _Appraisal] = {}
         self._rates: dict[Cohort, float] = {}
-        """Hits per second held, as worked out since a shelf's leaves were last sampled."""
+        """Hits per second held, as worked out since a tier's leaves were last sampled."""
         self._rated: tuple[Cohort | None, float, float] = None, 0.0, 0.0
         self._seen: tuple[Cohort, float, Outlook] | None = None
-        """The latest rate and outlook, with their cohort and time. Each shelf asks for them."""
+        """The latest rate and outlook, with their cohort and time. Each tier asks for them."""
         self._last_won: tuple[object, ...] = ()
         """A chain's chunks outbid a victim's one after another, all on the same terms."""
         self._priced = -1, 0.0
@@ -63,7 +63,7 @@ class LearnedPolicy:
     def used(self, chain: Sequence[Chunk], use: Use) -> None:
         if chain:
             self._now = use.now
-            self._chunks = max(shelf.chunks for shelf in self._shelves)
+            self._chunks = max(tier.chunks for tier in self._tiers)
             self.reuse.used(chain, use)
             for leaves in self._leaves.values():
                 leaves.used(chain[-1])
@@ -74,32 +74,32 @@ class LearnedPolicy:
             if cohort.patron is None or cohort.priority < priority:
                 cohort.priority, cohort.patron = priority, session if priority > 1 else None
 
-    def added(self, chunk: Chunk, shelf: Shelf) -> None:
+    def added(self, chunk: Chunk, tier: TierState) -> None:
         if chunk.state is None:
             self.reuse.adopt(chunk)
-        self._leaves[shelf].added(chunk, chunk)
+        self._leaves[tier].added(chunk, chunk)
 
-    def recovered(self, chunks: Sequence[Chunk], shelf: Shelf) -> None:
-        adopt, bit = self.reuse.adopt, shelf.bit
+    def recovered(self, chunks: Sequence[Chunk], tier: TierState) -> None:
+        adopt, bit = self.reuse.adopt, tier.bit
         for chunk in chunks:
             adopt(chunk)
-        self._leaves[shelf].extend([chunk for chunk in chunks if not chunk.continued & bit])
+        self._leaves[tier].extend([chunk for chunk in chunks if not chunk.continued & bit])
 
-    def leaves(self, shelf: Shelf) -> Sequence[Chunk]:
-        return self._leaves[shelf].chunks
+    def leaves(self, tier: TierState) -> Sequence[Chunk]:
+        return self._leaves[tier].chunks
 
-    def removed(self, chunk: Chunk, shelf: Shelf) -> None:
-        self._leaves[shelf].removed(chunk, chunk)
+    def removed(self, chunk: Chunk, tier: TierState) -> None:
+        self._leaves[tier].removed(chunk, chunk)
 
-    def added_run(self, run: Sequence[Chunk], shelf: Shelf) -> None:
+    def added_run(self, run: Sequence[Chunk], tier: TierState) -> None:
         if run[0].state is None:
             for chunk in run:
-                self.added(chunk, shelf)
+                self.added(chunk, tier)
         else:
-            self._leaves[shelf].added(run[0], run[-1])
+            self._leaves[tier].added(run[0], run[-1])
 
-    def removed_run(self, run: Sequence[Chunk], shelf: Shelf) -> None:
-        self._leaves[shelf].removed(run[0], run[-1])
+    def removed_run(self, run: Sequence[Chunk], tier: TierState) -> None:
+        self._leaves[tier].removed(run[0], run[-1])
 
     def forgotten(self, chunk: Chunk) -> None:
         cohort: Cohort | None = chunk.state
@@ -112,21 +112,23 @@ class LearnedPolicy:
         elif after in MARKS or info.start == cohort.start:
             self.reuse.ghosts.remember(info.key, cohort, self._chunks, self._now)
 
-    def victim(self, shelf: Shelf, now: float, may_leave: Callable[[Chunk], bool]) -> Chunk | None:
-        return self._leaves[shelf].worst(now, may_leave)
+    def victim(
+        self, tier: TierState, now: float, may_leave: Callable[[Chunk], bool]
+    ) -> Chunk | None:
+        return self._leaves[tier].worst(now, may_leave)
 
-    def displaces(self, chunk: Chunk, victim: Chunk, shelf: Shelf, now: float) -> bool:
+    def displaces(self, chunk: Chunk, victim: Chunk, tier: TierState, now: float) -> bool:
         if chunk.state is victim.state is not None:
             return chunk.info.start < victim.info.start
-        if shelf.name == "host" and self.reuse.requests < _TRUSTED_REQUESTS:
+        if tier.name == "host" and self.reuse.requests < _TRUSTED_REQUESTS:
             return not _descends(chunk, victim)
-        theirs = self._leaves[shelf].known_worth(victim)
-        case = chunk.state, chunk.info.tokens, chunk.tiers, shelf, theirs, now
+        theirs = self._leaves[tier].known_worth(victim)
+        case = chunk.state, chunk.info.tokens, chunk.tiers, tier, theirs, now
         if case == self._last_won and victim.used_at < chunk.used_at:
             return True
         if theirs is None:
-            theirs = self.worths([victim], shelf, now)[0]
-        if self._appraise(chunk, shelf, now).worth <= theirs:
+            theirs = self.worths([victim], tier, now)[0]
+        if self._appraise(chunk, tier, now).worth <= theirs:
             return False
         # An ancestor was used whenever the chunk was, unless an earlier run left their times.
         if victim.used_at < chunk.used_at and chunk.state.ticket:
@@ -134,29 +136,29 @@ class LearnedPolicy:
             return True
         return not _descends(chunk, victim)
 
-    def wants(self, chunk: Chunk, shelf: Shelf, now: float) -> bool:
+    def wants(self, chunk: Chunk, tier: TierState, now: float) -> bool:
         size_bytes = chunk.info.size_bytes
-        is_full = shelf.used_bytes + size_bytes > shelf.capacity_bytes
+        is_full = tier.used_bytes + size_bytes > tier.capacity_bytes
         is_guess = self._costs.prefill(chunk.info.namespace).is_guess
-        if shelf.name == "s3":
+        if tier.name == "s3":
             if is_guess and not is_full:
                 return True
-        elif shelf.name != "disk" or not is_full:
+        elif tier.name != "disk" or not is_full:
             return True
-        appraisal = self._appraise(chunk, shelf, now)
+        appraisal = self._appraise(chunk, tier, now)
         # Within a cohort worths are equal, and `displaces` goes by the prefix rule.
-        leaves = self._leaves[shelf]
+        leaves = self._leaves[tier]
         if is_full and appraisal.worth < leaves.bar and leaves.bar_cohort is not chunk.state:
             return False
         if is_guess:
             return True
         # A write costs nothing on an idle tier. On a busy one, it takes its time from others.
-        backlog = self._costs.backlog_seconds(shelf.name)
+        backlog = self._costs.backlog_seconds(tier.name)
         busy = backlog / (backlog + _BUSY_BACKLOG_SECONDS)
-        return appraisal.gain > busy / self._costs.link(shelf.name, "write").bytes_per_second
+        return appraisal.gain > busy / self._costs.link(tier.name, "write").bytes_per_second
 
-    def gain(self, chunk: Chunk, shelf: Shelf, now: float) -> float:
-        return self._appraise(chunk, shelf, now).gain
+    def gain(self, chunk: Chunk, tier: TierState, now: float) -> float:
+        return self._appraise(chunk, tier, now).gain
 
     def idle_seconds(self, chunk: Chunk) -> float:
         """How long after its last use the chunk should leave a scarce tier."""
@@ -178,12 +180,12 @@ class LearnedPolicy:
             np.array([now - cohort.at for cohort in cohorts]),
         )
 
-    def worths(self, chunks: Sequence[Chunk], shelf: Shelf, now: float) -> list[float]:
+    def worths(self, chunks: Sequence[Chunk], tier: TierState, now: float) -> list[float]:
         """Expected seconds saved per byte-second, if each is held for as long as is best."""
         self._rates = {}
-        return self._worths_again(chunks, shelf, now)
+        return self._worths_again(chunks, tier, now)
 
-    def _worths_again(self, chunks: Sequence[Chunk], shelf: Shelf, now: float) -> list[float]:
+    def _worths_again(self, chunks: Sequence[Chunk], tier: TierState, now: float) -> list[float]:
         rates = self._rates
         cohorts = [chunk.state or self.reuse.adopt(chunk) for chunk in chunks]
         new = [cohort for cohort in cohorts if cohort not in rates]
@@ -195,24 +197,24 @@ class LearnedPolicy:
         else:
             for cohort in new:
                 rates[cohort] = hazard.best_rate(cohort.features, now - cohort.at)
-        return list(map(mul, map(rates.__getitem__, cohorts), self._savings(chunks, shelf, now)))
+        return list(map(mul, map(rates.__getitem__, cohorts), self._savings(chunks, tier, now)))
 
-    def bar(self, shelf: Shelf) -> float:
-        """The worth at which chunks have lately had to leave the shelf."""
-        return self._leaves[shelf].bar
+    def bar(self, tier: TierState) -> float:
+        """The worth at which chunks have lately had to leave the tier."""
+        return self._leaves[tier].bar
 
-    def _savings(self, chunks: Sequence[Chunk], shelf: Shelf, now: float) -> list[float]:
-        """The weighted seconds per byte that a hit on the shelf saves over the next best source.
+    def _savings(self, chunks: Sequence[Chunk], tier: TierState, now: float) -> list[float]:
+        """The weighted seconds per byte that a hit on the tier saves over the next best source.
 
         A restore can load and compute at once, so their speeds add up.
         """
         costs = self._costs
         if self._priced != (costs.changes, now):
             self._priced, self._curves = (costs.changes, now), {}
-            speeds = [(it.bit, self._speed(it)) for it in self._shelves]
+            speeds = [(it.bit, self._speed(it)) for it in self._tiers]
             self._speeds = {bit: (here, speeds[at + 1 :]) for at, (bit, here) in enumerate(speeds)}
         curves = self._curves
-        here, slower = self._speeds[shelf.bit]
+        here, slower = self._speeds[tier.bit]
         savings = []
         for chunk in chunks:
             cohort: Cohort = chunk.state
@@ -231,21 +233,21 @@ class LearnedPolicy:
             savings.append(saving * self.reuse.short_share if info.start >= cohort.end else saving)
         return savings
 
-    def _speed(self, shelf: Shelf) -> float:
+    def _speed(self, tier: TierState) -> float:
         """In bytes per second, of a restore that would take a second with no queue."""
         costs = self._costs
-        return costs.link(shelf.name).bytes_per_second / (1 + costs.queue_seconds(shelf.name))
+        return costs.link(tier.name).bytes_per_second / (1 + costs.queue_seconds(tier.name))
 
-    def _appraise(self, chunk: Chunk, shelf: Shelf, now: float) -> _Appraisal:
-        about = chunk.state or self.reuse.adopt(chunk), chunk.info.tokens, chunk.tiers // shelf.bit
-        known = self._appraisals.get(shelf)
+    def _appraise(self, chunk: Chunk, tier: TierState, now: float) -> _Appraisal:
+        about = chunk.state or self.reuse.adopt(chunk), chunk.info.tokens, chunk.tiers // tier.bit
+        known = self._appraisals.get(tier)
         if known and known.about == about and 0 <= now - known.at < _ANSWER_SECONDS:
             return known
-        is_backing = shelf.name in ("disk", "s3")
-        if is_backing and shelf.used_bytes + chunk.info.size_bytes > shelf.capacity_bytes:
+        is_backing = tier.name in ("disk", "s3")
+        if is_backing and tier.used_bytes + chunk.info.size_bytes > tier.capacity_bytes:
             # A bar that refuses every write would otherwise never be looked at again.
-            self._leaves[shelf].worst(now, lambda leaf: leaf is not chunk.parent)
-        cohort, saving = chunk.state, self._savings([chunk], shelf, now)[0]
+            self._leaves[tier].worst(now, lambda leaf: leaf is not chunk.parent)
+        cohort, saving = chunk.state, self._savings([chunk], tier, now)[0]
         if len(self._rates) > _MAX_RATES:
             self._rates = {}
         if self._rated[:2] != (cohort, now):
@@ -256,16 +258,16 @@ class LearnedPolicy:
         if is_backing:
             if self._seen is None or self._seen[:2] != (cohort, now):
                 self._seen = cohort, now, self.outlook([chunk], now)
-            gain = self._gain(chunk, shelf, self._seen[2], saving)
-        known = self._appraisals[shelf] = _Appraisal(about, now, worth, gain)
+            gain = self._gain(chunk, tier, self._seen[2], saving)
+        known = self._appraisals[tier] = _Appraisal(about, now, worth, gain)
         return known
 
-    def _gain(self, chunk: Chunk, shelf: Shelf, outlook: Outlook, saving: float) -> float:
+    def _gain(self, chunk: Chunk, tier: TierState, outlook: Outlook, saving: float) -> float:
         chance, held_seconds = outlook.chance[0], outlook.held_seconds[0]
         size_bytes, settings = chunk.info.size_bytes, self._settings
-        is_full = shelf.used_bytes + size_bytes > shelf.capacity_bytes
-        rent = self._leaves[shelf].bar if is_full else 0.0
-        if shelf.name != "s3":
+        is_full = tier.used_bytes + size_bytes > tier.capacity_bytes
+        rent = self._leaves[tier].bar if is_full else 0.0
+        if tier.name != "s3":
             return float(chance[(chance * saving - rent * held_seconds).argmax()]) * saving
         per_dollar = 3600 / settings.dollars_per_hour
         rent += per_dollar * settings.s3_dollars_per_gb_month / 1e9 / _MONTH_SECONDS

@@ -3,12 +3,12 @@
 import time
 from importlib.metadata import version
 
-from kvtier.cluster.drain import drain
-from kvtier.cluster.estimates import Outlook, estimate_here, estimate_in_s3
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.limits import check_name
+from kvtier.remote.fleet.drain import drain
+from kvtier.remote.fleet.estimates import Outlook, estimate_here, estimate_in_s3
 from kvtier.server.parts import Parts
-from kvtier.server.rpc import Call
+from kvtier.server.rpc.guard import Call
 from kvtier.wire.v1 import cluster_pb2 as pb
 from kvtier.wire.v1.admin_pb2 import HistoryStatus
 from kvtier.wire.v1.nodes_pb2 import Answer
@@ -35,11 +35,11 @@ class AloneService:
                 s3_lag_seconds=backlog.lag_seconds,
             ),
         )
-        for shelf in mover.ledger.shelves:
-            if shelf.bit & mover.local_tiers and shelf.name not in self._parts.tiers_off:
-                node.tiers[shelf.name].used_bytes += shelf.used_bytes
-                node.tiers[shelf.name].capacity_bytes += shelf.capacity_bytes
-                node.tiers[shelf.name].chunks += shelf.chunks
+        for tier in mover.placement.tiers:
+            if tier.bit & mover.local_tiers and tier.name not in self._parts.tiers_off:
+                node.tiers[tier.name].used_bytes += tier.used_bytes
+                node.tiers[tier.name].capacity_bytes += tier.capacity_bytes
+                node.tiers[tier.name].chunks += tier.chunks
         return node
 
     async def locate(self, request: pb.LocateRequest, call: Call) -> pb.LocateResponse:

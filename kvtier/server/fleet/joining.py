@@ -6,18 +6,18 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from kvtier.cluster.url import DirectoryUrl, parse_url
 from kvtier.core.errors import StartupError
+from kvtier.remote.fleet.url import DirectoryUrl, parse_url
+from kvtier.server.auth.tls import peer_context
+from kvtier.server.config.security import parse_addresses
+from kvtier.server.config.settings import Settings
 from kvtier.server.fleet.settings import is_loopback, is_wildcard, parse_advertise
-from kvtier.server.security import parse_addresses
-from kvtier.server.server_tls import peer_context
-from kvtier.server.settings import Settings
-from kvtier.store.store import Store
+from kvtier.transfer.lifecycle import Store
 from kvtier.wire.address import Address, TcpAddress
 
 if TYPE_CHECKING:
-    from kvtier.cluster.fleet import Fleet
-    from kvtier.store.s3.chunks import SharedBacking
+    from kvtier.remote.fleet.fleet import Fleet
+    from kvtier.remote.s3.chunks import SharedBacking
 
 log = logging.getLogger(__name__)
 
@@ -56,8 +56,8 @@ def check_fleet(settings: Settings) -> None:
 
 def make_fleet(store: Store, backing: "SharedBacking", settings: Settings) -> "Fleet":
     # Late, so that a single daemon needs no valkey package.
-    from kvtier.cluster.directory import Directory
-    from kvtier.cluster.fleet import Fleet
+    from kvtier.remote.fleet.directory import Directory
+    from kvtier.remote.fleet.fleet import Fleet
 
     directory = Directory(_url(settings))
     return Fleet(

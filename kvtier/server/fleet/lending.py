@@ -6,16 +6,16 @@ import secrets
 
 from google.protobuf.message import DecodeError
 
-from kvtier.cluster import answers, protocol
-from kvtier.cluster.fleet import Fleet
-from kvtier.cluster.peers import ASK_SECONDS, SLOWEST_BYTES_PER_SECOND
-from kvtier.cluster.secret import MAC_BYTES
 from kvtier.core.errors import InvalidArgument, PermissionDenied
-from kvtier.server.bulk import Pump
-from kvtier.server.sockets import Peer
-from kvtier.store.chains import Piece
-from kvtier.store.leases import Connection
+from kvtier.remote.fleet import answers, protocol
+from kvtier.remote.fleet.fleet import Fleet
+from kvtier.remote.fleet.peers import ASK_SECONDS, SLOWEST_BYTES_PER_SECOND
+from kvtier.remote.fleet.secret import MAC_BYTES
+from kvtier.server.net.bulk import Pump
+from kvtier.server.net.sockets import Peer
 from kvtier.tiers.buffers import checksum
+from kvtier.transfer.leases import Connection
+from kvtier.transfer.matching import Piece
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.flow import Flow
 from kvtier.wire.v1.nodes_pb2 import Answer, Question, ReadQuestion

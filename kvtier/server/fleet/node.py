@@ -6,18 +6,18 @@ from functools import cached_property, partial
 
 from prometheus_client import Gauge
 
-from kvtier.cluster.drain import drain
-from kvtier.cluster.fleet import Fleet
-from kvtier.cluster.handover import give
-from kvtier.cluster.members import FRESH_SECONDS
-from kvtier.cluster.ranking import rank
 from kvtier.core.errors import Unavailable
 from kvtier.core.limits import check_name
+from kvtier.remote.fleet.drain import drain
+from kvtier.remote.fleet.fleet import Fleet
+from kvtier.remote.fleet.handover import give
+from kvtier.remote.fleet.members import FRESH_SECONDS
+from kvtier.remote.fleet.ranking import rank
 from kvtier.server.fleet.alone import AloneService
 from kvtier.server.fleet.joining import advertised
 from kvtier.server.fleet.lending import Lending
 from kvtier.server.parts import Parts
-from kvtier.server.rpc import Call
+from kvtier.server.rpc.guard import Call
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1 import cluster_pb2 as pb
 from kvtier.wire.v1.nodes_pb2 import MemberRecord

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from pydantic import BaseModel, BeforeValidator, Field, SecretStr
 
-from kvtier.cluster.url import parse_url
 from kvtier.core.errors import InvalidArgument
-from kvtier.server.values import Seconds
+from kvtier.remote.fleet.url import parse_url
+from kvtier.server.config.values import Seconds
 from kvtier.wire.address import TcpAddress, parse_address
 
 

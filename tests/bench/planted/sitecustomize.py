@@ -20,28 +20,28 @@ def wrong_byte():
 
 def lost_history():
     """Histories stay in memory."""
-    from kvtier.store import records
-    from kvtier.store.s3.outbox import Outbox
+    from kvtier.history import records
+    from kvtier.remote.s3.outbox import Outbox
 
     records.changes = lambda *_: []
     Outbox.add = lambda *_: None
 
 
 def hang():
-    from kvtier.store.store import Store
+    from kvtier.transfer.lifecycle import Store
 
     Store.drop = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
 
 
 def crash():
-    from kvtier.store.store import Store
+    from kvtier.transfer.lifecycle import Store
 
     Store.drop = lambda *_: os._exit(3)
 
 
 def wrong_answer():
     from kvtier import InvalidArgument
-    from kvtier.store.store import Store
+    from kvtier.transfer.lifecycle import Store
 
     async def refuse(*_):
         raise InvalidArgument("planted")
@@ -60,7 +60,7 @@ def missing_tier():
 
 
 def _with_each_status(effect):
-    from kvtier.server.admin_service import AdminService
+    from kvtier.server.rpc.admin_service import AdminService
 
     get_status, kept = AdminService.get_status, []
 

@@ -8,13 +8,13 @@ import warnings
 
 from kvtier.cli import backup as backups
 from kvtier.core.errors import InvalidArgument, StartupError
+from kvtier.history.backup import check_stored
 from kvtier.planning.models.config import read_config
 from kvtier.planning.models.find import from_config
 from kvtier.planning.planner.recorded import Reading, from_trace
 from kvtier.planning.planner.workload import Turns
-from kvtier.server.settings import load_settings
-from kvtier.server.tokens import read_tokens
-from kvtier.store.backup import check_stored
+from kvtier.server.auth.tokens import read_tokens
+from kvtier.server.config.settings import load_settings
 from tests.fuzz.dice import target
 
 _WORD = re.compile(r'"[^"\n]*"|\[[^][\n]*\]|\{[^{}\n]*\}|[\w.+-]+')

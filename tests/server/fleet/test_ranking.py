@@ -2,10 +2,10 @@
 
 import pytest
 
-from kvtier.cluster.estimates import Outlook
-from kvtier.cluster.hints import announced_at, sought_at
 from kvtier.policy.costs import Costs
 from kvtier.policy.profiles import Link
+from kvtier.remote.fleet.estimates import Outlook
+from kvtier.remote.fleet.hints import announced_at, sought_at
 from kvtier.wire.v1.nodes_pb2 import Estimate
 
 

@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
-from kvtier.cluster.directory import Directory
-from kvtier.cluster.url import parse_url
 from kvtier.core.errors import StartupError
+from kvtier.remote.fleet.directory import Directory
+from kvtier.remote.fleet.url import parse_url
+from kvtier.server.config.settings import load_settings
 from kvtier.server.fleet.joining import advertised, check_fleet
-from kvtier.server.settings import load_settings
 
 FLEET = {"directory": "redis://:sesame@127.0.0.1:1", "s3": "s3://bucket", "listen": "127.0.0.1:0"}
 
@@ -96,6 +96,6 @@ def test_a_node_gives_the_address_that_others_reach(advertise, expected):
 
 
 def test_a_single_daemon_loads_neither_valkey_nor_boto3():
-    code = "import sys, kvtier.server.daemon; print(*sys.modules)"
+    code = "import sys, kvtier.server.app; print(*sys.modules)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert not {"valkey", "boto3"} & set(done.stdout.split())

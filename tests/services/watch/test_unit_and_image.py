@@ -10,7 +10,7 @@ import tomllib
 import yaml
 
 from kvtier.core.units import parse_duration
-from kvtier.server.settings import Settings
+from kvtier.server.config.settings import Settings
 from tests.services.watch.sandbox import Sandbox, owned
 from tests.support.daemon import wait_until
 from tests.support.monitoring import ROOT

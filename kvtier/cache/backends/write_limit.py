@@ -1,0 +1,129 @@
+"""Holds a tier's writes to its budget, which a restart does not refill."""
+
+import contextlib
+import logging
+import struct
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from kvtier.cache.pool import Keeper
+from kvtier.core.errors import Unavailable
+from kvtier.core.units import format_size
+from kvtier.history.database import Damaged, Put
+from kvtier.history.journal import Journal
+from kvtier.policy.budget import DAY_SECONDS, WriteBudget
+from kvtier.policy.index import Chunk, TierState
+
+log = logging.getLogger(__name__)
+
+_KEY = b"disk_writes"
+# The bytes spent, the Unix time at which that was so, and the burst that they were spent of.
+_ROW = struct.Struct("<ddd")
+# So much of the budget is recorded as spent in advance, which spares most writes a commit.
+_ADVANCE_SECONDS = 60.0
+_WARNING_SECONDS = 3600.0
+
+
+class WriteLimit:
+    def __init__(
+        self, budget: WriteBudget, tier: TierState, keeper: Keeper, journal: Journal
+    ) -> None:
+        self.budget = keeper.placement.budgets[tier] = budget
+        self._state = tier
+        self._placement = keeper.placement
+        self._counters = keeper.counters
+        self._journal = journal
+        self._exempt: Counter[Chunk] = Counter()
+        self._declined: set[Chunk] = set()
+        self._flushes = 0
+        self._advance_bytes = 0.0
+        self._warn_at = 0.0
+        self._recover()
+
+    def _recover(self) -> None:
+        budget = self.budget
+        try:
+            with self._journal.database.snapshot() as snapshot:
+                row = snapshot.get("state", _KEY)
+        except Damaged as error:
+            log.warning("the disk's write budget starts at half: %s", error)
+            budget.spend(budget.burst_bytes / 2, time.time())
+            return
+        if row is not None:
+            spent_bytes, at, burst_bytes = _ROW.unpack_from(row)
+            # A budget that was lowered starts empty at worst, not in debt for days.
+            if budget.burst_bytes < burst_bytes:
+                spent_bytes = min(spent_bytes, budget.burst_bytes)
+            budget.spend(spent_bytes, at)
+
+    @contextlib.contextmanager
+    def exempting(self, chunks: Sequence[Chunk]) -> Iterator[None]:
+        """These are written whatever is left, and charged all the same."""
+        self._exempt.update(chunks)
+        try:
+            yield
+        finally:
+            self._exempt -= Counter(chunks)
+
+    @contextlib.contextmanager
+    def flushing(self) -> Iterator[None]:
+        """Meanwhile any write may have what is left, since memory may be about to lose it."""
+        self._flushes += 1
+        try:
+            yield
+        finally:
+            self._flushes -= 1
+
+    def allows(self, chunk: Chunk, batch_bytes: int) -> bool:
+        """`batch_bytes` were allowed before it, and are yet to be spent."""
+        now = time.time()
+        if chunk in self._exempt:
+            return True
+        is_worthy = self._flushes or self._placement.earns_write(chunk, self._state, now)
+        if is_worthy and self.budget.left_bytes(now) > batch_bytes:
+            self.forget(chunk)
+            return True
+        self._decline(chunk)
+        return False
+
+    def declines_with(self, chunk: Chunk, parent: Chunk) -> bool:
+        """Decline the chunk too, if it was for the budget that its parent was not written."""
+        if parent not in self._declined or chunk in self._exempt:
+            return False
+        self.budget.offer_more(chunk.info.size_bytes)
+        self._decline(chunk)
+        return True
+
+    def forget(self, chunk: Chunk) -> None:
+        self._declined.discard(chunk)
+
+    def _decline(self, chunk: Chunk) -> None:
+        # A conversation offers its head again at each turn, and would have written it once.
+        if chunk in self._declined:
+            return
+        self._declined.add(chunk)
+        self._counters[f"over_budget_bytes.{self._state.name}"] += chunk.info.size_bytes
+        if (now := time.monotonic()) >= self._warn_at:
+            self._warn_at = now + _WARNING_SECONDS
+            log.warning(
+                "there is more new KV than the disk's write budget of %s a day, so only the most "
+                "valuable is written; raise disk_writes_per_day if the drive is rated for more",
+                format_size(self.budget.bytes_per_day),
+            )
+
+    async def reserve(self, size_bytes: int) -> None:
+        """Comes before the write, so that a crash during it does not undo the charge."""
+        if size_bytes <= self._advance_bytes:
+            return
+        budget, now = self.budget, time.time()
+        advance_bytes = size_bytes + budget.bytes_per_day * _ADVANCE_SECONDS / DAY_SECONDS
+        spent_bytes = budget.burst_bytes - budget.left_bytes(now) + advance_bytes
+        row = _ROW.pack(spent_bytes, now, budget.burst_bytes)
+        with contextlib.suppress(Unavailable):
+            await self._journal.commit([Put("state", _KEY, row)])
+            self._advance_bytes = advance_bytes
+
+    def spend(self, size_bytes: int) -> None:
+        self._advance_bytes -= size_bytes
+        self.budget.spend(size_bytes, time.time())

@@ -1,0 +1,180 @@
+"""A pooled tier under the policy: pages are had by evicting, or else by waiting in line."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from typing import Protocol
+
+from kvtier.cache.lease_shares import LeaseShares
+from kvtier.core.units import format_size
+from kvtier.eventloop.wait_queue import TenantWaitQueues
+from kvtier.memory.pages import PageRef
+from kvtier.policy.index import Chunk, TierState
+from kvtier.policy.placement import PlacementIndex
+from kvtier.tiers.pooled import PooledTier
+from kvtier.wire.deadline import Deadline
+
+log = logging.getLogger(__name__)
+
+# Every restore passes through host pages. A tenant that has none of its own to give up waits this
+# long for some to come free, and then takes one chunk's worth from another's share.
+_RESPECT_SECONDS = 0.5
+
+
+class Keeper(Protocol):
+    """What one tier needs to know of the others."""
+
+    placement: PlacementIndex
+    counters: Counter[str]
+
+    def rescue(self, chunk: Chunk, state: TierState) -> bool:
+        """Whether the chunk must stay a moment longer, for a write to a slower tier."""
+
+    def removed(self, chunk: Chunk) -> None:
+        """A tier no longer holds the chunk."""
+
+
+class _NotWorthIt(Exception):
+    """Room could be made only by losing something better."""
+
+
+class Pool:
+    is_selective = False
+    """Whether a victim must be worth less than the newcomer."""
+
+    def __init__(self, tier: PooledTier, state: TierState, keeper: Keeper) -> None:
+        self.tier = tier
+        self.state = state
+        self.lines = TenantWaitQueues()
+        self.lease_shares: LeaseShares | None = None
+        self.gathering = asyncio.Lock()
+        """Held by the one move that may wait for pages while it holds others."""
+        self._keeper = keeper
+        self._placement = keeper.placement
+        self._has_warned = False
+        self._wanted_bytes: Counter[str] = Counter()
+        """By the tenants in line."""
+        tier.allocator.on_release = self.lines.wake
+
+    def hold(self, chunk: Chunk) -> PageRef | None:
+        """A hold on the chunk's pages, if it is here."""
+        return self.tier.stored[chunk.info.key].share() if self.state.holds(chunk) else None
+
+    def is_idle(self, chunk: Chunk) -> bool:
+        return not self.tier.stored[chunk.info.key].is_shared
+
+    def take(self, chunk: Chunk) -> PageRef | None:
+        """Pages for the chunk, if they can be had at once and its tenant is not waiting."""
+        if self.lines and self._placement.tenant_of(chunk) in self.lines:
+            return None
+        try:
+            return self._make_room(chunk)
+        except _NotWorthIt:
+            return None
+
+    async def reserve(
+        self, chunk: Chunk, deadline: Deadline, insist: bool = False
+    ) -> PageRef | None:
+        """Pages for the chunk, or None to do without. The caller holds no others meanwhile."""
+        tenant, timer = self._placement.tenant_of(chunk), None
+        size_bytes = self.tier.footprint(chunk.info.size_bytes)
+        if self._placement.shares:
+            timer = asyncio.get_running_loop().call_later(_RESPECT_SECONDS, self.lines.wake)
+
+        def attempt() -> PageRef | None:
+            is_overdue = timer is not None and time.monotonic() > timer.when() - 0.001
+            return self._make_room(chunk, insist, is_overdue and not self._has_leased(tenant))
+
+        self._wanted_bytes[tenant] += size_bytes
+        try:
+            return await self.lines.wait(tenant, attempt, deadline)
+        except _NotWorthIt:
+            return None
+        finally:
+            self._wanted_bytes[tenant] -= size_bytes
+            if timer is not None:
+                timer.cancel()
+
+    def _has_leased(self, tenant: str) -> bool:
+        """Whether its own leases hold pages, which it can wait for instead of taking another's."""
+        shares = self.lease_shares
+        return shares is not None and shares.held_bytes.get(tenant, 0) > self._wanted_bytes[tenant]
+
+    def publish(self, chunk: Chunk, pages: PageRef) -> None:
+        """The pages now hold the chunk. If it is here already, the first writer has won."""
+        if not self.state.holds(chunk):
+            self.tier.stored[chunk.info.key] = pages.share()
+            self._placement.add(chunk, self.state, self.tier.footprint(chunk.info.size_bytes))
+
+    def remove(self, chunk: Chunk) -> None:
+        """Whoever has a hold on its pages can go on reading them."""
+        if self.state.holds(chunk):
+            self.tier.delete([chunk.info.key])
+            self._placement.remove(chunk, self.state, self.tier.footprint(chunk.info.size_bytes))
+            self._keeper.removed(chunk)
+
+    def evict(self, chunk: Chunk) -> bool:
+        """Remove the chunk, unless a slower tier is about to take it. Says whether it did."""
+        if self._keeper.rescue(chunk, self.state):
+            return False
+        self._keeper.counters[f"evicted_chunks.{self.state.name}"] += 1
+        self.remove(chunk)
+        return True
+
+    def _make_room(
+        self, chunk: Chunk, insist: bool = False, is_overdue: bool = False
+    ) -> PageRef | None:
+        size_bytes, state = chunk.info.size_bytes, self.state
+        if size_bytes > self.tier.capacity_bytes:
+            if self.tier.capacity_bytes > 0 and not self._has_warned:
+                self._has_warned = True
+                log.warning(
+                    "a chunk of %s does not fit the %s tier of %s, so such KV is not stored there; "
+                    "raise %s_memory, or lower the spec's chunk_tokens",
+                    format_size(size_bytes),
+                    state.name,
+                    format_size(self.tier.capacity_bytes),
+                    state.name,
+                )
+            raise _NotWorthIt
+        now = time.time()
+        while (pages := self.tier.allocator.allocate(size_bytes)) is None:
+            victim = self._victim(chunk, now, is_overdue)
+            if victim is None:
+                return None
+            if (
+                self.is_selective
+                and not insist
+                and not self._placement.displaces(chunk, victim, state, now)
+            ):
+                raise _NotWorthIt
+            if self._keeper.rescue(victim, state):
+                return None
+            # A new tail is of no use without its head. A stored chunk only passes through.
+            if victim.tiers == state.bit and not chunk.tiers and victim is self._ancestor(chunk):
+                raise _NotWorthIt
+            self._keeper.counters[f"evicted_chunks.{state.name}"] += 1
+            self.remove(victim)
+        return pages
+
+    def _victim(self, chunk: Chunk, now: float, is_overdue: bool) -> Chunk | None:
+        """The chunk's own prefix goes last, so that what was just saved can be restored."""
+        placement, ancestor = self._placement, self._ancestor(chunk)
+
+        def may_leave(leaf: Chunk) -> bool:
+            return leaf is not ancestor and self.is_idle(leaf)
+
+        victim = placement.victim(chunk, self.state, now, may_leave)
+        if victim is None and ancestor and self.state.is_leaf(ancestor) and self.is_idle(ancestor):
+            return ancestor
+        if victim is None and is_overdue:
+            return placement.policy.victim(self.state, now, may_leave)
+        return victim
+
+    def _ancestor(self, chunk: Chunk) -> Chunk | None:
+        """The nearest one that is here."""
+        above = chunk.parent
+        while above is not None and not self.state.holds(above):
+            above = above.parent
+        return above

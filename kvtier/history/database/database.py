@@ -1,0 +1,340 @@
+"""Reads and commits. Every call blocks, and a write is durable."""
+
+import contextlib
+import shutil
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice, takewhile
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import lmdb
+
+from kvtier.core.errors import StartupError, Unavailable
+from kvtier.history.database.changes import (
+    ERASED_TABLES,
+    TABLES,
+    Change,
+    Damaged,
+    Delete,
+    Erase,
+    OwnedTable,
+    PlainTable,
+    Put,
+    PutOwned,
+    Table,
+    digest_of,
+)
+from kvtier.history.database.file import DATA_FILE, DataFile, Usage
+from kvtier.history.database.index import UNNAMED, SessionIndex, entry, slot_in
+from kvtier.history.database.keys import KeyFile
+from kvtier.history.database.sealing import Opened, Sealer, checked, slot_of, with_checksum
+from kvtier.history.database.versions import FORMAT_VERSION, create, remove_draft, upgrade
+
+SessionsTable = Literal["sessions"]
+_Table = TypeVar("_Table", bound=Table)
+_Value = TypeVar("_Value")
+
+_SCAN_ROWS = 512
+_CONTENT_TABLES = ("tokens", "attachments", "replaced")
+_LAST_PART = b"\xff" * 16
+_MAX_MAP_BYTES = 2**45
+
+
+class Snapshot:
+    """One consistent view of the database."""
+
+    def __init__(self, transaction: Any, tables: dict[Table, Any], sealer: Sealer) -> None:
+        self._transaction = transaction
+        self._tables = tables
+        self._sealer = sealer
+
+    def get(self, table: PlainTable, key: bytes) -> bytes | None:
+        if (row := self.raw(table, key)) is None:
+            return None
+        if (value := checked(key, row)) is None:
+            raise Damaged(f"a value in {table} fails its checksum")
+        return value
+
+    def owned(self, table: OwnedTable, digest: bytes, part: bytes = b"") -> bytes | None:
+        if (row := self.raw(table, digest + part)) is None:
+            return None
+        if (opened := self._sealer.open(table, digest + part, row)) is None:
+            what = (
+                "fails its checksum" if slot_of(digest + part, row) is None else "has lost its key"
+            )
+            raise Damaged(f"a value in {table} {what}")
+        return opened.value
+
+    def rows(self, table: PlainTable, first: bytes, count: int) -> list[tuple[bytes, bytes | None]]:
+        return [(key, checked(key, row)) for key, row in self.raw_rows(table, first, count)]
+
+    def owned_rows(
+        self, table: OwnedTable, first: bytes, count: int
+    ) -> list[tuple[bytes, Opened | None]]:
+        rows = self.raw_rows(table, first, count)
+        return [(key, self._sealer.open(table, key, row)) for key, row in rows]
+
+    def raw(self, table: Table, key: bytes) -> bytes | None:
+        try:
+            row: bytes | None = self._transaction.get(key, db=self._tables[table])
+        except lmdb.Error as error:
+            raise Damaged(str(error)) from None
+        return row
+
+    def raw_rows(self, table: Table, first: bytes, count: int) -> list[tuple[bytes, bytes]]:
+        cursor = self._transaction.cursor(self._tables[table])
+        return list(islice(cursor, count)) if cursor.set_range(first) else []
+
+
+class Database:
+    def __init__(self, path: Path, quota_bytes: int | None = None) -> None:
+        self.path = path
+        if not path.exists():
+            create(path)
+        self._commits = 0
+        self._readers: dict[object, int] = {}
+        """For each open snapshot, how many commits it is sure to see."""
+        self._spent: deque[tuple[int, int]] = deque()
+        """Slots whose keys are to be destroyed, each after the commit that gave it up."""
+        with contextlib.ExitStack() as cleanup:
+            try:
+                # The map takes addresses alone, and can't safely grow while threads read.
+                largest_bytes = max(quota_bytes or 0, shutil.disk_usage(path).total)
+                self.map_bytes = min(4 * largest_bytes, _MAX_MAP_BYTES) + 2**30
+                self._file = self._open_file(cleanup)
+                self._keys = KeyFile(path)
+                cleanup.callback(self._keys.close)
+                self._sealer = Sealer(self._keys)
+                self._index = self._read_index()
+            except BlockingIOError:
+                raise StartupError(f"another process has {path} open; stop it") from None
+            except (lmdb.Error, OSError, Damaged) as error:
+                raise self.refusal(error) from None
+            cleanup.pop_all()
+
+    def refusal(self, error: Exception) -> StartupError:
+        return StartupError(
+            f"the session database in {self.path} is damaged ({error}). It is left as it is: "
+            "restore it from a backup, or move it away to start without its histories"
+        )
+
+    def _open_file(self, cleanup: contextlib.ExitStack) -> DataFile:
+        if (self.path / DATA_FILE).stat().st_size == 0:
+            raise Damaged("its file is empty")
+        file = DataFile(self.path, self.map_bytes)
+        cleanup.callback(file.close)
+        version = file.version()
+        if version > FORMAT_VERSION:
+            raise StartupError(
+                f"the session database in {self.path} has format {version}, and this kvtier "
+                f"reads up to {FORMAT_VERSION}. It is left as it is: upgrade kvtier"
+            )
+        if version < FORMAT_VERSION:
+            upgrade(file, self.map_bytes)
+            file.close()
+            return self._open_file(cleanup)
+        remove_draft(self.path)
+        file.open_tables(TABLES)
+        return file
+
+    def _read_index(self) -> SessionIndex:
+        entries: dict[bytes, bytes] = {}
+        taken: set[int] = set()
+        for digest, opened in self.scan_owned("sessions"):
+            slot, opened = (opened.slot, opened) if opened else self._salvage(digest)
+            if opened is None:
+                entries[UNNAMED + digest] = entry(slot, b"")
+            else:
+                entries[opened.session_key] = entry(slot, opened.summary)
+            if slot is not None:
+                taken.add(slot)
+        # Any other key may be that of a delete, or of a commit, that a crash cut short.
+        self._spent.extend((0, slot) for slot in self._keys.others(taken))
+        return SessionIndex(entries)
+
+    def _salvage(self, digest: bytes) -> tuple[int | None, Opened | None]:
+        """A session whose record is damaged has its slot and its name in its attachments too."""
+        with self.snapshot() as snapshot:
+            row = snapshot.raw("sessions", digest) or b""
+            attached = snapshot.raw("attachments", digest) or b""
+        slot = slot_of(digest, row)
+        opened = self._sealer.open("attachments", digest, attached)
+        return slot_of(digest, attached) if slot is None else slot, opened
+
+    @contextlib.contextmanager
+    def snapshot(self) -> Iterator[Snapshot]:
+        reader = object()
+        self._readers[reader] = self._commits
+        try:
+            with self._file.env.begin() as transaction:
+                yield Snapshot(transaction, self._file.tables, self._sealer)
+        except lmdb.Error as error:
+            raise Damaged(str(error)) from None
+        finally:
+            del self._readers[reader]
+
+    def scan(
+        self, table: PlainTable | SessionsTable, first: bytes = b""
+    ) -> Iterator[tuple[bytes, bytes | None]]:
+        """Keys in order from `first`, each with its value, or with None where that is damaged.
+
+        For `sessions` these are session keys.
+        """
+        if table == "sessions":
+            return self._pages(table, first, self._sessions_by_name)
+        return self._pages(table, first, Snapshot.rows)
+
+    def scan_owned(
+        self, table: OwnedTable, first: bytes = b""
+    ) -> Iterator[tuple[bytes, Opened | None]]:
+        """In the order of the file, which is the fastest: by digest, and then by part."""
+        return self._pages(table, first, Snapshot.owned_rows)
+
+    def _pages(
+        self,
+        table: _Table,
+        first: bytes,
+        read: Callable[[Snapshot, _Table, bytes, int], list[tuple[bytes, _Value]]],
+    ) -> Iterator[tuple[bytes, _Value]]:
+        """It takes many short snapshots, since a long one would keep LMDB from reusing pages."""
+        while True:
+            with self.snapshot() as snapshot:
+                rows = read(snapshot, table, first, _SCAN_ROWS)
+            yield from rows
+            if len(rows) < _SCAN_ROWS:
+                return
+            if rows[-1][0] < first:
+                raise Damaged(f"the keys of {table} are out of order")
+            first = rows[-1][0] + b"\0"
+
+    def _sessions_by_name(
+        self, snapshot: Snapshot, table: SessionsTable, first: bytes, count: int
+    ) -> list[tuple[bytes, bytes | None]]:
+        rows: list[tuple[bytes, bytes | None]] = []
+        # The index may be a commit ahead of the snapshot, or behind it.
+        while keys := self.names(first, count - len(rows)):
+            for key in keys:
+                digest = key[1:] if key.startswith(UNNAMED) else digest_of(key)
+                try:
+                    if (value := snapshot.owned(table, digest)) is not None:
+                        rows.append((key, value or None))
+                except Damaged:
+                    rows.append((key, None))
+            first = keys[-1] + b"\0"
+        return rows
+
+    def names(self, first: bytes, count: int) -> list[bytes]:
+        """Session keys in order from `first`, from memory."""
+        return self._index.names(first, count)
+
+    def summary(self, session_key: bytes) -> bytes:
+        """That of the session's last sound row since the database was opened, from memory."""
+        return self._index.summary(session_key)
+
+    def usage(self) -> Usage:
+        try:
+            return self._file.usage()
+        except (lmdb.Error, OSError) as error:
+            raise Unavailable(f"{self.path} can't be measured: {error}") from None
+
+    def apply(self, changes: Sequence[Change]) -> None:
+        """Make all the changes or none."""
+        entries: dict[bytes, bytes | None] = {}
+        taken: list[int] = []
+        freed: list[int] = []
+        try:
+            puts = [change for change in changes if isinstance(change, Put | PutOwned)]
+            self._file.grow(
+                len(changes),
+                sum(len(put.value) for put in puts),
+                may_use_reserve=not any(put.table in _CONTENT_TABLES for put in puts),
+            )
+            with self._file.env.begin(write=True) as transaction:
+                for change in changes:
+                    self._apply(transaction, change, entries, taken, freed)
+        except (lmdb.Error, OSError) as error:
+            # Some of its pages may have reached the file.
+            self._spent.extend((self._commits, slot) for slot in taken)
+            raise Unavailable(f"the history could not be written to {self.path}: {error}") from None
+        self._index.update(entries)
+        self._commits += 1
+        self._spent.extend((self._commits, slot) for slot in freed)
+
+    def _apply(
+        self,
+        transaction: Any,
+        change: Change,
+        entries: dict[bytes, bytes | None],
+        taken: list[int],
+        freed: list[int],
+    ) -> None:
+        tables = self._file.tables
+        if isinstance(change, Put):
+            row = with_checksum(change.key, change.value)
+            transaction.put(change.key, row, db=tables[change.table])
+            return
+        if isinstance(change, Delete):
+            _delete(transaction.cursor(tables[change.table]), change.first, change.last)
+            return
+        name, digest = change.session_key, digest_of(change.session_key)
+        known = slot_in(entries[name] if name in entries else self._index.get(name))
+        if isinstance(change, Erase):
+            for table in ERASED_TABLES:
+                _delete(transaction.cursor(tables[table]), digest, digest + _LAST_PART)
+            entries[name] = None
+            if known is not None:
+                freed.append(known)
+            return
+        if known is None:
+            taken.append(self._take_slot())
+        slot = taken[-1] if known is None else known
+        if known is None or change.table == "sessions":
+            entries[name] = entry(slot, change.summary)
+        key = digest + change.part
+        transaction.put(key, self._sealer.seal(slot, key, change), db=tables[change.table])
+
+    def _take_slot(self) -> int:
+        if not self._keys.has_ready:
+            self._renew_spent()
+        return self._keys.take()
+
+    @property
+    def has_spent_keys(self) -> bool:
+        return bool(self._spent)
+
+    def destroy_keys(self) -> None:
+        """Overwrite the keys of erased sessions, except those that a snapshot may still need."""
+        try:
+            self._renew_spent()
+        except OSError as error:
+            raise Unavailable(
+                f"the keys of deleted sessions could not be overwritten in {self.path}: {error}"
+            ) from None
+
+    def _renew_spent(self) -> None:
+        seen_by_all = min(self._readers.copy().values(), default=self._commits)
+        due = [slot for _, slot in takewhile(lambda one: one[0] <= seen_by_all, self._spent)]
+        if due:
+            self._keys.renew(due)
+            for _ in due:
+                self._spent.popleft()
+
+    def mend_keys(self) -> bool:
+        """Says whether the key file had been damaged since it was read."""
+        try:
+            return self._keys.mend()
+        except OSError as error:
+            raise Unavailable(f"the key file in {self.path} can't be checked: {error}") from None
+
+    def close(self) -> None:
+        # The next start overwrites whatever this can't.
+        with contextlib.suppress(Unavailable):
+            self.destroy_keys()
+        self._keys.close()
+        self._file.close()
+
+
+def _delete(cursor: Any, first: bytes, last: bytes) -> None:
+    while cursor.set_range(first) and cursor.key() <= last:
+        cursor.delete()

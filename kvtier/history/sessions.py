@@ -1,0 +1,428 @@
+"""All sessions: durable in the database, with the recent ones also in memory."""
+
+import asyncio
+import contextlib
+import math
+import secrets
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+from kvtier.core.errors import SessionNotFound, Unavailable
+from kvtier.core.prompt import Prompt
+from kvtier.history import records, stamps
+from kvtier.history.database import Change, Damaged, Delete, Put
+from kvtier.history.expiry import Expiry, Name
+from kvtier.history.journal import Journal
+from kvtier.history.quota import HistoryQuota
+from kvtier.history.replaced import Replaced
+from kvtier.history.session import (
+    Chain,
+    Edit,
+    History,
+    Session,
+    is_unsent,
+    new_lineage,
+    revise,
+    session_digest,
+)
+from kvtier.history.session_cache import SessionCache
+from kvtier.history.tombstones import Tombstones
+from kvtier.wire.v1.records_pb2 import DeletionRecord, ReplicaRecord, SessionRecord, StampsRecord
+
+Send = Callable[[bytes, Name | None, float], None]
+"""Is told a session's digest, its name unless it is deleted, and the time of the change."""
+
+
+class Observer(Protocol):
+    def rewriting(self, session: Session, kept_tokens: int) -> None:
+        """The history is about to lose all but its first `kept_tokens` tokens."""
+
+    def deleting(self, session: Session) -> None: ...
+
+    def erased(self, tenant: str, chains: dict[bytes, Chain] | None, prompt: Prompt | None) -> None:
+        """A damaged or evicted session is gone. These are what could be read of it.
+
+        No `prompt` says that a sound copy will take its place, and use its KV.
+        """
+
+
+class Accepted(NamedTuple):
+    """A save's view of its session, at the moment that it was durable."""
+
+    session: Session
+    version: int
+    prompt: Prompt
+    lineage: int
+
+
+class Sessions:
+    """A history in memory is always one that is durable: it changes after its commit.
+
+    Chains and times of use are hints. They change in memory first, and `write_hints` follows.
+    """
+
+    def __init__(self, journal: Journal, quota_bytes: int, observer: Observer) -> None:
+        self.quota = HistoryQuota(quota_bytes)
+        self._cache = SessionCache()
+        self.replaced = Replaced(journal, self.quota, self._cache.lock)
+        self.count = 0
+        self.run = secrets.randbits(63) + 1
+        """Names this process in the bucket."""
+        self.deletions: dict[bytes, DeletionRecord] = {}
+        """Deletes that have yet to reach the bucket, by digest."""
+        self.tombstones = Tombstones(journal)
+        self.kv_expiry = Expiry()
+        self._journal = journal
+        self._observer = observer
+        self._hinted: set[Session] = set()
+        self._evicting: set[Session] = set()
+        self._watchers: dict[int, set[bytes]] = {}
+        self._bucket = ""
+        self._send: Send = lambda digest, name, since: None
+        self._resend_seconds = float("inf")
+
+    def share(self, bucket: str, send: Send, ttl_seconds: float | None) -> None:
+        """Have `send` told of each change that the bucket lacks. Comes before `recover`."""
+        self._bucket, self._send = bucket, send
+        if ttl_seconds is not None:
+            # Other daemons must see that a session is in use, or they would expire it.
+            self._resend_seconds = ttl_seconds / 10
+
+    def recover(self) -> Iterator[SessionRecord]:
+        """Count what is stored, giving each session's record."""
+        database = self._journal.database
+        for _, row in database.scan("deletions"):
+            if row is None:
+                raise Damaged("a value in deletions fails its checksum")
+            deletion = DeletionRecord.FromString(row)
+            self.deletions[deletion.digest] = deletion
+            self._send(deletion.digest, None, deletion.deleted_at)
+        for _, record in records.scan_records(database):
+            self.count += 1
+            self.quota.charge(record.tenant, record.size_bytes)
+            name, replica = (record.tenant, record.id), record.replica
+            if self._bucket and (
+                replica.bucket != self._bucket or is_unsent(record.version, replica)
+            ):
+                self._send(session_digest(*name), name, record.used_at)
+            if any(chain.tokens for chain in record.chains):
+                self.kv_expiry.set(name, record.used_at, record.kv_ttl_seconds)
+            yield record
+
+    async def load(self, tenant: str, session_id: str) -> Session:
+        """The one object for this session, whether or not it exists. Raises `Damaged`."""
+        session = self._cache.get(session_digest(tenant, session_id))
+        if session is None or session in self._evicting:
+            async with self.locked(tenant, session_id) as session:
+                pass
+        session.loads += 1
+        return session
+
+    async def get(self, tenant: str, session_id: str) -> Session | None:
+        session = await self.load(tenant, session_id)
+        return session if session.history.version else None
+
+    async def deleted_at(self, tenant: str, session_id: str) -> float:
+        """The latest time at which it may have been deleted, or 0 if it surely never was."""
+        digest = session_digest(tenant, session_id)
+        return await asyncio.to_thread(self.tombstones.read, digest) or self.tombstones.horizon
+
+    def touch(self, session: Session) -> None:
+        """Note a use of the session."""
+        session.used_at = time.time()
+        self.hint(session)
+        self._cache.keep(session)
+        self.kv_expiry.set((session.tenant, session.id), session.used_at, session.kv_ttl_seconds)
+        if session.used_at - session.replica.used_at > self._resend_seconds:
+            self.changed(session)
+
+    def hint(self, session: Session) -> None:
+        """Have the session's record written again soon."""
+        self._hinted.add(session)
+
+    def changed(self, session: Session) -> None:
+        """`hint`, for a change that other daemons can use too."""
+        self.hint(session)
+        self._send(session.digest, (session.tenant, session.id), time.time())
+
+    def save(
+        self, tenant: str, session_id: str, edit: Edit, namespace: bytes | None
+    ) -> Awaitable[Accepted]:
+        """Apply the edit durably.
+
+        The session also records `namespace`, before any KV is stored there, so that a delete
+        finds that KV whatever happens.
+        """
+        # A caller that gives up must not part the commit from the change in memory.
+        return asyncio.shield(self._save(tenant, session_id, edit, namespace))
+
+    def delete(self, tenant: str, session_id: str, used_before: float | None) -> Awaitable[bool]:
+        """Delete the session, unless used since `used_before`. Says whether it did."""
+        return asyncio.shield(self._delete(tenant, session_id, used_before))
+
+    async def adopt(self, session: Session, history: History, replica: ReplicaRecord) -> None:
+        """Take a history that was settled with the bucket. The caller holds the lock."""
+        session.used_at = max(session.used_at, replica.used_at)
+        await self._commit(session, history, replica, is_save=False)
+        session.replica = replica
+        if session.is_unsent:
+            self.changed(session)
+
+    async def note_delete(self, session: Session, deleted_at: float) -> None:
+        """An earlier session of this name was deleted elsewhere. The caller holds the lock."""
+        if changes := self.tombstones.move(session.digest, session.deleted_at, deleted_at):
+            await self._journal.commit(changes)
+            session.deleted_at = deleted_at
+
+    async def remove(
+        self, session: Session, deleted_at: float, deletion: DeletionRecord | None = None
+    ) -> None:
+        """Delete it here, and with a `deletion` in the bucket too. The caller holds the lock."""
+        exists = session.history.version > 0
+        if exists or deletion is not None or deleted_at > session.deleted_at:
+            await self._erase(session, session.size_bytes(session.history), deleted_at, deletion)
+        if exists:
+            self._observer.deleting(session)
+            self._clear(session)
+
+    def is_held(self, key: bytes, name: Name) -> bool:
+        """Whether it has what the bucket can't keep: replaced histories, or a timer for its KV."""
+        return self.replaced.holds(key) or name in self.kv_expiry
+
+    async def evict(self, session: Session) -> None:
+        """Leave the history to the bucket, which has it. The caller holds the lock."""
+        self._evicting.add(session)
+        try:
+            await self._erase(session, session.size_bytes(session.history), 0.0, None)
+        finally:
+            self._evicting.remove(session)
+        self._observer.erased(session.tenant, session.chains, None)
+        self._clear(session)
+
+    def _clear(self, session: Session) -> None:
+        session.history, session.chains, session.lineage = History(), {}, new_lineage()
+        session.replica, session.priority, session.kv_ttl_seconds = ReplicaRecord(), 0.0, 0.0
+        session.chunk_keys.clear()
+        self.kv_expiry.set((session.tenant, session.id), 0.0, 0.0)
+        self._cache.release(session)
+
+    async def discard_if_damaged(self, tenant: str, session_id: str) -> None:
+        """Remove the local copy alone."""
+        async with self._cache.lock(session_digest(tenant, session_id)):
+            try:
+                await self._load(tenant, session_id)
+            except Damaged:
+                await self._erase_damaged(tenant, session_id, everywhere=False)
+
+    async def clear_deletions(self, arrived: Sequence[DeletionRecord]) -> None:
+        for deletion in arrived:
+            key = deletion.digest
+            async with self._cache.lock(key):
+                if self.deletions.get(key) is deletion:
+                    await self._journal.commit([Delete("deletions", key, key)])
+                    del self.deletions[key]
+                    self.settled(key)
+
+    def settled(self, digest: bytes) -> None:
+        """The session here, or its absence, has just been found to be as new as the bucket's."""
+        for keys in self._watchers.values():
+            keys.add(digest)
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[set[bytes]]:
+        """Gives a set that grows by each digest that is `settled`."""
+        keys: set[bytes] = set()
+        self._watchers[id(keys)] = keys
+        try:
+            yield keys
+        finally:
+            del self._watchers[id(keys)]
+
+    @property
+    def has_hints(self) -> bool:
+        """Whether some record lags behind its session."""
+        return bool(self._hinted)
+
+    async def write_hints(self) -> None:
+        # A locked session may have a commit under way, which this must not undo.
+        ready = {session for session in self._hinted if not self._cache.is_locked(session.digest)}
+        self._hinted -= ready
+        changes = [
+            change
+            for session in ready
+            if session.history.version
+            for change in records.changes(session, session.history, session.replica)
+        ]
+        try:
+            if changes:
+                await self._journal.commit(changes)
+        except Unavailable:
+            self._hinted |= ready
+            raise
+
+    @contextlib.asynccontextmanager
+    async def locked(self, tenant: str, session_id: str) -> AsyncIterator[Session]:
+        async with self._cache.lock(session_digest(tenant, session_id)):
+            yield await self._load(tenant, session_id)
+
+    async def _save(
+        self, tenant: str, session_id: str, edit: Edit, namespace: bytes | None
+    ) -> Accepted:
+        began_at = time.time() if edit.began_at is None else edit.began_at
+        async with self._cache.lock(session_digest(tenant, session_id)):
+            try:
+                session = await self._load(tenant, session_id)
+                if edit.began_at is not None and began_at < session.deleted_at:
+                    raise SessionNotFound(
+                        f"session {session_id!r} was deleted during this turn, which is not saved"
+                    )
+            except Damaged:
+                if not edit.replace or edit.if_version is not None:
+                    raise
+                edit.prompt.resolve(None)
+                await self._erase_damaged(tenant, session_id)
+                session = await self._load(tenant, session_id)
+            prompt = edit.prompt.resolve(session)
+            new = revise(session, prompt, edit)
+            session.priority = edit.hints.priority or session.priority
+            session.kv_ttl_seconds = edit.hints.kv_ttl_seconds or session.kv_ttl_seconds
+            is_new_namespace = namespace is not None and namespace not in session.chains
+            began_at = max(began_at, math.nextafter(session.deleted_at, math.inf))
+            if not session.history.version:
+                session.created_at = began_at
+            is_shared = self._is_shared(session)
+            asked = stamps.stamps_of(edit, new, began_at) if is_shared else StampsRecord()
+            is_news = not stamps.covers(session.replica.unsent, asked)
+            if new is not session.history or is_new_namespace or is_news:
+                session.used_at = time.time()
+                stored = ReplicaRecord()
+                stored.CopyFrom(session.replica)
+                self._stamp(stored, asked)
+                await self._commit(session, new, stored, namespace, is_save=True)
+            # An upload may have ended during the commit, and given the session another replica.
+            self._stamp(session.replica, asked)
+            if is_shared:
+                self.changed(session)
+                # After a delete, versions start again, and this one has not lost.
+                lost = session.lost_versions
+                session.lost_versions = tuple(one for one in lost if new.version not in one)
+            self.touch(session)
+            return Accepted(session, new.version, prompt, session.lineage)
+
+    def _is_shared(self, session: Session) -> bool:
+        return bool(self._bucket or session.replica.etag)
+
+    def _stamp(self, replica: ReplicaRecord, asked: StampsRecord) -> None:
+        if asked.saved_at:
+            replica.bucket = replica.bucket or self._bucket
+            stamps.advance(replica.unsent, asked)
+            if self.run not in replica.runs:
+                replica.runs.append(self.run)
+
+    async def _commit(
+        self,
+        session: Session,
+        new: History,
+        replica: ReplicaRecord,
+        namespace: bytes | None = None,
+        *,
+        is_save: bool,
+    ) -> None:
+        old = session.history
+        growth_bytes = session.size_bytes(new) - session.size_bytes(old)
+        if growth_bytes > 0:
+            self.quota.check(session.tenant, growth_bytes, is_save=is_save)
+        kept = old.prompt.common(new.prompt) if old.tokenizer == new.tokenizer else 0
+        if kept < len(old.prompt):
+            # Before the commit too, so that no crash finds the KV without the tokens.
+            self._observer.rewriting(session, kept)
+        changes = records.changes(session, new, replica, namespace)
+        with self.replaced.keeping(session, new, is_save=is_save) as kept_rows:
+            self.quota.charge(session.tenant, growth_bytes)
+            try:
+                await self._journal.commit(changes + kept_rows)
+            except Unavailable:
+                self.quota.charge(session.tenant, -growth_bytes)
+                raise
+        self.count += not old.version
+        if namespace is not None:
+            session.chains.setdefault(namespace, Chain())
+        if kept < len(old.prompt):
+            self._observer.rewriting(session, kept)
+            session.lineage = new_lineage()
+        session.history = new
+        self._cache.keep(session)
+
+    async def _delete(self, tenant: str, session_id: str, used_before: float | None) -> bool:
+        async with self._cache.lock(session_digest(tenant, session_id)):
+            try:
+                session = await self._load(tenant, session_id)
+            except Damaged:
+                await self._erase_damaged(tenant, session_id)
+                return True
+            exists = session.history.version > 0
+            if used_before is not None and (not exists or session.used_at >= used_before):
+                return False
+            # Even if it does not exist, its first turn may be running, a backup may hold it, and
+            # the bucket may have branches of it or a head that can't be read.
+            deleted_at = used_before or time.time()
+            await self.remove(session, deleted_at, self._deletion(session, deleted_at, used_before))
+            return exists
+
+    def _deletion(
+        self, session: Session, deleted_at: float, used_before: float | None = None
+    ) -> DeletionRecord | None:
+        if not self._is_shared(session):
+            return None
+        return DeletionRecord(
+            digest=session.digest,
+            life=session.replica.life,
+            deleted_at=deleted_at,
+            is_expiry=used_before is not None,
+        )
+
+    async def _erase_damaged(self, tenant: str, session_id: str, everywhere: bool = True) -> None:
+        session = Session(tenant, session_id)
+        database, prompt = self._journal.database, None
+        record = await asyncio.to_thread(records.salvage_record, database, session.key)
+        deleted_at, deletion = 0.0, None
+        if everywhere:
+            prompt = await asyncio.to_thread(records.salvage_prompt, database, session.key)
+            session.deleted_at = await asyncio.to_thread(self.tombstones.read, session.digest)
+            deleted_at = time.time()
+            deletion = self._deletion(session, deleted_at)
+        await self._erase(session, record.size_bytes if record else 0, deleted_at, deletion)
+        self.kv_expiry.set((tenant, session_id), 0.0, 0.0)
+        chains = records.decode_chains(record.chains) if record else None
+        self._observer.erased(tenant, chains, prompt)
+
+    async def _erase(
+        self, session: Session, size_bytes: int, deleted_at: float, deletion: DeletionRecord | None
+    ) -> None:
+        changes: list[Change] = records.deletion(session.key)
+        changes += self.tombstones.move(session.digest, session.deleted_at, deleted_at)
+        if deletion is not None:
+            changes.append(Put("deletions", session.digest, deletion.SerializeToString()))
+        await self._journal.commit(changes)
+        self.replaced.erased(session.key)
+        session.deleted_at = max(session.deleted_at, deleted_at)
+        self.count -= size_bytes > 0
+        self.quota.charge(session.tenant, -size_bytes)
+        if deletion is not None:
+            self.deletions[session.digest] = deletion
+            self._send(session.digest, None, time.time())
+
+    async def _load(self, tenant: str, session_id: str) -> Session:
+        session = self._cache.get(session_digest(tenant, session_id))
+        if session is None:
+            session = await asyncio.to_thread(self._read, tenant, session_id)
+            if self._bucket and session.replica.bucket != self._bucket:
+                session.replica = ReplicaRecord()
+            self._cache.add(session)
+        return session
+
+    def _read(self, tenant: str, session_id: str) -> Session:
+        session = records.read_session(self._journal.database, tenant, session_id)
+        session.deleted_at = self.tombstones.read(session.digest)
+        return session

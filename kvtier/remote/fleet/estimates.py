@@ -1,0 +1,147 @@
+"""How soon each node should have a session restored, by the cost model."""
+
+import contextlib
+import time
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from itertools import takewhile
+
+from kvtier.cache.manager import PEER
+from kvtier.core.namespace import Namespace
+from kvtier.core.prompt import TOKEN_BYTES, common_tokens
+from kvtier.history.database import Damaged
+from kvtier.history.namespaces import decode_namespaces
+from kvtier.policy.costs import Costs
+from kvtier.policy.profiles import Prefill
+from kvtier.transfer.lifecycle import Store
+from kvtier.transfer.matching import Piece, Target
+from kvtier.wire.deadline import Deadline
+from kvtier.wire.v1.nodes_pb2 import Estimate
+
+_MARK_BYTES = 8
+
+
+def held_pieces(store: Store, target: Target) -> list[Piece]:
+    """The leading pieces of the target that are in this node's own tiers."""
+    pieces = store.chains.match(target, 0, len(target.prompt), past_gaps=False)
+    return list(takewhile(lambda piece: piece.chunk.tiers & store.mover.local_tiers, pieces))
+
+
+async def estimate_here(store: Store, tenant: str, session_id: str) -> Estimate | None:
+    """From this node's copy of the session, if it has one. It asks nobody."""
+    session = None
+    with contextlib.suppress(Damaged):
+        session = await store.sessions.get(tenant, session_id)
+    if session is None:
+        return None
+    saved = {
+        target: session.chains[target.namespace.key].tokens for target in store.targets(session)
+    }
+    target = max(saved, key=saved.__getitem__, default=None)
+    estimate = _of_model(store, target.namespace if target else None)
+    estimate.version, estimate.history_tokens = session.history.version, len(session.history.prompt)
+    if target is not None:
+        estimate.saved_tokens = saved[target]
+        estimate.chunk_tokens = target.namespace.spec.chunk_tokens
+        whole = store.chains.whole_chunks(target, estimate.saved_tokens)
+        estimate.marks = b"".join(info.key[:_MARK_BYTES] for info in whole)
+        sizes: Counter[str] = Counter()
+        for piece in held_pieces(store, target):
+            if tier := store.mover.placement.fastest(piece.chunk):
+                sizes[tier.name] += piece.chunk.info.size_bytes
+            estimate.held_tokens = piece.end
+        store.mover.note_queues()
+        estimate.load_seconds = sum(store.mover.costs.load_seconds(*one) for one in sizes.items())
+    return estimate
+
+
+async def estimate_in_s3(
+    store: Store, tenant: str, session_id: str, deadline: Deadline
+) -> Estimate | None:
+    """From the head alone: a node that routers ask must not collect every history."""
+    if (head := await store.elsewhere.peek(tenant, session_id, deadline)) is None:
+        return None
+    reach = {chain.namespace: chain.tokens for chain in head.chains}
+    named = (one for one in decode_namespaces(head.namespaces) if one.tenant == tenant)
+    live = filter(store.namespaces.is_live, named)
+    namespace = max(live, key=lambda one: reach.get(one.key, 0), default=None)
+    estimate = _of_model(store, namespace)
+    estimate.version = head.version
+    estimate.saved_tokens = reach.get(namespace.key, 0) if namespace else 0
+    estimate.history_tokens = max(head.tokens, estimate.saved_tokens)
+    return estimate
+
+
+def _of_model(store: Store, namespace: Namespace | None) -> Estimate:
+    costs, key, token_bytes = store.mover.costs, b"", 0.0
+    if namespace is not None:
+        store.mover.bind(namespace)
+        tokens = namespace.spec.chunk_tokens
+        key, token_bytes = namespace.key, namespace.size_bytes(tokens) / tokens
+    curve, pressure = costs.prefill(key), costs.pressure(key, time.time())
+    return Estimate(
+        token_bytes=token_bytes,
+        a=curve.a * pressure,
+        b=curve.b * pressure,
+        is_measured=costs.is_measured(key),
+    )
+
+
+class Outlook:
+    """A session in the fleet. A node loads what it has, then what a peer has, then from S3."""
+
+    def __init__(
+        self,
+        costs: Costs,
+        by_node: Mapping[str, Estimate],
+        others: Iterable[Estimate],
+        has_s3: bool,
+    ) -> None:
+        self._costs = costs
+        self._by_node = by_node
+        self._has_s3 = has_s3
+        known = [*by_node.values(), *others]
+        self._latest = max(
+            known, key=lambda one: (one.version, one.saved_tokens), default=Estimate()
+        )
+        self._best = max(
+            by_node.values(),
+            key=lambda one: (self._held(one), -one.load_seconds),
+            default=Estimate(),
+        )
+
+    def _held(self, estimate: Estimate) -> int:
+        latest = self._latest
+        held = min(estimate.held_tokens, latest.saved_tokens)
+        if estimate.version != latest.version and latest.chunk_tokens:
+            common = common_tokens(estimate.marks, latest.marks) * TOKEN_BYTES // _MARK_BYTES
+            return min(held, common * latest.chunk_tokens)
+        return held
+
+    def tokens(self, node: str) -> int:
+        return self._held(self._by_node[node]) if node in self._by_node else 0
+
+    def seconds(self, node: str) -> float:
+        latest, best, costs = self._latest, self._best, self._costs
+        own = self._by_node.get(node)
+        worker = own if own and own.token_bytes else latest
+        curve = Prefill(worker.a, worker.b, "")
+        held = self.tokens(node)
+        at_peer = max(held, self._held(best))
+        saved = max(at_peer, latest.saved_tokens if self._has_s3 else 0)
+        # The peer must load it too, so fetching is never sooner than going there.
+        lending = best.load_seconds * (at_peer - held) / max(best.held_tokens, 1)
+        loads = (
+            (0, held, own.load_seconds if own else 0.0),
+            (held, at_peer, lending + costs.load_seconds(PEER, self._bytes(at_peer - held))),
+            (at_peer, saved, costs.load_seconds("s3", self._bytes(saved - at_peer))),
+        )
+        # As in a restore, only a measured prefill takes work from a tier.
+        return curve.seconds(saved, max(saved, latest.history_tokens)) + sum(
+            min(seconds, curve.seconds(start, end)) if worker.is_measured else seconds
+            for start, end, seconds in loads
+            if start < end
+        )
+
+    def _bytes(self, tokens: int) -> int:
+        return int(tokens * self._latest.token_bytes)

@@ -1,0 +1,1 @@
+"""An operator's commands and the background jobs that span histories and KV."""

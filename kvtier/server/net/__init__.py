@@ -1,0 +1,1 @@
+"""What the daemon listens on, and the connections of its workers."""

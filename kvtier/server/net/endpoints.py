@@ -1,0 +1,143 @@
+"""All that the daemon listens on: gRPC, shared memory, the bulk socket and HTTP."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from kvtier.core.errors import StartupError
+from kvtier.server.auth.tls import grpc_credentials
+from kvtier.server.auth.tokens import ANYONE
+from kvtier.server.config.security import resolve
+from kvtier.server.net.bulk import BulkServer
+from kvtier.server.net.http import HttpServer, Reply, Route, json_reply, text_reply
+from kvtier.server.net.local import LocalServer
+from kvtier.server.net.sockets import shut_down_accepted
+from kvtier.server.parts import Parts
+from kvtier.server.rpc.admin_service import AdminService
+from kvtier.server.rpc.guard import Call, GuardedService
+from kvtier.server.rpc.transfer_service import TransferService
+from kvtier.wire.address import Address, TcpAddress, UnixAddress, parse_address
+from kvtier.wire.channel import MESSAGE_OPTIONS, SERVICES
+from kvtier.wire.deadline import Deadline
+from kvtier.wire.memory_socket import memory_socket
+from kvtier.wire.plain import plain
+from kvtier.wire.v1.admin_pb2 import GetStatusRequest
+
+log = logging.getLogger(__name__)
+
+_MAX_CALLS = 4096
+_OPTIONS = [
+    *MESSAGE_OPTIONS,
+    ("grpc.so_reuseport", 0),
+    # Ends the calls of a host that has vanished, which would otherwise count for two hours.
+    ("grpc.keepalive_time_ms", 60_000),
+]
+_STATUS_SECONDS = 5.0
+
+
+@contextlib.contextmanager
+def _listening(address: object, setting: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, RuntimeError) as error:
+        raise StartupError(f"can't listen on {address}: {error}; change {setting}") from None
+
+
+class Endpoints:
+    def __init__(self, parts: Parts) -> None:
+        self._parts = parts
+        self._settings = parts.settings
+        self._access = parts.security
+        self._workers = parts.workers
+        self._health = health.aio.HealthServicer()
+        self._server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS)
+        self._listeners: list[BulkServer | HttpServer] = []
+        self._tls_ports: set[int] = set()
+        self._access.on_distrust.append(lambda: shut_down_accepted(self._tls_ports))
+
+    async def start(self, addresses: Sequence[Address], cleanup: contextlib.ExitStack) -> list[str]:
+        """Returns the addresses, each with the port that it got."""
+        # Fixed ports first, or the bulk socket could happen to pick one of them.
+        bound = [str(self._listen(address, cleanup)) for address in addresses]
+        self._listen_http()
+        transfer = TransferService(self._workers, self._listen_bulk(addresses))
+        services = self._parts.services | {"Transfer": transfer}
+        access, on_call = self._access, self._parts.on_call
+        self._server.add_generic_rpc_handlers(
+            [
+                GuardedService(one, services[one.name], access, self._workers, on_call)
+                for one in SERVICES
+            ]
+        )
+        names = [service.full_name for service in SERVICES]
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection(
+            [*names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        )
+        for name in ("", *names):
+            await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
+        await self._server.start()
+        return bound
+
+    async def stop(self, grace_seconds: float) -> None:
+        await self._health.enter_graceful_shutdown()
+        await self._server.stop(grace_seconds)
+        for listener in self._listeners:
+            await listener.close()
+
+    def _listen(self, address: Address, cleanup: contextlib.ExitStack) -> Address:
+        with _listening(address, "listen"):
+            if isinstance(address, UnixAddress):
+                cleanup.callback(LocalServer(address, self._access, self._workers).close)
+                self._server.add_insecure_port(address.target)
+                for path in (address.path, memory_socket(address)):
+                    path.chmod(0o660 if self._settings.socket_mode == "group" else 0o600)
+                return address
+            if (tls := self._access.tls) is None:
+                return TcpAddress(address.host, self._server.add_insecure_port(str(address)))
+            port = self._server.add_secure_port(str(address), grpc_credentials(tls))
+            self._tls_ports.add(port)
+            return TcpAddress(address.host, port)
+
+    def _listen_bulk(self, addresses: Sequence[Address]) -> int:
+        port, tls = self._settings.bulk_port, self._access.tls
+        hosts = [address for address in addresses if isinstance(address, TcpAddress)]
+        nodes = self._parts.nodes
+        if port is None or not (hosts or nodes):
+            return 0
+        ips = list(dict.fromkeys(ip for host in hosts for ip in resolve(host, "listen")))
+        with _listening(f"port {port}", "bulk_port"):
+            # Without a TCP address, a fleet is one of daemons on this machine.
+            server = BulkServer(ips or ["127.0.0.1"], port, tls, self._workers, nodes)
+        self._tls_ports.add(server.port)
+        if nodes is not None:
+            nodes.bulk_port = server.port
+        self._listeners.append(server)
+        log.info("the bulk socket is on port %d", server.port)
+        return server.port
+
+    def _listen_http(self) -> None:
+        if self._settings.http is None:
+            return
+        address = parse_address(self._settings.http)
+        assert isinstance(address, TcpAddress)
+        routes = {"/healthz": Route(self._healthz, is_public=True), "/status": Route(self._status)}
+        routes |= self._parts.routes
+        with _listening(address, "http"):
+            server = HttpServer(address, self._access, routes)
+        self._listeners.append(server)
+        scheme = "https" if self._access.tls else "http"
+        log.info("HTTP is on %s://%s", scheme, TcpAddress(address.host, server.port))
+
+    async def _healthz(self) -> Reply:
+        return text_reply("ok")
+
+    async def _status(self) -> Reply:
+        call = Call(ANYONE, Deadline.after(_STATUS_SECONDS))
+        admin = self._parts.services["Admin"]
+        assert isinstance(admin, AdminService)
+        return json_reply(plain(await admin.get_status(GetStatusRequest(), call)))

@@ -1,0 +1,214 @@
+"""Whose each connection is, and the clock that runs on the leases of remote workers."""
+
+import asyncio
+import hmac
+import logging
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from kvtier.core.errors import InvalidArgument, Overloaded, Unavailable
+from kvtier.eventloop.periodic import REST_SECONDS, pause
+from kvtier.memory.pages import PageRef
+from kvtier.server.auth.access import Access
+from kvtier.server.auth.tokens import Caller
+from kvtier.transfer.leases import Grant, Lease, LeaseId
+from kvtier.transfer.lifecycle import Store
+from kvtier.transfer.save import SaveLease
+from kvtier.wire.frames import KEY_BYTES
+
+log = logging.getLogger(__name__)
+
+MAX_CONNECTIONS_PER_TENANT = 4096
+_IDLE_SECONDS = 600.0
+# Less does not count, so that a trickle can't keep a lease forever.
+_PROGRESS_BYTES = 256 * 2**10
+
+
+@dataclass
+class Remote:
+    key: bytes = field(default_factory=lambda: secrets.token_bytes(KEY_BYTES), repr=False)
+    used_at: float = field(default_factory=time.monotonic)
+    is_kept: bool = False
+    """A bulk socket will tell of the worker's end, so the connection never expires."""
+    sockets: set[asyncio.Task[None]] = field(default_factory=set)
+
+
+class Passage:
+    """Slots of a window that the daemon copies for a worker, under holds of its own.
+
+    The lease may end at any moment. The pages stay until the passage is left.
+    """
+
+    def __init__(
+        self, workers: "Workers", lease_id: LeaseId, grants: list[Grant], counter: str
+    ) -> None:
+        self._workers = workers
+        self._lease_id = lease_id
+        self._grants = grants
+        self._counter = counter
+        self._holds: list[PageRef] = [grant.pages.share() for grant in grants if grant.pages]
+        runs = [run for hold in self._holds for run in hold.runs]
+        self.buffers = workers.store.mover.arena.views(runs)
+        self.size_bytes = self.left_bytes = sum(size for _, size in runs)
+        self._unnoted_bytes = 0
+        self._is_complete = False
+        self.timeout = asyncio.timeout(workers.timeout_seconds)
+
+    def note(self, moved_bytes: int) -> None:
+        self.left_bytes -= moved_bytes
+        self._workers.store.mover.counters[self._counter] += moved_bytes
+        self._unnoted_bytes += moved_bytes
+        if self._unnoted_bytes >= _PROGRESS_BYTES and not self.timeout.expired():
+            self._unnoted_bytes = 0
+            self.timeout.reschedule(time.monotonic() + self._workers.timeout_seconds)
+            self._workers.note_progress(self._lease_id)
+
+    def complete(self) -> None:
+        """Every byte has moved, and nothing touches the pages any more."""
+        self._is_complete = True
+        for grant in self._grants:
+            grant.is_filled = True
+
+    async def __aenter__(self) -> "Passage":
+        await self.timeout.__aenter__()
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        for hold in self._holds:
+            hold.release()
+        try:
+            await self.timeout.__aexit__(kind, None, None)
+        except TimeoutError:
+            self._workers.expire(self._lease_id)
+            raise Unavailable("the copy stalled for lease_timeout, so its lease ended") from None
+        finally:
+            if not self._is_complete:
+                self._workers.release(*self._lease_id)
+
+
+class Workers:
+    def __init__(self, store: Store, access: Access, timeout_seconds: float) -> None:
+        self.store = store
+        self.timeout_seconds = timeout_seconds
+        self._owners: dict[int, Caller] = {}
+        self._remotes: defaultdict[str, dict[int, Remote]] = defaultdict(dict)
+        self._progress: dict[LeaseId, tuple[int, float]] = {}
+        """The window that each remote lease was last seen at, and when it last got on."""
+        access.on_revoked.append(self._disconnect_revoked)
+
+    def connect_local(self, caller: Caller) -> int:
+        connection = self.store.leases.connect()
+        self._owners[connection] = caller
+        return connection
+
+    def connect_remote(self, caller: Caller) -> tuple[int, Remote]:
+        remotes, connections = self._remotes[caller.tenant], self.store.leases.connections
+        if len(remotes) >= MAX_CONNECTIONS_PER_TENANT:
+            idle = [n for n, old in remotes.items() if not (old.is_kept or connections[n].leases)]
+            if not idle:
+                raise Overloaded(f"this tenant has {len(remotes)} connections open")
+            self.disconnect(min(idle, key=lambda number: remotes[number].used_at))
+        connection = self.store.leases.connect(is_remote=True)
+        self._owners[connection] = caller
+        remotes[connection] = Remote()
+        return connection, remotes[connection]
+
+    def own(self, caller: Caller, connection: int) -> int:
+        """`connection`, or 0 if it is another's, which then looks like one that never existed."""
+        if self._owners.get(connection) != caller:
+            return 0
+        # A worker that has gone over to a new token keeps its connection when the old one ends.
+        self._owners[connection] = caller
+        if remote := self.remote(connection):
+            remote.used_at = time.monotonic()
+        return connection
+
+    def remote(self, connection: int) -> Remote | None:
+        owner = self._owners.get(connection)
+        return self._remotes[owner.tenant].get(connection) if owner else None
+
+    def unlock(self, connection: int, key: bytes) -> Remote | None:
+        remote = self.remote(connection)
+        return remote if remote and hmac.compare_digest(remote.key, key) else None
+
+    def release(self, connection: int, lease: int) -> None:
+        self._progress.pop(LeaseId(connection, lease), None)
+        self.store.leases.release(connection, lease)
+
+    def disconnect(self, connection: int) -> None:
+        if (owner := self._owners.pop(connection, None)) is not None:
+            if remote := self._remotes[owner.tenant].pop(connection, None):
+                for task in remote.sockets:
+                    task.cancel()
+            self.store.leases.disconnect(connection)
+
+    def is_revoked(self, connection: int) -> bool:
+        return connection in self._owners and self._owners[connection].is_revoked
+
+    def _disconnect_revoked(self) -> None:
+        """Only the remote ones. `LocalServer` ends the others."""
+        for remotes in self._remotes.values():
+            for connection in list(filter(self.is_revoked, remotes)):
+                self.disconnect(connection)
+
+    def passage(
+        self, lease_id: LeaseId, starts: Sequence[int], *, is_write: bool, counter: str
+    ) -> Passage:
+        """Enter it at once. The caller has checked that the connection is its own."""
+        lease = self.store.leases.get(lease_id)
+        if not lease.connection.is_remote:
+            raise InvalidArgument("this connection shares memory, so its worker copies for itself")
+        # A save's pages still hold what they held before, and a restore's are stored chunks.
+        if isinstance(lease, SaveLease) != is_write:
+            raise InvalidArgument("a save's lease is only written, and a restore's only read")
+        window = {grant.piece.chunk.info.start: grant for grant in lease.window}
+        try:
+            grants = [window.pop(start) for start in starts]
+        except KeyError:
+            raise InvalidArgument("starts must name slots of the window, each once") from None
+        if is_write:
+            if any(grant.is_filling for grant in grants):
+                raise InvalidArgument("a slot is written only once")
+            for grant in grants:
+                grant.is_filling = True
+        return Passage(self, lease_id, grants, counter)
+
+    def note_progress(self, lease_id: LeaseId) -> None:
+        self._progress.pop(lease_id, None)
+
+    def expire(self, lease_id: LeaseId) -> None:
+        connection = self.store.leases.connections.get(lease_id.connection)
+        if connection is not None and lease_id.number in connection.leases:
+            tenant = self._owners[lease_id.connection].tenant
+            log.info("a remote worker of tenant %r stalled, so its lease has ended", tenant)
+            self.store.mover.counters["expired_leases"] += 1
+            self.release(*lease_id)
+
+    async def watch(self) -> None:
+        """Take back what stalled and vanished workers hold. They never touch a page themselves."""
+        while True:
+            await pause(min(self.timeout_seconds / 8, REST_SECONDS))
+            now = time.monotonic()
+            seen, self._progress = self._progress, {}
+            for remotes in self._remotes.values():
+                for connection, remote in list(remotes.items()):
+                    leases = self.store.leases.connections[connection].leases
+                    for number, lease in list(leases.items()):
+                        lease_id = LeaseId(connection, number)
+                        self._check(lease_id, lease, seen.get(lease_id), now)
+                    if not (leases or remote.is_kept) and now - remote.used_at > _IDLE_SECONDS:
+                        self.disconnect(connection)
+
+    def _check(
+        self, lease_id: LeaseId, lease: Lease, seen: tuple[int, float] | None, now: float
+    ) -> None:
+        if lease.is_advancing:
+            return
+        since = seen[1] if seen and seen[0] == lease.window_number else now
+        if now - since >= self.timeout_seconds:
+            self.expire(lease_id)
+        else:
+            self._progress[lease_id] = lease.window_number, since

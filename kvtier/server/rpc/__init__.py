@@ -1,0 +1,1 @@
+"""The gRPC services of workers and operators, and the checks in front of them."""

@@ -1,0 +1,99 @@
+"""What a restore should cost, and how a worker that can compute should share it."""
+
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kvtier.cache.manager import READERS, CacheManager
+from kvtier.core.chunks import ChunkInfo
+from kvtier.core.namespace import Namespace
+from kvtier.policy.plan import Plan, plan_restore
+from kvtier.transfer.matching import Piece
+
+_MEMORY_TIERS = ("gpu", "host")
+_PATIENCE_SECONDS = (0.5, 5.0)
+
+
+class Span(NamedTuple):
+    first: int
+    end: int
+    tier: str
+    is_slow: bool
+    seconds: float
+
+
+class Split(NamedTuple):
+    spans: list[Span]
+    patience_seconds: float
+    a: float
+    b: float
+
+
+def _tier(mover: CacheManager, piece: Piece) -> str:
+    state = mover.placement.fastest(piece.chunk)
+    return state.name if state else ""
+
+
+def forecast(
+    mover: CacheManager, namespace: Namespace, pieces: Sequence[Piece], start: int, end: int
+) -> Plan:
+    """The policy's plan for these pieces of the tokens `start..end`."""
+    infos: list[ChunkInfo] = []
+    tiers: list[str | None] = []
+    at = start
+    for piece in pieces:
+        info = piece.chunk.info
+        if piece.first > at:
+            infos.append(info._replace(start=at, tokens=piece.first - at))
+            tiers.append(None)
+        infos.append(info._replace(start=piece.first, tokens=piece.end - piece.first))
+        tiers.append(_tier(mover, piece))
+        at = piece.end
+    mover.note_queues()
+    return plan_restore(mover.costs, namespace.key, infos, tiers, time.time(), start=start, end=end)
+
+
+def split(
+    mover: CacheManager, namespace: Namespace, pieces: Sequence[Piece], start: int, end: int
+) -> tuple[Split, list[Piece]]:
+    """Also gives the pieces in the order in which to load them."""
+    costs = mover.costs
+    is_measured = costs.is_measured(namespace.key)
+    tiers = [_tier(mover, piece) for piece in pieces]
+    slower = set(tiers).difference(_MEMORY_TIERS)
+    # A prior can be wrong many times over, so only a measured prefill takes work from a tier.
+    slow: set[str] = set()
+    if slower and is_measured:
+        slow = slower - forecast(mover, namespace, pieces, start, end).fast_tiers
+
+    spans: list[Span] = []
+    gaps_before: list[int] = []
+    gaps = 0
+    for piece, tier in zip(pieces, tiers, strict=True):
+        gaps += bool(spans) and spans[-1].end < piece.first
+        gaps_before.append(gaps)
+        first, seconds = (
+            piece.first,
+            piece.chunk.info.size_bytes / costs.link(tier).bytes_per_second,
+        )
+        if spans and (spans[-1].end, spans[-1].tier) == (first, tier):
+            first, seconds = spans[-1].first, seconds + spans.pop().seconds
+        spans.append(Span(first, piece.end, tier, tier in slow, seconds))
+    # A tier starts with its last span, which so bears the queue and the latency.
+    for tier, at in {span.tier: at for at, span in enumerate(spans)}.items():
+        spans[at] = spans[at]._replace(seconds=spans[at].seconds + costs.load_seconds(tier, 0))
+
+    rank = {state.name: at for at, state in enumerate(mover.placement.tiers)}
+
+    def turn(at: int) -> tuple[int, ...]:
+        """What lies before a gap comes first, so that the gap is computed while the rest loads."""
+        if tiers[at] in slow:
+            return 1, -at
+        return 0, 0 if tiers[at] in _MEMORY_TIERS else gaps_before[at], rank[tiers[at]], -at
+
+    order = [pieces[at] for at in sorted(range(len(pieces)), key=turn)]
+    first_bytes = READERS * namespace.size_bytes(namespace.spec.chunk_tokens)
+    first_seconds = max((costs.load_seconds(tier, first_bytes) for tier in slower), default=0.0)
+    least, most = _PATIENCE_SECONDS
+    a, b = costs.prefill(namespace.key)[:2] if is_measured else (0.0, 0.0)
+    return Split(spans, min(max(4 * first_seconds, least), most), a, b), order

@@ -1,0 +1,266 @@
+"""Connections, and the leases that they hold."""
+
+import asyncio
+import secrets
+from abc import ABC, abstractmethod
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from kvtier.cache.lease_shares import LeaseShares
+from kvtier.cache.pool import Pool
+from kvtier.core.chunks import Slot
+from kvtier.core.errors import Overloaded, Unavailable
+from kvtier.eventloop.wait_queue import WaitQueue
+from kvtier.memory.pages import PageRef, whole_pages
+from kvtier.transfer.matching import Piece, Target
+from kvtier.wire.deadline import Deadline
+from kvtier.wire.status import Stale
+
+WINDOW_SLOTS = 2048
+_MAX_LEASES = 1024
+_GPU_SHARE = 0.75
+# A killed process's socket can close before the driver has stopped its copies.
+_GPU_QUIET_SECONDS = 1.0
+_REMEMBERED_RELEASES = 1024
+
+
+class Window(NamedTuple):
+    grants: Sequence["Grant"]
+    last: bool
+    stored_tokens: int = 0
+    number: int = 0
+
+
+class Connection:
+    """One worker process. A cap bounds the pages that it holds, so it can stall harmlessly."""
+
+    def __init__(
+        self, cap_bytes: int, is_remote: bool = False, shares: LeaseShares | None = None
+    ) -> None:
+        self.cap_bytes = cap_bytes
+        self.shares = shares
+        self.tenant = ""
+        """Known from its first lease on."""
+        self.is_remote = is_remote
+        """The daemon copies for this worker, which never touches a page itself."""
+        self.uses_gpu = False
+        self.held_bytes = 0
+        self.gpu_bytes = 0
+        self.leases: dict[int, Lease] = {}
+        self.released: OrderedDict[int, None] = OrderedDict()
+        """Leases released before they were opened, by a worker that had given up waiting."""
+        self._line = WaitQueue()
+
+    def claim(self, piece: Piece) -> "Grant | None":
+        """Room under the cap and the tenant's share for one more chunk, if nobody waits for it."""
+        shares = self.shares
+        if not self._line.is_empty or (shares and self.tenant in shares.lines):
+            return None
+        grant = self._claim(piece)
+        if grant and shares and not grant.take_share(shares, self.tenant):
+            grant.release()
+            return None
+        return grant
+
+    async def wait_to_claim(self, piece: Piece, deadline: Deadline) -> "Grant | None":
+        grant = await self._line.wait(lambda: self._claim(piece), deadline)
+        if grant is None or (shares := self.shares) is None:
+            return grant
+        claimed = None
+        try:
+            attempt = partial(grant.take_share, shares, self.tenant)
+            claimed = await shares.lines.wait(self.tenant, attempt, deadline)
+        finally:
+            if claimed is None:
+                grant.release()
+        return claimed
+
+    def _claim(self, piece: Piece) -> "Grant | None":
+        size_bytes = whole_pages(piece.chunk.info.size_bytes)
+        if self.held_bytes and self.held_bytes + size_bytes > self.cap_bytes:
+            return None
+        self.held_bytes += size_bytes
+        return Grant(piece, size_bytes, self._give_back)
+
+    def _give_back(self, size_bytes: int) -> None:
+        self.held_bytes -= size_bytes
+        self._line.wake()
+
+    def claim_gpu(self, piece: Piece, pool: Pool) -> "Grant | None":
+        """The same for a gpu pool. Nobody waits for that, since the host tier can serve instead."""
+        size_bytes = whole_pages(piece.chunk.info.size_bytes)
+        if self.gpu_bytes + size_bytes > _GPU_SHARE * pool.tier.capacity_bytes and self.gpu_bytes:
+            return None
+        self.gpu_bytes += size_bytes
+        grant = Grant(piece, size_bytes, self._give_back_gpu, on_gpu=True)
+        if pool.lease_shares and not grant.take_share(pool.lease_shares, self.tenant):
+            grant.release()
+            return None
+        return grant
+
+    def _give_back_gpu(self, size_bytes: int) -> None:
+        self.gpu_bytes -= size_bytes
+
+
+class Grant:
+    """One chunk of a lease: its share of the connection's cap, and then its pages."""
+
+    def __init__(
+        self, piece: Piece, size_bytes: int, give_back: Callable[[int], None], on_gpu: bool = False
+    ) -> None:
+        self.on_gpu = on_gpu
+        self.tier = ""
+        """Where a restored chunk came from."""
+        self.piece = piece
+        self.pages: PageRef | None = None
+        # A remote save fills its pages once, so that nothing writes to a committed chunk.
+        self.is_filling = False
+        self.is_filled = False
+        self._give_back = give_back
+        self._size_bytes = size_bytes
+        self._share: tuple[LeaseShares, str] | None = None
+
+    def take_share(self, shares: LeaseShares, tenant: str) -> "Grant | None":
+        """The grant, once the tenant's share has been charged for it."""
+        if not shares.take(tenant, self._size_bytes):
+            return None
+        self._share = shares, tenant
+        return self
+
+    @property
+    def slot(self) -> Slot:
+        chunk, first, end = self.piece
+        runs = self.pages.runs if self.pages else ()
+        return Slot(chunk.info.start, chunk.info.tokens, first, end, runs)
+
+    def release(self) -> None:
+        """Harmless if repeated."""
+        if self.pages is not None:
+            self.pages.release()
+        self._give_back(self._size_bytes)
+        if self._share is not None:
+            (shares, tenant), self._share = self._share, None
+            shares.give_back(tenant, self._size_bytes)
+        self._size_bytes = 0
+
+
+class Lease(ABC):
+    """A save or restore in progress. The worker may touch the pages of `window`, and no others."""
+
+    def __init__(self, connection: Connection, target: Target) -> None:
+        self.connection = connection
+        self.target = target
+        self.window: list[Grant] = []
+        self.window_number = 0
+        self.computed = 0
+        """In a restore: the worker needs nothing before this position."""
+        self.is_closed = False
+        self.is_advancing = False
+
+    @abstractmethod
+    async def advance(self, deadline: Deadline) -> Window:
+        """The worker is done with the window. Wait for the next."""
+
+    @abstractmethod
+    def void(self) -> None:
+        """Grant and store nothing more. The worker keeps its window, since it may be copying."""
+
+    def close(self) -> None:
+        """The worker has stopped copying. May come while `advance` waits."""
+        self.is_closed = True
+        self._release_window()
+
+    def _release_window(self) -> None:
+        for grant in self.window:
+            grant.release()
+        self.window = []
+
+
+class LeaseId(NamedTuple):
+    connection: int
+    number: int
+
+
+class Leases:
+    def __init__(self, cap_bytes: int) -> None:
+        self._cap_bytes = cap_bytes
+        self.shares: LeaseShares | None = None
+        """The host tier's, on a daemon that can have several tenants."""
+        self.connections: dict[int, Connection] = {}
+
+    def __iter__(self) -> Iterator[Lease]:
+        for connection in self.connections.values():
+            yield from connection.leases.values()
+
+    def connect(self, is_remote: bool = False) -> int:
+        # Random, so that no number from before a restart is taken for a new one.
+        number = secrets.randbits(63) + 1
+        self.connections[number] = Connection(self._cap_bytes, is_remote, self.shares)
+        return number
+
+    def disconnect(self, connection: int) -> None:
+        found = self.connections.get(connection)
+        if found is not None and found.uses_gpu and found.leases:
+            found.uses_gpu = False
+            for lease in found.leases.values():
+                lease.void()
+            asyncio.get_running_loop().call_later(_GPU_QUIET_SECONDS, self.disconnect, connection)
+        elif found is not None:
+            del self.connections[connection]
+            while found.leases:
+                found.leases.popitem()[1].close()
+
+    def release(self, connection: int, lease: int) -> None:
+        if (found := self.connections.get(connection)) is None:
+            return
+        if (held := found.leases.pop(lease, None)) is not None:
+            held.close()
+        else:
+            found.released[lease] = None
+            if len(found.released) > _REMEMBERED_RELEASES:
+                found.released.popitem(last=False)
+
+    def connection_for(self, lease_id: LeaseId) -> Connection:
+        """The connection, if it may open a lease under this number."""
+        connection = self.connections.get(lease_id.connection)
+        if connection is None or lease_id.number in connection.leases:
+            raise Stale("the daemon does not know this connection; connect again")
+        if lease_id.number in connection.released:
+            raise Unavailable("the lease was released before it was opened")
+        if len(connection.leases) >= _MAX_LEASES:
+            raise Overloaded(f"this connection has {_MAX_LEASES} leases open", retry_after=0.1)
+        return connection
+
+    async def open(self, lease_id: LeaseId, lease: Lease, deadline: Deadline) -> Window:
+        lease.connection.tenant = lease.target.namespace.tenant
+        lease.connection.leases[lease_id.number] = lease
+        return await self.advance(lease_id, 0, deadline)
+
+    def get(self, lease_id: LeaseId) -> Lease:
+        connection = self.connections.get(lease_id.connection)
+        lease = connection.leases.get(lease_id.number) if connection else None
+        if lease is None or lease.is_advancing:
+            raise Unavailable("the lease has ended")
+        return lease
+
+    async def advance(
+        self, lease_id: LeaseId, done: int, deadline: Deadline, computed: int = 0
+    ) -> Window:
+        lease = self.get(lease_id)
+        if done != lease.window_number:
+            raise Unavailable(f"the lease is at window {lease.window_number}, not {done}")
+        lease.window_number += 1
+        lease.computed = max(lease.computed, computed)
+        lease.is_advancing = True
+        window = Window([], last=True)
+        try:
+            window = await lease.advance(deadline)
+            return window._replace(number=lease.window_number)
+        finally:
+            lease.is_advancing = False
+            # Whatever went wrong, the worker has not been told of any new pages.
+            if lease.is_closed or (window.last and not window.grants):
+                lease.connection.leases.pop(lease_id.number, None)
+                lease.close()

@@ -1,0 +1,104 @@
+"""What came of each restore and lookup: hits, misses with their reasons, and times."""
+
+import time
+from collections import Counter
+from typing import NamedTuple
+
+from kvtier.history.session import Chain
+from kvtier.transfer.matching import Piece, Target
+
+MATCH_REASONS = ("new", "no_history", "evicted", "unsaved", "diverged", "invalidated")
+"""Why tokens are not stored. docs/monitoring.md explains each."""
+MISS_REASONS = (*MATCH_REASONS, "recomputed", "unread")
+
+
+class Outcome(NamedTuple):
+    target: Target
+    requested_tokens: int
+    loaded: Counter[str]
+    """Tokens by tier."""
+    seconds: float
+
+
+class Observer:
+    """Hears of what counters can't hold. It is called on the hot path."""
+
+    def restored(self, outcome: Outcome) -> None:
+        pass
+
+    def rebuilt(self, tokens: int, seconds: float) -> None:
+        pass
+
+
+def misses(
+    target: Target, pieces: list[Piece], start: int, end: int, is_live: bool
+) -> Counter[str]:
+    """The tokens of `start..end` that the pieces, which are in order, leave out, by reason."""
+    found: Counter[str] = Counter()
+    edges = [start, *(edge for piece in pieces for edge in (piece.first, piece.end)), end]
+    gaps = [gap for gap in zip(edges[::2], edges[1::2], strict=True) if gap[0] < gap[1]]
+    if not gaps:
+        return found
+    namespace, prompt, session = target
+    if not is_live or session is None:
+        stretches = [("no_history" if is_live else "invalidated", end)]
+    else:
+        history = session.history.prompt
+        common = prompt.common(history)
+        saved = min(common, session.chains.get(namespace.key, Chain()).tokens)
+        stretches = [
+            ("evicted", saved - saved % namespace.spec.block_tokens),
+            ("unsaved", common),
+            ("diverged", len(history)),
+            ("new", end),
+        ]
+    for first, last in gaps:
+        for reason, until in stretches:
+            if (upto := min(last, until)) > first:
+                found[reason] += upto - first
+                first = upto
+    return found
+
+
+class Tally:
+    """One restore's account. Once it is closed, each token is a hit or has one reason."""
+
+    def __init__(
+        self,
+        counters: Counter[str],
+        observer: Observer,
+        target: Target,
+        requested_tokens: int,
+        missed: Counter[str],
+        began_at: float,
+    ) -> None:
+        self._counters = counters
+        self._observer = observer
+        self._target = target
+        self._requested_tokens = requested_tokens
+        self._missed = missed
+        self._began_at = self._ended_at = began_at
+        self._loaded: Counter[str] = Counter()
+        self._is_closed = False
+
+    def loaded(self, piece: Piece, tier: str) -> None:
+        self._loaded[tier] += piece.end - piece.first
+
+    def unread(self, piece: Piece) -> None:
+        self._missed["unread"] += piece.end - piece.first
+
+    def progressed(self) -> None:
+        self._ended_at = time.monotonic()
+
+    def close(self, reason: str) -> None:
+        """`reason` is for what was stored, and is not yet accounted for. Harmless if repeated."""
+        if self._is_closed:
+            return
+        self._is_closed = True
+        missed, loaded = self._missed, self._loaded
+        missed[reason] += self._requested_tokens - loaded.total() - missed.total()
+        for name, tokens in missed.items():
+            if tokens > 0:
+                self._counters[f"miss_tokens.{name}"] += tokens
+        seconds = self._ended_at - self._began_at
+        self._observer.restored(Outcome(self._target, self._requested_tokens, loaded, seconds))

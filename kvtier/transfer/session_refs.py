@@ -1,0 +1,62 @@
+"""Where sessions end. A chunk in which someone ends is shared, like one that has children."""
+
+from collections import Counter
+
+from kvtier.policy.index import Chunk
+
+_BARE = b""
+
+
+class SessionRefs:
+    """Tails are evicted first. The anchor of one that is gone moves up to what is left of it."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[bytes] = Counter()
+        self._lost_at: dict[bytes, set[bytes]] = {}
+        self._ancestor_of: dict[bytes, bytes] = {}
+
+    def __contains__(self, key: bytes) -> bool:
+        return key in self._counts or key in self._lost_at
+
+    def are(self, tails: Counter[bytes]) -> bool:
+        """Whether just so many sessions end in each of these chunks, and none elsewhere."""
+        return self._counts.items() == tails.items()
+
+    def nearest(self, tail: bytes) -> bytes:
+        """The chunk that the anchor is in now: the tail, or what is left above it."""
+        return self._ancestor_of.get(tail, tail)
+
+    def add(self, tail: bytes) -> None:
+        self._counts[tail] += 1
+
+    def add_bare(self, tail: bytes) -> None:
+        """A prefix without a session ends here. It is anchored for as long as it is stored."""
+        self._lost_at.setdefault(tail, set()).add(_BARE)
+
+    def remove(self, tail: bytes) -> None:
+        self._counts[tail] -= 1
+        if self._counts[tail] <= 0:
+            del self._counts[tail]
+            self._detach(tail)
+
+    def lost(self, chunk: Chunk) -> None:
+        """No tier holds the chunk any more."""
+        key = chunk.info.key
+        tails = self._lost_at.pop(key, set())
+        for tail in tails:
+            self._ancestor_of.pop(tail, None)
+        if key in self._counts:
+            self._detach(key)
+            tails.add(key)
+        ancestor = chunk.parent
+        while tails and ancestor is not None and not ancestor.tiers:
+            ancestor = ancestor.parent
+        if tails and ancestor is not None:
+            self._lost_at.setdefault(ancestor.info.key, set()).update(tails)
+            self._ancestor_of.update(dict.fromkeys(tails - {_BARE}, ancestor.info.key))
+
+    def _detach(self, tail: bytes) -> None:
+        if (ancestor := self._ancestor_of.pop(tail, None)) is not None:
+            self._lost_at[ancestor].remove(tail)
+            if not self._lost_at[ancestor]:
+                del self._lost_at[ancestor]
