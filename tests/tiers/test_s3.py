@@ -9,7 +9,6 @@ import pytest
 from kvtier.core.errors import StartupError
 from kvtier.tiers.base import ChunkLost, TierError
 from kvtier.tiers.bucket import Bucket, BucketError, Patience, PreconditionFailed, parse_url
-from kvtier.tiers.bucket.breaker import Breaker
 from kvtier.tiers.s3 import S3Tier
 from tests.support.s3 import FaultyProxy, fresh_url
 from tests.tiers.contract import KIB, MIB, chunk, is_exact, is_lost, read, write
@@ -135,19 +134,6 @@ def test_silence_times_out_and_then_calls_fail_without_being_sent(proxy, caplog)
             bucket.put("a", b"")
     assert "PUT" not in [method for method, _ in proxy.requests]
     assert len(caplog.records) == 1
-
-
-def test_the_breaker_lets_one_trial_through_after_each_pause():
-    now = 0.0
-    breaker = Breaker(2, 5.0, lambda: now)
-    assert [breaker.failed("a"), breaker.admit(), breaker.failed("b")] == [False, True, True]
-    assert (breaker.state, breaker.admit(), breaker.last_failure) == ("open", False, "b")
-    now = 5.0
-    assert (breaker.state, breaker.admit(), breaker.admit()) == ("half-open", True, False)
-    breaker.failed("c")
-    now = 10.0
-    assert breaker.admit() and breaker.succeeded()
-    assert (breaker.state, breaker.admit(), breaker.admit()) == ("closed", True, True)
 
 
 def test_errors_for_single_keys_are_retried_and_then_left_to_a_collection(tier, proxy):

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
-from kvtier.tiers.bucket.breaker import Breaker
+from kvtier.threads.breaker import Breaker
 from kvtier.tiers.bucket.errors import BucketError, ObjectMissing, translate
 
 T = TypeVar("T")
@@ -66,7 +66,7 @@ class Retries:
                 not failure.passing
                 or attempts >= patience.attempts
                 or time.monotonic() + pause_seconds > deadline
-                or self.breaker.state != "closed"
+                or self.breaker.is_tripped
             ):
                 raise failure
             time.sleep(pause_seconds)

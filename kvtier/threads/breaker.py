@@ -9,6 +9,12 @@ State = Literal["closed", "open", "half-open"]
 
 
 class Breaker:
+    """For threads and event loops alike: no method waits.
+
+    `failures` in a row open it. It then admits one trial after each pause. With a pause of
+    `math.inf` it admits none, and stays open until its owner's own probe succeeds.
+    """
+
     def __init__(
         self, failures: int, pause_seconds: float, clock: Callable[[], float] = time.monotonic
     ) -> None:
@@ -20,13 +26,24 @@ class Breaker:
         self._paused_until = 0.0
 
     @property
+    def is_tripped(self) -> bool:
+        """Whether it has opened, and nothing has succeeded since."""
+        return self._failures >= self._limit
+
+    @property
+    def wait_seconds(self) -> float:
+        """Until it admits a call."""
+        return max(0.0, self._paused_until - self._clock()) if self.is_tripped else 0.0
+
+    @property
     def state(self) -> State:
         """Calls pass when it is closed, none when it is open, and one when it is half-open."""
-        if self._failures < self._limit:
+        if not self.is_tripped:
             return "closed"
-        return "open" if self._clock() < self._paused_until else "half-open"
+        return "open" if self.wait_seconds else "half-open"
 
     def admit(self) -> bool:
+        """Whether to make a call. Admitting a trial begins the next pause."""
         with self._lock:
             state = self.state
             if state == "half-open":
@@ -36,14 +53,14 @@ class Breaker:
     def succeeded(self) -> bool:
         """Returns whether this closed it."""
         with self._lock:
-            was_open = self._failures >= self._limit
+            was_tripped = self.is_tripped
             self._failures, self.last_failure = 0, ""
-            return was_open
+            return was_tripped
 
     def failed(self, reason: str) -> bool:
         """Returns whether this opened it."""
         with self._lock:
+            self._paused_until = self._clock() + self._pause_seconds
             self._failures += 1
             self.last_failure = reason
-            self._paused_until = self._clock() + self._pause_seconds
             return self._failures == self._limit
