@@ -66,6 +66,11 @@ class Daemon:
     def move(self, session_id: str, tier: str) -> None:
         self.call(pb.MoveSessionRequest(session=session_id, tier=tier), pb.SessionDetail)
 
+    def drive_read_bytes(self) -> int:
+        """What the kernel has fetched from block devices for it. The page cache adds nothing."""
+        fields = Path(f"/proc/{self.pid}/io").read_text().split()
+        return int(fields[fields.index("read_bytes:") + 1])
+
     def anonymous_bytes(self) -> int:
         """RssAnon. The host tier is shared memory, and no part of it."""
         for line in Path(f"/proc/{self.pid}/status").read_text().splitlines():

@@ -37,12 +37,17 @@ def cached_bytes(folder: Path) -> int:
     return sum(map(_cached_pages, _files(folder))) * mmap.PAGESIZE
 
 
-def make_cold(folder: Path, allowed_bytes: int) -> int:
-    """Drop the files from the page cache. Returns the bytes that stay, as mapped pages do."""
+def drop_cached(folder: Path) -> None:
+    """Pages that a process has mapped stay."""
     for path in _files(folder):
         with path.open("rb") as file:
             os.fdatasync(file)
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def make_cold(folder: Path, allowed_bytes: int) -> int:
+    """Drop the files from the page cache. Returns the bytes that stay."""
+    drop_cached(folder)
     left_bytes = cached_bytes(folder)
     require(
         left_bytes <= allowed_bytes,

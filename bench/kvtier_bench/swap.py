@@ -67,7 +67,7 @@ def run(
     """A row for each case, path, state and limit. Without `disk`, only the idle host tier."""
     rows = []
     memcpy = memcpy_limit(limit_bytes)
-    with disk_limits(folder, limit_bytes) if disk else contextlib.nullcontext() as limits:
+    with disk_limits(folder, limit_bytes, progress) if disk else contextlib.nullcontext() as limits:
         for case in cases:
             title = f"{case.spec.name}, {case.tokens} tokens ({format_size(case.size_bytes)})"
             progress(f"{title}: filling the tiers")

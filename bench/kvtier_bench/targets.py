@@ -1,6 +1,7 @@
 """The project's targets for speed and footprint, each beside what is measured here."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import asdict, dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -8,20 +9,22 @@ from typing import Any, Literal
 
 from kvtier import ModelSpec
 from kvtier.core.units import format_size
-from kvtier_bench import calls, footprint, swap
+from kvtier_bench import calls, disk, footprint, swap
 from kvtier_bench.geometries import LLAMA_8B, TINY
+from kvtier_bench.limits import DIRECT_READ, DiskLimits, disk_limits
 from kvtier_bench.report import Progress, Table, milliseconds
 from kvtier_bench.stats import Series
 
 _KIB, _MIB = 2**10, 2**20
 _TURNOVERS = 20
 _SHORT_TOKENS = 1000
+_DRIVES = 4
 # Each with its path, and the least ratio to that path's limit.
 _SWAPS = {
     "restore-host": (swap.RESTORE_HOST, 0.9),
     "save-host": (swap.SAVE, 0.6),
-    "restore-disk": (swap.RESTORE_DISK, 0.6),
-    "write-behind": (swap.WRITE_BEHIND, 0.4),
+    "restore-disk": (swap.RESTORE_DISK, 0.9),
+    "write-behind": (swap.WRITE_BEHIND, 0.85),
 }
 
 
@@ -38,6 +41,14 @@ class Sizes:
     appends: int = 100
     chunks: int = 100_000
     disk_bytes: int = 256 * _MIB
+    drive_bytes_per_second: float = 250e6
+    small_chunks: int = 2048
+    small_chunk_bytes: tuple[int, ...] = (4 * _KIB, 16 * _KIB, 128 * _KIB)
+    verified_contexts: int = 4
+
+    @property
+    def case(self) -> swap.Case:
+        return swap.Case(self.spec, self.tokens)
 
 
 SMOKE = Sizes(
@@ -50,6 +61,10 @@ SMOKE = Sizes(
     appends=7,
     chunks=500,
     disk_bytes=4 * _MIB,
+    drive_bytes_per_second=10e6,
+    small_chunks=150,
+    small_chunk_bytes=(4 * _KIB,),
+    verified_contexts=2,
 )
 
 
@@ -80,10 +95,13 @@ class Run:
     folder: Path
     progress: Progress
 
+    def disk_limits(self) -> AbstractContextManager[DiskLimits]:
+        return disk_limits(self.folder, self.sizes.limit_bytes, self.progress)
+
     @cached_property
     def swaps(self) -> list[dict[str, Any]]:
         """Measured once, for all the targets that need them."""
-        cases = [swap.Case(self.sizes.spec, self.sizes.tokens)]
+        cases = [self.sizes.case]
         paths = [path for name, (path, _) in _SWAPS.items() if name in self.names]
         return swap.run(
             cases, self.repeats, self.folder, self.sizes.limit_bytes, self.progress, paths=paths
@@ -93,10 +111,17 @@ class Run:
 def _swap(path: str, target: float, run: Run) -> Iterator[Row]:
     for row in run.swaps:
         if row["path"] == path:
-            speeds = f"{row['gb_per_second']:.2f} of {row['limit_gb_per_second']:.2f} GB/s"
-            note = f"{speeds}; {_spread(row)}"
-            what = f"{path}, {swap.describe_state(row)} / {row['limit']}"
-            yield Row(what, row["ratio"], "at least", target, "ratio", note, row)
+            yield speed_row(f"{path}, {swap.describe_state(row)} / {row['limit']}", row, target)
+
+
+def speed_row(what: str, figures: dict[str, Any], target: float) -> Row:
+    """For what `Series.throughput` gives."""
+    note = f"{_speeds(figures)}; {_spread(figures)}"
+    return Row(what, figures["ratio"], "at least", target, "ratio", note, figures)
+
+
+def _speeds(figures: dict[str, Any]) -> str:
+    return f"{figures['gb_per_second']:.2f} of {figures['limit_gb_per_second']:.2f} GB/s"
 
 
 def _spread(figures: dict[str, Any]) -> str:
@@ -108,6 +133,44 @@ def time_row(what: str, baseline: str, series: Series, target: float) -> Row:
     figures = series.latency()
     note = f"{_spread(figures)}; {baseline} {milliseconds(figures['baseline_p50_seconds'])} ms"
     return Row(what, series.time_ratio, "at most", target, "ratio", note, figures)
+
+
+def _new_tier(run: Run) -> Iterator[Row]:
+    case = run.sizes.case
+    with run.disk_limits() as limits:
+        by_limit = disk.new_tier(case, run.repeats, run.folder, limits)
+    for limit, series in by_limit.items():
+        what = f"write-behind to a new tier / {limit}"
+        yield speed_row(what, series.throughput(case.size_bytes), 0.85)
+
+
+def _drives(run: Run) -> Iterator[Row]:
+    case, rate = run.sizes.case, run.sizes.drive_bytes_per_second
+    series = disk.drives(case, _DRIVES, rate, run.repeats, run.folder)
+    what = f"restore from {_DRIVES} simulated drives of {rate / 1e6:.0f} MB/s / from one"
+    yield speed_row(what, series.throughput(case.size_bytes), 3.5)
+
+
+def _small_chunks(run: Run) -> Iterator[Row]:
+    chunks = run.sizes.small_chunks
+    with run.disk_limits() as limits:
+        for chunk_bytes in run.sizes.small_chunk_bytes:
+            by_way = disk.small_chunks(chunks, chunk_bytes, run.repeats, run.folder, limits)
+            for way, series in by_way.items():
+                figures = series.throughput(chunks * chunk_bytes)
+                what = f"restore from disk, per chunk of {format_size(chunk_bytes)}, {way}"
+                note = f"{chunks:,} chunks; {_speeds(figures)}; {_spread(figures)}"
+                seconds = figures["p50_seconds"] / chunks
+                yield Row(what, seconds, "at most", 40e-6, "seconds", note, figures)
+
+
+def _verify(run: Run) -> Iterator[Row]:
+    case, contexts = run.sizes.case, run.sizes.verified_contexts
+    with run.disk_limits() as limits:
+        series = disk.verify(case, contexts, run.repeats, run.folder, limits)
+    size_bytes = contexts * case.size_bytes
+    what = f"verify of {format_size(size_bytes)} / {DIRECT_READ}"
+    yield speed_row(what, series.throughput(size_bytes), 0.7)
 
 
 def _lookup(run: Run) -> Iterator[Row]:
@@ -151,6 +214,9 @@ def _disk_files(run: Run) -> Iterator[Row]:
 
 TARGETS: dict[str, Callable[[Run], Iterator[Row]]] = {
     **{name: partial(_swap, path, target) for name, (path, target) in _SWAPS.items()},
+    "new-tier": _new_tier,
+    "small-chunks": _small_chunks,
+    "verify": _verify,
     "lookup": _lookup,
     "append": _append,
     "memory": _memory,
@@ -170,7 +236,7 @@ def measure(run: Run) -> list[dict[str, Any]]:
 def table(rows: Sequence[dict[str, Any]], note: str) -> Table:
     def show(row: dict[str, Any], key: str) -> str:
         if row["unit"] == "seconds":
-            return f"{row[key]:.3g} s"
+            return f"{row[key]:.3g} s" if row[key] >= 1e-3 else f"{row[key] * 1e6:.3g} µs"
         return f"{row[key]:.2f}x" if row["unit"] == "ratio" else format_size(row[key])
 
     return Table(

@@ -4,6 +4,7 @@ import json
 import os
 import statistics
 import subprocess
+from itertools import groupby
 
 import psutil
 import pytest
@@ -65,15 +66,19 @@ def test_targets_judge_each_figure_by_its_target(disk_folder):
     assert done.returncode == 0, done.stderr
     report = json.loads(done.stdout)
     rows = report["rows"]
+    named = {name: list(group) for name, group in groupby(rows, lambda row: row["name"])}
     assert report["smoke"]
     assert [(row["name"], row["bound"], row["target"]) for row in rows] == [
         *[("restore-host", "at least", 0.9)] * 2,
         *[("save-host", "at least", 0.6)] * 2,
-        *[("restore-disk", "at least", 0.6)] * 2,
-        *[("write-behind", "at least", 0.4)] * 2,
+        *[("restore-disk", "at least", 0.9)] * 2,
+        *[("write-behind", "at least", 0.85)] * 2,
+        *[("new-tier", "at least", 0.85)] * 3,
+        *[("small-chunks", "at most", 40e-6)] * 2,
+        ("verify", "at least", 0.7),
         ("lookup", "at most", 3),
         ("append", "at most", 3),
-        ("memory", "at most", 200 * 2**20 + 1024 * rows[10]["detail"]["chunks"]),
+        ("memory", "at most", 200 * 2**20 + 1024 * named["memory"][0]["detail"]["chunks"]),
         ("memory", "at most", 200 * 2**20 + 1024 * 500),
         ("memory", "at most", 1024),
         *[("disk-files", "at most", 4 * 2**20)] * 2,
@@ -81,13 +86,15 @@ def test_targets_judge_each_figure_by_its_target(disk_folder):
     for row in rows:
         low, high = row["measured"], row["target"]
         assert row["met"] == (low <= high if row["bound"] == "at most" else high <= low)
-    for row, samples in ((rows[8], 10), (rows[9], 7)):
+    for row, samples in ((*named["lookup"], 10), (*named["append"], 7)):
         pairs = list(zip(row["detail"]["seconds"], row["detail"]["baseline_seconds"], strict=True))
         assert len(pairs) == samples
         assert row["measured"] == statistics.median(ours / theirs for ours, theirs in pairs)
-    few, many = (rows[12]["detail"][key]["anonymous_bytes"] for key in ("few", "many"))
-    assert rows[12]["measured"] == (many - few) / 400
-    for row in rows[13:]:
+    few, many = (named["memory"][2]["detail"][key]["anonymous_bytes"] for key in ("few", "many"))
+    assert named["memory"][2]["measured"] == (many - few) / 400
+    for row in named["small-chunks"]:
+        assert row["measured"] == row["detail"]["seconds"][0] / 150
+    for row in named["disk-files"]:
         assert row["detail"]["turnovers"] >= 20
         assert 2 * 2**20 < row["measured"] <= 4 * 2**20
 

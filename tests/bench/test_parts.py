@@ -5,10 +5,11 @@ import errno
 import mmap
 import os
 import sys
+import time
 from pathlib import Path
 
 import pytest
-from kvtier_bench import files, swap
+from kvtier_bench import disk, files, limits, swap
 from kvtier_bench.daemon import launch
 from kvtier_bench.errors import BenchError
 from kvtier_bench.geometries import LLAMA_8B, TINY
@@ -98,6 +99,35 @@ def test_files_are_made_cold_or_else_refused(disk_folder):
     assert files.make_cold(disk_folder, MIB // 2) <= MIB // 2
 
 
+def test_a_read_that_no_drive_served_is_not_cold(disk_folder):
+    sizes = {"host_memory": "16MiB", "disk_size": "16MiB"}
+    with launch(disk_folder, **sizes) as daemon, daemon.client() as client:
+        worker = Worker(client.cache(TINY), 4096)
+        worker.save(context := worker.fresh())
+        daemon.move(context.session_id, "disk")
+        with disk.cold(daemon, MIB):
+            worker.restore(context, "disk")
+        with pytest.raises(BenchError, match="was not cold"), disk.cold(daemon, MIB):
+            worker.restore(context, "host")
+
+
+def test_the_drives_limit_is_that_of_its_fastest_pattern(disk_folder, monkeypatch):
+    said, sizes, real = [], [], os.preadv
+
+    def preadv(fd, buffers, offset):
+        sizes.append(len(buffers[0]))
+        if sizes[-1] != MIB // 4:
+            time.sleep(0.1)
+        return real(fd, buffers, offset)
+
+    monkeypatch.setattr(os, "preadv", preadv)
+    monkeypatch.setattr(limits, "PATTERNS", [limits.PATTERNS[0], limits.Pattern(MIB // 4, 2)])
+    with disk_limits(disk_folder, 4 * MIB, said.append) as drive:
+        drive.read()
+    assert said == ["the drive's preadv is fastest in 256 KiB calls, 2 deep"]
+    assert sizes[-32:] == [MIB // 4] * 32
+
+
 def test_usage_tells_apparent_from_allocated_size(tmp_path):
     with (tmp_path / "sparse").open("wb") as file:
         file.truncate(64 * MIB)
@@ -112,7 +142,10 @@ def test_a_file_system_that_refuses_o_direct_is_named(tmp_path, monkeypatch):
         return real(path, flags, *arguments, **options)
 
     monkeypatch.setattr(os, "open", refusing_open)
-    with pytest.raises(BenchError, match=r"refuses O_DIRECT.*--folder"), disk_limits(tmp_path, MIB):
+    with (
+        pytest.raises(BenchError, match=r"refuses O_DIRECT.*--folder"),
+        disk_limits(tmp_path, MIB, print),
+    ):
         pass
     assert list(tmp_path.iterdir()) == []
 

@@ -19,20 +19,22 @@ def test_each_figure_is_judged_by_its_target_and_the_store_is_kept(disk_folder):
 
     found = rows()
     assert [(row["name"], row["target"]) for row in found] == [
-        *[("restart", 10)] * 3,
+        *[("restart", 3)] * 3,
         ("restart", 1024),
         *[("calls", 1.5)] * 3,
         ("clients", 0.8),
         ("clients", 0.1),
         *[("admin", 0.1)] * 4,
         ("verify", 0.1),
+        ("verify", 0.7),
         *[("pressure", target) for target in (0.1, 1024, 0.1, 0.1)],
         ("invalidate", 0.1),
         ("expiry", 0.1),
     ]
     for row in found:
         detail, measured = row["detail"], row["measured"]
-        is_met = measured >= 0.8 if row["bound"] == "at least" else measured <= row["target"]
+        target = row["target"]
+        is_met = measured >= target if row["bound"] == "at least" else measured <= target
         assert row["met"] == is_met
         if "stop_seconds" in detail:
             assert measured == detail["stop_seconds"] + detail["start_seconds"]
@@ -40,7 +42,7 @@ def test_each_figure_is_judged_by_its_target_and_the_store_is_kept(disk_folder):
             assert measured == statistics.median(detail["many"]) / statistics.median(detail["few"])
     assert [path.name for path in disk_folder.iterdir()] == ["kept"]
     filled_at = (disk_folder / "kept/200.filled").stat().st_mtime_ns
-    assert len(rows("--only", "verify")) == 1
+    assert len(rows("--only", "verify")) == 2
     assert (disk_folder / "kept/200.filled").stat().st_mtime_ns == filled_at
 
 

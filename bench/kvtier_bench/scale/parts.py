@@ -11,20 +11,20 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from kvtier.cli.calls import SLOW_SECONDS
 from kvtier.core.units import format_size
 from kvtier.tiers.disk import DiskTier
-from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1 import admin_pb2 as pb
 from kvtier.wire.v1 import capacity_pb2
 from kvtier_bench import files
 from kvtier_bench.daemon import TIMEOUT_SECONDS, Daemon, private_folder
+from kvtier_bench.disk import timed_verify
 from kvtier_bench.errors import require
+from kvtier_bench.limits import DIRECT_READ, disk_limits
 from kvtier_bench.scale import crowd, population
 from kvtier_bench.scale.population import SESSION_CHUNKS, SESSION_TOKENS
 from kvtier_bench.scale.rig import Rig, Timed, require_full
 from kvtier_bench.stats import Series, timed
-from kvtier_bench.targets import Row, time_row
+from kvtier_bench.targets import Row, speed_row, time_row
 from kvtier_bench.worker import Context, Worker
 
 _RESTARTS = (
@@ -63,7 +63,7 @@ def _restart(rig: Rig) -> Iterator[Row]:
             detail = {"stop_seconds": stopping.seconds, "start_seconds": start_seconds}
             note = f"{stopping.seconds:.1f} s to stop, {start_seconds:.1f} s to start"
             what = f"serving after {name}"
-            yield Row(what, sum(detail.values()), "at most", 10.0, "seconds", note, detail)
+            yield Row(what, sum(detail.values()), "at most", 3.0, "seconds", note, detail)
         yield _memory(one.daemon, "after a restart")
 
 
@@ -172,17 +172,20 @@ def _look(one: Timed, samples: int) -> None:
 
 
 def _verify(rig: Rig) -> Iterator[Row]:
-    with rig.serve(rig.copy(_EXACT)) as one:
+    chunks, series = rig.sizes.sessions * SESSION_CHUNKS, Series()
+    size_bytes = chunks * population.CHUNK_BYTES
+    with (
+        rig.serve(rig.copy(_EXACT)) as one,
+        disk_limits(rig.scratch, rig.sizes.limit_bytes, rig.progress) as limits,
+    ):
+        limit_seconds = limits.read()[DIRECT_READ] * size_bytes
 
         def verify() -> None:
-            # It reads one chunk at a time, so it gets as long as kvtier-admin gives it.
-            deadline = Deadline.after(SLOW_SECONDS)
-            found = one.daemon.channel.call(pb.VerifyRequest(), pb.VerifyResponse, deadline)
-            require(not found.problems, f"verify found {found.problems}")
-            chunks = rig.sizes.sessions * SESSION_CHUNKS
-            require(found.chunks == chunks, f"verify read {found.chunks} of {chunks} chunks")
+            series.add(timed_verify(one.daemon, chunks, size_bytes).seconds, limit_seconds)
 
         yield one.stall("verify", verify)
+    what = f"verify of {chunks:,} chunks and their histories / {DIRECT_READ}"
+    yield speed_row(what, series.throughput(size_bytes), 0.7)
 
 
 def _pressure(rig: Rig) -> Iterator[Row]:

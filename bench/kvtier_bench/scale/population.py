@@ -11,6 +11,7 @@ from kvtier import Client, ModelSpec
 from kvtier.core.chunks import ChunkInfo
 from kvtier.core.namespace import DEFAULT_TENANT, Namespace
 from kvtier.core.prompt import Prompt
+from kvtier.core.spec import block_bytes
 from kvtier.history import records
 from kvtier.history.database import Change, Database
 from kvtier.history.session import Chain, History, Session
@@ -23,6 +24,7 @@ from kvtier_bench.worker import Context, Worker
 SPEC = ModelSpec("scale", layers=2, kv_heads=1, head_dim=8, dtype="float16", chunk_tokens=16)
 SESSION_CHUNKS = 10
 SESSION_TOKENS = SESSION_CHUNKS * SPEC.chunk_tokens
+CHUNK_BYTES = SPEC.chunk_tokens * block_bytes(SPEC)
 
 _NAMESPACE = Namespace(DEFAULT_TENANT, SPEC, epoch=0)
 _BATCH_SESSIONS = 2000

@@ -32,6 +32,7 @@ class Sizes:
     sessions: int = 100_000
     host_bytes: int = 2 * 2**30
     pressed_host_bytes: int = 128 * 2**20
+    limit_bytes: int = 512 * 2**20
     samples: int = 500
     clients: int = 64
     rounds: int = 3
@@ -42,6 +43,7 @@ SMOKE = Sizes(
     sessions=200,
     host_bytes=256 * PAGE_BYTES,
     pressed_host_bytes=256 * PAGE_BYTES,
+    limit_bytes=4 * 2**20,
     samples=2,
     clients=3,
     rounds=1,
