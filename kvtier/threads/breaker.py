@@ -1,5 +1,6 @@
 """A circuit breaker: after repeated failures, calls fail at once until one trial succeeds."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -24,6 +25,7 @@ class Breaker:
         self._lock = threading.Lock()
         self._failures = 0
         self._paused_until = 0.0
+        self._failed_at = -math.inf
 
     @property
     def is_tripped(self) -> bool:
@@ -34,6 +36,10 @@ class Breaker:
     def wait_seconds(self) -> float:
         """Until it admits a call."""
         return max(0.0, self._paused_until - self._clock()) if self.is_tripped else 0.0
+
+    def has_failed_within(self, seconds: float) -> bool:
+        """Whether the latest attempt failed, and less than this long ago."""
+        return self._failures > 0 and self._clock() - self._failed_at < seconds
 
     @property
     def state(self) -> State:
@@ -57,10 +63,12 @@ class Breaker:
             self._failures, self.last_failure = 0, ""
             return was_tripped
 
-    def failed(self, reason: str) -> bool:
-        """Returns whether this opened it."""
+    def failed(self, reason: str, pause_seconds: float | None = None) -> bool:
+        """Returns whether this opened it. A kind of failure may have a pause of its own."""
         with self._lock:
-            self._paused_until = self._clock() + self._pause_seconds
+            self._failed_at = self._clock()
+            seconds = self._pause_seconds if pause_seconds is None else pause_seconds
+            self._paused_until = self._failed_at + seconds
             self._failures += 1
             self.last_failure = reason
             return self._failures == self._limit

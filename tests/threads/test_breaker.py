@@ -36,3 +36,17 @@ def test_an_endless_pause_ends_only_with_a_success():
     now = 1e9
     assert not breaker.admit()
     assert [breaker.succeeded(), breaker.succeeded(), breaker.admit()] == [True, False, True]
+
+
+def test_a_failure_may_have_a_pause_of_its_own_and_is_remembered_until_a_success():
+    now = 0.0
+    breaker = Breaker(1, 5.0, lambda: now)
+    assert not breaker.has_failed_within(math.inf)
+    breaker.failed("refused", pause_seconds=0.0)
+    assert (breaker.is_tripped, breaker.wait_seconds) == (True, 0)
+    now = 7.0
+    assert breaker.has_failed_within(8) and not breaker.has_failed_within(7)
+    breaker.failed("hung")
+    assert breaker.wait_seconds == 5
+    breaker.succeeded()
+    assert not breaker.has_failed_within(math.inf)

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from kvtier import Error, PermissionDenied, Unavailable
+from kvtier.threads.breaker import Breaker
 
 log = logging.getLogger(__name__)
 
@@ -24,43 +25,43 @@ class Guard:
     def __init__(self, bind: Callable[[float], None], timeout_seconds: float) -> None:
         self._bind = bind
         self._timeout_seconds = timeout_seconds
-        self._probe_at: float | None = 0.0
-        """None while the daemon answers."""
-        self._is_down = False
-        self._probing = threading.Lock()
+        self._breaker = Breaker(1, PAUSE_SECONDS)
+        self._is_bound = False
+        self._binding = threading.Lock()
         self._said_at: dict[object, float] = {}
 
     def run(self, work: Callable[[], Result], miss: Result) -> Result:
         try:
-            if self._probe_at is not None and not self._probe():
+            if not (self._is_bound or self._try_to_bind()):
                 return miss
             result = work()
         except (Unavailable, PermissionDenied) as error:
-            self._probe_at, self._is_down = time.monotonic() + PAUSE_SECONDS, True
+            self._breaker.failed(str(error))
+            self._is_bound = False
             self._say(type(error), f"kvtier is not in use, so SGLang recomputes: {error}")
             return miss
         except Exception as error:  # noqa: BLE001
+            if not self._is_bound:
+                self._breaker.failed(str(error))
             trace = None if isinstance(error, Error) else error
             self._say(type(error), f"a call to kvtier counts as a miss: {error}", trace)
             return miss
-        if self._is_down and self._probe_at is None:
-            self._is_down, self._said_at = False, {}
+        if self._is_bound and self._breaker.succeeded():
+            self._said_at = {}
             log.warning("kvtier is in use again")
         return result
 
-    def _probe(self) -> bool:
-        if not self._probing.acquire(blocking=False):
+    def _try_to_bind(self) -> bool:
+        if not self._binding.acquire(blocking=False):
             return False
         try:
-            if self._probe_at is None or time.monotonic() < self._probe_at:
-                return self._probe_at is None
-            self._probe_at = time.monotonic() + PAUSE_SECONDS
-            seconds = self._timeout_seconds
-            self._bind(min(seconds, _PROBE_SECONDS) if self._is_down else seconds)
-            self._probe_at = None
-            return True
+            if not self._is_bound and self._breaker.admit():
+                seconds = self._timeout_seconds
+                self._bind(min(seconds, _PROBE_SECONDS) if self._breaker.is_tripped else seconds)
+                self._is_bound = True
+            return self._is_bound
         finally:
-            self._probing.release()
+            self._binding.release()
 
     def _say(self, kind: object, message: str, trace: BaseException | None = None) -> None:
         now = time.monotonic()

@@ -24,6 +24,7 @@ from kvtier.engines.transformers.geometry import Geometry, Model
 from kvtier.engines.transformers.identity import Identity, State
 from kvtier.engines.transformers.request import Request
 from kvtier.engines.transformers.room import Room
+from kvtier.threads.breaker import Breaker
 
 _PROBE_SECONDS = 1.0
 
@@ -61,7 +62,7 @@ class SessionModel:
         self._cache: Cache | None = None
         # Kept, so that weights which only `revision` names never escape an `invalidate`.
         self._unsure: dict[ModelSpec, Cache] = {}
-        self._in_outage = False
+        self._breaker = Breaker(1, pause_seconds=0.0)
         self._lock = threading.Lock()
         self._bind(must_read=True)
 
@@ -156,7 +157,7 @@ class SessionModel:
         self, cache: Cache, session_id: str | None, prompt: torch.Tensor, room: Room, limit: int
     ) -> Restored:
         seconds = self._timeout_seconds
-        if self._in_outage:
+        if self._breaker.is_tripped:
             # A daemon that still hangs costs the turn one short wait, and not two long ones.
             cache.lookup(prompt[:1], session_id=session_id, timeout=min(seconds, _PROBE_SECONDS))
         into = room.kv(len(prompt))
@@ -165,9 +166,9 @@ class SessionModel:
         )
 
     def _note(self, failure: Error | None) -> None:
-        with self._lock:
-            was_in_outage, self._in_outage = self._in_outage, failure is not None
-        if failure is not None and not was_in_outage:
+        if failure is None:
+            self._breaker.succeeded()
+        elif self._breaker.failed(str(failure)):
             # Python shows one text only once, so the time lets a later outage be seen too.
             warnings.warn(
                 f"kvtier failed at {time.strftime('%H:%M:%S')}: {failure}. Replies are not "

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
@@ -10,6 +11,7 @@ from kvtier import Cache, Client, Error, ModelSpec, Unavailable
 from kvtier.client.serving import is_retired, silence_retirement
 from kvtier.engines.vllm.log import log, warn_rarely
 from kvtier.engines.vllm.settings import Settings
+from kvtier.threads.breaker import Breaker
 
 _Result = TypeVar("_Result")
 
@@ -29,15 +31,14 @@ class Daemon:
         self._specs = specs
         self._caches: dict[str, list[Cache]] = {}
         self._lock = threading.Lock()
-        self._down = threading.Lock()
-        """Held by the probe for as long as the daemon does not answer."""
+        self._breaker = Breaker(1, math.inf)
         self._closed = threading.Event()
         self._probe: threading.Thread | None = None
         self.first_caches = self.caches("")
 
     @property
     def is_up(self) -> bool:
-        return not self._down.locked()
+        return not self._breaker.is_tripped
 
     def caches(self, weights: str) -> list[Cache]:
         """One for each spec. The first call contacts the daemon, as does one after `invalidate`."""
@@ -71,7 +72,7 @@ class Daemon:
         try:
             yield
         except Unavailable as error:
-            if not self._closed.is_set() and self._down.acquire(blocking=False):
+            if not self._closed.is_set() and self._breaker.failed(str(error)):
                 warn_rarely("kvtier is passed over until it answers again: %s", error)
                 self._probe = threading.Thread(target=self._wait, name="kvtier-probe", daemon=True)
                 self._probe.start()
@@ -91,7 +92,7 @@ class Daemon:
                     return
                 pause_seconds = _PROBE_SECONDS
         finally:
-            self._down.release()
+            self._breaker.succeeded()
 
     def close(self) -> None:
         self._closed.set()

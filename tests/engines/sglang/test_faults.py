@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-import time
+from functools import partial
 
 import pytest
 import torch
@@ -46,19 +46,23 @@ def test_a_daemon_that_comes_late_dies_and_returns(start, make_daemon, caplog):
 
 
 def test_a_hung_daemon_costs_one_wait(start, make_daemon, monkeypatch):
-    daemon = make_daemon().start()
-    engine = start(address=daemon.address, timeout=1)
-    wait_until(lambda: engine.backup(KEYS) == 4)
-    clock = time.monotonic
+    daemon, now = make_daemon().start(), 0.0
     monkeypatch.setattr(guard, "PAUSE_SECONDS", 3600.0)
+    monkeypatch.setattr(guard, "Breaker", partial(guard.Breaker, clock=lambda: now))
+
+    def after_a_pause(call):
+        nonlocal now
+        now += 3600
+        return call(KEYS)
+
+    engine = start(address=daemon.address, timeout=1)
+    wait_until(lambda: after_a_pause(engine.backup) == 4)
     daemon.pause()
     assert engine.lookup(KEYS) == 0
     daemon.resume()
     # It would hit, if it asked.
     assert_all_miss(engine)
-    monkeypatch.setattr(guard, "PAUSE_SECONDS", 0.0)
-    monkeypatch.setattr(guard, "time", type("Later", (), {"monotonic": lambda: clock() + 3600}))
-    wait_until(lambda: engine.prefetch(KEYS) == 4)
+    wait_until(lambda: after_a_pause(engine.prefetch) == 4)
 
 
 def test_a_save_that_breaks_off_stores_nothing_and_leaks_nothing(start, monkeypatch, caplog):
