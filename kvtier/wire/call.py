@@ -19,8 +19,8 @@ from grpc._cython import cygrpc as core  # type: ignore[attr-defined]
 from kvtier.threads.interrupts import unlock
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.forks import no_fork
+from kvtier.wire.reaper import reaper
 from kvtier.wire.status import Status
-from kvtier.wire.sweeper import sweeper
 
 Result = TypeVar("Result")
 Metadata = tuple[tuple[str, str], ...] | None
@@ -39,11 +39,13 @@ class _Batch(enum.Enum):
     PROBE = enum.auto()
 
 
-class Connection:
-    """One gRPC channel. It closes when the last call that uses it lets go of it."""
+class GrpcConnection:
+    """One gRPC channel. It closes when the last call that uses it drops it."""
 
-    def __init__(self, channel: grpc.Channel) -> None:
+    def __init__(self, channel: grpc.Channel, tls: object) -> None:
         self.pid = os.getpid()
+        self.tls = tls
+        """The files that it was made from."""
         self.channel: Any = channel
 
     def __del__(self) -> None:
@@ -54,21 +56,21 @@ class Connection:
                 _inherited.append(self.channel)
 
 
-class Route(NamedTuple):
-    connect: Callable[[], Connection]
+class CallTarget(NamedTuple):
+    connect: Callable[[], GrpcConnection]
     path: bytes
     metadata: Metadata
-    calls: set["Call"]
+    calls: set["ClientCall"]
     """The call is in it while it is open."""
 
 
-class Call:
+class ClientCall:
     """A context manager for one thread. Any thread may `cancel`."""
 
-    def __init__(self, route: Route, deadline: Deadline) -> None:
-        self._route = route
+    def __init__(self, target: CallTarget, deadline: Deadline) -> None:
+        self._target = target
         self._deadline = deadline
-        self.connection: Connection | None = None
+        self.connection: GrpcConnection | None = None
         self._call: Any = None
         self._status: Any = None
         self._is_over = False
@@ -77,8 +79,8 @@ class Call:
     def __enter__(self) -> Self:
         # With GRPC_ENABLE_FORK_SUPPORT, a child would wait for good for the calls it inherits.
         no_fork.enter(self, None if core.is_fork_support_enabled() else self._wake)
-        self._route.calls.add(self)
-        self.connection = self._route.connect()
+        self._target.calls.add(self)
+        self.connection = self._target.connect()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -86,7 +88,7 @@ class Call:
 
     def begin(self, request: bytes | None, *, has_one_reply: bool) -> None:
         """Without a `request`, `send` brings them."""
-        sends = [core.SendInitialMetadataOperation(self._route.metadata, 0)]
+        sends = [core.SendInitialMetadataOperation(self._target.metadata, 0)]
         if request is not None:
             sends += [core.SendMessageOperation(request, 0), core.SendCloseFromClientOperation(0)]
         self._status = core.ReceiveStatusOnClientOperation(0)
@@ -129,21 +131,21 @@ class Call:
         if self._call is not None and not self._is_over:
             self._guarded(self.cancel)
         if self._call is not None and not self._guarded(_drain, self._call):
-            self._leave_behind()
+            self._hide_from_forks()
             call, self._call = self._call, None
-            sweeper.add(partial(_free, call, self.connection, self._was_interrupted))
+            reaper.add(partial(_free, call, self.connection, self._was_interrupted))
         self._call = self.connection = None
-        self._route.calls.discard(self)
+        self._target.calls.discard(self)
         no_fork.leave(self)
 
     def _begin(self, batches: object) -> None:
         assert self.connection is not None
         self._call = self.connection.channel._channel.segregated_call(
             core.PropagationConstants.GRPC_PROPAGATE_DEFAULTS,
-            self._route.path,
+            self._target.path,
             None,
             time.time() + self._deadline.left_seconds,
-            self._route.metadata,
+            self._target.metadata,
             None,
             batches,
         )
@@ -175,10 +177,10 @@ class Call:
         except BaseException as error:
             self._was_interrupted = True
             unlock(error)
-            self._leave_behind()
+            self._hide_from_forks()
             raise
 
-    def _leave_behind(self) -> None:
+    def _hide_from_forks(self) -> None:
         """So that no forked child waits for this call."""
         if self.connection is not None:
             core.fork_unregister_channel(self.connection.channel)
@@ -194,6 +196,6 @@ def _drain(call: Any) -> bool:
     return True
 
 
-def _free(call: Any, kept_open: Connection | None, was_interrupted: bool) -> bool:
+def _free(call: Any, kept_open: GrpcConnection | None, was_interrupted: bool) -> bool:
     # gRPC loses a batch whose end meets an interrupt, and then the call is never drained.
     return _drain(call) or was_interrupted

@@ -12,7 +12,7 @@ from kvtier.core.errors import Error, Unavailable
 from kvtier.core.limits import MAX_MESSAGE_BYTES
 from kvtier.threads.interrupts import using
 from kvtier.wire.address import Address, TcpAddress, check_private
-from kvtier.wire.call import Call, Connection, Route
+from kvtier.wire.call import CallTarget, ClientCall, GrpcConnection
 from kvtier.wire.credentials import NO_CREDENTIALS, Credentials
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.forks import no_fork
@@ -62,24 +62,14 @@ _PATHS = {
 _CLOSED = "this kvtier client is closed"
 
 
-class _Connection(Connection):
-    def __init__(self, address: Address, credentials: Credentials) -> None:
-        check_private(address)
-        self.tls = credentials.tls_to_connect()
-        if self.tls is not None and isinstance(address, TcpAddress):
-            super().__init__(grpc.secure_channel(address.target, self.tls.for_grpc(), _OPTIONS))
-        else:
-            super().__init__(grpc.insecure_channel(address.target, _OPTIONS))
-
-
 class Channel:
     """Safe across threads, fork and interrupts. Every call ends at its deadline."""
 
     def __init__(self, address: Address, credentials: Credentials = NO_CREDENTIALS) -> None:
         self.address = address
         self.credentials = credentials
-        self._connection: _Connection | None = None
-        self._calls: set[Call] = set()
+        self._connection: GrpcConnection | None = None
+        self._calls: set[ClientCall] = set()
         self._pid = os.getpid()
         self._is_closed = False
 
@@ -108,7 +98,7 @@ class Channel:
     ) -> Response:
         """A call that streams its requests, serialized. They are drawn on this thread."""
 
-        def send(call: Call) -> Response:
+        def send(call: ClientCall) -> Response:
             call.begin(None, has_one_reply=True)
             if all(map(call.send, requests)):
                 call.send(None)
@@ -131,7 +121,7 @@ class Channel:
         for call in self._calls.copy() if self._pid == os.getpid() else ():
             no_fork.run(call.cancel)
 
-    def _new_call(self, kind: Message | type[Message], deadline: Deadline) -> Call:
+    def _new_call(self, kind: Message | type[Message], deadline: Deadline) -> ClientCall:
         if self._is_closed:
             raise Unavailable(_CLOSED)
         if not deadline.left_seconds:
@@ -139,9 +129,10 @@ class Channel:
         if self._pid != os.getpid():
             self._calls, self._pid = set(), os.getpid()
         path = _PATHS[kind.DESCRIPTOR.full_name]
-        return Call(Route(self._connect, path, self.credentials.metadata, self._calls), deadline)
+        target = CallTarget(self._connect, path, self.credentials.metadata, self._calls)
+        return ClientCall(target, deadline)
 
-    def _attempt(self, request: bytes, call: Call) -> bytes | Status:
+    def _attempt(self, request: bytes, call: ClientCall) -> bytes | Status:
         call.begin(request, has_one_reply=True)
         if (failure := call.failure()) is None:
             return call.reply()
@@ -150,22 +141,29 @@ class Channel:
             self._connection = None
         return failure
 
-    def _check(self, call: Call) -> None:
+    def _check(self, call: ClientCall) -> None:
         if (failure := call.failure()) is not None:
             raise self._error(failure)
 
-    def _current(self) -> _Connection | None:
+    def _current(self) -> GrpcConnection | None:
         known = self._connection
         # gRPC would go on reconnecting with the files that the channel was made from.
         is_good = known and known.pid == os.getpid() and known.tls is self.credentials.tls
         return known if is_good else None
 
-    def _connect(self) -> _Connection:
+    def _connect(self) -> GrpcConnection:
         if (connection := self._current()) is None:
-            connection = self._connection = _Connection(self.address, self.credentials)
+            connection = self._connection = self._open()
             if self._is_closed:
                 self._connection = None
         return connection
+
+    def _open(self) -> GrpcConnection:
+        check_private(self.address)
+        target, tls = self.address.target, self.credentials.tls_to_connect()
+        if tls is not None and isinstance(self.address, TcpAddress):
+            return GrpcConnection(grpc.secure_channel(target, tls.for_grpc(), _OPTIONS), tls)
+        return GrpcConnection(grpc.insecure_channel(target, _OPTIONS), tls)
 
     def _error(self, failure: Status) -> Error:
         if self._is_closed and is_lost(failure):
@@ -185,7 +183,7 @@ class Channel:
 class Download:
     """A context manager that gives the replies."""
 
-    def __init__(self, channel: Channel, call: Call, request: Message) -> None:
+    def __init__(self, channel: Channel, call: ClientCall, request: Message) -> None:
         self._channel = channel
         self._call = call
         self._request = request

@@ -20,7 +20,6 @@ from kvtier.memory.views import View
 from kvtier.threads.primitives import Event, start_thread
 from kvtier.wire.address import UnixAddress, check_private
 from kvtier.wire.deadline import Deadline
-from kvtier.wire.flow import shut_down
 from kvtier.wire.forks import no_fork
 from kvtier.wire.memory_socket import (
     GREETING,
@@ -31,6 +30,7 @@ from kvtier.wire.memory_socket import (
     memory_socket,
     short_name,
 )
+from kvtier.wire.sockets.blocking import SocketAddress, connect
 
 _GONE = "the kvtier daemon went away"
 _RESEND_SECONDS = 0.05
@@ -60,61 +60,50 @@ class LocalTransport:
         self._unsent: list[bytes] = []
         """Releases that found the socket full."""
         self._gpu_pools: dict[str, DevicePool | None] | None = {}
-        no_fork.run(self._make_socket)
+        self._arena: Arena | None = None
+        _open_transports.add(self)
+        with _reaching(address), short_name(memory_socket(address)) as name:
+            self._socket = connect(SocketAddress(socket.AF_UNIX, name), deadline)
         try:
-            self._greet(address, token, deadline)
+            # The wait comes first, since a fork waits for `_attach`.
+            with _reaching(address):
+                self._socket.send(HELLO.pack(MAGIC, token.encode()), deadline)
+                if not self._socket.poll(select.POLLIN, deadline.left_seconds):
+                    raise TimeoutError("timed out")
             self.connection, arena = no_fork.run(lambda: self._attach(address))
         except BaseException:
             self._socket.close()
             raise
-        self._arena: Arena | None = arena
+        self._arena = arena
         prefault = threading.Thread(
             target=arena.prefault, args=(self._stop,), name="kvtier-prefault", daemon=True
         )
         prefault.start()
         _prefaults[prefault] = self._stop
-        threading.Thread(
-            target=self._watch, args=(self._socket,), name="kvtier-watch", daemon=True
-        ).start()
-
-    def _make_socket(self) -> None:
-        self._socket = socket.socket(socket.AF_UNIX)
-        _open_transports.add(self)
-
-    def _greet(self, address: UnixAddress, token: str, deadline: Deadline) -> None:
-        """Returns once the answer is there to be read. No fork waits for this."""
-        with _reaching(address):
-            self._socket.settimeout(max(deadline.left_seconds, 0.001))
-            with short_name(memory_socket(address)) as name:
-                self._socket.connect(name)
-            self._socket.sendall(HELLO.pack(MAGIC, token.encode()), socket.MSG_NOSIGNAL)
-            self._socket.recv(1, socket.MSG_PEEK)
+        threading.Thread(target=self._watch, name="kvtier-watch", daemon=True).start()
 
     def _attach(self, address: UnixAddress) -> tuple[int, Arena]:
         with _reaching(address):
-            data, fds, _, _ = socket.recv_fds(self._socket, GREETING.size, 1)
+            data, fds, _, _ = socket.recv_fds(self._socket.raw, GREETING.size, 1)
         if data == REFUSAL:
             raise NotTrusted(f"the kvtier daemon at {address} shares no memory with this worker")
         if len(data) != GREETING.size or not data.startswith(MAGIC) or not fds:
             for fd in fds:
                 os.close(fd)
             raise Unavailable(f"the kvtier daemon at {address} did not share its memory")
-        self._socket.settimeout(None)
         os.set_inheritable(fds[0], False)
         return GREETING.unpack(data)[1], Arena.attach(fds[0])
 
-    def _watch(self, connected: socket.socket) -> None:
+    def _watch(self) -> None:
         """Unmap a dead daemon's memory at once, and not at this worker's next call.
 
         A copy that is under way holds its own reference, so the memory outlasts it.
         """
-        poller = select.poll()
-        poller.register(connected, select.POLLIN)
-        poller.poll()
+        self._socket.poll(select.POLLIN, None)
         self._stop.set()
         self._arena = self._gpu_pools = None
         with self._sending:
-            connected.close()
+            self._socket.close()
 
     @property
     def alive(self) -> bool:
@@ -176,14 +165,9 @@ class LocalTransport:
     def confirm_gpu_pools(self) -> None:
         """Call it after a read. The arena outlives its daemon, but CUDA promises no pool does."""
         with self._sending:
-            try:
-                # The watcher may not have run yet, so ask the socket.
-                self._socket.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-            except BlockingIOError:
-                return
-            except OSError:
-                pass
-        raise Unavailable(f"{_GONE} while its GPU memory was being read")
+            # The watcher may not have run yet, so ask the socket.
+            if self._socket.is_closed:
+                raise Unavailable(f"{_GONE} while its GPU memory was being read")
 
     def release(self, lease: int) -> None:
         message = RELEASE.pack(lease)
@@ -199,14 +183,7 @@ class LocalTransport:
 
     def _send(self, message: bytes) -> bool:
         """False if the socket is full."""
-        try:
-            self._socket.send(message, socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
-        except BlockingIOError:
-            return False
-        except OSError as error:
-            if error.errno is None:  # From a signal handler.
-                raise
-        return True
+        return self._socket.try_send(message) or self._socket.is_closed
 
     def _resend(self) -> None:
         while True:
@@ -222,15 +199,14 @@ class LocalTransport:
         # Here and not on the watcher's thread, which Python's exit would cut short inside CUDA.
         self._gpu_pools = None
         with self._sending:
-            shut_down(self._socket)
+            self._socket.shut_down()
 
     def _abandon(self) -> None:
-        """In a forked child: let go of the parent's connection, without ending it."""
+        """In a forked child: drop the parent's memory. The socket layer closes the socket."""
         self._stop = Event()
         self._stop.set()
         self._sending = threading.RLock()
         self._arena = self._gpu_pools = None
-        self._socket.close()
 
 
 _open_transports: weakref.WeakSet[LocalTransport] = weakref.WeakSet()

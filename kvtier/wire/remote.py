@@ -13,13 +13,13 @@ from kvtier.wire.address import TcpAddress
 from kvtier.wire.bulk import BulkSockets
 from kvtier.wire.channel import Channel
 from kvtier.wire.deadline import Deadline
-from kvtier.wire.parcels import check_slots
+from kvtier.wire.staging import check_slots
 from kvtier.wire.v1 import cache_pb2, transfer_pb2
 
 _PROBE_SECONDS = 5.0
 # A firewall may drop packets without a word. After this long, streams serve while the probe lasts.
-_PATIENCE_SECONDS = 1.0
-_ERRAND_SECONDS = 2.0
+_PROBE_WAIT_SECONDS = 1.0
+_RELEASE_SECONDS = 2.0
 
 
 class RemoteTransport:
@@ -34,8 +34,10 @@ class RemoteTransport:
         self._is_closed = False
         self._lock = threading.RLock()
         self._releases: queue.SimpleQueue[int | None] = queue.SimpleQueue()
-        self._errands = threading.Thread(target=self._run_errands, name="kvtier-end", daemon=True)
-        self._errands.start()
+        self._releaser = threading.Thread(
+            target=self._send_releases, name="kvtier-end", daemon=True
+        )
+        self._releaser.start()
         if on_fallback and reply.bulk_port and isinstance(channel.address, TcpAddress):
             address = TcpAddress(channel.address.host, reply.bulk_port)
             arguments = (address, reply.bulk_key, on_fallback)
@@ -43,7 +45,7 @@ class RemoteTransport:
                 target=self._probe, args=arguments, name="kvtier-probe", daemon=True
             )
             probe.start()
-            probe.join(min(_PATIENCE_SECONDS, deadline.left_seconds / 2))
+            probe.join(min(_PROBE_WAIT_SECONDS, deadline.left_seconds / 2))
 
     def _probe(self, address: TcpAddress, key: bytes, on_fallback: Callable[[str], None]) -> None:
         credentials = self._channel.credentials
@@ -100,23 +102,23 @@ class RemoteTransport:
             self._bulk.cancel()
 
     def wait_closed(self, seconds: float) -> None:
-        """Give the goodbye time to reach the daemon, before the channel is closed."""
-        self._errands.join(seconds)
+        """Give the Disconnect call time to reach the daemon, before the channel is closed."""
+        self._releaser.join(seconds)
 
     def _id(self, lease: int) -> cache_pb2.LeaseId:
         return cache_pb2.LeaseId(connection=self.connection, number=lease)
 
-    def _run_errands(self) -> None:
+    def _send_releases(self) -> None:
         """No caller waits for these calls. What one fails to end, the daemon's timeout does."""
         while (lease := self._releases.get()) is not None:
             request = cache_pb2.ReleaseRequest(lease=self._id(lease))
             while not self._is_closed:
-                deadline = Deadline.after(_ERRAND_SECONDS)
+                deadline = Deadline.after(_RELEASE_SECONDS)
                 try:
                     self._channel.call(request, cache_pb2.ReleaseResponse, deadline)
                 except Error:
                     # A daemon that hangs still has the lease when it wakes.
-                    if deadline.left_seconds < _ERRAND_SECONDS / 2:
+                    if deadline.left_seconds < _RELEASE_SECONDS / 2:
                         continue
                 break
         if self._bulk is None:
@@ -124,5 +126,5 @@ class RemoteTransport:
                 self._channel.call(
                     transfer_pb2.DisconnectRequest(connection=self.connection),
                     transfer_pb2.DisconnectResponse,
-                    Deadline.after(_ERRAND_SECONDS),
+                    Deadline.after(_RELEASE_SECONDS),
                 )

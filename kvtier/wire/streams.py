@@ -8,7 +8,7 @@ from kvtier.memory.views import View
 from kvtier.threads.interrupts import using
 from kvtier.wire.channel import Channel
 from kvtier.wire.deadline import Deadline
-from kvtier.wire.parcels import staged
+from kvtier.wire.staging import staged
 from kvtier.wire.v1 import transfer_pb2 as pb
 from kvtier.wire.v1.cache_pb2 import LeaseId
 
@@ -45,8 +45,8 @@ def receive(
 
 def _scatter(messages: Iterator[bytes], view: View, slots: Sequence[Slot]) -> None:
     rest = memoryview(b"")
-    for parcel in staged(view, slots):
-        room = parcel.data
+    for buffer in staged(view, slots):
+        room = buffer.data
         while room:
             if not rest:
                 if (message := next(messages, None)) is None:
@@ -55,7 +55,7 @@ def _scatter(messages: Iterator[bytes], view: View, slots: Sequence[Slot]) -> No
             size = min(len(room), len(rest))
             room[:size] = rest[:size]
             room, rest = room[size:], rest[size:]
-        parcel.scatter()
+        buffer.scatter()
     if rest or next(messages, None) is not None:
         raise Unavailable("the daemon sent more bytes than the slots hold")
 
@@ -65,9 +65,9 @@ def send(
 ) -> None:
     def messages() -> Iterator[bytes]:
         yield pb.WriteRequest(lease=lease, starts=[s.start for s in slots]).SerializeToString()
-        for parcel in staged(view, slots):
-            parcel.gather()
-            for at in range(0, len(parcel.data), MESSAGE_BYTES):
-                yield encode_data(pb.WriteRequest, [parcel.data[at : at + MESSAGE_BYTES]])
+        for buffer in staged(view, slots):
+            buffer.gather()
+            for at in range(0, len(buffer.data), MESSAGE_BYTES):
+                yield encode_data(pb.WriteRequest, [buffer.data[at : at + MESSAGE_BYTES]])
 
     channel.upload(pb.WriteRequest, messages(), pb.WriteResponse, deadline)

@@ -146,7 +146,7 @@ def test_no_share_of_a_spread_copy_outlasts_an_interrupt(route, spec, session, m
     count, _ = interrupted(work.restore, 0)
     for point in random.Random(session).sample(range(1, count), min(3 * POINTS, count - 1)):
         interrupted(work.restore, point)
-        assert not sockets._turns
+        assert not sockets._pool.is_busy
     work.assert_usable()
     assert_all_ends(route, client, threads)
 

@@ -1,4 +1,4 @@
-"""Cuts the chunks of a window, laid end to end, into the parcels that a worker moves at once."""
+"""Cuts the chunks of a window, laid end to end, into the segments that a worker moves at once."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -26,8 +26,8 @@ _PIECE = np.dtype(
 )
 
 
-class Staged(NamedTuple):
-    """Bytes that pass through `data`, which the next parcel reuses."""
+class StagingBuffer(NamedTuple):
+    """Bytes that pass through `data`, which the next segment reuses."""
 
     view: View
     data: memoryview
@@ -50,18 +50,18 @@ def check_slots(view: View, slots: Sequence[Slot]) -> None:
     view.layout.check_slots(slots, 2**63 - 1)
 
 
-def staged(view: View, slots: Sequence[Slot]) -> Iterator[Staged]:
-    """Several small chunks in a parcel, and a large one in groups of layers."""
+def staged(view: View, slots: Sequence[Slot]) -> Iterator[StagingBuffer]:
+    """Several small chunks in a buffer, and a large one in groups of layers."""
     limit_bytes = _STAGING_BYTES if view.device is None else _DEVICE_STAGING_BYTES
     buffer = np.empty(0, np.uint8)
     for batch in _batches(slots, limit_bytes):
         for size_bytes, placed, layers in _stage(view.layout, batch, limit_bytes):
             if size_bytes > len(buffer):
                 buffer = np.empty(size_bytes, np.uint8)
-            yield Staged(view, buffer.data[:size_bytes], placed, layers)
+            yield StagingBuffer(view, buffer.data[:size_bytes], placed, layers)
 
 
-def parcels(view: View, slots: Sequence[Slot]) -> Iterator[NDArray[np.int64] | Staged]:
+def segments(view: View, slots: Sequence[Slot]) -> Iterator[NDArray[np.int64] | StagingBuffer]:
     """Rows of (address, size) in the tensors themselves, wherever their layout allows."""
     if view.device is not None:
         yield from staged(view, slots)

@@ -11,7 +11,7 @@ from kvtier.wire.forks import no_fork
 _PAUSE_SECONDS = 0.2
 
 
-class _Sweeper:
+class _CallReaper:
     """Has a thread only while there are any, which sleeps outside gRPC so that forks go on."""
 
     def __init__(self) -> None:
@@ -26,7 +26,7 @@ class _Sweeper:
         """It is called until it returns True, and must not block."""
         with self._lock:
             if not self._is_running:
-                start_thread(threading.Thread(target=self._run, name="kvtier-sweep", daemon=True))
+                start_thread(threading.Thread(target=self._run, name="kvtier-reap", daemon=True))
             self._tries.add(try_to_free)
 
     def _run(self) -> None:
@@ -43,5 +43,5 @@ class _Sweeper:
                     return
 
 
-sweeper = _Sweeper()
-os.register_at_fork(after_in_child=sweeper.reset)
+reaper = _CallReaper()
+os.register_at_fork(after_in_child=reaper.reset)
