@@ -1,7 +1,6 @@
 """The backup file: JSON lines, a header and then one history each. docs/formats.md describes it."""
 
 import base64
-import codecs
 import contextlib
 import gzip
 import io
@@ -27,7 +26,7 @@ from kvtier.core.limits import (
     check_tenant,
 )
 from kvtier.core.prompt import TOKEN_BYTES, check_media
-from kvtier.core.text import bounded_lines, json_object
+from kvtier.core.text import bounded_lines, json_object, open_text
 from kvtier.memory.tokens import pack_tokens, unpack_tokens
 from kvtier.wire.messages import encode_media
 from kvtier.wire.v1.backup_pb2 import StoredHistory
@@ -139,16 +138,15 @@ def _decode(row: dict[str, Any]) -> StoredHistory:
 
 @contextlib.contextmanager
 def _as_text(raw: io.BufferedReader) -> Iterator[IO[str]]:
-    # A pipe may give one byte at first, and no JSON starts with any of these.
+    """Leaves `raw` open, for a second pass."""
+    # A pipe may give one byte at first, and no JSON starts with this one.
     is_gzip = raw.peek(1).startswith(b"\x1f")
-    file = io.BufferedReader(gzip.GzipFile(fileobj=raw)) if is_gzip else raw
-    is_utf16 = file.peek(1).startswith((codecs.BOM_UTF16_LE[:1], codecs.BOM_UTF16_BE[:1]))
-    text = io.TextIOWrapper(file, "utf-16" if is_utf16 else "utf-8-sig")
+    text = open_text(gzip.GzipFile(fileobj=raw) if is_gzip else raw)
     try:
         yield text
     finally:
         if not raw.closed:
-            text.detach()
+            text.detach().detach()
 
 
 @contextlib.contextmanager

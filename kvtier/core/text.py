@@ -1,8 +1,23 @@
-"""Other people's text: read within bounds, and made safe to show."""
+"""Other people's text: decoded, read within bounds, and made safe to show."""
 
+import io
 import json
 from collections.abc import Iterator
 from typing import IO, Any
+
+
+def open_text(file: io.BufferedIOBase, errors: str = "strict") -> io.TextIOWrapper:
+    """Streams UTF-8, 16 or 32, with or without a byte order mark. Closing it closes `file`.
+
+    No code page is ever guessed, so reading raises `UnicodeError` in place of a wrong character.
+    """
+    # A pipe's own `peek` may give a single byte. A reader on top of it waits for more.
+    whole = io.BufferedReader(file)
+    return io.TextIOWrapper(whole, json.detect_encoding(whole.peek(4)[:4]), errors)
+
+
+def decode_text(data: bytes) -> str:
+    return open_text(io.BytesIO(data)).read()
 
 
 def bounded_lines(file: IO[str], max_characters: int) -> Iterator[str]:

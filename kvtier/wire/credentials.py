@@ -10,6 +10,7 @@ from pathlib import Path
 import grpc
 
 from kvtier.core.errors import InvalidArgument
+from kvtier.core.text import decode_text
 from kvtier.wire import tls
 from kvtier.wire.watched import Watched
 
@@ -105,9 +106,13 @@ def _read_token(path: Path) -> str:
     """No message shows the path, which may be a misplaced token."""
     try:
         with path.open("rb") as file:
-            token = file.read(4 * MAX_TOKEN_BYTES).decode("utf-8-sig", errors="replace").strip()
+            token = decode_text(file.read(8 * MAX_TOKEN_BYTES)).strip()
     except OSError as error:
         raise InvalidArgument(f"can't read KVTIER_TOKEN_PATH's file: {error.strerror}") from None
+    except UnicodeError:
+        raise InvalidArgument(
+            "KVTIER_TOKEN_PATH's file is not UTF-8 text; save it as that"
+        ) from None
     if not TOKEN.fullmatch(token):
         raise InvalidArgument(f"KVTIER_TOKEN_PATH's file must hold one token: {TOKEN_RULE}")
     return token

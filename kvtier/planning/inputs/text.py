@@ -1,14 +1,12 @@
 """Opens the text files that users bring, however they were saved."""
 
-import codecs
 import gzip
-import io
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from kvtier.core.errors import InvalidArgument
-from kvtier.core.text import bounded_lines
+from kvtier.core.text import bounded_lines, open_text
 
 MAX_LINE_CHARACTERS = 2**25
 
@@ -28,26 +26,18 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
                 raise TraceError(
                     f"{path} is a workbook, an archive or a Parquet file; export it as text"
                 )
-            # Bytes that don't decode are harmless in free text, and elsewhere break the syntax.
-            text = io.TextIOWrapper(data, _encoding(head), errors="replace")
+            # Excel saves CSV in a code page. Its letters are kept as bytes, so ids stay distinct.
+            text = open_text(data, errors="surrogateescape")
             for line, row in enumerate(bounded_lines(text, MAX_LINE_CHARACTERS), start=1):
                 # Files that were joined end to end have a BOM in the middle.
                 yield line, row.replace("\ufeff", "").replace("\x1a", "")
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise TraceError(f"{path}, line {line + 1}: the gzip data is damaged: {error}") from None
+    except UnicodeError as error:
+        raise TraceError(f"{path} is damaged or cut short: {error}") from None
     except TraceError:
         raise
     except ValueError as error:
         raise TraceError(f"{path}, line {line + 1}: {error}") from None
     except OSError as error:
         raise TraceError(f"can't read {path}: {error.strerror or error}") from None
-
-
-def _encoding(head: bytes) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if head[:1] == b"\0":
-        return "utf-16-be"
-    return "utf-16-le" if head[1:2] == b"\0" else "utf-8"

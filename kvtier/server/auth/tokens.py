@@ -17,6 +17,7 @@ from pathlib import Path
 from kvtier.core.errors import StartupError
 from kvtier.core.limits import MAX_TENANT_BYTES
 from kvtier.core.namespace import DEFAULT_TENANT
+from kvtier.core.text import decode_text
 from kvtier.wire.credentials import TOKEN, TOKEN_RULE
 from kvtier.wire.status import Unauthenticated
 
@@ -154,9 +155,8 @@ def read_callers_file(setting: str, name: str) -> CallersFile:
         ) from None
     if len(data) > _MAX_FILE_BYTES:
         raise StartupError(f"{setting} ({path}) is over {_MAX_FILE_BYTES} bytes")
-    is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
     try:
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        text = decode_text(data)
     except UnicodeError:
         raise StartupError(f"{setting} ({path}) is not UTF-8 text; save it as that") from None
     return CallersFile(setting, path, text, is_public)

@@ -19,6 +19,7 @@ from pydantic import (
 from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDict, SettingsError
 
 from kvtier.core.errors import StartupError
+from kvtier.core.text import decode_text
 from kvtier.policy.profiles import GPUS
 from kvtier.policy.settings import PolicySettings
 from kvtier.server.admission.settings import CapacitySettings
@@ -168,8 +169,7 @@ def _read_file(path: Path) -> dict[str, Any]:
             data = file.read(_MAX_FILE_BYTES + 1)
         if len(data) > _MAX_FILE_BYTES:
             raise StartupError(f"the config file {path} is over {_MAX_FILE_BYTES} bytes, the limit")
-        is_utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-        table = tomllib.loads(text := data.decode("utf-16" if is_utf16 else "utf-8-sig"))
+        table = tomllib.loads(text := decode_text(data))
     except OSError as error:
         raise StartupError(f"can't read the config file {path}: {error}") from None
     except tomllib.TOMLDecodeError as error:

@@ -178,3 +178,14 @@ def test_the_azure_trace(traces, tmp_path, plan):
     text = "\r\n".join(["Azure, November", lines[0].lower(), *lines[1:]]).replace(",", ";")
     (saved := tmp_path / "azure.csv").write_text(text, "utf-8-sig", newline="")
     assert plan("--model llama-3.1-8b --trace", saved) == answer
+
+
+def test_ids_in_a_code_page_stay_distinct(read):
+    rows = ["time_s,input,session", "0,5,Jürgen", "1,6,Jörgen", "2,7,Jürgen"]
+    first, second, third = read("\n".join(rows).encode("cp1252")).sessions
+    assert first == third != second
+
+
+def test_utf_16_that_is_cut_short_is_called_so(read):
+    with pytest.raises(TraceError, match="damaged or cut short"):
+        read(PLAIN.encode("utf-16")[:-1])

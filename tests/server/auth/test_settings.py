@@ -41,6 +41,8 @@ def read(tmp_path, data):
         f'\ufefftenant,role,token\r\n"zoë","trusted","{SECRET}"\r\n,,\r\n',
         f"zoë;trusted;{SECRET}\n",
         f"zoë trusted {SECRET}\r\n".encode("utf-16"),
+        f"zoë trusted {SECRET}\r\n".encode("utf-16-le"),
+        f"zoë trusted {SECRET}\r\n".encode("utf-32"),
     ],
 )
 def test_a_token_file_is_read_however_it_was_saved(tmp_path, data):
@@ -61,12 +63,13 @@ def test_a_token_file_is_read_however_it_was_saved(tmp_path, data):
         (f"acme worker {SECRET}é", "third field"),
         (f"acme worker {SECRET * 30}", "at most 512"),
         (f"{'é' * 33} worker {SECRET}", "1 to 64 bytes"),
-        (f"a\0b worker {SECRET}", "all printable"),
+        (f"ab\0c worker {SECRET}", "all printable"),
         (f'"" worker {SECRET}', "1 to 64 bytes"),
         (f"acme worker sha256:{HASH[1:]}", "64 hex digits"),
         (f"acme admin sha256:{hashlib.sha256().hexdigest()}", "an empty token"),
         (f"a worker {SECRET}\nb admin sha256:{HASH}", "line 2: its token is also on line 1"),
         (f"zoë worker {SECRET}".encode("latin-1"), "not UTF-8"),
+        (f"zoë worker {SECRET}".encode("utf-16")[:-1], "not UTF-8"),
     ],
 )
 def test_a_bad_token_file_is_explained_and_not_quoted(tmp_path, data, message):
