@@ -28,9 +28,8 @@ from kvtier.wire.memory_socket import (
     REFUSAL,
     RELEASE,
     memory_socket,
-    short_name,
 )
-from kvtier.wire.sockets.blocking import SocketAddress, connect
+from kvtier.wire.sockets.blocking import connect_unix
 
 _GONE = "the kvtier daemon went away"
 _RESEND_SECONDS = 0.05
@@ -62,8 +61,8 @@ class LocalTransport:
         self._gpu_pools: dict[str, DevicePool | None] | None = {}
         self._arena: Arena | None = None
         _open_transports.add(self)
-        with _reaching(address), short_name(memory_socket(address)) as name:
-            self._socket = connect(SocketAddress(socket.AF_UNIX, name), deadline)
+        with _reaching(address):
+            self._socket = connect_unix(memory_socket(address), deadline)
         try:
             # The wait comes first, since a fork waits for `_attach`.
             with _reaching(address):

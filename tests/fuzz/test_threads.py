@@ -16,7 +16,8 @@ from kvtier.memory.arena import Arena
 from kvtier.memory.views import view_of
 from kvtier.tiers.disk import DiskTier
 from kvtier.wire.deadline import Deadline
-from kvtier.wire.flow import Flow
+from kvtier.wire.sockets.base import IoVector
+from kvtier.wire.sockets.blocking import BlockingSocket
 from tests.tiers.contract import chunk, kv_bytes, read
 
 SPEC = ModelSpec("m", 4, 2, 64, "uint8")
@@ -66,7 +67,8 @@ def test_sockets_send_from_one_buffer_and_receive_into_parts_of_another():
         part = (into if receive else data)[pair * half :][:half]
         with pairs[pair][receive] as end:
             pieces = [part[at : at + 500] for at in range(0, half, 500)]
-            Flow.over(pieces, receive=bool(receive)).finish(end, Deadline.after(60))
+            vector = IoVector.over(pieces, receive=bool(receive))
+            BlockingSocket(end).transfer(vector, Deadline.after(60))
 
     together(work)
     assert into == data

@@ -1,10 +1,13 @@
 """Moves bytes between memory and a non-blocking socket, plain or TLS."""
 
+import contextlib
+import os
 import select
 import socket
 import ssl
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -121,3 +124,13 @@ class Socket:
 
     def close(self) -> None:
         self.raw.close()
+
+
+@contextlib.contextmanager
+def short_name(path: Path) -> Iterator[str]:
+    """A name for `path` that fits a socket address, however long its folder's is."""
+    folder = os.open(path.parent, os.O_PATH)
+    try:
+        yield min(str(path), f"/proc/self/fd/{folder}/{path.name}", key=len)
+    finally:
+        os.close(folder)

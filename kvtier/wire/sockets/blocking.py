@@ -7,12 +7,13 @@ import ssl
 import time
 import weakref
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from kvtier.wire.address import TcpAddress
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.forks import no_fork
-from kvtier.wire.sockets.base import IoVector, Socket
+from kvtier.wire.sockets.base import IoVector, Socket, short_name
 
 Result = TypeVar("Result")
 
@@ -97,6 +98,11 @@ def connect(
         created.close()
         raise
     return created
+
+
+def connect_unix(path: Path, deadline: Deadline) -> BlockingSocket:
+    with short_name(path) as name:
+        return connect(SocketAddress(socket.AF_UNIX, name), deadline)
 
 
 def try_addresses(

@@ -1,0 +1,120 @@
+"""An accepted socket on an event loop. While it is idle, it costs no thread."""
+
+import asyncio
+import contextlib
+import socket
+import ssl
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Any, TypeVar
+
+from kvtier.wire.sockets.base import END_OF_FILE, IoVector, Socket
+
+Result = TypeVar("Result")
+
+# A thread leaves a socket that is idle this long, so stalled callers can't take them all.
+_WAIT_SECONDS = 0.005
+_TURN_SECONDS = 0.05
+# Less is moved on the loop, where it costs less than the way to a thread and back.
+_INLINE_BYTES = 128 * 2**10
+# A whole TLS record, or OpenSSL would keep a rest that no poll announces.
+_RECORD_BYTES = 16 * 2**10
+_BLOCKED = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+
+
+class AsyncSocket(Socket):
+    """Bound its waits with `asyncio.timeout`."""
+
+    def __init__(self, raw: socket.socket, threads: Executor | None) -> None:
+        super().__init__(raw)
+        self._threads = threads
+
+    async def start_tls(self, context: ssl.SSLContext) -> None:
+        self.raw = context.wrap_socket(self.raw, server_side=True, do_handshake_on_connect=False)
+        await self._retry(True, self.raw.do_handshake)
+
+    async def send(self, data: bytes) -> None:
+        while data:
+            data = data[await self._retry(False, self.raw.send, data) :]
+
+    async def receive(self, size_bytes: int) -> bytes:
+        data = bytearray()
+        while len(data) < size_bytes:
+            data += await self.receive_some(size_bytes - len(data))
+        return bytes(data)
+
+    async def receive_some(self, limit_bytes: int) -> bytes:
+        if data := await self._retry(True, self.raw.recv, limit_bytes):
+            return data
+        raise ConnectionResetError(END_OF_FILE)
+
+    async def receive_until_closed(self, on_data: Callable[[bytes], None]) -> None:
+        """For a stream of small messages, which then cost no switch of tasks. Raises no error."""
+        loop, fd, ended = asyncio.get_running_loop(), self.raw.fileno(), asyncio.Event()
+
+        def read() -> None:
+            try:
+                data = self.raw.recv(_RECORD_BYTES)
+            except _BLOCKED:
+                return
+            except OSError:
+                data = b""
+            if data:
+                on_data(data)
+            else:
+                ended.set()
+
+        read()
+        loop.add_reader(fd, read)
+        try:
+            await ended.wait()
+        finally:
+            loop.remove_reader(fd)
+
+    async def transfer(
+        self, vector: IoVector, on_progress: Callable[[int], None] = lambda _: None
+    ) -> None:
+        """If cancelled, it still ends only when no thread touches the memory."""
+        left_bytes = int(vector.spans[:, 1].sum())
+        while True:
+            if left_bytes <= _INLINE_BYTES:
+                moved_bytes = self.pump(vector, 0, _TURN_SECONDS)
+            else:
+                moved_bytes = await self._pump_on_thread(vector)
+            left_bytes -= moved_bytes
+            on_progress(moved_bytes)
+            if vector.is_done:
+                return
+            await self._ready(vector.wants_read)
+
+    async def _pump_on_thread(self, vector: IoVector) -> int:
+        work = asyncio.get_running_loop().run_in_executor(
+            self._threads, self.pump, vector, _WAIT_SECONDS, _TURN_SECONDS
+        )
+        try:
+            return await asyncio.shield(work)
+        except asyncio.CancelledError:
+            self.shut_down()
+            while not work.done():
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.wait([work])
+            work.exception()
+            raise
+
+    async def _retry(self, is_read: bool, call: Callable[..., Result], *arguments: Any) -> Result:
+        while True:
+            try:
+                return call(*arguments)
+            except BlockingIOError:
+                wants_read = is_read
+            except (ssl.SSLWantReadError, ssl.SSLWantWriteError) as blocked:
+                wants_read = isinstance(blocked, ssl.SSLWantReadError)
+            await self._ready(wants_read)
+
+    async def _ready(self, to_read: bool) -> None:
+        loop, fd, event = asyncio.get_running_loop(), self.raw.fileno(), asyncio.Event()
+        (loop.add_reader if to_read else loop.add_writer)(fd, event.set)
+        try:
+            await event.wait()
+        finally:
+            (loop.remove_reader if to_read else loop.remove_writer)(fd)
