@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from kvtier import Client, ModelSpec
-from kvtier.client.pages import Keys, Pages, Spans
+from kvtier.client.connectors.pages import PageClient, PageKeys, Spans
 from kvtier.core.spec import LayerGroup
 from kvtier.memory.pages import PAGE_BYTES
 from kvtier.wire.v1 import admin_pb2 as pb
@@ -133,19 +133,19 @@ class _PagedEngine:
         self._source = self._source.reshape(pages, page_bytes)
         self._into = self._source.copy()
 
-    def connect(self, client: Client) -> Pages:
-        pages = Pages(client, self._spec)
+    def connect(self, client: Client) -> PageClient:
+        pages = PageClient(client, self._spec)
         pages.bind(TIMEOUT_SECONDS)
         return pages
 
     def fresh(self) -> list[bytes]:
         return [os.urandom(32) for _ in self._source]
 
-    def save(self, pages: Pages, keys: list[bytes]) -> None:
+    def save(self, pages: PageClient, keys: list[bytes]) -> None:
         self._stamp(keys)
         self._move(pages.save, keys, self._source)
 
-    def restore(self, pages: Pages, keys: list[bytes]) -> Span:
+    def restore(self, pages: PageClient, keys: list[bytes]) -> Span:
         self._into[:] = 0
         span = self._move(pages.restore, keys, self._into)
         self._stamp(keys)
@@ -158,14 +158,14 @@ class _PagedEngine:
 
     def _move(
         self,
-        move: Callable[[ModelSpec, Keys, Spans, float], int],
+        move: Callable[[ModelSpec, PageKeys, Spans, float], int],
         keys: list[bytes],
         pool: np.ndarray[tuple[int, ...], np.dtype[np.uint8]],
     ) -> Span:
         addresses, calls = [[page.ctypes.data] for page in pool], []
         for at in range(0, len(keys), _SGLANG_CALL_PAGES):
             part = slice(at, at + _SGLANG_CALL_PAGES)
-            named = Keys(keys[part], keys[at - 1] if at else b"")
+            named = PageKeys(keys[part], keys[at - 1] if at else b"")
             calls.append((named, Spans(addresses[part], [pool.shape[1]], pool)))
         moved, span = timed(lambda: sum(move(self._spec, *it, TIMEOUT_SECONDS) for it in calls))
         require(moved == len(keys), f"{moved} of {len(keys)} pages were moved")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from kvtier.planning.inputs.synthetic import BLOCK_TOKENS, SHAPES, coarsened, synthetic_trace
-from kvtier.planning.inputs.trace import Request, distinct_blocks, read_trace
+from kvtier.planning.inputs.trace import TraceRequest, distinct_blocks, read_trace
 from kvtier.planning.simulator.four_tiers import simulate_four_tiers
 from kvtier.planning.simulator.hardware import Hardware
 from kvtier.planning.simulator.one_tier import simulate_one_tier
@@ -60,7 +60,7 @@ def run(
     return figures
 
 
-def one_tier(requests: list[Request], block_tokens: int) -> dict[str, Any]:
+def one_tier(requests: list[TraceRequest], block_tokens: int) -> dict[str, Any]:
     sizes = capacities(distinct_blocks(requests))
     ratios: dict[str, list[float]] = {"lru": [], "learned": [], "belady": []}
     slowest_seconds = 0.0
@@ -79,7 +79,9 @@ def one_tier(requests: list[Request], block_tokens: int) -> dict[str, Any]:
     }
 
 
-def four_tiers(requests: list[Request], block_tokens: int, progress: Progress) -> dict[str, Any]:
+def four_tiers(
+    requests: list[TraceRequest], block_tokens: int, progress: Progress
+) -> dict[str, Any]:
     settings = best_threshold(requests, block_tokens, progress)
     outcomes = {}
     for name in ("learned", "lru", "lru-split", "recompute", "threshold"):
@@ -99,7 +101,7 @@ def four_tiers(requests: list[Request], block_tokens: int, progress: Progress) -
 
 
 def best_threshold(
-    requests: list[Request], block_tokens: int, progress: Progress
+    requests: list[TraceRequest], block_tokens: int, progress: Progress
 ) -> PolicySettings:
     """Searches the time-out and then the drop rule, in longer blocks if the trace is large."""
     factor = max(sum(len(request.blocks) for request in requests) // _SEARCH_BLOCKS, 1)
@@ -137,7 +139,7 @@ def eviction(chunks: int) -> dict[str, float]:
         for number in range(filled + 4000):
             now = number / 10
             blocks = list(range(number * _CHAIN_CHUNKS, (number + 1) * _CHAIN_CHUNKS))
-            request = Request(now, 256 * _CHAIN_CHUNKS, blocks, number % 997)
+            request = TraceRequest(now, 256 * _CHAIN_CHUNKS, blocks, number % 997)
             chain = replay.known(request)
             began = time.perf_counter()
             replay.save(request, chain, b"session", now)

@@ -9,7 +9,7 @@ import numpy as np
 
 from kvtier import ModelSpec
 from kvtier.memory.pages import PAGE_BYTES, whole_pages
-from kvtier.planning.inputs.trace import Request, distinct_blocks, read_trace
+from kvtier.planning.inputs.trace import TraceRequest, distinct_blocks, read_trace
 from kvtier.planning.simulator.one_tier import simulate_one_tier
 from kvtier_bench.errors import require
 from kvtier_bench.report import Progress, Table
@@ -41,7 +41,7 @@ def run(
 
 
 def compare(
-    requests: Sequence[Request], policy: str, block_tokens: int, share: float, folder: Path
+    requests: Sequence[TraceRequest], policy: str, block_tokens: int, share: float, folder: Path
 ) -> dict[str, Any]:
     # A bare prefix is stored in whole chunks, so on both sides a short last block is filled up.
     requests = [
@@ -64,7 +64,7 @@ def compare(
 
 
 def _live_hit_tokens(
-    requests: Sequence[Request], policy: str, block_tokens: int, host_bytes: int, folder: Path
+    requests: Sequence[TraceRequest], policy: str, block_tokens: int, host_bytes: int, folder: Path
 ) -> int:
     """The daemon's clock is the trace's, so that the policy sees the true idle times."""
     spec = ModelSpec("replay", 1, 1, 1, "float16", chunk_tokens=block_tokens)

@@ -98,14 +98,14 @@ def _real(repeats: int, folder: Path) -> Row:
     from transformers import AutoModelForCausalLM
 
     from kvtier.engines.transformers.identity import Identity
-    from kvtier.engines.transformers.room import Room
+    from kvtier.engines.transformers.turn_cache import TurnCache
 
     # With more, torch's threads spin while the loader or the daemon has a core.
     torch.set_num_threads(1)
     model = AutoModelForCausalLM.from_pretrained(_MODEL, dtype=torch.float32)
     spec, geometry, _ = Identity(model, "benchmark", "", "").current(must_read=True)
     ids = torch.randint(model.config.vocab_size, (1, _MODEL_TOKENS))
-    whole, room = (Room(model, geometry, ids, None) for _ in range(2))
+    whole, room = (TurnCache(model, geometry, ids, None) for _ in range(2))
     whole.prefill(0, _MODEL_TOKENS)
     kv, into, session_id = whole.kv(_MODEL_TOKENS), room.kv(_MODEL_TOKENS), uuid.uuid4().hex
     with launch_rigged(folder, **_SIZES) as (daemon, dials), daemon.client() as client:

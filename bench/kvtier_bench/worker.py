@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from kvtier import Cache, Restored
 from kvtier.core.spec import DTYPE_BYTES, block_bytes
-from kvtier.memory.tensors import stand_in
+from kvtier.memory.tensors import unsigned_dtype_for
 from kvtier_bench.errors import require
 from kvtier_bench.stats import Span, timed
 
@@ -93,6 +93,6 @@ class Worker:
         return words.view(np.uint8)[:size_bytes].reshape(shape)
 
     def _pairs(self, tensors: list[NDArray[np.uint8]], tokens: int) -> Pairs:
-        dtype = stand_in(self.cache.spec.dtype) or self.cache.spec.dtype
+        dtype = unsigned_dtype_for(self.cache.spec.dtype) or self.cache.spec.dtype
         typed = [tensor.view(dtype)[:, :tokens] for tensor in tensors]
         return list(zip(typed[::2], typed[1::2], strict=True))

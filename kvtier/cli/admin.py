@@ -5,12 +5,14 @@ from typing import Annotated
 
 import typer
 
-from kvtier.cli import backup_commands, capacity, fleet, plan, replaced, reports, top
-from kvtier.cli.calls import QUICK_SECONDS, SLOW_SECONDS, Options, SessionId, call, show_as
+from kvtier.cli import capacity, fleet, replaced, reports, top
+from kvtier.cli.backup import commands as backup_commands
+from kvtier.cli.calls import QUICK_SECONDS, SLOW_SECONDS, AdminOptions, SessionId, call, show_as
 from kvtier.cli.delete import delete
 from kvtier.cli.flags import time_flag
 from kvtier.cli.output import Json, printable
-from kvtier.cli.simulate import simulate
+from kvtier.cli.planning import plan
+from kvtier.cli.planning.simulate import simulate
 from kvtier.core.errors import Error, SessionNotFound
 from kvtier.core.limits import check_name
 from kvtier.wire.credentials import find_credentials
@@ -44,7 +46,7 @@ def _admin(
     as_json: Json = False,
 ) -> None:
     """Inspect and manage a kvtier daemon."""
-    context.obj = Options(
+    context.obj = AdminOptions(
         address,
         check_name("tenant", tenant or "", may_be_empty=True),
         timeout,

@@ -21,7 +21,7 @@ SLOW_SECONDS = 3600.0
 SessionId = Annotated[str, typer.Argument(metavar="ID", help="The session's id.")]
 
 
-class Options(NamedTuple):
+class AdminOptions(NamedTuple):
     address: str | None
     tenant: str
     timeout: float | None
@@ -34,7 +34,7 @@ class Options(NamedTuple):
 def call(
     context: typer.Context, request: Message, response: type[Response], seconds: float
 ) -> Response:
-    options: Options = context.obj
+    options: AdminOptions = context.obj
     channel = Channel(find_address(options.address), options.credentials())
     try:
         timeout = seconds if options.timeout is None else options.timeout

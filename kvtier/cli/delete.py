@@ -19,7 +19,7 @@ _AT_ONCE = 16
 
 
 @dataclass
-class _Totals:
+class _DeleteTotals:
     dry_run: bool
     tenant: str = ""
     sessions: int = 0
@@ -102,9 +102,9 @@ def _exists(context: typer.Context, session_id: str) -> bool:
     return True
 
 
-def _delete_many(context: typer.Context, prefix: str | None, dry_run: bool) -> _Totals:
+def _delete_many(context: typer.Context, prefix: str | None, dry_run: bool) -> _DeleteTotals:
     """No `prefix` means the whole tenant."""
-    totals = _Totals(dry_run)
+    totals = _DeleteTotals(dry_run)
     try:
         _delete_sessions(context, prefix, totals)
         if prefix is None:
@@ -119,7 +119,7 @@ def _delete_many(context: typer.Context, prefix: str | None, dry_run: bool) -> _
     return totals
 
 
-def _delete_sessions(context: typer.Context, prefix: str | None, totals: _Totals) -> None:
+def _delete_sessions(context: typer.Context, prefix: str | None, totals: _DeleteTotals) -> None:
     request = pb.DeleteSessionsRequest(tenant=context.obj.tenant, dry_run=totals.dry_run)
     if prefix is None:
         request.all = True
@@ -141,7 +141,7 @@ def _delete_sessions(context: typer.Context, prefix: str | None, totals: _Totals
         progress(f"{verb} {totals.sessions:,} sessions so far{in_bucket}.")
 
 
-def _describe(totals: _Totals, prefix: str | None) -> str:
+def _describe(totals: _DeleteTotals, prefix: str | None) -> str:
     whose = f"{totals.sessions:,} sessions of tenant {totals.tenant!r}"
     if prefix is not None:
         return f"{whose} whose ids start with {prefix!r}"

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from kvtier.cli import backup, reports
+from kvtier.cli import reports
+from kvtier.cli.backup import jsonl
 from kvtier.cli.calls import QUICK_SECONDS, SLOW_SECONDS, SessionId, call, show_as
 from kvtier.cli.output import Json, print_json
 from kvtier.core.limits import check_name
@@ -32,7 +33,7 @@ def replaced(
     else:
         request = pb.ReadReplacedRequest(**name, version=version)
         found = call(context, request, pb.ReadReplacedResponse, QUICK_SECONDS).history
-        row = backup.encode(found)
+        row = jsonl.encode(found)
         print_json(
             {key: row[key] for key in ("version", "tokenizer", "media", "metadata", "tokens")}
         )

@@ -121,9 +121,9 @@ def _table(console: Console, panel: Panel) -> tuple[Table, int]:
         max(len(name), *(cell.cell_len for cell in column)) + _BETWEEN_COLUMNS
         for name, column in zip(panel.columns, columns, strict=True)
     ]
-    room = console.width + _BETWEEN_COLUMNS
-    widths[0] = min(widths[0], _NAME_CELLS[1], max(_NAME_CELLS[0], room - sum(widths[1:])))
-    while len(widths) > 1 and sum(widths) > room:
+    line_cells = console.width + _BETWEEN_COLUMNS
+    widths[0] = min(widths[0], _NAME_CELLS[1], max(_NAME_CELLS[0], line_cells - sum(widths[1:])))
+    while len(widths) > 1 and sum(widths) > line_cells:
         widths.pop()
     table = Table(box=None, pad_edge=False, header_style="bold cyan")
     for name, align, width in zip(panel.columns, panel.aligns, widths, strict=False):

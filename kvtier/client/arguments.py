@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import Any, TypedDict
 
-from kvtier.client.binding import Binding
-from kvtier.client.restoring import Prefill, Restore
-from kvtier.client.saving import Save
-from kvtier.client.timings import MAX_TIMINGS
+from kvtier.client.connection.binding import Binding
+from kvtier.client.connection.prefill_reporter import MAX_TIMINGS
+from kvtier.client.transfer.restore import Prefill, RestoreCall
+from kvtier.client.transfer.save import SaveCall
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.limits import MAX_TOKENS, check_count, check_metadata, check_name, check_number
 from kvtier.core.prompt import TOKEN_BYTES, Prompt, check_media
@@ -112,7 +112,7 @@ def check_save(
     tokens: Tokens,
     kv: Kv | None,
     options: SaveOptions,
-) -> Save:
+) -> SaveCall:
     if unknown := options.keys() - SaveOptions.__optional_keys__:
         raise TypeError(f"a save got an unexpected keyword argument {min(unknown)!r}")
     deadline = binding.link.deadline(options.get("timeout"))
@@ -148,7 +148,7 @@ def check_save(
             f"kv holds {kv_tokens} tokens, but tokens has {len(prompt)}; "
             "pass only the KV of those tokens"
         )
-    return Save(binding, session_id, prompt, view, kv_tokens, request, deadline, began_at)
+    return SaveCall(binding, session_id, prompt, view, kv_tokens, request, deadline, began_at)
 
 
 def check_restore(
@@ -161,17 +161,19 @@ def check_restore(
     start: int,
     limit: int | None,
     timeout: float | None,
-) -> Restore:
+) -> RestoreCall:
     deadline = binding.link.deadline(timeout)
     prompt = check_optional_prompt(check_session(session_id), tokens, media)
     if prefill is not None and not callable(prefill):
         raise InvalidArgument(f"prefill must be a function of (start, end), not {prefill!r}")
     view = binding.view(into, "into", writable=True)
-    room = min(view.tokens, MAX_TOKENS)
-    start = check_count("start", start, 0, room if prompt is None else min(room, len(prompt)))
+    capacity_tokens = min(view.tokens, MAX_TOKENS)
+    start = check_count(
+        "start", start, 0, capacity_tokens if prompt is None else min(capacity_tokens, len(prompt))
+    )
     if start % (block := binding.spec.block_tokens):
         raise InvalidArgument(f"start is {start}, which is inside a block of {block} tokens")
     if isinstance(into, Paged) and start < into._start:
         raise InvalidArgument(f"start is {start}, but into has no blocks before {into._start}")
-    limit = room if limit is None else min(room, check_count("limit", limit))
-    return Restore(binding, session_id, prompt, view, start, limit, prefill, deadline)
+    limit = capacity_tokens if limit is None else min(capacity_tokens, check_count("limit", limit))
+    return RestoreCall(binding, session_id, prompt, view, start, limit, prefill, deadline)

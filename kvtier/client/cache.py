@@ -7,7 +7,8 @@ from collections import deque
 from concurrent.futures import Future
 from typing import TypeVar, Unpack
 
-from kvtier.client.admission import check_admit, check_offer
+from kvtier.client.admission.arguments import check_admit, check_offer
+from kvtier.client.admission.tickets import OnWait, Ticket
 from kvtier.client.arguments import (
     Kv,
     MediaList,
@@ -21,12 +22,11 @@ from kvtier.client.arguments import (
     check_save,
     check_session,
 )
-from kvtier.client.binding import Binding
-from kvtier.client.layers import LayerRestore, LayerSave
-from kvtier.client.restoring import Prefill, Restore
+from kvtier.client.connection.binding import Binding
 from kvtier.client.results import Restored, RestorePlan, Saved, SessionInfo
-from kvtier.client.saving import Save
-from kvtier.client.tickets import OnWait, Ticket
+from kvtier.client.transfer.layers import LayerRestore, LayerSave
+from kvtier.client.transfer.restore import Prefill, RestoreCall
+from kvtier.client.transfer.save import SaveCall
 from kvtier.core.errors import Conflict, Unavailable
 from kvtier.core.limits import MAX_TOKENS, check_count, check_name, check_number
 from kvtier.core.prompt import Prompt
@@ -155,7 +155,9 @@ class Cache:
 
     def session(self, session_id: str, *, timeout: float | None = None) -> SessionInfo:
         """The session's history, with its version and metadata."""
-        deadline = self._in_turn(check_name("session id", session_id), self._link.deadline(timeout))
+        deadline = self._after_saves(
+            check_name("session id", session_id), self._link.deadline(timeout)
+        )
         self._binding.message(deadline)
         request = pb.GetHistoryRequest(session=session_id, tokenizer=self._tokenizer)
         found = self._link.channel.call(request, pb.GetHistoryResponse, deadline)
@@ -237,7 +239,7 @@ class Cache:
         busy = None if busy is None else check_number("busy", busy, high=1.0)
         # A request takes a slot on every rank, so the first speaks for all.
         if (offer := check_offer(self.spec, slots, kv_bytes)) and self.spec.rank == 0:
-            self._link.desk.offer(offer, deadline)
+            self._link.keepalive.offer(offer, deadline)
         if timings or busy is not None or not offer:
             self._binding.timings.send(self._binding.message(deadline), timings, busy, deadline)
 
@@ -278,26 +280,26 @@ class Cache:
     def _tokenizer(self) -> str:
         return self.spec.tokenizer or self.spec.name
 
-    def _save(self, save: Save) -> Saved:
-        self._in_turn(save.session_id, save.deadline)
+    def _save(self, save: SaveCall) -> Saved:
+        self._after_saves(save.session_id, save.deadline)
         return save.run()
 
-    def _restore(self, restore: Restore) -> Restored:
+    def _restore(self, restore: RestoreCall) -> Restored:
         # If the wait takes all the time, the restore fails or rebuilds as in any other outage.
         with contextlib.suppress(Unavailable):
-            self._in_turn(restore.session_id, restore.deadline)
+            self._after_saves(restore.session_id, restore.deadline)
         return restore.run()
 
-    def _save_layers(self, save: Save) -> LayerSave:
-        self._in_turn(save.session_id, save.deadline)
+    def _save_layers(self, save: SaveCall) -> LayerSave:
+        self._after_saves(save.session_id, save.deadline)
         return LayerSave(save)._opened()
 
-    def _restore_layers(self, restore: Restore) -> LayerRestore:
-        self._in_turn(restore.session_id, restore.deadline)
+    def _restore_layers(self, restore: RestoreCall) -> LayerRestore:
+        self._after_saves(restore.session_id, restore.deadline)
         return LayerRestore(restore)._opened()
 
-    def _in_turn(self, session_id: str | None, deadline: Deadline) -> Deadline:
-        self._link.background.wait_for(session_id, deadline)
+    def _after_saves(self, session_id: str | None, deadline: Deadline) -> Deadline:
+        self._link.save_queue.wait_for(session_id, deadline)
         return deadline
 
     def _ask(
@@ -308,7 +310,7 @@ class Cache:
         prompt: Prompt | None,
         timeout: float | None,
     ) -> _Answer:
-        deadline = self._in_turn(session_id, self._link.deadline(timeout))
+        deadline = self._after_saves(session_id, self._link.deadline(timeout))
         request.binding.CopyFrom(self._binding.message(deadline))
         if session_id is not None:
             request.session = session_id
@@ -325,7 +327,9 @@ class Cache:
         return response
 
     def _forget(self, session_id: str, history: bool, timeout: float | None) -> bool:
-        deadline = self._in_turn(check_name("session id", session_id), self._link.deadline(timeout))
+        deadline = self._after_saves(
+            check_name("session id", session_id), self._link.deadline(timeout)
+        )
         self._link.prompts.forget(session_id)
         request = pb.ForgetRequest(session=session_id, history=history)
         return self._link.channel.call(request, pb.ForgetResponse, deadline).existed

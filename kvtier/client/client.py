@@ -3,9 +3,9 @@
 import contextlib
 from typing import Self
 
-from kvtier.client.binding import Binding
 from kvtier.client.cache import Cache
-from kvtier.client.link import Link
+from kvtier.client.connection.binding import Binding
+from kvtier.client.connection.link import DaemonLink
 from kvtier.client.location import Location
 from kvtier.core.errors import Error, InvalidArgument
 from kvtier.core.limits import check_name
@@ -44,12 +44,12 @@ class Client:
         """
         Deadline.after(timeout)
         credentials = find_credentials(token, tls_ca, tls_client_cert, tls_client_key)
-        self._link = Link(Channel(find_address(address), credentials), transport, timeout)
+        self._link = DaemonLink(Channel(find_address(address), credentials), transport, timeout)
 
     def cache(self, spec: ModelSpec, *, timeout: float | None = None) -> Cache:
         """The cache of the weights that this worker has now. It works with the daemon down."""
         cache = self._unbound_cache(spec)
-        self._make_contact(cache, timeout)
+        self._bind_early(cache, timeout)
         return cache
 
     def locate(self, session_id: str, *, timeout: float | None = None) -> list[Location]:
@@ -86,7 +86,7 @@ class Client:
             raise InvalidArgument(f"spec must be a kvtier.ModelSpec, not {type(spec).__name__}")
         return Cache(Binding(self._link, spec))
 
-    def _make_contact(self, cache: Cache, timeout: float | None) -> None:
+    def _bind_early(self, cache: Cache, timeout: float | None) -> None:
         """Bind the epoch before an `invalidate` can come, and start to map the daemon's memory."""
         deadline = self._link.deadline(timeout)
         if timeout is None:

@@ -11,8 +11,8 @@ from kvtier import _native
 from kvtier.core.chunks import Run
 from kvtier.core.errors import StartupError, Unavailable
 from kvtier.core.units import format_size
+from kvtier.memory.available import available_memory
 from kvtier.memory.pool import slice_runs
-from kvtier.memory.room import find_room
 
 # Small, because the kernel holds up this process's mmap calls while it faults one in.
 _PREFAULT_BYTES = 8 * 2**20
@@ -47,11 +47,11 @@ class Arena:
         if size_bytes <= 0:
             raise StartupError(f"host_memory is {size_bytes} bytes; it must be more than 0")
         needs = f"the host tier needs {format_size(size_bytes)} ({size_bytes} bytes)"
-        room = find_room(proc_root, sys_root)
-        if room and size_bytes > room.size_bytes:
+        available = available_memory(proc_root, sys_root)
+        if available and size_bytes > available.size_bytes:
             raise StartupError(
-                f"{needs}, but there is room for {format_size(room.size_bytes)} "
-                f"({room.size_bytes} bytes), going by {room.bound_by}. "
+                f"{needs}, but there is room for {format_size(available.size_bytes)} "
+                f"({available.size_bytes} bytes), going by {available.bound_by}. "
                 "Lower host_memory (--host-memory), or give the daemon more memory."
             )
         try:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from kvtier.core.chunks import Run, Slot
-from kvtier.memory.gpu.lanes import lane_for
+from kvtier.memory.gpu.pipelines import pipeline_for
 from kvtier.memory.gpu.pool import DevicePool
 from kvtier.memory.host_copy import copy_on_host
 from kvtier.memory.pool import BufferPool, HostPool
@@ -53,8 +53,8 @@ def _copy(
     check_copy(view, pool, slots, to_pool=to_pool)
     if not layers or all(slot.first == slot.end for slot in slots):
         return
-    if lane := lane_for(view, pool, to_pool=to_pool):
-        undoing(lambda: lane.submit(view, pool, slots, layers).synchronize(), lane.drain)
+    if pipeline := pipeline_for(view, pool, to_pool=to_pool):
+        undoing(lambda: pipeline.submit(view, pool, slots, layers).synchronize(), pipeline.drain)
     elif isinstance(pool, DevicePool):
         _copy_through_host(view, pool, slots, layers, to_pool=to_pool)
     else:

@@ -7,23 +7,23 @@ from typing import Any
 from kvtier._native import Shape
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.spec import ModelSpec, layer_groups, tensor_dims
-from kvtier.memory.parts import Parts, split_layers
 from kvtier.memory.tensors import (
-    Form,
     Signature,
+    TensorInfo,
     decode,
     is_tensor,
     locate,
     shape_of,
-    stand_in,
+    unsigned_dtype_for,
     unstack,
 )
+from kvtier.memory.view_builder import ViewBuilder, split_layers
 
 
-def dense_parts(kv: object, spec: ModelSpec, name: str) -> Parts:
+def describe_dense(kv: object, spec: ModelSpec, name: str) -> ViewBuilder:
     layers = split_layers(kv, spec, name)
-    parts = Parts(name)
-    rows, tensors = parts.rows, parts.tensors
+    builder = ViewBuilder(name)
+    rows, tensors = builder.rows, builder.tensors
     first = 0
     for group in layer_groups(spec):
         dims = tensor_dims(group)
@@ -38,16 +38,16 @@ def dense_parts(kv: object, spec: ModelSpec, name: str) -> Parts:
                     address, signature = locate(tensor)
                     known, shape = seen[side]
                     if signature != known:
-                        form, shape = _describe(signature, group.kv_heads, dims[side], spec.dtype)
+                        info, shape = _describe(signature, group.kv_heads, dims[side], spec.dtype)
                         seen[side] = signature, shape
-                        parts.admit(form)
-                        if rows and shape.blocks != parts.blocks:
+                        builder.admit(info)
+                        if rows and shape.blocks != builder.blocks:
                             raise InvalidArgument(
-                                f"holds {shape.blocks} tokens, but layer 0 holds {parts.blocks}; "
+                                f"holds {shape.blocks} tokens, but layer 0 holds {builder.blocks}; "
                                 "expected the same length in all"
                             )
-                        parts.blocks = shape.blocks
-                    if not address and parts.blocks:
+                        builder.blocks = shape.blocks
+                    if not address and builder.blocks:
                         raise InvalidArgument("has no memory behind it")
                 except InvalidArgument as error:
                     which = f" {'KV'[side]}" if len(dims) == 2 else ""
@@ -55,7 +55,7 @@ def dense_parts(kv: object, spec: ModelSpec, name: str) -> Parts:
                 rows.append((layer, address, 0, shape))
                 tensors.append(tensor)
         first += group.layers
-    return parts
+    return builder
 
 
 def _split_pair(layer: Any, count: int, subject: str) -> Sequence[Any]:
@@ -75,19 +75,19 @@ def _split_pair(layer: Any, count: int, subject: str) -> Sequence[Any]:
 
 
 @lru_cache(maxsize=256)
-def _describe(signature: Signature, heads: int, dim: int, dtype: str) -> tuple[Form, Shape]:
-    form = decode(signature)
-    if not form.holds(dtype):
-        other = stand_in(dtype) if form.library != "torch" else None
+def _describe(signature: Signature, heads: int, dim: int, dtype: str) -> tuple[TensorInfo, Shape]:
+    info = decode(signature)
+    if not info.holds(dtype):
+        other = unsigned_dtype_for(dtype) if info.library != "torch" else None
         raise InvalidArgument(
-            f"has dtype {form.dtype}; expected {dtype}"
+            f"has dtype {info.dtype}; expected {dtype}"
             + (f", or its bits as {other}" if other else "")
         )
-    shape = form.shape
+    shape = info.shape
     if len(shape) < 3 or shape[:-3] not in ((), (1,)) or (shape[-3], shape[-1]) != (heads, dim):
         raise InvalidArgument(
             f"has shape {list(shape)}; expected [{heads}, tokens, {dim}] "
             "(kv_heads, tokens, head_dim), with or without a leading batch axis of 1"
         )
-    size = form.item_bytes
-    return form, Shape(heads, shape[-2], dim * size, size, *form.strides_bytes[-3:])
+    size = info.item_bytes
+    return info, Shape(heads, shape[-2], dim * size, size, *info.strides_bytes[-3:])

@@ -15,8 +15,8 @@ from kvtier.core.chunks import Slot
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.limits import check_count
 from kvtier.memory import copy
-from kvtier.memory.gpu import lanes
-from kvtier.memory.gpu.device import Event
+from kvtier.memory.gpu import pipelines
+from kvtier.memory.gpu.device import DeviceEvent
 from kvtier.memory.gpu.pool import DevicePool
 from kvtier.memory.views import View
 from kvtier.threads.executor import Executor
@@ -32,11 +32,11 @@ class _Transfer:
     ) -> None:
         copy.check_copy(view, pool, slots, to_pool=to_pool)
         self._view, self._pool, self._slots, self._to_pool = view, pool, list(slots), to_pool
-        self._lane = lanes.lane_for(view, pool, to_pool=to_pool)
+        self._pipeline = pipelines.pipeline_for(view, pool, to_pool=to_pool)
         self._group_of = self._group_layers()
         self._thread = Executor("kvtier-layers", 1)
         self._futures: dict[range, Future[None]] = {}
-        self._events: dict[range, Event] = {}
+        self._events: dict[range, DeviceEvent] = {}
         self._closed = False
         # A transfer that is dropped must not free memory that the GPU is still copying.
         self._if_dropped = weakref.finalize(self, _settle, self._events, view, pool)
@@ -50,7 +50,7 @@ class _Transfer:
         blocks = [slot.tokens // layout.block_tokens for slot in self._slots]
         # The bus takes a copy for each chunk, while a kernel takes them all at once.
         per_copy = sum(blocks) if isinstance(self._pool, DevicePool) else max(blocks, default=0)
-        least_bytes = lanes.BUS_COPY_BYTES if self._lane else 0
+        least_bytes = pipelines.BUS_COPY_BYTES if self._pipeline else 0
         groups: list[range] = []
         for end in range(1, layout.layers + 1):
             first = len(groups)
@@ -59,20 +59,20 @@ class _Transfer:
         return groups
 
     def _start(self, view: View, layers: range) -> None:
-        if lane := self._lane:
+        if pipeline := self._pipeline:
 
             def submit() -> None:
-                self._events[layers] = lane.submit(view, self._pool, self._slots, layers)
+                self._events[layers] = pipeline.submit(view, self._pool, self._slots, layers)
 
-            undoing(submit, partial(self._abandon, lane))
+            undoing(submit, partial(self._abandon, pipeline))
         else:
             run = copy.gather if self._to_pool else copy.scatter
             future = Future[None]()
             self._thread.submit(future, None, partial(run, view, self._pool, self._slots, layers))
             self._futures[layers] = future
 
-    def _abandon(self, lane: lanes.Lane) -> None:
-        lane.drain()
+    def _abandon(self, pipeline: pipelines.CopyPipeline) -> None:
+        pipeline.drain()
         self.close()
 
     def _check_layer(self, layer: int) -> int:
@@ -109,8 +109,8 @@ class _Transfer:
         self.close()
 
 
-def _settle(events: dict[range, Event], *kept_alive: object) -> None:
-    # One lane runs them in order, so the last is enough.
+def _settle(events: dict[range, DeviceEvent], *kept_alive: object) -> None:
+    # One pipeline runs them in order, so the last is enough.
     if events:
         next(reversed(events.values())).synchronize()
 
@@ -131,7 +131,7 @@ class LayerScatter(_Transfer):
         On a GPU this holds the calling thread's current stream, and does not block the host.
         """
         layers = self._group_of[self._check_layer(layer)]
-        if self._lane:
+        if self._pipeline:
             for stream in self._view.compute_streams():
                 stream.wait(self._events[layers])
         else:
@@ -149,7 +149,7 @@ class LayerGather(_Transfer):
         self, view: View, pool: copy.Pool, slots: Sequence[Slot], on_made: OnMade = None
     ) -> None:
         super().__init__(view, pool, slots, on_made, to_pool=True)
-        self._announced: dict[int, tuple[Event, ...]] = {}
+        self._announced: dict[int, tuple[DeviceEvent, ...]] = {}
 
     def layer_computed(self, layer: int) -> None:
         """This layer's KV is written, or on a GPU, queued on the current stream. In any order."""

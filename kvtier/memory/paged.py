@@ -11,8 +11,8 @@ from kvtier._native import Shape
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.limits import check_count
 from kvtier.core.spec import ModelSpec, layer_block_bytes, layer_groups
-from kvtier.memory.parts import Parts, split_layers
-from kvtier.memory.tensors import Form, Signature, decode, is_tensor, locate
+from kvtier.memory.tensors import Signature, TensorInfo, decode, is_tensor, locate
+from kvtier.memory.view_builder import ViewBuilder, split_layers
 
 _MAX_STRETCHES = 256
 
@@ -72,15 +72,15 @@ def _as_list(table: Any) -> list[Any]:
     return list(items)
 
 
-def paged_parts(paged: Paged, spec: ModelSpec, name: str, writable: bool) -> Parts:
+def describe_paged(paged: Paged, spec: ModelSpec, name: str, writable: bool) -> ViewBuilder:
     layers = split_layers(paged._layers, spec, name)
-    parts = Parts(name)
-    parts.tables = _used_tables(paged, spec, name, writable)
-    parts.blocks = len(parts.tables[0])
+    builder = ViewBuilder(name)
+    builder.tables = _used_tables(paged, spec, name, writable)
+    builder.blocks = len(builder.tables[0])
     first = 0
     for number, group in enumerate(layer_groups(spec)):
-        table = number if len(parts.tables) > 1 else 0
-        highest = max(parts.tables[table], default=-1)
+        table = number if len(builder.tables) > 1 else 0
+        highest = max(builder.tables[table], default=-1)
         expected_bytes = layer_block_bytes(spec, group)
         # Scales and padding have dtypes of their own.
         dtype = None if group.block_bytes else spec.dtype
@@ -92,8 +92,8 @@ def paged_parts(paged: Paged, spec: ModelSpec, name: str, writable: bool) -> Par
                     address, signature = locate(pool)
                     if signature != known:
                         known = signature
-                        form, shape, offsets = _describe(signature, paged._block_axis, dtype)
-                        parts.admit(form)
+                        info, shape, offsets = _describe(signature, paged._block_axis, dtype)
+                        builder.admit(info)
                         if highest >= shape.blocks:
                             raise InvalidArgument(
                                 f"has {shape.blocks} blocks on axis {paged._block_axis}, but "
@@ -101,8 +101,8 @@ def paged_parts(paged: Paged, spec: ModelSpec, name: str, writable: bool) -> Par
                             )
                     if not address and shape.blocks:
                         raise InvalidArgument("has no memory behind it")
-                    parts.rows += [(layer, address + offset, table, shape) for offset in offsets]
-                    parts.tensors.append(pool)
+                    builder.rows += [(layer, address + offset, table, shape) for offset in offsets]
+                    builder.tensors.append(pool)
                     size_bytes += len(offsets) * shape.row_bytes
                 if size_bytes != expected_bytes:
                     raise InvalidArgument(
@@ -113,7 +113,7 @@ def paged_parts(paged: Paged, spec: ModelSpec, name: str, writable: bool) -> Par
             except InvalidArgument as error:
                 raise InvalidArgument(f"{name} layer {layer} {error}") from None
         first += group.layers
-    return parts
+    return builder
 
 
 def _used_tables(paged: Paged, spec: ModelSpec, name: str, writable: bool) -> list[list[int]]:
@@ -155,26 +155,28 @@ def _used_tables(paged: Paged, spec: ModelSpec, name: str, writable: bool) -> li
 
 
 @lru_cache(maxsize=256)
-def _describe(signature: Signature, axis: int, dtype: str | None) -> tuple[Form, Shape, list[int]]:
+def _describe(
+    signature: Signature, axis: int, dtype: str | None
+) -> tuple[TensorInfo, Shape, list[int]]:
     """The shape of a contiguous stretch of a block, and the offset of each such stretch."""
-    form = decode(signature)
-    if dtype and not form.holds(dtype) and form.dtype not in ("uint8", "int8"):
-        raise InvalidArgument(f"has dtype {form.dtype}; expected {dtype}, or uint8 for raw bytes")
-    axes = list(zip(form.strides_bytes, form.shape, strict=True))
+    info = decode(signature)
+    if dtype and not info.holds(dtype) and info.dtype not in ("uint8", "int8"):
+        raise InvalidArgument(f"has dtype {info.dtype}; expected {dtype}, or uint8 for raw bytes")
+    axes = list(zip(info.strides_bytes, info.shape, strict=True))
     if axis >= len(axes):
-        raise InvalidArgument(f"has shape {list(form.shape)}, with no block_axis {axis}")
+        raise InvalidArgument(f"has shape {list(info.shape)}, with no block_axis {axis}")
     block_stride, blocks = axes.pop(axis)
     outer = sorted((stride, size) for stride, size in axes if size != 1)
-    row_bytes = form.item_bytes
+    row_bytes = info.item_bytes
     while outer and outer[0][0] == row_bytes:
         row_bytes *= outer.pop(0)[1]
     stretches = prod(size for _, size in outer)
     if not row_bytes or not 0 < stretches <= _MAX_STRETCHES or (outer and outer[0][0] <= 0):
         raise InvalidArgument(
-            f"has shape {list(form.shape)} and strides {list(form.strides_bytes)} in bytes; "
+            f"has shape {list(info.shape)} and strides {list(info.strides_bytes)} in bytes; "
             f"expected each block on axis {axis} to be 1 to {_MAX_STRETCHES} stretches of memory, "
             "with positive strides"
         )
     steps = [range(0, stride * size, stride) for stride, size in reversed(outer)]
     offsets = [sum(step) for step in product(*steps)]
-    return form, Shape(1, blocks, row_bytes, 1, 0, block_stride, 1), offsets
+    return info, Shape(1, blocks, row_bytes, 1, 0, block_stride, 1), offsets

@@ -22,12 +22,12 @@ def whole_pages(size_bytes: int) -> int:
 class _Pages:
     """One for each chunk in a pool, so it is kept small: bytes cost less than tuples of ints."""
 
-    __slots__ = ("allocator", "holds", "packed")
+    __slots__ = ("allocator", "packed", "ref_count")
 
     def __init__(self, allocator: "PageAllocator", runs: Iterable[Run]) -> None:
         self.allocator = allocator
         self.packed = b"".join(starmap(_RUN.pack, runs))
-        self.holds = 0
+        self.ref_count = 0
 
     @property
     def runs(self) -> tuple[Run, ...]:
@@ -35,12 +35,12 @@ class _Pages:
 
 
 class PageRef:
-    """Keeps some pages from being reused. They are free once every hold on them is released."""
+    """Keeps some pages from being reused. They are free once their last reference is released."""
 
     __slots__ = ("_pages",)
 
     def __init__(self, pages: _Pages) -> None:
-        pages.holds += 1
+        pages.ref_count += 1
         self._pages: _Pages | None = pages
 
     @property
@@ -49,20 +49,20 @@ class PageRef:
 
     @property
     def is_shared(self) -> bool:
-        return self._pages is not None and self._pages.holds > 1
+        return self._pages is not None and self._pages.ref_count > 1
 
     def share(self) -> "PageRef":
-        """Another hold on the same pages."""
+        """Another reference to the same pages."""
         if self._pages is None:
-            raise RuntimeError("a released hold can't be shared")
+            raise RuntimeError("a released reference can't be shared")
         return PageRef(self._pages)
 
     def release(self) -> None:
         """Harmless if repeated."""
         pages, self._pages = self._pages, None
         if pages is not None:
-            pages.holds -= 1
-            if not pages.holds:
+            pages.ref_count -= 1
+            if not pages.ref_count:
                 pages.allocator._free(pages.runs)
             pages.allocator.on_release()
 

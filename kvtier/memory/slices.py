@@ -60,15 +60,15 @@ def _exact_slices(layout: _native.Layout, whole: Slice, layers: range) -> Iterat
 def batches_of(slices: Iterable[Slice], size_bytes: int) -> Iterator[list[Slice]]:
     """Batches of at most `size_bytes`. Only a slice that is larger than that gets cut."""
     batch: list[Slice] = []
-    room = size_bytes
+    free_bytes = size_bytes
     for slot, start, end in slices:
         for low in range(start, end, size_bytes):
             high = min(low + size_bytes, end)
-            if high - low > room:
+            if high - low > free_bytes:
                 yield batch
-                batch, room = [], size_bytes
+                batch, free_bytes = [], size_bytes
             batch.append(Slice(slot, low, high))
-            room -= high - low
+            free_bytes -= high - low
     if batch:
         yield batch
 

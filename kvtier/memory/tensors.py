@@ -18,7 +18,7 @@ Signature = tuple[Any, ...]
 _NATIVE_TO_NUMPY = ("float32", "float16", "int8", "uint8")
 
 
-class Form(NamedTuple):
+class TensorInfo(NamedTuple):
     """A signature, decoded."""
 
     library: str
@@ -32,10 +32,12 @@ class Form(NamedTuple):
 
     def holds(self, dtype: str) -> bool:
         """Whether it has this dtype, or stands in for one that its library lacks."""
-        return self.dtype == dtype or (self.library != "torch" and self.dtype == stand_in(dtype))
+        return self.dtype == dtype or (
+            self.library != "torch" and self.dtype == unsigned_dtype_for(dtype)
+        )
 
 
-def stand_in(dtype: str) -> str | None:
+def unsigned_dtype_for(dtype: str) -> str | None:
     return None if dtype in _NATIVE_TO_NUMPY else f"uint{DTYPE_BYTES[dtype] * 8}"
 
 
@@ -112,7 +114,7 @@ def unstack(tensor: object) -> list[object]:
 
 
 @lru_cache(maxsize=256)
-def decode(signature: Signature) -> Form:
+def decode(signature: Signature) -> TensorInfo:
     library, shape, strides, dtype, extra = signature
     gpu, writable = None, True
     if library == "torch":
@@ -127,4 +129,4 @@ def decode(signature: Signature) -> Form:
     else:
         writable = extra
     name = str(dtype).removeprefix("torch.")
-    return Form(library, tuple(shape), strides, name, dtype.itemsize, gpu, writable)
+    return TensorInfo(library, tuple(shape), strides, name, dtype.itemsize, gpu, writable)

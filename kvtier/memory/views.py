@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from kvtier._native import Layout
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.spec import ModelSpec, is_paged
-from kvtier.memory.dense import dense_parts
-from kvtier.memory.gpu.device import Device, Event, Stream
+from kvtier.memory.dense import describe_dense
+from kvtier.memory.gpu.device import Device, DeviceEvent, Stream
 from kvtier.memory.gpu.devices import device_at
-from kvtier.memory.paged import Paged, paged_parts
-from kvtier.memory.parts import Parts
+from kvtier.memory.paged import Paged, describe_paged
+from kvtier.memory.view_builder import ViewBuilder
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,7 +23,7 @@ class View:
     tensors: list[object]
     """Keeps alive the memory that `layout` points into."""
     libraries: set[str]
-    ready: tuple[Event, ...] = ()
+    ready: tuple[DeviceEvent, ...] = ()
     """The compute that a copy waits for: a save reads what it wrote, and a restore overwrites
     what it read."""
 
@@ -50,24 +50,24 @@ def view_of(kv: object, spec: ModelSpec, *, name: str, writable: bool) -> View:
             "block_tokens and layout"
         )
     if isinstance(kv, Paged):
-        parts = paged_parts(kv, spec, name, writable)
+        builder = describe_paged(kv, spec, name, writable)
     else:
-        parts = dense_parts(kv, spec, name)
-    layout = Layout(parts.rows, parts.tables, parts.blocks, spec.block_tokens)
+        builder = describe_dense(kv, spec, name)
+    layout = Layout(builder.rows, builder.tables, builder.blocks, spec.block_tokens)
     if writable:
-        _check_destination(parts, layout)
-    device = None if parts.gpu is None else device_at(parts.gpu)
-    tokens = parts.blocks * spec.block_tokens
-    return View(tokens, device, writable, layout, parts.tensors, parts.libraries).refreshed()
+        _check_destination(builder, layout)
+    device = None if builder.gpu is None else device_at(builder.gpu)
+    tokens = builder.blocks * spec.block_tokens
+    return View(tokens, device, writable, layout, builder.tensors, builder.libraries).refreshed()
 
 
-def _check_destination(parts: Parts, layout: Layout) -> None:
-    if parts.first_read_only is not None:
+def _check_destination(builder: ViewBuilder, layout: Layout) -> None:
+    if builder.first_read_only is not None:
         raise InvalidArgument(
-            f"{parts.label(parts.first_read_only)} is read-only; expected writable memory"
+            f"{builder.label(builder.first_read_only)} is read-only; expected writable memory"
         )
     if overlap := layout.find_overlap():
-        first, second = map(parts.label, overlap)
+        first, second = map(builder.label, overlap)
         fault = (
             "overlaps itself, as a broadcast or expanded tensor does"
             if first == second

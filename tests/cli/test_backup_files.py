@@ -15,7 +15,7 @@ from contextlib import closing
 import pytest
 
 import kvtier
-from kvtier.cli.backup import read_backup
+from kvtier.cli.backup.jsonl import read_backup
 from tests.support.daemon import BIN, Daemon, wait_until
 from tests.support.damage import flip_row
 from tests.support.kv import SPEC

@@ -11,7 +11,7 @@ import pytest
 
 import kvtier
 from kvtier.cli import progress
-from kvtier.client.pages import Keys, Pages, Spans
+from kvtier.client.connectors.pages import PageClient, PageKeys, Spans
 from kvtier.wire.v1 import admin_pb2 as pb
 from kvtier.wire.v1.backup_pb2 import StoredHistory
 from tests.support.damage import flip_row
@@ -151,18 +151,18 @@ class Tenant:
 
     def __init__(self, daemon, token):
         client = daemon.client(token=token)
-        self.cache, self.pages = client.cache(SPEC), Pages(client, PAGE_SPEC)
+        self.cache, self.pages = client.cache(SPEC), PageClient(client, PAGE_SPEC)
         self.bare = tokens_for(2, 2 * CHUNK)
 
     def store(self):
         save(self.cache, "chat", TOKENS)
         save(self.cache, None, self.bare)
         spans = Spans([[PAGE.ctypes.data]], [len(PAGE)], PAGE)
-        self.pages.save(PAGE_SPEC, Keys([b"page"]), spans, 20)
+        self.pages.save(PAGE_SPEC, PageKeys([b"page"]), spans, 20)
 
     def hits(self):
         ready = [restore(self.cache, None, one, tokens=one).ready for one in (TOKENS, self.bare)]
-        return [*ready, *self.pages.find(PAGE_SPEC, Keys([b"page"]), 20)]
+        return [*ready, *self.pages.find(PAGE_SPEC, PageKeys([b"page"]), 20)]
 
 
 def test_a_tenant_goes_whole_and_its_workers_start_afresh(admin_of, tmp_path):

@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 import pytest
 
 import kvtier
-from kvtier.cli.backup import read_backup, write_backup
+from kvtier.cli.backup.jsonl import read_backup, write_backup
 from kvtier.wire.v1 import admin_pb2 as pb
 from kvtier.wire.v1.backup_pb2 import StoredHistory
 from tests.support.daemon import Daemon

@@ -9,7 +9,7 @@ import time
 import pytest
 
 import kvtier
-from kvtier.cli.backup import write_backup
+from kvtier.cli.backup.jsonl import write_backup
 from kvtier.wire.v1.backup_pb2 import StoredHistory
 from tests.support.kv import SPEC, restore, save, tokens_for
 

@@ -28,7 +28,7 @@ def _load_all(*arguments, plan=kvtier.Cache.plan, **options):
     return dataclasses.replace(found, prefix=found.stored)
 
 
-def _unsalted(daemon, _, caches=stubs.package.daemon.Daemon.caches):
+def _unsalted(daemon, _, caches=stubs.package.daemon.DaemonClient.caches):
     return caches(daemon, "")
 
 
@@ -39,10 +39,10 @@ def run_vllm(daemon):
         mock.patch.dict("os.environ", KVTIER_TOKEN=daemon.options["token"]),
         mock.patch.object(kvtier.Cache, "plan", _load_all),
         # The processor is part of the key.
-        mock.patch.object(stubs.package.shards, "_hardware", lambda _: "any"),
+        mock.patch.object(stubs.package.worker.shards, "_hardware", lambda _: "any"),
         # So is the name of the weights, which 0.1.0 took from the config, and gave no salt.
-        mock.patch.object(stubs.package.shards, "model_revision", lambda *_: _REVISION),
-        mock.patch.object(stubs.package.daemon.Daemon, "caches", _unsalted),
+        mock.patch.object(stubs.package.worker.shards, "model_revision", lambda *_: _REVISION),
+        mock.patch.object(stubs.package.daemon.DaemonClient, "caches", _unsalted),
         contextlib.closing(vllm.Engine("org/vllm", settings, blocks=32)) as engine,
     ):
         return engine.run(PROMPT, 1).promised

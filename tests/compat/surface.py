@@ -157,7 +157,10 @@ def _of_type(name, kind):
 
 def _settings():
     yield from of_table("daemon", settings.Settings)
-    for name, kind in {"vllm": stubs.package.settings.Settings, "sglang": options.Options}.items():
+    for name, kind in {
+        "vllm": stubs.package.settings.ConnectorSettings,
+        "sglang": options.StorageOptions,
+    }.items():
         yield from (f"settings {name}: takes {field.name}" for field in dataclasses.fields(kind))
     source = "".join(path.read_text() for path in Path(kvtier.__file__).parent.rglob("*.py"))
     names = [*re.findall(r'"KVTIER_(\w+)"', source), *settings._OTHERS_VARIABLES]

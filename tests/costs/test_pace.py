@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 
-from kvtier.client.pace import Pace
+from kvtier.client.transfer.pacer import SplitPacer
 from kvtier.wire.v1 import cache_pb2 as pb
 from tests.support.kv import CHUNK, SPEC
 
@@ -14,7 +14,9 @@ TOKENS = 64 * CHUNK
 def play(load_seconds, compute_seconds, load_error=1.0, call_seconds=0.0):
     """The seconds that a split takes, and its steps. The prediction is off by `load_error`."""
     span = pb.Span(first=0, end=TOKENS, is_slow=True, seconds=load_seconds * load_error)
-    pace = Pace(pb.Split(spans=[span], patience_seconds=0.5, a=compute_seconds / TOKENS), SPEC, 0)
+    pace = SplitPacer(
+        pb.Split(spans=[span], patience_seconds=0.5, a=compute_seconds / TOKENS), SPEC, 0
+    )
     chunk_seconds = load_seconds * CHUNK / TOKENS
     now, next_at, head, tail, steps = 0.0, chunk_seconds, 0, TOKENS, []
     while head < tail:
@@ -44,6 +46,6 @@ def test_the_sides_meet_where_the_speeds_put_them_in_few_steps(ratio, load_error
 def test_the_measuring_step_is_whole_blocks():
     spec = dataclasses.replace(SPEC, block_tokens=48, chunk_tokens=240, layout="blocks")
     split = pb.Split(spans=[pb.Span(first=0, end=2400, seconds=0.1)], patience_seconds=0.5)
-    pace = Pace(split, spec, 0)
+    pace = SplitPacer(split, spec, 0)
     assert pace.step(48, 2400, 0.4) == 48
     assert pace.step(48, 2400, 0.6) == 48 + 96

@@ -6,7 +6,7 @@ import time
 import pytest
 
 import kvtier
-from kvtier.client.timings import Timings
+from kvtier.client.connection.prefill_reporter import PrefillReporter
 from tests.costs.rig import Worker, report_speed
 from tests.support.daemon import wait_until
 from tests.support.kv import CHUNK, SPEC, restore, save, tokens_for
@@ -60,7 +60,7 @@ def test_a_report_neither_delays_nor_fails_a_restore(cache, session, spec, monke
         sent.append(wait_until(lambda: returned))
         raise kvtier.Unavailable("no daemon")
 
-    monkeypatch.setattr(Timings, "send", send)
+    monkeypatch.setattr(PrefillReporter, "send", send)
     returned.append(Worker(TOKENS, spec).restore(cache, session, tokens=TOKENS))
     wait_until(lambda: sent)
 

@@ -10,7 +10,7 @@ import time
 import pytest
 
 import kvtier
-from kvtier.client.lease import Lease
+from kvtier.client.connection.lease import ClientLease
 from tests.costs.rig import Worker, loaders, report_speed
 from tests.support.daemon import wait_until
 from tests.support.damage import flip_chunk
@@ -52,7 +52,7 @@ def test_wherever_they_meet_each_token_has_one_writer(ruled, cache, session, spe
 def test_memory_needs_no_thread(ruled_cache, session, spec, monkeypatch):
     report_speed(ruled_cache, QUICK)
     save(ruled_cache, session, TOKENS[:1000])
-    monkeypatch.setattr("kvtier.client.restoring.Split", pytest.fail)
+    monkeypatch.setattr("kvtier.client.transfer.restore.SplitRestore", pytest.fail)
     worker = Worker(TOKENS, spec)
     assert worker.restore(ruled_cache, session, tokens=TOKENS).by_tier == {"host": 1000}
     assert worker.steps == [(1000, len(TOKENS))]
@@ -141,7 +141,7 @@ def test_after_prefill_raises_nothing_is_written(ruled, cache, session, spec, er
 
 
 def test_ctrl_c_waits_for_the_copy_that_is_under_way(ruled, cache, session, spec, monkeypatch):
-    receive, events = Lease.receive, []
+    receive, events = ClientLease.receive, []
 
     def interrupted(*arguments):
         monkeypatch.undo()
@@ -156,7 +156,7 @@ def test_ctrl_c_waits_for_the_copy_that_is_under_way(ruled, cache, session, spec
         raise KeyboardInterrupt
 
     report_speed(cache, 1.0)
-    monkeypatch.setattr(Lease, "receive", interrupted)
+    monkeypatch.setattr(ClientLease, "receive", interrupted)
     before = signal.signal(signal.SIGINT, interrupt)
     try:
         with pytest.raises(KeyboardInterrupt):

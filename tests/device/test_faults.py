@@ -12,7 +12,7 @@ import pytest
 
 import kvtier
 from kvtier.memory import copy
-from kvtier.memory.gpu import devices, lanes
+from kvtier.memory.gpu import devices, pipelines
 from kvtier.memory.gpu.device import DeviceError
 from kvtier.memory.layerwise import LayerScatter
 from tests.device.models import PAGED, Kv, named, restore, save
@@ -145,7 +145,7 @@ def test_without_pinning_copies_still_work(daemon, connect, rig, session, caplog
 def test_a_gpu_that_fails_its_copies_causes_misses(daemon, connect, rig, session, caplog):
     cache, other = connect(PAGED), tokens_for(2, COUNT)
     save(rig, cache, session, TOKENS)
-    with refused(lanes.Lane, "submit"):
+    with refused(pipelines.CopyPipeline, "submit"):
         assert restore(rig, cache, session, TOKENS) == {}
         with cache.restore_layers(session, Kv(rig, cache.spec, TOKENS).arg) as loading:
             assert loading.ready == 0

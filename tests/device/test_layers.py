@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 import kvtier
-from kvtier.client.saving import Save
+from kvtier.client.transfer.save import SaveCall
 from kvtier.memory import copy
 from tests.device.models import BLOCK, DENSE, GROUPED, PAGED, Kv, named, restore, save
 from tests.device.rigs import HostRig
@@ -98,7 +98,7 @@ def test_an_early_layer_computes_while_later_ones_load(connect, session):
 
 
 def test_a_window_is_committed_only_once_its_copies_are_over(connect, rig, session):
-    cache, reader, real = connect(PAGED), connect(PAGED), Save.send
+    cache, reader, real = connect(PAGED), connect(PAGED), SaveCall.send
     kv, seen = Kv(rig, cache.spec, TOKENS), []
 
     def and_then_read(*arguments, **options):
@@ -107,7 +107,7 @@ def test_a_window_is_committed_only_once_its_copies_are_over(connect, rig, sessi
         return stored
 
     with (
-        mock.patch.object(Save, "send", and_then_read),
+        mock.patch.object(SaveCall, "send", and_then_read),
         cache.save_layers(session, TOKENS, kv.arg) as handle,
     ):
         forward(handle, kv)

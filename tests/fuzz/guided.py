@@ -23,7 +23,7 @@ _GUIDES = {
     "codec": ("kvtier.tiers.codec", "kvtier.tiers.buffers"),
     "disk": ("kvtier.tiers.disk",),
     "s3": ("kvtier.tiers.s3", "kvtier.tiers.codec", "kvtier.remote.s3", "kvtier.core"),
-    "files": ("kvtier.planning", "kvtier.cli.backup", "kvtier.server", "kvtier.core"),
+    "files": ("kvtier.planning", "kvtier.cli.backup.jsonl", "kvtier.server", "kvtier.core"),
     "copies": (),
     "daemon": ("kvtier.wire.frames",),
 }

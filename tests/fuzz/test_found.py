@@ -6,7 +6,7 @@ import math
 import pytest
 
 from kvtier import _native
-from kvtier.cli.backup import read_backup
+from kvtier.cli.backup.jsonl import read_backup
 from kvtier.core.errors import InvalidArgument, StartupError
 from kvtier.core.limits import check_number
 from kvtier.core.prompt import Prompt

@@ -9,11 +9,11 @@ import grpc
 import psutil
 import pytest
 
-from kvtier.cli.backup import read_backup
+from kvtier.cli.backup.jsonl import read_backup
 from kvtier.core.errors import InvalidArgument, StartupError
 from kvtier.core.limits import MAX_MEDIA, MAX_MESSAGE_BYTES, MAX_MESSAGE_ITEMS, MAX_TOKENS
 from kvtier.planning.models.config import read_config
-from kvtier.planning.planner.recorded import Reading, from_trace
+from kvtier.planning.planner.recorded import TraceOptions, from_trace
 from kvtier.planning.planner.workload import Turns
 from kvtier.server.auth.tokens import read_tokens
 from kvtier.server.config.settings import load_settings
@@ -28,7 +28,7 @@ def backup(path):
 
 
 def trace(path):
-    from_trace(path, Reading(), None, Turns())
+    from_trace(path, TraceOptions(), None, Turns())
 
 
 def refusal(read, path):

@@ -27,7 +27,7 @@ import numpy as np
 
 from kvtier import _native
 from kvtier.memory import tensors
-from kvtier.memory.gpu import devices, lanes
+from kvtier.memory.gpu import devices, pipelines
 from kvtier.memory.gpu.device import BLOCK_THREADS, DeviceError
 
 UUIDS = ("test-device-0", "test-device-1")
@@ -268,7 +268,7 @@ def installed(uuids=UUIDS, seed=0):
     with (
         mock.patch.object(devices, "platform", lambda: platform),
         mock.patch.object(tensors, "_reader", reader),
-        mock.patch.object(lanes, "_lanes", {}),
+        mock.patch.object(pipelines, "_pipelines", {}),
     ):
         yield platform
 

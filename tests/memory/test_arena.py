@@ -9,7 +9,7 @@ import pytest
 from kvtier.core.chunks import Run
 from kvtier.core.errors import StartupError, Unavailable
 from kvtier.memory.arena import Arena
-from kvtier.memory.room import HEADROOM_BYTES
+from kvtier.memory.available import HEADROOM_BYTES
 
 MIB = 2**20
 

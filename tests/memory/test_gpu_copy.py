@@ -19,7 +19,7 @@ from kvtier.core.errors import InvalidArgument
 from kvtier.core.spec import ModelSpec
 from kvtier.memory.arena import Arena
 from kvtier.memory.copy import gather, scatter
-from kvtier.memory.gpu import lanes, pinning, tables
+from kvtier.memory.gpu import pinning, pipelines, tables
 from kvtier.memory.gpu.device import DeviceError
 from kvtier.memory.gpu.pool import DevicePool, PoolHandle
 from kvtier.memory.layerwise import LayerGather, LayerScatter
@@ -39,9 +39,9 @@ POOL_BYTES = len(SLOTS) * CHUNK_BYTES
 def small_buffers():
     """So that small copies take many batches, tables and segments."""
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lanes, "STAGING_BYTES", 6000)
-        patch.setattr(lanes, "BUS_COPY_BYTES", 4096)
-        patch.setattr(lanes, "DIRECT_LAUNCH_BYTES", 8192)
+        patch.setattr(pipelines, "STAGING_BYTES", 6000)
+        patch.setattr(pipelines, "BUS_COPY_BYTES", 4096)
+        patch.setattr(pipelines, "DIRECT_LAUNCH_BYTES", 8192)
         patch.setattr(tables, "TABLE_BYTES", 1024)
         patch.setattr(pinning, "SEGMENT_BYTES", 16384)
         yield
@@ -170,12 +170,12 @@ def test_no_copy_outlives_its_transfer(platform, ending):
 
 
 def test_layers_are_grouped_until_each_bus_copy_is_large(monkeypatch):
-    monkeypatch.setattr(lanes, "STAGING_BYTES", 2**16)
+    monkeypatch.setattr(pipelines, "STAGING_BYTES", 2**16)
     with installed() as platform:
         view = view_of(on_device(platform, random_kv()), SPEC, name="into", writable=True)
         LayerScatter(view, Arena.create(POOL_BYTES), SLOTS).wait()
     sizes = [size for source, _, size in platform.copies if source == "registered"]
-    assert sizes == [lanes.BUS_COPY_BYTES] * 12
+    assert sizes == [pipelines.BUS_COPY_BYTES] * 12
 
 
 def test_threads_share_a_lane(platform):
@@ -297,7 +297,7 @@ def test_no_copy_outlasts_an_interrupt(is_layerwise, monkeypatch):
 def test_a_nearly_full_gpu_gets_smaller_staging_buffers():
     values, (pool, data) = random_kv(), make_pool("arena", POOL_BYTES)
     with installed() as platform:
-        platform.largest_allocation_bytes = lanes.BUS_COPY_BYTES
+        platform.largest_allocation_bytes = pipelines.BUS_COPY_BYTES
         gather(view_of(on_device(platform, values), SPEC, name="kv", writable=False), pool, SLOTS)
         with pytest.raises(DeviceError, match="gpu_memory"):
             DevicePool.create(UUIDS[0], POOL_BYTES)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import kvtier
-from kvtier.client.pages import Keys, Spans
+from kvtier.client.connectors.pages import PageKeys, Spans
 from kvtier.wire.v1 import admin_pb2 as pb
 from tests.model.model import CHUNK, History, Model, Name, Prompt, whole
 from tests.model.world import PAGE_BYTES, PAGE_SPEC, ROUTES, SPECS, TENANTS, Workers
@@ -389,7 +389,7 @@ class Player:
 
         restore()
         claim, cut = self.model.claim(name, PAGE_SPEC, prompt), self.rng.randint(1, len(expected))
-        count = pages.save(PAGE_SPEC, Keys(keys.keys[:cut]), _spans(expected[:cut]), 60)
+        count = pages.save(PAGE_SPEC, PageKeys(keys.keys[:cut]), _spans(expected[:cut]), 60)
         if count == cut < len(expected):
             count += pages.save(PAGE_SPEC, keys.part(cut), _spans(expected[cut:]), 60)
         if self.must_store(name, sum(map(len, expected))):
@@ -399,7 +399,7 @@ class Player:
 
     def _page_keys(self, prompt):
         ends = range(CHUNK, len(prompt) + 1, CHUNK)
-        return Keys([hashlib.sha256(str(prompt.marks[:end]).encode()).digest() for end in ends])
+        return PageKeys([hashlib.sha256(str(prompt.marks[:end]).encode()).digest() for end in ends])
 
 
 def _spans(pages):

@@ -12,7 +12,7 @@ import numpy as np
 
 import kvtier
 from kvtier import LayerGroup, ModelSpec
-from kvtier.client.pages import Pages
+from kvtier.client.connectors.pages import PageClient
 from kvtier.wire.address import parse_address
 from kvtier.wire.channel import Channel
 from kvtier.wire.credentials import find_credentials
@@ -199,5 +199,7 @@ class Workers:
         if key not in self._caches:
             client = self.clients[tenant, route]
             is_keyed = spec is PAGE_SPEC
-            self._caches[key] = Pages(client, spec) if is_keyed else client.cache(spec, timeout=60)
+            self._caches[key] = (
+                PageClient(client, spec) if is_keyed else client.cache(spec, timeout=60)
+            )
         return self._caches[key]

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from kvtier import InvalidArgument
 from kvtier.cli.admin import app
 from kvtier.planning.inputs.synthetic import synthetic_trace
-from kvtier.planning.inputs.trace import Request, read_trace
+from kvtier.planning.inputs.trace import TraceRequest, read_trace
 from kvtier.planning.simulator.four_tiers import simulate_four_tiers
 from kvtier.planning.simulator.hardware import Hardware
 from kvtier.planning.simulator.one_tier import simulate_one_tier
@@ -86,7 +86,7 @@ def machine(**blocks):
 
 def test_times_to_first_token_worked_out_by_hand():
     first, other = list(range(40)), list(range(40, 80))
-    requests = [Request(100 * at, 10240, ids) for at, ids in enumerate([first, other, first])]
+    requests = [TraceRequest(100 * at, 10240, ids) for at, ids in enumerate([first, other, first])]
     hardware = machine(host=40, disk=100)
     compute, load = 10.24 * 0.0213 + 10.24**2 * 0.00047, 0.002 + 40 * BLOCK_BYTES / 6e9
 
@@ -181,8 +181,8 @@ def test_a_write_budget_saves_more_by_worth_than_first_come(policy):
 
     budget_bytes = run(disk_write_bytes_per_day=float("inf")).written_bytes["disk"] / 4
     per_day = budget_bytes * 86400 / (seconds + 600)
-    worth, first_come = (
+    retention, first_come = (
         run(disk_write_bytes_per_day=per_day, is_first_come=flag) for flag in (False, True)
     )
-    assert worth.written_bytes["disk"] <= 1.02 * budget_bytes
-    assert worth.prefill_seconds < first_come.prefill_seconds
+    assert retention.written_bytes["disk"] <= 1.02 * budget_bytes
+    assert retention.prefill_seconds < first_come.prefill_seconds

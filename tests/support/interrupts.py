@@ -2,7 +2,7 @@
 
 import sys
 
-from kvtier.client.tickets import Ticket
+from kvtier.client.admission.tickets import Ticket
 
 
 def interrupted(work, point, kind=KeyboardInterrupt):

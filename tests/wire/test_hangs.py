@@ -14,7 +14,7 @@ import pytest
 
 import kvtier
 from kvtier.client.aio import threads as aio_threads
-from kvtier.client.pages import Keys, Pages
+from kvtier.client.connectors.pages import PageClient, PageKeys
 from kvtier.wire.remote import RemoteTransport
 from tests.support.daemon import wait_until
 from tests.support.kv import (
@@ -63,7 +63,7 @@ def test_every_call_ends_at_its_deadline_and_leaves_nothing_behind(route, spec, 
     # Lets gRPC's windows grow, or they would fill before the socket.
     cache.save(session + "wide", [1], metadata=METADATA)
     ticket = cache.admit(session, 10)
-    pages, keys = Pages(client, spec), Keys([bytes(32)] * 2048)
+    pages, keys = PageClient(client, spec), PageKeys([bytes(32)] * 2048)
     pages.bind(20)
     calls = [
         lambda: pages.find(spec, keys, **soon),

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvtier.planning.inputs.trace import Request
+from kvtier.planning.inputs.trace import TraceRequest
 from kvtier_bench.chat.conversations import Conversation, Passage, Turn
 
 
@@ -18,12 +18,12 @@ class Replay:
 
 
 def from_trace(
-    trace: Sequence[Request], replay: Replay, output_tokens: int, seed: int
+    trace: Sequence[TraceRequest], replay: Replay, output_tokens: int, seed: int
 ) -> list[Conversation]:
     """Prompts share a prefix where their ids do. `output_tokens` is for requests that give none."""
     requests = trace[: replay.requests]
 
-    def turn(request: Request) -> Turn:
+    def turn(request: TraceRequest) -> Turn:
         passages: list[Passage] = []
         left = request.input_tokens
         # A trace may leave out the last block, if that is not whole.
@@ -43,14 +43,14 @@ def from_trace(
     ]
 
 
-def group_requests(requests: Sequence[Request]) -> list[list[Request]]:
+def group_requests(requests: Sequence[TraceRequest]) -> list[list[TraceRequest]]:
     """A request continues the one that last sent its longest known prefix.
 
     That is unless the prefix is at most half of that request, or two conversations have sent it:
     then it is a shared opening, such as a system prompt.
     """
-    groups: list[list[Request]] = []
-    senders: dict[int, tuple[list[Request], Request]] = {}
+    groups: list[list[TraceRequest]] = []
+    senders: dict[int, tuple[list[TraceRequest], TraceRequest]] = {}
     shared: set[int] = set()
     for request in requests:
         known = [block for block in request.blocks if block in senders]

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from functools import partial
 from typing import Unpack
 
-from kvtier.client.admission import check_admit
+from kvtier.client.admission.arguments import check_admit
+from kvtier.client.admission.tickets import OnWait
 from kvtier.client.aio.layers import AsyncLayerRestore, AsyncLayerSave
-from kvtier.client.aio.threads import PrefillOnLoop, Result, Submitted, Threads, to_the_end
-from kvtier.client.aio.tickets import Admitting, AsyncTicket
+from kvtier.client.aio.threads import CallThreads, PrefillOnLoop, Result, SubmittedSave, to_the_end
+from kvtier.client.aio.tickets import AdmitCoroutine, AsyncTicket
 from kvtier.client.arguments import (
     Kv,
     MediaList,
@@ -19,9 +20,8 @@ from kvtier.client.arguments import (
     check_save,
 )
 from kvtier.client.cache import Cache
-from kvtier.client.restoring import Prefill
 from kvtier.client.results import Restored, RestorePlan, Saved, SessionInfo
-from kvtier.client.tickets import OnWait
+from kvtier.client.transfer.restore import Prefill
 from kvtier.core.spec import ModelSpec
 from kvtier.wire.deadline import Deadline
 
@@ -29,7 +29,7 @@ from kvtier.wire.deadline import Deadline
 class AsyncCache:
     """`Cache`, with calls to await. Made by `AsyncClient.cache`."""
 
-    def __init__(self, cache: Cache, threads: Threads) -> None:
+    def __init__(self, cache: Cache, threads: CallThreads) -> None:
         self._cache = cache
         self._threads = threads
 
@@ -57,7 +57,7 @@ class AsyncCache:
     ) -> asyncio.Future[Saved]:
         """Start a save, in order with the session's other calls. Raises `Overloaded` at once."""
         save = check_save(self._cache._binding, session_id, tokens, kv, options)
-        return Submitted(save.submit(0))
+        return SubmittedSave(save.submit(0))
 
     async def restore(
         self,
@@ -187,13 +187,13 @@ class AsyncCache:
         tenant: str | None = None,
         on_wait: OnWait | None = None,
         timeout: float | None = None,
-    ) -> Admitting:
+    ) -> AdmitCoroutine:
         """For `await` or `async with`. A waiter takes no thread, and `on_wait` may be async."""
         request = check_admit(
             self.spec, session_id, tokens, output_tokens, priority_class, images, tenant
         )
         link, start = self._cache._link, self._threads.start
-        return Admitting(AsyncTicket._admit(link, start, request, on_wait, timeout))
+        return AdmitCoroutine(AsyncTicket._admit(link, start, request, on_wait, timeout))
 
     async def drop(self, session_id: str, *, timeout: float | None = None) -> bool:
         return await self._ask(partial(self._cache.drop, session_id), timeout)

@@ -5,7 +5,7 @@ import contextlib
 from typing import Self
 
 from kvtier.client.aio.cache import AsyncCache
-from kvtier.client.aio.threads import Threads
+from kvtier.client.aio.threads import CallThreads
 from kvtier.client.client import DEFAULT_TIMEOUT_SECONDS, Client
 from kvtier.client.location import Location
 from kvtier.core.spec import ModelSpec
@@ -37,14 +37,14 @@ class AsyncClient:
             tls_client_key=tls_client_key,
             transport=transport,
         )
-        self._threads = Threads()
+        self._threads = CallThreads()
 
     def cache(self, spec: ModelSpec, *, timeout: float | None = None) -> AsyncCache:
         """Not awaited: the first contact is made in the background."""
         cache = self._client._unbound_cache(spec)
         self._client._link.deadline(timeout)
         with contextlib.suppress(RuntimeError):  # Closed, as the cache's calls will say.
-            self._threads.executor.submit(self._client._make_contact, cache, timeout)
+            self._threads.executor.submit(self._client._bind_early, cache, timeout)
         return AsyncCache(cache, self._threads)
 
     async def locate(self, session_id: str, *, timeout: float | None = None) -> list[Location]:

@@ -5,15 +5,15 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Generic, Protocol, Self, TypeVar
 
-from kvtier.client.layers import LayerRestore, LayerSave
 from kvtier.client.results import Restored, Saved
+from kvtier.client.transfer.layers import LayerRestore, LayerSave
 from kvtier.wire.deadline import Deadline
 
 _Result = TypeVar("_Result")
 _Blocking = TypeVar("_Blocking", LayerRestore, LayerSave)
 
 
-class Run(Protocol):
+class BlockingRunner(Protocol):
     def __call__(
         self, call: Callable[[], _Result], deadline: Deadline | None = None, /
     ) -> Awaitable[_Result]:
@@ -21,12 +21,14 @@ class Run(Protocol):
 
 
 class _AsyncHandle(Generic[_Blocking]):
-    def __init__(self, handle: _Blocking, run: Run) -> None:
+    def __init__(self, handle: _Blocking, run: BlockingRunner) -> None:
         self._handle: _Blocking = handle
         self._run = run
 
     @classmethod
-    async def _open(cls, make: Callable[[], _Blocking], run: Run, deadline: Deadline) -> Self:
+    async def _open(
+        cls, make: Callable[[], _Blocking], run: BlockingRunner, deadline: Deadline
+    ) -> Self:
         made: list[_Blocking] = []
         try:
             await run(lambda: made.append(make()), deadline)

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from kvtier.client.restoring import Prefill
 from kvtier.client.results import Saved
+from kvtier.client.transfer.restore import Prefill
 from kvtier.core.errors import Unavailable
-from kvtier.memory.gpu.device import Event
+from kvtier.memory.gpu.device import DeviceEvent
 from kvtier.memory.views import View
 from kvtier.threads.primitives import fulfil
 from kvtier.wire.deadline import Deadline
@@ -23,7 +23,7 @@ _THREADS = 128
 _PATIENCE_SECONDS = 1.0
 
 
-class Threads:
+class CallThreads:
     """Not the loop's default executor, which a few slow restores would fill.
 
     A call that finds no thread by its deadline runs on a second pool, where it ends at once.
@@ -70,7 +70,7 @@ class Threads:
 
 
 async def to_the_end(work: asyncio.Future[Result], on_cancel: Callable[[], None]) -> Result:
-    """Hold a cancellation back until the thread has let go of the caller's tensors."""
+    """Hold a cancellation back until the thread is done with the caller's tensors."""
     try:
         return await asyncio.shield(work)
     except asyncio.CancelledError:
@@ -85,7 +85,7 @@ async def to_the_end(work: asyncio.Future[Result], on_cancel: Callable[[], None]
         raise
 
 
-class Submitted(asyncio.Future[Saved]):
+class SubmittedSave(asyncio.Future[Saved]):
     """A save that can be cancelled only before it starts, since then it reads the caller's KV."""
 
     def __init__(self, save: Future[Saved]) -> None:
@@ -129,7 +129,7 @@ class PrefillOnLoop:
         for event in asyncio.run_coroutine_threadsafe(self._call(start, end), self._loop).result():
             event.synchronize()
 
-    async def _call(self, start: int, end: int) -> tuple[Event, ...]:
+    async def _call(self, start: int, end: int) -> tuple[DeviceEvent, ...]:
         if self._is_cancelled:
             raise asyncio.CancelledError
         self._task = asyncio.current_task()

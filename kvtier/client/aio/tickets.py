@@ -7,8 +7,8 @@ from collections.abc import Awaitable, Callable, Coroutine, Generator
 from functools import partial
 from typing import Any, Self
 
-from kvtier.client.link import Link
-from kvtier.client.tickets import BaseTicket, Call, Notice, OnWait, Steps
+from kvtier.client.admission.tickets import BaseTicket, CallStep, NotifyStep, OnWait, Steps
+from kvtier.client.connection.link import DaemonLink
 from kvtier.core.errors import Unavailable
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1 import capacity_pb2 as pb
@@ -24,7 +24,7 @@ class AsyncTicket(BaseTicket):
     @classmethod
     async def _admit(
         cls,
-        link: Link,
+        link: DaemonLink,
         start: Start,
         request: pb.AdmitRequest,
         on_wait: OnWait | None,
@@ -38,7 +38,7 @@ class AsyncTicket(BaseTicket):
 
     async def grow(self, tokens: int, *, timeout: float | None = None) -> None:
         steps = self._growing(tokens, self._link.deadline(timeout))
-        await self._follow(steps, partial(self._surely, self._stop_growing))
+        await self._follow(steps, partial(self._shielded, self._stop_growing))
 
     async def give_way(
         self, *, on_wait: OnWait | None = None, timeout: float | None = None
@@ -46,7 +46,7 @@ class AsyncTicket(BaseTicket):
         await self._follow(self._giving_way(on_wait, self._link.deadline(timeout)), self.release)
 
     async def release(self) -> None:
-        await self._surely(partial(self._desk.release, self._slip))
+        await self._shielded(partial(self._keepalive.release, self._record))
 
     async def __aenter__(self) -> Self:
         self._known()
@@ -55,40 +55,40 @@ class AsyncTicket(BaseTicket):
     async def __aexit__(self, *_: object) -> None:
         await self.release()
 
-    async def _surely(self, call: Callable[[], None]) -> None:
+    async def _shielded(self, call: Callable[[], None]) -> None:
         """It runs even if this task is cancelled. A client that is closed has released all."""
         with contextlib.suppress(Unavailable):
             await asyncio.shield(self._start(call, None))
 
     async def _follow(self, steps: Steps, undo: Callable[[], Awaitable[None]]) -> None:
-        loop, news = asyncio.get_running_loop(), asyncio.Event()
+        loop, changed = asyncio.get_running_loop(), asyncio.Event()
 
         def wake() -> None:
             with contextlib.suppress(RuntimeError):  # The loop is closed.
-                loop.call_soon_threadsafe(news.set)
+                loop.call_soon_threadsafe(changed.set)
 
-        self._slip.wakers.add(wake)
+        self._record.callbacks.add(wake)
         try:
             for step in steps:
-                if isinstance(step, Call):
+                if isinstance(step, CallStep):
                     await self._start(step.run, step.deadline)
-                elif isinstance(step, Notice):
-                    if inspect.isawaitable(told := step.tell()):
+                elif isinstance(step, NotifyStep):
+                    if inspect.isawaitable(told := step.notify()):
                         await told
                 else:
                     with contextlib.suppress(TimeoutError):
                         async with asyncio.timeout(step.deadline.left_seconds):
-                            while not self._has_news(step):
-                                await news.wait()
-                                news.clear()
+                            while not self._has_changed(step):
+                                await changed.wait()
+                                changed.clear()
         except BaseException:
             await undo()
             raise
         finally:
-            self._slip.wakers.discard(wake)
+            self._record.callbacks.discard(wake)
 
 
-class Admitting(Coroutine[Any, Any, AsyncTicket]):
+class AdmitCoroutine(Coroutine[Any, Any, AsyncTicket]):
     """A coroutine that `async with` can also enter."""
 
     def __init__(self, coroutine: Coroutine[Any, Any, AsyncTicket]) -> None:

@@ -15,7 +15,7 @@ from kvtier.engines.weights import digest_tensors
 _UNRELATED = ("base_model_name_or_path", "inference_mode", "peft_version", "revision")
 
 
-class Adapters:
+class AdapterKeys:
     """All of it runs on the scheduler's thread."""
 
     def __init__(self, scheduler: Scheduler) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 from kvtier import InvalidArgument, LayerGroup, ModelSpec
 from kvtier.core.spec import DTYPE_BYTES
-from kvtier.engines.sglang.pools import Pool
+from kvtier.engines.sglang.pools import HiCachePool
 
 _POOL_TRAITS = ("layout", "storage_format_tag", "dtype", "page_size", "start_layer", "end_layer")
 _GEOMETRY = ("layer_num", "head_num", "head_dim", "v_head_dim", "kv_cache_dim")
@@ -27,7 +27,7 @@ def served_name(config: Any, pool: Any) -> str:
 
 
 def pool_spec(
-    config: Any, name: str, served: str, salt: str, page_tokens: int, pool: Pool
+    config: Any, name: str, served: str, salt: str, page_tokens: int, pool: HiCachePool
 ) -> ModelSpec:
     """Without a revision, which can change while the engine runs."""
     host = pool.host
@@ -71,7 +71,7 @@ def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, default=str).encode()).hexdigest()
 
 
-def _is_replicated(config: Any, pool: Pool) -> bool:
+def _is_replicated(config: Any, pool: HiCachePool) -> bool:
     """Whether all tensor-parallel ranks hold the same bytes, which SGLang has rank 0 write."""
     if not getattr(config, "is_rank_replicated", config.is_mla_model) or pool.name == "mamba":
         return False

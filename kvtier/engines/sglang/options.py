@@ -13,7 +13,7 @@ _SGLANGS_OWN = ("backend_name", "module_path", "class_name", "hicache_", "prefet
 
 
 @dataclass(frozen=True)
-class Options:
+class StorageOptions:
     address: str | None = None
     revision: str = ""
     salt: str = ""
@@ -22,16 +22,18 @@ class Options:
     """SGLang's own switch for the zero-copy calls."""
 
 
-def read_options(extra_config: Mapping[str, Any] | None) -> Options:
-    config, names = extra_config or {}, [field.name for field in fields(Options)]
+def read_options(extra_config: Mapping[str, Any] | None) -> StorageOptions:
+    config, names = extra_config or {}, [field.name for field in fields(StorageOptions)]
     for key in config:
         if key not in names and not key.startswith(_SGLANGS_OWN):
             log.warning("kvtier ignores %r in the extra config; it knows %s", key, ", ".join(names))
     address = config.get("address")
-    return Options(
+    return StorageOptions(
         address=None if address is None else check_name("address", address),
         revision=check_name("revision", config.get("revision", ""), may_be_empty=True),
         salt=check_name("salt", config.get("salt", ""), may_be_empty=True),
-        timeout=check_number("timeout", config.get("timeout", Options.timeout), may_be_zero=False),
+        timeout=check_number(
+            "timeout", config.get("timeout", StorageOptions.timeout), may_be_zero=False
+        ),
         interface_v1=bool(config.get("interface_v1")),
     )

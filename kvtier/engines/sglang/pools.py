@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from kvtier import InvalidArgument
-from kvtier.client.pages import Spans
+from kvtier.client.connectors.pages import Spans
 
 _UNSUPPORTED = (AttributeError, NotImplementedError, ValueError)
 
@@ -20,7 +20,7 @@ def _flatten(items: Sequence[Any]) -> list[int]:
     return [one for item in items for one in (item if isinstance(item, list | tuple) else (item,))]
 
 
-class Pool:
+class HiCachePool:
     """A page is stored as the pool's flat page if that can be had, and else as its stretches."""
 
     def __init__(self, name: str, host: Any, *, is_zero_copy: bool) -> None:

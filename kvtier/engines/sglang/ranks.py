@@ -8,7 +8,7 @@ import torch.distributed as dist
 from kvtier.engines.names import digest_settings
 
 
-class Weights(NamedTuple):
+class WeightsState(NamedTuple):
     """Those of one rank, or of the whole engine."""
 
     updates: int
@@ -38,20 +38,20 @@ class Ranks:
         store = dist.distributed_c10d._get_default_store()
         return cls(store, dist.get_rank(), dist.get_world_size())
 
-    def publish(self, own: Weights) -> None:
+    def publish(self, own: WeightsState) -> None:
         if self._store is not None:
             self._store.set(self._keys[self._rank], json.dumps(own))
 
-    def join(self, own: Weights) -> Weights:
+    def join(self, own: WeightsState) -> WeightsState:
         """The engine's weights. They have no name until every rank has taken the same updates."""
         if self._store is None or not own.name:
             return own
         # Reading a key that is not there would wait for it.
         self._are_all_up = self._are_all_up or self._store.check(self._keys)
         if not self._are_all_up:
-            return Weights(own.updates)
-        shards = [Weights(*json.loads(text)) for text in self._store.multi_get(self._keys)]
+            return WeightsState(own.updates)
+        shards = [WeightsState(*json.loads(text)) for text in self._store.multi_get(self._keys)]
         if any(shard.updates != own.updates or not shard.name for shard in shards):
-            return Weights(own.updates)
+            return WeightsState(own.updates)
         name = digest_settings(*(shard.name for shard in shards))
-        return Weights(own.updates, name, any(shard.is_mixed for shard in shards))
+        return WeightsState(own.updates, name, any(shard.is_mixed for shard in shards))

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from kvtier import Client, Error, InvalidArgument, ModelSpec
-from kvtier.client.pages import Keys, Pages, Spans
+from kvtier.client.connectors.pages import PageClient, PageKeys, Spans
 from kvtier.engines.names import model_name
 from kvtier.engines.sglang import identity
 from kvtier.engines.sglang.guard import Guard
 from kvtier.engines.sglang.options import read_options
-from kvtier.engines.sglang.pools import Pool
+from kvtier.engines.sglang.pools import HiCachePool
 from kvtier.engines.sglang.scheduler import find_scheduler
 from kvtier.engines.sglang.updates import FixedWeights, WeightWatcher
 
@@ -34,9 +34,9 @@ _KV = "kv"
 _SMALL_PAGE_TOKENS = 16
 
 
-def _keys(keys: Sequence[str], extra_info: Any) -> Keys:
+def _keys(keys: Sequence[str], extra_info: Any) -> PageKeys:
     before = getattr(extra_info, "prefix_keys", None)
-    return Keys([key.encode() for key in keys], before[-1].encode() if before else b"")
+    return PageKeys([key.encode() for key in keys], before[-1].encode() if before else b"")
 
 
 def _leading(flags: Sequence[bool]) -> int:
@@ -62,9 +62,9 @@ class KvtierStorage(HiCacheStorage):
         if scheduler is not None:
             self._weights = WeightWatcher.of(scheduler, self._options.revision)
             self._hf_config = scheduler.model_config.hf_config
-        self._pools: dict[str, tuple[Pool, ModelSpec]] = {}
+        self._pools: dict[str, tuple[HiCachePool, ModelSpec]] = {}
         self._client = Client(self._options.address, timeout=self._options.timeout)
-        self._pages: Pages
+        self._pages: PageClient
         self._guard: Guard
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
@@ -73,7 +73,7 @@ class KvtierStorage(HiCacheStorage):
         if self._hf_config is not None:
             self._model = model_name(self._served, self._hf_config)
         spec = self._register(_KV, mem_pool_host, is_zero_copy=self._options.interface_v1)
-        self._pages = Pages(self._client, spec)
+        self._pages = PageClient(self._client, spec)
         self._guard = Guard(lambda seconds: self._pages.bind(seconds), self._options.timeout)
         # The epoch is bound now, before an `invalidate` can come.
         self._guard.run(lambda: log.info("kvtier stores the KV of %r", self._model), None)
@@ -171,7 +171,7 @@ class KvtierStorage(HiCacheStorage):
 
     def _register(self, name: str, host: Any, *, is_zero_copy: bool) -> ModelSpec:
         pool, page_tokens = (
-            Pool(name, host, is_zero_copy=is_zero_copy),
+            HiCachePool(name, host, is_zero_copy=is_zero_copy),
             self.mem_pool_host.page_size,
         )
         spec = identity.pool_spec(
@@ -198,10 +198,14 @@ class KvtierStorage(HiCacheStorage):
 
         return _flags(self._guard.run(save, 0) if keys else 0, keys)
 
-    def _restorable(self, keys: Keys, transfers: list[Any]) -> tuple[list[int], dict[str, int]]:
+    def _restorable(self, keys: PageKeys, transfers: list[Any]) -> tuple[list[int], dict[str, int]]:
         """The lengths, in pages, at which a hit can end; and the longest for each pool alone."""
         pages = _leading(self._find(_KV, keys))
-        keys, ends, by_pool = Keys(keys.keys[:pages], keys.after), range(1, pages + 1), {_KV: pages}
+        keys, ends, by_pool = (
+            PageKeys(keys.keys[:pages], keys.after),
+            range(1, pages + 1),
+            {_KV: pages},
+        )
         agreed = list(ends)
         for transfer in transfers if pages else ():
             if transfer.hit_policy == "all_pages":
@@ -222,25 +226,25 @@ class KvtierStorage(HiCacheStorage):
             agreed = sorted({*agreed} & {*fitting})
         return agreed, by_pool
 
-    def _find(self, name: str, keys: Keys, search_from: int = 0) -> list[bool]:
+    def _find(self, name: str, keys: PageKeys, search_from: int = 0) -> list[bool]:
         if (weights := self._weights.name_to_find()) is None:
             return [False] * len(keys.keys)
         spec = self._spec(name, weights)
         return self._live_pages().find(spec, keys, self._options.timeout, search_from)
 
-    def _restore(self, name: str, keys: Keys, spans: Spans) -> int:
+    def _restore(self, name: str, keys: PageKeys, spans: Spans) -> int:
         if (weights := self._weights.name_to_load()) is None:
             return 0
         spec = self._spec(name, weights)
         return self._live_pages().restore(spec, keys, spans, self._options.timeout)
 
-    def _save(self, name: str, keys: Keys, spans: Spans) -> int:
+    def _save(self, name: str, keys: PageKeys, spans: Spans) -> int:
         if (weights := self._weights.name_to_save()) is None:
             return 0
         spec = self._spec(name, weights)
         return self._live_pages().save(spec, keys, spans, self._options.timeout)
 
-    def _live_pages(self) -> Pages:
+    def _live_pages(self) -> PageClient:
         """After an `invalidate` it goes on in the new epoch, if the weights name the KV."""
         if self._pages.is_retired:
             if not self._weights.is_complete:
@@ -248,7 +252,7 @@ class KvtierStorage(HiCacheStorage):
                     f'the KV of {self._model!r} was invalidated, and only "revision" says which '
                     "weights this server has; restart it with the new ones"
                 )
-            self._pages = Pages(self._client, self._pools[_KV][1])
+            self._pages = PageClient(self._client, self._pools[_KV][1])
         return self._pages
 
     def _spec(self, name: str, weights: str) -> ModelSpec:

@@ -8,8 +8,8 @@ from functools import partial
 from typing import Any
 
 from kvtier.engines.names import digest_settings
-from kvtier.engines.sglang.adapters import Adapters
-from kvtier.engines.sglang.ranks import Ranks, Weights
+from kvtier.engines.sglang.adapters import AdapterKeys
+from kvtier.engines.sglang.ranks import Ranks, WeightsState
 from kvtier.engines.sglang.scheduler import (
     Scheduler,
     has_settled_weights,
@@ -58,8 +58,8 @@ class WeightWatcher:
         self._revision = revision
         self._settings = read_settings(scheduler)
         self._ranks = Ranks.of_process()
-        self._own = Weights(0)
-        self._agreed: tuple[Weights, Weights] | None = None
+        self._own = WeightsState(0)
+        self._agreed: tuple[WeightsState, WeightsState] | None = None
         """This rank's weights, and the engine's that are known to go with them."""
         self._is_updating = False
         # The step count at the last reset, and whether KV has been loaded since.
@@ -89,7 +89,7 @@ class WeightWatcher:
         weights = self._engines(is_final=True)
         return None if weights.is_mixed else weights.name or None
 
-    def _engines(self, *, is_final: bool) -> Weights:
+    def _engines(self, *, is_final: bool) -> WeightsState:
         own, agreed = self._own, self._agreed
         if agreed and agreed[0] is own:
             return agreed[1]
@@ -116,7 +116,7 @@ class WeightWatcher:
                 handlers[kind] = partial(self._update, handler)
         _run_after(scheduler.tree_cache, "reset", self._after_reset)
         if scheduler.tp_worker.model_runner.lora_manager is not None:
-            Adapters(scheduler)
+            AdapterKeys(scheduler)
 
     def _update(self, handler: Callable[[Any], Any], request: Any) -> Any:
         self._unname(self._own.updates + 1)
@@ -137,7 +137,7 @@ class WeightWatcher:
     def _unname(self, updates: int) -> None:
         if self._own.name:
             self._named_at_step = self._scheduler.forward_ct
-        self._publish(Weights(updates))
+        self._publish(WeightsState(updates))
 
     def _read(self) -> None:
         if not has_settled_weights(self._scheduler):
@@ -157,7 +157,7 @@ class WeightWatcher:
                 "none until the next /flush_cache"
             )
         self._cached_under = "" if is_mixed else name
-        self._publish(Weights(self._own.updates, name, is_mixed))
+        self._publish(WeightsState(self._own.updates, name, is_mixed))
 
     def _name(self) -> str:
         digest, unread = read_weights(self._scheduler)
@@ -172,7 +172,7 @@ class WeightWatcher:
         self.is_complete = not unread or bool(private)
         return digest_settings(digest, self._settings, private)
 
-    def _publish(self, own: Weights) -> None:
+    def _publish(self, own: WeightsState) -> None:
         # The store first, so that a thread which sees this state finds it there too.
         self._ranks.publish(own)
         self._own = own

@@ -32,7 +32,7 @@ class LayerShape(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Geometry:
+class ModelGeometry:
     layers: tuple[LayerShape | None, ...]
     """None for a layer that keeps no KV of its own."""
     dtype: torch.dtype
@@ -85,7 +85,7 @@ def check_model(model: Model) -> None:
         raise InvalidArgument("autocast changes KV; load the model in the dtype that you want")
 
 
-def measure(model: Model) -> Geometry:
+def measure(model: Model) -> ModelGeometry:
     """Configs name heads and sizes in many ways, and only the cache that comes out is sure."""
     inner = unwrap(model)
     ids = torch.ones((1, _PROBE_TOKENS), dtype=torch.long, device=inner.device)
@@ -102,7 +102,7 @@ def measure(model: Model) -> Geometry:
     dtype, device = kinds.pop()
     if device.type not in ("cpu", "cuda"):
         raise _refusal(model, f"is on the device {device.type!r}, and not on cpu or cuda")
-    return Geometry(layers, dtype, device)
+    return ModelGeometry(layers, dtype, device)
 
 
 def stable_rope_tokens(config: Any) -> int | None:

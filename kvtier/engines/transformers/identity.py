@@ -8,7 +8,7 @@ import transformers
 
 from kvtier import InvalidArgument, ModelSpec
 from kvtier.engines.names import config_settings, digest_settings, model_name
-from kvtier.engines.transformers.geometry import Geometry, Model, check_model, measure, unwrap
+from kvtier.engines.transformers.geometry import Model, ModelGeometry, check_model, measure, unwrap
 from kvtier.engines.transformers.tensors import named_tensors, stamp
 from kvtier.engines.weights import digest_tensors, is_readable
 
@@ -16,7 +16,7 @@ _ADAPTER_STATE = ("active_adapters", "disable_adapters", "merged_adapters", "sca
 _UNRELATED_TO_ADAPTER = ("base_model_name_or_path", "inference_mode", "revision")
 
 
-class State(NamedTuple):
+class ModelSignature(NamedTuple):
     """What can be seen of a model without reading its weights."""
 
     parameters: list[tuple[object, ...]]
@@ -24,10 +24,10 @@ class State(NamedTuple):
     adapters: str
 
 
-class Named(NamedTuple):
+class IdentifiedModel(NamedTuple):
     spec: ModelSpec
-    geometry: Geometry
-    state: State
+    geometry: ModelGeometry
+    state: ModelSignature
 
 
 class Identity:
@@ -44,14 +44,14 @@ class Identity:
         self._revision = revision
         self._tokenizer = tokenizer or config.name_or_path or config.model_type
         self._salt = salt
-        self._known: Named | None = None
+        self._known: IdentifiedModel | None = None
         self._unread: list[tuple[object, ...]] | None = None
 
-    def state(self) -> State:
+    def state(self) -> ModelSignature:
         inner = unwrap(self._model)
-        return State(stamp(inner), _settings(inner), self._adapter_settings())
+        return ModelSignature(stamp(inner), _settings(inner), self._adapter_settings())
 
-    def current(self, *, must_read: bool) -> Named:
+    def current(self, *, must_read: bool) -> IdentifiedModel:
         """Without `must_read`, it takes the weights to be unchanged unless the state says so."""
         check_model(self._model)
         known, state = self._known, self.state()
@@ -63,10 +63,10 @@ class Identity:
             geometry = measure(self._model)
             # Some quantised layers repack their weights in the first forward pass.
             state = self.state()
-        self._known = Named(self._spec(geometry, state), geometry, state)
+        self._known = IdentifiedModel(self._spec(geometry, state), geometry, state)
         return self._known
 
-    def _spec(self, geometry: Geometry, state: State) -> ModelSpec:
+    def _spec(self, geometry: ModelGeometry, state: ModelSignature) -> ModelSpec:
         adapters: list[tuple[str, torch.Tensor]] = []
         weights = digest_tensors(self._base_tensors(state, adapters))
         groups = geometry.groups
@@ -84,7 +84,7 @@ class Identity:
         )
 
     def _base_tensors(
-        self, state: State, adapters: list[tuple[str, torch.Tensor]]
+        self, state: ModelSignature, adapters: list[tuple[str, torch.Tensor]]
     ) -> Iterator[tuple[str, torch.Tensor]]:
         """Puts those of the adapters in use into `adapters`. PEFT files them by adapter name."""
         names, used = getattr(self._model, "peft_config", {}), self._used_adapters()
@@ -99,7 +99,7 @@ class Identity:
                 yield key, tensor
         self._check_unread(unread, state)
 
-    def _check_unread(self, names: set[str], state: State) -> None:
+    def _check_unread(self, names: set[str], state: ModelSignature) -> None:
         found = [entry for entry in state.parameters if entry[0] in names]
         if self._unread is None:
             self._unread = found

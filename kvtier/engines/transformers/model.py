@@ -19,11 +19,11 @@ from kvtier import (
     SessionNotFound,
     Unavailable,
 )
-from kvtier.client.serving import is_retired, silence_retirement
-from kvtier.engines.transformers.geometry import Geometry, Model
-from kvtier.engines.transformers.identity import Identity, State
-from kvtier.engines.transformers.request import Request
-from kvtier.engines.transformers.room import Room
+from kvtier.client.connectors.serving import is_retired, silence_retirement
+from kvtier.engines.transformers.geometry import Model, ModelGeometry
+from kvtier.engines.transformers.identity import Identity, ModelSignature
+from kvtier.engines.transformers.request import GenerateRequest
+from kvtier.engines.transformers.turn_cache import TurnCache
 from kvtier.threads.breaker import Breaker
 
 _PROBE_SECONDS = 1.0
@@ -84,35 +84,37 @@ class SessionModel:
         with a RuntimeWarning at the start of the outage.
         """
         began_at = time.time()
-        request = Request(self._model, input_ids, options)  # type: ignore[arg-type]
+        request = GenerateRequest(self._model, input_ids, options)  # type: ignore[arg-type]
         cache, geometry, state = self._bind(must_read=True)
-        room = Room(self._model, geometry, request.input_ids, request.setting("prefill_chunk_size"))
+        turn = TurnCache(
+            self._model, geometry, request.input_ids, request.setting("prefill_chunk_size")
+        )
         prompt = request.input_ids[0].cpu()
         # `generate` needs a token to take logits from.
         limit = len(prompt) - 1
         failure: Error | None = None
         try:
-            restored = self._restore(cache, session_id, prompt, room, limit)
+            restored = self._restore(cache, session_id, prompt, turn, limit)
         except InvalidArgument:
             raise
         except Error as error:
             failure = error.with_traceback(None)
-            room.prefill(0, limit)
+            turn.prefill(0, limit)
             restored = Restored(ready=limit, loaded=0, recomputed=limit, by_tier={}, version=0)
         if is_retired(cache) and not restored.loaded:
             # Nothing from before the `invalidate` is in this turn's KV, so it can be stored.
             cache = self._cache_of(cache.spec)
         self.restored = restored
-        room.seek(restored.ready)
+        turn.seek(restored.ready)
 
         options.pop("past_key_values", None)
-        output = self._model.generate(request.input_ids, **options | {"cache": room.cache})
-        room.hand_over()
+        output = self._model.generate(request.input_ids, **options | {"cache": turn.cache})
+        turn.finish()
 
         if not isinstance(failure, Unavailable):
             tokens = (output if isinstance(output, torch.Tensor) else output.sequences)[0].cpu()
             # KV that two sets of weights had a part in belongs to neither.
-            kv = room.kv(room.length) if self._identity.state() == state else None
+            kv = turn.kv(turn.length) if self._identity.state() == state else None
             try:
                 cache.save(
                     session_id,
@@ -136,7 +138,7 @@ class SessionModel:
         self._note(failure)
         return output
 
-    def _bind(self, *, must_read: bool) -> tuple[Cache, Geometry, State]:
+    def _bind(self, *, must_read: bool) -> tuple[Cache, ModelGeometry, ModelSignature]:
         with self._lock:
             spec, geometry, state = self._identity.current(must_read=must_read)
         return self._cache_of(spec), geometry, state
@@ -154,15 +156,20 @@ class SessionModel:
             return cache
 
     def _restore(
-        self, cache: Cache, session_id: str | None, prompt: torch.Tensor, room: Room, limit: int
+        self,
+        cache: Cache,
+        session_id: str | None,
+        prompt: torch.Tensor,
+        turn: TurnCache,
+        limit: int,
     ) -> Restored:
         seconds = self._timeout_seconds
         if self._breaker.is_tripped:
             # A daemon that still hangs costs the turn one short wait, and not two long ones.
             cache.lookup(prompt[:1], session_id=session_id, timeout=min(seconds, _PROBE_SECONDS))
-        into = room.kv(len(prompt))
+        into = turn.kv(len(prompt))
         return cache.restore(
-            session_id, into, tokens=prompt, prefill=room.prefill, limit=limit, timeout=seconds
+            session_id, into, tokens=prompt, prefill=turn.prefill, limit=limit, timeout=seconds
         )
 
     def _note(self, failure: Error | None) -> None:

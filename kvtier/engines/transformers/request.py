@@ -46,7 +46,7 @@ _REFUSED: dict[str, tuple[str, tuple[object, ...]]] = {
 
 
 @dataclass(frozen=True)
-class Request:
+class GenerateRequest:
     model: Model
     input_ids: torch.Tensor
     options: dict[str, Any]

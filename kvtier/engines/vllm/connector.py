@@ -13,15 +13,15 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from kvtier import InvalidArgument
-from kvtier.engines.vllm import hooks
 from kvtier.engines.vllm.geometry import measure
-from kvtier.engines.vllm.lifecycle import Lifecycle
-from kvtier.engines.vllm.messages import Orders, Receipts, Shards, Tables
-from kvtier.engines.vllm.requests import read_session
-from kvtier.engines.vllm.scheduler import Scheduler
+from kvtier.engines.vllm.messages import HandshakeMetadata, StepMetadata, Tables, WorkerMetadata
+from kvtier.engines.vllm.scheduler import hooks
+from kvtier.engines.vllm.scheduler.lifecycle import Lifecycle
+from kvtier.engines.vllm.scheduler.requests import read_session
+from kvtier.engines.vllm.scheduler.scheduler import ConnectorScheduler
 from kvtier.engines.vllm.settings import read_settings
-from kvtier.engines.vllm.shards import describe, is_writer
-from kvtier.engines.vllm.worker import Worker
+from kvtier.engines.vllm.worker.shards import describe, is_writer
+from kvtier.engines.vllm.worker.worker import ConnectorWorker
 
 _Finished = tuple[bool, dict[str, Any] | None]
 
@@ -30,16 +30,16 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     """vLLM makes one in its scheduler and one in each worker, and calls all of the methods."""
 
     lifecycle: Lifecycle
-    _workers: hooks.Workers
-    _scheduler: Scheduler
-    _worker: Worker
+    _workers: hooks.WorkerRpc
+    _scheduler: ConnectorScheduler
+    _worker: ConnectorWorker
 
     def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
         super().__init__(vllm_config, role, kv_cache_config)
         transfer = vllm_config.kv_transfer_config
         self._settings = read_settings(transfer.kv_connector_extra_config)
         self._geometry = measure(vllm_config, kv_cache_config)
-        self._orders: Orders | None = None
+        self._metadata: StepMetadata | None = None
         self._failed_blocks: set[int] = set()
         if role == KVConnectorRole.SCHEDULER:
             hooks.install()
@@ -56,17 +56,19 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     # In the scheduler.
 
     def bind_executor(self, executor: Any) -> None:
-        self._workers = hooks.Workers(executor)
+        self._workers = hooks.WorkerRpc(executor)
 
-    def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Any, Shards]) -> None:
+    def set_xfer_handshake_metadata_pp_aware(
+        self, metadata: Mapping[Any, HandshakeMetadata]
+    ) -> None:
         """Only the workers know their layouts. vLLM passes them on before any request."""
         shards = list(metadata.values())
-        if not all(isinstance(worker, Shards) for worker in shards):
+        if not all(isinstance(worker, HandshakeMetadata) for worker in shards):
             raise InvalidArgument(
                 "kvtier can't share an engine with another connector that has a handshake"
             )
         config, settings, manager = self._vllm_config, self._settings, self._kv_cache_manager
-        self._scheduler = Scheduler(
+        self._scheduler = ConnectorScheduler(
             config, settings, self._geometry, manager, self._workers, shards
         )
         self.lifecycle = Lifecycle(config, settings, self._scheduler, self._workers)
@@ -85,12 +87,12 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
         self._scheduler.allocated(request, blocks, num_external_tokens)
 
-    def build_connector_meta(self, scheduler_output: Any) -> Orders:
-        return self._scheduler.orders(scheduler_output)
+    def build_connector_meta(self, scheduler_output: Any) -> StepMetadata:
+        return self._scheduler.build_metadata(scheduler_output)
 
     def update_connector_output(self, connector_output: Any) -> None:
-        if (receipts := connector_output.kv_connector_worker_meta) is not None:
-            self._scheduler.settle(receipts)
+        if (worker_metadata := connector_output.kv_connector_worker_meta) is not None:
+            self._scheduler.update(worker_metadata)
         self.lifecycle.after_step()
 
     def request_finished(self, request: Any, block_ids: list[int]) -> _Finished:
@@ -114,7 +116,7 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def reset_cache(self) -> bool:
         """KV is named by its weights, so none is stale, and other engines may still want it."""
-        self._scheduler.origins.doubt_weights()
+        self._scheduler.origins.mark_weights_stale()
         return True
 
     # In a worker.
@@ -122,26 +124,28 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def register_kv_caches(self, kv_caches: Mapping[str, Any]) -> None:
         config, pool, geometry = self._vllm_config, self._kv_cache_config, self._geometry
         shards = describe(config, pool, geometry, kv_caches, self._settings.revision)
-        self._worker = Worker(config, self._settings, geometry, shards, is_writer=is_writer(pool))
+        self._worker = ConnectorWorker(
+            config, self._settings, geometry, shards, is_writer=is_writer(pool)
+        )
 
     def run_in_worker(self, method: str, engine_worker: Any, *arguments: object) -> Any:
-        """What `hooks.Workers.call` arrives at, between two steps."""
+        """What `hooks.WorkerRpc.call` arrives at, between two steps."""
         self._end_last_step()
         return getattr(self._worker, method)(engine_worker, *arguments)
 
     def _end_last_step(self) -> None:
         """With drafts, vLLM leaves wait_for_save to the sampler, which only the last stage has."""
-        orders, self._orders = self._orders, None
-        if orders is not None:
-            self._worker.after_forward(dataclasses.replace(orders, prefills=[]), has_failed=False)
+        metadata, self._metadata = self._metadata, None
+        if metadata is not None:
+            self._worker.after_forward(dataclasses.replace(metadata, prefills=[]), has_failed=False)
 
-    def get_handshake_metadata(self) -> Shards:
+    def get_handshake_metadata(self) -> HandshakeMetadata:
         return self._worker.shards
 
-    def bind_connector_metadata(self, connector_metadata: Orders) -> None:
+    def bind_connector_metadata(self, connector_metadata: StepMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
         self._end_last_step()
-        self._orders = connector_metadata
+        self._metadata = connector_metadata
         self._worker.before_forward(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
@@ -156,10 +160,10 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         """No hook runs inside the pass, so it can be one CUDA graph."""
 
     def wait_for_save(self) -> None:
-        orders, self._orders = self._orders, None
+        metadata, self._metadata = self._metadata, None
         # vLLM comes here also while a failed pass unwinds, which has left its blocks half written.
-        if orders is not None:
-            self._worker.after_forward(orders, has_failed=sys.exception() is not None)
+        if metadata is not None:
+            self._worker.after_forward(metadata, has_failed=sys.exception() is not None)
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         results = KVConnectorTransferResults()
@@ -174,5 +178,5 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         failed, self._failed_blocks = self._failed_blocks, set()
         return failed
 
-    def build_connector_worker_meta(self) -> Receipts | None:
-        return self._worker.take_receipts()
+    def build_connector_worker_meta(self) -> WorkerMetadata | None:
+        return self._worker.take_metadata()

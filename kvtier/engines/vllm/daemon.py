@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from kvtier import Cache, Client, Error, ModelSpec, Unavailable
-from kvtier.client.serving import is_retired, silence_retirement
+from kvtier.client.connectors.serving import is_retired, silence_retirement
 from kvtier.engines.vllm.log import log, warn_rarely
-from kvtier.engines.vllm.settings import Settings
+from kvtier.engines.vllm.settings import ConnectorSettings
 from kvtier.threads.breaker import Breaker
 
 _Result = TypeVar("_Result")
@@ -19,10 +19,12 @@ _PROBE_SECONDS = 0.25
 _KEPT_WEIGHTS = 4
 
 
-class Daemon:
+class DaemonClient:
     """Caches go by the name of the weights, which is their spec's salt."""
 
-    def __init__(self, settings: Settings, specs: Sequence[ModelSpec], *, copies: bool) -> None:
+    def __init__(
+        self, settings: ConnectorSettings, specs: Sequence[ModelSpec], *, copies: bool
+    ) -> None:
         # A process that copies no KV has no use for a mapping of the whole host tier.
         self._client = Client(
             settings.address, timeout=settings.timeout, transport=None if copies else "streams"

@@ -16,7 +16,7 @@ _SLIDING = ("SlidingWindowSpec", "SlidingWindowMLASpec")
 _LOCAL = "ChunkedLocalAttentionSpec"
 
 
-class Reach(NamedTuple):
+class AttentionWindow(NamedTuple):
     """How far back a layer attends. vLLM frees the blocks before that."""
 
     window_tokens: int = 0
@@ -37,12 +37,12 @@ class Part(NamedTuple):
     """Groups that have blocks for the same tokens, and so can share chunks."""
 
     block_tokens: int
-    reach: Reach
+    window: AttentionWindow
     groups: tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Geometry:
+class KvCacheGeometry:
     """The same in the scheduler and in every worker."""
 
     parts: tuple[Part, ...]
@@ -59,7 +59,7 @@ class Geometry:
     def has_one_table(self) -> bool:
         """Whether a request can go on from any of its blocks, which vLLM then knows by id."""
         first, *others = self.parts
-        return not others and len(first.groups) == 1 and not first.reach.window_tokens
+        return not others and len(first.groups) == 1 and not first.window.window_tokens
 
 
 def layer_specs(group: Any) -> Iterable[Any]:
@@ -67,12 +67,12 @@ def layer_specs(group: Any) -> Iterable[Any]:
     return list(spec.kv_cache_specs.values()) if hasattr(spec, "kv_cache_specs") else [spec]
 
 
-def measure(vllm_config: Any, kv_cache_config: Any) -> Geometry:
+def measure(vllm_config: Any, kv_cache_config: Any) -> KvCacheGeometry:
     model = vllm_config.model_config.model
     _check_parallelism(vllm_config.parallel_config)
     if not kv_cache_config.kv_cache_groups:
         raise InvalidArgument(f"{model} has no KV cache for kvtier to keep; remove the connector")
-    members: dict[tuple[int, Reach], list[int]] = {}
+    members: dict[tuple[int, AttentionWindow], list[int]] = {}
     for number, group in enumerate(kv_cache_config.kv_cache_groups):
         for spec in layer_specs(group):
             if fault := _fault(group, spec):
@@ -81,16 +81,16 @@ def measure(vllm_config: Any, kv_cache_config: Any) -> Geometry:
                     f"({type(spec).__name__}); serve it without the connector"
                 )
         # The layers of one group agree in these.
-        members.setdefault((spec.block_size, _reach(spec)), []).append(number)
+        members.setdefault((spec.block_size, _window(spec)), []).append(number)
     parts = tuple(Part(*kind, tuple(groups)) for kind, groups in members.items())
     block = math.lcm(*(part.block_tokens for part in parts))
     # A chunk must be saved before its first block leaves the narrowest window.
-    span = min([_STRIDE_TOKENS, *filter(None, (part.reach.window_tokens for part in parts))])
+    span = min([_STRIDE_TOKENS, *filter(None, (part.window.window_tokens for part in parts))])
     chunk = max(min(_CHUNK_TOKENS, span) // block, 1) * block
     speculative = vllm_config.speculative_config
     dropped = block if speculative is not None and speculative.use_eagle_block_drop() else 0
     unsettled = max(vllm_config.num_prefill_lookahead_tokens - 1, 0)
-    return Geometry(parts, block, chunk, max(span // chunk, 1) * chunk, dropped, unsettled)
+    return KvCacheGeometry(parts, block, chunk, max(span // chunk, 1) * chunk, dropped, unsettled)
 
 
 def _check_parallelism(parallel: Any) -> None:
@@ -117,8 +117,12 @@ def _fault(group: Any, spec: Any) -> str:
     return ""
 
 
-def _reach(spec: Any) -> Reach:
+def _window(spec: Any) -> AttentionWindow:
     kind = type(spec).__name__
     if kind in _SLIDING:
-        return Reach(spec.sliding_window + spec.extra_retained_tokens)
-    return Reach(spec.attention_chunk_size, is_aligned=True) if kind == _LOCAL else Reach()
+        return AttentionWindow(spec.sliding_window + spec.extra_retained_tokens)
+    return (
+        AttentionWindow(spec.attention_chunk_size, is_aligned=True)
+        if kind == _LOCAL
+        else AttentionWindow()
+    )

@@ -17,7 +17,7 @@ Tables = tuple[list[int], ...]
 """A request's block ids, for each of vLLM's KV cache groups."""
 
 
-class Sequence(NamedTuple):
+class TokenSequence(NamedTuple):
     """Whose KV a job is about."""
 
     session: str | None
@@ -27,24 +27,24 @@ class Sequence(NamedTuple):
     """The name of those that compute it."""
 
 
-class Transfer(NamedTuple):
+class BlockTransfer(NamedTuple):
     """The KV of a sequence up to `end`, in the engine's blocks."""
 
-    sequence: Sequence
+    sequence: TokenSequence
     tables: Tables
     starts: tuple[int, ...]
     """For each part, the first token to copy."""
     end: int
 
 
-class Load(NamedTuple):
+class LoadJob(NamedTuple):
     request: str
-    transfer: Transfer
+    transfer: BlockTransfer
 
 
-class Save(NamedTuple):
+class SaveJob(NamedTuple):
     number: int
-    transfer: Transfer
+    transfer: BlockTransfer
     stop: str | None
     """Why the request ended, or None while it runs."""
     output_tokens: int
@@ -63,19 +63,19 @@ class AdapterName(NamedTuple):
 
 
 @dataclass
-class Shards(KVConnectorHandshakeMetadata):  # type: ignore[misc]
+class HandshakeMetadata(KVConnectorHandshakeMetadata):  # type: ignore[misc]
     """A worker's spec for each part of which it has layers."""
 
     specs: dict[int, ModelSpec]
 
 
 @dataclass
-class Orders(KVConnectorMetadata):  # type: ignore[misc]
+class StepMetadata(KVConnectorMetadata):  # type: ignore[misc]
     """For one step."""
 
-    loads: list[Load]
+    loads: list[LoadJob]
     """They start before the forward pass."""
-    saves: list[Save]
+    saves: list[SaveJob]
     """They start after it, and may cover its tokens."""
     prefills: list[tuple[int, int]]
     """The spans that the pass computes, where it is worth timing."""
@@ -84,15 +84,15 @@ class Orders(KVConnectorMetadata):  # type: ignore[misc]
 
 
 @dataclass
-class Receipts(KVConnectorWorkerMetadata):  # type: ignore[misc]
+class WorkerMetadata(KVConnectorWorkerMetadata):  # type: ignore[misc]
     saves: Counter[int] = field(default_factory=Counter)
-    """How many workers have let go of each save's blocks since the last step."""
+    """How many workers have finished with each save's blocks since the last step."""
     changed_adapters: set[int] = field(default_factory=set)
     """The LoRA ids that stand for other weights than they did."""
     evicted_adapters: set[int] = field(default_factory=set)
 
-    def aggregate(self, other: "Receipts") -> "Receipts":
-        return Receipts(
+    def aggregate(self, other: "WorkerMetadata") -> "WorkerMetadata":
+        return WorkerMetadata(
             self.saves + other.saves,
             self.changed_adapters | other.changed_adapters,
             self.evicted_adapters | other.evicted_adapters,

@@ -21,7 +21,7 @@ def register() -> None:
         if transfer is None or transfer.kv_connector != _NAME:
             init_device(worker)
             return
-        from kvtier.engines.vllm.gpu_share import sharing_the_gpu
+        from kvtier.engines.vllm.worker.gpu_share import sharing_the_gpu
 
         with sharing_the_gpu(transfer.kv_connector_extra_config):
             init_device(worker)

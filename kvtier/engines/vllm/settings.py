@@ -9,7 +9,7 @@ from kvtier.core.limits import check_name, check_number
 
 
 @dataclass(frozen=True)
-class Settings:
+class ConnectorSettings:
     address: str | None = None
     revision: str = ""
     lookup_timeout: float = 1.0
@@ -23,10 +23,10 @@ class Settings:
             check_number(name, getattr(self, name), may_be_zero=False)
 
 
-def read_settings(extra: Mapping[str, Any]) -> Settings:
-    known = [field.name for field in fields(Settings)]
+def read_settings(extra: Mapping[str, Any]) -> ConnectorSettings:
+    known = [field.name for field in fields(ConnectorSettings)]
     if unknown := extra.keys() - set(known):
         raise InvalidArgument(
             f"kv_connector_extra_config has {min(unknown)!r}; kvtier knows {', '.join(known)}"
         )
-    return Settings(**extra)
+    return ConnectorSettings(**extra)

@@ -18,7 +18,7 @@ class Memory(Protocol):
     address: int
 
 
-class Event(Protocol):
+class DeviceEvent(Protocol):
     def synchronize(self) -> None:
         """Block until the work that was queued before this event is done."""
 
@@ -32,9 +32,9 @@ class Stream(Protocol):
     def launch(self, pieces_address: int, count: int, to_pool: bool, blocks: int) -> None:
         """Run native/kernel.cu over pieces that are in the device's memory."""
 
-    def record(self) -> Event: ...
+    def record(self) -> DeviceEvent: ...
 
-    def wait(self, event: Event) -> None:
+    def wait(self, event: DeviceEvent) -> None:
         """Hold later work until `event`. Does not block the host."""
 
 

@@ -36,7 +36,7 @@ class Pinning:
         self._lock = threading.Lock()
 
     def __del__(self) -> None:
-        # CUDA must let go before the buffer does, or it would take a later mapping for this one.
+        # Unregister before the buffer is unmapped, or CUDA takes a later mapping for it.
         self._segments.clear()
 
     def cut(self, offset: int, size_bytes: int) -> Iterator[Run]:

@@ -3,7 +3,7 @@
 import ctypes
 
 from kvtier import _native
-from kvtier.memory.gpu.device import PIECES_PER_BLOCK, Device, Event, Stream
+from kvtier.memory.gpu.device import PIECES_PER_BLOCK, Device, DeviceEvent, Stream
 
 TABLE_BYTES = 4 * 2**20
 
@@ -14,10 +14,10 @@ class _Table:
         self.on_host = device.allocate_pinned(size_bytes)
         self.on_device = device.allocate(size_bytes)
         self.used_bytes = 0
-        self.last_read: Event | None = None
+        self.last_read: DeviceEvent | None = None
 
 
-class Tables:
+class PieceTables:
     """Two tables, filled in turn, so that the host waits only when it is a whole table ahead.
 
     The caller takes turns at `upload` and `launch`, and always launches on one stream.
@@ -45,7 +45,7 @@ class Tables:
         ctypes.memmove(source, pieces, size)
         stream.copy(self._address, source, size)
 
-    def launch(self, stream: Stream, to_pool: bool, max_blocks: int) -> Event:
+    def launch(self, stream: Stream, to_pool: bool, max_blocks: int) -> DeviceEvent:
         """Run the pieces of the last upload. The caller has ordered `stream` after that."""
         blocks = min(-(-self._count // PIECES_PER_BLOCK), max_blocks)
         stream.launch(self._address, self._count, to_pool, blocks)

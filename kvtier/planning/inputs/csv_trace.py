@@ -26,7 +26,7 @@ _UNKNOWN = {"-", "\\n", "#n/a", "n/a", "na", "nan", "nil", "none", "null", "unde
 _NAMED = {"time": "timestamp", "input": "input_tokens", "output": "output_tokens"}
 
 
-class Table(NamedTuple):
+class RequestTable(NamedTuple):
     """In the file's order."""
 
     seconds: list[float]
@@ -40,12 +40,12 @@ def parse_csv(
     lines: Iterable[tuple[int, str]],
     time_unit: str | None = None,
     date_order: str | None = None,
-) -> Table:
+) -> RequestTable:
     try:
         columns, unit = _columns(iter(lines))
         if not columns["time"].cells:
             raise ValueError("it has a header, but no requests")
-        return Table(
+        return RequestTable(
             read_times(columns["time"], time_unit or unit, date_order),
             read_counts(columns["input"]),
             _outputs(columns["output"]) if "output" in columns else None,

@@ -4,20 +4,20 @@ import random
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, count
 
-from kvtier.planning.inputs.trace import Request
+from kvtier.planning.inputs.trace import TraceRequest
 
 BLOCK_TOKENS = 256
 
 _Turn = tuple[float, list[int]]
 
 
-def synthetic_trace(shape: str, requests: int, seed: int = 0) -> list[Request]:
+def synthetic_trace(shape: str, requests: int, seed: int = 0) -> list[TraceRequest]:
     """`shape` is one of `SHAPES`. About one request arrives each second."""
     turns = sorted(SHAPES[shape](random.Random(seed), count(), requests))[:requests]
-    return [Request(at, len(blocks) * BLOCK_TOKENS, blocks) for at, blocks in turns]
+    return [TraceRequest(at, len(blocks) * BLOCK_TOKENS, blocks) for at, blocks in turns]
 
 
-def coarsened(requests: Sequence[Request], factor: int) -> list[Request]:
+def coarsened(requests: Sequence[TraceRequest], factor: int) -> list[TraceRequest]:
     """The same requests in whole blocks that are `factor` times as long."""
     return [request._replace(blocks=request.blocks[factor - 1 :: factor]) for request in requests]
 

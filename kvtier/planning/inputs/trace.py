@@ -11,7 +11,7 @@ from kvtier.planning.inputs.text import TraceError, numbered_lines
 _MAX_NUMBER = 2**62
 
 
-class Request(NamedTuple):
+class TraceRequest(NamedTuple):
     at: float
     """In seconds."""
     input_tokens: int
@@ -24,7 +24,7 @@ class Request(NamedTuple):
     line: int = 0
 
 
-def read_trace(path: Path, block_tokens: int | None = None) -> list[Request]:
+def read_trace(path: Path, block_tokens: int | None = None) -> list[TraceRequest]:
     """The requests in time order, ties in file order, with blocks numbered from 0.
 
     Given `block_tokens`, each request's number of blocks is checked against its length.
@@ -34,7 +34,7 @@ def read_trace(path: Path, block_tokens: int | None = None) -> list[Request]:
 
 def parse_trace(
     path: Path, lines: Iterable[tuple[int, str]], block_tokens: int | None
-) -> list[Request]:
+) -> list[TraceRequest]:
     """As `read_trace`, for a file that is open already, since a pipe can be read only once."""
     requests = []
     numbers: dict[int | str, int] = {}
@@ -64,7 +64,7 @@ def parse_trace(
     return requests
 
 
-def distinct_blocks(requests: list[Request]) -> int:
+def distinct_blocks(requests: list[TraceRequest]) -> int:
     return len({block for request in requests for block in request.blocks})
 
 
@@ -104,14 +104,14 @@ def _blocks(row: dict[str, Any], numbers: dict[int | str, int], parents: list[in
     return blocks
 
 
-def _request(row: dict[str, Any], blocks: list[int], line: int) -> Request:
+def _request(row: dict[str, Any], blocks: list[int], line: int) -> TraceRequest:
     stop = row.get("stop")
     if stop is not None and not isinstance(stop, str):
         raise ValueError(f"stop must be a string, not {stop!r}")
     priority = _number(row, "priority")
     if priority == 0:
         raise ValueError("priority must be more than 0")
-    return Request(
+    return TraceRequest(
         (_number(row, "timestamp", low=-_MAX_NUMBER) or 0) / 1000,
         _count(row, "input_length") or 0,
         blocks,
@@ -143,7 +143,7 @@ def _count(row: dict[str, Any], name: str) -> int | None:
     return None if number is None else int(number)
 
 
-def _check_length(request: Request, block_tokens: int) -> None:
+def _check_length(request: TraceRequest, block_tokens: int) -> None:
     if (len(request.blocks) - 1) * block_tokens > request.input_tokens:
         raise ValueError(
             f"{len(request.blocks)} blocks of {block_tokens} tokens are more than input_length "

@@ -26,7 +26,7 @@ class Layer(NamedTuple):
     window: int | None = None
 
 
-class Weights(NamedTuple):
+class ParameterCounts(NamedTuple):
     """Numbers of parameters."""
 
     embeddings: int
@@ -55,7 +55,7 @@ class Architecture:
     layers: tuple[Layer, ...]
     dtype: str
     """Of the KV."""
-    weights: Weights
+    weights: ParameterCounts
     weight_bytes: int
     notes: tuple[str, ...] = ()
     """What was assumed to get here."""
@@ -95,7 +95,7 @@ class Architecture:
 
 def from_profile(name: str, model: Model, note: str) -> Architecture:
     layer = Layer(model.kv_heads, 2 * model.head_dim, model.width)
-    weights = Weights(2 * _LLAMA_VOCABULARY * model.width, model.weights)
+    weights = ParameterCounts(2 * _LLAMA_VOCABULARY * model.width, model.weights)
     return Architecture(
         name, (layer,) * model.layers, "bfloat16", weights, 2 * weights.total, (note,)
     )

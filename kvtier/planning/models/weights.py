@@ -1,7 +1,7 @@
 """Estimates a model's weights from its config. Norms, biases and any vision tower are left out."""
 
 from kvtier.core.spec import DTYPE_BYTES
-from kvtier.planning.models.architecture import Weights
+from kvtier.planning.models.architecture import ParameterCounts
 from kvtier.planning.models.config import Config
 from kvtier.planning.models.layers import layer_config, layer_kinds
 
@@ -12,7 +12,7 @@ _UNGATED |= {"biogpt", "gpt_neox_japanese", "jais2", "nanochat", "xglm"}
 _METHOD_BITS = {"fp8": 8.0, "fbgemm_fp8": 8.0, "mxfp4": 4.25}
 
 
-def count_weights(config: Config) -> Weights:
+def count_weights(config: Config) -> ParameterCounts:
     width = config.count("hidden_size")
     matrices = width * (2 if config.kind in _UNGATED else 3)
     # Gemma 3n lists a width for each layer.
@@ -36,10 +36,10 @@ def count_weights(config: Config) -> Weights:
     per_layer = config.layers * config.count("hidden_size_per_layer_input", 0)
     embeddings += per_layer * config.count("vocab_size_per_layer_input", 0)
     share = min(config.count("num_experts_per_tok", 1) / experts, 1.0)
-    return Weights(embeddings, dense, routed, share)
+    return ParameterCounts(embeddings, dense, routed, share)
 
 
-def weight_bytes(config: Config, weights: Weights, dtype: str) -> tuple[int, str]:
+def weight_bytes(config: Config, weights: ParameterCounts, dtype: str) -> tuple[int, str]:
     """And how they are stored, in words."""
     plain = max(DTYPE_BYTES[dtype], 2)
     settings = config.table("quantization_config")

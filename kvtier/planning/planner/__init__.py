@@ -1,6 +1,6 @@
 """The capacity planner. `capacity` is the way in.
 
-What is asked     question, workload, recorded
-The arithmetic    study, worker, tiering, retention, queueing
+What is asked     inputs, workload, recorded
+The arithmetic    sizing, worker, tiering, retention, queueing
 The answer        results, caveats, summary, report, plots
 """

@@ -3,9 +3,9 @@
 import math
 
 from kvtier.core.units import format_duration, format_size
-from kvtier.planning.planner.question import NODE_GPUS
-from kvtier.planning.planner.results import Plan
-from kvtier.planning.planner.study import Study
+from kvtier.planning.planner.inputs import NODE_GPUS
+from kvtier.planning.planner.results import CapacityPlan
+from kvtier.planning.planner.sizing import Sizing
 from kvtier.planning.planner.worker import BANDWIDTH_SHARE, MEMORIES, USABLE_SHARE
 from kvtier.planning.simulator.hardware import DRIVE_BYTES, default_write_budget
 from kvtier.policy.budget import DRIVE_WRITES_PER_DAY
@@ -14,18 +14,18 @@ _MUCH_MORE = 1.5
 _MORE_WRITES = " For more or sturdier drives, raise --disk-writes-per-day."
 
 
-def assumptions(study: Study) -> list[str]:
-    question, worker, tiers = study.question, study.worker, study.tiers
-    gpu, prefill, prices = MEMORIES[worker.gpu], worker.prefill, question.prices
+def assumptions(sizing: Sizing) -> list[str]:
+    inputs, worker, tiers = sizing.inputs, sizing.worker, sizing.tiers
+    gpu, prefill, prices = MEMORIES[worker.gpu], worker.prefill, inputs.prices
     memory = (
         f"Weights and KV share {USABLE_SHARE:.0%} of each GPU's {gpu.memory_bytes / 1e9:g} GB"
-        if question.kv_memory_bytes is None
-        else f"Each GPU has {format_size(question.kv_memory_bytes)} for KV"
+        if inputs.kv_memory_bytes is None
+        else f"Each GPU has {format_size(inputs.kv_memory_bytes)} for KV"
     )
     engine = (
         "With or without tiers, the engine keeps idle prefixes in its spare KV memory, and a "
         "session returns to the same worker (--no-prefix-cache)."
-        if question.has_prefix_cache
+        if inputs.has_prefix_cache
         else "The engine keeps no KV between turns."
     )
     speeds = ", ".join(f"{tier.name} {tier.link.bytes_per_second / 1e9:,.3g}" for tier in tiers[1:])
@@ -48,45 +48,45 @@ def assumptions(study: Study) -> list[str]:
         "(--gpu-price, --host-price, --disk-price). SSD wear is not priced.",
         "A user is a session between its first turn and the end of its last.",
     ]
-    if question.disk_write_bytes_per_day is None:
+    if inputs.disk_write_bytes_per_day is None:
         notes.append(
             f"A worker has a drive of {DRIVE_BYTES / 1e12:g} TB, or of --disk-size if that is "
             f"more, and writes it at most {DRIVE_WRITES_PER_DAY} times a day, as a daemon does "
             "(--disk-writes-per-day). The plan picks them at random, and a daemon by worth."
         )
     if worker.gpus > 1:
-        copies = question.model.token_bytes(worker.gpus) / question.model.token_bytes()
+        copies = inputs.model.token_bytes(worker.gpus) / inputs.model.token_bytes()
         held = f" They hold the KV {copies:.3g} times, as heads are not split." * (copies > 1)
         notes.insert(0, f"A worker's {worker.gpus} GPUs scale perfectly (--gpus-per-worker).{held}")
     return notes
 
 
-def warnings(study: Study, plan: Plan) -> list[str]:
-    question, worker, goals, most = study.question, study.worker, study.goals, study.most
+def warnings(sizing: Sizing, plan: CapacityPlan) -> list[str]:
+    inputs, worker, goals, most = sizing.inputs, sizing.worker, sizing.goals, sizing.most
     found = [
         f"Even an idle worker misses {flag} {format_duration(asked)}: it takes "
         f"{format_duration(used / 2)}. The plan is for {format_duration(used)} instead."
-        for flag, asked, used in zip(("--ttft", "--tpot"), question.goals, goals, strict=True)
+        for flag, asked, used in zip(("--ttft", "--tpot"), inputs.goals, goals, strict=True)
         if used != asked
     ]
     laxer = goals._replace(first_token_seconds=2 * goals.first_token_seconds)
-    if (load := study.tiered.most(laxer)[0]) and load.rate > _MUCH_MORE * most.rate:
+    if (load := sizing.tiered.most(laxer)[0]) and load.rate > _MUCH_MORE * most.rate:
         found.append(
             f"Long prompts leave little of the first-token goal for waiting. With --ttft "
             f"{laxer.first_token_seconds:.3g}s a GPU serves {load.rate / most.rate:.1f}x as much."
         )
-    longest, limit = plan.sessions["p99"].tokens, question.model.max_tokens
+    longest, limit = plan.sessions["p99"].tokens, inputs.model.max_tokens
     if limit and longest > limit:
         found.append(f"Sessions reach {longest:,} tokens, but the model's config says {limit:,}.")
     if worker.gpus > NODE_GPUS:
         found.append(f"A worker of {worker.gpus} GPUs spans nodes, so it will be slower than this.")
-    found += _impossible(study)
+    found += _impossible(sizing)
     if plan.check and not plan.check.fits:
         fleet = "1 GPU misses" if plan.check.gpus == 1 else f"{plan.check.gpus:,} GPUs miss"
         found.append(f"{fleet} the goals; {plan.gpus_needed:,} are needed.")
     found += [
         f"The {name} tier can write only {use.stored_share:.0%} of the new KV."
-        + (_MORE_WRITES if name == "disk" and _is_held_back(study, plan) else "")
+        + (_MORE_WRITES if name == "disk" and _is_held_back(sizing, plan) else "")
         for name, use in most.uses.items()
         if use.stored_share < 0.99
     ]
@@ -94,21 +94,21 @@ def warnings(study: Study, plan: Plan) -> list[str]:
     if disk.size_bytes and disk.write_bytes_per_day > 1.01 * default_write_budget(disk.size_bytes):
         found.append(
             f"At full load all day, a worker writes {format_size(disk.write_bytes_per_day)} to "
-            "disk. Check that against the drive's endurance. "
-            f"With no disk tier, a GPU serves {study.rate_without('disk') / most.rate:.0%} as much."
+            "disk. Check that against the drive's endurance. With no disk tier, "
+            f"a GPU serves {sizing.rate_without('disk') / most.rate:.0%} as much."
         )
     return found
 
 
-def _is_held_back(study: Study, plan: Plan) -> bool:
-    (disk,) = (tier for tier in study.tiers if tier.name == "disk")
+def _is_held_back(sizing: Sizing, plan: CapacityPlan) -> bool:
+    (disk,) = (tier for tier in sizing.tiers if tier.name == "disk")
     budget = disk.write_bytes_per_second * 86400
     return math.isclose(plan.tiers["disk"].write_bytes_per_day, budget, rel_tol=0.01)
 
 
-def _impossible(study: Study) -> list[str]:
+def _impossible(sizing: Sizing) -> list[str]:
     """What the flags say of a worker, and no engine could run."""
-    worker, model, found = study.worker, study.question.model, []
+    worker, model, found = sizing.worker, sizing.inputs.model, []
     left_bytes = MEMORIES[worker.gpu].memory_bytes - model.weight_bytes / worker.gpus
     if worker.kv_memory_bytes and worker.kv_memory_bytes > left_bytes:
         found.append(

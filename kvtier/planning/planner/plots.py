@@ -10,10 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, PercentFormatter
 
-from kvtier.planning.planner.question import Question
-from kvtier.planning.planner.queueing import Load
-from kvtier.planning.planner.results import Plan
-from kvtier.planning.planner.study import Study
+from kvtier.planning.planner.inputs import PlanInputs
+from kvtier.planning.planner.queueing import SteadyState
+from kvtier.planning.planner.results import CapacityPlan
+from kvtier.planning.planner.sizing import Sizing
 
 _GIB = 2**30
 _BLUE, _ORANGE, _GREY = "#1f64b0", "#d9720f", "#6b7280"
@@ -25,15 +25,15 @@ class Plot(NamedTuple):
     svg: bytes
 
 
-def plots(question: Question, plan: Plan, study: Study | None) -> Iterator[Plot]:
-    if study:
-        yield _plot("Time to the first token, by load", lambda axes: _latency(axes, study))
+def plots(inputs: PlanInputs, plan: CapacityPlan, sizing: Sizing | None) -> Iterator[Plot]:
+    if sizing:
+        yield _plot("Time to the first token, by load", lambda axes: _latency(axes, sizing))
         yield _plot("What limits a worker's requests at once", lambda axes: _limits(axes, plan))
-        if len(study.tiering.gaps):
-            yield _plot("Reusable input, by the size of a tier", lambda axes: _hits(axes, study))
-    yield _plot("KV per session", lambda axes: _sessions(axes, question, plan))
-    if len(question.workload.rate_by_minute) > 2:
-        yield _plot("Arrivals, by the minute", lambda axes: _arrivals(axes, question))
+        if len(sizing.tiering.gaps):
+            yield _plot("Reusable input, by the size of a tier", lambda axes: _hits(axes, sizing))
+    yield _plot("KV per session", lambda axes: _sessions(axes, inputs, plan))
+    if len(inputs.workload.rate_by_minute) > 2:
+        yield _plot("Arrivals, by the minute", lambda axes: _arrivals(axes, inputs))
 
 
 def _plot(caption: str, draw: Callable[[Axes], None]) -> Plot:
@@ -49,14 +49,14 @@ def _plot(caption: str, draw: Callable[[Axes], None]) -> Plot:
     return Plot(caption, file.getvalue())
 
 
-def _latency(axes: Axes, study: Study) -> None:
-    goal, gpus = study.goals.first_token_seconds, study.worker.gpus
+def _latency(axes: Axes, sizing: Sizing) -> None:
+    goal, gpus = sizing.goals.first_token_seconds, sizing.worker.gpus
     for label, queue, most, color in (
-        ("with tiering", study.tiered, study.most, _BLUE),
-        ("without", study.plain, study.plain_most, _ORANGE),
+        ("with tiering", sizing.tiered, sizing.most, _BLUE),
+        ("without", sizing.plain, sizing.plain_most, _ORANGE),
     ):
-        rates = (most or study.most).rate * np.linspace(0.05, 1.25, 25)
-        loads = [load for load in map(queue.at, rates) if isinstance(load, Load)]
+        rates = (most or sizing.most).rate * np.linspace(0.05, 1.25, 25)
+        loads = [load for load in map(queue.at, rates) if isinstance(load, SteadyState)]
         seconds = [load.first_token_seconds for load in loads]
         axes.plot([load.rate / gpus for load in loads], seconds, color=color, label=label)
         if most:
@@ -68,7 +68,7 @@ def _latency(axes: Axes, study: Study) -> None:
     axes.legend(loc="upper left", fontsize="small")
 
 
-def _limits(axes: Axes, plan: Plan) -> None:
+def _limits(axes: Axes, plan: CapacityPlan) -> None:
     assert plan.concurrency is not None
     limits, bound_by = plan.concurrency.limits, plan.concurrency.bound_by
     colors = [_BLUE if name == bound_by else "#b8c0cc" for name in limits]
@@ -80,11 +80,11 @@ def _limits(axes: Axes, plan: Plan) -> None:
     axes.set(xlabel="requests")
 
 
-def _hits(axes: Axes, study: Study) -> None:
-    tiering, rate = study.tiering, study.most.rate
-    marks = {tier.name: tier.size_bytes for tier in study.tiers if tier.size_bytes}
+def _hits(axes: Axes, sizing: Sizing) -> None:
+    tiering, rate = sizing.tiering, sizing.most.rate
+    marks = {tier.name: tier.size_bytes for tier in sizing.tiers if tier.size_bytes}
     whole = rate * float(tiering.held_bytes(tiering.gaps[-1]))
-    ends = [study.worker.kv_bytes, *marks.values()]
+    ends = [sizing.worker.kv_bytes, *marks.values()]
     sizes = np.geomspace(min(ends) / 10, 2 * max(whole, *ends), 200)
     axes.plot(sizes / _GIB, [tiering.found_ratio(size, rate) for size in sizes], color=_BLUE)
     for (name, size_bytes), marker in zip(marks.items(), "os^D", strict=False):
@@ -98,10 +98,10 @@ def _hits(axes: Axes, study: Study) -> None:
         axes.legend(loc="lower right", fontsize="small")
 
 
-def _sessions(axes: Axes, question: Question, plan: Plan) -> None:
+def _sessions(axes: Axes, inputs: PlanInputs, plan: CapacityPlan) -> None:
     shares = np.linspace(0, 0.999, 334)
-    tokens = np.quantile(question.workload.session_tokens, shares)
-    axes.plot(question.model.session_bytes(tokens) / _GIB, shares, color=_BLUE)
+    tokens = np.quantile(inputs.workload.session_tokens, shares)
+    axes.plot(inputs.model.session_bytes(tokens) / _GIB, shares, color=_BLUE)
     for name, session in plan.sessions.items():
         point = session.kv_bytes / _GIB, int(name[1:]) / 100
         axes.plot(*point, "o", color=_ORANGE)
@@ -111,13 +111,13 @@ def _sessions(axes: Axes, question: Question, plan: Plan) -> None:
     axes.yaxis.set_major_formatter(PercentFormatter(1))
 
 
-def _arrivals(axes: Axes, question: Question) -> None:
+def _arrivals(axes: Axes, inputs: PlanInputs) -> None:
     # The last minute is cut short, and a minute with no request is not listed.
-    rates = dict(list(question.workload.rate_by_minute.items())[:-1])
+    rates = dict(list(inputs.workload.rate_by_minute.items())[:-1])
     last = max(rates)
     minutes = sorted({near for at in rates for near in (at - 1, at, at + 1) if 0 <= near <= last})
     axes.plot(minutes, [rates.get(minute, 0.0) for minute in minutes], color=_BLUE)
-    axes.axhline(question.workload.rate or 0, color=_GREY, linestyle="--", label="peak")
+    axes.axhline(inputs.workload.rate or 0, color=_GREY, linestyle="--", label="peak")
     axes.set(xlabel="minutes", ylabel="requests a second")
     axes.set_ylim(bottom=0)
     axes.legend(loc="lower right", fontsize="small")

@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kvtier.planning.models.architecture import Floats
-from kvtier.planning.planner.tiering import Prompts, Tier, Tiering, Use
-from kvtier.planning.planner.worker import Worker
+from kvtier.planning.planner.tiering import Prompts, Tiering, TierShare, TierUse
+from kvtier.planning.planner.worker import WorkerModel
 
 IDLE_RATE = 1e-6
 _LATE_SHARE = 0.1
@@ -38,14 +38,14 @@ class _Wait(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Load:
+class SteadyState:
     """The steady state at one rate."""
 
     rate: float
     in_flight: float
     token_seconds: float
     prefill_share: float
-    uses: dict[str, Use]
+    uses: dict[str, TierUse]
     own_seconds: Floats
     """To the first token of each request of the sample, if it waits for no other."""
     prefill_wait: _Wait
@@ -76,7 +76,11 @@ class Load:
 
 class Queue:
     def __init__(
-        self, worker: Worker, tiering: Tiering, tiers: Sequence[Tier], has_prefix_cache: bool
+        self,
+        worker: WorkerModel,
+        tiering: Tiering,
+        tiers: Sequence[TierShare],
+        has_prefix_cache: bool,
     ) -> None:
         self.worker = worker
         self._tiering = tiering
@@ -88,7 +92,7 @@ class Queue:
         # The first token comes out of prefill.
         self._decoded = float(np.maximum(worker.workload.output_tokens - 1, 0).mean())
 
-    def at(self, rate: float) -> Load | str:
+    def at(self, rate: float) -> SteadyState | str:
         """Or, if the queue would grow without end, what runs out."""
         spare = self.worker.kv_bytes * self._has_prefix_cache
         # Misses make requests stay longer, and those then take memory from the engine's cache.
@@ -102,7 +106,7 @@ class Queue:
             spare = left
         return load
 
-    def most(self, goals: Goals) -> tuple[Load | None, str]:
+    def most(self, goals: Goals) -> tuple[SteadyState | None, str]:
         """The highest load that meets the goals, if any does, and what stops a higher one."""
         low, high = IDLE_RATE, 1e6
         best, reason = None, "batch"
@@ -116,7 +120,7 @@ class Queue:
                 low, best = middle, load
         return best, reason
 
-    def missed(self, load: Load, goals: Goals) -> str | None:
+    def missed(self, load: SteadyState, goals: Goals) -> str | None:
         """What makes it miss a goal."""
         if load.token_seconds > goals.token_seconds:
             return "prefill" if load.prefill_share > 0.5 else "bandwidth"
@@ -130,7 +134,7 @@ class Queue:
     def _scarce(self) -> str:
         return "batch" if self._slots == self.worker.max_batch else "memory"
 
-    def _given(self, rate: float, prompts: Prompts) -> Load | str:
+    def _given(self, rate: float, prompts: Prompts) -> SteadyState | str:
         busy = rate * float(prompts.gpu_seconds.mean())
         if busy >= 1:
             return "prefill"
@@ -150,7 +154,7 @@ class Queue:
         chances[-1] /= 1 - full
         chances /= chances.sum()
         held = chances[1:] * self._sizes
-        return Load(
+        return SteadyState(
             rate,
             float(held.sum()),
             float(np.average(token_seconds, weights=held / stays)),

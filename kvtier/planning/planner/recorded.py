@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtier.core.units import format_duration
-from kvtier.planning.inputs.csv_trace import Table, parse_csv
+from kvtier.planning.inputs.csv_trace import RequestTable, parse_csv
 from kvtier.planning.inputs.text import TraceError, numbered_lines
-from kvtier.planning.inputs.trace import Request, parse_trace
+from kvtier.planning.inputs.trace import TraceRequest, parse_trace
 from kvtier.planning.models.architecture import Floats
 from kvtier.planning.planner.summary import number as rounded
 from kvtier.planning.planner.workload import (
     Prefixes,
-    Reuse,
+    ReuseSpans,
     Turns,
     Workload,
     split_output,
@@ -31,7 +31,7 @@ _OUTPUT_TOKENS = 256
 _Stretch = tuple[int, int, int, float]
 
 
-class Reading(NamedTuple):
+class TraceOptions(NamedTuple):
     """What a file may leave open."""
 
     block_tokens: int = 512
@@ -46,16 +46,16 @@ class SessionRecord(NamedTuple):
     last_at: float
 
 
-def from_trace(path: Path, reading: Reading, output: int | None, turns: Turns) -> Workload:
+def from_trace(path: Path, options: TraceOptions, output: int | None, turns: Turns) -> Workload:
     """`output` and `turns` stand in for what the trace does not record."""
     rest = dropwhile(lambda line: not line[1].strip(), numbered_lines(path))
     if (first := next(rest, None)) is None:
         raise TraceError(f"{path} is empty")
     lines = chain([first], rest)
     if ".json" in path.name.lower() or first[1].lstrip().startswith(("{", "[{")):
-        requests = parse_trace(path, lines, reading.block_tokens)
-        return _from_prefixes(path.name, requests, reading.block_tokens, output)
-    table = parse_csv(path, lines, reading.time_unit, reading.date_order)
+        requests = parse_trace(path, lines, options.block_tokens)
+        return _from_prefixes(path.name, requests, options.block_tokens, output)
+    table = parse_csv(path, lines, options.time_unit, options.date_order)
     return _from_table(path.name, table, output, turns)
 
 
@@ -82,7 +82,7 @@ def from_sessions(
 
 
 def _from_prefixes(
-    name: str, requests: list[Request], block_tokens: int, output: int | None
+    name: str, requests: list[TraceRequest], block_tokens: int, output: int | None
 ) -> Workload:
     last_user: dict[int, int] = {}
     stretches: list[_Stretch] = []
@@ -108,7 +108,7 @@ def _from_prefixes(
     return workload
 
 
-def _from_table(name: str, table: Table, output: int | None, turns: Turns) -> Workload:
+def _from_table(name: str, table: RequestTable, output: int | None, turns: Turns) -> Workload:
     seconds = np.array(table.seconds)
     inputs = np.array(table.input_tokens, dtype=np.float64)
     unknown = [None] * len(inputs)
@@ -162,7 +162,7 @@ def _measured(
         name,
         inputs[kept],
         outputs[kept],
-        Reuse(owners[owners >= 0], rows[:, 1], rows[:, 2], rows[:, 3]),
+        ReuseSpans(owners[owners >= 0], rows[:, 1], rows[:, 2], rows[:, 3]),
         len(gaps) / len(inputs),
         float(np.mean(gaps)) if gaps else 0.0,
         inputs + outputs,

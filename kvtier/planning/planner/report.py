@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from kvtier.core.errors import InvalidArgument
-from kvtier.planning.planner.question import Question
-from kvtier.planning.planner.results import Plan
-from kvtier.planning.planner.study import Study
+from kvtier.planning.planner.inputs import PlanInputs
+from kvtier.planning.planner.results import CapacityPlan
+from kvtier.planning.planner.sizing import Sizing
 from kvtier.planning.planner.summary import BASIS, Section, headline, sections
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
@@ -50,13 +50,13 @@ def check_report(path: Path) -> None:
         raise InvalidArgument(f"can't write the report to {path}: there is no folder {path.parent}")
 
 
-def write_report(path: Path, question: Question, plan: Plan, study: Study | None) -> None:
+def write_report(path: Path, inputs: PlanInputs, plan: CapacityPlan, sizing: Sizing | None) -> None:
     from kvtier.planning.planner.plots import plots
 
     figures = (
         f"<figure>{_tag('figcaption', plot.caption)}<img alt='{html.escape(plot.caption)}' "
         f"src='data:image/svg+xml;base64,{base64.b64encode(plot.svg).decode()}'></figure>"
-        for plot in plots(question, plan, study)
+        for plot in plots(inputs, plan, sizing)
     )
     title = f"Capacity plan for {plan.model}"
     parts = [

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
-class Session:
+class SessionSize:
     tokens: int
     kv_bytes: int
     per_worker: int | None
@@ -47,7 +47,7 @@ class Served:
 
 
 @dataclass(frozen=True)
-class Check:
+class LoadCheck:
     """Little's law: arrival rate x service time, against what the GPUs hold."""
 
     gpus: int
@@ -86,19 +86,19 @@ class Replayed:
 
 
 @dataclass(frozen=True)
-class Plan:
+class CapacityPlan:
     model: str
     geometry: str
     workload: str
     kv_bytes_per_token: int
     kv_bytes_per_session: int
     """At p50."""
-    sessions: dict[str, Session]
+    sessions: dict[str, SessionSize]
     redundancy: float
     gpus_needed: int | None = None
     worker: WorkerSize | None = None
     concurrency: Concurrency | None = None
-    check: Check | None = None
+    check: LoadCheck | None = None
     with_tiering: Served | None = None
     without_tiering: Served | None = None
     tiers: dict[str, TierSize] = field(default_factory=dict)

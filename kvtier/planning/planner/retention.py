@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvtier.planning.planner.tiering import Tier, Tiering, restore
-from kvtier.planning.planner.worker import Worker
+from kvtier.planning.planner.tiering import Tiering, TierShare, restore
+from kvtier.planning.planner.worker import WorkerModel
 from kvtier.policy.settings import PolicySettings
 
 _DEFAULTS = PolicySettings()
@@ -25,16 +25,16 @@ class Prices(NamedTuple):
     s3: float = _DEFAULTS.s3_dollars_per_gb_month
 
 
-class Worth(NamedTuple):
+class Retention(NamedTuple):
     keep_seconds: float
     """The time-out that pays best for this workload, given the other tiers."""
     break_even_seconds: float
     """For a median session that is sure to return, against recomputing it."""
 
 
-def worths(
-    worker: Worker, tiering: Tiering, tiers: Sequence[Tier], off: set[str], prices: Prices
-) -> dict[str, Worth]:
+def retention_by_tier(
+    worker: WorkerModel, tiering: Tiering, tiers: Sequence[TierShare], off: set[str], prices: Prices
+) -> dict[str, Retention]:
     """`tiers` go from fast to slow. Those in `off` are priced, but stand in for no other."""
     second = prices.gpu * worker.gpus / 3600
     compute, gaps = tiering.compute_seconds, tiering.gaps
@@ -57,16 +57,16 @@ def worths(
         rent, put, get = bills[tier.name]
         gain = (cold - restore(cold, size_bytes, tier.link)[1]) * second / size_bytes
         keep = float(gaps[reach[tier.name] - 1]) if reach[tier.name] else 0.0
-        found[tier.name] = Worth(keep, max(float(gain[0]) - put - get, 0.0) / rent)
+        found[tier.name] = Retention(keep, max(float(gain[0]) - put - get, 0.0) / rent)
     return found
 
 
-def _bill(worker: Worker, tier: str, prices: Prices) -> tuple[float, float, float]:
+def _bill(worker: WorkerModel, tier: str, prices: Prices) -> tuple[float, float, float]:
     """In dollars, for a byte: to hold it for a second, to write it, and to read it."""
     if tier == "gpu":
         # Where memory binds, a share of the KV memory is that share of the worker.
-        room = worker.kv_bytes + worker.gpu_tier_bytes * worker.gpus
-        return prices.gpu * worker.gpus / 3600 / room, 0.0, 0.0
+        capacity_bytes = worker.kv_bytes + worker.gpu_tier_bytes * worker.gpus
+        return prices.gpu * worker.gpus / 3600 / capacity_bytes, 0.0, 0.0
     # Each rank stores its own objects.
     objects = (tier == "s3") * worker.gpus / (_CHUNK_TOKENS * worker.model.token_bytes(worker.gpus))
     return (

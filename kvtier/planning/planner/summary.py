@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from kvtier.core.units import format_duration, format_size
-from kvtier.planning.planner.results import Check, Concurrency, Plan, Served, WorkerSize
+from kvtier.planning.planner.results import CapacityPlan, Concurrency, LoadCheck, Served, WorkerSize
 
 BASIS = "KV sizes follow from the model. The rest is calculated from assumptions, not measured."
 
@@ -16,7 +16,7 @@ class Section(NamedTuple):
     """The first is the header."""
 
 
-def headline(plan: Plan) -> str:
+def headline(plan: CapacityPlan) -> str:
     tiered, plain = plan.with_tiering, plan.without_tiering
     if not (plan.worker and tiered and plain):
         return "This worker can't serve this workload."
@@ -33,7 +33,7 @@ def headline(plan: Plan) -> str:
     )
 
 
-def sections(plan: Plan) -> Iterator[Section]:
+def sections(plan: CapacityPlan) -> Iterator[Section]:
     yield _sessions(plan)
     if plan.worker and plan.concurrency and plan.with_tiering and plan.without_tiering:
         yield _concurrency(plan.worker, plan.concurrency)
@@ -54,7 +54,7 @@ def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def _sessions(plan: Plan) -> Section:
+def _sessions(plan: CapacityPlan) -> Section:
     rows = [
         [name, f"{one.tokens:,}", format_size(one.kv_bytes), _or_dash(one.per_worker, number)]
         for name, one in plan.sessions.items()
@@ -79,7 +79,7 @@ def _concurrency(worker: WorkerSize, concurrency: Concurrency) -> Section:
     return Section("Concurrency", lead, [["limit", "per worker", "from"], *rows])
 
 
-def _check(check: Check, limited_by: str) -> Section:
+def _check(check: LoadCheck, limited_by: str) -> Section:
     verdict = "fits" if check.fits else "does not fit"
     lead = (
         f"On {check.gpus:,} GPU{'s' * (check.gpus > 1)} it {verdict}: the rate is "
@@ -118,7 +118,7 @@ def _served(worker: WorkerSize, tiered: Served, plain: Served) -> Section:
     return Section("Users served", lead, [["", "with tiering", "without"], *rows])
 
 
-def _tiers(plan: Plan) -> Section:
+def _tiers(plan: CapacityPlan) -> Section:
     header = ["tier", "per worker", "in all", "hit ratio", "holds", "worth keeping", "break-even"]
     rows = [
         [

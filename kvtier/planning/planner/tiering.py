@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from kvtier.planning.models.architecture import Floats
-from kvtier.planning.planner.worker import Worker
+from kvtier.planning.planner.worker import WorkerModel
 from kvtier.planning.simulator.hardware import SHARED_TIERS
 from kvtier.policy.plan import FAST
 from kvtier.policy.profiles import Link
@@ -21,7 +21,7 @@ ENGINE = "engine"
 """The engine's own prefix cache, in the KV memory that no live request uses."""
 
 
-class Tier(NamedTuple):
+class TierShare(NamedTuple):
     """A worker's share of it."""
 
     name: str
@@ -32,7 +32,7 @@ class Tier(NamedTuple):
     write_bytes_per_second: float = math.inf
 
 
-class Use(NamedTuple):
+class TierUse(NamedTuple):
     hit_ratio: float
     horizon_seconds: float
     stored_share: float = 1.0
@@ -45,13 +45,13 @@ class Prompts(NamedTuple):
     gpu_seconds: Floats
     ready_seconds: Floats
     """Until its prompt is loaded and computed, if it waits for no other."""
-    uses: dict[str, Use]
+    uses: dict[str, TierUse]
 
 
 class Tiering:
     """Stretches of reuse are in the order of their gaps, so each tier serves a slice of them."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: WorkerModel) -> None:
         workload = worker.workload
         order = np.argsort(workload.reuse.gap_seconds, kind="stable")
         order = order[(workload.reuse.end > workload.reuse.start)[order]]
@@ -86,7 +86,7 @@ class Tiering:
         beyond = max(size_bytes / rate - float(self._held[-1]), 0.0) / self.new_bytes
         return float(np.interp(size_bytes / rate, self._held, self._edges)) + beyond
 
-    def written_rate(self, tier: Tier, rate: float) -> float:
+    def written_rate(self, tier: TierShare, rate: float) -> float:
         """The requests a second whose KV the tier's write budget lets in."""
         return min(rate, tier.write_bytes_per_second / self.new_bytes) or rate
 
@@ -95,9 +95,9 @@ class Tiering:
         back = np.searchsorted(self.gaps, self.horizon_seconds(size_bytes, rate), side="right")
         return float(self._reused[back]) / self._input_bytes
 
-    def prompts(self, rate: float, engine_bytes: float, tiers: Sequence[Tier]) -> Prompts:
+    def prompts(self, rate: float, engine_bytes: float, tiers: Sequence[TierShare]) -> Prompts:
         saved, loading = np.zeros_like(self.gaps), np.zeros_like(self.gaps)
-        engine = Tier(ENGINE, Link(0.0, math.inf), engine_bytes * self._engine_scale)
+        engine = TierShare(ENGINE, Link(0.0, math.inf), engine_bytes * self._engine_scale)
         uses, first = {}, 0
         for tier in (engine, *tiers):
             if not (tier.size_bytes > 0 or tier.keep_seconds):
@@ -112,13 +112,13 @@ class Tiering:
             saved[part] = loaded * compute
             loading[part] = seconds - (1 - loaded) * compute
             hit_ratio = float((loaded * self.bytes[part]).sum()) / self._input_bytes
-            uses[tier.name] = Use(hit_ratio, horizon, stored)
+            uses[tier.name] = TierUse(hit_ratio, horizon, stored)
         gpu_seconds = self._cold_seconds - np.bincount(self._owners, saved, self.count)
         gpu_seconds = np.maximum(gpu_seconds, 0)
         ready_seconds = gpu_seconds + np.bincount(self._owners, loading, self.count)
         return Prompts(gpu_seconds, ready_seconds, uses)
 
-    def _contended(self, tier: Tier, part: slice, rate: float) -> tuple[Link, float]:
+    def _contended(self, tier: TierShare, part: slice, rate: float) -> tuple[Link, float]:
         """The link as a read finds it, and the share of the writes that fit between reads."""
         if tier.name not in SHARED_TIERS:
             return tier.link, 1.0

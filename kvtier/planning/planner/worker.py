@@ -38,7 +38,7 @@ MEMORIES = {
 }
 
 
-class Limits(NamedTuple):
+class ConcurrencyLimits(NamedTuple):
     """How many requests a worker holds at once, by each thing that can stop it."""
 
     memory: int
@@ -51,7 +51,7 @@ class Limits(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Worker:
+class WorkerModel:
     model: Architecture
     workload: Workload
     gpu: str
@@ -111,10 +111,10 @@ class Worker:
         speed = MEMORIES[self.gpu].bytes_per_second * BANDWIDTH_SHARE * self.gpus
         return np.maximum((read + sizes * self._read_bytes) / speed, sizes * self.prefill.a)
 
-    def limits(self, token_seconds: float) -> Limits:
+    def limits(self, token_seconds: float) -> ConcurrencyLimits:
         sizes = range(1, _MOST_REQUESTS + 1)
         fast = bisect_right(sizes, token_seconds, key=lambda n: float(self.step_seconds(n)))
-        return Limits(self.memory_limit, self.max_batch, fast)
+        return ConcurrencyLimits(self.memory_limit, self.max_batch, fast)
 
     @property
     def memory_limit(self) -> int:

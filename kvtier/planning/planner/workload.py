@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.units import format_duration
-from kvtier.planning.inputs.trace import Request
+from kvtier.planning.inputs.trace import TraceRequest
 from kvtier.planning.models.architecture import Floats
 
 _POINTS = 2001
@@ -18,7 +18,7 @@ _POINTS = 2001
 _GAP_SIGMA = 1.0
 
 
-class Reuse(NamedTuple):
+class ReuseSpans(NamedTuple):
     """Stretches of prompts, each last used `gap_seconds` before its request."""
 
     request: NDArray[np.intp]
@@ -38,7 +38,7 @@ class Turns(NamedTuple):
 class Prefixes(NamedTuple):
     """A trace that the simulators can replay."""
 
-    requests: list[Request]
+    requests: list[TraceRequest]
     block_tokens: int
     rate: float
 
@@ -48,7 +48,7 @@ class Workload:
     source: str
     input_tokens: Floats
     output_tokens: Floats
-    reuse: Reuse
+    reuse: ReuseSpans
     returning_share: float
     """Of requests: those that go on with a session."""
     mean_gap_seconds: float
@@ -130,7 +130,7 @@ def with_turns(
         source,
         inputs,
         outputs,
-        Reuse(returning, np.zeros_like(ends), ends, seconds[steps]),
+        ReuseSpans(returning, np.zeros_like(ends), ends, seconds[steps]),
         share,
         float(seconds.mean()) if len(returning) else 0.0,
         session_tokens,

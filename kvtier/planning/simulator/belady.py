@@ -3,10 +3,10 @@
 import heapq
 from collections.abc import Sequence
 
-from kvtier.planning.inputs.trace import Request
+from kvtier.planning.inputs.trace import TraceRequest
 
 
-def belady_hits(requests: Sequence[Request], capacity_blocks: int) -> list[int]:
+def belady_hits(requests: Sequence[TraceRequest], capacity_blocks: int) -> list[int]:
     """How many leading blocks each request finds.
 
     A block is next used no later than its descendants, so with ties going to the deepest, the

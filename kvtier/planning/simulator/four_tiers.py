@@ -17,7 +17,7 @@ import numpy as np
 
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.spec import block_bytes
-from kvtier.planning.inputs.trace import Request
+from kvtier.planning.inputs.trace import TraceRequest
 from kvtier.planning.simulator.hardware import (
     SHARED_TIERS,
     TIERS,
@@ -46,7 +46,7 @@ _MIN_BURST_SECONDS = 600.0
 
 
 @dataclass(frozen=True)
-class Outcome:
+class FourTierResult:
     policy: str
     input_tokens: int
     hit_tokens: int
@@ -61,12 +61,12 @@ class Outcome:
 
 
 def simulate_four_tiers(
-    requests: Sequence[Request],
+    requests: Sequence[TraceRequest],
     strategy: str,
     block_tokens: int,
     hardware: Hardware,
     settings: PolicySettings | None = None,
-) -> Outcome:
+) -> FourTierResult:
     if strategy not in STRATEGIES:
         raise InvalidArgument(
             f"policy {strategy!r} is not one of {', '.join(STRATEGIES)}, which run on all tiers"
@@ -76,7 +76,7 @@ def simulate_four_tiers(
     machine.run(requests)
     input_tokens = sum(request.input_tokens for request in requests)
     p50, p99 = np.percentile(machine.ttfts, [50, 99]).tolist()
-    return Outcome(
+    return FourTierResult(
         strategy,
         input_tokens,
         machine.hits.total(),
@@ -122,7 +122,7 @@ class _Machine:
         self._events: list[tuple[float, int, Callable[[float], None]]] = []
         self._serial = count()
 
-    def limit_writes(self, hardware: Hardware, requests: Sequence[Request]) -> None:
+    def limit_writes(self, hardware: Hardware, requests: Sequence[TraceRequest]) -> None:
         """A trace stands for load that goes on all day, so a day's burst must not pay for it."""
         disk, per_day = self._tiers.get("disk"), hardware.disk_write_bytes_per_day
         if disk is None or per_day == math.inf:
@@ -134,7 +134,7 @@ class _Machine:
         self._replay.placement.budgets[disk] = WriteBudget(per_day, seconds)
 
     @collector_paused()
-    def run(self, requests: Sequence[Request]) -> None:
+    def run(self, requests: Sequence[TraceRequest]) -> None:
         for number, request in enumerate(requests):
             self._at(request.at, partial(self._arrive, request, number.to_bytes(8, "little")))
         while self._events:
@@ -144,7 +144,7 @@ class _Machine:
     def _at(self, when: float, event: Callable[[float], None]) -> None:
         heapq.heappush(self._events, (when, next(self._serial), event))
 
-    def _arrive(self, request: Request, session: bytes, now: float) -> None:
+    def _arrive(self, request: TraceRequest, session: bytes, now: float) -> None:
         self._report(now)
         chain = self._replay.known(request)
         if not self._plans:
@@ -171,7 +171,7 @@ class _Machine:
             self._compute(request, session, seconds, max(first_token_at, ready_at), now)
 
     def _plan(
-        self, request: Request, chain: list[Chunk], tiers: list[str | None], now: float
+        self, request: TraceRequest, chain: list[Chunk], tiers: list[str | None], now: float
     ) -> float | None:
         """If a split is planned, strike from `tiers` what it computes, and tell when it ends."""
         if not any(tier in SHARED_TIERS for tier in tiers):
@@ -212,7 +212,7 @@ class _Machine:
         return ready_at
 
     def _compute(
-        self, request: Request, session: bytes, seconds: float, not_before: float, now: float
+        self, request: TraceRequest, session: bytes, seconds: float, not_before: float, now: float
     ) -> None:
         begin = max(self._workers_free_at[0], now)
         done_at = max(begin + seconds, not_before)
@@ -223,7 +223,7 @@ class _Machine:
         if self._keeps and request.blocks:
             self._at(done_at, partial(self._save, request, session))
 
-    def _save(self, request: Request, session: bytes, now: float) -> None:
+    def _save(self, request: TraceRequest, session: bytes, now: float) -> None:
         self._report(now)
         placement, host = self._replay.placement, self._tiers["host"]
         chain = self._replay.known(request)
@@ -252,12 +252,12 @@ class _Machine:
         placed = 0
         for chunk in chunks:
             if not chunk.tiers & tier_state.bit:
-                if not self._replay.admit(chunk, tier_state, now, self._rescue):
+                if not self._replay.admit(chunk, tier_state, now, self._write_before_evicting):
                     break
                 placed += 1
         self.written_bytes[tier_state.name] += placed * self._block_bytes
 
-    def _rescue(self, victim: Chunk, now: float) -> None:
+    def _write_before_evicting(self, victim: Chunk, now: float) -> None:
         if victim.tiers < 2 * self._tiers["host"].bit:
             for tier_state in self._backing:
                 # A tail is of no use without its head, which a budget has declined.

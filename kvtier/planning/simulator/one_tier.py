@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from kvtier.planning.inputs.trace import Request
+from kvtier.planning.inputs.trace import TraceRequest
 from kvtier.planning.simulator.belady import belady_hits
 from kvtier.planning.simulator.replay import Replay, collector_paused
 from kvtier.policy.factory import make_policy
@@ -28,7 +28,7 @@ class Hits:
 
 
 def simulate_one_tier(
-    requests: Sequence[Request], policy: str, block_tokens: int, capacity_blocks: int
+    requests: Sequence[TraceRequest], policy: str, block_tokens: int, capacity_blocks: int
 ) -> Hits:
     """`policy` is one of the daemon's, or "belady"."""
     if policy == "belady":
@@ -44,7 +44,7 @@ def simulate_one_tier(
 
 @collector_paused()
 def _replay(
-    requests: Sequence[Request], policy: str, block_tokens: int, capacity_blocks: int
+    requests: Sequence[TraceRequest], policy: str, block_tokens: int, capacity_blocks: int
 ) -> list[int]:
     tiers = make_tier_states([("host", capacity_blocks)])
     replay = Replay(tiers, make_policy(policy, tiers), block_tokens, block_bytes=1)

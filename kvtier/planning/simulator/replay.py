@@ -8,7 +8,7 @@ from itertools import groupby, repeat
 from operator import attrgetter, is_not
 
 from kvtier.core.chunks import ChunkInfo
-from kvtier.planning.inputs.trace import Request
+from kvtier.planning.inputs.trace import TraceRequest
 from kvtier.policy.base import Policy, Use
 from kvtier.policy.index import Chunk, TierState
 from kvtier.policy.placement import PlacementIndex
@@ -42,7 +42,7 @@ class Replay:
         self._block_bytes = block_bytes
         self._keys: list[bytes] = []
 
-    def known(self, request: Request) -> list[Chunk]:
+    def known(self, request: TraceRequest) -> list[Chunk]:
         """The leading chunks that are in the index."""
         keys = self._keys
         needed = max(request.blocks, default=0) + 1
@@ -54,11 +54,11 @@ class Replay:
             chain.append(chunk)
         return chain
 
-    def restore(self, request: Request, chain: Sequence[Chunk], session: bytes) -> None:
+    def restore(self, request: TraceRequest, chain: Sequence[Chunk], session: bytes) -> None:
         use = Use(request.at, False, request.input_tokens, session, self._block_tokens)
         self.placement.use(chain, use)
 
-    def save(self, request: Request, chain: list[Chunk], session: bytes, now: float) -> None:
+    def save(self, request: TraceRequest, chain: list[Chunk], session: bytes, now: float) -> None:
         """Extend `chain`, which `known` has just given, to all of the request's chunks."""
         size = self._block_tokens
         if keys := list(map(self._keys.__getitem__, request.blocks[len(chain) :])):
@@ -92,16 +92,16 @@ class Replay:
         for _, alike in groupby(chunks, _likeness):
             run = list(alike)
             while run:
-                room = (tier.capacity_bytes - tier.used_bytes) // size_bytes
-                if not room:
+                free_blocks = (tier.capacity_bytes - tier.used_bytes) // size_bytes
+                if not free_blocks:
                     parent = run[0].parent
                     victim = policy.victim(tier, now, partial(is_not, parent))
                     if victim is None or not policy.displaces(run[0], victim, tier, now):
                         return placed
                     leaving = tier.run_to(victim, len(run), parent)
                     placement.remove_run(leaving, tier, size_bytes)
-                    room = len(leaving)
-                coming, run = run[:room], run[room:]
+                    free_blocks = len(leaving)
+                coming, run = run[:free_blocks], run[free_blocks:]
                 placement.add_run(coming, tier, size_bytes)
                 placed += len(coming)
         return placed

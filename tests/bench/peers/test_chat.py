@@ -14,7 +14,7 @@ from kvtier_bench.chat.traces import group_requests
 from rich.text import Text
 from typer.testing import CliRunner
 
-from kvtier.planning.inputs.trace import Request
+from kvtier.planning.inputs.trace import TraceRequest
 from tests.bench.peers.mock_server import DONE, delta, words
 from tests.support.daemon import BIN
 
@@ -142,7 +142,9 @@ def test_a_trace_keeps_its_prefixes_lengths_and_times(server, tmp_path):
 
 def test_a_shared_opening_does_not_join_conversations():
     prompts = [[0, 1, 2, 3], [0, 4], [0, 1, 2, 5, 6], [0, 4, 7], [0, 8], [0], [], [0, 1, 2, 5, 9]]
-    groups = group_requests([Request(0, 0, blocks, line=at) for at, blocks in enumerate(prompts)])
+    groups = group_requests(
+        [TraceRequest(0, 0, blocks, line=at) for at, blocks in enumerate(prompts)]
+    )
     assert [[r.line for r in group] for group in groups] == [[0, 2, 7], [1, 3], [4], [5], [6]]
 
 

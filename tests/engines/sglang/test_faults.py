@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import kvtier
-from kvtier.client.lease import Lease
+from kvtier.client.connection.lease import ClientLease
 from kvtier.engines.sglang import guard
 from kvtier.wire.messages import encode_spec
 from kvtier.wire.v1 import cache_pb2, pages_pb2
@@ -68,7 +68,7 @@ def test_a_hung_daemon_costs_one_wait(start, make_daemon, monkeypatch):
 def test_a_save_that_breaks_off_stores_nothing_and_leaks_nothing(start, monkeypatch, caplog):
     engine = start()
     with monkeypatch.context() as patch:
-        patch.setattr(Lease, "send", lambda *_: 1 / 0)
+        patch.setattr(ClientLease, "send", lambda *_: 1 / 0)
         assert engine.backup(KEYS) == 0
     assert "ZeroDivisionError" in caplog.text
     assert (engine.lookup(KEYS), engine.backup(KEYS), engine.prefetch(KEYS)) == (0, 4, 4)

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from kvtier.client import pages
+from kvtier.client.connectors import pages
 from kvtier.memory import spans
 from tests.engines.sglang.engine import BATCH, LAYERS, PAGE, ROW, HostPool, info, page_hashes
 from tests.s3.conftest import bucket, endpoint, node  # noqa: F401

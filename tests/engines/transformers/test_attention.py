@@ -2,7 +2,7 @@
 
 import pytest
 
-from kvtier.client.timings import Timings
+from kvtier.client.connection.prefill_reporter import PrefillReporter
 from kvtier.engines.transformers import SessionModel
 from tests.engines.transformers.live import Beside
 from tests.engines.transformers.models import extend, ids, tiny
@@ -35,7 +35,7 @@ MODELS = {
 )
 def test_past_the_window_after_an_edit_and_from_disk(daemon, session, kind, dtype, monkeypatch):
     # Once it knew how fast so small a model is, the daemon could rightly have it recompute.
-    monkeypatch.setattr(Timings, "add", lambda *_: None)
+    monkeypatch.setattr(PrefillReporter, "add", lambda *_: None)
     model = tiny(kind, dtype=dtype, **MODELS[kind])
     with daemon.client() as client:
         chat = SessionModel(model, client, salt=session, timeout=60)

@@ -4,7 +4,7 @@ from transformers import DynamicCache, GenerationConfig
 
 import kvtier
 from kvtier.engines.transformers.geometry import measure
-from kvtier.engines.transformers.room import Room
+from kvtier.engines.transformers.turn_cache import TurnCache
 from tests.engines.transformers.models import WITH_LOGITS, extend, ids, tiny, turn
 
 ARCHITECTURES = {
@@ -131,7 +131,7 @@ def test_the_cache_in_the_output_is_an_ordinary_one(wrap, session):
 @pytest.mark.parametrize(("kind", "settings"), [("llama", {}), ("mistral", {"sliding_window": 8})])
 def test_prefill_keeps_to_its_range(kind, settings):
     model, prompt = tiny(kind, **settings), ids(40)
-    whole, steps = (Room(model, measure(model), prompt, None) for _ in range(2))
+    whole, steps = (TurnCache(model, measure(model), prompt, None) for _ in range(2))
     whole.prefill(0, 40)
     expected = [tensor for pair in whole.kv(40) for tensor in pair]
     into = [tensor.fill_(torch.nan) for pair in steps.kv(40) for tensor in pair]

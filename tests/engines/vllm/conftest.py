@@ -8,7 +8,7 @@ from tests.support.daemon import Daemon
 
 @pytest.fixture(autouse=True)
 def _clock(monkeypatch):
-    monkeypatch.setattr(stubs.package.timing, "perf_counter", lambda: Clock.now)
+    monkeypatch.setattr(stubs.package.worker.timing, "perf_counter", lambda: Clock.now)
     monkeypatch.setattr(stubs.package.log, "_warned_at", {})
 
 

@@ -280,9 +280,9 @@ class Engine(stubs.Scheduler):
             scheduled_encoder_inputs={it.request_id: self._encode(it) for it in scheduled},
             free_encoder_mm_hashes=[],
         )
-        orders = self.connector.build_connector_meta(output)
+        metadata = self.connector.build_connector_meta(output)
         for rank in self.ranks:
-            rank.connector.bind_connector_metadata(sent(orders))
+            rank.connector.bind_connector_metadata(sent(metadata))
             try:
                 self._forward(rank, scheduled)
             finally:
@@ -387,20 +387,20 @@ class Engine(stubs.Scheduler):
             self.manager.free(request)
 
     def _collect(self):
-        receipts = []
+        reports = []
         for rank in self.ranks:
             results = rank.connector.get_transfer_results(set())
             failed_blocks = rank.connector.get_block_ids_with_load_errors()
             assert self.recompute_kv_load_failures or not (results.failed_recving or failed_blocks)
             self.failed_recving_kv_req_ids |= results.failed_recving
             self._cut(failed_blocks)
-            receipts.append(sent(rank.connector.build_connector_worker_meta()))
+            reports.append(sent(rank.connector.build_connector_worker_meta()))
             for request_id in results.finished_recving:
                 self.loading[request_id][1] -= 1
                 if not self.loading[request_id][1]:
                     self._end_load(self.loading.pop(request_id)[0])
-        receipts = list(filter(None, receipts))
-        merged = functools.reduce(lambda a, b: a.aggregate(b), receipts) if receipts else None
+        reports = list(filter(None, reports))
+        merged = functools.reduce(lambda a, b: a.aggregate(b), reports) if reports else None
         self.connector.update_connector_output(SimpleNamespace(kv_connector_worker_meta=merged))
 
     def _cut(self, failed):

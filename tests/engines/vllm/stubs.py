@@ -73,7 +73,7 @@ def _import_connector():
         vars(sys.modules[name]).update(contents)
     try:
         import kvtier.engines.vllm.connector
-        import kvtier.engines.vllm.gpu_share
+        import kvtier.engines.vllm.worker.gpu_share
     finally:
         # Other tests must not take them for an installed vLLM.
         for name in _MODULES:

@@ -83,11 +83,11 @@ def test_a_daemon_that_hangs_does_not_fail_a_reset(start, frail, session):
 
 def worker_on(pool, daemon):
     spec = kvtier.ModelSpec("gpu", 1, 1, 1, "uint8", block_tokens=16)
-    return stubs.package.worker.Worker(
+    return stubs.package.worker.worker.ConnectorWorker(
         engine_config("gpu", {}, {}),
-        stubs.package.settings.Settings(daemon.address),
+        stubs.package.settings.ConnectorSettings(daemon.address),
         None,
-        [stubs.package.shards.Shard(0, spec, [pool], [0])],
+        [stubs.package.worker.shards.Shard(0, spec, [pool], [0])],
         is_writer=True,
     )
 
@@ -138,7 +138,7 @@ def test_vllm_s_share_of_a_gpu_makes_room_for_the_gpu_tier(daemon, make_daemon, 
     def budget(daemon, free_gib):
         snapshot = SimpleNamespace(total_memory=8 * GIB, free_memory=free_gib * GIB)
         config = SimpleNamespace(gpu_memory_utilization=0.875)
-        with stubs.package.gpu_share.sharing_the_gpu({"address": daemon.address}):
+        with stubs.package.worker.gpu_share.sharing_the_gpu({"address": daemon.address}):
             return stubs.gpu_worker.request_memory(snapshot, config, 0) / GIB
 
     monkeypatch.setattr(stubs.gpu_worker, "request_memory", request_memory)

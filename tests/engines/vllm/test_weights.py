@@ -81,8 +81,10 @@ def test_every_rank_and_the_draft_and_the_scales_count(start):
 
 
 def test_the_weights_are_read_once_for_many_calls_and_in_no_other_step(start, monkeypatch):
-    passes, read = [], package.weights.digest_tensors
-    monkeypatch.setattr(package.weights, "digest_tensors", lambda it: passes.append(1) or read(it))
+    passes, read = [], package.worker.weights.digest_tensors
+    monkeypatch.setattr(
+        package.worker.weights, "digest_tensors", lambda it: passes.append(1) or read(it)
+    )
     engine = start()
     engine.run(PROMPT, 20)
     engine.reset_encoder_cache()
@@ -191,7 +193,7 @@ def test_weights_that_lie_outside_the_parameters_count(monkeypatch):
         stored = SimpleNamespace(_param=layer.prefetched, _cpu_storage=torch.tensor(on_host))
         layers = [SimpleNamespace(_param_offloaders={"prefetched": stored})]
         monkeypatch.setattr(offloader, "module_offloaders", layers)
-        weights = package.weights.Weights(engine_config("model", {}, {}))
+        weights = package.worker.weights.WeightsHasher(engine_config("model", {}, {}))
         return weights.name(SimpleNamespace(get_model=lambda: layer), False)
 
     assert name() == name() is not None
@@ -233,7 +235,7 @@ def name_when_kept(keep, last):
     layer, weight = torch.nn.Module(), torch.ones(3, 300)
     weight[2, 299] = last
     keep(layer, weight)
-    weights = package.weights.Weights(engine_config("model", {}, {}))
+    weights = package.worker.weights.WeightsHasher(engine_config("model", {}, {}))
     return weights.name(SimpleNamespace(get_model=lambda: layer), False)
 
 
@@ -301,7 +303,7 @@ def test_an_adapter_that_changes_in_the_pass_that_saves_stores_nothing(start, tm
 
 
 def test_an_evicted_adapter_s_files_are_read_for_its_name_only_once(start, tmp_path, monkeypatch):
-    monkeypatch.setattr(package.adapters, "_SETTLED_SECONDS", -60)
+    monkeypatch.setattr(package.worker.adapters, "_SETTLED_SECONDS", -60)
     engine = start()
     loras = [adapter(tmp_path / str(number), number, str(number)) for number in (1, 2, 3)]
     hits = [engine.run(PROMPT, 1, lora=lora).promised for lora in loras * 3]

@@ -6,12 +6,12 @@ import math
 import re
 import warnings
 
-from kvtier.cli import backup as backups
+from kvtier.cli.backup import jsonl
 from kvtier.core.errors import InvalidArgument, StartupError
 from kvtier.history.backup import check_stored
 from kvtier.planning.models.config import read_config
 from kvtier.planning.models.find import from_config
-from kvtier.planning.planner.recorded import Reading, from_trace
+from kvtier.planning.planner.recorded import TraceOptions, from_trace
 from kvtier.planning.planner.workload import Turns
 from kvtier.server.auth.tokens import read_tokens
 from kvtier.server.config.settings import load_settings
@@ -80,11 +80,11 @@ def backup_file(folder):
     """What is read, a daemon would take, and an export would write again."""
 
     def read(path):
-        histories = list(backups.read_backup(path))
+        histories = list(jsonl.read_backup(path))
         for stored in histories:
             check_stored(stored)
-        backups.write_backup(folder / "again", histories)
-        assert list(backups.read_backup(folder / "again")) == histories
+        jsonl.write_backup(folder / "again", histories)
+        assert list(jsonl.read_backup(folder / "again")) == histories
 
     yield _reader(folder / "backup.jsonl", [BACKUP], read, InvalidArgument)
 
@@ -156,7 +156,7 @@ TABLES = [
 
 
 def _read_workload(path):
-    workload = from_trace(path, Reading(), None, Turns())
+    workload = from_trace(path, TraceOptions(), None, Turns())
     assert math.isfinite(workload.rate or 0) and 0 <= workload.input_tokens.min() < 2**63
 
 

@@ -10,10 +10,10 @@ import pytest
 from kvtier.planning.inputs.synthetic import BLOCK_TOKENS, synthetic_trace
 from kvtier.planning.models.find import find_model
 from kvtier.planning.planner.queueing import Queue
-from kvtier.planning.planner.recorded import Reading, from_trace
-from kvtier.planning.planner.retention import Prices, worths
-from kvtier.planning.planner.tiering import Tier, Tiering
-from kvtier.planning.planner.worker import Worker
+from kvtier.planning.planner.recorded import TraceOptions, from_trace
+from kvtier.planning.planner.retention import Prices, retention_by_tier
+from kvtier.planning.planner.tiering import Tiering, TierShare
+from kvtier.planning.planner.worker import WorkerModel
 from kvtier.planning.planner.workload import Turns, from_numbers, with_turns
 from kvtier.planning.simulator.one_tier import simulate_one_tier
 from kvtier.policy.profiles import LINKS, PUBLISHED
@@ -52,7 +52,7 @@ def engine(worker, rate, count, slots):
 def test_the_queue_agrees_with_a_stepped_engine(rate, slots):
     workload = from_numbers(4000, 16000, 64, Turns(1))
     replies = 1.0 + np.random.default_rng(1).geometric(1 / 63, len(workload.input_tokens))
-    worker = Worker(MODEL, replace(workload, output_tokens=replies), "h100", 1, slots)
+    worker = WorkerModel(MODEL, replace(workload, output_tokens=replies), "h100", 1, slots)
     load = Queue(worker, Tiering(worker), [], False).at(rate)
     first, token, in_flight = engine(worker, rate, 6000, slots)
     assert load.first_token_seconds == pytest.approx(first, rel=0.1)
@@ -68,8 +68,8 @@ def test_hit_ratios_agree_with_the_lru_simulator(tmp_path, shape):
         for at, tokens, blocks, *_ in requests
     )
     (path := tmp_path / "trace").write_text("\n".join(map(json.dumps, rows)))
-    workload = from_trace(path, Reading(BLOCK_TOKENS), None, Turns())
-    tiering = Tiering(Worker(MODEL, workload, "h100", 1, 256))
+    workload = from_trace(path, TraceOptions(BLOCK_TOKENS), None, Turns())
+    tiering = Tiering(WorkerModel(MODEL, workload, "h100", 1, 256))
     for blocks in (100, 400, 1600):
         size_bytes = blocks * BLOCK_TOKENS * tiering.token_bytes
         simulated = simulate_one_tier(requests, "lru", BLOCK_TOKENS, blocks).hit_ratio
@@ -82,7 +82,7 @@ def two_gaps():
     inputs = np.full(4000, 10_000.0)
     gaps = [10.0] * 1000 + [1000.0] * 1000
     workload = with_turns("", inputs, inputs * 0, inputs, Turns(2, 0, 0), (), gaps)
-    return Worker(MODEL, workload, "h100", 1, 256)
+    return WorkerModel(MODEL, workload, "h100", 1, 256)
 
 
 def test_a_tier_holds_kv_until_its_return_or_the_horizon():
@@ -96,16 +96,16 @@ def test_a_tier_holds_kv_until_its_return_or_the_horizon():
 
 @pytest.mark.parametrize(("price", "keep"), [(0.1, 1000), (3.24, 10), (1000, 0)])
 def test_kv_is_kept_for_as_long_as_its_rent_allows(price, keep):
-    worker, host = two_gaps(), Tier("host", LINKS["host"], 0)
-    worth = worths(worker, Tiering(worker), [host], set(), Prices(host=price))["host"]
-    assert worth.keep_seconds == pytest.approx(keep)
+    worker, host = two_gaps(), TierShare("host", LINKS["host"], 0)
+    kept = retention_by_tier(worker, Tiering(worker), [host], set(), Prices(host=price))["host"]
+    assert kept.keep_seconds == pytest.approx(keep)
     saved_dollars = (0.26 - 0.001 - 1.31072 / 48) * 3 / 3600
     rent_dollars_per_second = 1.31072 * price / (730 * 3600)
-    assert worth.break_even_seconds == pytest.approx(saved_dollars / rent_dollars_per_second)
+    assert kept.break_even_seconds == pytest.approx(saved_dollars / rent_dollars_per_second)
 
 
 def test_a_disk_gives_no_more_than_its_bandwidth():
-    tiering, disk = Tiering(two_gaps()), Tier("disk", LINKS["disk"], 1e18)
+    tiering, disk = Tiering(two_gaps()), TierShare("disk", LINKS["disk"], 1e18)
     for rate in (0.01, 3, 300):
         use = tiering.prompts(rate, 0, [disk]).uses["disk"]
         reads = rate * use.hit_ratio * 10_000 * tiering.token_bytes

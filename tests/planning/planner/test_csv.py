@@ -8,7 +8,7 @@ import pytest
 
 from kvtier.planning.inputs.csv_trace import parse_csv
 from kvtier.planning.inputs.text import TraceError, numbered_lines
-from kvtier.planning.planner.recorded import Reading, from_trace
+from kvtier.planning.planner.recorded import TraceOptions, from_trace
 from kvtier.planning.planner.workload import Turns
 
 START = datetime(2023, 11, 30, 23, 59, 30, tzinfo=timezone(timedelta(0)))
@@ -145,7 +145,7 @@ def test_what_is_wrong_or_ambiguous_is_named(read, text, message):
 def test_sessions_give_the_reuse(tmp_path):
     rows = ["30,a,150,10", "0,a,100,20", "5,NULL,70,1", "6,NULL,80,", "10,b,500,5", "100,b,90,5"]
     (path := tmp_path / "t.csv").write_text("\n".join(["time_s,Session ID,input,output", *rows]))
-    workload = from_trace(path, Reading(), None, Turns())
+    workload = from_trace(path, TraceOptions(), None, Turns())
     [request], [start], [end], [gap] = workload.reuse
     assert (workload.input_tokens[request], start, end, gap) == (150, 0, 120, 30)
     assert (workload.returning_share, workload.mean_gap_seconds) == (2 / 6, 60)
@@ -156,16 +156,16 @@ def test_sessions_give_the_reuse(tmp_path):
 def test_times_rounded_to_the_hour_make_no_false_peak(tmp_path):
     rows = [f"2024-01-01 {hour}:00,100,10" for hour in [10] * 360 + [11] * 720]
     (path := tmp_path / "t.csv").write_text("\n".join([HEADER, *rows]))
-    assert from_trace(path, Reading(), None, Turns()).rate == 0.2
+    assert from_trace(path, TraceOptions(), None, Turns()).rate == 0.2
 
 
 def test_json_lines_whose_ids_went_through_a_data_frame(tmp_path):
     row = '{"timestamp": %d, "input_length": 512, "hash_ids": [%s]}\n'
     (path := tmp_path / "t").write_text(row % (0, "7") + row % (2000, "7.0"))
-    assert from_trace(path, Reading(), None, Turns()).reuse.gap_seconds.tolist() == [2]
+    assert from_trace(path, TraceOptions(), None, Turns()).reuse.gap_seconds.tolist() == [2]
     path.write_text(row % (0, "1e17"))
     with pytest.raises(TraceError, match="list of integers"):
-        from_trace(path, Reading(), None, Turns())
+        from_trace(path, TraceOptions(), None, Turns())
 
 
 def test_the_azure_trace(traces, tmp_path, plan):

@@ -33,7 +33,8 @@ from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
 import kvtier
-from kvtier.engines.vllm import KvtierConnector, shards, worker
+from kvtier.engines.vllm import KvtierConnector
+from kvtier.engines.vllm.worker import shards, worker
 
 BLOCK, RANKS, GARBAGE = 16, 2, -1
 SHAPE = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
@@ -151,11 +152,11 @@ class Engine:
             scheduler.update_from_output(plan, output or self._execute(plan, views))
 
     def _execute(self, plan, views):
-        orders = plan.kv_connector_metadata
-        self.counts["loads"] += len(orders.loads)
+        metadata = plan.kv_connector_metadata
+        self.counts["loads"] += len(metadata.loads)
         self.counts["preemptions"] += len(plan.preempted_req_ids)
         for rank in self.ranks:
-            rank.connector.bind_connector_metadata(pickle.loads(pickle.dumps(orders)))
+            rank.connector.bind_connector_metadata(pickle.loads(pickle.dumps(metadata)))
         sampled = []
         for name, count in plan.num_scheduled_tokens.items():
             (tables, start, is_chunk), (_, tokens, states) = views[name], self.truths[name]
@@ -222,7 +223,7 @@ def converse(engine, cache, chance):
 def main(address, folder):
     init_none_hash(sha256)
     # The scripted passes are so fast that the cost model would turn every hit down.
-    worker.Worker._report = lambda *_: None
+    worker.ConnectorWorker._report = lambda *_: None
     backend = SimpleNamespace(get_name=lambda: "scripted")
     layers = defaultdict(lambda: SimpleNamespace(get_attn_backend=lambda: backend))
     for kind, drafts, caching in itertools.product(MODELS, (0, 3), (False, True)):

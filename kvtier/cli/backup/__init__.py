@@ -1,0 +1,1 @@
+"""`export` and `import`, and the file that they share."""

@@ -1,0 +1,1 @@
+"""`plan` and `simulate`. The arithmetic is in `kvtier.planning`."""

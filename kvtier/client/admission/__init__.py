@@ -1,0 +1,1 @@
+"""Slots: the tickets that `Cache.admit` returns, and the thread that keeps them alive."""

@@ -1,0 +1,70 @@
+"""Ties a spec to the epoch that was current at first contact."""
+
+import warnings
+from collections.abc import Callable
+from typing import TypeVar
+
+from kvtier.client.connection.link import DaemonLink
+from kvtier.client.connection.prefill_reporter import PrefillReporter
+from kvtier.core.spec import ModelSpec
+from kvtier.memory.views import View, view_of
+from kvtier.wire.deadline import Deadline
+from kvtier.wire.messages import encode_spec
+from kvtier.wire.status import Stale
+from kvtier.wire.v1 import cache_pb2 as pb
+
+Result = TypeVar("Result")
+
+
+class Binding:
+    def __init__(self, link: DaemonLink, spec: ModelSpec) -> None:
+        self.link = link
+        self.spec = spec
+        # A list, so that of two threads that bind at once the first one wins.
+        self._bound: list[pb.Binding] = []
+        self.is_retired = False
+        """Whether a call has found that an `invalidate` came after the first contact."""
+        self.warns_when_retired = True
+        self.timings = PrefillReporter(link)
+        self.last_gpu: pb.Gpu | None = None
+        """The GPU that this cache's KV was last on, which a prefetch names."""
+
+    def view(self, kv: object, name: str, *, writable: bool) -> View:
+        view = view_of(kv, self.spec, name=name, writable=writable)
+        if view.device is not None:
+            self.last_gpu = pb.Gpu(uuid=view.device.uuid)
+        return view
+
+    def message(self, deadline: Deadline) -> pb.Binding:
+        if not self._bound:
+            spec = encode_spec(self.spec)
+            epoch = self.link.channel.call(
+                pb.BindRequest(spec=spec), pb.BindResponse, deadline
+            ).epoch
+            self._bound.append(pb.Binding(spec=spec, epoch=epoch))
+        return self._bound[0]
+
+    def note(self, epoch_retired: bool) -> None:
+        if epoch_retired and not self.is_retired:
+            self.is_retired = True
+            if not self.warns_when_retired:
+                return
+            # Python shows one text only once, so the epoch lets a later invalidation be seen too.
+            warnings.warn(
+                f"the KV of {self.spec.name!r} was invalidated (epoch {self._bound[0].epoch:x}), "
+                "so this cache now misses and saves only histories; once the new weights are "
+                "loaded, call client.cache() again",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def retrying(self, session_id: str | None, attempt: Callable[[], Result]) -> Result:
+        """Try again without what the daemon may no longer know: a history, then the connection."""
+        for also_connection in (False, True):
+            try:
+                return attempt()
+            except Stale:
+                self.link.prompts.forget(session_id)
+                if also_connection:
+                    self.link.reconnect()
+        return attempt()

@@ -1,0 +1,1 @@
+"""What kvtier's own engine connectors use beyond the public API."""

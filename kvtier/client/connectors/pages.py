@@ -1,0 +1,160 @@
+"""KV that an engine names by page hashes of its own. Private to kvtier's connectors."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from kvtier.client.client import Client
+from kvtier.client.connection.lease import ClientLease
+from kvtier.core.errors import InvalidArgument
+from kvtier.core.spec import ModelSpec
+from kvtier.memory.spans import Spans as Spans
+from kvtier.memory.spans import views_of_spans
+from kvtier.memory.views import View
+from kvtier.threads.interrupts import using
+from kvtier.wire.deadline import Deadline
+from kvtier.wire.messages import encode_spec
+from kvtier.wire.v1 import cache_pb2
+from kvtier.wire.v1 import pages_pb2 as pb
+
+_CALL_KEYS = 2048
+
+
+class PageKeys(NamedTuple):
+    """Consecutive pages of one sequence."""
+
+    keys: Sequence[bytes]
+    after: bytes = b""
+    """The page before them, if it is known. It orders evictions, and decides no hit."""
+
+    def part(self, first: int) -> "PageKeys":
+        """What one call takes, from `first` on."""
+        after = self.keys[first - 1] if first else self.after
+        return PageKeys(self.keys[first : first + _CALL_KEYS], after)
+
+
+def _by_view(
+    views: list[View], window: cache_pb2.Window
+) -> Iterator[tuple[View, list[cache_pb2.Slot]]]:
+    ends = [view.tokens for view in views]
+    for at, slots in groupby(window.slots, lambda slot: bisect_right(ends, slot.start)):
+        yield views[at], list(slots)
+
+
+class PageClient:
+    """One model's pages, under the epoch of first contact. Safe across threads.
+
+    A spec may differ from call to call in all but its name, so that an engine's pools share the
+    epoch. Every call raises `kvtier.Error` when the daemon fails it.
+    """
+
+    is_retired = False
+    """The last answer said that the epoch is over, so nothing is found or stored."""
+
+    def __init__(self, client: Client, spec: ModelSpec) -> None:
+        self._binding = client._unbound_cache(spec)._binding
+        self._link = self._binding.link
+
+    def bind(self, timeout: float) -> None:
+        """Make first contact, or else check that the daemon answers."""
+        deadline = Deadline.after(timeout)
+        request = cache_pb2.BindRequest(spec=encode_spec(self._binding.spec))
+        self._binding.message(deadline)
+        self._link.channel.call(request, cache_pb2.BindResponse, deadline)
+
+    def find(
+        self, spec: ModelSpec, keys: PageKeys, timeout: float, search_from: int = 0
+    ) -> list[bool]:
+        """Which are stored. S3 and peers are searched from `search_from` to the first miss."""
+        deadline, stored = Deadline.after(timeout), list[bool]()
+        for first in range(0, len(keys.keys), _CALL_KEYS):
+            is_searching = all(stored[search_from:])
+            request = pb.FindPagesRequest(
+                pages=self._message(spec, keys.part(first), deadline),
+                search_from=max(0, search_from - first) if is_searching else _CALL_KEYS,
+            )
+            found = self._link.channel.call(request, pb.FindPagesResponse, deadline)
+            self.is_retired = found.epoch_retired
+            stored += found.stored
+        return stored
+
+    def save(self, spec: ModelSpec, keys: PageKeys, spans: Spans, timeout: float) -> int:
+        """Returns how many leading pages are stored. Those that already were are not sent."""
+        return self._move(spec, keys, spans, Deadline.after(timeout), is_save=True)
+
+    def restore(self, spec: ModelSpec, keys: PageKeys, spans: Spans, timeout: float) -> int:
+        """Returns how many leading pages are valid. Later ones may have been written in part."""
+        return self._move(spec, keys, spans, Deadline.after(timeout), is_save=False)
+
+    def _move(
+        self, spec: ModelSpec, keys: PageKeys, spans: Spans, deadline: Deadline, *, is_save: bool
+    ) -> int:
+        page_bytes = sum(group.layers * (group.block_bytes or 0) for group in spec.groups)
+        if len(spans.addresses) != len(keys.keys) or sum(spans.sizes) != page_bytes:
+            raise InvalidArgument(
+                f"got {len(spans.addresses)} pages of {sum(spans.sizes)} bytes; expected "
+                f"{len(keys.keys)} of {page_bytes}"
+            )
+        size, done = spec.chunk_tokens, 0
+        kind = pb.SavePagesRequest if is_save else pb.RestorePagesRequest
+        copy: Callable[[ClientLease, list[View], pb.PageLease, Deadline], int]
+        copy = self._send if is_save else self._receive
+
+        def move(lease: ClientLease) -> tuple[int, bool]:
+            request = kind(pages=self._message(spec, keys.part(done), deadline), lease=lease.id)
+            opened = self._link.channel.call(request, pb.PageLease, deadline)
+            self.is_retired = opened.epoch_retired
+            if not opened.pages:
+                return 0, False
+            run = spans._replace(addresses=spans.addresses[done : done + opened.pages])
+            views = views_of_spans(run, size, opened.start, writable=not is_save)
+            moved = max(0, copy(lease, views, opened, deadline) - opened.start) // size
+            return moved, moved == opened.pages
+
+        def attempt() -> tuple[int, bool]:
+            return using(self._link.lease(deadline), move)
+
+        is_whole = True
+        while is_whole and done < len(keys.keys):
+            moved, is_whole = self._binding.retrying(None, attempt)
+            done += moved
+        return done
+
+    def _send(
+        self, lease: ClientLease, views: list[View], opened: pb.PageLease, deadline: Deadline
+    ) -> int:
+        """Returns the position up to which the pages are stored."""
+        window = opened.window
+        while window.slots or not window.last:
+            for view, slots in _by_view(views, window):
+                lease.send(view, slots, deadline)
+            window = self._advance(lease, window, deadline)
+        return window.stored_tokens
+
+    def _receive(
+        self, lease: ClientLease, views: list[View], opened: pb.PageLease, deadline: Deadline
+    ) -> int:
+        """Returns the position up to which the pages are valid."""
+        window, ready = opened.window, opened.start
+        while True:
+            for view, slots in _by_view(views, window):
+                lease.receive(view, slots, deadline)
+            for slot in window.slots:
+                ready = slot.end if slot.first == ready else ready
+            if window.last:
+                return ready
+            window = self._advance(lease, window, deadline)
+
+    def _advance(
+        self, lease: ClientLease, window: cache_pb2.Window, deadline: Deadline
+    ) -> cache_pb2.Window:
+        request = cache_pb2.AdvanceRequest(lease=lease.id, window=window.number)
+        return self._link.channel.call(request, cache_pb2.Window, deadline)
+
+    def _message(self, spec: ModelSpec, keys: PageKeys, deadline: Deadline) -> pb.PageKeys:
+        return pb.PageKeys(binding=self._bound(spec, deadline), keys=keys.keys, after=keys.after)
+
+    def _bound(self, spec: ModelSpec, deadline: Deadline) -> cache_pb2.Binding:
+        epoch = self._binding.message(deadline).epoch
+        return cache_pb2.Binding(spec=encode_spec(spec), epoch=epoch)

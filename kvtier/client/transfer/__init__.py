@@ -1,0 +1,1 @@
+"""One save or restore, from its checked arguments to its result."""

@@ -1,0 +1,98 @@
+"""The worker's side of a save."""
+
+import logging
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass
+
+from kvtier.client.connection.binding import Binding
+from kvtier.client.connection.lease import ClientLease
+from kvtier.client.results import Saved
+from kvtier.core.errors import Unavailable
+from kvtier.core.prompt import Prompt
+from kvtier.memory.views import View
+from kvtier.threads.interrupts import using
+from kvtier.wire.deadline import Deadline
+from kvtier.wire.v1 import cache_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class SaveCall:
+    """A save whose arguments have been checked. It can run on any thread."""
+
+    binding: Binding
+    session_id: str | None
+    prompt: Prompt
+    view: View | None
+    kv_tokens: int
+    options: pb.SaveRequest
+    deadline: Deadline
+    began_at: float | None = None
+    """When the turn began, on the monotonic clock."""
+
+    def run(self) -> Saved:
+        return self.conclude(self.binding.retrying(self.session_id, self._attempt))
+
+    def submit(self, wait_seconds: float) -> Future[Saved]:
+        """`run` in the background. Past the deadline, no call is sent."""
+        save_queue = self.binding.link.save_queue
+        return save_queue.submit(self.session_id, self.run, wait_seconds, self.deadline)
+
+    def conclude(self, saved: Saved) -> Saved:
+        if self.options.needs_s3:
+            request = pb.AwaitS3Request(session=self.session_id, version=saved)
+            self.binding.link.channel.call(request, pb.AwaitS3Response, self.deadline)
+        return saved
+
+    def _attempt(self) -> Saved:
+        if self.view is None or not self.kv_tokens:
+            return Saved(self.begin(None).version)
+        return using(self.binding.link.lease(self.deadline), self._store)
+
+    def _store(self, lease: ClientLease) -> Saved:
+        response = self.begin(lease)
+        return Saved(response.version, self.send(lease, response.window))
+
+    def begin(self, lease: ClientLease | None, *, is_layerwise: bool = False) -> pb.SaveResponse:
+        link = self.binding.link
+        request = pb.SaveRequest(
+            binding=self.binding.message(self.deadline),
+            session=self.session_id,
+            prompt=link.prompts.encode(self.session_id, self.prompt),
+            kv_tokens=self.kv_tokens,
+            lease=lease.id if lease else None,
+            gpu=lease.gpu(self.view, self.deadline) if lease and self.view else None,
+            is_layerwise=is_layerwise,
+        )
+        request.MergeFrom(self.options)
+        if self.began_at is not None and self.session_id is not None:
+            request.sent_at = time.time()
+            request.turn_seconds = time.monotonic() - self.began_at
+        response = link.channel.call(request, pb.SaveResponse, self.deadline)
+        if self.session_id is not None:
+            link.prompts.learn(self.session_id, response.lineage, self.prompt.ids)
+            if response.advises_s3 and not self.options.HasField("needs_s3"):
+                self.options.needs_s3 = True
+        self.binding.note(response.epoch_retired)
+        return response
+
+    def send(self, lease: ClientLease, window: pb.Window, *, is_copied: bool = False) -> int:
+        """Returns how many leading tokens are stored. The history is safe whatever happens here.
+
+        `is_copied` says that the caller has filled this first window.
+        """
+        assert self.view is not None
+        channel = self.binding.link.channel
+        try:
+            while window.slots or not window.last:
+                if not is_copied:
+                    lease.send(self.view, window.slots, self.deadline)
+                is_copied = False
+                request = pb.AdvanceRequest(lease=lease.id, window=window.number)
+                window = channel.call(request, pb.Window, self.deadline)
+        except Unavailable as error:
+            log.info("a save stored its history, but not all of its KV: %s", error)
+            return 0
+        return window.stored_tokens

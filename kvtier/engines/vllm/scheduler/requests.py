@@ -1,0 +1,102 @@
+"""What the scheduler's side keeps about a request, and what of the request goes into its keys."""
+
+import time
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+from kvtier import InvalidArgument
+from kvtier.core.limits import check_name
+from kvtier.engines.vllm.identity import digest
+from kvtier.engines.vllm.messages import Media, TokenSequence
+from kvtier.engines.vllm.scheduler.origins import UNKNOWN, KvOrigin
+from kvtier.engines.vllm.sessions import stored_session_id
+
+
+@dataclass
+class Lookup:
+    origin: KvOrigin
+    give_up_at: float
+    answer: Future[int] | None = None
+    """How many leading tokens to load. None until the call is made."""
+
+
+@dataclass(eq=False)
+class RequestState:
+    request: Any
+    session: str | None
+    is_cached: bool
+    """If not, it is followed only since vLLM may give its blocks to other requests."""
+    arrived_at: float = field(default_factory=time.monotonic)
+    lookup: Lookup | None = None
+    local_tokens: int = 0
+    """vLLM's own hit, when it last asked."""
+    preemptions: int = -1
+    """The request's count of them when it got its blocks. After one more, those are gone."""
+    has_computed: bool = False
+    """Whether it has run on those blocks. Until then, a load may be filling them."""
+    origin: KvOrigin = UNKNOWN
+    """The engine's when it first ran on them."""
+    is_mixed: bool = False
+    """Whether some of their KV has another origin, so that none of what follows has a name."""
+    saved_tokens: int = 0
+    """Where its hit or its last save ended, in whole chunks."""
+
+    @property
+    def queue_key(self) -> object:
+        """Saves with the same key run one after the other."""
+        return self if self.session is None else self.session
+
+    @property
+    def has_blocks(self) -> bool:
+        return bool(self.preemptions == self.request.num_preemptions)
+
+    def sequence(self, origin: KvOrigin) -> TokenSequence:
+        request = self.request
+        media = _media(request, origin.adapter or None)
+        return TokenSequence(self.session, request.all_token_ids[:], media, origin.weights)
+
+
+def read_session(request: Any) -> str | None:
+    """The stored id. Raises `InvalidArgument`: the parameters come straight from an HTTP body."""
+    parameters = request.kv_transfer_params
+    session = parameters.get("session_id") if isinstance(parameters, dict) else None
+    if session is None:
+        return None
+    session = check_name("session_id in kv_transfer_params", session)
+    return stored_session_id(session, request.cache_salt)
+
+
+def session_or_none(request: Any) -> str | None:
+    try:
+        return read_session(request)
+    except InvalidArgument:
+        return None
+
+
+def names_media_by_content(vllm_config: Any) -> bool:
+    """With both of its own caches off, vLLM numbers images by a counter that restarts with it."""
+    media = vllm_config.model_config.multimodal_config
+    return bool(
+        not media or media.mm_processor_cache_gb or vllm_config.cache_config.enable_prefix_caching
+    )
+
+
+def _media(request: Any, adapter: str | None) -> Media:
+    """The adapter and the salt count as an input at the first token, and so enter every key.
+
+    In the spec, each salt that a client makes up would cost the daemon a durable namespace.
+    """
+    inputs = [(0, 1, digest(adapter, request.cache_salt))] if adapter or request.cache_salt else []
+    for feature in request.mm_features:
+        start, length = feature.mm_position.offset, feature.mm_position.length
+        if length:
+            inputs.append((start, start + length, digest(feature.identifier)))
+    media: Media = []
+    for start, end, name in sorted(inputs):
+        # Spans overlap where sound is woven into a video, and kvtier wants them apart.
+        if media and start < media[-1][1]:
+            before = media.pop()
+            start, end, name = before[0], max(end, before[1]), digest(before, start, end, name)
+        media.append((start, end, name))
+    return media

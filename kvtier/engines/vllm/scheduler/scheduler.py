@@ -1,0 +1,304 @@
+"""The scheduler's side: it decides what is loaded and saved, and never waits for the daemon."""
+
+import dataclasses
+import time
+import weakref
+from typing import Any
+
+from kvtier import Error
+from kvtier.core.spec import block_bytes
+from kvtier.engines.vllm.daemon import DaemonClient
+from kvtier.engines.vllm.geometry import KvCacheGeometry
+from kvtier.engines.vllm.log import log, warn_rarely
+from kvtier.engines.vllm.messages import (
+    BlockTransfer,
+    HandshakeMetadata,
+    LoadJob,
+    StepMetadata,
+    Tables,
+    WorkerMetadata,
+)
+from kvtier.engines.vllm.scheduler.hooks import WorkerRpc
+from kvtier.engines.vllm.scheduler.lookups import Lookups
+from kvtier.engines.vllm.scheduler.origins import UNKNOWN, BlockOrigins, KvOrigin, Origins
+from kvtier.engines.vllm.scheduler.requests import (
+    Lookup,
+    RequestState,
+    names_media_by_content,
+    session_or_none,
+)
+from kvtier.engines.vllm.scheduler.saves import PendingSaves
+from kvtier.engines.vllm.settings import ConnectorSettings
+from kvtier.engines.vllm.worker.timing import is_worth_timing
+
+# A request with no more tokens than this to go saves its prompt and its reply in one.
+_SHORT_REPLY_TOKENS = 16
+
+
+class ConnectorScheduler:
+    def __init__(
+        self,
+        vllm_config: Any,
+        settings: ConnectorSettings,
+        geometry: KvCacheGeometry,
+        manager: Any,
+        workers: WorkerRpc,
+        shards: list[HandshakeMetadata],
+    ) -> None:
+        self._settings = settings
+        self._geometry = geometry
+        self._manager = manager
+        transfer = vllm_config.kv_transfer_config
+        self._loads_kv, self._saves_kv = transfer.is_kv_consumer, transfer.is_kv_producer
+        if vllm_config.aux_output_config.enabled:
+            log.info("kvtier only saves, since vLLM knows no routed experts of a loaded token")
+            self._loads_kv = False
+        self._names_media = names_media_by_content(vllm_config)
+        self._smallest_block = min(part.block_tokens for part in geometry.parts)
+        # Ranks that hold the same KV have the same spec.
+        parts = {spec: geometry.parts[at] for one in shards for at, spec in one.specs.items()}
+        self.origins = Origins(workers)
+        self.block_origins = BlockOrigins(manager, geometry)
+        self._daemon = DaemonClient(settings, list(parts), copies=False)
+        self._lookups = Lookups(self._daemon, geometry, list(parts.values()))
+        self._tracked: dict[str, RequestState] = {}
+        self._loads: list[LoadJob] = []
+        self._arrived: list[RequestState] = []
+        self.loading: weakref.WeakSet[Any] = weakref.WeakSet()
+        """The requests that got blocks for a load and have not run since, aborted ones too."""
+        self.saves = PendingSaves(manager.block_pool, len(shards), self.origins)
+        self._offer_capacity(vllm_config)
+
+    def _offer_capacity(self, vllm_config: Any) -> None:
+        """For `admit`. The client repeats it by itself, to a daemon that is down or restarts."""
+        spec = min((cache.spec for cache in self._daemon.first_caches), key=lambda it: it.rank)
+        log.info("kvtier keeps this engine's KV under the model name %s", spec.name)
+        served = dataclasses.replace(spec, name=vllm_config.model_config.served_model_name)
+        blocks = vllm_config.cache_config.kv_cache_size_tokens // spec.block_tokens
+        try:
+            self._daemon.cache(served).report(
+                slots=vllm_config.scheduler_config.max_num_seqs,
+                kv_bytes=blocks * block_bytes(spec),
+                timeout=self._settings.lookup_timeout,
+            )
+        except Error as error:
+            log.info("kvtier has not taken this engine's capacity: %s", error)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._tracked
+
+    def add(self, request: Any) -> None:
+        # Ids do not identify embeddings, and a streamed input is cut back as it goes on.
+        is_cached = request.prompt_embeds is None and not request.resumable
+        if request.mm_features and not self._names_media:
+            is_cached = False
+            warn_rarely(
+                "kvtier keeps no KV for prompts with media, which vLLM does not hash while both "
+                "prefix caching and mm_processor_cache_gb are off"
+            )
+        tracked = RequestState(request, session_or_none(request), is_cached)
+        self._tracked[request.request_id] = tracked
+        # Requests also arrive in the midst of an update, which is no time to read the weights.
+        origin = self.origins.known(request.lora_request, tracked.arrived_at)
+        if self._could_gain(tracked, 0):
+            self._arrived.append(tracked)
+            if origin is not None:
+                self._hit(tracked, origin)
+
+    def match(self, request: Any, local_tokens: int) -> int | None:
+        """How many tokens to load beyond vLLM's own hit. None means to ask again."""
+        tracked = self._tracked.get(request.request_id)
+        # With blocks already, its load has just failed, and would fail again.
+        if tracked is None or tracked.has_blocks:
+            return 0
+        tracked.local_tokens = local_tokens
+        if not self._could_gain(tracked, local_tokens):
+            return 0
+        hit = self._hit(tracked, self.origins.current(request.lora_request, tracked.arrived_at))
+        return None if hit is None else max(hit - local_tokens, 0)
+
+    def _could_gain(self, tracked: RequestState, local_tokens: int) -> bool:
+        """A lookup costs the request a step, so none is awaited that can't lengthen its hit."""
+        request, geometry = tracked.request, self._geometry
+        if not (self._loads_kv and tracked.is_cached) or request.skip_reading_prefix_cache:
+            return False
+        last = self.saves.last(tracked.queue_key)
+        if tracked.session is not None and last and 0 < last.transfer.end <= local_tokens:
+            return False
+        unit = geometry.chunk_tokens if tracked.session is None else geometry.block_tokens
+        total: int = request.num_tokens
+        longest = min(total - total % unit, total - 1) - geometry.dropped_tokens
+        return longest - local_tokens >= geometry.block_tokens
+
+    def _hit(self, tracked: RequestState, origin: KvOrigin) -> int | None:
+        if origin is UNKNOWN:
+            return 0
+        timeout_seconds, now = self._settings.lookup_timeout, time.monotonic()
+        if (lookup := tracked.lookup) is None or lookup.origin != origin:
+            lookup = tracked.lookup = Lookup(origin, now + timeout_seconds)
+        if lookup.answer is None:
+            if not self._daemon.is_up:
+                return 0
+            # What the last turn, or the run before a preemption, is still saving would be missed.
+            is_saving = self.saves.last(tracked.queue_key) is not None
+            if now < lookup.give_up_at and (is_saving or self._lookups.is_full):
+                return None
+            if self._lookups.is_full:
+                return 0
+            lookup.answer = self._lookups.start(tracked.sequence(origin), timeout_seconds)
+            lookup.give_up_at = now + timeout_seconds
+        if lookup.answer.done():
+            return lookup.answer.result()
+        return None if now < lookup.give_up_at else 0
+
+    def allocated(self, request: Any, blocks: Any, load_tokens: int) -> None:
+        """Called again when the request goes on after its load."""
+        tracked = self._tracked.get(request.request_id)
+        if tracked is None or tracked.has_blocks:
+            return
+        lookup = tracked.lookup
+        self._drop_lookup(tracked)
+        tracked.preemptions, tracked.has_computed = request.num_preemptions, False
+        if load_tokens and lookup is not None:
+            tables, end = blocks.get_block_ids(), tracked.local_tokens + load_tokens
+            starts = tuple(max(start, tracked.local_tokens) for start in self._starts(tables))
+            transfer = BlockTransfer(tracked.sequence(lookup.origin), tables, starts, end)
+            self._loads.append(LoadJob(request.request_id, transfer))
+            self.loading.add(request)
+            self.block_origins.mark(request, tracked.local_tokens, end, lookup.origin)
+
+    def take_blocks(self, request: Any) -> None:
+        """From a request whose load has ended. It is looked up anew."""
+        self._manager.free(request)
+        self.loading.discard(request)
+        request.num_computed_tokens = 0
+        if (tracked := self._tracked.get(request.request_id)) is not None:
+            tracked.preemptions = -1
+
+    def forget_kv(self) -> None:
+        """The workers' KV is about to be unmapped."""
+        self.block_origins.forget()
+        for tracked in self._tracked.values():
+            tracked.is_mixed = True
+
+    def _drop_lookup(self, tracked: RequestState) -> None:
+        lookup, tracked.lookup = tracked.lookup, None
+        if lookup is not None and lookup.answer is not None:
+            lookup.answer.cancel()
+
+    def build_metadata(self, scheduler_output: Any) -> StepMetadata:
+        """Comes before vLLM adds this step's tokens to `num_computed_tokens`."""
+        prefills = []
+        chunk, stride = self._geometry.chunk_tokens, self._geometry.stride_tokens
+        self.block_origins.forget_encoded(scheduler_output.free_encoder_mm_hashes)
+        for request_id, scheduled in scheduler_output.num_scheduled_tokens.items():
+            if (tracked := self._tracked.get(request_id)) is None:
+                continue
+            request = tracked.request
+            start, known = request.num_computed_tokens, request.num_tokens
+            origin = self._follow(tracked, start, start + scheduled)
+            for number in scheduler_output.scheduled_encoder_inputs.get(request_id, ()):
+                identifier = request.mm_features[number].identifier
+                self.block_origins.note_encoded(identifier, origin.weights)
+            # Past the known tokens lie drafts, and samples that are still on their way.
+            end = min(start + scheduled, known)
+            is_prefill = end - start > 1
+            if is_prefill:
+                prefills.append((start, end))
+            is_long = request.max_tokens - request.num_output_tokens > _SHORT_REPLY_TOKENS
+            due = chunk if is_prefill and end == known and is_long else stride
+            end -= self._geometry.unsettled_tokens
+            if end - tracked.saved_tokens >= due:
+                tracked.saved_tokens = end - end % chunk
+                self._save(tracked, tracked.saved_tokens, None)
+        if self._arrived:
+            self._prefetch_queued()
+        loads, self._loads = self._loads, []
+        total = scheduler_output.total_num_scheduled_tokens
+        timed = prefills if is_worth_timing(prefills, total) else []
+        weights = (self.origins.known(None, 0) or UNKNOWN).weights
+        return StepMetadata(loads, self.saves.take_ready(), timed, total, weights)
+
+    def _follow(self, tracked: RequestState, start: int, end: int) -> KvOrigin:
+        """Notes what computes these tokens, and whether the same has computed those before."""
+        request, size = tracked.request, self._smallest_block
+        origin = self.origins.current(request.lora_request, tracked.arrived_at)
+        if not tracked.has_computed:
+            self.loading.discard(request)
+            tracked.has_computed, tracked.origin = True, origin
+            tracked.saved_tokens = start - start % self._geometry.chunk_tokens
+            # vLLM copies a hit that ends within a block into a new one, which bears no mark.
+            whole = start - start % self._geometry.block_tokens
+            tracked.is_mixed = origin is UNKNOWN or not self.block_origins.are_of(
+                request, whole, origin
+            )
+            if whole < start and self.origins.have_changed:
+                tracked.is_mixed = True
+        elif origin != tracked.origin and not tracked.is_mixed:
+            tracked.is_mixed = True
+            # Drafts that are still in flight may be rejected, and their tokens computed again.
+            start = max(start - request.num_in_flight_tokens, 0)
+        elif (start - 1) // size == (end - 1) // size:
+            return origin
+        self.block_origins.mark(request, start, end, UNKNOWN if tracked.is_mixed else origin)
+        return origin
+
+    def _prefetch_queued(self) -> None:
+        """A hit that has to queue can come up from the slow tiers in that time."""
+        arrived, self._arrived = self._arrived, []
+        for tracked in arrived:
+            if (lookup := tracked.lookup) is None or (answer := lookup.answer) is None:
+                continue
+            if not answer.done():
+                self._arrived.append(tracked)
+            elif answer.result() > tracked.local_tokens:
+                sequence = tracked.sequence(lookup.origin)
+                self._lookups.prefetch(sequence, self._settings.lookup_timeout)
+
+    def finished(self, request: Any) -> None:
+        if (tracked := self._tracked.pop(request.request_id, None)) is None:
+            return
+        self._drop_lookup(tracked)
+        stop = str(request.get_finished_reason())
+        is_running = tracked.has_blocks and tracked.has_computed
+        if stop == "error" or not (is_running or request.num_output_tokens):
+            return
+        computed = request.num_computed_tokens - request.num_in_flight_tokens if is_running else 0
+        end = max(min(computed, request.num_tokens) - self._geometry.unsettled_tokens, 0)
+        self._save(tracked, end - end % self._geometry.block_tokens, stop)
+
+    def _save(self, tracked: RequestState, end: int, stop: str | None) -> None:
+        request = tracked.request
+        if not self._saves_kv or not tracked.is_cached:
+            return
+        if tracked.is_mixed or request.num_nans_in_logits:
+            end = 0
+        if end < self._geometry.chunk_tokens and (tracked.session is None or stop is None):
+            return
+        tables: Tables = self._manager.get_block_ids(request.request_id) if end else ()
+        starts = self._starts(tables) if end else (0,) * len(self._geometry.parts)
+        held = [
+            block
+            for part, start in zip(self._geometry.parts, starts, strict=True)
+            for group in (part.groups if end else ())
+            for block in tables[group][start // part.block_tokens : end // part.block_tokens]
+        ]
+        transfer = BlockTransfer(tracked.sequence(tracked.origin), tables, starts, end)
+        self.saves.add(tracked, transfer, held, stop)
+
+    def _starts(self, tables: Tables) -> tuple[int, ...]:
+        """For each part, the first token that has blocks. Earlier ones have vLLM's null block."""
+        null = self._manager.block_pool.null_block.block_id
+        return tuple(
+            max(tables[group].count(null) for group in part.groups) * part.block_tokens
+            for part in self._geometry.parts
+        )
+
+    def update(self, worker_metadata: WorkerMetadata) -> None:
+        self.origins.settle(worker_metadata)
+        self.saves.complete(worker_metadata.saves)
+
+    def close(self) -> None:
+        self._lookups.close()
+        self._daemon.close()

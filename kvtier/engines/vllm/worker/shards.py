@@ -1,0 +1,117 @@
+"""Describes a worker's KV tensors to kvtier: a spec and a block pool for each part."""
+
+import math
+import platform
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any
+
+import torch
+import vllm
+from vllm.distributed.parallel_state import get_pp_group, get_tp_group
+
+from kvtier import LayerGroup, ModelSpec, Paged
+from kvtier.engines.names import model_name
+from kvtier.engines.vllm.geometry import KvCacheGeometry, layer_specs
+from kvtier.engines.vllm.identity import digest, model_revision
+from kvtier.engines.vllm.messages import Tables
+
+
+@dataclass(frozen=True)
+class Shard:
+    """This worker's layers of one part."""
+
+    part: int
+    spec: ModelSpec
+    layers: list[Any]
+    table_numbers: list[int]
+    """For each of the spec's layer groups, the KV cache group whose block table it uses."""
+
+    def paged(self, tables: Tables, start: int, end: int) -> Paged:
+        ours = [tables[number] for number in self.table_numbers]
+        return Paged(self.layers, ours, tokens=end, start=start)
+
+
+def is_writer(kv_cache_config: Any) -> bool:
+    """Of the tensor ranks that hold the same KV, as all do under MLA, only the first saves it."""
+    return bool(get_tp_group().rank_in_group % kv_cache_config.kv_tp_replicas == 0)
+
+
+def describe(
+    vllm_config: Any,
+    kv_cache_config: Any,
+    geometry: KvCacheGeometry,
+    tensors: Mapping[str, Any],
+    given_revision: str,
+) -> list[Shard]:
+    model, replicas = vllm_config.model_config, kv_cache_config.kv_tp_replicas
+    tensor_group, pipeline = get_tp_group(), get_pp_group()
+    width = tensor_group.world_size // replicas
+    revision = model_revision(vllm_config, given_revision)
+    tokenizer = model.served_model_name if model.tokenizer == model.model else model.tokenizer
+    shards = []
+    for number, part in enumerate(geometry.parts):
+        layers, groups, table_numbers, forms = [], [], [], []
+        for table in part.groups:
+            group = kv_cache_config.kv_cache_groups[table]
+            pools = [_by_block(tensors[name], kv_cache_config) for name in group.layer_names]
+            for size_bytes, run in groupby(map(_block_bytes, pools)):
+                groups.append(LayerGroup(len(list(run)), 1, 1, block_bytes=size_bytes))
+                table_numbers.append(table)
+            layers += pools
+            forms += [
+                _form(vllm_config, *layer) for layer in zip(group.layer_names, pools, strict=True)
+            ]
+            forms.append([repr(spec) for spec in layer_specs(group)])
+        if not layers:
+            continue
+        inner = digest(forms, kv_cache_config.kv_cache_layout, _hardware(layers[0]))
+        spec = ModelSpec(
+            name=_name(model),
+            layers=len(layers),
+            kv_heads=1,
+            head_dim=1,
+            dtype="uint8",
+            revision=revision,
+            tokenizer=tokenizer,
+            rank=pipeline.rank_in_group * width + tensor_group.rank_in_group // replicas,
+            ranks=pipeline.world_size * width,
+            groups=groups,
+            layout=f"vllm {vllm.__version__} {inner}",
+            block_tokens=part.block_tokens,
+            chunk_tokens=geometry.chunk_tokens,
+        )
+        shards.append(Shard(number, spec, layers, table_numbers))
+    return shards
+
+
+def _name(model: Any) -> str:
+    """vLLM serves a model under its path or hub id, unless it is given a name."""
+    served: str = model.served_model_name
+    return model_name(served, model.hf_config) if served == model.model else served
+
+
+def _by_block(tensor: Any, kv_cache_config: Any) -> Any:
+    """A kernel may cut each of the scheduler's blocks into several of its own."""
+    blocks = kv_cache_config.num_blocks
+    return tensor if tensor.shape[0] == blocks else tensor.unflatten(0, (blocks, -1))
+
+
+def _block_bytes(pool: Any) -> int:
+    return int(math.prod(pool.shape[1:]) * pool.element_size())
+
+
+def _form(vllm_config: Any, name: str, pool: Any) -> object:
+    """What decides the order of a block's bytes, of which the shape tells only some."""
+    layer = vllm_config.compilation_config.static_forward_context[name]
+    axes = sorted(range(1, pool.ndim), key=pool.stride)
+    order = [axis for axis in axes if pool.shape[axis] > 1]
+    return name, layer.get_attn_backend().get_name(), pool.dtype, list(pool.shape[1:]), order
+
+
+def _hardware(pool: Any) -> object:
+    """A backend picks its kernels, and their layouts, by the instructions that it finds."""
+    if pool.is_cuda:
+        return torch.version.hip is not None, torch.cuda.get_device_capability(pool.device)
+    return platform.machine(), torch.cpu._is_amx_tile_supported()
