@@ -24,6 +24,8 @@ class Unavailable(Error):
 class Overloaded(Error):
     """A quota or a queue is full. Try again after `retry_after` seconds."""
 
+    retry_after: float
+
     def __init__(self, message: str, retry_after: float = 1.0) -> None:
         super().__init__(message)
         self.retry_after = retry_after

@@ -4,13 +4,13 @@ A later version is compatible if it has every line of a release. The exception i
 line may go, and a subject that exists may not gain one.
 """
 
-import ast
 import dataclasses
 import inspect
+import os
 import re
 import socket
 import typing
-from pathlib import Path
+from unittest import mock
 
 import pydantic
 import typer.main
@@ -20,6 +20,7 @@ import kvtier
 from kvtier.cli import admin, serve
 from kvtier.engines import sglang
 from kvtier.engines.sglang import options
+from kvtier.memory.host_copy import copy_threads
 from kvtier.server.config import settings
 from tests.engines.vllm import stubs
 from tests.support import s3
@@ -94,11 +95,6 @@ def of_class(name, cls):
 def _members(cls):
     yield from vars(cls)
     yield from inspect.get_annotations(cls)
-    if cls.__module__.startswith("kvtier."):
-        for node in ast.walk(ast.parse(inspect.getsource(cls))):
-            is_set = isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)
-            if is_set and ast.unparse(node.value) == "self":
-                yield node.attr
 
 
 def _python():
@@ -162,9 +158,24 @@ def _settings():
         "sglang": options.StorageOptions,
     }.items():
         yield from (f"settings {name}: takes {field.name}" for field in dataclasses.fields(kind))
-    source = "".join(path.read_text() for path in Path(kvtier.__file__).parent.rglob("*.py"))
-    names = [*re.findall(r'"KVTIER_(\w+)"', source), *settings._OTHERS_VARIABLES]
-    yield from (f"settings environment: takes KVTIER_{name.upper()}" for name in names)
+    yield from (f"settings environment: takes {name}" for name in _variables())
+
+
+def _variables():
+    """Those that a client or a command looks up, besides the daemon's settings."""
+    asked = set()
+
+    class Environment(dict):
+        def get(self, name, default=None):
+            asked.add(name)
+            return default
+
+    with mock.patch.object(os, "environ", Environment()):
+        kvtier.Client().close()
+        copy_threads()
+    command = typer.main.get_command(serve.app).commands["serve"]
+    asked.update(one.envvar for one in command.params if one.envvar)
+    return {name for name in asked if name.startswith("KVTIER_")}
 
 
 def _served(endpoint):

@@ -1,17 +1,15 @@
 """What can be checked of the CUDA code where there is no GPU."""
 
-import ast
-import inspect
 import subprocess
 import sys
+from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
 from kvtier import _native
 from kvtier.memory.gpu import cuda
 from kvtier.memory.gpu.device import BLOCK_THREADS, DeviceError
-
-MODULES = {"driver": cuda.driver, "nvrtc": cuda.nvrtc, "runtime": cuda.runtime}
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
@@ -32,28 +30,62 @@ def test_a_compiler_error_is_reported(monkeypatch):
         cuda.compile_kernel(90)
 
 
-def resolve(node):
-    if isinstance(node, ast.Attribute) and getattr(node.value, "id", None) in MODULES:
-        return getattr(MODULES[node.value.id], node.attr)
-    return cuda.get_current_stream if getattr(node, "id", None) == "get_current_stream" else None
+class CheckedModule:
+    """One of CuPy's modules. A call is checked against the real signature, and is not made."""
+
+    def __init__(self, module, called):
+        self._module, self._called = module, called
+
+    def __getattr__(self, name):
+        real = getattr(self._module, name)
+        return checked(real, self._called) if callable(real) else real
 
 
-def test_cupy_has_every_name_that_we_use_and_takes_our_arguments():
-    calls = 0
-    for node in ast.walk(ast.parse(inspect.getsource(cuda))):
-        resolve(node)
-        if isinstance(node, ast.Call):
-            function, arguments = node.func, node.args
-            if getattr(function, "attr", None) == "call":
-                function, *arguments = arguments
-            if target := resolve(function):
-                # Cython puts the signature in the docstring.
-                listed = target.__doc__.partition("(")[2].partition(")")[0]
-                parameters = listed.split(",") if listed else []
-                required = sum("=" not in parameter for parameter in parameters)
-                assert required <= len(arguments) <= len(parameters), target.__doc__
-                calls += 1
-    assert calls > 25
+def checked(real, called):
+    # Cython puts the signature in the docstring.
+    listed = real.__doc__.partition("(")[2].partition(")")[0]
+    parameters = listed.split(",") if listed else []
+    required = sum("=" not in parameter for parameter in parameters)
+    answers = {
+        "ipcGetMemHandle": bytes(64),
+        "get_current_stream": SimpleNamespace(ptr=7),
+        "deviceGetAttribute": 8,
+    }
+
+    def call(*arguments):
+        assert required <= len(arguments) <= len(parameters), real.__doc__
+        called[real.__name__] += 1
+        return answers.get(real.__name__, 7)
+
+    return call
+
+
+def test_cupy_takes_every_call_that_we_make_and_all_that_is_made_is_freed(monkeypatch):
+    called = Counter()
+    for name in ("driver", "runtime"):
+        monkeypatch.setattr(cuda, name, CheckedModule(getattr(cuda, name), called))
+    monkeypatch.setattr(cuda, "get_current_stream", checked(cuda.get_current_stream, called))
+    monkeypatch.setattr(cuda, "compile_kernel", lambda architecture: b"")
+
+    def use(device):
+        memory, stream = device.allocate(64), device.stream()
+        pinned, registered = device.allocate_pinned(64), device.register(4096, 64)
+        stream.copy(device.open(device.export(memory)).address, pinned.address, 64)
+        stream.launch(registered.address, 1, True, 1)
+        device.compute_stream("cupy").wait(event := stream.record())
+        event.synchronize()
+
+    use(cuda.CudaDevice(0, "GPU-0"))
+    assert called["launchKernel"] == called["memcpyAsync"] == called["streamWaitEvent"] == 1
+    assert called["free"] == called["malloc"] + 1  # One makes the context.
+    for made, freed in [
+        ("hostAlloc", "freeHost"),
+        ("hostRegister", "hostUnregister"),
+        ("ipcOpenMemHandle", "ipcCloseMemHandle"),
+        ("streamCreateWithPriority", "streamDestroy"),
+        ("eventCreateWithFlags", "eventDestroy"),
+    ]:
+        assert called[made] == called[freed] == 1
 
 
 def test_the_attribute_numbers_are_cudas():

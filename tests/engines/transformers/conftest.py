@@ -1,8 +1,8 @@
+import os
+
 import pytest
 
 import kvtier
-
-REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @pytest.fixture
@@ -17,15 +17,34 @@ def wrap(daemon, session):
 
 
 @pytest.fixture(scope="session")
-def real():
-    """SmolLM2 in float32, and its tokenizer."""
+def chat_model(tmp_path_factory):
+    """The folder of a tiny random model, with a chat template and a tokenizer of bytes."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    from tests.engines.transformers.models import tiny
+
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: at for at, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
+    folder = tmp_path_factory.mktemp("chat-model")
+    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template).save_pretrained(
+        folder
+    )
+    tiny(vocab_size=len(alphabet)).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def pretrained(request):
+    """A model in float32 and its tokenizer. TEST_CHAT_MODEL names another than the tiny one."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    try:
-        model = AutoModelForCausalLM.from_pretrained(REAL_MODEL, dtype="float32")
-        return model, AutoTokenizer.from_pretrained(REAL_MODEL)
-    except OSError as error:
-        pytest.skip(f"{REAL_MODEL} can't be downloaded: {error}")
+    name = os.environ.get("TEST_CHAT_MODEL") or request.getfixturevalue("chat_model")
+    model = AutoModelForCausalLM.from_pretrained(name, dtype="float32")
+    return model, AutoTokenizer.from_pretrained(name)
 
 
 @pytest.fixture(autouse=True)

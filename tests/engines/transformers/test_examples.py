@@ -29,15 +29,22 @@ def test_quickstart(daemon):
     ], done.stderr
 
 
-@pytest.mark.usefixtures("real")
-def test_chat(daemon, monkeypatch, capsys):
+def test_chat(pretrained, daemon, monkeypatch, capsys):
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    model, tokenizer = pretrained
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *_, **__: model)
+    monkeypatch.setattr(AutoTokenizer, "from_pretrained", lambda _: tokenizer)
     monkeypatch.setenv("KVTIER_ADDRESS", daemon.address)
     monkeypatch.setattr(
         sys, "stdin", io.StringIO("What is the capital of France?\nAnd the capital of Italy?\n")
     )
-    chat = runpy.run_path(EXAMPLES / "chat.py")["chat"]
-    assert "Paris" in capsys.readouterr().out
-    assert chat.restored.by_tier["host"] > 30
+    ran = runpy.run_path(EXAMPLES / "chat.py")
+    prompt = ran["input_ids"]
+    plain = model.generate(prompt, max_new_tokens=32)[0, prompt.shape[1] :]
+    assert tokenizer.decode(plain, skip_special_tokens=True) == ran["reply"]
+    assert ran["reply"] in capsys.readouterr().out
+    assert ran["chat"].restored.by_tier["host"] > 30
 
 
 @pytest.fixture

@@ -1,13 +1,10 @@
 import json
 import shlex
-from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
 from kvtier.cli.admin import app
-
-TRACES = Path(__file__).resolve().parents[4] / "shared" / "traces"
 
 
 @pytest.fixture
@@ -29,10 +26,3 @@ def plan(run):
         return json.loads(done.stdout)
 
     return answer
-
-
-@pytest.fixture
-def traces():
-    if not TRACES.is_dir():
-        pytest.skip(f"the public traces are not in {TRACES}")
-    return TRACES

@@ -168,16 +168,21 @@ def test_json_lines_whose_ids_went_through_a_data_frame(tmp_path):
         from_trace(path, TraceOptions(), None, Turns())
 
 
-def test_the_azure_trace(traces, tmp_path, plan):
-    lines = (traces / "azure.csv").read_text().splitlines()
+def test_a_trace_in_azures_format(tmp_path, plan):
+    rng = np.random.default_rng(0)
+    moments = (START + timedelta(seconds=at) for at in rng.exponential(0.2, 2001).cumsum())
+    inputs, outputs = rng.lognormal(7, 1, 2001).astype(int) + 1, rng.integers(1, 600, 2001)
+    rows = zip(moments, inputs, outputs, strict=True)
+    lines = [HEADER, *(f"{at:%Y-%m-%d %H:%M:%S.%f}0,{sent},{made}" for at, sent, made in rows)]
+    (path := tmp_path / "azure.csv").write_text("\n".join(lines))
     lengths = sorted(sum(map(int, line.split(",")[1:])) for line in lines[1:])
-    answer = plan("--model llama-3.1-8b --trace", traces / "azure.csv")
+    answer = plan("--model llama-3.1-8b --trace", path)
     assert answer["sessions"]["p99"]["tokens"] == lengths[round(0.99 * (len(lengths) - 1))]
     assert answer["kv_bytes_per_session"] == lengths[len(lengths) // 2] * 128 * 1024
 
     text = "\r\n".join(["Azure, November", lines[0].lower(), *lines[1:]]).replace(",", ";")
-    (saved := tmp_path / "azure.csv").write_text(text, "utf-8-sig", newline="")
-    assert plan("--model llama-3.1-8b --trace", saved) == answer
+    path.write_text(text, "utf-8-sig", newline="")
+    assert plan("--model llama-3.1-8b --trace", path) == answer
 
 
 def test_ids_in_a_code_page_stay_distinct(read):

@@ -8,8 +8,8 @@ def prompt_for(tokenizer, messages):
     return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
 
 
-def test_logits_from_restored_kv_equal_the_live_caches_bit_for_bit(real, make_daemon):
-    model, tokenizer = real
+def test_logits_from_restored_kv_equal_the_live_caches_bit_for_bit(pretrained, make_daemon):
+    model, tokenizer = pretrained
     daemon = make_daemon().start()
     chat = SessionModel(model, daemon.client(), timeout=60)
     prompt = prompt_for(tokenizer, [{"role": "user", "content": "Tell me about Lisbon."}])
@@ -25,8 +25,8 @@ def test_logits_from_restored_kv_equal_the_live_caches_bit_for_bit(real, make_da
         assert torch.equal(torch.cat(restored), torch.cat(expected))
 
 
-def test_a_conversation_equals_plain_generate(real, wrap, session):
-    model, tokenizer = real
+def test_a_conversation_equals_plain_generate(pretrained, wrap, session):
+    model, tokenizer = pretrained
     chat = wrap(model)
     messages, history = [], []
     for question, is_edit in [("Name a fruit.", False), ("And two?", False), ("And a nut?", True)]:
