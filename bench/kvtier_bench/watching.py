@@ -30,16 +30,16 @@ def _nothing(*arguments: object) -> None:
 def _serve_unwatched() -> None:
     from kvtier.cli.serve import main
     from kvtier.server.monitoring.timings import Calls
-    from kvtier.transfer import transfers
-    from kvtier.transfer.outcomes import Tally
+    from kvtier.transfer import restore
+    from kvtier.transfer.outcomes import RestoreStats
 
-    tally: dict[str, Any] = dict.fromkeys(
+    stats: dict[str, Any] = dict.fromkeys(
         ("__init__", "loaded", "unread", "progressed", "close"), _nothing
     )
     with (
-        patch.multiple(Tally, **tally),
+        patch.multiple(RestoreStats, **stats),
         patch.object(Calls, "ended", _nothing),
-        patch.object(transfers, "misses", _nothing),
+        patch.object(restore, "misses", _nothing),
     ):
         main()
 

@@ -5,10 +5,10 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
-from kvtier.cache.manager import CacheManager
-from kvtier.core.errors import StartupError
-from kvtier.history.database import Damaged, Put
-from kvtier.history.journal import Journal
+from kvtier.cache.base import StateStore
+from kvtier.core.errors import Damaged, StartupError
+from kvtier.policy.base import Policy
+from kvtier.policy.costs import Costs
 from kvtier.policy.factory import dump_learning, load_learning
 from kvtier.policy.state import DamagedState, NewerState, State
 
@@ -16,11 +16,10 @@ log = logging.getLogger(__name__)
 
 
 class Calibration:
-    def __init__(self, journal: Journal, mover: CacheManager) -> None:
-        self._journal = journal
-        policy = mover.placement.policy
+    def __init__(self, store: StateStore, costs: Costs, policy: Policy) -> None:
+        self._store = store
         self._parts: dict[bytes, tuple[Callable[[], State | None], Callable[[object], None]]] = {
-            b"costs": (mover.costs.dump, mover.costs.load),
+            b"costs": (costs.dump, costs.load),
             b"learning": (partial(dump_learning, policy), partial(load_learning, policy)),
         }
         self._written: dict[bytes, bytes] = {}
@@ -28,9 +27,7 @@ class Calibration:
     def recover(self) -> None:
         for key, (_, load) in self._parts.items():
             try:
-                with self._journal.database.snapshot() as snapshot:
-                    row = snapshot.get("state", key)
-                if row is not None:
+                if (row := self._store.read(key)) is not None:
                     load(json.loads(row))
                     self._written[key] = row
             except NewerState as error:
@@ -43,5 +40,5 @@ class Calibration:
         rows = {key: json.dumps(state).encode() for key, state in states.items() if state}
         changed = {key: row for key, row in rows.items() if row != self._written.get(key)}
         if changed:
-            await self._journal.commit([Put("state", key, row) for key, row in changed.items()])
+            await self._store.write(changed)
             self._written |= changed

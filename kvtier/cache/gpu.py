@@ -1,67 +1,167 @@
-"""One device's share of the gpu tier, under the policy."""
+"""One device's share of the gpu tier: copies to it and from it, and room in it."""
 
 import asyncio
+import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
-from kvtier.cache.pool import Keeper, Pool
+from kvtier.cache.backends.write_queue import WriteQueue
+from kvtier.cache.base import ChunkRead, ReadGroup, default_read_ahead_chunks
+from kvtier.cache.loader import ChunkLoader
+from kvtier.cache.pool import Pool
+from kvtier.cache.tenants.lease_shares import LeaseShares
 from kvtier.core.chunks import Run
+from kvtier.eventloop.slices import in_slices
+from kvtier.eventloop.wait_queue import TenantWaitQueues
 from kvtier.memory.pages import PageRef
-from kvtier.policy.index import TierState
+from kvtier.policy.factory import idle_seconds
+from kvtier.policy.index import Chunk, TierState
+from kvtier.policy.placement import PlacementIndex
 from kvtier.tiers.base import Buffers, TierError
 from kvtier.tiers.gpu import GpuTier
+from kvtier.wire.deadline import Deadline
 
 log = logging.getLogger(__name__)
+
+
+class GpuCopier:
+    """The device as a `ChunkSource`."""
+
+    queued_bytes = (0, 0)
+
+    def __init__(self, tier: GpuTier, state: TierState, placement: PlacementIndex) -> None:
+        self.tier = tier
+        self.state = state
+        self.failure = ""
+        """Why the last copy failed, if it did."""
+        self._placement = placement
+        self._copies = 0
+        # One for each direction of the bus.
+        self._threads = ThreadPoolExecutor(2, "kvtier-gpu")
+
+    @property
+    def is_still(self) -> bool:
+        return not self._copies
+
+    def read_ahead_chunks(self, size_bytes: int) -> int:
+        return default_read_ahead_chunks(size_bytes)
+
+    def start_reads(self, reads: Sequence[ChunkRead]) -> list[ReadGroup]:
+        pins = [self.tier.stored[chunk.info.key].share() for chunk, _ in reads]
+        return [
+            ReadGroup((at,), asyncio.create_task(self._read(chunk, pins[at], into)))
+            for at, (chunk, into) in enumerate(reads)
+        ]
+
+    async def _read(self, chunk: Chunk, pages: PageRef, into: Buffers) -> list[bool]:
+        if not (is_filled := await self.copy(self.tier.drain, pages, into)):
+            self.drop(chunk)
+        return [is_filled]
+
+    def drop(self, chunk: Chunk) -> None:
+        if self.state.holds(chunk):
+            self.tier.delete([chunk.info.key])
+            self._placement.remove(chunk, self.state, self.tier.footprint(chunk.info.size_bytes))
+
+    async def copy(
+        self,
+        copy: Callable[[Sequence[Run], Buffers], None],
+        pages: PageRef,
+        host: Buffers,
+        *host_pages: PageRef,
+    ) -> bool:
+        """Says whether it worked. It releases all the pages, once the thread is done."""
+
+        def finish(_: object) -> None:
+            self._copies -= 1
+            for ref in (pages, *host_pages):
+                ref.release()
+
+        copying = asyncio.get_running_loop().run_in_executor(self._threads, copy, pages.runs, host)
+        self._copies += 1
+        copying.add_done_callback(finish)
+        try:
+            await asyncio.shield(copying)
+        except TierError as error:
+            if not self.failure:
+                log.error("a copy on %s failed: %s", self.tier.handle.uuid, error)
+            self.failure = str(error)
+            return False
+        self.failure = ""
+        return True
+
+    def close(self) -> None:
+        self._threads.shutdown()
 
 
 class GpuPool(Pool):
     """Nothing has to pass through it, so a chunk gets in only over one that is worth less."""
 
-    is_selective = True
-
-    def __init__(self, tier: GpuTier, state: TierState, keeper: Keeper) -> None:
-        super().__init__(tier, state, keeper)
-        self.handle = tier.handle
-        self.note = ""
-        """Why the last copy failed, if it did."""
-        self.copies = 0
-        # One for each direction of the bus.
-        self._threads = ThreadPoolExecutor(2, "kvtier-gpu")
-
-    async def fill(self, pages: PageRef, host: PageRef, views: Buffers) -> bool:
-        return await self._copy(self.tier.fill, pages, host, views)
-
-    async def drain(self, pages: PageRef, host: PageRef, views: Buffers) -> bool:
-        return await self._copy(self.tier.drain, pages, host, views)
-
-    async def _copy(
+    def __init__(
         self,
-        copy: Callable[[Sequence[Run], Buffers], None],
-        pages: PageRef,
-        host: PageRef,
-        views: Buffers,
-    ) -> bool:
-        """Whether it worked. Both ends stay taken until the thread is done."""
-        holds = pages.share(), host.share()
+        copier: GpuCopier,
+        waiters: TenantWaitQueues,
+        placement: PlacementIndex,
+        counters: Counter[str],
+        queues: Sequence[WriteQueue],
+        lease_shares: LeaseShares | None,
+        loader: ChunkLoader,
+    ) -> None:
+        super().__init__(
+            copier.tier,
+            copier.state,
+            waiters,
+            placement,
+            counters,
+            queues,
+            lease_shares,
+            is_selective=True,
+        )
+        self.copier = copier
+        self.handle = copier.tier.handle
+        self._loader = loader
 
-        def finish(_: object) -> None:
-            self.copies -= 1
-            for hold in holds:
-                hold.release()
+    def _spill(self, chunk: Chunk) -> bool:
+        return self._loader.demote(chunk) or super()._spill(chunk)
 
-        copying = asyncio.get_running_loop().run_in_executor(self._threads, copy, pages.runs, views)
-        self.copies += 1
-        copying.add_done_callback(finish)
-        try:
-            await asyncio.shield(copying)
-        except TierError as error:
-            if not self.note:
-                log.error("a copy on %s failed: %s", self.handle.uuid, error)
-            self.note = str(error)
+    async def promote(
+        self, chunks: Iterable[Chunk], deadline: Deadline, insist: bool = False
+    ) -> None:
+        """Copy a chain here, head first, as far as it earns the room or if `insist`, fits."""
+        async with self.gathering, contextlib.AsyncExitStack() as pins:
+            for chunk in chunks:
+                pages = self.pin(chunk) or (
+                    await self.reserve(chunk, deadline, insist) if insist else self.take(chunk)
+                )
+                if pages is None:
+                    return
+                pins.enter_context(pages)
+                if not self.state.holds(chunk) and not await self._fill(chunk, pages):
+                    return
+
+    async def _fill(self, chunk: Chunk, pages: PageRef) -> bool:
+        if (staged := await self._loader.stage(chunk)) is None:
             return False
-        self.note = ""
-        return True
+        views = self._loader.views(staged)
+        if not await self.copier.copy(self.tier.fill, pages.share(), views, staged):
+            return False
+        if chunk.tiers:
+            self.publish(chunk, pages)
+        return bool(chunk.tiers)
 
-    def close(self) -> None:
-        self._threads.shutdown()
+    async def evict_idle(self, now: float) -> None:
+        """Take out, tails first, the chunks whose idle time-outs have passed."""
+        async for key in in_slices(self.tier.stored):
+            chunk = self._placement.index.get(key)
+            while chunk is not None and self.state.is_leaf(chunk) and self.is_idle(chunk):
+                seconds = idle_seconds(self._placement.policy, chunk)
+                if seconds is None or now - chunk.used_at < seconds:
+                    break
+                # A guess is no reason to lose the last copy.
+                if chunk.tiers == self.state.bit:
+                    self._loader.demote(chunk)
+                    break
+                self.remove(chunk)
+                chunk = chunk.parent

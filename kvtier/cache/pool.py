@@ -1,17 +1,20 @@
-"""A pooled tier under the policy: pages are had by evicting, or else by waiting in line."""
+"""A tier in memory under the policy: pages are had by evicting, or else by waiting in turn."""
 
 import asyncio
 import logging
 import time
 from collections import Counter
-from typing import Protocol
+from collections.abc import Iterable, Sequence
 
-from kvtier.cache.lease_shares import LeaseShares
+from kvtier.cache.backends.write_queue import WriteQueue
+from kvtier.cache.tenants.lease_shares import LeaseShares
 from kvtier.core.units import format_size
 from kvtier.eventloop.wait_queue import TenantWaitQueues
+from kvtier.memory.arena import Arena
 from kvtier.memory.pages import PageRef
 from kvtier.policy.index import Chunk, TierState
 from kvtier.policy.placement import PlacementIndex
+from kvtier.tiers.host import HostTier
 from kvtier.tiers.pooled import PooledTier
 from kvtier.wire.deadline import Deadline
 
@@ -22,43 +25,40 @@ log = logging.getLogger(__name__)
 _RESPECT_SECONDS = 0.5
 
 
-class Keeper(Protocol):
-    """What one tier needs to know of the others."""
-
-    placement: PlacementIndex
-    counters: Counter[str]
-
-    def rescue(self, chunk: Chunk, state: TierState) -> bool:
-        """Whether the chunk must stay a moment longer, for a write to a slower tier."""
-
-    def removed(self, chunk: Chunk) -> None:
-        """A tier no longer holds the chunk."""
-
-
 class _NotWorthIt(Exception):
     """Room could be made only by losing something better."""
 
 
 class Pool:
-    is_selective = False
-    """Whether a victim must be worth less than the newcomer."""
-
-    def __init__(self, tier: PooledTier, state: TierState, keeper: Keeper) -> None:
+    def __init__(
+        self,
+        tier: PooledTier,
+        state: TierState,
+        waiters: TenantWaitQueues,
+        placement: PlacementIndex,
+        counters: Counter[str],
+        queues: Sequence[WriteQueue],
+        lease_shares: LeaseShares | None,
+        *,
+        is_selective: bool,
+    ) -> None:
+        """`tier` wakes `waiters`. If `is_selective`, a victim must be the less valuable."""
         self.tier = tier
         self.state = state
-        self.lines = TenantWaitQueues()
-        self.lease_shares: LeaseShares | None = None
+        self.waiters = waiters
+        self.lease_shares = lease_shares
         self.gathering = asyncio.Lock()
         """Held by the one move that may wait for pages while it holds others."""
-        self._keeper = keeper
-        self._placement = keeper.placement
+        self._placement = placement
+        self._counters = counters
+        self._queues = queues
+        self._is_selective = is_selective
         self._has_warned = False
         self._wanted_bytes: Counter[str] = Counter()
-        """By the tenants in line."""
-        tier.allocator.on_release = self.lines.wake
+        """By the tenants that are waiting."""
 
-    def hold(self, chunk: Chunk) -> PageRef | None:
-        """A hold on the chunk's pages, if it is here."""
+    def pin(self, chunk: Chunk) -> PageRef | None:
+        """The chunk's pages, if it is here. It is not evicted until they are released."""
         return self.tier.stored[chunk.info.key].share() if self.state.holds(chunk) else None
 
     def is_idle(self, chunk: Chunk) -> bool:
@@ -66,7 +66,7 @@ class Pool:
 
     def take(self, chunk: Chunk) -> PageRef | None:
         """Pages for the chunk, if they can be had at once and its tenant is not waiting."""
-        if self.lines and self._placement.tenant_of(chunk) in self.lines:
+        if self.waiters and self._placement.tenant_of(chunk) in self.waiters:
             return None
         try:
             return self._make_room(chunk)
@@ -80,7 +80,7 @@ class Pool:
         tenant, timer = self._placement.tenant_of(chunk), None
         size_bytes = self.tier.footprint(chunk.info.size_bytes)
         if self._placement.shares:
-            timer = asyncio.get_running_loop().call_later(_RESPECT_SECONDS, self.lines.wake)
+            timer = asyncio.get_running_loop().call_later(_RESPECT_SECONDS, self.waiters.wake)
 
         def attempt() -> PageRef | None:
             is_overdue = timer is not None and time.monotonic() > timer.when() - 0.001
@@ -88,7 +88,7 @@ class Pool:
 
         self._wanted_bytes[tenant] += size_bytes
         try:
-            return await self.lines.wait(tenant, attempt, deadline)
+            return await self.waiters.wait(tenant, attempt, deadline)
         except _NotWorthIt:
             return None
         finally:
@@ -108,19 +108,23 @@ class Pool:
             self._placement.add(chunk, self.state, self.tier.footprint(chunk.info.size_bytes))
 
     def remove(self, chunk: Chunk) -> None:
-        """Whoever has a hold on its pages can go on reading them."""
+        """Whoever has pinned it can go on reading them."""
         if self.state.holds(chunk):
             self.tier.delete([chunk.info.key])
             self._placement.remove(chunk, self.state, self.tier.footprint(chunk.info.size_bytes))
-            self._keeper.removed(chunk)
 
     def evict(self, chunk: Chunk) -> bool:
         """Remove the chunk, unless a slower tier is about to take it. Says whether it did."""
-        if self._keeper.rescue(chunk, self.state):
+        if chunk.tiers == self.state.bit and self._spill(chunk):
             return False
-        self._keeper.counters[f"evicted_chunks.{self.state.name}"] += 1
+        self._counters[f"evicted_chunks.{self.state.name}"] += 1
         self.remove(chunk)
         return True
+
+    def _spill(self, chunk: Chunk) -> bool:
+        """Have a slower tier take the chunk's last copy. Says whether to wait for that."""
+        # Only the next tier is waited for. One beyond it catches up from there.
+        return bool(self._queues) and self._queues[0].expedite(chunk)
 
     def _make_room(
         self, chunk: Chunk, insist: bool = False, is_overdue: bool = False
@@ -144,17 +148,17 @@ class Pool:
             if victim is None:
                 return None
             if (
-                self.is_selective
+                self._is_selective
                 and not insist
                 and not self._placement.displaces(chunk, victim, state, now)
             ):
                 raise _NotWorthIt
-            if self._keeper.rescue(victim, state):
+            if victim.tiers == state.bit and self._spill(victim):
                 return None
             # A new tail is of no use without its head. A stored chunk only passes through.
             if victim.tiers == state.bit and not chunk.tiers and victim is self._ancestor(chunk):
                 raise _NotWorthIt
-            self._keeper.counters[f"evicted_chunks.{state.name}"] += 1
+            self._counters[f"evicted_chunks.{state.name}"] += 1
             self.remove(victim)
         return pages
 
@@ -178,3 +182,44 @@ class Pool:
         while above is not None and not self.state.holds(above):
             above = above.parent
         return above
+
+
+class HostPool(Pool):
+    def __init__(
+        self,
+        tier: HostTier,
+        state: TierState,
+        waiters: TenantWaitQueues,
+        placement: PlacementIndex,
+        counters: Counter[str],
+        queues: Sequence[WriteQueue],
+        lease_shares: LeaseShares | None,
+        *,
+        is_selective: bool,
+        keeps_chunks: bool,
+    ) -> None:
+        """Without `keeps_chunks`, its pages only carry chunks to and from the other tiers."""
+        super().__init__(
+            tier,
+            state,
+            waiters,
+            placement,
+            counters,
+            queues,
+            lease_shares,
+            is_selective=is_selective,
+        )
+        self.keeps_chunks = keeps_chunks
+        self._host_tier = tier
+
+    @property
+    def arena(self) -> Arena:
+        return self._host_tier.arena
+
+    def release_written(self, chunks: Iterable[Chunk]) -> None:
+        """Unless it `keeps_chunks`, remove those that wait for no write."""
+        for chunk in () if self.keeps_chunks else chunks:
+            # What the disk has declined, S3 can get only from here.
+            queues = self._queues if chunk.tiers < 2 * self.state.bit else self._queues[:1]
+            if not any(queue.is_pending(chunk) for queue in queues):
+                self.remove(chunk)

@@ -35,5 +35,9 @@ class PermissionDenied(Error):
     """The caller may not do this."""
 
 
+class Damaged(Error):
+    """What the daemon has stored does not read back."""
+
+
 class StartupError(Error):
     """The daemon can't start. The message says what the operator must change."""

@@ -9,6 +9,7 @@ import logging
 import math
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 
 from kvtier.core.errors import Error
 from kvtier.tiers.base import TierError
@@ -16,6 +17,9 @@ from kvtier.tiers.base import TierError
 log = logging.getLogger(__name__)
 
 REST_SECONDS = 1.0
+
+Job = Callable[[], Awaitable[None]]
+"""It is started once the daemon listens, and never ends by itself."""
 
 
 def pause_seconds(period_seconds: float, now: float) -> float:
@@ -29,12 +33,18 @@ async def pause(period_seconds: float) -> None:
     await asyncio.sleep(pause_seconds(period_seconds, time.monotonic()))
 
 
-async def every(
+def every(
     period_seconds: float,
     step: Callable[[], Awaitable[None]],
     is_busy: Callable[[], bool] = lambda: True,
-) -> None:
+) -> Job:
     """Unless `is_busy`, the period is `REST_SECONDS`."""
+    return partial(_repeat, period_seconds, step, is_busy)
+
+
+async def _repeat(
+    period_seconds: float, step: Callable[[], Awaitable[None]], is_busy: Callable[[], bool]
+) -> None:
     last_failure = ""
     while True:
         await pause(period_seconds if is_busy() else REST_SECONDS)

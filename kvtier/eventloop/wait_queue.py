@@ -9,7 +9,7 @@ from kvtier.wire.deadline import Deadline
 Got = TypeVar("Got")
 
 PATIENCE_SECONDS = 3.0
-"""How long a line may stand still before those in it give up, and do without."""
+"""How long a queue may stand still before those in it give up, and do without."""
 
 
 class WaitQueue:
@@ -23,7 +23,7 @@ class WaitQueue:
         return not self._waiters
 
     def wake(self) -> None:
-        """Have the first in line try again."""
+        """Have the first in the queue try again."""
         self._changed.set()
 
     async def wait(self, attempt: Callable[[], Got | None], deadline: Deadline) -> Got | None:
@@ -49,27 +49,27 @@ class WaitQueue:
 
 
 class TenantWaitQueues:
-    """A line for each tenant, so that none waits behind another that can't be served."""
+    """A queue for each tenant, so that none waits behind another that can't be served."""
 
     def __init__(self) -> None:
-        self._lines: dict[str, WaitQueue] = {}
+        self._queues: dict[str, WaitQueue] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._lines)
+        return bool(self._queues)
 
     def __contains__(self, tenant: str) -> bool:
-        return tenant in self._lines
+        return tenant in self._queues
 
     def wake(self) -> None:
-        for line in self._lines.values():
-            line.wake()
+        for queue in self._queues.values():
+            queue.wake()
 
     async def wait(
         self, tenant: str, attempt: Callable[[], Got | None], deadline: Deadline
     ) -> Got | None:
-        line = self._lines.get(tenant) or self._lines.setdefault(tenant, WaitQueue())
+        queue = self._queues.get(tenant) or self._queues.setdefault(tenant, WaitQueue())
         try:
-            return await line.wait(attempt, deadline)
+            return await queue.wait(attempt, deadline)
         finally:
-            if line.is_empty:
-                del self._lines[tenant]
+            if queue.is_empty:
+                del self._queues[tenant]

@@ -12,11 +12,11 @@ from collections.abc import Awaitable, Container, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Literal
 
-from kvtier.core.errors import InvalidArgument
+from kvtier.core.errors import Damaged, InvalidArgument
 from kvtier.core.namespace import Namespace
 from kvtier.core.spec import ModelSpec
-from kvtier.history.database import Damaged, Delete, Put
-from kvtier.history.journal import Journal
+from kvtier.history.database import Delete, Put
+from kvtier.history.database.journal import Journal
 from kvtier.wire.messages import decode_spec, encode_spec
 from kvtier.wire.v1.records_pb2 import EpochRecord, NamespaceRecord
 
@@ -86,6 +86,10 @@ class Namespaces:
         """Safe on any thread."""
         namespace = self.get(key)
         return namespace.spec if namespace else None
+
+    def tenant(self, key: bytes) -> str:
+        namespace = self.get(key)
+        return namespace.tenant if namespace else ""
 
     def of_model(self, model: str) -> set[bytes]:
         return {key for key, namespace in self._known.items() if namespace.spec.name == model}

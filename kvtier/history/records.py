@@ -1,13 +1,15 @@
 """Sessions as rows of the database. An append rewrites one segment, and not the history."""
 
+import asyncio
 import contextlib
 import logging
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from itertools import islice
 
+from kvtier.core.errors import Damaged
 from kvtier.core.prompt import TOKEN_BYTES, Prompt, common_tokens
 from kvtier.history.database import (
     Change,
-    Damaged,
     Database,
     Delete,
     Erase,
@@ -192,3 +194,10 @@ def scan_records(
 def _unordered(database: Database) -> Iterator[tuple[bytes, bytes | None]]:
     for _, row in database.scan_owned("sessions"):
         yield (row.session_key, row.value) if row else (b"", None)
+
+
+async def record_pages(database: Database, size: int) -> AsyncIterator[list[SessionRecord]]:
+    """All sessions' records, read on a thread."""
+    rows = (row for _, row in scan_records(database))
+    while page := await asyncio.to_thread(lambda: list(islice(rows, size))):
+        yield page

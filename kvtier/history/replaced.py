@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from kvtier.core.errors import SessionNotFound
+from kvtier.core.errors import Damaged, SessionNotFound
 from kvtier.eventloop.slices import in_slices
 from kvtier.history import delta, records
-from kvtier.history.database import Change, Damaged, Delete, PutOwned, Snapshot, digest_of
-from kvtier.history.journal import Journal
-from kvtier.history.quota import HistoryQuota
+from kvtier.history.database import Change, Delete, PutOwned, Snapshot, digest_of
+from kvtier.history.database.journal import Journal
+from kvtier.history.quota.limits import HistoryQuota
 from kvtier.history.session import History, Session, session_key
 from kvtier.wire.v1.replaced_pb2 import ReplacedRecord
 
@@ -59,17 +59,21 @@ def _rows(snapshot: Snapshot, key: bytes) -> Iterator[tuple[int, ReplacedRecord 
         first = rows[-1][0] + b"\0"
 
 
-class Replaced:
+class ReplacedHistories:
     """Each row is a difference from the next, and the newest from the session's history.
 
     None leaves before its time to make room for another: a full quota refuses the replacement.
     """
 
     def __init__(
-        self, journal: Journal, quota: HistoryQuota, lock: Callable[[bytes], asyncio.Lock]
+        self,
+        journal: Journal,
+        quota: HistoryQuota,
+        lock: Callable[[bytes], asyncio.Lock],
+        ttl_seconds: float,
     ) -> None:
         """`lock` gives a session's lock by its digest."""
-        self.ttl_seconds = float("inf")
+        self.ttl_seconds = ttl_seconds
         self._journal = journal
         self._quota = quota
         self._lock = lock

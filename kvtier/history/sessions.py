@@ -5,17 +5,18 @@ import contextlib
 import math
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
-from kvtier.core.errors import SessionNotFound, Unavailable
+from kvtier.core.errors import Damaged, SessionNotFound, Unavailable
 from kvtier.core.prompt import Prompt
+from kvtier.eventloop.key_watch import KeyWatch
 from kvtier.history import records, stamps
-from kvtier.history.database import Change, Damaged, Delete, Put
+from kvtier.history.database import Change, Delete, Put
+from kvtier.history.database.journal import Journal
 from kvtier.history.expiry import Expiry, Name
-from kvtier.history.journal import Journal
-from kvtier.history.quota import HistoryQuota
-from kvtier.history.replaced import Replaced
+from kvtier.history.quota.limits import HistoryQuota
+from kvtier.history.replaced import ReplacedHistories
 from kvtier.history.session import (
     Chain,
     Edit,
@@ -28,13 +29,11 @@ from kvtier.history.session import (
 )
 from kvtier.history.session_cache import SessionCache
 from kvtier.history.tombstones import Tombstones
+from kvtier.history.unsent import UnsentQueue
 from kvtier.wire.v1.records_pb2 import DeletionRecord, ReplicaRecord, SessionRecord, StampsRecord
 
-Send = Callable[[bytes, Name | None, float], None]
-"""Is told a session's digest, its name unless it is deleted, and the time of the change."""
 
-
-class Observer(Protocol):
+class SessionObserver(Protocol):
     def rewriting(self, session: Session, kept_tokens: int) -> None:
         """The history is about to lose all but its first `kept_tokens` tokens."""
 
@@ -62,50 +61,45 @@ class Sessions:
     Chains and times of use are hints. They change in memory first, and `write_hints` follows.
     """
 
-    def __init__(self, journal: Journal, quota_bytes: int, observer: Observer) -> None:
-        self.quota = HistoryQuota(quota_bytes)
+    def __init__(
+        self,
+        journal: Journal,
+        quota: HistoryQuota,
+        unsent: UnsentQueue,
+        observer: SessionObserver,
+        replaced_ttl_seconds: float,
+    ) -> None:
+        self.journal = journal
+        self.database = journal.database
+        self.quota = quota
+        self.unsent = unsent
         self._cache = SessionCache()
-        self.replaced = Replaced(journal, self.quota, self._cache.lock)
+        self.replaced = ReplacedHistories(journal, quota, self._cache.lock, replaced_ttl_seconds)
         self.count = 0
         self.run = secrets.randbits(63) + 1
         """Names this process in the bucket."""
-        self.deletions: dict[bytes, DeletionRecord] = {}
-        """Deletes that have yet to reach the bucket, by digest."""
         self.tombstones = Tombstones(journal)
         self.kv_expiry = Expiry()
-        self._journal = journal
+        self.settled = KeyWatch()
+        """The digests of the sessions that are found to be as new here as in the bucket."""
         self._observer = observer
         self._hinted: set[Session] = set()
         self._evicting: set[Session] = set()
-        self._watchers: dict[int, set[bytes]] = {}
-        self._bucket = ""
-        self._send: Send = lambda digest, name, since: None
-        self._resend_seconds = float("inf")
-
-    def share(self, bucket: str, send: Send, ttl_seconds: float | None) -> None:
-        """Have `send` told of each change that the bucket lacks. Comes before `recover`."""
-        self._bucket, self._send = bucket, send
-        if ttl_seconds is not None:
-            # Other daemons must see that a session is in use, or they would expire it.
-            self._resend_seconds = ttl_seconds / 10
 
     def recover(self) -> Iterator[SessionRecord]:
         """Count what is stored, giving each session's record."""
-        database = self._journal.database
+        database, bucket = self.database, self.unsent.bucket
         for _, row in database.scan("deletions"):
             if row is None:
                 raise Damaged("a value in deletions fails its checksum")
             deletion = DeletionRecord.FromString(row)
-            self.deletions[deletion.digest] = deletion
-            self._send(deletion.digest, None, deletion.deleted_at)
+            self.unsent.add_deletion(deletion, deletion.deleted_at)
         for _, record in records.scan_records(database):
             self.count += 1
             self.quota.charge(record.tenant, record.size_bytes)
             name, replica = (record.tenant, record.id), record.replica
-            if self._bucket and (
-                replica.bucket != self._bucket or is_unsent(record.version, replica)
-            ):
-                self._send(session_digest(*name), name, record.used_at)
+            if bucket and (replica.bucket != bucket or is_unsent(record.version, replica)):
+                self.unsent.add(session_digest(*name), name, record.used_at)
             if any(chain.tokens for chain in record.chains):
                 self.kv_expiry.set(name, record.used_at, record.kv_ttl_seconds)
             yield record
@@ -134,7 +128,7 @@ class Sessions:
         self.hint(session)
         self._cache.keep(session)
         self.kv_expiry.set((session.tenant, session.id), session.used_at, session.kv_ttl_seconds)
-        if session.used_at - session.replica.used_at > self._resend_seconds:
+        if session.used_at - session.replica.used_at > self.unsent.resend_seconds:
             self.changed(session)
 
     def hint(self, session: Session) -> None:
@@ -144,7 +138,7 @@ class Sessions:
     def changed(self, session: Session) -> None:
         """`hint`, for a change that other daemons can use too."""
         self.hint(session)
-        self._send(session.digest, (session.tenant, session.id), time.time())
+        self.unsent.add(session.digest, (session.tenant, session.id), time.time())
 
     def save(
         self, tenant: str, session_id: str, edit: Edit, namespace: bytes | None
@@ -172,7 +166,7 @@ class Sessions:
     async def note_delete(self, session: Session, deleted_at: float) -> None:
         """An earlier session of this name was deleted elsewhere. The caller holds the lock."""
         if changes := self.tombstones.move(session.digest, session.deleted_at, deleted_at):
-            await self._journal.commit(changes)
+            await self.journal.commit(changes)
             session.deleted_at = deleted_at
 
     async def remove(
@@ -219,25 +213,10 @@ class Sessions:
         for deletion in arrived:
             key = deletion.digest
             async with self._cache.lock(key):
-                if self.deletions.get(key) is deletion:
-                    await self._journal.commit([Delete("deletions", key, key)])
-                    del self.deletions[key]
-                    self.settled(key)
-
-    def settled(self, digest: bytes) -> None:
-        """The session here, or its absence, has just been found to be as new as the bucket's."""
-        for keys in self._watchers.values():
-            keys.add(digest)
-
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[set[bytes]]:
-        """Gives a set that grows by each digest that is `settled`."""
-        keys: set[bytes] = set()
-        self._watchers[id(keys)] = keys
-        try:
-            yield keys
-        finally:
-            del self._watchers[id(keys)]
+                if self.unsent.deletions.get(key) is deletion:
+                    await self.journal.commit([Delete("deletions", key, key)])
+                    del self.unsent.deletions[key]
+                    self.settled.note([key])
 
     @property
     def has_hints(self) -> bool:
@@ -256,7 +235,7 @@ class Sessions:
         ]
         try:
             if changes:
-                await self._journal.commit(changes)
+                await self.journal.commit(changes)
         except Unavailable:
             self._hinted |= ready
             raise
@@ -311,11 +290,11 @@ class Sessions:
             return Accepted(session, new.version, prompt, session.lineage)
 
     def _is_shared(self, session: Session) -> bool:
-        return bool(self._bucket or session.replica.etag)
+        return bool(self.unsent.bucket or session.replica.etag)
 
     def _stamp(self, replica: ReplicaRecord, asked: StampsRecord) -> None:
         if asked.saved_at:
-            replica.bucket = replica.bucket or self._bucket
+            replica.bucket = replica.bucket or self.unsent.bucket
             stamps.advance(replica.unsent, asked)
             if self.run not in replica.runs:
                 replica.runs.append(self.run)
@@ -337,11 +316,12 @@ class Sessions:
         if kept < len(old.prompt):
             # Before the commit too, so that no crash finds the KV without the tokens.
             self._observer.rewriting(session, kept)
+            self.hint(session)
         changes = records.changes(session, new, replica, namespace)
         with self.replaced.keeping(session, new, is_save=is_save) as kept_rows:
             self.quota.charge(session.tenant, growth_bytes)
             try:
-                await self._journal.commit(changes + kept_rows)
+                await self.journal.commit(changes + kept_rows)
             except Unavailable:
                 self.quota.charge(session.tenant, -growth_bytes)
                 raise
@@ -350,6 +330,7 @@ class Sessions:
             session.chains.setdefault(namespace, Chain())
         if kept < len(old.prompt):
             self._observer.rewriting(session, kept)
+            self.hint(session)
             session.lineage = new_lineage()
         session.history = new
         self._cache.keep(session)
@@ -384,7 +365,7 @@ class Sessions:
 
     async def _erase_damaged(self, tenant: str, session_id: str, everywhere: bool = True) -> None:
         session = Session(tenant, session_id)
-        database, prompt = self._journal.database, None
+        database, prompt = self.database, None
         record = await asyncio.to_thread(records.salvage_record, database, session.key)
         deleted_at, deletion = 0.0, None
         if everywhere:
@@ -404,25 +385,24 @@ class Sessions:
         changes += self.tombstones.move(session.digest, session.deleted_at, deleted_at)
         if deletion is not None:
             changes.append(Put("deletions", session.digest, deletion.SerializeToString()))
-        await self._journal.commit(changes)
+        await self.journal.commit(changes)
         self.replaced.erased(session.key)
         session.deleted_at = max(session.deleted_at, deleted_at)
         self.count -= size_bytes > 0
         self.quota.charge(session.tenant, -size_bytes)
         if deletion is not None:
-            self.deletions[session.digest] = deletion
-            self._send(session.digest, None, time.time())
+            self.unsent.add_deletion(deletion, time.time())
 
     async def _load(self, tenant: str, session_id: str) -> Session:
         session = self._cache.get(session_digest(tenant, session_id))
         if session is None:
             session = await asyncio.to_thread(self._read, tenant, session_id)
-            if self._bucket and session.replica.bucket != self._bucket:
+            if self.unsent.bucket and session.replica.bucket != self.unsent.bucket:
                 session.replica = ReplicaRecord()
             self._cache.add(session)
         return session
 
     def _read(self, tenant: str, session_id: str) -> Session:
-        session = records.read_session(self._journal.database, tenant, session_id)
+        session = records.read_session(self.database, tenant, session_id)
         session.deleted_at = self.tombstones.read(session.digest)
         return session

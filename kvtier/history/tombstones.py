@@ -5,7 +5,7 @@ import struct
 from itertools import islice
 
 from kvtier.history.database import Change, Delete, Put
-from kvtier.history.journal import Journal
+from kvtier.history.database.journal import Journal
 
 MAX_TOMBSTONES = 1_000_000
 _PRUNED_AT_ONCE = 512

@@ -91,10 +91,10 @@ class Scratch(PageRef):
 class PageAllocator:
     """Best fit, so a chunk is one run wherever one is long enough. For one thread."""
 
-    def __init__(self, size_bytes: int) -> None:
+    def __init__(self, size_bytes: int, on_release: Callable[[], None] = lambda: None) -> None:
         self.capacity_bytes = size_bytes - size_bytes % PAGE_BYTES
         self.free_bytes = 0
-        self.on_release: Callable[[], None] = lambda: None
+        self.on_release = on_release
         self._by_size = SortedList()
         self._size_at: dict[int, int] = {}
         self._start_of: dict[int, int] = {}

@@ -28,6 +28,15 @@ class Chunk:
         """The policy's own."""
 
 
+def ancestry(chunk: Chunk) -> list[Chunk]:
+    """The chain that ends in this chunk, head first."""
+    chain = [chunk]
+    while (parent := chain[-1].parent) is not None:
+        chain.append(parent)
+    chain.reverse()
+    return chain
+
+
 class TierState:
     """One tier as the index and the policy see it."""
 
@@ -121,6 +130,11 @@ class PrefixIndex:
 
     def get(self, key: bytes) -> Chunk | None:
         return self._shards[key[:1]].get(key)
+
+    def stored(self, key: bytes) -> Chunk | None:
+        """The chunk, if some tier holds it."""
+        chunk = self._shards[key[:1]].get(key)
+        return chunk if chunk is not None and chunk.tiers else None
 
     def insert(self, info: ChunkInfo, now: float) -> Chunk:
         """The chunk under `info.key`, added in no tier if it is new. Add parents first."""

@@ -1,7 +1,7 @@
 """The index, the tiers and the policy, kept in step with each other."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
 
@@ -14,14 +14,23 @@ from kvtier.policy.shares import MayLeave, Shares
 class PlacementIndex:
     """Every change of where a chunk is goes through here."""
 
-    def __init__(self, tier_states: Sequence[TierState], policy: Policy) -> None:
+    def __init__(
+        self,
+        tier_states: Sequence[TierState],
+        policy: Policy,
+        tenant_of: Callable[[Chunk], str] = lambda chunk: "",
+        on_lost: Sequence[Callable[[Chunk], None]] = (),
+        budgets: Mapping[TierState, WriteBudget] | None = None,
+    ) -> None:
+        """Each of `on_lost` is told when `remove` takes a chunk from its last tier."""
         self.index = PrefixIndex()
         self.tiers = tier_states
         self.policy = policy
         self.shares: dict[TierState, Shares] = {}
         """Empty unless tenants have plans or compete. The simulators' runs are not counted."""
-        self.budgets: dict[TierState, WriteBudget] = {}
-        self.tenant_of: Callable[[Chunk], str] = lambda chunk: ""
+        self.budgets = dict(budgets or {})
+        self.tenant_of = tenant_of
+        self._on_lost = on_lost
         self.changes = 0
         """How often `add` and `remove` were called."""
         self.namespace_bytes = {tier: Counter[bytes]() for tier in tier_states}
@@ -54,6 +63,9 @@ class PlacementIndex:
         if tier in self.shares:
             self.shares[tier].removed(chunk, footprint_bytes)
         self.prune(chunk)
+        if not chunk.tiers:
+            for listener in self._on_lost:
+                listener(chunk)
 
     def add_run(self, run: Sequence[Chunk], tier: TierState, footprint_bytes: int) -> None:
         tier.add_run(run, footprint_bytes)

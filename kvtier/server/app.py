@@ -11,22 +11,13 @@ from collections.abc import Callable
 
 from kvtier.core.errors import Error
 from kvtier.core.units import format_size
-from kvtier.server.admission import attach as capacity
+from kvtier.memory.arena import Arena
+from kvtier.server.assembly.services import build_daemon
 from kvtier.server.config.security import load_security, parse_addresses
 from kvtier.server.config.settings import Settings
-from kvtier.server.fleet import attach as fleet
 from kvtier.server.locks import lock_folder, lock_socket
-from kvtier.server.maintenance import garbage, heap, histories
-from kvtier.server.maintenance.upkeep import upkeep
-from kvtier.server.monitoring import attach as watch
-from kvtier.server.net.endpoints import Endpoints
-from kvtier.server.net.workers import Workers
-from kvtier.server.parts import Parts
-from kvtier.server.rpc import pages_service
-from kvtier.server.rpc.admin_service import AdminService
-from kvtier.server.rpc.cache_service import CacheService
-from kvtier.server.storage import assemble
-from kvtier.transfer.lifecycle import Store
+from kvtier.server.maintenance import heap
+from kvtier.server.maintenance.upkeep import Upkeep
 from kvtier.wire.address import UnixAddress
 from kvtier.wire.deadline import Deadline
 
@@ -50,29 +41,14 @@ async def serve(settings: Settings, reread_settings: Callable[[], Settings]) -> 
         for address in addresses:
             if isinstance(address, UnixAddress):
                 cleanup.enter_context(lock_socket(address, 0o710 if is_shared else 0o700))
-        with garbage.lasting():
-            assembly = await assemble(settings, cleanup)
-        store = assembly.store
-        _prefault(store, cleanup)
-        workers = Workers(store, access, settings.lease_timeout)
-        parts = Parts(
-            settings, reread_settings, access, store, workers, assembly.tiers_off, cleanup
-        )
-        parts.services["Cache"] = CacheService(store)
-        parts.services["Admin"] = AdminService(store, assembly.tiers_off)
-        for feature in (histories, pages_service, capacity, fleet, watch):
-            await feature.attach(parts)
-        parts.jobs += [garbage.keep_sweeping, heap.keep_trimming, *access.jobs()]
-        endpoints = Endpoints(parts)
-        parts.addresses = await endpoints.start(addresses, cleanup)
-        bound = ",".join(parts.addresses)
-        jobs = (*upkeep(store, settings.lifetimes), workers.watch(), *(job() for job in parts.jobs))
-        work = [asyncio.ensure_future(job) for job in jobs]
-        tier_states = (
-            h.state for h in store.mover.holders if h.state.name not in assembly.tiers_off
-        )
-        tiers = ", ".join(f"{s.name} {format_size(s.capacity_bytes)}" for s in tier_states)
-        log.info("serving on %s: %s; %d sessions", bound, tiers or "no KV", store.sessions.count)
+        daemon = await build_daemon(settings, reread_settings, addresses, access, cleanup)
+        core, cache = daemon.core, daemon.core.cache
+        _prefault(cache.host.arena, cleanup)
+        work = [asyncio.ensure_future(job()) for job in daemon.jobs]
+        states = (tier.state for tier in cache.tiers if tier.state.name not in core.tiers.off)
+        tiers = ", ".join(f"{one.name} {format_size(one.capacity_bytes)}" for one in states)
+        bound = ",".join(daemon.addresses)
+        log.info("serving on %s: %s; %d sessions", bound, tiers or "no KV", core.sessions.count)
 
         # Upkeep never ends by itself. If it does, serving on would hide a fault.
         stopping = asyncio.create_task(stop.wait())
@@ -81,21 +57,21 @@ async def serve(settings: Settings, reread_settings: Callable[[], Settings]) -> 
         for task in failed:
             log.critical("background work failed", exc_info=task.exception())
         deadline = Deadline.after(settings.shutdown_timeout)
-        for farewell in parts.on_stop:
-            await farewell(deadline)
-        await endpoints.stop(min(_GRACE_SECONDS, deadline.left_seconds / 2))
-        is_saved = await _save_state(store, deadline)
+        for farewell in daemon.on_stop:
+            await farewell()
+        await daemon.endpoints.stop(min(_GRACE_SECONDS, deadline.left_seconds / 2))
+        is_saved = await _save_state(core.upkeep, deadline)
         if failed or not is_saved:
             _exit_now(1 if failed else 0)
-        for task in (*work, *store.moves):
+        for task in (*work, *cache.prefetcher.tasks):
             task.cancel()
         await asyncio.wait(work)
     log.info("stopped")
 
 
-def _prefault(store: Store, cleanup: contextlib.ExitStack) -> None:
+def _prefault(arena: Arena, cleanup: contextlib.ExitStack) -> None:
     stop = threading.Event()
-    thread = threading.Thread(target=store.mover.arena.prefault, args=(stop,), daemon=True)
+    thread = threading.Thread(target=arena.prefault, args=(stop,), daemon=True)
     thread.start()
     cleanup.callback(thread.join)
     cleanup.callback(stop.set)
@@ -108,12 +84,12 @@ def _allow_more_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-async def _save_state(store: Store, deadline: Deadline) -> bool:
+async def _save_state(upkeep: Upkeep, deadline: Deadline) -> bool:
     try:
         async with asyncio.timeout_at(deadline.at):
-            await store.flush()
+            await upkeep.flush()
     except (TimeoutError, Error) as error:
-        pending = sum(backing.pending_writes for backing in store.mover.backings)
+        pending = sum(len(backend.queue) for backend in upkeep.cache.backends)
         reason = str(error) or "shutdown_timeout has passed"
         log.warning("stopping with %d chunks unwritten: %s. Histories are safe", pending, reason)
         return False

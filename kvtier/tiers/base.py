@@ -1,11 +1,12 @@
 """The interface of every tier.
 
-A tier keeps bytes under keys and decides nothing. The store does the accounting, picks what
+A tier keeps bytes under keys and decides nothing. The cache does the accounting, picks what
 leaves, and calls these blocking methods from its threads. Every move has host pages at one end.
 The caller guarantees that it never reads a key while it writes or deletes that key.
 """
 
 from collections.abc import Iterable, Sequence
+from concurrent.futures import Executor, Future
 from typing import Protocol
 
 from kvtier.core.chunks import ChunkInfo
@@ -53,3 +54,29 @@ class Tier(Protocol):
         """Remove the chunks. Absent keys are ignored."""
 
     def close(self) -> None: ...
+
+
+StartedReads = Iterable[tuple[Sequence[int], Future[list[TierError | None]]]]
+"""The reads that end together, by their positions, with each one's failure."""
+
+
+class StorageTier(Tier, Protocol):
+    """A tier below host memory, which is fast only with many reads under way."""
+
+    def start_reads(self, reads: Sequence[tuple[ChunkInfo, Buffers]]) -> StartedReads:
+        """As `read`, but it does not block."""
+
+
+def read_on(
+    threads: Executor, tier: Tier, reads: Sequence[tuple[ChunkInfo, Buffers]]
+) -> StartedReads:
+    """`start_reads` for a tier that takes a thread for each read."""
+
+    def read(chunk: ChunkInfo, into: Buffers) -> list[TierError | None]:
+        try:
+            tier.read(chunk, into)
+        except TierError as error:
+            return [error.with_traceback(None)]
+        return [None]
+
+    return [((at,), threads.submit(read, *one)) for at, one in enumerate(reads)]

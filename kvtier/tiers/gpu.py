@@ -1,6 +1,6 @@
 """The gpu tier: one pool on one device, which workers map by CUDA IPC."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from kvtier.core.chunks import Run
 from kvtier.memory.arena import Arena
@@ -13,9 +13,15 @@ from kvtier.tiers.pooled import PooledTier
 class GpuTier(PooledTier):
     name = "gpu"
 
-    def __init__(self, uuid: str, size_bytes: int, arena: Arena | None = None) -> None:
+    def __init__(
+        self,
+        uuid: str,
+        size_bytes: int,
+        arena: Arena | None = None,
+        on_release: Callable[[], None] = lambda: None,
+    ) -> None:
         """Raises `DeviceError`. `arena` is the host memory that it will copy to and from."""
-        super().__init__(size_bytes)
+        super().__init__(size_bytes, on_release)
         self._pool = DevicePool.create(uuid, self.capacity_bytes, arena)
         self.handle = self._pool.export()
 

@@ -1,6 +1,6 @@
 """The host tier: one memfd arena, shared with local workers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
@@ -15,8 +15,8 @@ from kvtier.tiers.pooled import PooledTier
 class HostTier(PooledTier):
     name = "host"
 
-    def __init__(self, size_bytes: int) -> None:
-        super().__init__(size_bytes)
+    def __init__(self, size_bytes: int, on_release: Callable[[], None] = lambda: None) -> None:
+        super().__init__(size_bytes, on_release)
         thread = ThreadPoolExecutor(1, "kvtier-arena")
         self._arena = thread.submit(Arena.create, max(self.capacity_bytes, PAGE_BYTES))
         thread.shutdown(wait=False)

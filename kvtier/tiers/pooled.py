@@ -1,7 +1,7 @@
 """Tiers that are a pool of pages which workers map, and so copy to and from for themselves."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from kvtier.core.chunks import ChunkInfo, Run
 from kvtier.core.sharded import Sharded
@@ -14,8 +14,9 @@ class PooledTier(ABC):
 
     name: str
 
-    def __init__(self, size_bytes: int) -> None:
-        self.allocator = PageAllocator(size_bytes)
+    def __init__(self, size_bytes: int, on_release: Callable[[], None]) -> None:
+        """`on_release` is called whenever some pages lose a reference."""
+        self.allocator = PageAllocator(size_bytes, on_release)
         self.capacity_bytes = self.allocator.capacity_bytes
         self.stored: Sharded[PageRef] = Sharded()
 

@@ -4,11 +4,12 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from kvtier.cache.manager import READERS, CacheManager
+from kvtier.cache import CacheManager
+from kvtier.cache.base import MIN_READ_AHEAD_CHUNKS
 from kvtier.core.chunks import ChunkInfo
 from kvtier.core.namespace import Namespace
 from kvtier.policy.plan import Plan, plan_restore
-from kvtier.transfer.matching import Piece
+from kvtier.transfer.base import Piece
 
 _MEMORY_TIERS = ("gpu", "host")
 _PATIENCE_SECONDS = (0.5, 5.0)
@@ -29,13 +30,13 @@ class Split(NamedTuple):
     b: float
 
 
-def _tier(mover: CacheManager, piece: Piece) -> str:
-    state = mover.placement.fastest(piece.chunk)
+def _tier(cache: CacheManager, piece: Piece) -> str:
+    state = cache.placement.fastest(piece.chunk)
     return state.name if state else ""
 
 
 def forecast(
-    mover: CacheManager, namespace: Namespace, pieces: Sequence[Piece], start: int, end: int
+    cache: CacheManager, namespace: Namespace, pieces: Sequence[Piece], start: int, end: int
 ) -> Plan:
     """The policy's plan for these pieces of the tokens `start..end`."""
     infos: list[ChunkInfo] = []
@@ -47,24 +48,24 @@ def forecast(
             infos.append(info._replace(start=at, tokens=piece.first - at))
             tiers.append(None)
         infos.append(info._replace(start=piece.first, tokens=piece.end - piece.first))
-        tiers.append(_tier(mover, piece))
+        tiers.append(_tier(cache, piece))
         at = piece.end
-    mover.note_queues()
-    return plan_restore(mover.costs, namespace.key, infos, tiers, time.time(), start=start, end=end)
+    cache.note_queues()
+    return plan_restore(cache.costs, namespace.key, infos, tiers, time.time(), start=start, end=end)
 
 
 def split(
-    mover: CacheManager, namespace: Namespace, pieces: Sequence[Piece], start: int, end: int
+    cache: CacheManager, namespace: Namespace, pieces: Sequence[Piece], start: int, end: int
 ) -> tuple[Split, list[Piece]]:
     """Also gives the pieces in the order in which to load them."""
-    costs = mover.costs
+    costs = cache.costs
     is_measured = costs.is_measured(namespace.key)
-    tiers = [_tier(mover, piece) for piece in pieces]
+    tiers = [_tier(cache, piece) for piece in pieces]
     slower = set(tiers).difference(_MEMORY_TIERS)
     # A prior can be wrong many times over, so only a measured prefill takes work from a tier.
     slow: set[str] = set()
     if slower and is_measured:
-        slow = slower - forecast(mover, namespace, pieces, start, end).fast_tiers
+        slow = slower - forecast(cache, namespace, pieces, start, end).fast_tiers
 
     spans: list[Span] = []
     gaps_before: list[int] = []
@@ -83,7 +84,7 @@ def split(
     for tier, at in {span.tier: at for at, span in enumerate(spans)}.items():
         spans[at] = spans[at]._replace(seconds=spans[at].seconds + costs.load_seconds(tier, 0))
 
-    rank = {state.name: at for at, state in enumerate(mover.placement.tiers)}
+    rank = {state.name: at for at, state in enumerate(cache.placement.tiers)}
 
     def turn(at: int) -> tuple[int, ...]:
         """What lies before a gap comes first, so that the gap is computed while the rest loads."""
@@ -92,7 +93,7 @@ def split(
         return 0, 0 if tiers[at] in _MEMORY_TIERS else gaps_before[at], rank[tiers[at]], -at
 
     order = [pieces[at] for at in sorted(range(len(pieces)), key=turn)]
-    first_bytes = READERS * namespace.size_bytes(namespace.spec.chunk_tokens)
+    first_bytes = MIN_READ_AHEAD_CHUNKS * namespace.size_bytes(namespace.spec.chunk_tokens)
     first_seconds = max((costs.load_seconds(tier, first_bytes) for tier in slower), default=0.0)
     least, most = _PATIENCE_SECONDS
     a, b = costs.prefill(namespace.key)[:2] if is_measured else (0.0, 0.0)

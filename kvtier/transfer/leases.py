@@ -4,17 +4,18 @@ import asyncio
 import secrets
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from kvtier.cache.lease_shares import LeaseShares
-from kvtier.cache.pool import Pool
+from kvtier.cache.gpu import GpuPool
+from kvtier.cache.pool import HostPool
+from kvtier.cache.tenants.lease_shares import LeaseShares
 from kvtier.core.chunks import Slot
 from kvtier.core.errors import Overloaded, Unavailable
 from kvtier.eventloop.wait_queue import WaitQueue
 from kvtier.memory.pages import PageRef, whole_pages
-from kvtier.transfer.matching import Piece, Target
+from kvtier.transfer.base import Piece, Target
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.status import Stale
 
@@ -51,12 +52,12 @@ class Connection:
         self.leases: dict[int, Lease] = {}
         self.released: OrderedDict[int, None] = OrderedDict()
         """Leases released before they were opened, by a worker that had given up waiting."""
-        self._line = WaitQueue()
+        self._waiters = WaitQueue()
 
     def claim(self, piece: Piece) -> "Grant | None":
         """Room under the cap and the tenant's share for one more chunk, if nobody waits for it."""
         shares = self.shares
-        if not self._line.is_empty or (shares and self.tenant in shares.lines):
+        if not self._waiters.is_empty or (shares and self.tenant in shares.waiters):
             return None
         grant = self._claim(piece)
         if grant and shares and not grant.take_share(shares, self.tenant):
@@ -65,13 +66,13 @@ class Connection:
         return grant
 
     async def wait_to_claim(self, piece: Piece, deadline: Deadline) -> "Grant | None":
-        grant = await self._line.wait(lambda: self._claim(piece), deadline)
+        grant = await self._waiters.wait(lambda: self._claim(piece), deadline)
         if grant is None or (shares := self.shares) is None:
             return grant
         claimed = None
         try:
             attempt = partial(grant.take_share, shares, self.tenant)
-            claimed = await shares.lines.wait(self.tenant, attempt, deadline)
+            claimed = await shares.waiters.wait(self.tenant, attempt, deadline)
         finally:
             if claimed is None:
                 grant.release()
@@ -86,9 +87,9 @@ class Connection:
 
     def _give_back(self, size_bytes: int) -> None:
         self.held_bytes -= size_bytes
-        self._line.wake()
+        self._waiters.wake()
 
-    def claim_gpu(self, piece: Piece, pool: Pool) -> "Grant | None":
+    def claim_gpu(self, piece: Piece, pool: GpuPool) -> "Grant | None":
         """The same for a gpu pool. Nobody waits for that, since the host tier can serve instead."""
         size_bytes = whole_pages(piece.chunk.info.size_bytes)
         if self.gpu_bytes + size_bytes > _GPU_SHARE * pool.tier.capacity_bytes and self.gpu_bytes:
@@ -183,11 +184,21 @@ class LeaseId(NamedTuple):
     number: int
 
 
+class Lessee(NamedTuple):
+    """The worker that a lease is for."""
+
+    lease: LeaseId
+    gpu: str = ""
+    """The UUID of the device that its KV is on."""
+    has_pool: bool = False
+    is_layerwise: bool = False
+
+
 class Leases:
-    def __init__(self, cap_bytes: int) -> None:
-        self._cap_bytes = cap_bytes
-        self.shares: LeaseShares | None = None
-        """The host tier's, on a daemon that can have several tenants."""
+    def __init__(self, host: HostPool, gpus: Mapping[str, GpuPool]) -> None:
+        self.cap_bytes = host.tier.capacity_bytes // 4
+        self._shares = host.lease_shares
+        self._gpus = gpus
         self.connections: dict[int, Connection] = {}
 
     def __iter__(self) -> Iterator[Lease]:
@@ -197,7 +208,7 @@ class Leases:
     def connect(self, is_remote: bool = False) -> int:
         # Random, so that no number from before a restart is taken for a new one.
         number = secrets.randbits(63) + 1
-        self.connections[number] = Connection(self._cap_bytes, is_remote, self.shares)
+        self.connections[number] = Connection(self.cap_bytes, is_remote, self._shares)
         return number
 
     def disconnect(self, connection: int) -> None:
@@ -232,6 +243,19 @@ class Leases:
         if len(connection.leases) >= _MAX_LEASES:
             raise Overloaded(f"this connection has {_MAX_LEASES} leases open", retry_after=0.1)
         return connection
+
+    def route(self, worker: Lessee) -> tuple[Connection, GpuPool | None]:
+        """As `connection_for`, with the gpu pool that the worker can copy to and from."""
+        connection = self.connection_for(worker.lease)
+        if connection.is_remote or not worker.gpu:
+            return connection, None
+        connection.uses_gpu = True
+        return connection, self._gpus.get(worker.gpu) if worker.has_pool else None
+
+    def void_where(self, is_affected: Callable[[Target], bool]) -> None:
+        for lease in self:
+            if is_affected(lease.target):
+                lease.void()
 
     async def open(self, lease_id: LeaseId, lease: Lease, deadline: Deadline) -> Window:
         lease.connection.tenant = lease.target.namespace.tenant

@@ -2,17 +2,20 @@
 
 import time
 from collections import Counter
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
 
+from kvtier.cache import CacheManager
 from kvtier.history.session import Chain
-from kvtier.transfer.matching import Piece, Target
+from kvtier.transfer.base import Piece, Target
+from kvtier.transfer.leases import Grant
 
 MATCH_REASONS = ("new", "no_history", "evicted", "unsaved", "diverged", "invalidated")
 """Why tokens are not stored. docs/monitoring.md explains each."""
 MISS_REASONS = (*MATCH_REASONS, "recomputed", "unread")
 
 
-class Outcome(NamedTuple):
+class RestoreOutcome(NamedTuple):
     target: Target
     requested_tokens: int
     loaded: Counter[str]
@@ -20,14 +23,9 @@ class Outcome(NamedTuple):
     seconds: float
 
 
-class Observer:
-    """Hears of what counters can't hold. It is called on the hot path."""
-
-    def restored(self, outcome: Outcome) -> None:
-        pass
-
-    def rebuilt(self, tokens: int, seconds: float) -> None:
-        pass
+class RestoreObserver(Protocol):
+    def restored(self, outcome: RestoreOutcome) -> None:
+        """Hears of what counters can't hold. It is called on the hot path."""
 
 
 def misses(
@@ -60,13 +58,13 @@ def misses(
     return found
 
 
-class Tally:
+class RestoreStats:
     """One restore's account. Once it is closed, each token is a hit or has one reason."""
 
     def __init__(
         self,
         counters: Counter[str],
-        observer: Observer,
+        observer: RestoreObserver,
         target: Target,
         requested_tokens: int,
         missed: Counter[str],
@@ -83,6 +81,7 @@ class Tally:
 
     def loaded(self, piece: Piece, tier: str) -> None:
         self._loaded[tier] += piece.end - piece.first
+        self._counters[f"hit_tokens.{tier}"] += piece.end - piece.first
 
     def unread(self, piece: Piece) -> None:
         self._missed["unread"] += piece.end - piece.first
@@ -101,4 +100,34 @@ class Tally:
             if tokens > 0:
                 self._counters[f"miss_tokens.{name}"] += tokens
         seconds = self._ended_at - self._began_at
-        self._observer.restored(Outcome(self._target, self._requested_tokens, loaded, seconds))
+        self._observer.restored(
+            RestoreOutcome(self._target, self._requested_tokens, loaded, seconds)
+        )
+
+
+class ReadMeter:
+    """Times a restore as its worker feels it, copies included, for the cost model."""
+
+    def __init__(self, cache: CacheManager) -> None:
+        cache.note_queues()
+        self._costs = cache.costs
+        self._tiers = [state.name for state in cache.placement.tiers]
+        self._queued_seconds = {tier: cache.costs.queue_seconds(tier) for tier in self._tiers}
+        self._began_at = self._last_at = time.monotonic()
+        self._bytes: Counter[str] = Counter()
+
+    def copied(self, window: Sequence[Grant]) -> None:
+        for grant in window:
+            self._bytes[grant.tier] += grant.piece.chunk.info.size_bytes
+            self._last_at = time.monotonic()
+
+    def finish(self) -> None:
+        """The slowest tier gets the time that the others do not explain, if that is most of it."""
+        if not self._bytes:
+            return
+        *faster, slowest = sorted(self._bytes, key=self._tiers.index)
+        seconds = self._last_at - self._began_at
+        others = sum(self._bytes[tier] / self._costs.link(tier).bytes_per_second for tier in faster)
+        if (explained := others + self._queued_seconds[slowest]) < seconds / 2:
+            self._costs.observe_read(slowest, self._bytes[slowest], seconds - explained)
+        self._bytes.clear()

@@ -6,24 +6,28 @@ that tails leave before heads. Where that one is unknown, the page starts a chai
 
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from kvtier.cache import CacheManager
 from kvtier.core.chunks import ChunkInfo
 from kvtier.core.limits import MAX_TOKENS
 from kvtier.core.namespace import Namespace
 from kvtier.core.page_keys import PagePrompt
+from kvtier.history import Namespaces
 from kvtier.history.session import Hints
-from kvtier.policy.index import Chunk
-from kvtier.transfer.leases import LeaseId, Window
-from kvtier.transfer.matching import MAX_CHUNKS, Piece, Target, ancestry
-from kvtier.transfer.outcomes import Tally, misses
-from kvtier.transfer.restore import RestoreLease
-from kvtier.transfer.save import SaveLease
-from kvtier.transfer.transfers import Transfers
+from kvtier.policy.index import Chunk, ancestry
+from kvtier.transfer.base import ChunkLocator, Piece, Target
+from kvtier.transfer.keys import MAX_CHUNKS
+from kvtier.transfer.leases import LeaseId, Leases, Window
+from kvtier.transfer.outcomes import misses
+from kvtier.transfer.restore import RestoreLease, Restores
+from kvtier.transfer.save import SaveLease, SaveRange
+from kvtier.transfer.uses import UseRecorder
 from kvtier.wire.deadline import Deadline
 
 
-class Pages(NamedTuple):
+class PageRun(NamedTuple):
     """Consecutive pages of a sequence, by their chunks' keys."""
 
     namespace: Namespace
@@ -31,7 +35,7 @@ class Pages(NamedTuple):
     after: bytes
 
 
-class Opened(NamedTuple):
+class PageLease(NamedTuple):
     """A lease on the leading `pages`, of which the first lies at the position `start`."""
 
     pages: int = 0
@@ -61,83 +65,72 @@ def _target(namespace: Namespace, keys: Sequence[bytes]) -> Target:
     return Target(namespace, prompt, None)
 
 
-class PageTransfers(Transfers):
-    async def find_pages(self, pages: Pages, search_from: int, deadline: Deadline) -> list[bool]:
+@dataclass
+class PageTransfers:
+    namespaces: Namespaces
+    cache: CacheManager
+    locator: ChunkLocator
+    leases: Leases
+    uses: UseRecorder
+    restores: Restores
+
+    async def find(self, pages: PageRun, search_from: int, deadline: Deadline) -> list[bool]:
         await self._search(pages, search_from, deadline)
-        is_live, size = (
-            self._store.may_serve(pages.namespace),
-            pages.namespace.spec.chunk_tokens,
-        )
-        found = [self._store.chains.stored(key) if is_live else None for key in pages.keys]
+        is_live, size = self.restores.may_serve(pages.namespace), pages.namespace.spec.chunk_tokens
+        found = [self.cache.index.stored(key) if is_live else None for key in pages.keys]
         pieces = [Piece(c, at * size, (at + 1) * size) for at, c in enumerate(found) if c]
-        self._count_lookup(_target(pages.namespace, pages.keys), pieces, 0)
+        self.restores.count_lookup(_target(pages.namespace, pages.keys), pieces, 0)
         return [chunk is not None for chunk in found]
 
-    async def save_pages(self, pages: Pages, lease_id: LeaseId, deadline: Deadline) -> Opened:
-        store, namespace = self._store, pages.namespace
-        if not store.namespaces.is_live(namespace):
-            return Opened()
-        store.leases.connection_for(lease_id)
-        await store.namespaces.register(namespace)
-        if not store.namespaces.is_live(namespace):
-            return Opened()
-        connection = store.leases.connection_for(lease_id)
-        run = self._enter(pages)
+    async def save(self, pages: PageRun, lease_id: LeaseId, deadline: Deadline) -> PageLease:
+        namespace = pages.namespace
+        if self.namespaces.is_live(namespace):
+            self.leases.connection_for(lease_id)
+            await self.namespaces.register(namespace)
+        if not self.namespaces.is_live(namespace):
+            return PageLease()
+        connection, run = self.leases.connection_for(lease_id), self._enter(pages)
         chain, start = _lineage(run[-1]), run[0].info.start
         target = _target(namespace, [chunk.info.key for chunk in chain])
-        lease = SaveLease(
-            connection,
-            self._mover,
-            target,
-            run,
-            start + len(run) * namespace.spec.chunk_tokens,
-            None,
-            lambda tail, _: None,
-            kv_start=start,
-            is_layerwise=False,
-        )
-        self._mover.counters["saves"] += 1
         # A request's pages come in several saves, and none says that it is the last.
-        use = self._use(target, chain, Hints(), is_interim=True)
-        if store.trace is not None:
-            store.trace.record(chain, use)
-        return Opened(len(run), start, await store.leases.open(lease_id, lease, deadline))
+        kv = SaveRange(start, start + len(run) * namespace.spec.chunk_tokens, is_interim=True)
+        lease = SaveLease(connection, self.cache, target, run, kv)
+        self.cache.counters["saves"] += 1
+        self.uses.saved(target, chain, Hints(), is_interim=True, is_traced=True)
+        return PageLease(len(run), start, await self.leases.open(lease_id, lease, deadline))
 
-    async def restore_pages(self, pages: Pages, lease_id: LeaseId, deadline: Deadline) -> Opened:
-        store, namespace, began_at = self._store, pages.namespace, time.monotonic()
+    async def restore(self, pages: PageRun, lease_id: LeaseId, deadline: Deadline) -> PageLease:
+        namespace, began_at = pages.namespace, time.monotonic()
         await self._search(pages, 0, deadline)
-        connection, size = store.leases.connection_for(lease_id), namespace.spec.chunk_tokens
-        is_live = store.may_serve(namespace)
+        connection, size = self.leases.connection_for(lease_id), namespace.spec.chunk_tokens
+        is_live, wanted = self.restores.may_serve(namespace), len(pages.keys)
         run: list[Chunk] = []
-        wanted = len(pages.keys)
         for key in pages.keys if is_live else ():
-            if (chunk := store.chains.stored(key)) is None:
+            if (chunk := self.cache.index.stored(key)) is None:
                 break
             if run and not _follows(chunk, run[-1]):
                 # The caller asks for the rest again, and it is counted then.
                 wanted = len(run)
                 break
             run.append(chunk)
-        counters, chain = self._mover.counters, _lineage(run[-1]) if run else []
-        counters["restores"] += 1
-        counters["requested_tokens"] += wanted * size
+        chain = _lineage(run[-1]) if run else []
         target = _target(namespace, [chunk.info.key for chunk in chain])
-        self._use(target, chain)
+        self.uses.loaded(target, chain)
         missed = misses(target, [], len(run) * size, wanted * size, is_live)
-        tally = Tally(counters, store.observer, target, wanted * size, missed, began_at)
+        stats = self.restores.count_restore(target, wanted * size, missed, began_at)
         pieces = [Piece(chunk, chunk.info.start, chunk.info.start + size) for chunk in run]
         lease = RestoreLease(
-            connection, self._mover, target, pieces, None, tally, can_prefill=False, is_timed=True
+            connection, self.cache, target, pieces, None, stats, can_prefill=False, is_timed=True
         )
-        window = await store.leases.open(lease_id, lease, deadline)
-        return Opened(len(run), pieces[0].first if pieces else 0, window)
+        window = await self.leases.open(lease_id, lease, deadline)
+        return PageLease(len(run), pieces[0].first if pieces else 0, window)
 
-    def _enter(self, pages: Pages) -> list[Chunk]:
-        """The leading pages that form a chain, entered into the index. PageRef the last at once."""
-        namespace, index, now = pages.namespace, self._mover.placement.index, time.time()
+    def _enter(self, pages: PageRun) -> list[Chunk]:
+        """The leading pages that form a chain, entered into the index. Pin the last at once."""
+        namespace, index, now = pages.namespace, self.cache.index, time.time()
         size, limit = namespace.spec.chunk_tokens, _max_pages(namespace)
         # A restart keeps no chunk whose parent is gone, so only a stored page may be one.
-        parent = self._store.chains.stored(pages.after)
+        parent = index.stored(pages.after)
         run: list[Chunk] = []
         for key in pages.keys:
             if (chunk := index.get(key)) is None:
@@ -153,12 +146,12 @@ class PageTransfers(Transfers):
             run.append(parent := chunk)
         return run
 
-    async def _search(self, pages: Pages, first: int, deadline: Deadline) -> None:
+    async def _search(self, pages: PageRun, first: int, deadline: Deadline) -> None:
         """Index what other places hold of the pages from `first` on, up to the first miss."""
-        store, namespace, keys = self._store, pages.namespace, pages.keys
-        self._mover.bind(namespace)
-        stored, size = store.chains.stored, namespace.spec.chunk_tokens
-        while store.elsewhere.is_on and first < len(keys):
+        namespace, keys = pages.namespace, pages.keys
+        self.cache.bind(namespace)
+        stored, size = self.cache.index.stored, namespace.spec.chunk_tokens
+        while self.locator.is_shared and first < len(keys):
             if stored(keys[first]) is None:
                 before = stored(keys[first - 1] if first else pages.after)
                 known = [chunk.info.key for chunk in ancestry(before)] if before else []
@@ -166,9 +159,7 @@ class PageTransfers(Transfers):
                     known = []
                 wanted = [*known, *keys[first:]][: _max_pages(namespace)]
                 target = _target(namespace, wanted)
-                await store.elsewhere.discover(
-                    target, len(known) * size, len(wanted) * size, deadline
-                )
+                await self.locator.discover(target, len(known) * size, len(wanted) * size, deadline)
                 if stored(keys[first]) is None or first + len(wanted) - len(known) == len(keys):
                     return
             first += 1

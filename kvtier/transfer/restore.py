@@ -1,65 +1,166 @@
-"""A restore's lease: chunks are held in memory, and read ahead while the worker copies."""
+"""A restore: match the prompt, pin what is in memory, and read the rest ahead of the worker."""
 
 import asyncio
+import contextlib
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from kvtier.cache import CacheManager
+from kvtier.cache.base import MIN_READ_AHEAD_CHUNKS
 from kvtier.cache.gpu import GpuPool
-from kvtier.cache.manager import READERS, CacheManager, Load
-from kvtier.transfer.leases import WINDOW_SLOTS, Connection, Grant, Lease, Window
-from kvtier.transfer.matching import Piece, Target
-from kvtier.transfer.outcomes import Tally
+from kvtier.cache.loader import Load
+from kvtier.core.errors import Conflict, Damaged, InvalidArgument
+from kvtier.core.namespace import Namespace
+from kvtier.history import HistorySync, Namespaces, Need
+from kvtier.history.session import SentPrompt
+from kvtier.policy.index import Chunk, ancestry
+from kvtier.policy.plan import Plan
+from kvtier.transfer import matching
+from kvtier.transfer.base import ChunkLocator, Piece, Target
+from kvtier.transfer.forecast import Split, forecast, split
+from kvtier.transfer.leases import WINDOW_SLOTS, Connection, Grant, Lease, Leases, Lessee, Window
+from kvtier.transfer.outcomes import ReadMeter, RestoreObserver, RestoreStats, misses
+from kvtier.transfer.uses import UseRecorder
 from kvtier.wire.deadline import Deadline
 
-# Enough reads under way to keep a disk busy, and few enough that other restores get a turn.
-_READ_AHEAD_CHUNKS = 16 * READERS
-_READ_AHEAD_BYTES = 16 * 2**20
 # A read can't be called back, so a split that ends leaves a slow tier only this much to do in vain.
 _SPLIT_AHEAD_SECONDS = 0.1
 
 
-class _Fetch(NamedTuple):
-    grant: Grant
-    source: asyncio.Task[str | None] | str
-    """A read that gives the name of its tier, or the name of the tier that the pages are in."""
-
-    @property
-    def is_ready(self) -> bool:
-        return isinstance(self.source, str) or self.source.done()
-
-    @property
-    def tier(self) -> str | None:
-        return self.source if isinstance(self.source, str) else self.source.result()
+class RestoreRange(NamedTuple):
+    start: int
+    limit: int
+    can_prefill: bool
 
 
-class _Meter:
-    """Times a restore as its worker feels it, copies included, for the cost model."""
+@dataclass
+class Restores:
+    sync: HistorySync
+    namespaces: Namespaces
+    cache: CacheManager
+    locator: ChunkLocator
+    leases: Leases
+    uses: UseRecorder
+    observer: RestoreObserver
 
-    def __init__(self, mover: CacheManager) -> None:
-        mover.note_queues()
-        self._costs = mover.costs
-        self._tiers = [state.name for state in mover.placement.tiers]
-        self._queued_seconds = {tier: mover.costs.queue_seconds(tier) for tier in self._tiers}
-        self._began_at = self._last_at = time.monotonic()
-        self._bytes: Counter[str] = Counter()
+    async def target(
+        self,
+        namespace: Namespace,
+        session_id: str | None,
+        sent: SentPrompt | None,
+        deadline: Deadline,
+    ) -> Target:
+        """What a read is about: the prompt that was sent, or else the session's history."""
+        if sent is None:
+            if session_id is None:
+                raise InvalidArgument("a session id of None needs tokens")
+            session = await self.sync.find(namespace.tenant, session_id, deadline, Need.REQUIRED)
+            if session.history.tokenizer != namespace.tokenizer:
+                raise Conflict(
+                    f"session {session_id!r} has a history for the tokenizer "
+                    f"{session.history.tokenizer!r}, not {namespace.tokenizer!r}"
+                )
+            return Target(namespace, session.history.prompt, session)
+        own = None
+        if session_id is not None:
+            with contextlib.suppress(Damaged):
+                own = await self.sync.session(namespace.tenant, session_id, Need.IF_ANY, deadline)
+        own = own if own and own.history.version else None
+        return Target(namespace, sent.resolve(own), own)
 
-    def copied(self, window: Sequence[Grant]) -> None:
-        for grant in window:
-            self._bytes[grant.tier] += grant.piece.chunk.info.size_bytes
-            self._last_at = time.monotonic()
+    async def restore(
+        self, target: Target, wanted: RestoreRange, worker: Lessee, deadline: Deadline
+    ) -> tuple[Window, Split | None]:
+        began_at, start, end = time.monotonic(), wanted.start, min(wanted.limit, len(target.prompt))
+        pieces = await self._match(target, start, end, wanted.can_prefill, deadline)
+        connection, gpu = self.leases.route(worker)
+        if target.session is not None and target.session.history.version:
+            self.sync.sessions.touch(target.session)
+        self.uses.loaded(target, ancestry(pieces[-1].chunk) if pieces else [])
+        missed = misses(target, pieces, start, end, self.namespaces.is_live(target.namespace))
+        stats = self.count_restore(target, max(0, end - start), missed, began_at)
+        sharing = None
+        if wanted.can_prefill:
+            sharing, pieces = split(self.cache, target.namespace, pieces, start, end)
+        lease = RestoreLease(
+            connection,
+            self.cache,
+            target,
+            pieces,
+            gpu,
+            stats,
+            can_prefill=wanted.can_prefill,
+            is_timed=not worker.is_layerwise,
+        )
+        return await self.leases.open(worker.lease, lease, deadline), sharing
 
-    def finish(self) -> None:
-        """The slowest tier gets the time that the others do not explain, if that is most of it."""
-        if not self._bytes:
-            return
-        *faster, slowest = sorted(self._bytes, key=self._tiers.index)
-        seconds = self._last_at - self._began_at
-        others = sum(self._bytes[tier] / self._costs.link(tier).bytes_per_second for tier in faster)
-        if (explained := others + self._queued_seconds[slowest]) < seconds / 2:
-            self._costs.observe_read(slowest, self._bytes[slowest], seconds - explained)
-        self._bytes.clear()
+    async def lookup(self, target: Target, deadline: Deadline) -> int:
+        pieces = await self._match(target, 0, len(target.prompt), False, deadline)
+        self.count_lookup(target, pieces, 0)
+        return pieces[-1].end if pieces else 0
+
+    async def plan(self, target: Target, start: int, deadline: Deadline) -> tuple[Plan, int]:
+        """The plan, and how many leading tokens are stored or are the worker's own."""
+        end = len(target.prompt)
+        pieces = await self._match(target, start, end, True, deadline)
+        self.count_lookup(target, pieces, start)
+        stored = start
+        for piece in pieces:
+            stored = piece.end if piece.first == stored else stored
+        return forecast(self.cache, target.namespace, pieces, start, end), stored
+
+    async def prefetch(self, target: Target, gpu: str, deadline: Deadline) -> int:
+        """Start to bring the stored prefix into memory. Returns its length."""
+        pieces = await self._match(target, 0, len(target.prompt), False, deadline)
+        if chunks := [piece.chunk for piece in pieces]:
+            self.uses.loaded(target, chunks)
+            self.cache.prefetcher.prefetch(chunks, self.cache.gpus.get(gpu))
+        return pieces[-1].end if pieces else 0
+
+    def may_serve(self, namespace: Namespace) -> bool:
+        return self.namespaces.is_live(namespace) and self.locator.may_serve_kv
+
+    def count_restore(
+        self, target: Target, tokens: int, missed: Counter[str], began_at: float
+    ) -> RestoreStats:
+        counters = self.cache.counters
+        counters["restores"] += 1
+        counters["requested_tokens"] += tokens
+        return RestoreStats(counters, self.observer, target, tokens, missed, began_at)
+
+    def count_lookup(self, target: Target, pieces: list[Piece], start: int) -> None:
+        """An engine that asks first restores only what is there, so its misses show here."""
+        end, is_live = len(target.prompt), self.namespaces.is_live(target.namespace)
+        found = misses(target, pieces, start, end, is_live)
+        found["stored"] = end - start - found.total()
+        for result, tokens in found.items():
+            self.cache.counters[f"lookup_tokens.{result}"] += tokens
+
+    async def _match(
+        self, target: Target, start: int, end: int, past_gaps: bool, deadline: Deadline
+    ) -> list[Piece]:
+        namespace, tokens = target.namespace, len(target.prompt)
+        if start > tokens:
+            raise InvalidArgument(f"start is {start}, past the {tokens} tokens there are")
+        if start % (block := namespace.spec.block_tokens):
+            raise InvalidArgument(f"start is {start}, which is inside a block of {block} tokens")
+        self.cache.bind(namespace)
+
+        def match() -> list[Piece]:
+            if not self.may_serve(namespace):
+                return []
+            return matching.match(self.cache.index, target, start, end, past_gaps=past_gaps)
+
+        pieces = match()
+        # What S3 is known to have, another node may have nearer.
+        local = (piece for piece in pieces if piece.chunk.tiers & self.cache.local_tiers)
+        if self.locator.is_shared and sum(piece.end - piece.first for piece in local) < end - start:
+            await self.locator.discover(target, start, end, deadline)
+            pieces = match()
+        return pieces
 
 
 class RestoreLease(Lease):
@@ -68,25 +169,27 @@ class RestoreLease(Lease):
     def __init__(
         self,
         connection: Connection,
-        mover: CacheManager,
+        cache: CacheManager,
         target: Target,
         pieces: Sequence[Piece],
         gpu: GpuPool | None,
-        tally: Tally,
+        stats: RestoreStats,
         *,
         can_prefill: bool,
         is_timed: bool,
     ) -> None:
         super().__init__(connection, target)
-        self._mover = mover
+        self._cache = cache
         self._gpu = gpu
-        self._tally = tally
+        self._stats = stats
         self._can_prefill = can_prefill
-        self._meter = _Meter(mover) if is_timed else None
+        self._meter = ReadMeter(cache) if is_timed else None
         self._pending = deque(pieces)
-        self._ahead: deque[_Fetch] = deque()
+        self._ahead: deque[tuple[Grant, Load | None]] = deque()
+        """Each has its pages, which are pinned or being read into."""
         self._reads = 0
-        self._voided: asyncio.Future[str | None] = asyncio.get_running_loop().create_future()
+        self._is_void = False
+        self._changed = asyncio.Event()
 
     async def advance(self, deadline: Deadline) -> Window:
         self._release_window()
@@ -100,20 +203,20 @@ class RestoreLease(Lease):
                 self._read_ahead()
             else:
                 self.void()
-        self._tally.progressed()
+        self._stats.progressed()
         return Window(self.window, last=not self._ahead and not self._pending)
 
     def void(self) -> None:
         self._pending.clear()
         while self._ahead:
-            self._ahead.pop().grant.release()
-        if not self._voided.done():
-            self._voided.set_result(None)
+            self._ahead.pop()[0].release()
+        self._is_void = True
+        self._changed.set()
 
     def close(self) -> None:
         super().close()
-        is_outrun = self._can_prefill and not self._voided.done()
-        self._tally.close("recomputed" if is_outrun else "unread")
+        is_outrun = self._can_prefill and not self._is_void
+        self._stats.close("recomputed" if is_outrun else "unread")
         self.void()
         if self._meter is not None:
             self._meter.finish()
@@ -122,35 +225,35 @@ class RestoreLease(Lease):
         if self._meter is not None:
             self._meter.copied(self.window)
             if self.window:
-                self._tally.progressed()
+                self._stats.progressed()
         super()._release_window()
 
     async def _wait(self, deadline: Deadline) -> bool:
         """Wait for one step toward the next piece. False means that it is time to give up."""
         if not self._ahead:
             return self._next_piece() is None or await self._wait_for_pages(deadline)
-        source = self._ahead[0].source
-        if isinstance(source, str):
-            return True
-        either = [source, self._voided]
-        await asyncio.wait(either, timeout=deadline.left_seconds, return_when="FIRST_COMPLETED")
-        return source.done()
+        _, load = self._ahead[0]
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline.at):
+                while load and not load.is_done and not self._is_void:
+                    self._changed.clear()
+                    await self._changed.wait()
+        return load is None or load.is_done
 
     def _fill_window(self) -> None:
         while self._ahead and len(self.window) < WINDOW_SLOTS:
-            fetch, grant = self._ahead[0], self._ahead[0].grant
+            grant, load = self._ahead[0]
             is_wanted = grant.piece.end > self.computed
-            if is_wanted and not fetch.is_ready:
+            if is_wanted and load and not load.is_done:
                 return
             self._ahead.popleft()
-            if is_wanted and (tier := fetch.tier):
+            if is_wanted and (tier := load.tier if load else grant.tier):
                 grant.tier = tier
                 self.window.append(grant)
-                self._mover.counters[f"hit_tokens.{tier}"] += grant.piece.end - grant.piece.first
-                self._tally.loaded(grant.piece, tier)
+                self._stats.loaded(grant.piece, tier)
             else:
                 if is_wanted:
-                    self._tally.unread(grant.piece)
+                    self._stats.unread(grant.piece)
                 grant.release()
                 if not self._can_prefill:
                     self.void()
@@ -171,21 +274,22 @@ class RestoreLease(Lease):
         while (piece := self._next_piece()) and len(self._ahead) < WINDOW_SLOTS:
             if self._join_gpu(piece):
                 continue
-            size_bytes = piece.chunk.info.size_bytes
-            enough = min(_READ_AHEAD_CHUNKS, max(READERS, self._ahead_bytes(piece) // size_bytes))
-            if self._reads >= enough or (grant := self.connection.claim(piece)) is None:
+            if self._reads >= MIN_READ_AHEAD_CHUNKS and self._reads >= self._max_reads(piece.chunk):
+                return
+            if (grant := self.connection.claim(piece)) is None:
                 return
             if not self._join(grant):
-                grant.pages = self._mover.host.take(piece.chunk)
+                grant.pages = self._cache.host.take(piece.chunk)
                 if not self._start(grant):
                     return
 
-    def _ahead_bytes(self, piece: Piece) -> int:
-        if not self._can_prefill or (state := self._mover.placement.fastest(piece.chunk)) is None:
-            return _READ_AHEAD_BYTES
-        link = self._mover.costs.link(state.name)
-        seconds = _SPLIT_AHEAD_SECONDS + link.latency_seconds
-        return min(_READ_AHEAD_BYTES, int(seconds * link.bytes_per_second))
+    def _max_reads(self, chunk: Chunk) -> float:
+        reads = self._cache.loader.read_ahead_chunks(chunk)
+        if not self._can_prefill or (tier := self._cache.placement.fastest(chunk)) is None:
+            return reads
+        link = self._cache.costs.link(tier.name)
+        ahead_bytes = (_SPLIT_AHEAD_SECONDS + link.latency_seconds) * link.bytes_per_second
+        return min(reads, ahead_bytes // chunk.info.size_bytes)
 
     async def _wait_for_pages(self, deadline: Deadline) -> bool:
         piece = self._pending[0]
@@ -194,7 +298,7 @@ class RestoreLease(Lease):
         if self._pending and self._join(grant):
             return True
         try:
-            grant.pages = await self._mover.host.reserve(piece.chunk, deadline)
+            grant.pages = await self._cache.host.reserve(piece.chunk, deadline)
         finally:
             is_started = self._start(grant)
         return is_started
@@ -205,18 +309,18 @@ class RestoreLease(Lease):
             return False
         if (grant := self.connection.claim_gpu(piece, gpu)) is None:
             return False
-        grant.pages = gpu.hold(piece.chunk)
-        self._ahead.append(_Fetch(grant, gpu.state.name))
+        grant.pages, grant.tier = gpu.pin(piece.chunk), gpu.state.name
+        self._ahead.append((grant, None))
         self._pending.popleft()
         return True
 
     def _join(self, grant: Grant) -> bool:
         """Share the chunk's pages, if it is in the host tier or on its way there."""
-        chunk, host = grant.piece.chunk, self._mover.host
-        if (pages := host.hold(chunk)) is not None:
-            grant.pages = pages
-            self._ahead.append(_Fetch(grant, host.state.name))
-        elif (load := self._mover.loading(chunk)) is not None:
+        chunk, host = grant.piece.chunk, self._cache.host
+        if (pages := host.pin(chunk)) is not None:
+            grant.pages, grant.tier = pages, host.state.name
+            self._ahead.append((grant, None))
+        elif (load := self._cache.loader.loading(chunk)) is not None:
             self._follow(grant, load)
         else:
             return False
@@ -230,18 +334,19 @@ class RestoreLease(Lease):
             return False
         with grant.pages as reserved:
             if not self._join(grant):
-                self._follow(grant, self._mover.load(grant.piece.chunk, reserved))
+                self._follow(grant, self._cache.loader.load(grant.piece.chunk, reserved))
                 self._pending.popleft()
         return True
 
     def _follow(self, grant: Grant, load: Load) -> None:
         grant.pages = load.pages.share()
-        self._ahead.append(_Fetch(grant, load.source))
+        self._ahead.append((grant, load))
         self._reads += 1
-        load.source.add_done_callback(self._on_read)
+        load.listeners.append(self._on_read)
 
-    def _on_read(self, _: object) -> None:
+    def _on_read(self) -> None:
         self._reads -= 1
+        self._changed.set()
         # With nothing ahead, `advance` may be waiting to start the next piece itself.
         if self._ahead:
             self._read_ahead()

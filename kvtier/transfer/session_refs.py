@@ -8,7 +8,7 @@ _BARE = b""
 
 
 class SessionRefs:
-    """Tails are evicted first. The anchor of one that is gone moves up to what is left of it."""
+    """Tails are evicted first. A reference to one that is gone moves up to what is left of it."""
 
     def __init__(self) -> None:
         self._counts: Counter[bytes] = Counter()
@@ -23,14 +23,14 @@ class SessionRefs:
         return self._counts.items() == tails.items()
 
     def nearest(self, tail: bytes) -> bytes:
-        """The chunk that the anchor is in now: the tail, or what is left above it."""
+        """The chunk that the reference is to now: the tail, or what is left above it."""
         return self._ancestor_of.get(tail, tail)
 
     def add(self, tail: bytes) -> None:
         self._counts[tail] += 1
 
     def add_bare(self, tail: bytes) -> None:
-        """A prefix without a session ends here. It is anchored for as long as it is stored."""
+        """A prefix without a session ends here. It counts for as long as it is stored."""
         self._lost_at.setdefault(tail, set()).add(_BARE)
 
     def remove(self, tail: bytes) -> None:

@@ -6,8 +6,9 @@ import shutil
 import numpy as np
 import pytest
 
+from kvtier.core.errors import Damaged
 from kvtier.history import records
-from kvtier.history.database import Damaged, Database
+from kvtier.history.database import Database
 from tests.support.daemon import wait_until
 from tests.support.damage import flip_history
 from tests.support.format_1 import found_in

@@ -9,7 +9,7 @@ import pytest
 import kvtier
 from kvtier.history import tombstones
 from kvtier.history.database import Database
-from kvtier.history.journal import Journal
+from kvtier.history.database.journal import Journal
 from tests.support.kv import SPEC, restore, save, tokens_for
 
 

@@ -1,7 +1,5 @@
 """The disk's write budget, on a daemon."""
 
-import asyncio
-import contextlib
 import re
 import shutil
 
@@ -10,8 +8,8 @@ import pytest
 from kvtier.cli.reports import show_status
 from kvtier.core.errors import StartupError
 from kvtier.server.config.settings import Settings, load_settings
-from kvtier.server.storage import assemble
 from kvtier.wire.v1 import admin_pb2 as pb
+from tests.support.core import in_core
 from tests.support.daemon import wait_until
 from tests.support.kv import CHUNK, SPEC, restore, save, tokens_for
 
@@ -105,12 +103,10 @@ def test_the_default_goes_by_the_drive_and_can_be_turned_off(tmp_path, value, dr
     sizes = {"host_memory": "1MiB", "disk_size": "8MiB"}
     settings = Settings(data_dir=tmp_path, disk_writes_per_day=value, **sizes)
 
-    async def budgets():
-        with contextlib.ExitStack() as cleanup:
-            store = (await assemble(settings, cleanup)).store
-            return [budget.bytes_per_day for budget in store.mover.placement.budgets.values()]
+    async def budgets(core):
+        return [budget.bytes_per_day for budget in core.cache.placement.budgets.values()]
 
-    assert asyncio.run(budgets()) == (
+    assert in_core(settings, budgets) == (
         [drives * shutil.disk_usage(tmp_path).total] if drives else []
     )
 

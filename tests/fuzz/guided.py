@@ -22,7 +22,7 @@ _HANG_SECONDS = 120
 _GUIDES = {
     "codec": ("kvtier.tiers.codec", "kvtier.tiers.buffers"),
     "disk": ("kvtier.tiers.disk",),
-    "s3": ("kvtier.tiers.s3", "kvtier.tiers.codec", "kvtier.remote.s3", "kvtier.core"),
+    "s3": ("kvtier.tiers.s3", "kvtier.tiers.codec", "kvtier.remote", "kvtier.core"),
     "files": ("kvtier.planning", "kvtier.cli.backup.jsonl", "kvtier.server", "kvtier.core"),
     "copies": (),
     "daemon": ("kvtier.wire.frames",),

@@ -7,16 +7,15 @@ import pytest
 
 from kvtier import _native
 from kvtier.cli.backup.jsonl import read_backup
-from kvtier.core.errors import InvalidArgument, StartupError
+from kvtier.core.errors import Damaged, InvalidArgument, StartupError
 from kvtier.core.limits import check_number
 from kvtier.core.prompt import Prompt
-from kvtier.history.backup import check_stored
-from kvtier.history.database import Damaged
+from kvtier.history.backup.exports import check_stored
 from kvtier.history.session import History
 from kvtier.planning.inputs.cells import CellError, Column
 from kvtier.planning.inputs.times import read_times
 from kvtier.planning.inputs.trace import read_trace
-from kvtier.remote.s3.heads import Heads, folder
+from kvtier.remote.histories.heads import Heads, folder
 from kvtier.remote.s3.objects import seal
 from kvtier.server.config.settings import load_settings
 from kvtier.wire.v1.backup_pb2 import StoredHistory

@@ -7,10 +7,10 @@ import shutil
 
 import pytest
 
-from kvtier.core.errors import StartupError, Unavailable
+from kvtier.core.errors import Damaged, StartupError, Unavailable
 from kvtier.core.prompt import Prompt
 from kvtier.history import records
-from kvtier.history.database import Damaged, Database, Put
+from kvtier.history.database import Database, Put
 from kvtier.history.session import History, Session
 from tests.support.format_1 import found_in
 

@@ -10,8 +10,8 @@ import pytest
 
 from kvtier.core.errors import Overloaded
 from kvtier.history.database import Database
-from kvtier.history.quota import HistoryQuota
-from kvtier.history.space import Disk, HistorySpace, Trend
+from kvtier.history.quota.limits import HistoryQuota
+from kvtier.history.quota.space import Disk, HistorySpace, Trend
 
 GIB, DAY = 2**30, 86400
 
@@ -43,9 +43,8 @@ def test_room_is_kept_for_tenants_that_are_expected():
 
 
 def test_a_plan_takes_the_place_of_the_share():
-    quota = HistoryQuota(1200)
+    quota = HistoryQuota(1200, {"a": 1100, "b": 500}.get)
     quota.expect("ab")
-    quota.of_tenant = {"a": 1100, "b": 500}.get
     assert [fill(quota, tenant) for tenant in "ab"] == [1100, 100]
 
 

@@ -1,16 +1,19 @@
 """Replaced histories through `Sessions`: exact, bounded, expired, and erased."""
 
 import asyncio
+import math
 import random
 import time
 from unittest import mock
 
 import pytest
 
-from kvtier.core.errors import Overloaded, SessionNotFound, Unavailable
+from kvtier.core.errors import Damaged, Overloaded, SessionNotFound, Unavailable
 from kvtier.core.prompt import Media
-from kvtier.history.database import Damaged, Database
-from kvtier.history.journal import Journal
+from kvtier.history import UnsentQueue
+from kvtier.history.database import Database
+from kvtier.history.database.journal import Journal
+from kvtier.history.quota.limits import HistoryQuota
 from kvtier.history.session import Edit, SentPrompt
 from kvtier.history.sessions import Sessions
 from tests.support.damage import flip
@@ -28,7 +31,9 @@ class Rig:
         if self.journal:
             self.journal.close()
         self.journal = Journal(Database(self.folder))
-        self.sessions = Sessions(self.journal, quota_bytes, mock.Mock())
+        self.sessions = Sessions(
+            self.journal, HistoryQuota(quota_bytes), UnsentQueue(), mock.Mock(), math.inf
+        )
         list(self.sessions.recover())
         self.replaced, self.room = self.sessions.replaced, self.sessions.quota.replaced
 

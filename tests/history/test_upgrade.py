@@ -8,9 +8,10 @@ import sys
 
 import pytest
 
+from kvtier.core.errors import Damaged
 from kvtier.core.prompt import Prompt
 from kvtier.history import records
-from kvtier.history.database import Damaged, Database, digest_of, versions
+from kvtier.history.database import Database, digest_of, versions
 from kvtier.history.session import History, session_key
 from kvtier.wire.v1.records_pb2 import DeletionRecord
 from tests.support import format_1

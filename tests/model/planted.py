@@ -2,18 +2,19 @@
 
 from typing import NamedTuple
 
-from kvtier.cache.manager import CacheManager
 from kvtier.history import records, stamps
 from kvtier.history.namespaces import Namespaces
-from kvtier.history.quota import HistoryQuota
+from kvtier.history.quota.limits import HistoryQuota
 from kvtier.policy.index import TierState
-from kvtier.remote.s3 import histories
-from kvtier.remote.s3.resolve import Resolution
+from kvtier.remote.histories import replicator
+from kvtier.remote.histories.resolve import Resolution
+from kvtier.server.assembly import core
 from kvtier.server.maintenance import accounts
 from kvtier.tiers.disk.tier import DiskTier
+from kvtier.transfer import matching
 from kvtier.transfer.leases import Grant
-from kvtier.transfer.matching import Chains
 from kvtier.transfer.restore import RestoreLease
+from kvtier.transfer.session_chunks import SessionChunks
 from kvtier.transfer.session_refs import SessionRefs
 from kvtier.wire.v1.records_pb2 import StampsRecord
 
@@ -32,8 +33,8 @@ def _flip(read, tier, chunk, into):
     memoryview(into[0]).cast("B")[0] ^= 1
 
 
-def _load_nothing(init, lease, connection, mover, target, pieces, *more, **named):
-    init(lease, connection, mover, target, [], *more, **named)
+def _load_nothing(init, lease, connection, cache, target, pieces, *more, **named):
+    init(lease, connection, cache, target, [], *more, **named)
 
 
 def _leak(release, grant):
@@ -52,13 +53,13 @@ async def _nothing(*_):
 
 
 BUGS = {
-    "always misses": Bug(Chains, "match", lambda *_, **__: [], "are owed"),
+    "always misses": Bug(matching, "match", lambda *_, **__: [], "are owed"),
     "finds but never loads": Bug(RestoreLease, "__init__", _load_nothing, "are owed"),
     "forgets the disk at a start": Bug(
-        CacheManager, "recover", lambda real, mover, _: real(mover, lambda _: False), "are owed"
+        core, "recover", lambda real, *given: real(*given[:-1], lambda _: False), "are owed"
     ),
     "deletes shared KV": Bug(SessionRefs, "__contains__", lambda *_: False, "are owed"),
-    "keeps dropped KV": Bug(Chains, "_shed", lambda *_: None, "past the"),
+    "keeps dropped KV": Bug(SessionChunks, "_erase", lambda *_: None, "past the"),
     "ignores an invalidate": Bug(Namespaces, "retire", _nothing, "past the|== 0"),
     "flips a bit from disk": Bug(DiskTier, "read", _flip, "wrong|does not hold just"),
     "leaves a deleted history": Bug(records, "deletion", lambda *_: [], "are stored|, not Hist"),
@@ -77,13 +78,13 @@ PAIR_BUGS = {
         stamps, "stamps_of", lambda *_: StampsRecord(), "save is lost"
     ),
     "keeps no branch": Bug(
-        histories,
+        replicator,
         "after_write",
         lambda real, *given: real(*given)._replace(is_branch=False),
         "save is lost",
     ),
     "uploads a stale copy over a tombstone": Bug(
-        histories,
+        replicator,
         "after_delete",
         lambda real, session, _: Resolution(session.history, is_sent=False),
         "deleted history is back|disagree",

@@ -11,13 +11,14 @@ from botocore.exceptions import ClientError
 
 import kvtier
 from kvtier.history.database import Database
-from kvtier.history.journal import Journal
+from kvtier.history.database.journal import Journal
 from kvtier.memory.tokens import pack_tokens
-from kvtier.remote.s3 import delete_log, objects
-from kvtier.remote.s3.calls import Calls
-from kvtier.remote.s3.delete_log import SLOTS, slot_name
-from kvtier.remote.s3.heads import folder
-from kvtier.remote.s3.state import State
+from kvtier.remote.histories import delete_log
+from kvtier.remote.histories.delete_log import SLOTS, slot_name
+from kvtier.remote.histories.heads import folder
+from kvtier.remote.s3 import objects
+from kvtier.remote.s3.calls import BucketCalls
+from kvtier.remote.s3.state import BucketState
 from kvtier.tiers.bucket import Bucket
 from kvtier.wire.v1.records_pb2 import DeletionRecord, HeadRecord, NoticeRecord
 from tests.s3.test_outages import flushes
@@ -145,11 +146,11 @@ def test_the_log_stays_within_its_ring(bucket, endpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(delete_log, "SLOTS", 4)
 
     async def run(cleanup):
-        calls = cleanup.enter_context(closing(Calls(Bucket(bucket.url, endpoint))))
+        calls = cleanup.enter_context(closing(BucketCalls(Bucket(bucket.url, endpoint))))
 
         async def join(name):
             journal = cleanup.enter_context(closing(Journal(Database(tmp_path / name, 2**20))))
-            state = State(journal, bucket.url)
+            state = BucketState(journal, bucket.url)
             histories = mock.Mock(record=mock.AsyncMock(return_value=None))
             log = delete_log.DeleteLog(journal.database, calls, histories, state)
             await log.join()

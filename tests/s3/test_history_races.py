@@ -12,30 +12,32 @@ from kvtier.history.sync import Need
 from kvtier.memory.tokens import pack_tokens
 from kvtier.server.config.settings import Settings
 from kvtier.server.maintenance import retention
-from kvtier.server.storage import assemble
 from kvtier.wire.deadline import Deadline
+from tests.support.core import in_core
 from tests.support.kv import SPEC, tokens_for
 
 
 @pytest.fixture
 def run(tmp_path, bucket, endpoint):
-    """Gives a test a store whose periodic work does not run, but for its outbox."""
+    """Gives a test a core whose periodic work does not run, but for its outbox."""
 
-    async def run(test, **settings):
+    def run(test, **settings):
+        async def work(core):
+            sending = asyncio.create_task(core.sync.outbox.run())
+            await asyncio.wait_for(test(core), 60)
+            sending.cancel()
+
         sizes = {"host_memory": "32MiB", "disk_size": "0"}
         given = Settings(data_dir=tmp_path, s3=bucket.url, s3_endpoint=endpoint, **sizes | settings)
-        with contextlib.ExitStack() as cleanup:
-            store = (await assemble(given, cleanup)).store
-            cleanup.callback(asyncio.create_task(store.elsewhere._outbox.run()).cancel)
-            await asyncio.wait_for(test(store), 60)
+        in_core(given, work)
 
-    return lambda test, **settings: asyncio.run(run(test, **settings))
+    return run
 
 
-async def save(store, name, tokens):
-    session = await store.elsewhere.session("default", name, Need.TO_SAVE, Deadline.after(30))
+async def save(core, name, tokens):
+    session = await core.sync.session("default", name, Need.TO_SAVE, Deadline.after(30))
     edit = Edit(SentPrompt(pack_tokens(tokens)), "t", replace=True)
-    assert (await store.sessions.save("default", name, edit, None)).session is session
+    assert (await core.sessions.save("default", name, edit, None)).session is session
     return session
 
 
@@ -43,8 +45,8 @@ def test_a_notice_that_overtakes_a_first_read_still_deletes(node, run):
     other = node().cache(SPEC)
     other.save("chat", [1, 2], wait_for_s3=True)
 
-    async def test(store):
-        adopt, is_read = store.sessions.adopt, asyncio.Event()
+    async def test(core):
+        adopt, is_read = core.sessions.adopt, asyncio.Event()
         sync = asyncio.get_running_loop().create_future()
 
         async def adopt_late(*arguments):
@@ -52,53 +54,53 @@ def test_a_notice_that_overtakes_a_first_read_still_deletes(node, run):
             await asyncio.wait([await sync], timeout=1)
             await adopt(*arguments)
 
-        store.sessions.adopt = adopt_late
-        pull = asyncio.create_task(store.elsewhere._pull("default", "chat"))
+        core.sessions.adopt = adopt_late
+        pull = asyncio.create_task(core.sync.puller.histories.pull("default", "chat"))
         await is_read.wait()
         assert await asyncio.to_thread(other.delete, "chat")
-        sync.set_result(asyncio.create_task(store.elsewhere._delete_log.sync()))
+        sync.set_result(asyncio.create_task(core.sync.puller.delete_log.sync()))
         await asyncio.gather(pull, sync.result())
-        assert store.sessions.count == 0
+        assert core.sessions.count == 0
 
     run(test)
 
 
 @pytest.mark.parametrize("turns", [0, 1, 2], ids="{} turns ahead".format)
 def test_a_save_that_meets_its_eviction_is_no_conflict(run, turns):
-    async def test(store):
-        await save(store, "chat", [1, 2, 3])
-        await store.elsewhere.flush()
-        locked, saves = store.sessions.locked, []
+    async def test(core):
+        await save(core, "chat", [1, 2, 3])
+        await core.sync.flush()
+        locked, saves = core.sessions.locked, []
 
         @contextlib.asynccontextmanager
         async def meet_a_save(*name):
-            store.sessions.locked = locked
-            saves.append(asyncio.create_task(save(store, "chat", [1, 9])))
+            core.sessions.locked = locked
+            saves.append(asyncio.create_task(save(core, "chat", [1, 9])))
             for _ in range(turns):
                 await asyncio.sleep(0)
             async with locked(*name) as session:
                 yield session
 
-        store.sessions.locked = meet_a_save
-        await store.elsewhere._histories.evict("default", "chat")
+        core.sessions.locked = meet_a_save
+        await core.sync.puller.histories.evict("default", "chat")
         session = await saves[0]
-        await store.elsewhere.flush()
+        await core.sync.flush()
         assert (session.history.version, session.history.prompt.ids) == (2, pack_tokens([1, 9]))
-        assert store.mover.counters["history_conflicts"] == 0
+        assert core.cache.counters["history_conflicts"] == 0
 
     run(test)
 
 
 def test_refused_saves_share_one_search_for_cold_histories(run):
-    async def test(store):
+    async def test(core):
         # A replaced history keeps its session on the disk.
-        await save(store, "chat", [1])
-        await save(store, "chat", tokens_for(1, 3000))
-        evictor, scans = store.elsewhere._evictor, []
+        await save(core, "chat", [1])
+        await save(core, "chat", tokens_for(1, 3000))
+        evictor, scans = core.sync.evictor, []
         coldest = evictor._coldest
         evictor._coldest = lambda: scans.append(time.sleep(0.2)) or coldest()
         for _ in range(2):
-            rooms = (store.elsewhere.make_room(Deadline.after(30)) for _ in range(8))
+            rooms = (core.sync.evictor.make_room(Deadline.after(30)) for _ in range(8))
             await asyncio.gather(*rooms)
         assert len(scans) == 1
 
@@ -109,23 +111,23 @@ def test_expiry_does_not_outrun_the_bucket(run, monkeypatch):
     monkeypatch.setattr(retention, "_AT_ONCE", 2)
     monkeypatch.setattr(retention, "_MAX_UNSENT", 2)
 
-    async def test(store):
-        await asyncio.gather(*(save(store, str(number), [1]) for number in range(8)))
-        await store.elsewhere.flush()
-        histories, queued = store.elsewhere._histories, []
+    async def test(core):
+        await asyncio.gather(*(save(core, str(number), [1]) for number in range(8)))
+        await core.sync.flush()
+        histories, queued = core.sync.puller.histories, []
         bury = histories.bury
 
         async def bury_slowly(deletion):
             await asyncio.sleep(0.2)
-            queued.append(len(store.sessions.deletions))
+            queued.append(len(core.sessions.unsent.deletions))
             await bury(deletion)
 
         histories.bury = bury_slowly
-        expiry = retention.Retention(store, 0.001)
+        expiry = retention.Retention(core.sync, core.cache, core.lifecycle, 0.001)
         await expiry._scan()
-        while store.sessions.count:
+        while core.sessions.count:
             await expiry._expire()
-            await store.elsewhere.flush()
+            await core.sync.flush()
         assert len(queued) == 8 and max(queued) < 4
 
     run(test)
@@ -133,15 +135,17 @@ def test_expiry_does_not_outrun_the_bucket(run, monkeypatch):
 
 @pytest.mark.parametrize("need", [Need.IF_ANY, Need.REQUIRED])
 def test_a_read_after_a_gap_in_the_log_does_not_revive_what_has_expired(run, need):
-    async def test(store):
-        sharing, session = store.elsewhere, await save(store, "chat", [1])
-        await sharing.flush()
-        sharing._histories.heads.bury(session.digest, None, session.replica.etag, time.time(), True)
+    async def test(core):
+        sync, session = core.sync, await save(core, "chat", [1])
+        await sync.flush()
+        sync.puller.histories.heads.bury(
+            session.digest, None, session.replica.etag, time.time(), True
+        )
         # As after a restart, before the comparison has come to this session.
-        sharing._histories._confirmed_at.clear()
-        sharing._state.record.must_recheck = True
-        await sharing.session("default", "chat", need, Deadline.after(30))
-        assert store.sessions.count == 0
+        sync.puller.histories._confirmed_at.clear()
+        sync.puller.state.record.must_recheck = True
+        await sync.session("default", "chat", need, Deadline.after(30))
+        assert core.sessions.count == 0
 
     with mock.patch("kvtier.remote.s3.calls.COURTESY_SECONDS", 20):
         run(test)

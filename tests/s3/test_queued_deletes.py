@@ -1,15 +1,14 @@
 """Deletes of KV that are queued at a restart finish, and spare what was saved again."""
 
 import asyncio
-import contextlib
 
 import pytest
 
-from kvtier.remote.s3.chunks import SharedBacking
+from kvtier.server.assembly import tiers
 from kvtier.server.config.settings import Settings
-from kvtier.server.storage import assemble
 from kvtier.wire.deadline import Deadline
 from tests.s3.test_outages import flushes
+from tests.support.core import in_core
 from tests.support.daemon import wait_until
 from tests.support.kv import CHUNK, SPEC, restore, save, tokens_for
 
@@ -87,28 +86,24 @@ def test_deletes_that_no_tier_had_begun_finish_however_many(node, bucket, endpoi
         save(daemon.cache(SPEC), name, tokens)
     assert daemon.stop() == 0
     settings = Settings(data_dir=daemon.data_dir, s3=bucket.url, s3_endpoint=endpoint, **SIZES)
-    monkeypatch.setattr(SharedBacking, "max_queued_deletes", 4)
+    monkeypatch.setitem(tiers._MAX_QUEUED_DELETES, "s3", 4)
 
-    async def delete(store):
+    async def delete(core):
         for name in NAMES[:-1]:
-            assert await store.sessions.delete("default", name, None)
-        await store.journal.commit([])
+            assert await core.sessions.delete("default", name, None)
+        await core.sessions.journal.commit([])
 
-    async def finish(store):
-        disk, s3 = store.mover.backings
+    async def finish(core):
+        disk, s3 = core.cache.backends
         assert (disk.state.chunks, len(list(disk.tier.scan())), len(bucket.chunks())) == (3, 18, 18)
-        writers = [asyncio.create_task(backing.run()) for backing in (disk, s3)]
+        writers = [asyncio.create_task(writer.run()) for writer in core.cache.writers]
         async with asyncio.timeout_at(Deadline.after(60).at):
-            for backing in (disk, s3):
-                await backing.flush()
+            for one in core.cache.writers:
+                await one.flush()
         for writer in writers:
             writer.cancel()
         assert len(list(disk.tier.scan())) == len(bucket.chunks()) == 3
         assert not disk.deletes.log.read(None) and not s3.deletes.log.read(None)
 
-    async def run(work):
-        with contextlib.ExitStack() as cleanup:
-            await work((await assemble(settings, cleanup)).store)
-
-    asyncio.run(run(delete))
-    asyncio.run(run(finish))
+    in_core(settings, delete)
+    in_core(settings, finish)

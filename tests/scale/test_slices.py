@@ -1,23 +1,27 @@
-"""Work on the whole store gives the loop turns. The clock here counts readings, not seconds."""
+"""Work on the whole index gives the loop turns. The clock here counts readings, not seconds."""
 
 import asyncio
-import contextlib
 import dataclasses
 import itertools
 import os
 import shutil
 import time
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 
+from kvtier.cache.backends import write_back
+from kvtier.cache.backends.write_queue import Demand
 from kvtier.core.sharded import Sharded
 from kvtier.eventloop import slices
 from kvtier.server.config.settings import Settings
-from kvtier.server.maintenance import accounts, upkeep
+from kvtier.server.maintenance import accounts
 from kvtier.server.maintenance.verify import verify
-from kvtier.server.storage import assemble
+from kvtier.transfer.base import targets
+from kvtier.transfer.keys import own_chunks
 from kvtier.wire.deadline import Deadline
+from tests.support.core import in_core
 from tests.support.daemon import Daemon
 from tests.support.kv import SPEC, save, tokens_for
 
@@ -39,21 +43,27 @@ def _filled():
 
 
 @pytest.fixture
-def in_store(_filled, tmp_path, monkeypatch):
-    """Runs a coroutine function with the store, as a daemon finds it at a restart."""
+def restarted(_filled, tmp_path, monkeypatch):
+    """Runs a coroutine function with the core, as a daemon finds it at a restart."""
     step_seconds = slices.SLICE_SECONDS / SLICE_ITEMS
     clock = SimpleNamespace(monotonic=itertools.count(0, step_seconds).__next__)
     monkeypatch.setattr(slices, "time", clock)
     shutil.copytree(_filled, tmp_path / "data")
     settings = Settings(data_dir=tmp_path / "data", host_memory="64MiB", disk_size="128MiB")
 
-    async def run(work):
-        with contextlib.ExitStack() as cleanup:
-            store = (await assemble(settings, cleanup)).store
-            assert len(store.mover.placement.index) == CHUNKS
-            await work(store)
+    async def run(work, core):
+        assert len(core.cache.index) == CHUNKS
+        await work(core)
 
-    return lambda work: asyncio.run(run(work))
+    return lambda work: in_core(settings, partial(run, work))
+
+
+def expire_all(core):
+    return core.upkeep.expire_kv(lambda chunk: 0)
+
+
+def invalidate(core):
+    return core.lifecycle.invalidate(SPEC.name, Deadline.after(60))
 
 
 async def steps_of(work, read):
@@ -80,134 +90,136 @@ def test_a_sharded_mapping_has_no_large_dict_and_can_change_while_it_is_walked()
     assert mapping == {b"": 2}
 
 
-def test_a_start_makes_one_cohort_of_a_chain_and_finds_its_leaf(in_store):
-    async def work(store):
-        placement, disk = store.mover.placement, store.mover.backings[0]
+def test_a_start_makes_one_cohort_of_a_chain_and_finds_its_leaf(restarted):
+    async def work(core):
+        placement, disk = core.cache.placement, core.cache.backends[0]
         assert len({chunk.state for chunk in placement.index}) <= 2 * SESSIONS
         assert sum(map(disk.state.is_leaf, placement.index)) == SESSIONS
         victim = placement.policy.victim(disk.state, time.time(), lambda _: True)
         assert victim.info.start == SESSION_CHUNKS - 1
 
-    in_store(work)
+    restarted(work)
 
 
 @pytest.mark.parametrize(
     "sweep",
-    [lambda store: store.invalidate(SPEC.name), lambda store: upkeep.expire_kv(store, 0)],
+    [invalidate, expire_all],
     ids=["invalidate", "kv_ttl"],
 )
-def test_all_kv_goes_in_slices_and_tails_first(in_store, sweep):
-    async def work(store):
-        index, tier = store.mover.placement.index, store.mover.backings[0].state
+def test_all_kv_goes_in_slices_and_tails_first(restarted, sweep):
+    async def work(core):
+        index, tier = core.cache.index, core.cache.backends[0].state
 
         def count():
             # A chunk that left before its child would still be in the index.
             assert len(index) == tier.chunks
             return tier.chunks
 
-        steps = await steps_of(sweep(store), count)
+        steps = await steps_of(sweep(core), count)
         assert sum(steps) == CHUNKS
         assert max(steps) <= SLICE_ITEMS + 1
 
-    in_store(work)
+    restarted(work)
 
 
-def test_the_keys_that_went_with_their_tails_are_passed_over_in_slices(in_store, monkeypatch):
-    async def work(store):
-        index, asked = store.mover.placement.index, []
+def test_the_keys_that_went_with_their_tails_are_passed_over_in_slices(restarted, monkeypatch):
+    async def work(core):
+        index, asked = core.cache.index, []
         get = index.get
         monkeypatch.setattr(index, "get", lambda key: asked.append(key) or get(key))
-        steps = await steps_of(store.invalidate(SPEC.name), lambda: len(asked))
+        steps = await steps_of(invalidate(core), lambda: len(asked))
         assert sum(steps) >= CHUNKS
         assert max(steps) <= 2 * SLICE_ITEMS
 
-    in_store(work)
+    restarted(work)
 
 
-def test_verify_names_the_checks_that_it_skips(in_store, monkeypatch):
-    async def skipped(store):
-        findings = await verify(store, Deadline.after(60))
+def test_verify_names_the_checks_that_it_skips(restarted, monkeypatch):
+    async def skipped(core):
+        findings = await verify(
+            core.sessions, core.cache, core.leases, core.chunks.refs, Deadline.after(60)
+        )
         assert findings.problems == []
         return [text.partition(",")[0] for text in findings.skipped]
 
-    async def work(store):
-        assert await skipped(store) == []
+    async def work(core):
+        assert await skipped(core) == []
         with monkeypatch.context() as patch:
             patch.setattr(accounts, "_AUDIT_CHUNKS", CHUNKS // 100)
-            expiry = asyncio.create_task(upkeep.expire_kv(store, 0))
-            while len(store.mover.placement.index) == CHUNKS:
+            expiry = asyncio.create_task(expire_all(core))
+            while len(core.cache.index) == CHUNKS:
                 await asyncio.sleep(0)
-            assert await skipped(store) == ["the index's links", "the counts of chunks"]
+            assert await skipped(core) == ["the index's links", "the counts of chunks"]
             await expiry
-        assert await skipped(store) == ["stray chunks"]
+        assert await skipped(core) == ["stray chunks"]
 
-    in_store(work)
+    restarted(work)
 
 
-def test_a_long_flush_writes_heads_first(in_store, monkeypatch):
-    async def work(store):
-        mover, disk = store.mover, store.mover.backings[0]
-        chunks = sorted(mover.placement.index, key=lambda chunk: chunk.info.start)
+def test_a_long_flush_writes_heads_first(restarted, monkeypatch):
+    async def work(core):
+        cache, disk = core.cache, core.cache.backends[0]
+        chunks = sorted(cache.index, key=lambda chunk: chunk.info.start)
         for chunk in chunks:
-            with mover.host.take(chunk) as pages:
-                mover.host.publish(chunk, pages)
+            with cache.host.take(chunk) as pages:
+                cache.host.publish(chunk, pages)
             disk.remove(chunk)
         starts = []
         disk.tier.write = lambda items, _: starts.extend(info.start for info, _ in items)
-        monkeypatch.setattr(write_back, "_BATCH_KEYS", 300)
-        writer = asyncio.create_task(disk.run())
+        monkeypatch.setattr(write_back, "_FLUSH_CHUNKS", 300)
+        writer = asyncio.create_task(core.cache.writers[0].run())
         await disk.finish_deletes()
-        await disk.write_now(chunks)
+        await core.cache.writers[0].write_through(chunks, Demand.NOBODY)
         writer.cancel()
         assert starts == [chunk.info.start for chunk in chunks]
 
-    in_store(work)
+    restarted(work)
 
 
-def test_a_flush_offers_what_is_only_in_memory_in_slices(in_store):
-    async def work(store):
-        mover, disk = store.mover, store.mover.backings[0]
-        for chunk in list(mover.placement.index):
-            with mover.host.take(chunk) as pages:
-                mover.host.publish(chunk, pages)
+def test_a_flush_offers_what_is_only_in_memory_in_slices(restarted):
+    async def work(core):
+        cache, disk = core.cache, core.cache.backends[0]
+        for chunk in list(cache.index):
+            with cache.host.take(chunk) as pages:
+                cache.host.publish(chunk, pages)
             disk.remove(chunk)
-        steps = await steps_of(mover.offer_pooled(disk), lambda: disk.pending_writes)
+        steps = await steps_of(cache._offer_pooled(disk), lambda: len(disk.queue))
         assert sum(steps) == CHUNKS
         assert max(steps) <= SLICE_ITEMS + 1
 
-    in_store(work)
+    restarted(work)
 
 
-def test_a_delete_does_not_wait_for_all_that_has_expired(in_store):
-    async def work(store):
-        disk = store.mover.backings[0]
-        session = await store.find("default", "0", Deadline.after(20))
-        (target,) = store.targets(session)
-        own = {info.key for info in store.chains.own_chunks(target)}
-        await upkeep.expire_kv(store, 0)
+def test_a_delete_does_not_wait_for_all_that_has_expired(restarted):
+    async def work(core):
+        disk = core.cache.backends[0]
+        session = await core.sync.find("default", "0", Deadline.after(20))
+        (target,) = targets(core.namespaces, session)
+        own = {info.key for info in own_chunks(target)}
+        await expire_all(core)
         deleted, delete = [], disk.tier.delete
         disk.tier.delete = lambda keys: (delete(keys), deleted.extend(keys))
-        assert await store.sessions.delete("default", "0", None)
-        writer = asyncio.create_task(disk.run())
-        await store.mover.finish_deletes()
+        assert await core.sessions.delete("default", "0", None)
+        writer = asyncio.create_task(core.cache.writers[0].run())
+        await core.cache.finish_deletes()
         assert own <= set(deleted)
         assert len(deleted) < CHUNKS
-        await disk.finish_discards()
+        await disk.deletes.finish_deferred()
         writer.cancel()
         assert list(disk.tier.scan()) == []
 
-    in_store(work)
+    restarted(work)
 
 
 @pytest.mark.parametrize("room_chunks", [2 * CHUNKS, SESSION_CHUNKS])
-def test_a_write_waits_only_for_the_deletes_that_make_its_room(in_store, room_chunks):
-    async def work(store):
-        mover, disk = store.mover, store.mover.backings[0]
-        heads = [chunk for chunk in mover.placement.index if chunk.parent is None]
+def test_a_write_waits_only_for_the_deletes_that_make_its_room(restarted, room_chunks):
+    async def work(core):
+        cache, disk = core.cache, core.cache.backends[0]
+        heads = [chunk for chunk in cache.index if chunk.parent is None]
         footprint_bytes = disk.tier.footprint(heads[0].info.size_bytes)
         for chunk in heads:
-            mover.placement.pin(chunk)
-        await upkeep.expire_kv(store, 0)
+            cache.placement.pin(chunk)
+        await expire_all(core)
         disk.state.capacity_bytes = room_chunks * footprint_bytes
         held_at_write, write = [], disk.tier.write
         disk.tier.write = lambda *what: (
@@ -216,15 +228,15 @@ def test_a_write_waits_only_for_the_deletes_that_make_its_room(in_store, room_ch
         )
         # Their old copies went last, and so are among the deferred.
         for chunk in heads:
-            with mover.host.take(chunk) as pages:
-                mover.commit(chunk, pages, None)
-        writer = asyncio.create_task(disk.run())
-        await disk.write_now(heads)
+            with cache.host.take(chunk) as pages:
+                cache.commit(chunk, pages, None)
+        writer = asyncio.create_task(core.cache.writers[0].run())
+        await core.cache.writers[0].write_through(heads, Demand.NOBODY)
         (held,) = held_at_write
         assert len(held) + len(heads) <= room_chunks
         assert bool(held) or room_chunks < CHUNKS
-        await disk.finish_discards()
+        await disk.deletes.finish_deferred()
         writer.cancel()
         assert {info for info, _ in disk.tier.scan()} == {chunk.info for chunk in heads}
 
-    in_store(work)
+    restarted(work)

@@ -21,7 +21,7 @@ _PRELOADED = (
     "kvtier.cli.admin",
     "kvtier.cli.serve",
     "kvtier.server.app",
-    "kvtier.remote.s3.sharing",
+    "kvtier.server.assembly.bucket",
 )
 _lock = threading.Lock()
 

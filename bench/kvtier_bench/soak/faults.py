@@ -15,7 +15,7 @@ from botocore.exceptions import ClientError
 
 import kvtier
 from kvtier.core.namespace import DEFAULT_TENANT
-from kvtier.remote.s3.heads import folder
+from kvtier.remote.histories.heads import folder
 from kvtier.wire.v1 import admin_pb2 as pb
 from kvtier_bench.pure_kv import kv_for
 from kvtier_bench.soak import checks

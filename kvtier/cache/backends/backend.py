@@ -1,196 +1,196 @@
-"""One slower tier's reads and removals, with its tier kept in step."""
+"""One tier below host memory, with its place in the index kept in step."""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import Iterable, Sequence
+import math
+import time
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Protocol
+from typing import TypeVar
 
-from kvtier.cache.backends.delete_log import DeleteLog
-from kvtier.cache.backends.delete_queue import DeleteQueue
-from kvtier.cache.backends.reads import Reads
-from kvtier.cache.backends.write_limit import WriteLimit
-from kvtier.cache.backends.write_queue import Backlog
-from kvtier.cache.pool import Keeper
+from kvtier.cache.backends.write_queue import WriteQueue
+from kvtier.cache.base import ChunkRead, ReadGroup, default_read_ahead_chunks
 from kvtier.core.chunks import ChunkInfo
-from kvtier.history.journal import Journal
-from kvtier.memory.pages import PageRef
-from kvtier.policy.costs import Costs
-from kvtier.policy.index import Chunk, TierState
-from kvtier.tiers.base import Buffers, ChunkLost, Tier, TierError
+from kvtier.policy.index import Chunk
+from kvtier.policy.placement import PlacementIndex
+from kvtier.tiers.base import ChunkLost, StorageTier, TierError
 
 log = logging.getLogger(__name__)
 
+_Result = TypeVar("_Result")
+
 _TOUCHED_KEYS = 4096
+# A restore pauses between its windows, so reads count as over only after a moment.
+_READ_PAUSE_SECONDS = 0.03
 
 
-class Stager(Keeper, Protocol):
-    costs: Costs
-    journal: Journal
-
-    async def stage(self, chunk: Chunk) -> PageRef | None:
-        """Host pages that hold the chunk's bytes."""
-
-    def views(self, pages: PageRef) -> Buffers: ...
-
-    def settled(self, chunks: Iterable[Chunk]) -> None:
-        """These chunks wait for this tier no longer."""
-
-
-@dataclass(frozen=True)
-class Pace:
-    delay_seconds: float
-    """How long a new chunk waits. One that is replaced meanwhile is never written."""
-    batch_bytes: int
-    readers: int
-
-
-class SlowTier:
-    """It only queues its deletes. `Backing` adds the task that carries them out, and the writes."""
+class Backend(ABC):
+    """It reads at once. It only queues writes and deletes, which its `WriteBack` carries out."""
 
     is_shared = False
-    """Whether other daemons change the tier too."""
-    max_queued_deletes: int | None = None
-    """In memory. A local tier's are bounded by its size."""
+    """Whether other daemons change the tier too, so that its state is only a belief."""
 
-    def __init__(self, tier: Tier, state: TierState, keeper: Stager, pace: Pace) -> None:
+    def __init__(
+        self,
+        tier: StorageTier,
+        queue: WriteQueue,
+        placement: PlacementIndex,
+        counters: Counter[str],
+    ) -> None:
         self.tier = tier
-        self.state = state
-        self.limit: WriteLimit | None = None
-        self._keeper = keeper
-        self._placement = keeper.placement
+        self.queue = queue
+        self.state = queue.tier
+        self.deletes = queue.deletes
+        self._placement = placement
+        self._counters = counters
         self._writer = ThreadPoolExecutor(1, f"kvtier-{tier.name}-write")
-        self._reads = Reads(tier, pace.readers)
-        self._backlog = Backlog(state, pace.batch_bytes)
-        self._wake = asyncio.Event()
-        delete_log = DeleteLog(keeper.journal, tier.name)
-        self.deletes = DeleteQueue(tier.name, delete_log, self._wake.set, self.max_queued_deletes)
+        self._reading: dict[asyncio.Future[list[TierError | None]], list[Chunk]] = {}
+        self._reading_bytes = 0
+        self._read_at = 0.0
 
     @property
     def used_bytes(self) -> int:
         return self.state.used_bytes
 
-    def cancel(self, chunk: Chunk) -> None:
-        """Do not write the chunk, or undo the write that is under way."""
-        self._backlog.queue.pop(chunk, None)
-        self._backlog.ordered.discard(chunk)
-        self._backlog.refused.pop(chunk, None)
-        if self.limit:
-            self.limit.forget(chunk)
-        if chunk in self._backlog.writing:
-            self._backlog.writing.remove(chunk)
-            self.doom(chunk.info.key)
+    @property
+    def is_still(self) -> bool:
+        return not self._reading and self.queue.busy_since is None
+
+    @property
+    def queued_bytes(self) -> tuple[int, int]:
+        return self._reading_bytes, self.queue.overdue_bytes
+
+    @property
+    def reads_end_at(self) -> float:
+        """Infinity while any is under way."""
+        return math.inf if self._reading else self._read_at + _READ_PAUSE_SECONDS
+
+    def read_ahead_chunks(self, size_bytes: int) -> int:
+        return default_read_ahead_chunks(size_bytes)
+
+    def start_reads(self, reads: Sequence[ChunkRead]) -> list[ReadGroup]:
+        groups = []
+        for positions, started in self.tier.start_reads([(c.info, into) for c, into in reads]):
+            reading = asyncio.wrap_future(started)
+            self._reading[reading] = chunks = [reads[at][0] for at in positions]
+            self._reading_bytes += sum(chunk.info.size_bytes for chunk in chunks)
+            groups.append(ReadGroup(positions, asyncio.create_task(self._finish_reads(reading))))
+        return groups
+
+    async def _finish_reads(self, reading: asyncio.Future[list[TierError | None]]) -> list[bool]:
+        try:
+            errors = await reading
+        finally:
+            chunks, self._read_at = self._reading.pop(reading), time.monotonic()
+            self._reading_bytes -= sum(chunk.info.size_bytes for chunk in chunks)
+            if not self._reading and (self.queue or self.deletes):
+                self.queue.has_work.set()
+        name = self.tier.name
+        if failed := [one for one in zip(chunks, errors, strict=True) if one[1]]:
+            log.warning(
+                "could not read %d chunks from the %s tier: %s", len(failed), name, failed[0][1]
+            )
+        for chunk, error in failed:
+            if isinstance(error, ChunkLost):
+                self._counters[f"damaged_chunks.{name}"] += 1
+                self.remove(chunk)
+            else:
+                self._counters[f"failed_reads.{name}"] += 1
+        return [error is None for error in errors]
+
+    def add(self, chunk: Chunk) -> None:
+        """The tier now holds the chunk."""
+        self.queue.stored(chunk)
+        self._placement.add(chunk, self.state, self.tier.footprint(chunk.info.size_bytes))
+
+    def _unindex(self, chunk: Chunk) -> None:
+        self._placement.remove(chunk, self.state, self.tier.footprint(chunk.info.size_bytes))
 
     def remove(self, chunk: Chunk) -> None:
         if self.state.holds(chunk):
-            self._take_off(chunk)
-            self.doom(chunk.info.key)
+            self._unindex(chunk)
+            self.deletes.add(chunk.info.key)
 
     def is_idle(self, chunk: Chunk) -> bool:
         """Whether no write that is under way continues the chunk."""
-        return all(other.parent is not chunk for other in self._backlog.writing)
+        return all(other.parent is not chunk for other in self.queue.writing)
 
     def evict(self, chunk: Chunk) -> bool:
         """As `Pool.evict`. There is never anything to wait for."""
-        self._keeper.counters[f"evicted_chunks.{self.state.name}"] += 1
+        self._counters[f"evicted_chunks.{self.state.name}"] += 1
         self.remove(chunk)
         if chunk.tiers:
-            self._backlog.note_evicted(chunk)
+            self.queue.evicted(chunk)
         return True
 
-    def let_go(self, chunk: Chunk) -> None:
-        """This daemon has no more use for the chunk, though others may have."""
+    def drop(self, chunk: Chunk) -> None:
+        """A shared tier keeps its copy, for the others."""
         if self.state.holds(chunk):
-            self._take_off(chunk)
-            self.discard(chunk.info)
+            self._unindex(chunk)
+            if not self.is_shared:
+                self.discard(chunk.info)
 
     def discard(self, info: ChunkInfo) -> None:
-        """As `doom`, but if there are many such, `finish_deletes` does not wait for it."""
+        """Delete what is not indexed. If there are many such, `finish_deletes` does not wait."""
         self.deletes.defer(info.key, self.tier.footprint(info.size_bytes))
 
     def erase(self, info: ChunkInfo) -> None:
-        """The chunk has been let go. Its delete must finish, even after a restart."""
+        """The chunk has been dropped. Its delete must finish, even after a restart."""
         if self.is_shared or info.key in self.deletes:
             self.deletes.erase(info)
-
-    def _add(self, chunk: Chunk) -> None:
-        self._placement.add(chunk, self.state, self.tier.footprint(chunk.info.size_bytes))
-
-    def _take_off(self, chunk: Chunk) -> None:
-        self._placement.remove(chunk, self.state, self.tier.footprint(chunk.info.size_bytes))
-        self._keeper.removed(chunk)
-
-    def doom(self, key: bytes) -> None:
-        """Delete from the tier a key that the tier does not hold."""
-        self.deletes.add(key)
-
-    def read(self, chunk: Chunk, into: Buffers) -> asyncio.Task[bool]:
-        """Gives whether the buffers then hold the chunk. Never cancel it: a thread writes there."""
-        return asyncio.create_task(self._finish_read(chunk, self._reads.start(chunk.info, into)))
-
-    async def _finish_read(self, chunk: Chunk, reading: asyncio.Future[None]) -> bool:
-        try:
-            await reading
-        except ChunkLost as error:
-            log.warning("dropped a chunk from the %s tier: %s", self.tier.name, error)
-            self._keeper.counters[f"damaged_chunks.{self.tier.name}"] += 1
-            self.remove(chunk)
-            return False
-        except TierError as error:
-            log.warning("could not read from the %s tier: %s", self.tier.name, error)
-            self._keeper.counters[f"failed_reads.{self.tier.name}"] += 1
-            return False
-        finally:
-            self._reads.end(reading)
-            if not self._reads and (self._backlog.queue or self.deletes):
-                self._wake.set()
-        return True
-
-    async def touch(self, keys: Sequence[bytes], used_at: float) -> None:
-        loop = asyncio.get_running_loop()
-        with contextlib.suppress(TierError):
-            for at in range(0, len(keys), _TOUCHED_KEYS):
-                part = keys[at : at + _TOUCHED_KEYS]
-                await loop.run_in_executor(self._writer, self.tier.touch, part, used_at)
-
-    async def count_strays(self) -> int | None:
-        """How many chunks the tier has that are neither held, nor being written or deleted.
-
-        None if the tier fails, or has more waiting to be deleted than the loop can go through.
-        """
-        if self.deletes.deferred_bytes:
-            return None
-
-        def scan() -> list[bytes]:
-            return [info.key for info, _ in self.tier.scan()]
-
-        try:
-            # On the writer's thread, so that the answer comes in order with every change.
-            keys = await asyncio.get_running_loop().run_in_executor(self._writer, scan)
-        except TierError:
-            return None
-        chunks = (self._placement.index.get(key) for key in keys if key not in self.deletes)
-        return sum(not (c and (self.state.holds(c) or c in self._backlog.writing)) for c in chunks)
 
     async def finish_deletes(self) -> None:
         """Raises only if a delete fails. A full disk refuses writes, and deletes all the same."""
         await self.deletes.log.sync()
         await self.deletes.finish()
 
-    async def finish_discards(self) -> None:
-        await self.deletes.finish_deferred()
+    async def touch(self, keys: Sequence[bytes], used_at: float) -> None:
+        with contextlib.suppress(TierError):
+            for at in range(0, len(keys), _TOUCHED_KEYS):
+                await self.in_order(self.tier.touch, keys[at : at + _TOUCHED_KEYS], used_at)
 
-    async def _delete_doomed(self) -> None:
-        await self.deletes.drain(self._delete)
-
-    async def _delete(self, keys: Sequence[bytes], known: Sequence[ChunkInfo]) -> None:
-        await self._reads.wait_for(set(keys))
-        await asyncio.get_running_loop().run_in_executor(self._writer, self.tier.delete, keys)
+    def in_order(self, call: Callable[..., _Result], *arguments: object) -> asyncio.Future[_Result]:
+        """Make a blocking call, after every change to the tier that has begun."""
+        return asyncio.get_running_loop().run_in_executor(self._writer, call, *arguments)
 
     def close(self) -> None:
         self.deletes.log.close()
         self._writer.shutdown()
-        self._reads.close()
         self.tier.close()
+
+    # The rest is for recovery and the `WriteBack`. What waits for the tier may raise `TierError`.
+
+    def resume(self, recovered: Iterable[Chunk]) -> None:  # noqa: B027
+        """Queue again those of a faster tier's chunks that an earlier run had yet to write here."""
+
+    async def before_batch(self) -> Sequence[Chunk]:
+        """A shared tier settles `is_known_absent` for the head of its queue, and gives the rest."""
+        return ()
+
+    async def after_batch(self) -> None:  # noqa: B027
+        pass
+
+    async def after_flush(self, began_at: float) -> None:  # noqa: B027
+        """All that was queued at this Unix time has been written."""
+
+    @abstractmethod
+    def make_room(self, chunk: Chunk, batch_bytes: int) -> bool:
+        """Whether the batch, which with this chunk has so many bytes, now fits."""
+
+    @abstractmethod
+    async def free_more(self, chunks: Sequence[Chunk]) -> bool:
+        """The chunks did not fit, although the accounts had room. Says whether to try again."""
+
+    async def delete(self, keys: Sequence[bytes], known: Sequence[ChunkInfo]) -> None:
+        wanted = set(keys)
+        busy = [
+            reading
+            for reading, chunks in self._reading.items()
+            if any(chunk.info.key in wanted for chunk in chunks)
+        ]
+        if busy:
+            await asyncio.wait(busy)
+        await self.in_order(self.tier.delete, keys)

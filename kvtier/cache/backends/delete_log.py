@@ -1,14 +1,13 @@
-"""The deletes that one tier must finish even after a restart, as rows of the session database."""
+"""The deletes that one tier must finish even after a restart, as durable rows."""
 
 import asyncio
 import struct
 from collections.abc import Sequence
 from functools import partial
-from itertools import islice, takewhile
+from itertools import islice
 
+from kvtier.cache.base import StateStore
 from kvtier.core.chunks import ChunkInfo
-from kvtier.history.database import Delete, Put
-from kvtier.history.journal import Journal
 
 # What a tier needs beside the key to find a chunk: its parent, its namespace and its start.
 _ROW = struct.Struct("<32s32sQ")
@@ -16,9 +15,9 @@ _ROW = struct.Struct("<32s32sQ")
 _DELAY_SECONDS = 0.25
 
 
-class DeleteLog:
-    def __init__(self, journal: Journal, tier: str) -> None:
-        self._journal = journal
+class PendingDeleteLog:
+    def __init__(self, store: StateStore, tier: str) -> None:
+        self._store = store
         self._prefix = f"delete/{tier}/".encode()
         self._unwritten: dict[bytes, ChunkInfo] = {}
         self._commit: asyncio.Future[None] | None = None
@@ -28,8 +27,7 @@ class DeleteLog:
     def read(self, limit: int | None) -> dict[bytes, ChunkInfo | None]:
         """Blocks. A row that is damaged still tells its key."""
         prefix, found = self._prefix, dict[bytes, ChunkInfo | None]()
-        rows = self._journal.database.scan("state", prefix)
-        for name, row in islice(takewhile(lambda it: it[0].startswith(prefix), rows), limit):
+        for name, row in islice(self._store.scan(prefix), limit):
             key = name.removeprefix(prefix)
             found[key] = None
             if row is not None:
@@ -43,15 +41,15 @@ class DeleteLog:
             self._timer = asyncio.get_running_loop().call_later(_DELAY_SECONDS, self.write)
 
     def write(self) -> None:
-        """Commit what was added. It is durable before any later commit of the journal is."""
+        """Commit what was added. It is durable before any history that is saved later."""
         self.close()
         if self._unwritten:
             infos, self._unwritten = self._unwritten, {}
-            self._commit = self._journal.commit(
-                [
-                    Put("state", self._prefix + key, _ROW.pack(it.parent, it.namespace, it.start))
+            self._commit = self._store.write(
+                {
+                    self._prefix + key: _ROW.pack(it.parent, it.namespace, it.start)
                     for key, it in infos.items()
-                ]
+                }
             )
             self._commit.add_done_callback(partial(self._keep_if_failed, infos))
 
@@ -73,8 +71,7 @@ class DeleteLog:
             await asyncio.wait([self._commit])
         written = [key for key in keys if self._unwritten.pop(key, None) is None]
         if written:
-            names = [self._prefix + key for key in written]
-            await self._journal.commit([Delete("state", name, name) for name in names])
+            await self._store.write({self._prefix + key: None for key in written})
         for key in written:
             self._unwritten.pop(key, None)
 

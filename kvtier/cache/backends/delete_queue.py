@@ -1,16 +1,15 @@
 """The keys that wait to be deleted from one tier."""
 
 import asyncio
-import contextlib
 from collections import OrderedDict
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from itertools import islice
 
-from kvtier.cache.backends.delete_log import DeleteLog
+from kvtier.cache.backends.delete_log import PendingDeleteLog
 from kvtier.core.chunks import ChunkInfo
-from kvtier.core.errors import Unavailable
+from kvtier.core.errors import Damaged, Unavailable
 from kvtier.core.sharded import Sharded
-from kvtier.history.database import Damaged
+from kvtier.eventloop.key_watch import KeyWatch
 from kvtier.tiers.base import TierError
 
 _BATCH_KEYS = 4096
@@ -31,21 +30,21 @@ class DeleteQueue:
     """
 
     def __init__(
-        self, name: str, log: DeleteLog, wake: Callable[[], None], max_keys: int | None
+        self, name: str, log: PendingDeleteLog, wake: Callable[[], None], max_keys: int | None
     ) -> None:
         """Takes up what an earlier run left. Beyond `max_keys`, keys wait in the log alone."""
         self.log = log
         self.deferred_bytes = 0
+        self.deleted = KeyWatch()
         self._name = name
         self._wake = wake
         self._max_keys = max_keys
         self._due: OrderedDict[bytes, int] = OrderedDict()
-        """To be deleted before the next write, each with its place in the line."""
+        """To be deleted before the next write, each with its place in the queue."""
         self._last_place = 0
         self._logged: dict[bytes, ChunkInfo | None] = {}
         self._has_overflow = False
         self._deferred: Sharded[int] = Sharded()
-        self._watchers: dict[int, set[bytes]] = {}
         self._progressed = asyncio.Event()
         self._failures, self._failure = 0, ""
         self._take_up(log.read(max_keys))
@@ -97,16 +96,6 @@ class DeleteQueue:
             for key in list(islice(self._deferred, _DEFERRED_BATCH_KEYS)):
                 self.hasten(key)
 
-    @contextlib.contextmanager
-    def watching(self) -> Iterator[set[bytes]]:
-        """Gives a set that grows by each key that is deleted."""
-        deleted: set[bytes] = set()
-        self._watchers[id(deleted)] = deleted
-        try:
-            yield deleted
-        finally:
-            del self._watchers[id(deleted)]
-
     async def finish(self) -> None:
         """Wait for the keys that are due now. Raises `Unavailable` if a delete fails."""
         # A key that was deleted, and is added again after a failed write, has a later place.
@@ -147,8 +136,7 @@ class DeleteQueue:
                 del self._logged[key]
         for key in keys:
             del self._due[key]
-        for deleted in self._watchers.values():
-            deleted.update(keys)
+        self.deleted.note(keys)
 
     async def _take_overflow(self) -> None:
         await self.log.sync()

@@ -1,52 +1,75 @@
-"""Makes room for a write, by evicting what the policy thinks less of. No I/O."""
+"""The disk tier as a backend. It is this daemon's own, and makes room by evicting."""
 
 import math
 import time
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Sequence
 
-from kvtier.cache.backends.write_queue import Backlog
-from kvtier.policy.index import Chunk, TierState
+from kvtier.cache.backends.backend import Backend
+from kvtier.cache.backends.write_queue import Demand, WriteQueue
+from kvtier.cache.base import MIN_READ_AHEAD_CHUNKS
+from kvtier.policy.index import Chunk
 from kvtier.policy.placement import PlacementIndex
-from kvtier.tiers.base import Tier
+from kvtier.tiers.disk import DiskTier
+
+# Both are for each drive.
+_READ_AHEAD_BYTES = 32 * 2**20
+_READ_AHEAD_CHUNKS = 1024
 
 
-class Room:
+class DiskBackend(Backend):
     """The parent of a chunk that is being written is never a victim."""
 
     def __init__(
         self,
-        tier: Tier,
-        state: TierState,
+        tier: DiskTier,
+        drives: int,
+        queue: WriteQueue,
         placement: PlacementIndex,
-        backlog: Backlog,
-        evict: Callable[[Chunk], bool],
+        counters: Counter[str],
     ) -> None:
-        self._tier = tier
-        self._state = state
-        self._placement = placement
-        self._backlog = backlog
-        self._evict = evict
+        super().__init__(tier, queue, placement, counters)
+        self.disk = tier
+        self._drives = drives
 
-    def in_tier(self, chunk: Chunk, size_bytes: int) -> bool:
-        state, now = self._state, time.time()
+    def read_ahead_chunks(self, size_bytes: int) -> int:
+        chunks = min(_READ_AHEAD_CHUNKS, _READ_AHEAD_BYTES // size_bytes)
+        return self._drives * max(MIN_READ_AHEAD_CHUNKS, chunks)
+
+    def make_room(self, chunk: Chunk, batch_bytes: int) -> bool:
+        return self._fit_quota(chunk) and self._fit_tier(chunk, batch_bytes)
+
+    async def free_more(self, chunks: Sequence[Chunk]) -> bool:
+        if self.deletes.deferred_bytes:
+            # It is the file system that is full. What is discarded goes before what is of use.
+            self.deletes.hasten_batch()
+            return True
+        state = self.state
+        more_bytes = sum(self.tier.footprint(chunk.info.size_bytes) for chunk in chunks)
+        more_bytes = min(more_bytes, state.used_bytes)
+        free_bytes = state.capacity_bytes - state.used_bytes
+        return more_bytes > 0 and self._fit_tier(chunks[0], free_bytes + more_bytes)
+
+    def _fit_tier(self, chunk: Chunk, size_bytes: int) -> bool:
+        state, now = self.state, time.time()
         if state.used_bytes + size_bytes <= state.capacity_bytes:
             return True
         if size_bytes > state.capacity_bytes:
             return False
-        parents = {other.parent for other in self._backlog.writing}
+        parents = {other.parent for other in self.queue.writing}
         while state.used_bytes + size_bytes > state.capacity_bytes:
             victim = self._placement.victim(chunk, state, now, lambda leaf: leaf not in parents)
             if not self._displace(chunk, victim, now):
                 return False
         return True
 
-    def in_quota(self, chunk: Chunk) -> bool:
+    def _fit_quota(self, chunk: Chunk) -> bool:
         """Make room within the quota of the chunk's tenant, at the cost of its own KV."""
-        shares, now = self._placement.shares.get(self._state), time.time()
+        shares, now = self._placement.shares.get(self.state), time.time()
         if shares is None or (own := shares.account(chunk)).quota_bytes == math.inf:
             return True
-        batch = [other for other in self._backlog.writing if shares.account(other) is own]
-        size_bytes = sum(self._tier.footprint(other.info.size_bytes) for other in batch)
+        batch = [other for other in self.queue.writing if shares.account(other) is own]
+        size_bytes = sum(self.tier.footprint(other.info.size_bytes) for other in batch)
         if size_bytes > own.quota_bytes:
             return False
         parents = {other.parent for other in batch}
@@ -56,8 +79,8 @@ class Room:
         return True
 
     def _displace(self, chunk: Chunk, victim: Chunk | None, now: float) -> bool:
-        if victim is None:
+        if victim is None or (write := self.queue.writing.get(chunk)) is None:
             return False
-        is_ordered = chunk in self._backlog.ordered
-        is_better = is_ordered or self._placement.displaces(chunk, victim, self._state, now)
-        return is_better and self._evict(victim)
+        is_demanded = write.demand > Demand.POLICY
+        is_better = is_demanded or self._placement.displaces(chunk, victim, self.state, now)
+        return is_better and self.evict(victim)

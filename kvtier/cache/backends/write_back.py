@@ -1,300 +1,227 @@
-"""Writes chunks behind to a slower tier, in batches, in order with its deletes."""
+"""Carries out one backend's queued writes and deletes, in batches."""
 
 import asyncio
 import contextlib
 import logging
+import math
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence
 
-from kvtier.cache.backends.backend import Pace, SlowTier, Stager
-from kvtier.cache.backends.disk import Room
-from kvtier.core.chunks import ChunkInfo
+from kvtier.cache.backends.backend import Backend
+from kvtier.cache.backends.write_limit import WriteLimit
+from kvtier.cache.backends.write_queue import BATCH_CHUNKS, Demand, Write
+from kvtier.cache.loader import ChunkLoader
 from kvtier.core.errors import Unavailable
 from kvtier.eventloop.slices import in_slices
-from kvtier.eventloop.wait_queue import PATIENCE_SECONDS
 from kvtier.memory.pages import PageRef
-from kvtier.policy.index import Chunk, TierState
-from kvtier.tiers.base import Buffers, Tier, TierError, TierFull
+from kvtier.policy.costs import Costs
+from kvtier.policy.index import Chunk
+from kvtier.policy.placement import PlacementIndex
+from kvtier.tiers.base import TierError, TierFull
 
 log = logging.getLogger(__name__)
 
-_BATCH_CHUNKS = 256
-_BATCH_KEYS = 4096
+_FLUSH_CHUNKS = 4096
 _FULL_RETRIES = 3
 _RETRY_SECONDS = 1.0
 # How long a write that somebody waits for gives way to reads. It is well within their patience.
 _URGENT_COURTESY_SECONDS = 0.5
 
 
-class Backing(SlowTier):
+class WriteBack:
     """One task makes every change to the tier, so that changes happen in order."""
 
-    def __init__(self, tier: Tier, state: TierState, keeper: Stager, pace: Pace) -> None:
-        super().__init__(tier, state, keeper, pace)
-        self.note = ""
-        """Why the last change failed, if it did."""
-        self._pace = pace
-        self._room = Room(tier, state, self._placement, self._backlog, self.evict)
+    def __init__(
+        self,
+        backend: Backend,
+        loader: ChunkLoader,
+        placement: PlacementIndex,
+        costs: Costs,
+        counters: Counter[str],
+        limit: WriteLimit | None,
+        on_settled: Callable[[Iterable[Chunk]], None],
+    ) -> None:
+        """`on_settled` is told of the chunks that wait for this tier no longer."""
+        self.backend = backend
+        self._tier, self._queue, self._deletes = backend.tier, backend.queue, backend.deletes
+        self._loader = loader
+        self._placement = placement
+        self._costs = costs
+        self._counters = counters
+        self._limit = limit
+        self._on_settled = on_settled
         self._stepped = asyncio.Event()
-        self._step_began_at: float | None = None
         self._step_ended_at = 0.0
-        self._is_needed = False
-        """Whether someone waits for host pages that the next write will free."""
-        self._retry_at = 0.0
         self._failures = 0
 
-    @property
-    def pending_writes(self) -> int:
-        return len(self._backlog)
-
-    @property
-    def is_still(self) -> bool:
-        return not self._reads and self._step_began_at is None
-
-    @property
-    def queued_bytes(self) -> tuple[int, int]:
-        """What waits to be read, and about how much is overdue to be written."""
-        return self._reads.size_bytes, self._backlog.overdue_bytes
-
-    def is_pending(self, chunk: Chunk) -> bool:
-        return chunk in self._backlog
-
-    def offer(self, chunk: Chunk) -> None:
-        """Write the chunk behind, if the policy wants it by then."""
-        was_empty = not self._backlog.queue
-        self._backlog.offer(chunk, self._pace.delay_seconds)
-        if was_empty and self._backlog.queue:
-            self._wake.set()
-
-    def resume(self, recovered: Iterable[Chunk]) -> None:
-        """Queue again those of a faster tier's chunks that an earlier run had yet to write here."""
-
-    def rescue(self, chunk: Chunk) -> bool:
-        """Write the chunk next, if that is worth waiting for. Says whether it is."""
-        now = time.monotonic()
-        is_stalled = now - (self._step_began_at or now) > PATIENCE_SECONDS / 2
-        is_refused = self._backlog.is_hopeless(chunk)
-        if self.state.holds(chunk) or is_refused or is_stalled or now < self._retry_at:
-            return False
-        # Its ancestors leave next, and go better in the same batch.
-        node: Chunk | None = chunk
-        size_bytes = 0
-        while (
-            node
-            and size_bytes < self._pace.batch_bytes
-            and (node is chunk or node in self._backlog.queue)
-        ):
-            if node not in self._backlog.writing:
-                self._backlog.put_first(node)
-            size_bytes += max(node.info.size_bytes, self._pace.batch_bytes // _BATCH_CHUNKS)
-            node = node.parent
-        self._is_needed = True
-        self._wake.set()
-        return True
-
-    async def write_now(self, chunks: Sequence[Chunk]) -> None:
-        """An operator's order: as `write_through`, but beyond the write budget too."""
-        with self.limit.exempting(chunks) if self.limit else contextlib.nullcontext():
-            await self.write_through(chunks)
-
-    async def write_through(self, chunks: Sequence[Chunk]) -> None:
-        """Write the chunks, whatever the policy thinks of them, as far as room and budget go."""
+    async def write_through(self, chunks: Sequence[Chunk], demand: Demand) -> None:
+        """Write the chunks now, as far as there is room. Raises if the tier fails."""
         for chunk in chunks:
-            self.offer(chunk)
-        self._backlog.ordered.update(chunk for chunk in chunks if chunk in self._backlog.queue)
+            self._queue.offer(chunk)
+            if (write := self._queue.queued.get(chunk)) is not None:
+                write.demand = max(write.demand, demand)
         await self._finish_writes(chunks)
 
     async def flush(self) -> None:
         """Wait for the writes and deletes that are pending now. Raises if the tier fails."""
-        self.deletes.log.write()
+        began_at = time.time()
+        self._deletes.log.write()
         with self.flushing():
-            await self._finish_writes([*self._backlog.writing, *self._backlog.queue])
-        await self.finish_deletes()
+            await self._finish_writes([*self._queue.writing, *self._queue.queued])
+        await self.backend.finish_deletes()
+        await self.backend.after_flush(began_at)
 
     def flushing(self) -> contextlib.AbstractContextManager[None]:
-        return self.limit.flushing() if self.limit else contextlib.nullcontext()
+        return self._limit.flushing() if self._limit else contextlib.nullcontext()
 
     async def _finish_writes(self, chunks: Sequence[Chunk]) -> None:
         """A part at a time and in their order, so that a stop halfway leaves heads on the tier."""
-        failures = self._failures
-        async for at in in_slices(range(0, len(chunks), _BATCH_KEYS)):
-            part = chunks[at : at + _BATCH_KEYS]
+        queue, failures = self._queue, self._failures
+        async for at in in_slices(range(0, len(chunks), _FLUSH_CHUNKS)):
+            part = chunks[at : at + _FLUSH_CHUNKS]
             for chunk in reversed(part):
-                if chunk in self._backlog.queue:
-                    self._backlog.put_first(chunk)
-            self._wake.set()
+                if chunk in queue.queued:
+                    queue.put_first(chunk)
+            queue.has_work.set()
             for chunk in part:
-                while self.is_pending(chunk):
+                while queue.is_pending(chunk):
                     await self._stepped.wait()
                     if self._failures != failures:
-                        raise Unavailable(f"the {self.tier.name} tier fails: {self.note}")
+                        raise Unavailable(f"the {self._tier.name} tier fails: {queue.failure}")
 
     async def run(self) -> None:
+        queue = self._queue
         while True:
-            self._wake.clear()
-            wait_seconds = self._seconds_to_work()
-            if wait_seconds is None or wait_seconds > 0:
+            queue.has_work.clear()
+            if (due_at := self._due_at()) > time.monotonic():
                 with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(wait_seconds):
-                        await self._wake.wait()
+                    async with asyncio.timeout_at(None if due_at == math.inf else due_at):
+                        await queue.has_work.wait()
                 continue
-            self._step_began_at, self._is_needed = time.monotonic(), False
+            queue.busy_since, queue.is_urgent = time.monotonic(), False
             try:
                 await self._step()
-                self.note = ""
+                queue.failure = ""
             except TierError as error:
-                if not self.note:
-                    log.error("the %s tier fails, and will be retried: %s", self.tier.name, error)
-                self.note = str(error)
-                self._failures += 1
-                self._keeper.counters[f"failed_writes.{self.tier.name}"] += 1
-                self._retry_at = time.monotonic() + _RETRY_SECONDS
-                self._keeper.settled(())
-            self._step_began_at, self._step_ended_at = None, time.monotonic()
+                self._fail(error)
+            queue.busy_since, self._step_ended_at = None, time.monotonic()
             stepped, self._stepped = self._stepped, asyncio.Event()
             stepped.set()
             await asyncio.sleep(0)
 
-    def _seconds_to_work(self) -> float | None:
-        if self.deletes:
-            due_at = 0.0
-        elif self._backlog.queue:
-            due_at = self._backlog.due_at(
-                next(iter(self._backlog.queue)), is_reading=bool(self._reads)
-            )
-        else:
-            return None
-        now = time.monotonic()
-        if not self._is_needed:
+    def _fail(self, error: TierError) -> None:
+        if not self._queue.failure:
+            log.error("the %s tier fails, and will be retried: %s", self._tier.name, error)
+        self._queue.failure, self._queue.retry_at = str(error), time.monotonic() + _RETRY_SECONDS
+        self._failures += 1
+        self._counters[f"failed_writes.{self._tier.name}"] += 1
+        self._on_settled(())
+
+    def _due_at(self) -> float:
+        due_at = 0.0 if self._deletes else self._write_due_at()
+        if not self._queue.is_urgent:
             courtesy_ends_at = self._step_ended_at + _URGENT_COURTESY_SECONDS
-            due_at = max(due_at, min(self._reads.over_at, courtesy_ends_at))
-        return max(due_at, self._retry_at) - now
+            due_at = max(due_at, min(self.backend.reads_end_at, courtesy_ends_at))
+        return max(due_at, self._queue.retry_at)
+
+    def _write_due_at(self) -> float:
+        return self._queue.due_at(is_reading=self.backend.reads_end_at == math.inf)
 
     async def _step(self) -> None:
-        self.deletes.hasten_batch()
-        await self._delete_doomed()
+        self._deletes.hasten_batch()
+        await self._deletes.drain(self.backend.delete)
+        if found := await self.backend.before_batch():
+            self._on_settled(found)
         taken: list[Chunk] = []
         try:
-            with contextlib.ExitStack() as holds:
-                batch = await self._take_batch(taken, holds)
-                if batch:
+            with contextlib.ExitStack() as pins:
+                if batch := await self._take_batch(taken, pins):
                     await self._write(batch)
         finally:
-            self._backlog.writing.clear()
-            self._keeper.settled(taken)
+            self._on_settled(taken)
+        await self.backend.after_batch()
 
     async def _take_batch(
-        self, taken: list[Chunk], holds: contextlib.ExitStack
+        self, taken: list[Chunk], pins: contextlib.ExitStack
     ) -> dict[Chunk, PageRef]:
-        batch: dict[Chunk, PageRef] = {}
-        footprint_bytes = 0
-        while self._backlog.queue and len(taken) < _BATCH_CHUNKS:
-            chunk = next(iter(self._backlog.queue))
-            with_it = footprint_bytes + self.tier.footprint(chunk.info.size_bytes)
-            due_at = self._backlog.due_at(chunk, is_reading=bool(self._reads))
-            if due_at > time.monotonic() or (batch and with_it > self._pace.batch_bytes):
+        queue, batch, batch_bytes = self._queue, dict[Chunk, PageRef](), 0
+        while len(taken) < BATCH_CHUNKS and self._write_due_at() <= time.monotonic():
+            chunk, write = next(iter(queue.queued.items()))
+            with_it = batch_bytes + self._tier.footprint(chunk.info.size_bytes)
+            is_unchecked = self.backend.is_shared and not write.is_known_absent
+            if is_unchecked or (batch and with_it > queue.batch_bytes):
                 break
-            if not self._may_take(chunk):
-                break
-            del self._backlog.queue[chunk]
+            queue.begin(chunk)
             taken.append(chunk)
-            self._backlog.writing.add(chunk)
-            is_wanted = self._wants(chunk, footprint_bytes)
             pages = None
-            if is_wanted and self._room.in_quota(chunk) and self._make_room(chunk, with_it):
-                pages = await self._keeper.stage(chunk)
+            if self._wants(chunk, write, batch_bytes) and self.backend.make_room(chunk, with_it):
+                pages = await self._loader.stage(chunk)
             if pages is not None:
-                batch[chunk], footprint_bytes = holds.enter_context(pages), with_it
-            elif chunk in self._backlog.writing:
-                self._backlog.writing.remove(chunk)
-                self._backlog.refuse(chunk)
-                self._keeper.counters[f"declined_chunks.{self.tier.name}"] += 1
+                batch[chunk], batch_bytes = pins.enter_context(pages), with_it
+            elif chunk in queue.writing:
+                queue.decline(chunk)
+                self._counters[f"declined_chunks.{self._tier.name}"] += 1
         return batch
 
-    def _wants(self, chunk: Chunk, batch_bytes: int) -> bool:
-        limit, parent = self.limit, self._backlog.refused_parent(chunk)
-        if limit and parent and limit.declines_with(chunk, parent):
+    def _wants(self, chunk: Chunk, write: Write, batch_bytes: int) -> bool:
+        if write.demand is Demand.NOBODY:
+            return True
+        limit, parent = self._limit, self._queue.declined_parent(chunk)
+        if limit and parent and self._queue.is_over_budget(parent):
+            limit.decline_with_parent(chunk, write)
             return False
-        is_wanted = chunk in self._backlog.ordered or (
-            not parent and self._placement.wants(chunk, self.state, time.time())
+        is_wanted = write.demand > Demand.POLICY or (
+            not parent and self._placement.wants(chunk, self._queue.tier, time.time())
         )
-        return is_wanted and (not limit or limit.allows(chunk, batch_bytes))
-
-    def _may_take(self, chunk: Chunk) -> bool:
-        return True
-
-    def _make_room(self, chunk: Chunk, size_bytes: int) -> bool:
-        return self._room.in_tier(chunk, size_bytes)
+        return is_wanted and (not limit or limit.allows(chunk, write, batch_bytes))
 
     async def _write(self, batch: dict[Chunk, PageRef]) -> None:
-        size_bytes = sum(self.tier.footprint(chunk.info.size_bytes) for chunk in batch)
-        if self.limit:
-            await self.limit.reserve(size_bytes)
+        queue = self._queue
+        size_bytes = sum(self._tier.footprint(chunk.info.size_bytes) for chunk in batch)
+        if self._limit:
+            await self._limit.reserve(size_bytes)
         try:
             await self._write_evicting(batch, size_bytes)
         except TierError as error:
             # Some of them may be there. A full tier is not tried again, or it would be emptied.
-            for chunk in reversed(batch):
-                if chunk in self._backlog.writing and isinstance(error, TierFull):
-                    self.cancel(chunk)
-                    self._backlog.refuse(chunk)
-                elif chunk in self._backlog.writing:
-                    if not self.is_shared:
-                        self.doom(chunk.info.key)
-                    self._backlog.put_first(chunk)
+            is_full = isinstance(error, TierFull)
+            for chunk in reversed([*queue.writing]):
+                if is_full or not self.backend.is_shared:
+                    self._deletes.add(chunk.info.key)
+                (queue.decline if is_full else queue.put_first)(chunk)
             raise
-        if self.limit:
-            self.limit.spend(size_bytes)
-        for chunk in batch:
-            if chunk in self._backlog.writing:
-                self._backlog.ordered.discard(chunk)
-                self._backlog.refused.pop(chunk, None)
-                self._add(chunk)
-                self._keeper.counters[f"written_bytes.{self.tier.name}"] += chunk.info.size_bytes
+        if self._limit:
+            self._limit.spend(size_bytes)
+        for chunk in [*queue.writing]:
+            self.backend.add(chunk)
+            self._counters[f"written_bytes.{self._tier.name}"] += chunk.info.size_bytes
 
     async def _write_evicting(self, batch: dict[Chunk, PageRef], footprint_bytes: int) -> None:
-        loop = asyncio.get_running_loop()
         for attempt in range(_FULL_RETRIES + 1):
             await self._clear_way(batch, footprint_bytes)
-            chunks = [chunk for chunk in batch if chunk in self._backlog.writing]
-            if not chunks:
+            if not (chunks := [*self._queue.writing]):
                 return
-            items: list[tuple[ChunkInfo, Buffers]] = [
-                (chunk.info, self._keeper.views(batch[chunk])) for chunk in chunks
-            ]
-            used_at = max(chunk.used_at for chunk in chunks)
-            began_at = time.monotonic()
+            items = [(chunk.info, self._loader.views(batch[chunk])) for chunk in chunks]
+            used_at, began_at = max(chunk.used_at for chunk in chunks), time.monotonic()
             try:
-                await loop.run_in_executor(self._writer, self.tier.write, items, used_at)
+                await self.backend.in_order(self._tier.write, items, used_at)
             except TierFull:
-                if attempt == _FULL_RETRIES or not await self._free_more(chunks):
+                left = [*self._queue.writing]
+                if attempt == _FULL_RETRIES or (left and not await self.backend.free_more(left)):
                     raise
             else:
                 size_bytes = sum(chunk.info.size_bytes for chunk in chunks)
-                self._keeper.costs.observe_write(
-                    self.tier.name, size_bytes, time.monotonic() - began_at
-                )
+                self._costs.observe_write(self._tier.name, size_bytes, time.monotonic() - began_at)
                 return
 
     async def _clear_way(self, batch: Collection[Chunk], size_bytes: int) -> None:
         """Delete what stands in the way: the batch's own keys, and what takes up its room."""
+        tier, deletes = self._queue.tier, self._deletes
         while True:
             for chunk in batch:
-                self.deletes.hasten(chunk.info.key)
-            await self._delete_doomed()
-            room_bytes = self.state.capacity_bytes - self.state.used_bytes - size_bytes
-            if self.deletes.deferred_bytes <= max(room_bytes, 0):
+                deletes.hasten(chunk.info.key)
+            await deletes.drain(self.backend.delete)
+            if deletes.deferred_bytes <= max(tier.capacity_bytes - tier.used_bytes - size_bytes, 0):
                 return
-            self.deletes.hasten_batch()
-
-    async def _free_more(self, chunks: Sequence[Chunk]) -> bool:
-        """The chunks did not fit, although the accounts had room. Says whether to try again."""
-        if self.deletes.deferred_bytes:
-            # It is the file system that is full. What is discarded goes before what is of use.
-            self.deletes.hasten_batch()
-            return True
-        state = self.state
-        more_bytes = sum(self.tier.footprint(chunk.info.size_bytes) for chunk in chunks)
-        more_bytes = min(more_bytes, state.used_bytes)
-        free_bytes = state.capacity_bytes - state.used_bytes
-        return more_bytes > 0 and self._make_room(chunks[0], free_bytes + more_bytes)
+            deletes.hasten_batch()

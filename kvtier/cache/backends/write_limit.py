@@ -5,15 +5,15 @@ import logging
 import struct
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
-from kvtier.cache.pool import Keeper
-from kvtier.core.errors import Unavailable
+from kvtier.cache.backends.write_queue import Write
+from kvtier.cache.base import StateStore
+from kvtier.core.errors import Damaged, Unavailable
 from kvtier.core.units import format_size
-from kvtier.history.database import Damaged, Put
-from kvtier.history.journal import Journal
-from kvtier.policy.budget import DAY_SECONDS, WriteBudget
+from kvtier.policy.budget import DAY_SECONDS
 from kvtier.policy.index import Chunk, TierState
+from kvtier.policy.placement import PlacementIndex
 
 log = logging.getLogger(__name__)
 
@@ -27,15 +27,13 @@ _WARNING_SECONDS = 3600.0
 
 class WriteLimit:
     def __init__(
-        self, budget: WriteBudget, tier: TierState, keeper: Keeper, journal: Journal
+        self, tier: TierState, placement: PlacementIndex, counters: Counter[str], store: StateStore
     ) -> None:
-        self.budget = keeper.placement.budgets[tier] = budget
+        self.budget = placement.budgets[tier]
         self._state = tier
-        self._placement = keeper.placement
-        self._counters = keeper.counters
-        self._journal = journal
-        self._exempt: Counter[Chunk] = Counter()
-        self._declined: set[Chunk] = set()
+        self._placement = placement
+        self._counters = counters
+        self._store = store
         self._flushes = 0
         self._advance_bytes = 0.0
         self._warn_at = 0.0
@@ -44,8 +42,7 @@ class WriteLimit:
     def _recover(self) -> None:
         budget = self.budget
         try:
-            with self._journal.database.snapshot() as snapshot:
-                row = snapshot.get("state", _KEY)
+            row = self._store.read(_KEY)
         except Damaged as error:
             log.warning("the disk's write budget starts at half: %s", error)
             budget.spend(budget.burst_bytes / 2, time.time())
@@ -58,15 +55,6 @@ class WriteLimit:
             budget.spend(spent_bytes, at)
 
     @contextlib.contextmanager
-    def exempting(self, chunks: Sequence[Chunk]) -> Iterator[None]:
-        """These are written whatever is left, and charged all the same."""
-        self._exempt.update(chunks)
-        try:
-            yield
-        finally:
-            self._exempt -= Counter(chunks)
-
-    @contextlib.contextmanager
     def flushing(self) -> Iterator[None]:
         """Meanwhile any write may have what is left, since memory may be about to lose it."""
         self._flushes += 1
@@ -75,34 +63,25 @@ class WriteLimit:
         finally:
             self._flushes -= 1
 
-    def allows(self, chunk: Chunk, batch_bytes: int) -> bool:
+    def allows(self, chunk: Chunk, write: Write, batch_bytes: int) -> bool:
         """`batch_bytes` were allowed before it, and are yet to be spent."""
         now = time.time()
-        if chunk in self._exempt:
-            return True
         is_worthy = self._flushes or self._placement.earns_write(chunk, self._state, now)
         if is_worthy and self.budget.left_bytes(now) > batch_bytes:
-            self.forget(chunk)
+            write.is_over_budget = False
             return True
-        self._decline(chunk)
+        self._decline(chunk, write)
         return False
 
-    def declines_with(self, chunk: Chunk, parent: Chunk) -> bool:
-        """Decline the chunk too, if it was for the budget that its parent was not written."""
-        if parent not in self._declined or chunk in self._exempt:
-            return False
+    def decline_with_parent(self, chunk: Chunk, write: Write) -> None:
         self.budget.offer_more(chunk.info.size_bytes)
-        self._decline(chunk)
-        return True
+        self._decline(chunk, write)
 
-    def forget(self, chunk: Chunk) -> None:
-        self._declined.discard(chunk)
-
-    def _decline(self, chunk: Chunk) -> None:
+    def _decline(self, chunk: Chunk, write: Write) -> None:
         # A conversation offers its head again at each turn, and would have written it once.
-        if chunk in self._declined:
+        if write.is_over_budget:
             return
-        self._declined.add(chunk)
+        write.is_over_budget = True
         self._counters[f"over_budget_bytes.{self._state.name}"] += chunk.info.size_bytes
         if (now := time.monotonic()) >= self._warn_at:
             self._warn_at = now + _WARNING_SECONDS
@@ -121,7 +100,7 @@ class WriteLimit:
         spent_bytes = budget.burst_bytes - budget.left_bytes(now) + advance_bytes
         row = _ROW.pack(spent_bytes, now, budget.burst_bytes)
         with contextlib.suppress(Unavailable):
-            await self._journal.commit([Put("state", _KEY, row)])
+            await self._store.write({_KEY: row})
             self._advance_bytes = advance_bytes
 
     def spend(self, size_bytes: int) -> None:

@@ -1,89 +1,213 @@
-"""The chunks that wait to be written to one tier, and those that it has turned down. No I/O."""
+"""Each chunk's state in one backend, and the order in which those that wait are written. No I/O.
 
+             offer            begin              stored
+    ABSENT ────────► QUEUED ────────► WRITING ────────► STORED
+                      ▲  ▲   failure   │  │               │ evicted
+                      │  └─────────────┘  ▼ decline       │
+                      └──────────────── DECLINED ◄────────┘
+                         offer
+
+`cancel` leads from any but STORED back to ABSENT.
+"""
+
+import asyncio
 import math
 import time
 from collections import OrderedDict
+from dataclasses import dataclass
+from enum import Enum, IntEnum, auto
 
+from kvtier.cache.backends.delete_queue import DeleteQueue
+from kvtier.eventloop.wait_queue import PATIENCE_SECONDS
 from kvtier.policy.index import Chunk, TierState
 
+BATCH_CHUNKS = 256
 _AT_ONCE = 0.0
 # How long a write gives way to reads, so that endless restores can't starve it.
 _COURTESY_SECONDS = 5.0
 
 
-class Backlog:
-    def __init__(self, tier: TierState, batch_bytes: int) -> None:
-        self.queue: OrderedDict[Chunk, float] = OrderedDict()
-        """Chunks to write, each with the time at which it is due."""
-        self.writing: set[Chunk] = set()
-        self.ordered: set[Chunk] = set()
-        """Queued by an operator, so the policy is not asked."""
-        self.refused: dict[Chunk, tuple[float, bool]] = {}
-        """Turned down or evicted, each with its `_prospects` then."""
-        self._state = tier
-        self._batch_bytes = batch_bytes
+class ChunkState(Enum):
+    ABSENT = auto()
+    QUEUED = auto()
+    WRITING = auto()
+    STORED = auto()
+    DECLINED = auto()
+
+
+class Demand(IntEnum):
+    """Who may turn a write down."""
+
+    POLICY = auto()
+    BUDGET = auto()
+    NOBODY = auto()
+
+
+@dataclass(slots=True)
+class Write:
+    """A chunk that is queued, being written or declined."""
+
+    state: ChunkState = ChunkState.ABSENT
+    demand: Demand = Demand.POLICY
+    due_at: float = _AT_ONCE
+    prospects: tuple[float, bool] = (0.0, False)
+    """When it was declined: its last use, and whether there was ample room."""
+    is_over_budget: bool = False
+    is_known_absent: bool = False
+    """A tier that others write to has been asked for it since it was queued."""
+
+
+class WriteQueue:
+    """Anyone may queue and cancel. Only the tier's `WriteBack` begins and ends writes."""
+
+    def __init__(
+        self,
+        tier: TierState,
+        deletes: DeleteQueue,
+        has_work: asyncio.Event,
+        delay_seconds: float,
+        batch_bytes: int,
+    ) -> None:
+        """A new chunk waits `delay_seconds`. One that is replaced meanwhile is never written."""
+        self.tier = tier
+        self.deletes = deletes
+        self.has_work = has_work
+        self.batch_bytes = batch_bytes
+        self.failure = ""
+        """Why the last change to the tier failed, if it did."""
+        self.retry_at = 0.0
+        self.busy_since: float | None = None
+        self.is_urgent = False
+        """Whether someone waits for pages that the next write will free."""
+        self._delay_seconds = delay_seconds
+        self._writes: dict[Chunk, Write] = {}
+        # Views of `_writes` by state, which `_set` alone changes.
+        self.queued: OrderedDict[Chunk, Write] = OrderedDict()
+        self.writing: dict[Chunk, Write] = {}
 
     def __len__(self) -> int:
-        return len(self.queue) + len(self.writing)
+        return len(self.queued) + len(self.writing)
 
-    def __contains__(self, chunk: Chunk) -> bool:
-        return chunk in self.queue or chunk in self.writing
+    def state(self, chunk: Chunk) -> ChunkState:
+        if (write := self._writes.get(chunk)) is not None:
+            return write.state
+        return ChunkState.STORED if self.tier.holds(chunk) else ChunkState.ABSENT
+
+    def is_pending(self, chunk: Chunk) -> bool:
+        return chunk in self.queued or chunk in self.writing
+
+    def _set(self, chunk: Chunk, state: ChunkState) -> Write:
+        write = self._writes.pop(chunk, None) or Write()
+        if write.state is ChunkState.QUEUED:
+            del self.queued[chunk]
+        elif write.state is ChunkState.WRITING:
+            del self.writing[chunk]
+        write.state = state
+        if state is ChunkState.QUEUED:
+            self.queued[chunk] = write
+        elif state is ChunkState.WRITING:
+            self.writing[chunk] = write
+        if state is not ChunkState.ABSENT and state is not ChunkState.STORED:
+            self._writes[chunk] = write
+        return write
+
+    def offer(self, chunk: Chunk) -> None:
+        """Write the chunk behind, if the policy wants it by then."""
+        # Ancestors that were declined get another try first: it is of no use without them.
+        run, was_empty = [chunk], not self.queued
+        while parent := self.declined_parent(run[-1]):
+            run.append(parent)
+        for node in reversed(run):
+            if not self.tier.holds(node) and not self.is_pending(node):
+                self._set(node, ChunkState.QUEUED).due_at = time.monotonic() + self._delay_seconds
+        if was_empty and self.queued:
+            self.has_work.set()
+
+    def put_last(self, chunk: Chunk) -> None:
+        """Make it due at once, behind the others."""
+        self._set(chunk, ChunkState.QUEUED).due_at = _AT_ONCE
+
+    def put_first(self, chunk: Chunk) -> None:
+        self.put_last(chunk)
+        self.queued.move_to_end(chunk, last=False)
+
+    def expedite(self, chunk: Chunk) -> bool:
+        """Write the chunk next, if that is worth waiting for. Says whether it is."""
+        now = time.monotonic()
+        is_stalled = now - (self.busy_since or now) > PATIENCE_SECONDS / 2
+        if self.tier.holds(chunk) or self._is_hopeless(chunk) or is_stalled or now < self.retry_at:
+            return False
+        # Its ancestors leave next, and go better in the same batch.
+        node: Chunk | None = chunk
+        size_bytes = 0
+        while node and size_bytes < self.batch_bytes and (node is chunk or node in self.queued):
+            if node not in self.writing:
+                self.put_first(node)
+            size_bytes += max(node.info.size_bytes, self.batch_bytes // BATCH_CHUNKS)
+            node = node.parent
+        self.is_urgent = True
+        self.has_work.set()
+        return True
+
+    def begin(self, chunk: Chunk) -> Write:
+        write = self._set(chunk, ChunkState.WRITING)
+        write.is_known_absent = False
+        return write
+
+    def stored(self, chunk: Chunk) -> None:
+        self._set(chunk, ChunkState.STORED)
+
+    def decline(self, chunk: Chunk) -> None:
+        write = self._set(chunk, ChunkState.DECLINED)
+        write.demand, write.prospects = Demand.POLICY, self._prospects(chunk)
+
+    def evicted(self, chunk: Chunk) -> None:
+        self._set(chunk, ChunkState.DECLINED).prospects = chunk.used_at, False
+
+    def cancel(self, chunk: Chunk) -> None:
+        """Do not write the chunk, or undo the write that is under way."""
+        if chunk in self.writing:
+            self.deletes.add(chunk.info.key)
+        if chunk in self._writes:
+            self._set(chunk, ChunkState.ABSENT)
+
+    def declined_parent(self, chunk: Chunk) -> Chunk | None:
+        """Its parent, if this tier has declined that, and no slower one has it."""
+        parent = chunk.parent
+        if parent is None or parent.tiers >= self.tier.bit:
+            return None
+        return parent if self.state(parent) is ChunkState.DECLINED else None
+
+    def is_over_budget(self, chunk: Chunk) -> bool:
+        return chunk in self._writes and self._writes[chunk].is_over_budget
+
+    def due_at(self, *, is_reading: bool) -> float:
+        """When the first in the queue is to be written."""
+        if (head := next(iter(self.queued.values()), None)) is None:
+            return math.inf
+        gives_way = is_reading and head.due_at != _AT_ONCE
+        return head.due_at + _COURTESY_SECONDS * gives_way
 
     @property
     def overdue_bytes(self) -> int:
         """An estimate, from the head of the queue."""
-        head = next(iter(self.queue), None)
-        if head is None or not _AT_ONCE < self.queue[head] < time.monotonic():
+        if not _AT_ONCE < self.due_at(is_reading=False) < time.monotonic():
             return 0
-        return len(self.queue) * head.info.size_bytes
+        return len(self.queued) * next(iter(self.queued)).info.size_bytes
 
-    def offer(self, chunk: Chunk, delay_seconds: float) -> None:
-        # Ancestors that were turned down get another try first: it is of no use without them.
-        run = [chunk]
-        while parent := self.refused_parent(run[-1]):
-            run.append(parent)
-        for node in reversed(run):
-            self.refused.pop(node, None)
-            if not self._state.holds(node) and node not in self:
-                self.queue[node] = time.monotonic() + delay_seconds
-
-    def put_first(self, chunk: Chunk) -> None:
-        self.queue[chunk] = _AT_ONCE
-        self.queue.move_to_end(chunk, last=False)
-
-    def put_last(self, chunk: Chunk) -> None:
-        """For a chunk that has waited since before this run."""
-        self.queue[chunk] = _AT_ONCE
-
-    def waited_seconds(self, delay_seconds: float) -> float:
+    @property
+    def waited_seconds(self) -> float:
         """How long ago the oldest in the queue was offered, or infinity if that is not known."""
-        due_at = next(iter(self.queue.values()), None)
-        if due_at is None:
-            return 0.0
-        return math.inf if due_at == _AT_ONCE else time.monotonic() - due_at + delay_seconds
+        if (due_at := self.due_at(is_reading=False)) == _AT_ONCE:
+            return math.inf
+        return max(0.0, time.monotonic() - due_at + self._delay_seconds)
 
-    def due_at(self, chunk: Chunk, is_reading: bool) -> float:
-        due_at = self.queue[chunk]
-        return due_at + _COURTESY_SECONDS if is_reading and due_at != _AT_ONCE else due_at
-
-    def refuse(self, chunk: Chunk) -> None:
-        self.ordered.discard(chunk)
-        self.refused[chunk] = self._prospects(chunk)
-
-    def note_evicted(self, chunk: Chunk) -> None:
-        self.refused[chunk] = chunk.used_at, False
-
-    def is_hopeless(self, chunk: Chunk) -> bool:
-        """Whether it was refused, and its prospects have not improved since."""
-        return self.refused.get(chunk) in ((chunk.used_at, True), self._prospects(chunk))
-
-    def refused_parent(self, chunk: Chunk) -> Chunk | None:
-        """Its parent, if this tier has turned that down, and no slower one has it."""
-        parent = chunk.parent
-        is_refused = parent and parent in self.refused and parent.tiers < self._state.bit
-        return parent if is_refused else None
+    def _is_hopeless(self, chunk: Chunk) -> bool:
+        """A declined chunk gets another try after a later use, or once there is ample room."""
+        if self.state(chunk) is not ChunkState.DECLINED:
+            return False
+        return self._writes[chunk].prospects in ((chunk.used_at, True), self._prospects(chunk))
 
     def _prospects(self, chunk: Chunk) -> tuple[float, bool]:
-        """A refused chunk gets another try after a later use, or once there is ample room."""
-        free_bytes = self._state.capacity_bytes - self._state.used_bytes
-        return chunk.used_at, free_bytes >= self._batch_bytes + chunk.info.size_bytes
+        free_bytes = self.tier.capacity_bytes - self.tier.used_bytes
+        return chunk.used_at, free_bytes >= self.batch_bytes + chunk.info.size_bytes

@@ -6,7 +6,6 @@ blocks. Any thread may read; one thread, the `Journal`'s, calls `apply` and `des
 
 from kvtier.history.database.changes import (
     Change,
-    Damaged,
     Delete,
     Erase,
     PlainTable,
@@ -19,7 +18,6 @@ from kvtier.history.database.database import Database, Snapshot
 
 __all__ = [
     "Change",
-    "Damaged",
     "Database",
     "Delete",
     "Erase",

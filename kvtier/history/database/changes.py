@@ -3,8 +3,6 @@
 import hashlib
 from typing import Literal, NamedTuple, get_args
 
-from kvtier.core.errors import Error
-
 OwnedTable = Literal["sessions", "tokens", "attachments", "replaced", "replaced_totals"]
 """Each row belongs to a session, and is encrypted under its key."""
 PlainTable = Literal[
@@ -16,10 +14,6 @@ Table = OwnedTable | PlainTable
 OWNED_TABLES: tuple[OwnedTable, ...] = get_args(OwnedTable)
 TABLES: tuple[Table, ...] = (*OWNED_TABLES, *get_args(PlainTable))
 ERASED_TABLES: tuple[Table, ...] = (*OWNED_TABLES, "imports")
-
-
-class Damaged(Error):
-    """What was stored does not read back."""
 
 
 def digest_of(session_key: bytes) -> bytes:

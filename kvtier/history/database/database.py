@@ -10,12 +10,11 @@ from typing import Any, Literal, TypeVar
 
 import lmdb
 
-from kvtier.core.errors import StartupError, Unavailable
+from kvtier.core.errors import Damaged, StartupError, Unavailable
 from kvtier.history.database.changes import (
     ERASED_TABLES,
     TABLES,
     Change,
-    Damaged,
     Delete,
     Erase,
     OwnedTable,

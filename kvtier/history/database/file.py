@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import lmdb
 
-from kvtier.history.database.changes import TABLES, Damaged, Table
+from kvtier.core.errors import Damaged
+from kvtier.history.database.changes import TABLES, Table
 
 DATA_FILE = "data.mdb"
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from kvtier.history.database.changes import Damaged
+from kvtier.core.errors import Damaged
 
 KEY_FILE = "keys"
 _KEY_BYTES = 32

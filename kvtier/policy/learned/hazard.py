@@ -53,7 +53,7 @@ _EDGES: list[float] = EDGES.tolist()
 _HORIZON_SECONDS = EDGES[1:] * 1e-3
 
 
-class Outlook(NamedTuple):
+class RestoreForecast(NamedTuple):
     """For each of several idle chunks (rows), by the end of each age bin (columns)."""
 
     chance: Floats
@@ -73,7 +73,7 @@ class Hazard:
         self._known_octaves = 0
         self._has_pattern = np.zeros((len(NAMES), KINDS), bool)
 
-    def outlook(self, features: bytes, ages_seconds: Floats) -> Outlook:
+    def outlook(self, features: bytes, ages_seconds: Floats) -> RestoreForecast:
         """`features` has those of each chunk, end to end."""
         ages = np.minimum(np.maximum(ages_seconds, 0), MAX_AGE_SECONDS)
         rows = np.frombuffer(features, np.uint8).reshape(len(ages), -1)
@@ -84,7 +84,7 @@ class Hazard:
         chance = -np.expm1((rates * -ahead).cumsum(axis=1))
         by_bin = chance.copy()
         by_bin[:, 1:] -= chance[:, :-1]
-        return Outlook(chance, (by_bin / rates).cumsum(axis=1))
+        return RestoreForecast(chance, (by_bin / rates).cumsum(axis=1))
 
     def best_rates(self, features: bytes, ages_seconds: Floats) -> Floats:
         """Hits per second held, if each chunk is held for as long as is best."""

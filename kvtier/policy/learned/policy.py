@@ -13,7 +13,7 @@ from kvtier.policy.costs import Costs
 from kvtier.policy.index import Chunk, TierState
 from kvtier.policy.learned.cohort import MARKS, Cohort
 from kvtier.policy.learned.features import EXPECTED
-from kvtier.policy.learned.hazard import Outlook
+from kvtier.policy.learned.hazard import RestoreForecast
 from kvtier.policy.learned.leaves import Leaves
 from kvtier.policy.learned.reuse import Reuse
 from kvtier.policy.settings import PolicySettings
@@ -49,7 +49,7 @@ class LearnedPolicy:
         self._rates: dict[Cohort, float] = {}
         """Hits per second held, as worked out since a tier's leaves were last sampled."""
         self._rated: tuple[Cohort | None, float, float] = None, 0.0, 0.0
-        self._seen: tuple[Cohort, float, Outlook] | None = None
+        self._seen: tuple[Cohort, float, RestoreForecast] | None = None
         """The latest rate and outlook, with their cohort and time. Each tier asks for them."""
         self._last_won: tuple[object, ...] = ()
         """A chain's chunks outbid a victim's one after another, all on the same terms."""
@@ -173,7 +173,7 @@ class LearnedPolicy:
             seconds = float(np.interp(0.8 * within, chance, EDGES[1:]))
         return min(max(seconds, low), high)
 
-    def outlook(self, chunks: Sequence[Chunk], now: float) -> Outlook:
+    def outlook(self, chunks: Sequence[Chunk], now: float) -> RestoreForecast:
         cohorts = [chunk.state or self.reuse.adopt(chunk) for chunk in chunks]
         return self.reuse.hazard.outlook(
             b"".join([cohort.features for cohort in cohorts]),
@@ -262,7 +262,9 @@ class LearnedPolicy:
         known = self._appraisals[tier] = _Appraisal(about, now, worth, gain)
         return known
 
-    def _gain(self, chunk: Chunk, tier: TierState, outlook: Outlook, saving: float) -> float:
+    def _gain(
+        self, chunk: Chunk, tier: TierState, outlook: RestoreForecast, saving: float
+    ) -> float:
         chance, held_seconds = outlook.chance[0], outlook.held_seconds[0]
         size_bytes, settings = chunk.info.size_bytes, self._settings
         is_full = tier.used_bytes + size_bytes > tier.capacity_bytes

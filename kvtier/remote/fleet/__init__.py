@@ -1,1 +1,1 @@
-"""The directory, and peers as one more source for the store."""
+"""A node among others: the directory, membership, routing and drains."""

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 
 from kvtier.core.errors import Error, Unavailable
-from kvtier.history import records
-from kvtier.remote.fleet.estimates import estimate_here
-from kvtier.transfer.lifecycle import Store
+from kvtier.history import HistorySync, records
+from kvtier.history.database import Database
+from kvtier.remote.fleet.estimates import Estimator
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1.cluster_pb2 import DrainResponse
 from kvtier.wire.v1.nodes_pb2 import Answer, TakeQuestion
@@ -22,7 +22,13 @@ HandOn = Callable[[TakeQuestion, int, Deadline], Awaitable[Answer]]
 """Has another node take a session, of which this one holds so many tokens."""
 
 
-async def drain(store: Store, hand_on: HandOn, deadline: Deadline) -> DrainResponse:
+async def drain(
+    sync: HistorySync,
+    estimator: Estimator,
+    flush: Callable[[], Awaitable[None]],
+    hand_on: HandOn,
+    deadline: Deadline,
+) -> DrainResponse:
     """Raises `Unavailable` unless every history is in S3."""
     handing = deadline.within(_HANDING_SHARE * deadline.left_seconds)
     response, left = DrainResponse(), Counter[str]()
@@ -32,7 +38,7 @@ async def drain(store: Store, hand_on: HandOn, deadline: Deadline) -> DrainRespo
             if not handing.left_seconds:
                 response.note = "time ran out before all sessions were looked at; raise --timeout"
                 return
-            here = await estimate_here(store, one.session.tenant, one.session.id)
+            here = await estimator.here(one.session.tenant, one.session.id)
             if here is not None and here.held_tokens:
                 response.sessions += 1
                 answer = await hand_on(one, here.held_tokens, handing)
@@ -41,33 +47,31 @@ async def drain(store: Store, hand_on: HandOn, deadline: Deadline) -> DrainRespo
                 response.handed_bytes += 0 if answer.refusal else answer.size_bytes
 
     # Those who take a session read its history from the bucket.
-    await _send_histories(store, deadline)
-    await store.sessions.write_hints()
-    sessions = iter(await asyncio.to_thread(_latest_first, store))
+    await _send_histories(sync, deadline)
+    await sync.sessions.write_hints()
+    sessions = iter(await asyncio.to_thread(_latest_first, sync.sessions.database))
     await asyncio.gather(*(work(sessions) for _ in range(_AT_ONCE)))
     response.left.update(left)
     try:
         async with asyncio.timeout(_HANDING_SHARE * deadline.left_seconds):
-            await store.flush()
+            await flush()
     except (TimeoutError, Error) as error:
         reason = str(error) or "time ran out; raise --timeout"
         response.note = response.note or f"not all KV has been written: {reason}"
-    await _send_histories(store, deadline)
+    await _send_histories(sync, deadline)
     return response
 
 
-async def _send_histories(store: Store, deadline: Deadline) -> None:
+async def _send_histories(sync: HistorySync, deadline: Deadline) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout_at(deadline.at):
-            return await store.elsewhere.flush()
-    raise Unavailable(
-        f"{store.elsewhere.backlog().histories} histories have not reached S3 in time"
-    )
+            return await sync.flush()
+    raise Unavailable(f"{sync.backlog().histories} histories have not reached S3 in time")
 
 
-def _latest_first(store: Store) -> list[TakeQuestion]:
+def _latest_first(database: Database) -> list[TakeQuestion]:
     now, found = time.time(), []
-    for _, record in records.scan_records(store.journal.database):
+    for _, record in records.scan_records(database):
         if record.chains:
             found.append(question := TakeQuestion(idle_seconds=now - record.used_at))
             question.session.tenant, question.session.id = record.tenant, record.id

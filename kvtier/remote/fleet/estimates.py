@@ -4,90 +4,88 @@ import contextlib
 import time
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from itertools import takewhile
 
-from kvtier.cache.manager import PEER
+from kvtier.cache import PEER, CacheManager
+from kvtier.core.errors import Damaged
 from kvtier.core.namespace import Namespace
 from kvtier.core.prompt import TOKEN_BYTES, common_tokens
-from kvtier.history.database import Damaged
-from kvtier.history.namespaces import decode_namespaces
+from kvtier.history import HistorySync
+from kvtier.history.namespaces import Namespaces, decode_namespaces
 from kvtier.policy.costs import Costs
 from kvtier.policy.profiles import Prefill
-from kvtier.transfer.lifecycle import Store
-from kvtier.transfer.matching import Piece, Target
+from kvtier.transfer.base import targets
+from kvtier.transfer.keys import whole_chunks
+from kvtier.transfer.matching import stored_prefix
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1.nodes_pb2 import Estimate
 
 _MARK_BYTES = 8
 
 
-def held_pieces(store: Store, target: Target) -> list[Piece]:
-    """The leading pieces of the target that are in this node's own tiers."""
-    pieces = store.chains.match(target, 0, len(target.prompt), past_gaps=False)
-    return list(takewhile(lambda piece: piece.chunk.tiers & store.mover.local_tiers, pieces))
+@dataclass
+class Estimator:
+    sync: HistorySync
+    namespaces: Namespaces
+    cache: CacheManager
+
+    async def here(self, tenant: str, session_id: str) -> Estimate | None:
+        """From this node's copy of the session, if it has one. It asks nobody."""
+        session, cache = None, self.cache
+        with contextlib.suppress(Damaged):
+            session = await self.sync.sessions.get(tenant, session_id)
+        if session is None:
+            return None
+        found = targets(self.namespaces, session)
+        saved = {target: session.chains[target.namespace.key].tokens for target in found}
+        target = max(saved, key=saved.__getitem__, default=None)
+        estimate, history = self._of_model(target.namespace if target else None), session.history
+        estimate.version, estimate.history_tokens = history.version, len(history.prompt)
+        if target is not None:
+            estimate.saved_tokens = saved[target]
+            estimate.chunk_tokens = target.namespace.spec.chunk_tokens
+            whole = whole_chunks(target, estimate.saved_tokens)
+            estimate.marks = b"".join(info.key[:_MARK_BYTES] for info in whole)
+            sizes, pieces = Counter[str](), stored_prefix(cache.index, target)
+            for piece in takewhile(lambda one: one.chunk.tiers & cache.local_tiers, pieces):
+                if tier := cache.placement.fastest(piece.chunk):
+                    sizes[tier.name] += piece.chunk.info.size_bytes
+                estimate.held_tokens = piece.end
+            cache.note_queues()
+            estimate.load_seconds = sum(cache.costs.load_seconds(*one) for one in sizes.items())
+        return estimate
+
+    async def in_s3(self, tenant: str, session_id: str, deadline: Deadline) -> Estimate | None:
+        """From the head alone: a node that routers ask must not collect every history."""
+        if (head := await self.sync.inventory.peek(tenant, session_id, deadline)) is None:
+            return None
+        reach = {chain.namespace: chain.tokens for chain in head.chains}
+        named = (one for one in decode_namespaces(head.namespaces) if one.tenant == tenant)
+        live = filter(self.namespaces.is_live, named)
+        namespace = max(live, key=lambda one: reach.get(one.key, 0), default=None)
+        estimate = self._of_model(namespace)
+        estimate.version = head.version
+        estimate.saved_tokens = reach.get(namespace.key, 0) if namespace else 0
+        estimate.history_tokens = max(head.tokens, estimate.saved_tokens)
+        return estimate
+
+    def _of_model(self, namespace: Namespace | None) -> Estimate:
+        costs, key, token_bytes = self.cache.costs, b"", 0.0
+        if namespace is not None:
+            self.cache.bind(namespace)
+            tokens = namespace.spec.chunk_tokens
+            key, token_bytes = namespace.key, namespace.size_bytes(tokens) / tokens
+        curve, pressure = costs.prefill(key), costs.pressure(key, time.time())
+        return Estimate(
+            token_bytes=token_bytes,
+            a=curve.a * pressure,
+            b=curve.b * pressure,
+            is_measured=costs.is_measured(key),
+        )
 
 
-async def estimate_here(store: Store, tenant: str, session_id: str) -> Estimate | None:
-    """From this node's copy of the session, if it has one. It asks nobody."""
-    session = None
-    with contextlib.suppress(Damaged):
-        session = await store.sessions.get(tenant, session_id)
-    if session is None:
-        return None
-    saved = {
-        target: session.chains[target.namespace.key].tokens for target in store.targets(session)
-    }
-    target = max(saved, key=saved.__getitem__, default=None)
-    estimate = _of_model(store, target.namespace if target else None)
-    estimate.version, estimate.history_tokens = session.history.version, len(session.history.prompt)
-    if target is not None:
-        estimate.saved_tokens = saved[target]
-        estimate.chunk_tokens = target.namespace.spec.chunk_tokens
-        whole = store.chains.whole_chunks(target, estimate.saved_tokens)
-        estimate.marks = b"".join(info.key[:_MARK_BYTES] for info in whole)
-        sizes: Counter[str] = Counter()
-        for piece in held_pieces(store, target):
-            if tier := store.mover.placement.fastest(piece.chunk):
-                sizes[tier.name] += piece.chunk.info.size_bytes
-            estimate.held_tokens = piece.end
-        store.mover.note_queues()
-        estimate.load_seconds = sum(store.mover.costs.load_seconds(*one) for one in sizes.items())
-    return estimate
-
-
-async def estimate_in_s3(
-    store: Store, tenant: str, session_id: str, deadline: Deadline
-) -> Estimate | None:
-    """From the head alone: a node that routers ask must not collect every history."""
-    if (head := await store.elsewhere.peek(tenant, session_id, deadline)) is None:
-        return None
-    reach = {chain.namespace: chain.tokens for chain in head.chains}
-    named = (one for one in decode_namespaces(head.namespaces) if one.tenant == tenant)
-    live = filter(store.namespaces.is_live, named)
-    namespace = max(live, key=lambda one: reach.get(one.key, 0), default=None)
-    estimate = _of_model(store, namespace)
-    estimate.version = head.version
-    estimate.saved_tokens = reach.get(namespace.key, 0) if namespace else 0
-    estimate.history_tokens = max(head.tokens, estimate.saved_tokens)
-    return estimate
-
-
-def _of_model(store: Store, namespace: Namespace | None) -> Estimate:
-    costs, key, token_bytes = store.mover.costs, b"", 0.0
-    if namespace is not None:
-        store.mover.bind(namespace)
-        tokens = namespace.spec.chunk_tokens
-        key, token_bytes = namespace.key, namespace.size_bytes(tokens) / tokens
-    curve, pressure = costs.prefill(key), costs.pressure(key, time.time())
-    return Estimate(
-        token_bytes=token_bytes,
-        a=curve.a * pressure,
-        b=curve.b * pressure,
-        is_measured=costs.is_measured(key),
-    )
-
-
-class Outlook:
+class RestoreForecast:
     """A session in the fleet. A node loads what it has, then what a peer has, then from S3."""
 
     def __init__(

@@ -15,7 +15,7 @@ from kvtier.wire.deadline import Deadline
 _MAX_CLAIMS = 1024
 
 
-class Homes:
+class HomeSessions:
     def __init__(self, tell_others: Callable[[Session], Coroutine[Any, Any, None]]) -> None:
         self._tell_others = tell_others
         self._sessions: WeakSet[Session] = WeakSet()

@@ -1,1 +1,1 @@
-"""What daemons share through a bucket: histories, epochs and chunks."""
+"""Calls to the bucket, and the KV and epochs in it."""

@@ -18,7 +18,7 @@ _THREADS = 48
 _MAX_TASKS = 1024
 
 
-class Calls:
+class BucketCalls:
     def __init__(self, bucket: Bucket) -> None:
         self.bucket = bucket
         self.trouble = ""

@@ -3,14 +3,13 @@
 import asyncio
 import time
 
-from kvtier.core.errors import Unavailable
-from kvtier.history.database import Damaged
-from kvtier.history.namespaces import new_epoch
+from kvtier.core.errors import Damaged, Unavailable
+from kvtier.history.namespaces import Namespaces, new_epoch
 from kvtier.remote.s3 import objects
-from kvtier.remote.s3.calls import Calls
-from kvtier.remote.s3.state import State
+from kvtier.remote.s3.calls import BucketCalls
+from kvtier.remote.s3.state import BucketState
 from kvtier.tiers.bucket import PreconditionFailed
-from kvtier.transfer.lifecycle import Store
+from kvtier.transfer.session_chunks import SessionChunks
 from kvtier.wire.v1.records_pb2 import EpochsRecord
 
 _EPOCHS = "epochs"
@@ -18,16 +17,19 @@ _ROUNDS = 64
 
 
 class EpochSync:
-    def __init__(self, store: Store, calls: Calls, state: State) -> None:
+    def __init__(
+        self, namespaces: Namespaces, chunks: SessionChunks, calls: BucketCalls, state: BucketState
+    ) -> None:
         self.is_current = False
         """Whether they have been read since the start. Until then the bucket's KV is not used."""
-        self._store = store
+        self._namespaces = namespaces
+        self._chunks = chunks
         self._calls = calls
         self._state = state
         self._turn = asyncio.Lock()
 
     async def sync(self) -> None:
-        namespaces, bucket = self._store.namespaces, self._calls.bucket
+        namespaces, bucket = self._namespaces, self._calls.bucket
         async with self._turn:
             for _ in range(_ROUNDS):
                 ours, asked_at = namespaces.epoch_records(), time.time()
@@ -53,6 +55,6 @@ class EpochSync:
                 changed = await namespaces.agree(ours, agreed)
                 self.is_current, self._state.record.epochs_read_at = True, asked_at
                 if changed:
-                    await self._store.purge_retired()
+                    await self._chunks.purge_retired()
                 return
         raise Unavailable("other daemons keep changing the epochs")

@@ -6,9 +6,8 @@ from typing import TypeVar
 import xxhash
 from google.protobuf.message import DecodeError, Message
 
-from kvtier.core.errors import Error
+from kvtier.core.errors import Damaged, Error
 from kvtier.core.limits import MAX_MESSAGE_BYTES
-from kvtier.history.database import Damaged
 from kvtier.tiers.bucket import Bucket, ObjectMissing
 
 Record = TypeVar("Record", bound=Message)

@@ -6,9 +6,9 @@ import logging
 import math
 import time
 
-from kvtier.core.errors import Error, InvalidArgument, Overloaded, PermissionDenied
+from kvtier.core.errors import Damaged, Error, InvalidArgument, Overloaded, PermissionDenied
 from kvtier.core.limits import MAX_TOKENS, check_count, check_name, check_number, check_tenant
-from kvtier.history.database import Damaged
+from kvtier.history import HistorySync
 from kvtier.history.sync import Need
 from kvtier.policy.admission.admission import Admission
 from kvtier.policy.admission.capacity import Offer
@@ -17,7 +17,6 @@ from kvtier.policy.admission.rules import Rank
 from kvtier.server.admission.holders import Holder, Holders, Ticket
 from kvtier.server.auth.tokens import Role
 from kvtier.server.rpc.guard import Call
-from kvtier.transfer.lifecycle import Store
 from kvtier.wire.status import Stale
 from kvtier.wire.v1 import capacity_pb2 as pb
 
@@ -36,10 +35,10 @@ _RANKS = {rank.label: rank for rank in Rank}
 
 
 class AdmissionService:
-    def __init__(self, admission: Admission, holders: Holders, store: Store) -> None:
+    def __init__(self, admission: Admission, holders: Holders, sync: HistorySync) -> None:
         self._admission = admission
         self._holders = holders
-        self._store = store
+        self._sync = sync
         self.has_arrival = asyncio.Event()
 
     async def admit(self, request: pb.AdmitRequest, call: Call) -> pb.Ticket:
@@ -153,16 +152,16 @@ class AdmissionService:
 
     async def _exists(self, wish: Wish, call: Call) -> bool:
         """A gateway's workers save under their own tenant, so the caller's counts too."""
-        store = self._store
+        sync = self._sync
         if self._admission.recent.has(wish.tenant, wish.session, time.monotonic()):
             return True
         for tenant in dict.fromkeys((wish.tenant, call.tenant)):
             try:
                 # Only the gate's verdict is worth a wait for S3.
                 if self._admission.is_gate_closed(wish.model):
-                    find = store.elsewhere.session(tenant, wish.session, Need.IF_ANY, call.deadline)
+                    find = sync.session(tenant, wish.session, Need.IF_ANY, call.deadline)
                 else:
-                    find = store.sessions.load(tenant, wish.session)
+                    find = sync.sessions.load(tenant, wish.session)
                 if (await find).history.version:
                     return True
             except (Damaged, Error):

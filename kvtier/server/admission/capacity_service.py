@@ -4,41 +4,39 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import cast, get_args
 
-from kvtier.core.errors import InvalidArgument, StartupError
+from kvtier.core.errors import Error, InvalidArgument, StartupError
 from kvtier.policy.admission.admission import Admission, Gate
 from kvtier.server.admission.holders import Holders
 from kvtier.server.admission.settings import CapacitySettings
 from kvtier.server.admission.state import StateFile
 from kvtier.server.admission.status import capacity_status
-from kvtier.server.admission.tenants import Tenants
+from kvtier.server.admission.tenants import QuotaEnforcer
+from kvtier.server.auth.access import Access
 from kvtier.server.config.settings import Settings
-from kvtier.server.parts import Parts
 from kvtier.server.rpc.guard import Call
 from kvtier.wire.v1 import capacity_pb2 as pb
 
 log = logging.getLogger(__name__)
 
 
+@dataclass
 class CapacityService:
-    def __init__(
-        self,
-        parts: Parts,
-        admission: Admission,
-        holders: Holders,
-        tenants: Tenants,
-        state: StateFile,
-    ) -> None:
-        self._parts = parts
-        self._admission = admission
-        self._holders = holders
-        self._tenants = tenants
-        self._state = state
-        self._reloading = asyncio.Lock()
+    settings: Settings
+    reread_settings: Callable[[], Settings]
+    """Reads the config file again. Raises `StartupError`."""
+    access: Access
+    admission: Admission
+    holders: Holders
+    enforcer: QuotaEnforcer
+    state: StateFile
+    _reloading: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def status(self) -> pb.CapacityStatus:
-        return capacity_status(self._admission)
+        return capacity_status(self.admission)
 
     async def get_capacity(self, request: pb.GetCapacityRequest, call: Call) -> pb.CapacityStatus:
         return self.status()
@@ -46,15 +44,15 @@ class CapacityService:
     async def set_gate(self, request: pb.SetGateRequest, call: Call) -> pb.CapacityStatus:
         if request.gate not in get_args(Gate):
             raise InvalidArgument(f"the gate is open, closed or auto, not {request.gate[:64]!r}")
-        await asyncio.shield(self._state.keep(self._admission, cast(Gate, request.gate)))
+        await asyncio.shield(self.state.keep(self.admission, cast(Gate, request.gate)))
         log.info("the gate is set to %s", request.gate)
         return self.status()
 
     async def list_tenants(
         self, request: pb.ListTenantsRequest, call: Call
     ) -> pb.ListTenantsResponse:
-        admission, now = self._admission, time.time()
-        plans, used = admission.rules.plans, self._tenants.quotas.used_bytes()
+        admission, now = self.admission, time.time()
+        plans, used = admission.rules.plans, self.enforcer.quotas.used_bytes()
         names = {*plans.tenancies, *used, *admission.limits.tickets}
         response = pb.ListTenantsResponse()
         for name in [request.tenant] if request.tenant else sorted(names):
@@ -68,27 +66,35 @@ class CapacityService:
                 has_expired=now >= expires_at,
                 tickets=admission.limits.tickets[name],
                 used_bytes=used.get(name),
-                quota_bytes=self._tenants.allowance(name).quotas,
+                quota_bytes=self.enforcer.allowances.of(name).quotas,
             )
         return response
 
     async def reload(self, request: pb.ReloadRequest, call: Call) -> pb.ReloadResponse:
         return await self.read_again()
 
+    async def reload_on(self, hung_up: asyncio.Event) -> None:
+        while True:
+            await hung_up.wait()
+            hung_up.clear()
+            try:
+                await self.read_again()
+            except Error as error:
+                log.error("%s", error)
+
     async def read_again(self) -> pb.ReloadResponse:
         """Raises `InvalidArgument`, and then nothing has changed."""
-        parts = self._parts
         async with self._reloading:
             try:
-                new = await asyncio.to_thread(parts.reread_settings)
-                await parts.security.reload()
+                new = await asyncio.to_thread(self.reread_settings)
+                await self.access.reload()
             except StartupError as error:
                 raise InvalidArgument(f"nothing was reloaded: {error}") from None
-            self._admission.change_rules(new.rules)
-            self._holders.timeout_seconds = new.ticket_timeout
-            self._tenants.review()
+            self.admission.change_rules(new.rules)
+            self.holders.timeout_seconds = new.ticket_timeout
+            self.enforcer.review()
         fixed = Settings.model_fields.keys() - CapacitySettings.model_fields.keys()
-        changed = sorted(key for key in fixed if getattr(new, key) != getattr(parts.settings, key))
+        changed = sorted(key for key in fixed if getattr(new, key) != getattr(self.settings, key))
         log.info("reloaded: %d plans, %d tenants", len(new.plans), len(new.tenants))
         if changed:
             log.warning("it takes a restart to change %s", ", ".join(changed))

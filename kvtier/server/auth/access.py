@@ -2,12 +2,11 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
-from functools import partial
+from collections.abc import Callable
 from typing import NamedTuple
 
 from kvtier.core.errors import Unavailable
-from kvtier.eventloop.periodic import every
+from kvtier.eventloop.periodic import Job, every
 from kvtier.server.auth.certificates import Certificates, parse_certificates
 from kvtier.server.auth.tls import ServerTls
 from kvtier.server.auth.tokens import CallersFile, Tokens, parse_tokens, read_callers_file
@@ -54,8 +53,8 @@ class Access:
         """Those that the files give a worker."""
         return (self.certificates or self.tokens).tenants
 
-    def jobs(self) -> list[Callable[[], Awaitable[None]]]:
-        return [partial(every, POLL_SECONDS, self._poll)] if self.tls or self._callers else []
+    def jobs(self) -> list[Job]:
+        return [every(POLL_SECONDS, self._poll)] if self.tls or self._callers else []
 
     async def reload(self) -> None:
         """Read the tokens or roles at once. Raises `StartupError`, and then nothing has changed."""

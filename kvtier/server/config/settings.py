@@ -26,7 +26,6 @@ from kvtier.server.admission.settings import CapacitySettings
 from kvtier.server.config.security import AddressList, SecuritySettings
 from kvtier.server.config.values import Budget, Folder, Lifetime, PoolSize, Price, Seconds, Size
 from kvtier.server.fleet.settings import FleetSettings
-from kvtier.server.maintenance.upkeep import Lifetimes
 from kvtier.tiers.codec import Compression
 from kvtier.wire.address import default_address
 
@@ -118,10 +117,6 @@ class Settings(BaseSettings, SecuritySettings, CapacitySettings, FleetSettings):
             large_tokens=self.threshold_large_tokens,
             cheap_seconds=self.threshold_cheap,
         )
-
-    @property
-    def lifetimes(self) -> Lifetimes:
-        return Lifetimes(self.kv_ttl, self.history_ttl, self.s3_grace)
 
 
 def load_settings(config: Path | None, flags: Mapping[str, object]) -> Settings:

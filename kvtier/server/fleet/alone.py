@@ -1,55 +1,31 @@
 """The Locator and Cluster services of a daemon without a directory: a fleet of one."""
 
-import time
-from importlib.metadata import version
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
 
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.limits import check_name
+from kvtier.history import HistorySync
 from kvtier.remote.fleet.drain import drain
-from kvtier.remote.fleet.estimates import Outlook, estimate_here, estimate_in_s3
-from kvtier.server.parts import Parts
+from kvtier.remote.fleet.estimates import Estimator, RestoreForecast
 from kvtier.server.rpc.guard import Call
 from kvtier.wire.v1 import cluster_pb2 as pb
-from kvtier.wire.v1.admin_pb2 import HistoryStatus
 from kvtier.wire.v1.nodes_pb2 import Answer
 
 
+@dataclass
 class AloneService:
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
-        self._store = parts.store
-        self._started_at = time.monotonic()
-        self._version = version("kvtier")
-
-    def describe(self) -> pb.Node:
-        sessions, mover = self._store.sessions, self._store.mover
-        node = pb.Node(
-            address=self._parts.addresses[0],
-            version=self._version,
-            uptime_seconds=time.monotonic() - self._started_at,
-            history=HistoryStatus(
-                sessions=sessions.count,
-                used_bytes=sessions.quota.used_bytes,
-                capacity_bytes=sessions.quota.capacity_bytes,
-                s3_pending=(backlog := self._store.elsewhere.backlog()).histories,
-                s3_lag_seconds=backlog.lag_seconds,
-            ),
-        )
-        for tier in mover.placement.tiers:
-            if tier.bit & mover.local_tiers and tier.name not in self._parts.tiers_off:
-                node.tiers[tier.name].used_bytes += tier.used_bytes
-                node.tiers[tier.name].capacity_bytes += tier.capacity_bytes
-                node.tiers[tier.name].chunks += tier.chunks
-        return node
+    sync: HistorySync
+    estimator: Estimator
+    describe: Callable[[], pb.Node]
+    flush: Callable[[], Awaitable[None]]
 
     async def locate(self, request: pb.LocateRequest, call: Call) -> pb.LocateResponse:
-        store, name = self._store, (call.tenant, check_name("session id", request.session))
-        found = await estimate_here(store, *name)
-        found = found or await estimate_in_s3(store, *name, call.deadline)
-        outlook = Outlook(
-            store.mover.costs, {"": found} if found else {}, (), store.elsewhere.is_on
-        )
-        here = pb.Location(seconds=outlook.seconds(""), tokens=outlook.tokens(""))
+        estimator, name = self.estimator, (call.tenant, check_name("session id", request.session))
+        found = await estimator.here(*name) or await estimator.in_s3(*name, call.deadline)
+        by_node = {"": found} if found else {}
+        forecast = RestoreForecast(estimator.cache.costs, by_node, (), self.sync.has_bucket)
+        here = pb.Location(seconds=forecast.seconds(""), tokens=forecast.tokens(""))
         return pb.LocateResponse(locations=[here])
 
     async def list_nodes(self, request: pb.ListNodesRequest, call: Call) -> pb.ListNodesResponse:
@@ -59,11 +35,11 @@ class AloneService:
         async def hand_on(*_: object) -> Answer:
             return Answer(refusal="this daemon runs without --directory")
 
-        if not self._store.elsewhere.is_on:
+        if not self.sync.has_bucket:
             raise InvalidArgument(
                 "this daemon runs without --s3, so nobody can take its sessions; "
                 "`kvtier-admin export` saves their histories"
             )
         if request.cancel:
             return pb.DrainResponse()
-        return await drain(self._store, hand_on, call.deadline)
+        return await drain(self.sync, self.estimator, self.flush, hand_on, call.deadline)

@@ -4,25 +4,18 @@ import logging
 import socket
 from collections.abc import Sequence
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
 
 from kvtier.core.errors import StartupError
 from kvtier.remote.fleet.url import DirectoryUrl, parse_url
-from kvtier.server.auth.tls import peer_context
 from kvtier.server.config.security import parse_addresses
 from kvtier.server.config.settings import Settings
 from kvtier.server.fleet.settings import is_loopback, is_wildcard, parse_advertise
-from kvtier.transfer.lifecycle import Store
 from kvtier.wire.address import Address, TcpAddress
-
-if TYPE_CHECKING:
-    from kvtier.remote.fleet.fleet import Fleet
-    from kvtier.remote.s3.chunks import SharedBacking
 
 log = logging.getLogger(__name__)
 
 
-def _url(settings: Settings) -> DirectoryUrl:
+def directory_url(settings: Settings) -> DirectoryUrl:
     assert settings.directory is not None
     return parse_url(settings.directory.get_secret_value())
 
@@ -45,7 +38,9 @@ def check_fleet(settings: Settings) -> None:
     if settings.bulk_port is None:
         raise StartupError("directory needs the bulk socket, but bulk_port is off; give it a port")
     is_on_tcp = bool(_on_tcp(parse_addresses(settings.listen)))
-    if not is_on_tcp and (settings.advertise or not is_loopback(_url(settings).address.host)):
+    if not is_on_tcp and (
+        settings.advertise or not is_loopback(directory_url(settings).address.host)
+    ):
         raise StartupError(
             "other nodes can't reach a daemon that listens only on a Unix socket; add HOST:PORT to "
             "listen, as in unix:///run/kvtier/sock,0.0.0.0:7000"
@@ -54,28 +49,11 @@ def check_fleet(settings: Settings) -> None:
         raise StartupError("directory needs valkey: `pip install '.[fleet]'` in kvtier's checkout")
 
 
-def make_fleet(store: Store, backing: "SharedBacking", settings: Settings) -> "Fleet":
-    # Late, so that a single daemon needs no valkey package.
-    from kvtier.remote.fleet.directory import Directory
-    from kvtier.remote.fleet.fleet import Fleet
-
-    directory = Directory(_url(settings))
-    return Fleet(
-        store,
-        backing,
-        settings.lifetimes,
-        settings.s3_poll,
-        directory,
-        settings.node_timeout,
-        peer_context(),
-    )
-
-
 def advertised(settings: Settings, bound: Sequence[str]) -> tuple[str, str]:
     """The address for routers, and the host of the bulk socket."""
     if not (candidates := _on_tcp(parse_addresses(list(bound)))):
         return bound[0], "127.0.0.1"
-    address, directory = candidates[0], _url(settings).address
+    address, directory = candidates[0], directory_url(settings).address
     if settings.advertise is not None:
         given = parse_advertise(settings.advertise)
         address = TcpAddress(given.host, given.port or address.port)

@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 
+from kvtier.cache import Backend, CacheManager
+from kvtier.cache.backends.write_queue import ChunkState
 from kvtier.cache.pool import Pool
 from kvtier.eventloop.slices import in_slices
 from kvtier.memory.pages import whole_pages
 from kvtier.policy.index import Chunk, TierState
 from kvtier.policy.shares import MayLeave
-from kvtier.transfer.lifecycle import Store
+from kvtier.tiers.base import TierError
+from kvtier.transfer import Leases
 from kvtier.transfer.save import SaveLease
 
 # The books agree only at one instant, and the loop serves no call while it reads them all.
@@ -28,45 +31,57 @@ class Findings:
     """The checks that could not be made, each with its reason."""
 
 
-async def check_accounts(store: Store, findings: Findings) -> None:
-    """A large store has only its totals checked, a slice at a time."""
-    findings.problems += [*_check_leases(store), *_check_totals(store)]
-    if len(store.mover.placement.index) > _AUDIT_CHUNKS:
+async def check_accounts(cache: CacheManager, leases: Leases, findings: Findings) -> None:
+    """A large cache has only its totals checked, a slice at a time."""
+    findings.problems += [*_check_leases(leases), *_check_totals(cache, leases)]
+    if len(cache.index) > _AUDIT_CHUNKS:
         findings.skipped.append(f"the index's links, since it has over {_AUDIT_CHUNKS} chunks")
-        await _recount(store, findings)
+        await _recount(cache, findings)
         return
-    findings.problems += _audit(store)
-    for backing in (backing for backing in store.mover.backings if not backing.is_shared):
-        name = f"the {backing.state.name} tier"
-        if (strays := await backing.count_strays()) is None:
+    findings.problems += _audit(cache, leases)
+    for backend in cache.local_backends:
+        name = f"the {backend.state.name} tier"
+        if (strays := await _count_strays(cache, backend)) is None:
             findings.skipped.append(f"stray chunks, since {name} fails or has much to delete")
         elif strays:
             findings.problems.append(f"{strays} chunks take room in {name}, but are in no index")
 
 
-def _check_totals(store: Store) -> Iterator[str]:
-    mover = store.mover
-    for state in mover.placement.tiers:
-        if state.used_bytes > state.capacity_bytes and state.bit & mover.local_tiers:
+async def _count_strays(cache: CacheManager, backend: Backend) -> int | None:
+    """The chunks in the tier that are neither indexed, nor being written or deleted."""
+    if backend.deletes.deferred_bytes:
+        return None
+    try:
+        keys = await backend.in_order(lambda: [info.key for info, _ in backend.tier.scan()])
+    except TierError:
+        return None
+    chunks = (cache.index.get(key) for key in keys if key not in backend.deletes)
+    known = ChunkState.STORED, ChunkState.WRITING
+    return sum(not (chunk and backend.queue.state(chunk) in known) for chunk in chunks)
+
+
+def _check_totals(cache: CacheManager, leases: Leases) -> Iterator[str]:
+    for state in cache.placement.tiers:
+        if state.used_bytes > state.capacity_bytes and state.bit & cache.local_tiers:
             yield f"the {state.name} tier is over its capacity"
-    for pool in mover.pools:
+    for pool in cache.pools:
         tier = pool.tier
         if len(tier.stored) != pool.state.chunks:
             yield f"the {tier.name} tier has pages for chunks that it does not hold"
         stray_bytes = tier.capacity_bytes - tier.allocator.free_bytes - pool.state.used_bytes
         if stray_bytes < 0:
             yield f"{-stray_bytes} bytes of {tier.name} pages are free, but hold chunks"
-        elif stray_bytes and _is_at_rest(store):
+        elif stray_bytes and _is_at_rest(cache, leases):
             yield f"{stray_bytes} bytes of {tier.name} pages have no owner"
 
 
-def _is_at_rest(store: Store) -> bool:
-    is_moving = store.moves or any(pool.gathering.locked() for pool in store.mover.pools)
-    return not any(store.leases) and not is_moving and store.mover.is_still
+def _is_at_rest(cache: CacheManager, leases: Leases) -> bool:
+    is_moving = cache.prefetcher.tasks or any(pool.gathering.locked() for pool in cache.pools)
+    return not any(leases) and not is_moving and cache.loader.is_still
 
 
-async def _recount(store: Store, findings: Findings) -> None:
-    placement = store.mover.placement
+async def _recount(cache: CacheManager, findings: Findings) -> None:
+    placement = cache.placement
     changes = placement.changes
     kinds: Counter[tuple[int, int]] = Counter()
     async for chunk in in_slices(placement.index):
@@ -74,7 +89,7 @@ async def _recount(store: Store, findings: Findings) -> None:
     if placement.changes != changes:
         findings.skipped.append("the counts of chunks, since some came or went meanwhile")
         return
-    for holder in store.mover.holders:
+    for holder in cache.tiers:
         held = [(size, count) for (tiers, size), count in kinds.items() if tiers & holder.state.bit]
         size_bytes = sum(holder.tier.footprint(size) * count for size, count in held)
         findings.problems += _check_count(holder.state, sum(count for _, count in held), size_bytes)
@@ -88,20 +103,20 @@ def _check_count(state: TierState, chunks: int, size_bytes: int) -> Iterator[str
         )
 
 
-def _audit(store: Store) -> Iterator[str]:
-    chunks = list(store.mover.placement.index)
-    yield from _check_index(store, chunks)
-    for holder in store.mover.holders:
+def _audit(cache: CacheManager, leases: Leases) -> Iterator[str]:
+    chunks = list(cache.index)
+    yield from _check_index(cache, leases, chunks)
+    for holder in cache.tiers:
         held = [chunk for chunk in chunks if holder.state.holds(chunk)]
-        yield from _check_tier(store, holder.state, held, holder.tier.footprint)
+        yield from _check_tier(cache, holder.state, held, holder.tier.footprint)
         if isinstance(holder, Pool):
-            yield from _check_pages(store, holder, held)
+            yield from _check_pages(cache, leases, holder, held)
 
 
-def _check_index(store: Store, chunks: Sequence[Chunk]) -> Iterator[str]:
-    index = store.mover.placement.index
+def _check_index(cache: CacheManager, leases: Leases, chunks: Sequence[Chunk]) -> Iterator[str]:
+    index = cache.index
     children = Counter(chunk.parent for chunk in chunks)
-    children.update(lease.tail for lease in store.leases if isinstance(lease, SaveLease))
+    children.update(lease.tail for lease in leases if isinstance(lease, SaveLease))
     for chunk in chunks:
         name, parent = f"chunk {chunk.info.key[:8].hex()}", chunk.parent
         if chunk.children != children[chunk]:
@@ -112,8 +127,8 @@ def _check_index(store: Store, chunks: Sequence[Chunk]) -> Iterator[str]:
             yield f"the parent of {name} has left the index"
 
 
-def _check_leases(store: Store) -> Iterator[str]:
-    for connection in store.leases.connections.values():
+def _check_leases(leases: Leases) -> Iterator[str]:
+    for connection in leases.connections.values():
         grants = [grant for lease in connection.leases.values() for grant in lease.window]
         granted_bytes = sum(whole_pages(grant.piece.chunk.info.size_bytes) for grant in grants)
         counted_bytes = connection.held_bytes + connection.gpu_bytes
@@ -125,13 +140,12 @@ def _check_leases(store: Store) -> Iterator[str]:
 
 
 def _check_tier(
-    store: Store, state: TierState, held: Sequence[Chunk], footprint: Callable[[int], int]
+    cache: CacheManager, state: TierState, held: Sequence[Chunk], footprint: Callable[[int], int]
 ) -> Iterator[str]:
-    placement, name = store.mover.placement, f"the {state.name} tier"
+    placement, name = cache.placement, f"the {state.name} tier"
     tenant_bytes: Counter[str] = Counter()
     for chunk in held:
-        namespace = store.namespaces.get(chunk.info.namespace)
-        tenant_bytes[namespace.tenant if namespace else ""] += footprint(chunk.info.size_bytes)
+        tenant_bytes[placement.tenant_of(chunk)] += footprint(chunk.info.size_bytes)
     yield from _check_count(state, len(held), tenant_bytes.total())
     leaves = set(held) - {chunk.parent for chunk in held}
     if leaves != set(filter(state.is_leaf, held)):
@@ -158,16 +172,20 @@ def _candidates(victim: Callable[[float, MayLeave], Chunk | None]) -> set[Chunk]
     return asked
 
 
-def _check_pages(store: Store, pool: Pool, held: Sequence[Chunk]) -> Iterator[str]:
+def _check_pages(
+    cache: CacheManager, leases: Leases, pool: Pool, held: Sequence[Chunk]
+) -> Iterator[str]:
     tier, name = pool.tier, f"the {pool.tier.name} tier"
-    holds = [tier.stored.get(chunk.info.key) for chunk in held]
+    refs = [tier.stored.get(chunk.info.key) for chunk in held]
     if any(
-        hold is None or sum(run.size_bytes for run in hold.runs) != chunk.info.size_bytes
-        for chunk, hold in zip(held, holds, strict=True)
+        ref is None or sum(run.size_bytes for run in ref.runs) != chunk.info.size_bytes
+        for chunk, ref in zip(held, refs, strict=True)
     ):
         yield f"the pages of {name} do not match the chunks that it holds"
-    runs = sorted(run for hold in holds if hold for run in hold.runs)
+    runs = sorted(run for ref in refs if ref for run in ref.runs)
     if any(start + size_bytes > after for (start, size_bytes), (after, _) in pairwise(runs)):
         yield f"two chunks in {name} have the same pages"
-    if _is_at_rest(store) and not all(pool.is_idle(c) for c in held if c.info.key in tier.stored):
+    if _is_at_rest(cache, leases) and not all(
+        pool.is_idle(c) for c in held if c.info.key in tier.stored
+    ):
         yield f"pages of {name} are held, and can't be evicted, though no lease is open"

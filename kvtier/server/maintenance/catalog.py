@@ -1,24 +1,27 @@
-"""The store as an operator sees it: sessions, where their KV is, and moving it."""
+"""Sessions as an operator sees them: their list, where their KV is, and moving it."""
 
 import asyncio
 import contextlib
 import time
 from collections import Counter
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from kvtier.cache.backends import Backing
+from kvtier.cache import Backend
+from kvtier.cache.backends.write_queue import Demand
 from kvtier.cache.gpu import GpuPool
 from kvtier.cache.manager import CacheManager
 from kvtier.cache.pool import Pool
 from kvtier.core.errors import InvalidArgument, Overloaded, Unavailable
 from kvtier.core.namespace import Namespace
 from kvtier.core.units import format_size
-from kvtier.history import records
+from kvtier.history import HistorySync, Namespaces, records
 from kvtier.history.session import Session, key_head
 from kvtier.policy.explain import Explanation, explain
-from kvtier.policy.index import Chunk
-from kvtier.transfer.lifecycle import Store
-from kvtier.transfer.matching import Piece, ancestry
+from kvtier.policy.index import Chunk, ancestry
+from kvtier.transfer import SessionLifecycle
+from kvtier.transfer.base import Piece, targets
+from kvtier.transfer.matching import match, stored_prefix
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1.records_pb2 import SessionRecord
 
@@ -39,112 +42,123 @@ class Placement(NamedTuple):
     tokens_by_tier: Counter[str]
 
 
-async def list_sessions(
-    store: Store, wanted: Filter, first: bytes, count: int
-) -> tuple[list[SessionRecord], bytes]:
-    """A page of sessions from the key `first` on, and the key at which the next page starts."""
-    # A full disk must not keep an operator from finding what to delete.
-    with contextlib.suppress(Unavailable):
-        await store.sessions.write_hints()
-    head = key_head(wanted.tenant, wanted.prefix)
-    namespaces = store.namespaces.of_model(wanted.model)
-    used_before = time.time() - wanted.idle_seconds
+@dataclass
+class Catalog:
+    sync: HistorySync
+    namespaces: Namespaces
+    cache: CacheManager
+    lifecycle: SessionLifecycle
 
-    def passes(record: SessionRecord) -> bool:
-        return (
-            record.id.startswith(wanted.prefix)
-            and (not wanted.idle_seconds or record.used_at <= used_before)
-            and (not wanted.model or any(chain.namespace in namespaces for chain in record.chains))
-        )
+    async def list_sessions(
+        self, wanted: Filter, first: bytes, count: int
+    ) -> tuple[list[SessionRecord], bytes]:
+        """A page of sessions from the key `first` on, and the key at which the next starts."""
+        # A full disk must not keep an operator from finding what to delete.
+        with contextlib.suppress(Unavailable):
+            await self.sync.sessions.write_hints()
+        head = key_head(wanted.tenant, wanted.prefix)
+        namespaces = self.namespaces.of_model(wanted.model)
+        used_before = time.time() - wanted.idle_seconds
 
-    def scan() -> tuple[list[SessionRecord], bytes]:
-        page: list[SessionRecord] = []
-        for key, record in records.scan_records(store.journal.database, max(first, head)):
-            if not key.startswith(head):
-                break
-            if passes(record):
-                if len(page) == count:
-                    return page, key
-                page.append(record)
-        return page, b""
-
-    return await asyncio.to_thread(scan)
-
-
-def placements(store: Store, session: Session) -> list[Placement]:
-    found = []
-    for target in store.targets(session):
-        pieces = store.chains.match(target, 0, len(target.prompt), past_gaps=True)
-        leading = store.chains.match(target, 0, len(target.prompt), past_gaps=False)
-        by_tier: Counter[str] = Counter()
-        for chunk, first, end in pieces:
-            for name in {state.name for state in store.mover.placement.tiers if state.holds(chunk)}:
-                by_tier[name] += end - first
-        if pieces:
-            found.append(
-                Placement(target.namespace, pieces, leading[-1].end if leading else 0, by_tier)
+        def passes(record: SessionRecord) -> bool:
+            return (
+                record.id.startswith(wanted.prefix)
+                and (not wanted.idle_seconds or record.used_at <= used_before)
+                and (
+                    not wanted.model
+                    or any(chain.namespace in namespaces for chain in record.chains)
+                )
             )
-    return found
 
+        def scan() -> tuple[list[SessionRecord], bytes]:
+            page: list[SessionRecord] = []
+            for key, record in records.scan_records(self.sync.sessions.database, max(first, head)):
+                if not key.startswith(head):
+                    break
+                if passes(record):
+                    if len(page) == count:
+                        return page, key
+                    page.append(record)
+            return page, b""
 
-def explanations(store: Store, session: Session) -> list[tuple[Namespace, Explanation]]:
-    mover, now = store.mover, time.time()
-    mover.note_queues()
-    found = []
-    for target in store.targets(session):
-        namespace, tokens = target.namespace, len(target.prompt)
-        pieces = store.chains.match(target, 0, tokens, past_gaps=True)
-        chain = ancestry(pieces[-1].chunk) if pieces else []
-        mover.bind(namespace)
-        found.append(
-            (namespace, explain(mover.placement, mover.costs, namespace.key, chain, tokens, now))
-        )
-    return found
+        return await asyncio.to_thread(scan)
 
+    def placements(self, session: Session) -> list[Placement]:
+        found = []
+        for target in targets(self.namespaces, session):
+            pieces = match(self.cache.index, target, 0, len(target.prompt), past_gaps=True)
+            leading = stored_prefix(self.cache.index, target)
+            by_tier: Counter[str] = Counter()
+            for chunk, first, end in pieces:
+                for name in {tier.name for tier in self.cache.placement.tiers if tier.holds(chunk)}:
+                    by_tier[name] += end - first
+            if pieces:
+                found.append(
+                    Placement(target.namespace, pieces, leading[-1].end if leading else 0, by_tier)
+                )
+        return found
 
-async def move(store: Store, session: Session, tier: str, deadline: Deadline) -> None:
-    """Put the session's KV in the tier, and take it out of the faster ones."""
-    mover = store.mover
-    holders = [one for one in mover.holders if mover.host_keeps or one is not mover.host]
-    if not (named := [holder for holder in holders if holder.state.name == tier]):
-        names = ", ".join(dict.fromkeys(holder.state.name for holder in holders))
-        raise InvalidArgument(f"tier {tier!r} is not on in this daemon; it has {names or 'none'}")
-    await store.survey(session, deadline)
-    for found in placements(store, session):
-        chunks = [piece.chunk for piece in found.pieces]
-        # Among GPUs: the one that has most of it, and then the emptiest.
-        holder = max(
-            named, key=lambda one: (sum(map(one.state.holds, chunks)), -one.state.used_bytes)
-        )
-        await _put(mover, holder, chunks, deadline)
-        for faster in holders[: holders.index(named[0])]:
-            for chunk in reversed(chunks):
-                faster.remove(chunk)
-                if isinstance(faster, Backing):
-                    faster.cancel(chunk)
-    await mover.finish_deletes()
-    await store.sessions.write_hints()
-    if not named[0].state.bit & mover.local_tiers:
-        await store.elsewhere.wait_for_history(session, session.history.version, deadline)
+    def explanations(self, session: Session) -> list[tuple[Namespace, Explanation]]:
+        cache, now = self.cache, time.time()
+        cache.note_queues()
+        found = []
+        for target in targets(self.namespaces, session):
+            namespace, tokens = target.namespace, len(target.prompt)
+            pieces = match(self.cache.index, target, 0, tokens, past_gaps=True)
+            chain = ancestry(pieces[-1].chunk) if pieces else []
+            cache.bind(namespace)
+            found.append(
+                (
+                    namespace,
+                    explain(cache.placement, cache.costs, namespace.key, chain, tokens, now),
+                )
+            )
+        return found
 
+    async def move(self, session: Session, tier: str, deadline: Deadline) -> None:
+        """Put the session's KV in the tier, and take it out of the faster ones."""
+        cache = self.cache
+        holders = [one for one in cache.tiers if cache.host.keeps_chunks or one is not cache.host]
+        if not (named := [holder for holder in holders if holder.state.name == tier]):
+            names = ", ".join(dict.fromkeys(holder.state.name for holder in holders))
+            raise InvalidArgument(
+                f"tier {tier!r} is not on in this daemon; it has {names or 'none'}"
+            )
+        await self.lifecycle.survey(session, deadline)
+        for found in self.placements(session):
+            chunks = [piece.chunk for piece in found.pieces]
+            # Among GPUs: the one that has most of it, and then the emptiest.
+            holder = max(
+                named, key=lambda one: (sum(map(one.state.holds, chunks)), -one.state.used_bytes)
+            )
+            await self._put(holder, chunks, deadline)
+            for faster in holders[: holders.index(named[0])]:
+                for chunk in reversed(chunks):
+                    faster.remove(chunk)
+                    if isinstance(faster, Backend):
+                        faster.queue.cancel(chunk)
+        await cache.finish_deletes()
+        await self.sync.sessions.write_hints()
+        if not named[0].state.bit & cache.local_tiers:
+            await self.sync.wait_for_history(session, session.history.version, deadline)
 
-async def _put(
-    mover: CacheManager, holder: Pool | Backing, chunks: list[Chunk], deadline: Deadline
-) -> None:
-    state = holder.state
-    size_bytes = sum(holder.tier.footprint(chunk.info.size_bytes) for chunk in chunks)
-    if size_bytes > state.capacity_bytes:
-        raise Overloaded(
-            f"the {state.name} tier has no room: the session's KV takes {format_size(size_bytes)}, "
-            f"and the tier holds {format_size(state.capacity_bytes)}"
-        )
-    if isinstance(holder, Backing):
-        await holder.write_now(chunks)
-    elif isinstance(holder, GpuPool):
-        await mover.promote(holder, chunks, deadline, insist=True)
-    else:
-        await mover.bring(chunks, deadline)
-    if missing := sum(bool(chunk.tiers) and not state.holds(chunk) for chunk in chunks):
-        raise Overloaded(
-            f"the {state.name} tier has no room for {missing} of the session's {len(chunks)} chunks"
-        )
+    async def _put(self, holder: Pool | Backend, chunks: list[Chunk], deadline: Deadline) -> None:
+        state = holder.state
+        size_bytes = sum(holder.tier.footprint(chunk.info.size_bytes) for chunk in chunks)
+        if size_bytes > state.capacity_bytes:
+            raise Overloaded(
+                f"the {state.name} tier has no room: the session's KV takes "
+                f"{format_size(size_bytes)}, and the tier holds {format_size(state.capacity_bytes)}"
+            )
+        if isinstance(holder, Backend):
+            writer = self.cache.writers[self.cache.backends.index(holder)]
+            await writer.write_through(chunks, Demand.NOBODY)
+        elif isinstance(holder, GpuPool):
+            await holder.promote(chunks, deadline, insist=True)
+        else:
+            await self.cache.loader.bring(chunks, deadline)
+        if missing := sum(bool(chunk.tiers) and not state.holds(chunk) for chunk in chunks):
+            raise Overloaded(
+                f"the {state.name} tier has no room for {missing} of the session's "
+                f"{len(chunks)} chunks"
+            )

@@ -6,20 +6,20 @@ Scans are dear, so they are seldom, and look ahead to what will be due before th
 import asyncio
 import contextlib
 import time
-from collections.abc import Coroutine
-from typing import Any
 
-from kvtier.eventloop.periodic import every
-from kvtier.eventloop.slices import record_pages
-from kvtier.history.database import Damaged
+from kvtier.cache import CacheManager
+from kvtier.core.errors import Damaged
+from kvtier.eventloop.periodic import Job, every
+from kvtier.history import HistorySync
 from kvtier.history.expiry import Expiry, Name
-from kvtier.transfer.lifecycle import Store
+from kvtier.history.records import record_pages
+from kvtier.transfer import SessionLifecycle
 
 _SCAN_SECONDS = 600.0
 _LISTING_SECONDS = 3600.0
 _RETRY_SECONDS = 5.0
 _PAGE_ROWS = 256
-# They share a commit, and all let go of their KV in the turn of the loop that follows it.
+# They share a commit, and all erase their KV in the turn of the loop that follows it.
 _AT_ONCE = 32
 # A scan that finds more than this waits for those that are overdue.
 _MAX_AHEAD = 2**16
@@ -29,13 +29,21 @@ _PAUSE_SECONDS = 0.05
 
 
 class Retention:
-    def __init__(self, store: Store, ttl_seconds: float) -> None:
-        self._store = store
+    def __init__(
+        self,
+        sync: HistorySync,
+        cache: CacheManager,
+        lifecycle: SessionLifecycle,
+        ttl_seconds: float,
+    ) -> None:
+        self._sync = sync
+        self._cache = cache
+        self._lifecycle = lifecycle
         self._ttl_seconds = ttl_seconds
         self._due = Expiry()
         self._scan_at = self._list_at = 0.0
 
-    def work(self) -> list[Coroutine[Any, Any, None]]:
+    def jobs(self) -> list[Job]:
         seconds = min(max(self._ttl_seconds / 10, 0.05), 1.0)
         return [every(seconds, step) for step in (self._scan, self._list, self._expire)]
 
@@ -44,7 +52,7 @@ class Retention:
         if now < self._scan_at:
             return
         cutoff = now + 2 * period_seconds - self._ttl_seconds
-        async for page in record_pages(self._store.journal.database, _PAGE_ROWS):
+        async for page in record_pages(self._sync.sessions.database, _PAGE_ROWS):
             for row in page:
                 if row.used_at < cutoff:
                     await self._expect((row.tenant, row.id), row.used_at)
@@ -53,10 +61,10 @@ class Retention:
     async def _list(self) -> None:
         """The sessions of which no daemon may have a copy."""
         now, period_seconds = time.time(), min(self._ttl_seconds / 2, _LISTING_SECONDS)
-        if now < self._list_at or self._store.elsewhere.is_cut_off:
+        if now < self._list_at or self._sync.is_cut_off:
             return
         cutoff = now + 2 * period_seconds - self._ttl_seconds
-        async for name, used_at in self._store.elsewhere.idle_sessions(cutoff):
+        async for name, used_at in self._sync.inventory.idle_sessions(cutoff):
             await self._expect(name, used_at)
         self._list_at = now + period_seconds
 
@@ -66,9 +74,9 @@ class Retention:
             await self._expire()
 
     async def _expire(self) -> None:
-        store = self._store
-        while not store.elsewhere.is_cut_off:
-            if store.elsewhere.is_on and len(store.sessions.deletions) >= _MAX_UNSENT:
+        sync = self._sync
+        while not sync.is_cut_off:
+            if sync.has_bucket and len(sync.sessions.unsent.deletions) >= _MAX_UNSENT:
                 await asyncio.sleep(_PAUSE_SECONDS)
                 continue
             now = time.time()
@@ -77,18 +85,18 @@ class Retention:
                 return
             await asyncio.gather(*(self._expire_one(name, now) for name in batch))
             # Or deletes would pile up, and every write would wait for them all.
-            for backing in store.mover.backings:
-                if not backing.is_shared and not backing.note:
-                    await backing.finish_deletes()
+            for backend in self._cache.local_backends:
+                if not backend.queue.failure:
+                    await backend.finish_deletes()
 
     async def _expire_one(self, name: Name, now: float) -> None:
-        store, cutoff = self._store, now - self._ttl_seconds
+        cutoff = now - self._ttl_seconds
         retry_as_of = cutoff + min(_RETRY_SECONDS, self._ttl_seconds / 10)
         self._due.set(name, retry_as_of, self._ttl_seconds)
-        has_expired, session = await store.expire(*name, cutoff), None
-        store.mover.counters["expired_sessions"] += has_expired
+        has_expired, session = await self._lifecycle.expire(*name, cutoff), None
+        self._cache.counters["expired_sessions"] += has_expired
         with contextlib.suppress(Damaged):
-            session = await store.sessions.get(*name)
+            session = await self._sync.sessions.get(*name)
         if session is not None:
             self._due.set(name, max(session.used_at, retry_as_of), self._ttl_seconds)
         if session is None or session.used_at > cutoff + 2 * _SCAN_SECONDS:

@@ -1,96 +1,89 @@
-"""The store's periodic work: lifetimes, time-outs, and writing hints down."""
+"""What runs beside the calls: write-back, lifetimes, time-outs, and writing hints down."""
 
 import asyncio
 import time
-from collections.abc import Coroutine
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
 
-from kvtier.cache.gpu import GpuPool
-from kvtier.cache.manager import CacheManager
-from kvtier.eventloop.periodic import every
-from kvtier.eventloop.slices import in_slices
-from kvtier.policy.factory import idle_seconds
+from kvtier.cache import CacheManager
+from kvtier.cache.calibration import Calibration
+from kvtier.eventloop.periodic import REST_SECONDS, Job, every
+from kvtier.history import HistorySync
+from kvtier.policy.index import Chunk
 from kvtier.policy.threshold import ThresholdPolicy
 from kvtier.server.maintenance.retention import Retention
-from kvtier.transfer.lifecycle import Store
+from kvtier.transfer import Leases, SessionLifecycle
+from kvtier.transfer.trace import Trace
 
 _HINTS_SECONDS = 0.25
 _USES_SECONDS = 30.0
 _CALIBRATION_SECONDS = 60.0
 _TOMBSTONES_SECONDS = 600.0
+_EXPIRY_SECONDS = 300.0
 
 
-class Lifetimes(NamedTuple):
-    """How long KV and histories may lie idle, and be served unchecked. None is for ever."""
+@dataclass
+class Upkeep:
+    sync: HistorySync
+    cache: CacheManager
+    leases: Leases
+    lifecycle: SessionLifecycle
+    calibration: Calibration
+    trace: Trace | None
 
-    kv_seconds: float | None
-    history_seconds: float | None
-    grace_seconds: float | None = None
+    def jobs(self, kv_ttl_seconds: float | None, history_ttl_seconds: float | None) -> list[Job]:
+        sessions = self.sync.sessions
+        replaced_seconds = max(sessions.replaced.ttl_seconds / 10, REST_SECONDS)
+        jobs = [
+            *(writer.run for writer in self.cache.writers),
+            every(_HINTS_SECONDS, sessions.write_hints, self._is_busy),
+            every(_HINTS_SECONDS, self._tend, self._is_busy),
+            every(_USES_SECONDS, self.cache.uses.write),
+            every(_CALIBRATION_SECONDS, self.calibration.write),
+            every(_TOMBSTONES_SECONDS, sessions.tombstones.prune),
+            every(min(replaced_seconds, _EXPIRY_SECONDS), sessions.replaced.expire),
+        ]
+        if self.trace is not None:
+            jobs.append(every(1.0, self.trace.write))
+        if isinstance(policy := self.cache.placement.policy, ThresholdPolicy):
+            jobs.append(every(1.0, partial(self.expire_kv, policy.expires_at)))
+        if (ttl := kv_ttl_seconds) is not None:
+            expire = partial(self.expire_kv, lambda chunk: chunk.used_at + ttl)
+            jobs.append(every(min(max(ttl / 10, 0.05), _EXPIRY_SECONDS), expire))
+        if history_ttl_seconds is not None:
+            jobs += Retention(self.sync, self.cache, self.lifecycle, history_ttl_seconds).jobs()
+        return jobs
 
+    async def flush(self) -> None:
+        """Write down all that is pending. What is local comes first: a shutdown may cut this."""
+        await self.sync.sessions.write_hints()
+        await self.cache.flush_local()
+        await self.calibration.write()
+        if self.trace is not None:
+            await self.trace.write()
+        shared = self.sync.flush(), self.cache.flush_shared()
+        outcomes = await asyncio.gather(*shared, return_exceptions=True)
+        await self.sync.sessions.write_hints()
+        for error in filter(None, outcomes):
+            raise error
 
-def upkeep(store: Store, lifetimes: Lifetimes) -> list[Coroutine[Any, Any, None]]:
-    """Everything that runs beside the calls, for as long as the store is open."""
-    work = [backing.run() for backing in store.mover.backings] + store.elsewhere.work()
-    is_busy = partial(_is_busy, store)
-    work.append(every(_HINTS_SECONDS, store.sessions.write_hints, is_busy))
-    work.append(every(_USES_SECONDS, store.mover.uses.write))
-    work.append(every(_CALIBRATION_SECONDS, store.calibration.write))
-    work.append(every(_TOMBSTONES_SECONDS, store.sessions.tombstones.prune))
-    work.append(every(_HINTS_SECONDS, partial(_tend, store), is_busy))
-    if store.trace is not None:
-        work.append(every(1.0, store.trace.write))
-    if isinstance(policy := store.mover.placement.policy, ThresholdPolicy):
-        work.append(every(1.0, partial(_expire_by_rule, store, policy)))
-    if (ttl_seconds := lifetimes.kv_seconds) is not None:
-        period_seconds = min(max(ttl_seconds / 10, 0.05), 300.0)
-        work.append(every(period_seconds, partial(expire_kv, store, ttl_seconds)))
-    if lifetimes.history_seconds is not None:
-        work += Retention(store, lifetimes.history_seconds).work()
-    return work
+    async def expire_kv(self, expires_at: Callable[[Chunk], float]) -> None:
+        now = time.time()
+        expired = await self.cache.drop_where(lambda chunk: expires_at(chunk) < now)
+        self.cache.counters["expired_chunks"] += expired
 
+    def _is_busy(self) -> bool:
+        cache = self.cache
+        has_queue = any(any(backend.queued_bytes) for backend in cache.backends)
+        return bool(has_queue or cache.gpus or self.sync.sessions.kv_expiry or any(self.leases))
 
-def _is_busy(store: Store) -> bool:
-    mover = store.mover
-    has_queue = any(any(backing.queued_bytes) for backing in mover.backings)
-    return bool(has_queue or mover.gpus or store.sessions.kv_expiry or any(store.leases))
-
-
-async def _tend(store: Store) -> None:
-    store.mover.note_queues()
-    for gpu in store.mover.gpus.values():
-        await _vacate(store.mover, gpu)
-    while name := store.sessions.kv_expiry.pop_due(time.time()):
-        if session := await store.sessions.get(*name):
-            store.deleting(session)
-            store.sessions.changed(session)
-        await asyncio.sleep(0)
-
-
-async def _vacate(mover: CacheManager, gpu: GpuPool) -> None:
-    """Take out of a GPU, tails first, the chunks whose idle time-outs have passed."""
-    now, placement = time.time(), mover.placement
-    async for key in in_slices(gpu.tier.stored):
-        chunk = placement.index.get(key)
-        while chunk is not None and gpu.state.is_leaf(chunk) and gpu.is_idle(chunk):
-            seconds = idle_seconds(placement.policy, chunk)
-            if seconds is None or now - chunk.used_at < seconds:
-                break
-            # A guess is no reason to lose the last copy.
-            if chunk.tiers == gpu.state.bit:
-                mover.demote(chunk)
-                break
-            gpu.remove(chunk)
-            chunk = chunk.parent
-
-
-async def _expire_by_rule(store: Store, policy: ThresholdPolicy) -> None:
-    now = time.time()
-    expired = await store.let_go_where(lambda chunk: policy.expires_at(chunk) < now)
-    store.mover.counters["expired_chunks"] += expired
-
-
-async def expire_kv(store: Store, ttl_seconds: float) -> None:
-    cutoff = time.time() - ttl_seconds
-    expired = await store.let_go_where(lambda chunk: chunk.used_at < cutoff)
-    store.mover.counters["expired_chunks"] += expired
+    async def _tend(self) -> None:
+        sessions = self.sync.sessions
+        self.cache.note_queues()
+        for gpu in self.cache.gpus.values():
+            await gpu.evict_idle(time.time())
+        while name := sessions.kv_expiry.pop_due(time.time()):
+            if session := await sessions.get(*name):
+                self.lifecycle.drop_kv(session)
+            await asyncio.sleep(0)

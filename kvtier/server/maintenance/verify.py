@@ -5,12 +5,13 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from kvtier.cache.manager import CacheManager
-from kvtier.core.errors import Unavailable
+from kvtier.core.errors import Damaged, Unavailable
 from kvtier.eventloop.slices import in_slices
-from kvtier.history import records
-from kvtier.history.database import Damaged, Database
+from kvtier.history import Sessions, records
+from kvtier.history.database import Database
 from kvtier.server.maintenance.accounts import Findings, check_accounts
-from kvtier.transfer.lifecycle import Store
+from kvtier.transfer import Leases
+from kvtier.transfer.session_refs import SessionRefs
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1.records_pb2 import SessionRecord
 
@@ -23,20 +24,22 @@ class _Rows:
     tails: Counter[bytes] = field(default_factory=Counter)
 
 
-async def verify(store: Store, deadline: Deadline) -> Findings:
+async def verify(
+    sessions: Sessions, cache: CacheManager, leases: Leases, refs: SessionRefs, deadline: Deadline
+) -> Findings:
     findings = Findings()
-    await check_accounts(store, findings)
-    if await store.journal.mend_keys():
+    await check_accounts(cache, leases, findings)
+    if await sessions.journal.mend_keys():
         findings.problems.append("the key file was damaged, and has been written again from memory")
-    await _check_sessions(store, findings)
-    await _read_chunks(store.mover, findings, deadline)
+    await _check_sessions(sessions, refs, findings)
+    await _read_chunks(cache, findings, deadline)
     return findings
 
 
-async def _check_sessions(store: Store, findings: Findings) -> None:
-    sessions, known = store.sessions, len(findings.problems)
-    before = await _settle(store)
-    rows = await asyncio.to_thread(_read_histories, store.journal.database, findings)
+async def _check_sessions(sessions: Sessions, refs: SessionRefs, findings: Findings) -> None:
+    known = len(findings.problems)
+    before = await _settle(sessions)
+    rows = await asyncio.to_thread(_read_histories, sessions.database, findings)
     quota, stored_bytes, differences = sessions.quota, rows.tenant_bytes.total(), []
     if (sessions.count, quota.used_bytes) != (findings.sessions, stored_bytes):
         differences.append(
@@ -45,10 +48,10 @@ async def _check_sessions(store: Store, findings: Findings) -> None:
         )
     elif quota.tenant_bytes != rows.tenant_bytes:
         differences.append("histories are counted against the wrong tenants")
-    if not store.chains.anchors.are(rows.tails):
+    if not refs.are(rows.tails):
         differences.append("the chunks that are kept for sessions are not those that they end in")
     # The scan is no snapshot, so its sums hold only if nothing was written meanwhile.
-    if before is None or before != await _settle(store):
+    if before is None or before != await _settle(sessions):
         findings.skipped.append("the counts of histories, since some changed meanwhile")
     elif len(findings.problems) > known:
         findings.skipped.append("the counts of histories, since some are damaged")
@@ -56,13 +59,13 @@ async def _check_sessions(store: Store, findings: Findings) -> None:
         findings.problems += [f"{text}; a restart counts them anew" for text in differences]
 
 
-async def _settle(store: Store) -> int | None:
+async def _settle(sessions: Sessions) -> int | None:
     """Bring the records up to date. Gives the journal's mark, unless they may still lag."""
     try:
-        await store.sessions.write_hints()
+        await sessions.write_hints()
     except Unavailable:
         return None
-    return None if store.sessions.has_hints else store.journal.mark
+    return None if sessions.has_hints else sessions.journal.mark
 
 
 def _read_histories(database: Database, findings: Findings) -> _Rows:
@@ -88,17 +91,17 @@ def _read_histories(database: Database, findings: Findings) -> _Rows:
     return rows
 
 
-async def _read_chunks(mover: CacheManager, findings: Findings, deadline: Deadline) -> None:
-    for backing in (backing for backing in mover.backings if not backing.is_shared):
-        async for chunk in in_slices(mover.placement.index):
-            if not backing.state.holds(chunk):
+async def _read_chunks(cache: CacheManager, findings: Findings, deadline: Deadline) -> None:
+    for tier in (backend.state for backend in cache.local_backends):
+        async for chunk in in_slices(cache.index):
+            if not tier.holds(chunk):
                 continue
-            name = f"chunk {chunk.info.key.hex()[:16]} in the {backing.state.name} tier"
-            if (pages := await mover.host.reserve(chunk, deadline)) is None:
+            name = f"chunk {chunk.info.key.hex()[:16]} in the {tier.name} tier"
+            if (pages := await cache.host.reserve(chunk, deadline)) is None:
                 findings.problems.append(f"{name} was not read, for lack of host pages")
                 continue
             with pages:
-                if backing.state.holds(chunk):
+                if tier.holds(chunk):
                     findings.chunks += 1
-                    if not await mover.read(backing, chunk, pages):
+                    if not await cache.loader.read(chunk, pages, tier.bit):
                         findings.problems.append(f"{name} is damaged or can't be read")

@@ -1,4 +1,4 @@
-"""The status page. Its files hold no data and are public; what they fetch is for admins."""
+"""The HTTP routes. The page's files hold no data and are public; what they fetch is for admins."""
 
 import dataclasses
 import json
@@ -11,7 +11,7 @@ from kvtier.server.monitoring import readings
 from kvtier.server.monitoring.keys import labelled
 from kvtier.server.monitoring.panels import board
 from kvtier.server.monitoring.service import WatchService
-from kvtier.server.net.http import Reply, Route
+from kvtier.server.net.http import Reply, Route, text_reply
 
 _FILES = {
     "/": ("page.html", "text/html"),
@@ -20,8 +20,12 @@ _FILES = {
 }
 
 
-def page_routes(service: WatchService) -> dict[str, Route]:
-    routes = {}
+def http_routes(service: WatchService) -> dict[str, Route]:
+    routes = {
+        "/healthz": Route(partial(_give, text_reply("ok")), is_public=True),
+        "/status": Route(service.status),
+        "/metrics": Route(service.scrape, is_for_monitors=True),
+    }
     for path, (name, kind) in _FILES.items():
         reply = Reply(files(__package__).joinpath(name).read_bytes(), f"{kind}; charset=utf-8")
         routes[path] = Route(partial(_give, reply), is_public=True)

@@ -6,37 +6,37 @@ import prometheus_client as prometheus
 from prometheus_client.registry import Collector
 
 from kvtier.eventloop.periodic import pause
-from kvtier.server.auth.tokens import ANYONE
 from kvtier.server.monitoring import readings
 from kvtier.server.monitoring.state import State
+from kvtier.server.monitoring.status import StatusReporter
 from kvtier.server.monitoring.timings import Calls, Timings
-from kvtier.server.net.http import Reply
-from kvtier.server.parts import Parts
-from kvtier.server.rpc.admin_service import AdminService
+from kvtier.server.net.http import Reply, json_reply
 from kvtier.server.rpc.guard import Call
-from kvtier.wire.deadline import Deadline
+from kvtier.wire.plain import plain
 from kvtier.wire.v1 import watch_pb2 as pb
-from kvtier.wire.v1.admin_pb2 import GetStatusRequest
 
-_STATUS_SECONDS = 5.0
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 
 class WatchService:
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
-        names = dict.fromkeys(holder.state.name for holder in parts.store.mover.holders)
-        self._tiers_on = [name for name in names if name not in parts.tiers_off]
-        self.timings = Timings(parts.metrics, self._tiers_on)
-        # Apart from `parts.metrics`, so that the periodic readings do not pay for these.
+    def __init__(
+        self, reporter: StatusReporter, metrics: prometheus.CollectorRegistry, wants_gpu: bool
+    ) -> None:
+        self._reporter = reporter
+        self._metrics = metrics
+        self._tiers_on = reporter.tiers_on
+        # A gpu tier that was asked for is off if no GPU could have a pool.
+        self._wanted_tiers = {*self._tiers_on, *(["gpu"] if wants_gpu else [])}
+        self.timings = Timings(metrics, self._tiers_on)
+        # Apart from `metrics`, so that the periodic readings do not pay for these.
         self._scraped_only = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=self._scraped_only)
         self.calls = Calls(self._scraped_only)
         self.readings = readings.Readings(self.read())
 
     def read(self) -> readings.Reading:
-        counters = self._parts.store.mover.counters
-        return readings.read(time.monotonic(), counters, self._parts.metrics.collect())
+        counters = self._reporter.cache.counters
+        return readings.read(time.monotonic(), counters, self._metrics.collect())
 
     async def keep_reading(self) -> None:
         while True:
@@ -47,7 +47,7 @@ class WatchService:
         return await self.overview()
 
     async def overview(self) -> pb.Overview:
-        state, now = await self._state(), self.read()
+        state, now = self._state(), self.read()
         before = self.readings.before(now.at)
         return pb.Overview(
             status=state.status,
@@ -60,15 +60,13 @@ class WatchService:
         )
 
     async def scrape(self) -> Reply:
-        sources: list[Collector] = [await self._state(), self._parts.metrics, self._scraped_only]
+        sources: list[Collector] = [self._state(), self._metrics, self._scraped_only]
         return Reply(b"".join(map(prometheus.generate_latest, sources)), _PROMETHEUS_TEXT)
 
-    async def _state(self) -> State:
-        admin = self._parts.services["Admin"]
-        assert isinstance(admin, AdminService)
-        call = Call(ANYONE, Deadline.after(_STATUS_SECONDS))
-        status = await admin.get_status(GetStatusRequest(), call)
-        # A gpu tier that was asked for is off if no GPU could have a pool.
-        wanted = {*self._tiers_on, *(["gpu"] if self._parts.settings.gpu_memory else [])}
-        degraded = sorted(tier for tier in wanted if status.tiers[tier].note)
-        return State(status, self._tiers_on, degraded, self._parts.store.sessions.quota)
+    async def status(self) -> Reply:
+        return json_reply(plain(self._reporter.status()))
+
+    def _state(self) -> State:
+        status = self._reporter.status()
+        degraded = sorted(tier for tier in self._wanted_tiers if status.tiers[tier].note)
+        return State(status, self._tiers_on, degraded, self._reporter.sync.sessions.quota)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 
-from kvtier.history.quota import HistoryQuota
+from kvtier.history.quota.limits import HistoryQuota
 from kvtier.server.monitoring.keys import labelled
 from kvtier.transfer.outcomes import MATCH_REASONS, MISS_REASONS
 from kvtier.wire.v1.admin_pb2 import Status
@@ -38,7 +38,7 @@ COUNTERS = {
     "bulk_bytes": "KV moved over bulk sockets.",
     "stream_bytes": "KV moved over gRPC streams.",
 }
-"""The store's counters, each with the name of its label after a dot."""
+"""The cache's counters, each with the name of its label after a dot."""
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import prometheus_client as prometheus
 
 from kvtier.server.monitoring.keys import by_speed
-from kvtier.transfer.outcomes import Observer, Outcome
+from kvtier.transfer.outcomes import RestoreOutcome
 from kvtier.wire.v1.watch_pb2 import RecentRestore
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ class _Restore(NamedTuple):
     seconds: float
 
 
-class Timings(Observer):
+class Timings:
     def __init__(self, registry: prometheus.CollectorRegistry, tiers: Iterable[str]) -> None:
         restores = prometheus.Histogram(
             "kvtier_restore_seconds",
@@ -57,7 +57,7 @@ class Timings(Observer):
         )
         self._recent: deque[_Restore] = deque(maxlen=_RECENT_RESTORES)
 
-    def restored(self, outcome: Outcome) -> None:
+    def restored(self, outcome: RestoreOutcome) -> None:
         (namespace, _, session), requested, loaded, seconds = outcome
         if loaded:
             self._restores(max(loaded, key=by_speed)).observe(seconds)

@@ -44,9 +44,6 @@ Pump = Callable[[Peer, Flow], Awaitable[int]]
 class Nodes(Protocol):
     """Serves the other daemons of a fleet."""
 
-    bulk_port: int
-    """Set once the bulk socket listens."""
-
     async def greet(self, peer: Peer, node: int, nonce: bytes) -> None:
         """Takes the rest of a HELLO. Raises `Error` unless the other end is of the fleet."""
 

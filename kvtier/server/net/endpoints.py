@@ -2,30 +2,26 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from kvtier.core.errors import StartupError
+from kvtier.server.auth.access import Access
 from kvtier.server.auth.tls import grpc_credentials
-from kvtier.server.auth.tokens import ANYONE
 from kvtier.server.config.security import resolve
-from kvtier.server.net.bulk import BulkServer
-from kvtier.server.net.http import HttpServer, Reply, Route, json_reply, text_reply
+from kvtier.server.config.settings import Settings
+from kvtier.server.net.bulk import BulkServer, Nodes
+from kvtier.server.net.http import HttpServer, Route
 from kvtier.server.net.local import LocalServer
 from kvtier.server.net.sockets import shut_down_accepted
-from kvtier.server.parts import Parts
-from kvtier.server.rpc.admin_service import AdminService
-from kvtier.server.rpc.guard import Call, GuardedService
-from kvtier.server.rpc.transfer_service import TransferService
+from kvtier.server.net.workers import Workers
+from kvtier.server.rpc.guard import GuardedService, OnCall
 from kvtier.wire.address import Address, TcpAddress, UnixAddress, parse_address
 from kvtier.wire.channel import MESSAGE_OPTIONS, SERVICES
-from kvtier.wire.deadline import Deadline
 from kvtier.wire.memory_socket import memory_socket
-from kvtier.wire.plain import plain
-from kvtier.wire.v1.admin_pb2 import GetStatusRequest
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +32,6 @@ _OPTIONS = [
     # Ends the calls of a host that has vanished, which would otherwise count for two hours.
     ("grpc.keepalive_time_ms", 60_000),
 ]
-_STATUS_SECONDS = 5.0
 
 
 @contextlib.contextmanager
@@ -48,48 +43,20 @@ def _listening(address: object, setting: str) -> Iterator[None]:
 
 
 class Endpoints:
-    def __init__(self, parts: Parts) -> None:
-        self._parts = parts
-        self._settings = parts.settings
-        self._access = parts.security
-        self._workers = parts.workers
+    """Call the methods in their order: fixed ports first, or the bulk socket could take one."""
+
+    def __init__(self, settings: Settings, access: Access, workers: Workers) -> None:
+        self._settings = settings
+        self._access = access
+        self._workers = workers
         self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS)
         self._listeners: list[BulkServer | HttpServer] = []
         self._tls_ports: set[int] = set()
         self._access.on_distrust.append(lambda: shut_down_accepted(self._tls_ports))
 
-    async def start(self, addresses: Sequence[Address], cleanup: contextlib.ExitStack) -> list[str]:
-        """Returns the addresses, each with the port that it got."""
-        # Fixed ports first, or the bulk socket could happen to pick one of them.
-        bound = [str(self._listen(address, cleanup)) for address in addresses]
-        self._listen_http()
-        transfer = TransferService(self._workers, self._listen_bulk(addresses))
-        services = self._parts.services | {"Transfer": transfer}
-        access, on_call = self._access, self._parts.on_call
-        self._server.add_generic_rpc_handlers(
-            [
-                GuardedService(one, services[one.name], access, self._workers, on_call)
-                for one in SERVICES
-            ]
-        )
-        names = [service.full_name for service in SERVICES]
-        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
-        reflection.enable_server_reflection(
-            [*names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
-        )
-        for name in ("", *names):
-            await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
-        await self._server.start()
-        return bound
-
-    async def stop(self, grace_seconds: float) -> None:
-        await self._health.enter_graceful_shutdown()
-        await self._server.stop(grace_seconds)
-        for listener in self._listeners:
-            await listener.close()
-
-    def _listen(self, address: Address, cleanup: contextlib.ExitStack) -> Address:
+    def listen(self, address: Address, cleanup: contextlib.ExitStack) -> Address:
+        """Returns the address with the port that it got."""
         with _listening(address, "listen"):
             if isinstance(address, UnixAddress):
                 cleanup.callback(LocalServer(address, self._access, self._workers).close)
@@ -103,10 +70,20 @@ class Endpoints:
             self._tls_ports.add(port)
             return TcpAddress(address.host, port)
 
-    def _listen_bulk(self, addresses: Sequence[Address]) -> int:
+    def listen_http(self, routes: dict[str, Route]) -> None:
+        if self._settings.http is None:
+            return
+        address = parse_address(self._settings.http)
+        assert isinstance(address, TcpAddress)
+        with _listening(address, "http"):
+            server = HttpServer(address, self._access, routes)
+        self._listeners.append(server)
+        scheme = "https" if self._access.tls else "http"
+        log.info("HTTP is on %s://%s", scheme, TcpAddress(address.host, server.port))
+
+    def listen_bulk(self, addresses: Sequence[Address], nodes: Nodes | None) -> int:
         port, tls = self._settings.bulk_port, self._access.tls
         hosts = [address for address in addresses if isinstance(address, TcpAddress)]
-        nodes = self._parts.nodes
         if port is None or not (hosts or nodes):
             return 0
         ips = list(dict.fromkeys(ip for host in hosts for ip in resolve(host, "listen")))
@@ -114,30 +91,29 @@ class Endpoints:
             # Without a TCP address, a fleet is one of daemons on this machine.
             server = BulkServer(ips or ["127.0.0.1"], port, tls, self._workers, nodes)
         self._tls_ports.add(server.port)
-        if nodes is not None:
-            nodes.bulk_port = server.port
         self._listeners.append(server)
         log.info("the bulk socket is on port %d", server.port)
         return server.port
 
-    def _listen_http(self) -> None:
-        if self._settings.http is None:
-            return
-        address = parse_address(self._settings.http)
-        assert isinstance(address, TcpAddress)
-        routes = {"/healthz": Route(self._healthz, is_public=True), "/status": Route(self._status)}
-        routes |= self._parts.routes
-        with _listening(address, "http"):
-            server = HttpServer(address, self._access, routes)
-        self._listeners.append(server)
-        scheme = "https" if self._access.tls else "http"
-        log.info("HTTP is on %s://%s", scheme, TcpAddress(address.host, server.port))
+    async def start(self, services: Mapping[str, object], on_call: OnCall) -> None:
+        """`services` are by their gRPC names."""
+        self._server.add_generic_rpc_handlers(
+            [
+                GuardedService(one, services[one.name], self._access, self._workers, on_call)
+                for one in SERVICES
+            ]
+        )
+        names = [service.full_name for service in SERVICES]
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
+        reflection.enable_server_reflection(
+            [*names, health.SERVICE_NAME, reflection.SERVICE_NAME], self._server
+        )
+        for name in ("", *names):
+            await self._health.set(name, health_pb2.HealthCheckResponse.SERVING)
+        await self._server.start()
 
-    async def _healthz(self) -> Reply:
-        return text_reply("ok")
-
-    async def _status(self) -> Reply:
-        call = Call(ANYONE, Deadline.after(_STATUS_SECONDS))
-        admin = self._parts.services["Admin"]
-        assert isinstance(admin, AdminService)
-        return json_reply(plain(await admin.get_status(GetStatusRequest(), call)))
+    async def stop(self, grace_seconds: float) -> None:
+        await self._health.enter_graceful_shutdown()
+        await self._server.stop(grace_seconds)
+        for listener in self._listeners:
+            await listener.close()

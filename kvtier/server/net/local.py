@@ -44,7 +44,7 @@ class _Worker:
 class LocalServer:
     def __init__(self, address: UnixAddress, access: Access, workers: Workers) -> None:
         self._path = memory_socket(address)
-        self._arena = workers.store.mover.arena
+        self._arena = workers.arena
         self._tokens = access.tokens
         self._connections = workers
         self._workers: dict[socket.socket, _Worker] = {}
@@ -86,8 +86,8 @@ class LocalServer:
         if not data:
             self._hang_up(worker)
             self._connections.disconnect(state.connection)
-            holds = [hold for window in state.windows.values() for hold in window]
-            self._loop.call_later(_GPU_QUIET_SECONDS if state.uses_gpu else 0, _release, holds)
+            pins = [pin for window in state.windows.values() for pin in window]
+            self._loop.call_later(_GPU_QUIET_SECONDS if state.uses_gpu else 0, _release, pins)
             return
         state.unread += data
         if not state.connection and len(state.unread) >= HELLO.size:
@@ -130,7 +130,7 @@ class LocalServer:
         window: it would answer by closing its own end in mid-copy, and nothing would tell of the
         copy's end.
         """
-        connection = self._connections.store.leases.connections[state.connection]
+        connection = self._connections.leases.connections[state.connection]
         state.uses_gpu = connection.uses_gpu
         for number, lease in list(connection.leases.items()):
             # In `advance`, the worker is done with one window and has not heard of the next.
@@ -161,6 +161,6 @@ class LocalServer:
             self._hang_up(worker)
 
 
-def _release(holds: list[PageRef]) -> None:
-    for hold in holds:
-        hold.release()
+def _release(pins: list[PageRef]) -> None:
+    for pin in pins:
+        pin.release()

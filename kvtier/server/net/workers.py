@@ -5,17 +5,17 @@ import hmac
 import logging
 import secrets
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from kvtier.core.errors import InvalidArgument, Overloaded, Unavailable
 from kvtier.eventloop.periodic import REST_SECONDS, pause
+from kvtier.memory.arena import Arena
 from kvtier.memory.pages import PageRef
 from kvtier.server.auth.access import Access
 from kvtier.server.auth.tokens import Caller
-from kvtier.transfer.leases import Grant, Lease, LeaseId
-from kvtier.transfer.lifecycle import Store
+from kvtier.transfer.leases import Grant, Lease, LeaseId, Leases
 from kvtier.transfer.save import SaveLease
 from kvtier.wire.frames import KEY_BYTES
 
@@ -37,7 +37,7 @@ class Remote:
 
 
 class Passage:
-    """Slots of a window that the daemon copies for a worker, under holds of its own.
+    """Slots of a window that the daemon copies for a worker, under pins of its own.
 
     The lease may end at any moment. The pages stay until the passage is left.
     """
@@ -49,9 +49,9 @@ class Passage:
         self._lease_id = lease_id
         self._grants = grants
         self._counter = counter
-        self._holds: list[PageRef] = [grant.pages.share() for grant in grants if grant.pages]
-        runs = [run for hold in self._holds for run in hold.runs]
-        self.buffers = workers.store.mover.arena.views(runs)
+        self._pins: list[PageRef] = [grant.pages.share() for grant in grants if grant.pages]
+        runs = [run for pin in self._pins for run in pin.runs]
+        self.buffers = workers.arena.views(runs)
         self.size_bytes = self.left_bytes = sum(size for _, size in runs)
         self._unnoted_bytes = 0
         self._is_complete = False
@@ -59,7 +59,7 @@ class Passage:
 
     def note(self, moved_bytes: int) -> None:
         self.left_bytes -= moved_bytes
-        self._workers.store.mover.counters[self._counter] += moved_bytes
+        self._workers.counters[self._counter] += moved_bytes
         self._unnoted_bytes += moved_bytes
         if self._unnoted_bytes >= _PROGRESS_BYTES and not self.timeout.expired():
             self._unnoted_bytes = 0
@@ -77,8 +77,8 @@ class Passage:
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        for hold in self._holds:
-            hold.release()
+        for pin in self._pins:
+            pin.release()
         try:
             await self.timeout.__aexit__(kind, None, None)
         except TimeoutError:
@@ -90,8 +90,17 @@ class Passage:
 
 
 class Workers:
-    def __init__(self, store: Store, access: Access, timeout_seconds: float) -> None:
-        self.store = store
+    def __init__(
+        self,
+        leases: Leases,
+        arena: Arena,
+        counters: Counter[str],
+        access: Access,
+        timeout_seconds: float,
+    ) -> None:
+        self.leases = leases
+        self.arena = arena
+        self.counters = counters
         self.timeout_seconds = timeout_seconds
         self._owners: dict[int, Caller] = {}
         self._remotes: defaultdict[str, dict[int, Remote]] = defaultdict(dict)
@@ -100,18 +109,18 @@ class Workers:
         access.on_revoked.append(self._disconnect_revoked)
 
     def connect_local(self, caller: Caller) -> int:
-        connection = self.store.leases.connect()
+        connection = self.leases.connect()
         self._owners[connection] = caller
         return connection
 
     def connect_remote(self, caller: Caller) -> tuple[int, Remote]:
-        remotes, connections = self._remotes[caller.tenant], self.store.leases.connections
+        remotes, connections = self._remotes[caller.tenant], self.leases.connections
         if len(remotes) >= MAX_CONNECTIONS_PER_TENANT:
             idle = [n for n, old in remotes.items() if not (old.is_kept or connections[n].leases)]
             if not idle:
                 raise Overloaded(f"this tenant has {len(remotes)} connections open")
             self.disconnect(min(idle, key=lambda number: remotes[number].used_at))
-        connection = self.store.leases.connect(is_remote=True)
+        connection = self.leases.connect(is_remote=True)
         self._owners[connection] = caller
         remotes[connection] = Remote()
         return connection, remotes[connection]
@@ -136,14 +145,14 @@ class Workers:
 
     def release(self, connection: int, lease: int) -> None:
         self._progress.pop(LeaseId(connection, lease), None)
-        self.store.leases.release(connection, lease)
+        self.leases.release(connection, lease)
 
     def disconnect(self, connection: int) -> None:
         if (owner := self._owners.pop(connection, None)) is not None:
             if remote := self._remotes[owner.tenant].pop(connection, None):
                 for task in remote.sockets:
                     task.cancel()
-            self.store.leases.disconnect(connection)
+            self.leases.disconnect(connection)
 
     def is_revoked(self, connection: int) -> bool:
         return connection in self._owners and self._owners[connection].is_revoked
@@ -158,7 +167,7 @@ class Workers:
         self, lease_id: LeaseId, starts: Sequence[int], *, is_write: bool, counter: str
     ) -> Passage:
         """Enter it at once. The caller has checked that the connection is its own."""
-        lease = self.store.leases.get(lease_id)
+        lease = self.leases.get(lease_id)
         if not lease.connection.is_remote:
             raise InvalidArgument("this connection shares memory, so its worker copies for itself")
         # A save's pages still hold what they held before, and a restore's are stored chunks.
@@ -180,11 +189,11 @@ class Workers:
         self._progress.pop(lease_id, None)
 
     def expire(self, lease_id: LeaseId) -> None:
-        connection = self.store.leases.connections.get(lease_id.connection)
+        connection = self.leases.connections.get(lease_id.connection)
         if connection is not None and lease_id.number in connection.leases:
             tenant = self._owners[lease_id.connection].tenant
             log.info("a remote worker of tenant %r stalled, so its lease has ended", tenant)
-            self.store.mover.counters["expired_leases"] += 1
+            self.counters["expired_leases"] += 1
             self.release(*lease_id)
 
     async def watch(self) -> None:
@@ -195,7 +204,7 @@ class Workers:
             seen, self._progress = self._progress, {}
             for remotes in self._remotes.values():
                 for connection, remote in list(remotes.items()):
-                    leases = self.store.leases.connections[connection].leases
+                    leases = self.leases.connections[connection].leases
                     for number, lease in list(leases.items()):
                         lease_id = LeaseId(connection, number)
                         self._check(lease_id, lease, seen.get(lease_id), now)

@@ -1,24 +1,26 @@
 """The Admin service."""
 
 import dataclasses
-import os
 import time
-from collections import defaultdict
-from collections.abc import Mapping
-from importlib.metadata import version
+from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.limits import check_name, check_tenant
 from kvtier.eventloop.slices import in_slices
-from kvtier.history import backup, imports, records
+from kvtier.history import HistorySync, Namespaces, records
+from kvtier.history.backup import exports, imports
 from kvtier.history.replaced import Version
 from kvtier.history.session import Edit, SentPrompt, Session
-from kvtier.memory.gpu.pinning import pinning_failure
 from kvtier.server.maintenance import catalog, deleting
-from kvtier.server.maintenance.verify import verify
+from kvtier.server.maintenance.accounts import Findings
+from kvtier.server.maintenance.catalog import Catalog
+from kvtier.server.maintenance.deleting import BulkDeleter
+from kvtier.server.maintenance.upkeep import Upkeep
+from kvtier.server.monitoring.status import StatusReporter
 from kvtier.server.rpc.guard import Call
-from kvtier.transfer.lifecycle import Store
+from kvtier.transfer import SessionLifecycle
+from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1 import admin_pb2 as pb
 from kvtier.wire.v1.records_pb2 import SessionRecord
 
@@ -32,63 +34,19 @@ class _Named(Protocol):
     session: str
 
 
+@dataclasses.dataclass
 class AdminService:
-    def __init__(self, store: Store, tiers_off: Mapping[str, str]) -> None:
-        """`tiers_off` gives the reason for each tier that is off."""
-        self._store = store
-        self._tiers_off = tiers_off
-        self._started_at = time.monotonic()
-        self._version = version("kvtier")
+    sync: HistorySync
+    namespaces: Namespaces
+    lifecycle: SessionLifecycle
+    catalog: Catalog
+    deleter: BulkDeleter
+    reporter: StatusReporter
+    upkeep: Upkeep
+    check: Callable[[Deadline], Awaitable[Findings]]
 
     async def get_status(self, request: pb.GetStatusRequest, call: Call) -> pb.Status:
-        store, mover = self._store, self._store.mover
-        backlog = store.elsewhere.backlog()
-        tiers: defaultdict[str, pb.TierStatus] = defaultdict(pb.TierStatus)
-        for tier in (holder.state for holder in mover.holders):
-            tiers[tier.name].used_bytes += tier.used_bytes
-            tiers[tier.name].capacity_bytes += tier.capacity_bytes
-            tiers[tier.name].chunks += tier.chunks
-        if mover.gpus:
-            notes = [*store.gpu_notes, *(gpu.note for gpu in mover.gpus.values())]
-            tiers["gpu"].note = "; ".join(filter(None, notes))
-            tiers["host"].note = pinning_failure(mover.arena) or ""
-        for backing in mover.backings:
-            tiers[backing.state.name].pending_writes = backing.pending_writes
-            tiers[backing.state.name].used_bytes = backing.used_bytes
-            tiers[backing.state.name].note = (
-                backlog.note if backing.is_shared else ""
-            ) or backing.note
-        for tier, budget in mover.placement.budgets.items():
-            shown = tiers[tier.name].write_budget
-            shown.bytes_per_day = round(budget.bytes_per_day)
-            shown.burst_bytes = round(budget.burst_bytes)
-            shown.left_bytes = round(budget.left_bytes(time.time()))
-        tiers |= {name: pb.TierStatus(note=reason) for name, reason in self._tiers_off.items()}
-        connections = store.leases.connections.values()
-        return pb.Status(
-            version=self._version,
-            pid=os.getpid(),
-            uptime_seconds=time.monotonic() - self._started_at,
-            tiers=tiers,
-            history=pb.HistoryStatus(
-                sessions=store.sessions.count,
-                used_bytes=store.sessions.quota.used_bytes,
-                capacity_bytes=store.sessions.quota.capacity_bytes,
-                s3_pending=backlog.histories,
-                s3_lag_seconds=backlog.lag_seconds,
-                note=store.sessions.quota.note,
-                replaced_bytes=store.sessions.quota.replaced.used_bytes,
-            ),
-            leases=sum(len(connection.leases) for connection in connections),
-            leased_bytes=sum(
-                connection.held_bytes + connection.gpu_bytes for connection in connections
-            ),
-            connections=len(connections),
-            chunks=len(mover.placement.index),
-            counters=mover.counters,
-            policy=store.policy_name,
-            fallbacks=store.fallbacks,
-        )
+        return self.reporter.status()
 
     async def list_sessions(
         self, request: pb.ListSessionsRequest, call: Call
@@ -101,7 +59,7 @@ class AdminService:
             request.tenant or call.tenant, request.prefix, request.model, request.idle_seconds
         )
         count = min(request.page_size or _PAGE_SIZE, _MAX_PAGE_SIZE)
-        page, following = await catalog.list_sessions(self._store, wanted, first, count)
+        page, following = await self.catalog.list_sessions(wanted, first, count)
         response = pb.ListSessionsResponse(next_page_token=following.hex())
         async for record in in_slices(page):
             response.sessions.append(self._summary(record))
@@ -109,20 +67,20 @@ class AdminService:
 
     async def show_session(self, request: pb.ShowSessionRequest, call: Call) -> pb.SessionDetail:
         session = await self._find(request, call)
-        await self._store.survey(session, call.deadline)
+        await self.lifecycle.survey(session, call.deadline)
         detail = self._detail(session)
         detail.replaced = len(await self._replaced(session))
-        detail.branches = await self._store.elsewhere.count_branches(session, call.deadline)
+        detail.branches = await self.sync.inventory.count_branches(session, call.deadline)
         return detail
 
     async def explain_session(
         self, request: pb.ExplainSessionRequest, call: Call
     ) -> pb.ExplainSessionResponse:
         session = await self._find(request, call)
-        await self._store.survey(session, call.deadline)
+        await self.lifecycle.survey(session, call.deadline)
         return pb.ExplainSessionResponse(
             session=self._describe(session),
-            policy=self._store.policy_name,
+            policy=self.reporter.policy,
             kv=[
                 pb.Explanation(
                     model=namespace.spec.name,
@@ -137,19 +95,19 @@ class AdminService:
                     measured_prefill_seconds=found.measured_prefill_seconds,
                     steps=[pb.Step(**dataclasses.asdict(step)) for step in found.steps],
                 )
-                for namespace, found in catalog.explanations(self._store, session)
+                for namespace, found in self.catalog.explanations(session)
             ],
         )
 
     async def move_session(self, request: pb.MoveSessionRequest, call: Call) -> pb.SessionDetail:
         session = await self._find(request, call)
-        await catalog.move(self._store, session, request.tier, call.deadline)
+        await self.catalog.move(session, request.tier, call.deadline)
         return self._detail(session)
 
     async def forget_session(
         self, request: pb.ForgetSessionRequest, call: Call
     ) -> pb.ForgetSessionResponse:
-        forget = self._store.delete if request.history else self._store.drop
+        forget = self.lifecycle.delete if request.history else self.lifecycle.drop
         session_id = check_name("session id", request.session)
         return pb.ForgetSessionResponse(
             existed=await forget(request.tenant or call.tenant, session_id, call.deadline)
@@ -175,14 +133,14 @@ class AdminService:
         self, request: pb.ReadReplacedRequest, call: Call
     ) -> pb.ReadReplacedResponse:
         session = await self._find(request, call)
-        old = await self._store.sessions.replaced.read(session.tenant, session.id, request.version)
+        old = await self.sync.sessions.replaced.read(session.tenant, session.id, request.version)
         copy = Session(session.tenant, session.id, old)
         return pb.ReadReplacedResponse(history=records.to_backup(copy))
 
     async def recover_replaced(
         self, request: pb.RecoverReplacedRequest, call: Call
     ) -> pb.RecoverReplacedResponse:
-        sessions, began_at = self._store.sessions, time.time()
+        sessions, began_at = self.sync.sessions, time.time()
         session = await self._find(request, call)
         old = await sessions.replaced.read(session.tenant, session.id, request.version)
         before, prompt = session.history.version, SentPrompt(old.prompt.ids, old.prompt.media)
@@ -204,7 +162,7 @@ class AdminService:
             tenant = check_tenant(request.tenant or call.tenant)
             prefix = check_name("prefix", request.prefix)
         wanted = deleting.Selection(tenant, prefix, request.dry_run)
-        page = await deleting.delete_page(self._store, wanted, request.page_token, call.deadline)
+        page = await self.deleter.delete_page(wanted, request.page_token, call.deadline)
         return pb.DeleteSessionsResponse(
             ids=page.ids,
             next_page_token=page.next_token,
@@ -214,29 +172,24 @@ class AdminService:
         )
 
     async def drop_tenant(self, request: pb.DropTenantRequest, call: Call) -> pb.DropTenantResponse:
-        store, tenant = self._store, check_tenant(request.tenant)
+        tenant = check_tenant(request.tenant)
         if request.dry_run:
-            return pb.DropTenantResponse(chunks=await deleting.count_chunks(store, tenant))
-        return pb.DropTenantResponse(
-            chunks=await deleting.drop_tenant(store, tenant, call.deadline)
-        )
+            return pb.DropTenantResponse(chunks=await self.deleter.count_chunks(tenant))
+        return pb.DropTenantResponse(chunks=await self.lifecycle.drop_tenant(tenant, call.deadline))
 
     async def invalidate(self, request: pb.InvalidateRequest, call: Call) -> pb.InvalidateResponse:
         model = check_name("model", request.model)
-        known = bool(self._store.namespaces.of_model(model))
-        chunks = await self._store.invalidate(model)
-        is_shared = await self._store.elsewhere.sync_epochs(call.deadline)
+        known = bool(self.namespaces.of_model(model))
+        chunks, is_shared = await self.lifecycle.invalidate(model, call.deadline)
         return pb.InvalidateResponse(chunks=chunks, known=known, s3_pending=not is_shared)
 
     async def flush(self, request: pb.FlushRequest, call: Call) -> pb.FlushResponse:
-        await self._store.flush()
-        for backing in self._store.mover.backings:
-            if not backing.is_shared:
-                await backing.finish_discards()
+        await self.upkeep.flush()
+        await self.upkeep.cache.finish_deferred_deletes()
         return pb.FlushResponse()
 
     async def verify(self, request: pb.VerifyRequest, call: Call) -> pb.VerifyResponse:
-        findings = await verify(self._store, call.deadline)
+        findings = await self.check(call.deadline)
         return pb.VerifyResponse(
             sessions=findings.sessions,
             chunks=findings.chunks,
@@ -248,7 +201,7 @@ class AdminService:
     async def export_histories(
         self, request: pb.ExportHistoriesRequest, call: Call
     ) -> pb.ExportHistoriesResponse:
-        page = await backup.export_page(self._store, request.page_token, request.local_only)
+        page = await exports.export_page(self.sync, request.page_token, request.local_only)
         return pb.ExportHistoriesResponse(
             histories=page.histories, problems=page.problems, next_page_token=page.next_token
         )
@@ -257,7 +210,7 @@ class AdminService:
         self, request: pb.ImportHistoriesRequest, call: Call
     ) -> pb.ImportHistoriesResponse:
         done = await imports.import_histories(
-            self._store, request.histories, request.replace, call.deadline
+            self.sync, request.histories, request.replace, call.deadline
         )
         response = pb.ImportHistoriesResponse()
         for stored, outcome in done:
@@ -272,16 +225,16 @@ class AdminService:
 
     async def _find(self, request: _Named, call: Call) -> Session:
         session_id = check_name("session id", request.session)
-        return await self._store.find(request.tenant or call.tenant, session_id, call.deadline)
+        return await self.sync.find(request.tenant or call.tenant, session_id, call.deadline)
 
     async def _replaced(self, session: Session) -> list[Version]:
-        return await self._store.sessions.replaced.versions(session.tenant, session.id)
+        return await self.sync.sessions.replaced.versions(session.tenant, session.id)
 
     def _describe(self, session: Session) -> pb.SessionSummary:
         return self._summary(records.to_record(session, session.history, session.replica))
 
     def _summary(self, record: SessionRecord) -> pb.SessionSummary:
-        specs = (self._store.namespaces.spec(chain.namespace) for chain in record.chains)
+        specs = (self.namespaces.spec(chain.namespace) for chain in record.chains)
         return pb.SessionSummary(
             id=record.id,
             tenant=record.tenant,
@@ -305,7 +258,7 @@ class AdminService:
                     size_bytes=sum(piece.chunk.info.size_bytes for piece in found.pieces),
                     tiers=found.tokens_by_tier,
                 )
-                for found in catalog.placements(self._store, session)
+                for found in self.catalog.placements(session)
             ],
             media=len(session.history.prompt.media),
             metadata_bytes=len(session.history.metadata),

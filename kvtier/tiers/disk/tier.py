@@ -15,7 +15,7 @@ from kvtier._btree import Damaged
 from kvtier.core.chunks import ChunkInfo
 from kvtier.core.errors import StartupError
 from kvtier.core.units import format_size
-from kvtier.tiers.base import Buffers, ChunkLost, TierError, TierFull
+from kvtier.tiers.base import Buffers, ChunkLost, StartedReads, TierError, TierFull, read_on
 from kvtier.tiers.buffers import checksum, total_bytes, window
 from kvtier.tiers.codec import Codec, Compression, Specs, decode, no_specs
 from kvtier.tiers.disk import shrink, slices
@@ -53,6 +53,7 @@ class DiskTier:
         self._codec = Codec(compression, specs)
         self._writer = threading.Lock()
         self._hasher = ThreadPoolExecutor(1, "kvtier-disk")
+        self._read_threads = ThreadPoolExecutor(4, "kvtier-disk-read")
         self._readers = 0
         self._readers_changed = threading.Condition()
         self._closed = False
@@ -142,6 +143,9 @@ class DiskTier:
             return Entry(chunk.key, stored, cache(pack))
         return Entry(chunk.key, stored, self._hasher.submit(pack).result)
 
+    def start_reads(self, reads: Sequence[tuple[ChunkInfo, Buffers]]) -> StartedReads:
+        return read_on(self._read_threads, self, reads)
+
     def read(self, chunk: ChunkInfo, into: Buffers) -> None:
         with self._readers_changed:
             env = self._env
@@ -211,6 +215,7 @@ class DiskTier:
             env.close()
 
     def close(self) -> None:
+        self._read_threads.shutdown()
         with self._writer:
             if not self._closed:
                 self._closed = True

@@ -66,13 +66,13 @@ class Census:
         room_bytes: int,
         expired_at: float,
         retired: Collection[bytes],
-        doomed: Iterable[bytes],
+        undeleted: Iterable[bytes],
         quota_of: QuotaOf | None = None,
     ) -> Mask:
         rows = self._rows
         leaving = self._used_at < expired_at
         leaving |= np.isin(rows["namespace"], np.frombuffer(b"".join(retired), "V32"))
-        leaving |= np.isin(rows["id"], np.frombuffer(b"".join(key[:8] for key in doomed), "<u8"))
+        leaving |= np.isin(rows["id"], np.frombuffer(b"".join(key[:8] for key in undeleted), "<u8"))
         best_first = np.lexsort((rows["start"], -self._used_at))
         # Tenants over their quotas lose their excess first, so that it pushes nobody else out.
         tenants = self._by_tenant(best_first, quota_of) if quota_of else []

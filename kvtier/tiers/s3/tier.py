@@ -10,7 +10,7 @@ from itertools import islice
 from typing import NamedTuple, TypeVar
 
 from kvtier.core.chunks import ChunkInfo
-from kvtier.tiers.base import Buffers, ChunkLost, TierError, TierFull
+from kvtier.tiers.base import Buffers, ChunkLost, StartedReads, TierError, TierFull, read_on
 from kvtier.tiers.bucket import Bucket, BucketError, Fetched, ObjectMissing
 from kvtier.tiers.buffers import total_bytes, window
 from kvtier.tiers.codec import Codec, Compression, Specs, decode, no_specs
@@ -24,7 +24,7 @@ _READ_THREADS, _FIND_THREADS, _WRITE_THREADS = 24, 16, 8
 _COLLECTED_SHARE = 0.9
 """A collection frees the rest of the quota, for the writes until the next one."""
 _PUBLISH_SECONDS = 60.0
-_MAX_DOOMED = 2**18
+_MAX_UNDELETED = 2**18
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -61,14 +61,12 @@ class S3Tier:
         self.capacity_bytes = size_bytes
         self.used_bytes = 0
         """What the last collection left, with this daemon's own writes and deletes since."""
-        self.quota_of: QuotaOf | None = None
-        """Called by a collection, on its thread."""
         self._part_bytes = part_bytes
         self._codec = Codec(compression, specs)
         self._lock = threading.Lock()
         self._known: dict[bytes, _Known] = {}
         """A delete gives only keys, and an object's name takes more."""
-        self._doomed: set[bytes] = set()
+        self._undeleted: set[bytes] = set()
         """Deleted keys whose names are not known, or whose delete failed. Left to `collect`."""
         self._written_bytes = 0
         self._refused_bytes = 0
@@ -77,7 +75,8 @@ class S3Tier:
         self._collecting = threading.Lock()
         self._closed = False
         # Apart, so that a restore never queues behind uploads, nor a lookup behind either.
-        self._readers = ThreadPoolExecutor(_READ_THREADS, "kvtier-s3-read")
+        self._chunk_readers = ThreadPoolExecutor(_READ_THREADS, "kvtier-s3-read")
+        self._part_readers = ThreadPoolExecutor(_READ_THREADS, "kvtier-s3-part")
         self._finders = ThreadPoolExecutor(_FIND_THREADS, "kvtier-s3-find")
         self._writers = ThreadPoolExecutor(_WRITE_THREADS, "kvtier-s3-write")
 
@@ -97,18 +96,17 @@ class S3Tier:
         """Which of the chunks the bucket holds, whichever daemon wrote them."""
 
         def find_one(chunk: ChunkInfo) -> bool:
-            place = objects.place(chunk)
-            if chunk.key in self._doomed or not self.bucket.exists(objects.name(place)):
-                return False
-            self.remember(chunk)
-            return True
+            if is_there := self.bucket.exists(objects.name(objects.place(chunk))):
+                self.remember(chunk)
+            return is_there
 
         return self._each(self._finders, find_one, chunks)
 
-    def remember(self, chunk: ChunkInfo) -> None:
-        """Learn the name of the chunk's object, so that `delete` need not leave it to `collect`."""
+    def remember(self, *chunks: ChunkInfo) -> None:
+        """Learn the names of the objects, so that `delete` need not leave them to `collect`."""
         with self._lock:
-            self._known.setdefault(chunk.key, _Known(objects.place(chunk), 0))
+            for chunk in chunks:
+                self._known.setdefault(chunk.key, _Known(objects.place(chunk), 0))
 
     def write(self, chunks: Sequence[tuple[ChunkInfo, Buffers]], used_at: float) -> None:
         """Raises `TierFull` at the quota. Only `collect` makes room."""
@@ -128,7 +126,7 @@ class S3Tier:
                 raise TierFull(f"{self.bucket.url} has reached its quota")
             self.used_bytes += added_bytes
             self._written_bytes += size_bytes
-            self._doomed.discard(chunk.key)
+            self._undeleted.discard(chunk.key)
         try:
             header = memoryview(objects.header(chunk, coding, stored))
             with self._codec.writes.transfer(size_bytes):
@@ -141,6 +139,9 @@ class S3Tier:
             self._known[chunk.key] = _Known(place, size_bytes)
         self._uses.add([chunk.key], used_at)
 
+    def start_reads(self, reads: Sequence[tuple[ChunkInfo, Buffers]]) -> StartedReads:
+        return read_on(self._chunk_readers, self, reads)
+
     def read(self, chunk: ChunkInfo, into: Buffers) -> None:
         self.remember(chunk)
         name, header = objects.name(objects.place(chunk)), bytearray(objects.HEADER_BYTES)
@@ -149,12 +150,14 @@ class S3Tier:
         count = max(1, round(chunk.size_bytes / self._part_bytes))
         part_bytes = -(-total_bytes(whole) // count)
 
+        starts = range(0, total_bytes(whole), part_bytes)
+
         def get(start: int) -> Fetched:
             return self.bucket.get_into(name, window(whole, start, start + part_bytes), start)
 
         try:
             with self._codec.reads.transfer(chunk.size_bytes) as transfer:
-                parts = self._each(self._readers, get, range(0, total_bytes(whole), part_bytes))
+                parts = self._each(self._part_readers, get, starts)
                 transfer.size_bytes = sum(part.size_bytes for part in parts)
         except ObjectMissing:
             raise ChunkLost(f"chunk {chunk.key.hex()} is not in {self.bucket.url}") from None
@@ -177,16 +180,20 @@ class S3Tier:
         """A chunk that this tier never wrote, found or read goes at its next collection."""
         with self._lock:
             known = {key: self._known[key] for key in keys if key in self._known}
-            self._doomed.update(islice(keys, _MAX_DOOMED - len(self._doomed)))
+            self._undeleted.update(islice(keys, _MAX_UNDELETED - len(self._undeleted)))
         self.bucket.delete([objects.name(entry.place) for entry in known.values()])
         with self._lock:
-            self._doomed.difference_update(known)
+            self._undeleted.difference_update(known)
             for key in known:
                 if entry := self._known.pop(key, None):
                     self.used_bytes = max(0, self.used_bytes - entry.counted_bytes)
 
     def collect(
-        self, now: float, kv_ttl_seconds: float | None, retired_namespaces: Collection[bytes]
+        self,
+        now: float,
+        kv_ttl_seconds: float | None,
+        retired_namespaces: Collection[bytes],
+        quota_of: QuotaOf | None = None,
     ) -> Collected:
         """List the bucket, and remove what is retired, expired, or least recently used.
 
@@ -194,7 +201,7 @@ class S3Tier:
         """
         with self._collecting:
             with self._lock:
-                known, doomed = dict(self._known), set(self._doomed)
+                known, undeleted = dict(self._known), set(self._undeleted)
                 written_bytes = self._written_bytes
                 room_bytes = min(
                     int(self.capacity_bytes * _COLLECTED_SHARE),
@@ -206,9 +213,9 @@ class S3Tier:
             census = Census(self._while_open(self.bucket.list(objects.CHUNKS)), noted)
             expired_at = now - (kv_ttl_seconds or math.inf)
             with self._lock:
-                doomed &= self._doomed
+                undeleted &= self._undeleted
             leaving = census.leaving(
-                room_bytes, expired_at, retired_namespaces, doomed, self.quota_of
+                room_bytes, expired_at, retired_namespaces, undeleted, quota_of
             )
             names = map(objects.name, self._while_open(census.places(leaving)))
             while batch := list(islice(names, 1000)):
@@ -223,7 +230,7 @@ class S3Tier:
             with self._lock:
                 self.used_bytes = census.size_bytes(~leaving) + self._written_bytes - written_bytes
                 self._refused_bytes = 0
-                self._doomed -= doomed
+                self._undeleted -= undeleted
                 for (key, entry), is_held in zip(known.items(), held, strict=True):
                     if not is_held and self._known.get(key) is entry:
                         del self._known[key]
@@ -252,7 +259,7 @@ class S3Tier:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-        for pool in (self._readers, self._finders, self._writers):
+        for pool in (self._chunk_readers, self._part_readers, self._finders, self._writers):
             pool.shutdown()
         with suppress(BucketError):
             self._uses.publish(self.bucket)

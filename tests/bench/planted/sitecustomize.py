@@ -20,33 +20,32 @@ def wrong_byte():
 
 def lost_history():
     """Histories stay in memory."""
-    from kvtier.history import records
-    from kvtier.remote.s3.outbox import Outbox
+    from kvtier.history import UnsentQueue, records
 
     records.changes = lambda *_: []
-    Outbox.add = lambda *_: None
+    UnsentQueue.add = lambda *_: None
 
 
 def hang():
-    from kvtier.transfer.lifecycle import Store
+    from kvtier.transfer.lifecycle import SessionLifecycle
 
-    Store.drop = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
+    SessionLifecycle.drop = lambda *_: os.kill(os.getpid(), signal.SIGSTOP)
 
 
 def crash():
-    from kvtier.transfer.lifecycle import Store
+    from kvtier.transfer.lifecycle import SessionLifecycle
 
-    Store.drop = lambda *_: os._exit(3)
+    SessionLifecycle.drop = lambda *_: os._exit(3)
 
 
 def wrong_answer():
     from kvtier import InvalidArgument
-    from kvtier.transfer.lifecycle import Store
+    from kvtier.transfer.lifecycle import SessionLifecycle
 
     async def refuse(*_):
         raise InvalidArgument("planted")
 
-    Store.drop = refuse
+    SessionLifecycle.drop = refuse
 
 
 def missing_tier():

@@ -8,7 +8,7 @@ import warnings
 
 from kvtier.cli.backup import jsonl
 from kvtier.core.errors import InvalidArgument, StartupError
-from kvtier.history.backup import check_stored
+from kvtier.history.backup.exports import check_stored
 from kvtier.planning.models.config import read_config
 from kvtier.planning.models.find import from_config
 from kvtier.planning.planner.recorded import TraceOptions, from_trace

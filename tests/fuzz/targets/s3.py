@@ -7,12 +7,12 @@ import numpy as np
 from xxhash import xxh3_64_digest
 
 from kvtier.core.chunks import ChunkInfo
+from kvtier.core.errors import Damaged
 from kvtier.core.limits import check_name
 from kvtier.core.prompt import TOKEN_BYTES, Media, Prompt, check_media
-from kvtier.history.database import Damaged
 from kvtier.history.session import History
+from kvtier.remote.histories.heads import Heads, folder
 from kvtier.remote.s3 import objects as records
-from kvtier.remote.s3.heads import Heads, folder
 from kvtier.tiers.base import ChunkLost
 from kvtier.tiers.bucket import Fetched, Listed, ObjectMissing
 from kvtier.tiers.buffers import scatter, total_bytes, window

@@ -1,6 +1,5 @@
 """Without plans, tenants that compete get equal shares, and one alone gets everything."""
 
-import asyncio
 import contextlib
 import itertools
 from concurrent.futures import ThreadPoolExecutor
@@ -8,18 +7,15 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvtier.cache import activity, quotas
-from kvtier.cache.activity import Activity
-from kvtier.cache.lease_shares import LeaseShares
-from kvtier.cache.quotas import Quotas
+from kvtier.cache.tenants import activity, quotas
+from kvtier.cache.tenants.activity import TenantActivity
+from kvtier.cache.tenants.lease_shares import LeaseShares
 from kvtier.core.chunks import ChunkInfo
 from kvtier.core.namespace import Namespace
-from kvtier.policy.admission.rules import Rank
-from kvtier.policy.shares import Allowance
 from kvtier.server.config.settings import Settings
-from kvtier.server.storage import assemble
 from kvtier.transfer.leases import Connection
 from tests.server.admission.test_quotas import LENGTH, MIB, TenantDaemon, fill, token
+from tests.support.core import in_core
 from tests.support.daemon import wait_until
 from tests.support.kv import CHUNK, SPEC, restore, save, tokens_for
 from tests.support.raw import RawWorker, size_of
@@ -104,7 +100,7 @@ def test_a_tenants_workers_take_turns_within_its_share():
 
 
 def test_leases_in_a_gpu_pool_are_bounded_for_each_tenant():
-    seen, size_bytes = Activity(), 64 * 2**10
+    seen, size_bytes = TenantActivity(), 64 * 2**10
     shares = LeaseShares(16 * size_bytes, seen)
     pool = SimpleNamespace(tier=SimpleNamespace(capacity_bytes=MIB), lease_shares=shares)
     piece = SimpleNamespace(chunk=SimpleNamespace(info=SimpleNamespace(size_bytes=size_bytes)))
@@ -127,35 +123,28 @@ def test_a_tenant_that_stays_away_loses_its_share_until_it_returns(tmp_path, mon
     clock = SimpleNamespace(now=0.0)
     for module in (activity, quotas):
         monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    settings = Settings(data_dir=tmp_path, host_memory="1MiB", disk_size="0")
+    settings = Settings(data_dir=tmp_path, host_memory="1MiB", disk_size="0", policy="lru")
 
-    async def run(cleanup):
-        store = (await assemble(settings, cleanup)).store
-        mover, kept = store.mover, Quotas(store, lambda tenant: Allowance(Rank.PAID, {}))
-        numbers = itertools.count()
+    async def run(core):
+        cache, numbers = core.cache, itertools.count()
 
         async def flood(tenant, seconds_later):
             clock.now += seconds_later
-            kept.review(is_on=False)
-            await store.namespaces.register(namespace := Namespace(tenant, SPEC, 0))
-            mover.bind(namespace)
+            cache.quotas.review()
+            await core.namespaces.register(namespace := Namespace(tenant, SPEC, 0))
+            cache.bind(namespace)
             for number in itertools.islice(numbers, 40):
                 info = ChunkInfo(b"%032d" % number, namespace.key, namespace.key, 0, CHUNK, 2**16)
-                chunk = mover.placement.index.insert(info, number)
-                with mover.host.take(chunk) as pages:
-                    mover.commit(chunk, pages, None)
-            return mover.placement.namespace_bytes[mover.host.state][namespace.key]
+                chunk = cache.placement.index.insert(info, number)
+                with cache.host.take(chunk) as pages:
+                    cache.commit(chunk, pages, None)
+            return cache.placement.namespace_bytes[cache.host.state][namespace.key]
 
-        mover.host.is_selective = False
-        assert await flood("ann", 0) == MIB and not mover.placement.shares
+        assert await flood("ann", 0) == MIB and not cache.placement.shares
         assert await flood("eve", 60) == MIB // 2
         assert await flood("eve", 3600) == MIB
         assert await flood("ann", 1) == MIB // 2
         assert await flood("ann", 86401) == MIB
-        assert await flood("ann", 11) == MIB and not mover.placement.shares
+        assert await flood("ann", 11) == MIB and not cache.placement.shares
 
-    async def main():
-        with contextlib.ExitStack() as cleanup:
-            await run(cleanup)
-
-    asyncio.run(main())
+    in_core(settings, run)

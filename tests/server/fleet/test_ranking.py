@@ -4,8 +4,8 @@ import pytest
 
 from kvtier.policy.costs import Costs
 from kvtier.policy.profiles import Link
-from kvtier.remote.fleet.estimates import Outlook
-from kvtier.remote.fleet.hints import announced_at, sought_at
+from kvtier.remote.fleet.announcer import announced_at, sought_at
+from kvtier.remote.fleet.estimates import RestoreForecast
 from kvtier.wire.v1.nodes_pb2 import Estimate
 
 
@@ -30,7 +30,7 @@ COSTS = Costs(links={"peer": Link(0, 1e9), "s3": Link(0, 5e7)})
 
 def test_a_node_loads_its_own_then_a_peers_then_from_s3_and_computes_the_rest():
     nodes = {"latest": estimate(2, 800, 0.08), "stale": estimate(1, 400, 0.04, saved_tokens=400)}
-    outlook = Outlook(COSTS, nodes, [], has_s3=True)
+    outlook = RestoreForecast(COSTS, nodes, [], has_s3=True)
     rest = 100 * 0.02 + 100 * 0.01
     assert [outlook.seconds(node) for node in ("latest", "stale", "other")] == pytest.approx(
         [0.08 + rest, 0.04 + 0.04 + 0.4 + rest, 0.08 + 0.8 + rest]
@@ -38,17 +38,19 @@ def test_a_node_loads_its_own_then_a_peers_then_from_s3_and_computes_the_rest():
 
 
 def test_a_measured_prefill_takes_the_place_of_a_slower_tier():
-    outlook = Outlook(COSTS, {}, [estimate(2, 0, 0, is_measured=True)], has_s3=True)
+    outlook = RestoreForecast(COSTS, {}, [estimate(2, 0, 0, is_measured=True)], has_s3=True)
     assert outlook.seconds("any") == pytest.approx(1000 * 0.01)
 
 
 def test_an_older_version_counts_only_as_far_as_it_agrees():
     latest = estimate(3, 900, 0.09, chunk_tokens=256, marks=b"a" * 8 + b"b" * 8 + b"c" * 8)
     edited = estimate(2, 900, 0.09, chunk_tokens=256, marks=b"a" * 8 + b"bx" * 4 + b"y" * 8)
-    outlook = Outlook(COSTS, {"latest": latest, "edited": edited}, [], True)
+    outlook = RestoreForecast(COSTS, {"latest": latest, "edited": edited}, [], True)
     assert (outlook.tokens("latest"), outlook.tokens("edited")) == (900, 256)
 
 
 def test_kv_of_a_history_that_was_cut_short_does_not_count():
     latest = estimate(3, 0, 0, history_tokens=100, saved_tokens=100)
-    assert Outlook(COSTS, {"old": estimate(2, 900, 0.09)}, [latest], True).tokens("old") == 100
+    assert (
+        RestoreForecast(COSTS, {"old": estimate(2, 900, 0.09)}, [latest], True).tokens("old") == 100
+    )

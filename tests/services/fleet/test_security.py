@@ -6,8 +6,8 @@ from contextlib import closing
 
 import pytest
 
-from kvtier.remote.fleet import protocol
 from kvtier.remote.fleet.secret import agree_on_secret
+from kvtier.remote.peers import protocol
 from kvtier.tiers.bucket import Bucket
 from kvtier.wire import frames
 from kvtier.wire.v1.nodes_pb2 import MemberRecord

@@ -1,0 +1,1 @@
+"""The room that histories may take: in all, for each tenant, and on the disk."""

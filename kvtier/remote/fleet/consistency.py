@@ -1,0 +1,88 @@
+"""Histories that follow their sessions: a node's copy counts once the bucket has confirmed it."""
+
+import contextlib
+from collections import Counter
+from dataclasses import dataclass
+
+from kvtier.core.errors import Error, Unavailable
+from kvtier.history.session import Session, session_digest
+from kvtier.history.sync import Need
+from kvtier.remote.fleet.announcer import Announcer
+from kvtier.remote.fleet.directory import Directory
+from kvtier.remote.fleet.homes import HomeSessions
+from kvtier.remote.fleet.notices import Notices
+from kvtier.remote.histories.consistency import Consistency, Puller
+from kvtier.remote.histories.outbox import Outbox
+from kvtier.remote.s3.calls import COURTESY_SECONDS, BucketCalls
+from kvtier.wire.deadline import Deadline
+
+_BEFORE_SAVE_SECONDS = 3.0
+_PAUSE_SECONDS = 10.0
+# How much longer a save waits, so that its old node has heard before the next turn comes.
+_MOVE_SECONDS = 0.5
+
+
+@dataclass
+class FleetConsistency:
+    """Every save and delete waits for the bucket, so none waits out an outage."""
+
+    is_fleet = True
+    _pause = Deadline(0.0)
+    """Saves go unchecked until then, since a bucket that hangs takes a while to count as down."""
+
+    calls: BucketCalls
+    puller: Puller
+    outbox: Outbox
+    eventual: Consistency
+    directory: Directory
+    announcer: Announcer
+    homes: HomeSessions
+    notices: Notices
+    counters: Counter[str]
+
+    async def check(self, session: Session, need: Need, deadline: Deadline) -> None:
+        if need is Need.TO_SAVE:
+            before = session.history
+            await self._check_before_save(session, deadline)
+            if session.history is not before:
+                self.homes.leave(session)
+            if not self.directory.note:
+                self.homes.claim(session)
+        elif session.history.version and need is not Need.IF_ANY:
+            await self._revalidate(session, deadline)
+        elif not session.history.version or self.puller.may_have_missed_delete(session):
+            await self.eventual.check(session, need, deadline)
+
+    async def _check_before_save(self, session: Session, deadline: Deadline) -> None:
+        """The conditional write keeps it safe anyway, but a stale copy could make it lose."""
+        if self.calls.is_down or self._pause.left_seconds:
+            return
+        patience = Deadline.after(_BEFORE_SAVE_SECONDS)
+        with contextlib.suppress(Error):
+            await self.puller.require(session, patience.within(deadline.left_seconds / 2))
+        if not patience.left_seconds:
+            self._pause = Deadline.after(_PAUSE_SECONDS)
+
+    async def _revalidate(self, session: Session, deadline: Deadline) -> None:
+        """A bucket that is slow is waited for. Only one that fails lets the local copy serve."""
+        patience = deadline.within(COURTESY_SECONDS) if self.calls.is_down else deadline
+        try:
+            await self.puller.require(session, patience)
+        except Unavailable:
+            if not self.calls.is_down:
+                raise
+            self.counters["unchecked_histories"] += 1
+
+    async def wait_for_history(self, session: Session, version: int, deadline: Deadline) -> None:
+        await self.outbox.wait_for_history(session, version, deadline, is_patient=False)
+        await self.announcer.wait(session.key, deadline)
+        await self.homes.wait(session, deadline.within(_MOVE_SECONDS))
+
+    async def wait_for_delete(self, tenant: str, session_id: str, deadline: Deadline) -> None:
+        key, outbox = session_digest(tenant, session_id), self.outbox
+        if not await outbox.wait_for_delete(key, deadline, is_patient=False):
+            raise Unavailable(
+                f"session {session_id!r} is deleted in this daemon, but other nodes still have it, "
+                f"since that has not yet reached S3{outbox.note and ': ' + outbox.note}"
+            )
+        await self.notices.deleted(tenant, session_id, deadline)

@@ -1,0 +1,1 @@
+"""Keeps histories in step with the bucket, and so with other daemons."""

@@ -1,0 +1,105 @@
+"""Sessions as a request sees them, on a daemon that has a bucket."""
+
+import contextlib
+
+from kvtier.core.errors import Conflict, Damaged, Overloaded
+from kvtier.history import HistorySync, Need, Session, Sessions
+from kvtier.history.session import Edit
+from kvtier.history.sessions import Accepted
+from kvtier.history.sync import Backlog, Inventory
+from kvtier.remote.histories.consistency import Consistency, Puller
+from kvtier.remote.histories.eviction import HistoryEvictor
+from kvtier.remote.histories.outbox import Outbox
+from kvtier.wire.deadline import Deadline
+
+
+def _may_undo(session: Session, edit: Edit) -> bool:
+    """Whether the save has a point only if another daemon has changed the session."""
+    sets_something = edit.replace or edit.metadata is not None
+    is_settled = session.history.version > 0 and not session.is_unsent
+    return sets_something and is_settled and len(edit.prompt) == len(session.history.prompt)
+
+
+class BucketSync(HistorySync):
+    def __init__(
+        self,
+        sessions: Sessions,
+        inventory: Inventory,
+        puller: Puller,
+        outbox: Outbox,
+        evictor: HistoryEvictor,
+        consistency: Consistency,
+    ) -> None:
+        super().__init__(sessions, inventory, consistency.is_fleet)
+        self.puller = puller
+        self.outbox = outbox
+        self.evictor = evictor
+        self._calls = puller.calls
+        self._consistency = consistency
+
+    @property
+    def is_cut_off(self) -> bool:
+        return bool(self._calls.trouble)
+
+    def backlog(self) -> Backlog:
+        note = self._calls.trouble or self.outbox.note or self._calls.bucket.trouble
+        if not self.puller.state.may_serve_kv:
+            note = f"s3_grace has passed, so no KV is served until S3 answers. {note}".strip()
+        return Backlog(len(self.outbox), self.outbox.lag_seconds, note)
+
+    async def session(
+        self, tenant: str, session_id: str, need: Need, deadline: Deadline
+    ) -> Session:
+        try:
+            session = await self.sessions.load(tenant, session_id)
+        except Damaged:
+            mending = self.puller.histories.mend(tenant, session_id)
+            if not await self._calls.try_for(mending, deadline):
+                raise
+            session = await self.sessions.load(tenant, session_id)
+        if session.digest not in self.sessions.unsent.deletions:
+            try:
+                await self._consistency.check(session, need, deadline)
+            except Overloaded:
+                if not await self.evictor.make_room(deadline):
+                    raise
+                await self._consistency.check(session, need, deadline)
+        return session
+
+    async def _confirm(self, session: Session, deadline: Deadline) -> None:
+        await self.puller.confirm(session, deadline)
+
+    async def save(
+        self, tenant: str, session_id: str, edit: Edit, namespace: bytes | None, deadline: Deadline
+    ) -> Accepted:
+        async def save(need: Need) -> Accepted:
+            with contextlib.suppress(Damaged):
+                # Kept, so that the save builds on what this learned.
+                session = await self.session(tenant, session_id, need, deadline)
+                if need is Need.TO_SAVE and not self.is_fleet and _may_undo(session, edit):
+                    await self.session(tenant, session_id, Need.LATEST, deadline)
+            return await self.sessions.save(tenant, session_id, edit, namespace)
+
+        async def attempt(need: Need) -> Accepted:
+            try:
+                return await save(need)
+            except Overloaded:
+                if not await self.evictor.make_room(deadline):
+                    raise
+            return await save(need)
+
+        if edit.if_version is None:
+            # It may diverge only from a stale copy.
+            with contextlib.suppress(Conflict):
+                return await attempt(Need.TO_SAVE)
+        return await attempt(Need.LATEST)
+
+    async def wait_for_history(self, session: Session, version: int, deadline: Deadline) -> None:
+        await self._consistency.wait_for_history(session, version, deadline)
+
+    async def wait_for_delete(self, tenant: str, session_id: str, deadline: Deadline) -> None:
+        await self._consistency.wait_for_delete(tenant, session_id, deadline)
+
+    async def flush(self) -> None:
+        await self.outbox.flush()
+        await self.puller.catch_up()

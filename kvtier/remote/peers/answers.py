@@ -1,0 +1,76 @@
+"""What this node answers to the others' questions, apart from reads."""
+
+import contextlib
+from dataclasses import dataclass
+
+from kvtier.cache import CacheManager
+from kvtier.core.errors import Damaged, Error, SessionNotFound
+from kvtier.history import Sessions, records
+from kvtier.remote.fleet.estimates import Estimator
+from kvtier.remote.fleet.homes import HomeSessions
+from kvtier.remote.histories.consistency import Puller
+from kvtier.remote.peers.client import ASK_SECONDS
+from kvtier.remote.peers.handover import Handover
+from kvtier.remote.peers.protocol import KEY_BYTES
+from kvtier.transfer import ChunkLocator
+from kvtier.transfer.session_chunks import SessionChunks
+from kvtier.wire.deadline import Deadline
+from kvtier.wire.v1.nodes_pb2 import Answer, FindQuestion, Question
+
+
+@dataclass
+class Responder:
+    sessions: Sessions
+    cache: CacheManager
+    chunks: SessionChunks
+    puller: Puller
+    locator: ChunkLocator
+    estimator: Estimator
+    handover: Handover
+    homes: HomeSessions
+
+    async def answer(self, question: Question) -> Answer:
+        try:
+            return await self._answer(question)
+        except SessionNotFound:
+            return Answer(refusal="the session has been deleted")
+        except Error as error:
+            return Answer(refusal=f"the other node failed with {type(error).__name__}")
+
+    async def _answer(self, question: Question) -> Answer:
+        sessions, deadline = self.sessions, Deadline.after(0.75 * ASK_SECONDS)
+        match question.WhichOneof("kind"):
+            case "find":
+                return await self._find(question.find)
+            case "estimate":
+                name = question.estimate
+                return Answer(estimate=await self.estimator.here(name.tenant, name.id))
+            case "take":
+                return await self.handover.take(question.take)
+            case "dropped":
+                if session := await sessions.get(question.dropped.tenant, question.dropped.id):
+                    self.chunks.deleting(session)
+                    sessions.hint(session)
+            case "deleted":
+                if session := await sessions.get(question.deleted.tenant, question.deleted.id):
+                    await self.puller.refresh(session, deadline)
+            case "moved":
+                self.homes.leave(await sessions.load(question.moved.tenant, question.moved.id))
+            case "invalidated":
+                await self.locator.sync_epochs(deadline)
+            case _:
+                return Answer(refusal="the other node does not know this question; upgrade it")
+        return Answer()
+
+    async def _find(self, find: FindQuestion) -> Answer:
+        """Only what is in this node's own tiers, or a fetch could go round in a circle."""
+        result, local, keys = Answer(), self.cache.local, find.keys
+        with contextlib.suppress(Damaged):
+            if find.HasField("session"):
+                session = await self.sessions.load(find.session.tenant, find.session.id)
+                chain = session.chains.get(find.namespace)
+                if chain is not None and local(chain.tail):
+                    result.chain.CopyFrom(records.encode_chains({find.namespace: chain})[0])
+        starts = range(0, len(keys), KEY_BYTES)
+        result.found = bytes(local(keys[at : at + KEY_BYTES]) is not None for at in starts)
+        return result

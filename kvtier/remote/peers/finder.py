@@ -1,0 +1,174 @@
+"""Finds chunks on other nodes: the directory says whom to ask, and they say what they have."""
+
+import asyncio
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvtier.cache import CacheManager
+from kvtier.core.chunks import ChunkInfo
+from kvtier.core.errors import Unavailable
+from kvtier.core.page_keys import is_page_key
+from kvtier.history import Namespaces, Sessions, records
+from kvtier.history.session import Session
+from kvtier.policy.index import Chunk
+from kvtier.remote.fleet.announcer import sought_at
+from kvtier.remote.fleet.directory import Directory
+from kvtier.remote.fleet.members import Members
+from kvtier.remote.histories.consistency import Puller
+from kvtier.remote.peers.client import PeerClient
+from kvtier.remote.peers.source import PeerSource
+from kvtier.transfer import Target
+from kvtier.transfer.keys import own_chunks, whole_chunks
+from kvtier.transfer.matching import enter
+from kvtier.transfer.session_chunks import SessionChunks
+from kvtier.wire.deadline import Deadline
+from kvtier.wire.v1.nodes_pb2 import Answer, FindQuestion, MemberRecord, Question
+
+_PREFIX_HOLDERS = 2
+_PAGE_LANDMARKS = 256
+# Once the likeliest node has answered with something, a slow one is not worth more.
+_GRACE_SECONDS = 0.05
+
+_Answers = list[tuple[MemberRecord, Answer]]
+
+
+@dataclass
+class PeerFinder:
+    sessions: Sessions
+    namespaces: Namespaces
+    cache: CacheManager
+    chunks: SessionChunks
+    puller: Puller
+    directory: Directory
+    members: Members
+    peers: PeerClient
+    source: PeerSource
+
+    async def discover(
+        self, target: Target, start: int, end: int, is_home: bool, deadline: Deadline
+    ) -> None:
+        """Put on the peer tier what other nodes have of the tokens `start..end`."""
+        is_home = is_home and not self.directory.note
+        if not (wanted := self._wanted(target, start, end, is_home)) or self.source.is_full:
+            return
+        session, patience = target.session, deadline.within(deadline.left_seconds / 2)
+        holders: list[str] = []
+        members: list[MemberRecord] = []
+        with contextlib.suppress(Unavailable, TimeoutError):
+            async with asyncio.timeout_at(patience.at):
+                holders, others = await self.directory.holders(
+                    session.key if session else None, self._landmarks(target, wanted, end)
+                )
+                others = [node for node in dict.fromkeys(others) if node != self.members.id]
+                members = await self.members.some([*holders, *others[:_PREFIX_HOLDERS]])
+        answers = await self._ask(target, wanted, members, patience)
+        if session is not None and self._is_behind(target, session, holders, answers):
+            await self.puller.refresh(session, deadline)
+        await self._believe(target, wanted, answers)
+
+    async def discover_at(self, target: Target, member: MemberRecord, deadline: Deadline) -> bool:
+        """The same for all of the target, at one node. False if that does not answer."""
+        wanted = self._wanted(target, 0, len(target.prompt), near=self.cache.local_tiers)
+        answers = await self._ask(target, wanted, [member], deadline)
+        await self._believe(target, wanted, answers)
+        return bool(answers)
+
+    def _is_near(self, key: bytes, tiers: int = 0) -> bool:
+        chunk = self.cache.index.stored(key)
+        tiers = tiers or self.cache.local_tiers | self.source.state.bit
+        return chunk is not None and bool(chunk.tiers & tiers)
+
+    def _wanted(
+        self, target: Target, start: int, end: int, is_home: bool = False, near: int = 0
+    ) -> list[ChunkInfo]:
+        """What the session is known to have, and the rest if that is worth a question."""
+        infos = own_chunks(target)
+        known = infos[-1].start + infos[-1].tokens if infos else 0
+        if not infos or (end - known >= target.namespace.spec.chunk_tokens and not is_home):
+            infos += whole_chunks(target, end)
+        return [
+            info
+            for info in dict.fromkeys(infos)
+            if start < info.start + info.tokens
+            and info.start < end
+            and not self._is_near(info.key, near)
+        ]
+
+    def _landmarks(self, target: Target, wanted: Sequence[ChunkInfo], end: int) -> list[bytes]:
+        """The chunks under which a longer prefix would have been announced, the last first."""
+        if is_page_key(wanted[0].key):
+            # Pages may be sought from mid-chain, where their positions are not known.
+            return [info.key for info in reversed(wanted[:_PAGE_LANDMARKS])]
+        whole = whole_chunks(target, end)
+        held = next(
+            (at for at, info in enumerate(whole) if not self._is_near(info.key)), len(whole)
+        )
+        # The worker may have a longer prefix than this daemon.
+        skipped = wanted[0].start // target.namespace.spec.chunk_tokens
+        lengths = sought_at(held, len(whole)) | sought_at(skipped, len(whole))
+        return [whole[length - 1].key for length in sorted(lengths, reverse=True)]
+
+    async def _ask(
+        self,
+        target: Target,
+        wanted: Sequence[ChunkInfo],
+        members: Sequence[MemberRecord],
+        deadline: Deadline,
+    ) -> _Answers:
+        find = FindQuestion(keys=b"".join(info.key for info in wanted))
+        if target.session is not None:
+            find.session.tenant, find.session.id = target.session.tenant, target.session.id
+            find.namespace = target.namespace.key
+        asked = [self.peers.ask(member, Question(find=find)) for member in members]
+        answers: _Answers = []
+        for member, question in zip(members, asked, strict=True):
+            if not question.done():
+                await asyncio.wait([question], timeout=deadline.left_seconds)
+            answer = question.result() if question.done() else None
+            if answer is not None and len(answer.found) == len(wanted):
+                answers.append((member, answer))
+                deadline = deadline.within(_GRACE_SECONDS) if any(answer.found) else deadline
+        return answers
+
+    def _is_behind(
+        self, target: Target, session: Session, holders: list[str], answers: _Answers
+    ) -> bool:
+        """Whether the prompt may go on with turns that were saved elsewhere."""
+        common = target.prompt.common(session.history.prompt)
+        if common == len(target.prompt):
+            return False
+        if any(answer.chain.tokens > common for _, answer in answers):
+            return True
+        heard = {self.members.id, *(member.node.id for member, _ in answers)}
+        is_far = len(target.prompt) - common >= target.namespace.spec.chunk_tokens
+        return is_far and not (holders and holders[0] in heard)
+
+    async def _believe(self, target: Target, wanted: list[ChunkInfo], answers: _Answers) -> None:
+        namespace, _, session = target
+        if not any(any(answer.found) or answer.chain.tokens for _, answer in answers):
+            return
+        try:
+            await self.namespaces.register(namespace)
+        except Unavailable:
+            return
+        is_deleted = session is not None and not session.history.version
+        if is_deleted or not self.namespaces.is_live(namespace):
+            return
+        found = {
+            info: [member for member, answer in answers if answer.found[at]]
+            for at, info in enumerate(wanted)
+        }
+        if session is not None:
+            # A node may have stored more of the history than the bucket has yet heard of.
+            for _, answer in answers:
+                for chain in records.decode_chains([answer.chain]).values():
+                    self.chunks.adopt(namespace, session, chain)
+                    self.sessions.hint(session)
+            for tail in own_chunks(target)[-1:]:
+                if tail not in found and not self._is_near(tail.key):
+                    found[tail] = [one for one, answer in answers if answer.chain.tail == tail.key]
+        chunks: dict[Chunk, list[MemberRecord]] = {
+            enter(self.cache.index, target, info): nodes for info, nodes in found.items() if nodes
+        }
+        self.source.believe(chunks)

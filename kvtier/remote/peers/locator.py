@@ -1,0 +1,63 @@
+"""Finds chunks on the other nodes, and then in the bucket."""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvtier.core.errors import Error
+from kvtier.history import Session
+from kvtier.policy.index import Chunk
+from kvtier.remote.fleet.announcer import Announcer
+from kvtier.remote.fleet.homes import HomeSessions
+from kvtier.remote.fleet.notices import Notices
+from kvtier.remote.histories.outbox import Outbox
+from kvtier.remote.peers.client import ASK_SECONDS
+from kvtier.remote.peers.finder import PeerFinder
+from kvtier.remote.s3.locator import BucketLocator
+from kvtier.transfer import ChunkLocator, Target
+from kvtier.wire.deadline import Deadline
+
+
+@dataclass
+class FleetLocator(ChunkLocator):
+    is_shared = True
+
+    bucket: BucketLocator
+    finder: PeerFinder
+    announcer: Announcer
+    homes: HomeSessions
+    notices: Notices
+    outbox: Outbox
+
+    @property
+    def may_serve_kv(self) -> bool:
+        return self.bucket.may_serve_kv
+
+    async def discover(self, target: Target, start: int, end: int, deadline: Deadline) -> None:
+        if self.bucket.may_search(target):
+            await self.finder.discover(target, start, end, target.session in self.homes, deadline)
+        await self.bucket.discover(target, start, end, deadline)
+
+    async def survey(self, target: Target, deadline: Deadline) -> None:
+        await self.bucket.survey(target, deadline)
+
+    def used(self, target: Target, chain: Sequence[Chunk]) -> None:
+        self.finder.source.renew(chain)
+        self.announcer.used(target, chain)
+
+    async def dropped(self, session: Session, deadline: Deadline) -> None:
+        await self.notices.dropped(session, deadline)
+        if not self.bucket.calls.trouble:
+            version, patience = session.history.version, deadline.within(ASK_SECONDS)
+            with contextlib.suppress(Error):
+                await self.outbox.wait_for_history(session, version, patience, is_patient=False)
+
+    async def sync_epochs(self, deadline: Deadline) -> bool:
+        has_news = not all(record.is_shared for record in self.bucket.namespaces.epoch_records())
+        is_shared = await self.bucket.sync_epochs(deadline)
+        if has_news and is_shared:
+            await self.notices.invalidated(deadline)
+        return is_shared
+
+    async def collect(self) -> None:
+        await self.bucket.collect()

@@ -1,0 +1,109 @@
+"""Finds chunks in the bucket, and keeps the bucket's KV within its lifetime and quota."""
+
+import asyncio
+import contextlib
+import math
+import time
+from dataclasses import dataclass, field
+
+from kvtier.cache import CacheManager
+from kvtier.core.chunks import ChunkInfo
+from kvtier.core.errors import Error, Unavailable
+from kvtier.history import Namespaces
+from kvtier.remote.s3.backend import MAX_PROBES, S3Backend
+from kvtier.remote.s3.calls import BucketCalls
+from kvtier.remote.s3.epochs import EpochSync
+from kvtier.remote.s3.state import BucketState
+from kvtier.tiers.base import TierError
+from kvtier.transfer import ChunkLocator, Target
+from kvtier.transfer.keys import own_chunks, whole_chunks
+from kvtier.transfer.matching import enter
+from kvtier.wire.deadline import Deadline
+
+_COLLECT_SECONDS = 900.0
+
+
+@dataclass
+class BucketLocator(ChunkLocator):
+    is_shared = True
+
+    calls: BucketCalls
+    state: BucketState
+    epochs: EpochSync
+    backend: S3Backend
+    namespaces: Namespaces
+    cache: CacheManager
+    kv_ttl_seconds: float | None
+    _collect_at: float = 0.0
+    _retired: set[bytes] = field(default_factory=set)
+
+    @property
+    def may_serve_kv(self) -> bool:
+        return self.state.may_serve_kv
+
+    def may_search(self, target: Target) -> bool:
+        return self.epochs.is_current and self.namespaces.is_live(target.namespace)
+
+    async def discover(self, target: Target, start: int, end: int, deadline: Deadline) -> None:
+        if not self.may_search(target) or self.calls.trouble:
+            return
+        # Past what a session is known to have, a hit is unlikely and not worth a wait.
+        own, stored = own_chunks(target), self.cache.index.stored
+        wanted = [
+            info
+            for info in own or whole_chunks(target, end)
+            if start < info.start + info.tokens and info.start < end and not stored(info.key)
+        ]
+        count = MAX_PROBES if own else 1
+        while wanted:
+            wanted = wanted[count:] if await self._probe(target, wanted[:count], deadline) else []
+            count = min(MAX_PROBES, 8 * count)
+
+    async def survey(self, target: Target, deadline: Deadline) -> None:
+        infos = list(dict.fromkeys(whole_chunks(target, len(target.prompt)) + own_chunks(target)))
+        for at in range(0, len(infos) if self.epochs.is_current else 0, MAX_PROBES):
+            await self._probe(target, infos[at : at + MAX_PROBES], deadline)
+
+    async def _probe(self, target: Target, infos: list[ChunkInfo], deadline: Deadline) -> bool:
+        """Bring the index in line with the bucket. Says whether that has the last of them."""
+        found, index = await self.backend.probe(infos, deadline), self.cache.index
+        if not self.namespaces.is_live(target.namespace):
+            return False
+        for info, is_there in found.items():
+            if is_there:
+                self.backend.believe(enter(index, target, info))
+            elif (chunk := index.stored(info.key)) is not None:
+                self.backend.drop(chunk)
+        if any(found.values()):
+            with contextlib.suppress(Unavailable):
+                await self.namespaces.register(target.namespace)
+        return found.get(infos[-1], False)
+
+    async def sync_epochs(self, deadline: Deadline) -> bool:
+        async def sync() -> bool:
+            await self.epochs.sync()
+            return True
+
+        with contextlib.suppress(Error):
+            return bool(await self.calls.try_for(sync(), deadline))
+        return False
+
+    async def collect(self) -> None:
+        try:
+            await self.backend.collect()
+        except TierError as error:
+            raise Unavailable(f"KV could not be removed from S3: {error}") from None
+
+    async def collect_if_due(self) -> None:
+        began_at = time.monotonic()
+        await self.backend.age_beliefs()
+        retired, is_full = self.namespaces.retired(), self.backend.s3.wants_collection
+        is_due = began_at >= self._collect_at or is_full or retired != self._retired
+        if not is_due or self.calls.trouble:
+            return
+        await self.cache.uses.write()
+        await self.collect()
+        self._retired = retired
+        self._collect_at = began_at + min(_COLLECT_SECONDS, (self.kv_ttl_seconds or math.inf) / 4)
+        # A listing is dear, so however full the bucket is, most of the time goes without one.
+        await asyncio.sleep(4 * (time.monotonic() - began_at))

@@ -1,0 +1,143 @@
+"""Builds the sessions and the cache, and takes up what an earlier run left."""
+
+import contextlib
+import math
+from functools import partial
+from typing import TYPE_CHECKING, NamedTuple
+
+from kvtier.cache import CacheManager
+from kvtier.cache.calibration import Calibration
+from kvtier.cache.recovery import recover
+from kvtier.cache.tenants.quotas import Allowances
+from kvtier.core.errors import Damaged, Error, StartupError
+from kvtier.eventloop.periodic import Job
+from kvtier.history import HistorySync, Namespaces, Sessions, UnsentQueue
+from kvtier.history.database import Database
+from kvtier.history.database.journal import Journal
+from kvtier.history.database.state import StateTable
+from kvtier.history.quota.limits import HistoryQuota
+from kvtier.history.sync import Inventory
+from kvtier.server.assembly.tiers import Tiers, build_cache, open_tiers
+from kvtier.server.auth.tls import ServerTls
+from kvtier.server.config.settings import Settings
+from kvtier.server.fleet.joining import check_fleet
+from kvtier.server.maintenance.upkeep import Upkeep
+from kvtier.transfer import ChunkLocator, Leases, SessionLifecycle
+from kvtier.transfer.session_chunks import SessionChunks
+from kvtier.transfer.session_refs import SessionRefs
+from kvtier.transfer.trace import Trace
+from kvtier.wire.deadline import Deadline
+from kvtier.wire.watched import Watched
+
+if TYPE_CHECKING:
+    from kvtier.server.assembly.fleet import Fleet
+
+_CATCH_UP_SECONDS = 5.0
+
+
+class Core(NamedTuple):
+    namespaces: Namespaces
+    sessions: Sessions
+    sync: HistorySync
+    tiers: Tiers
+    cache: CacheManager
+    chunks: SessionChunks
+    locator: ChunkLocator
+    leases: Leases
+    lifecycle: SessionLifecycle
+    upkeep: Upkeep
+    fleet: "Fleet | None"
+    jobs: list[Job]
+
+
+async def build_core(
+    settings: Settings,
+    allowances: Allowances,
+    tls: Watched[ServerTls] | None,
+    cleanup: contextlib.ExitStack,
+) -> Core:
+    check_fleet(settings)
+    # Histories come first: if they are damaged, nothing else is touched.
+    journal = Journal(Database(settings.data_dir / "sessions", settings.history_size))
+    cleanup.callback(journal.close)
+    try:
+        return await _build(settings, journal, allowances, tls, cleanup)
+    except Damaged as error:
+        raise journal.database.refusal(error) from None
+
+
+async def _build(
+    settings: Settings,
+    journal: Journal,
+    allowances: Allowances,
+    tls: Watched[ServerTls] | None,
+    cleanup: contextlib.ExitStack,
+) -> Core:
+    namespaces, store, refs = Namespaces(journal), StateTable(journal), SessionRefs()
+    tiers, bucket = open_tiers(settings, namespaces), None
+    if settings.s3:
+        # Late, because boto3 costs a daemon without S3 some 30 MiB and a second.
+        from kvtier.server.assembly.bucket import BucketLink
+
+        bucket = BucketLink(settings, settings.s3, store, namespaces, allowances, tls, cleanup)
+    cache = build_cache(settings, tiers, bucket, store, namespaces, allowances, refs, cleanup)
+    leases = Leases(cache.host, cache.gpus)
+    chunks = SessionChunks(cache, namespaces, refs, leases)
+    quota = HistoryQuota(
+        # Until the disk has been measured, which is before the daemon listens.
+        settings.history_size or journal.database.map_bytes // 2,
+        partial(_history_quota, allowances),
+        follows_disk=settings.history_size is None,
+    )
+    unsent = UnsentQueue(bucket.identity if bucket else "", settings.history_ttl)
+    sessions = Sessions(journal, quota, unsent, chunks, settings.replaced_ttl)
+    remote = bucket.share(sessions, cache, chunks) if bucket else None
+    sync = remote.sync if remote else HistorySync(sessions, Inventory())
+    locator = remote.locator if remote else ChunkLocator()
+    lifecycle = SessionLifecycle(sync, namespaces, cache, chunks, locator)
+    calibration = Calibration(store, cache.costs, cache.placement.policy)
+    trace = Trace(settings.trace_file) if settings.trace_file else None
+    upkeep = Upkeep(sync, cache, leases, lifecycle, calibration, trace)
+
+    calibration.recover()
+    await _recover(namespaces, sessions, cache, chunks)
+    _ = cache.host.arena  # It has been in the making since the tiers were opened.
+    try:
+        deadline = Deadline.after(_CATCH_UP_SECONDS)
+        for start in remote.starts if remote else ():
+            await start(deadline)
+    except Error as error:
+        raise StartupError(str(error)) from None
+    jobs = upkeep.jobs(settings.kv_ttl, settings.history_ttl) + (remote.jobs if remote else [])
+    fleet = remote.fleet if remote else None
+    return Core(
+        namespaces,
+        sessions,
+        sync,
+        tiers,
+        cache,
+        chunks,
+        locator,
+        leases,
+        lifecycle,
+        upkeep,
+        fleet,
+        jobs,
+    )
+
+
+async def _recover(
+    namespaces: Namespaces, sessions: Sessions, cache: CacheManager, chunks: SessionChunks
+) -> None:
+    used = recover(cache.placement, cache.backends, namespaces.holds_live_kv)
+    for record in sessions.recover():
+        used.update(chain.namespace for chain in record.chains)
+        chunks.recover(record)
+    await namespaces.keep_only(used)
+    for namespace in filter(None, map(namespaces.get, used)):
+        cache.bind(namespace)
+
+
+def _history_quota(allowances: Allowances, tenant: str) -> float:
+    quotas = allowances.of(tenant).quotas if allowances.has_plans else {}
+    return quotas.get("history", math.inf)

@@ -1,0 +1,188 @@
+"""Builds the daemon, up to listeners that serve."""
+
+import asyncio
+import contextlib
+import os
+import signal
+from collections import deque
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import prometheus_client
+
+from kvtier.core.errors import Unavailable
+from kvtier.eventloop.periodic import REST_SECONDS, Job, every
+from kvtier.history import Sessions
+from kvtier.history.quota.space import HistorySpace
+from kvtier.remote.fleet.estimates import Estimator
+from kvtier.server.admission.admission_service import AdmissionService
+from kvtier.server.admission.capacity_service import CapacityService
+from kvtier.server.admission.controller import TICK_SECONDS, keep_ticking, resume_admission
+from kvtier.server.admission.holders import Holders
+from kvtier.server.admission.state import StateFile
+from kvtier.server.admission.tenants import PlanAllowances, QuotaEnforcer
+from kvtier.server.assembly.core import Core, build_core
+from kvtier.server.auth.access import Access
+from kvtier.server.config.settings import Settings
+from kvtier.server.fleet.alone import AloneService
+from kvtier.server.maintenance import garbage, heap
+from kvtier.server.maintenance.catalog import Catalog
+from kvtier.server.maintenance.deleting import BulkDeleter
+from kvtier.server.maintenance.verify import verify
+from kvtier.server.monitoring.delays import Delays
+from kvtier.server.monitoring.page import http_routes
+from kvtier.server.monitoring.service import WatchService
+from kvtier.server.monitoring.status import StatusReporter
+from kvtier.server.monitoring.systemd import notify
+from kvtier.server.monitoring.timings import Timings
+from kvtier.server.net.endpoints import Endpoints
+from kvtier.server.net.workers import Workers
+from kvtier.server.rpc.admin_service import AdminService
+from kvtier.server.rpc.cache_service import CacheService
+from kvtier.server.rpc.pages_service import PagesService
+from kvtier.server.rpc.transfer_service import TransferService
+from kvtier.transfer import PageTransfers, Restores, Saves
+from kvtier.transfer.uses import UseRecorder
+from kvtier.wire.address import Address
+
+_REMEMBERED_FALLBACKS = 16
+
+
+class Daemon(NamedTuple):
+    core: Core
+    endpoints: Endpoints
+    addresses: list[str]
+    """Where it listens, each with the port that it got."""
+    jobs: list[Job]
+    on_stop: list[Callable[[], Awaitable[None]]]
+    """Called at a shutdown, while the daemon still listens."""
+
+
+async def build_daemon(
+    settings: Settings,
+    reread_settings: Callable[[], Settings],
+    addresses: Sequence[Address],
+    access: Access,
+    cleanup: contextlib.ExitStack,
+) -> Daemon:
+    # They would add a series beside every counter and histogram, and nothing reads them.
+    prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
+    metrics = prometheus_client.CollectorRegistry()
+    holders, gate_file = Holders(settings.ticket_timeout), StateFile(settings.data_dir)
+    admission = resume_admission(settings.rules, holders, gate_file, metrics)
+    allowances = PlanAllowances(admission)
+    with garbage.lasting():
+        core = await build_core(settings, allowances, access.tls, cleanup)
+    sync, cache, tiers = core.sync, core.cache, core.tiers
+
+    enforcer = QuotaEnforcer(allowances, cache.quotas)
+    tickets = AdmissionService(admission, holders, sync)
+    access.on_revoked.append(tickets.dismiss_revoked)
+    capacity = CapacityService(
+        settings, reread_settings, access, admission, holders, enforcer, gate_file
+    )
+    hung_up = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
+
+    fallbacks = deque[str](maxlen=_REMEMBERED_FALLBACKS)
+    reporter = StatusReporter(
+        sync, cache, core.leases, settings.policy, tiers.off, tiers.gpu_notes, fallbacks
+    )
+    watch = WatchService(reporter, metrics, wants_gpu=settings.gpu_memory > 0)
+    workers = Workers(core.leases, cache.host.arena, cache.counters, access, settings.lease_timeout)
+    jobs: list[Job] = [
+        *core.jobs,
+        *access.jobs(),
+        await _watch_history_space(settings, core.sessions, access),
+        partial(keep_ticking, admission, tickets, gate_file.state.models),
+        # Without plans there are no quotas, and the ladder is off while admission rests.
+        every(
+            TICK_SECONDS, enforcer.tend, lambda: allowances.has_plans or not admission.is_at_rest
+        ),
+        every(REST_SECONDS, partial(gate_file.keep, admission)),
+        partial(capacity.reload_on, hung_up),
+        workers.watch,
+        watch.keep_reading,
+        Delays(metrics).watch,
+        garbage.keep_sweeping,
+        heap.keep_trimming,
+    ]
+    if path := os.environ.get("NOTIFY_SOCKET"):
+        jobs.append(partial(notify, path))
+
+    endpoints = Endpoints(settings, access, workers)
+    bound = [str(endpoints.listen(address, cleanup)) for address in addresses]
+    endpoints.listen_http(http_routes(watch))
+    bulk_port = endpoints.listen_bulk(addresses, core.fleet.server if core.fleet else None)
+    on_stop: list[Callable[[], Awaitable[None]]] = []
+    node: object
+    if core.fleet is None:
+        estimator = Estimator(sync, core.namespaces, cache)
+        node = AloneService(sync, estimator, partial(reporter.node, bound[0]), core.upkeep.flush)
+    else:
+        # Late, so that a single daemon needs no valkey package.
+        from kvtier.server.assembly.node import build_node
+
+        node = build_node(
+            settings, core, core.fleet, reporter.node, bound, bulk_port, access.tls, metrics
+        )
+        jobs.append(node.heartbeat.run)
+        on_stop.append(node.heartbeat.leave)
+    services = _worker_services(core, watch.timings, fallbacks) | {
+        "Admin": _admin_service(core, reporter),
+        "Transfer": TransferService(workers, bulk_port),
+        "Admission": tickets,
+        "Capacity": capacity,
+        "Watch": watch,
+        "Locator": node,
+        "Cluster": node,
+    }
+    await endpoints.start(services, watch.calls.ended)
+    return Daemon(core, endpoints, bound, jobs, on_stop)
+
+
+def _worker_services(core: Core, timings: Timings, fallbacks: deque[str]) -> dict[str, object]:
+    sync, namespaces, cache = core.sync, core.namespaces, core.cache
+    locator, leases, lifecycle = core.locator, core.leases, core.lifecycle
+    uses = UseRecorder(cache, locator, core.upkeep.trace)
+    saves = Saves(sync, namespaces, cache, core.chunks, leases, uses)
+    restores = Restores(sync, namespaces, cache, locator, leases, uses, timings)
+    pages = PageTransfers(namespaces, cache, locator, leases, uses, restores)
+    return {
+        "Cache": CacheService(
+            sync, namespaces, cache, locator, leases, saves, restores, lifecycle, timings, fallbacks
+        ),
+        "Pages": PagesService(namespaces, locator, lifecycle, pages),
+    }
+
+
+def _admin_service(core: Core, reporter: StatusReporter) -> AdminService:
+    sync, namespaces, cache, lifecycle = core.sync, core.namespaces, core.cache, core.lifecycle
+    catalog = Catalog(sync, namespaces, cache, lifecycle)
+    deleter = BulkDeleter(sync, namespaces, cache, lifecycle)
+    check = partial(verify, core.sessions, cache, core.leases, core.chunks.refs)
+    return AdminService(sync, namespaces, lifecycle, catalog, deleter, reporter, core.upkeep, check)
+
+
+async def _watch_history_space(settings: Settings, sessions: Sessions, access: Access) -> Job:
+    """The disk is measured once before the daemon listens."""
+    quota = sessions.quota
+    space = HistorySpace(
+        sessions.database,
+        quota,
+        settings.history_size,
+        settings.data_dir / "kv",
+        settings.disk_size,
+        has_s3=settings.s3 is not None,
+    )
+
+    async def review() -> None:
+        for share in (quota, quota.replaced):
+            share.expect(access.tenants)
+        await space.measure()
+
+    # The job logs it, if it lasts.
+    with contextlib.suppress(Unavailable):
+        await review()
+    return every(REST_SECONDS, review)

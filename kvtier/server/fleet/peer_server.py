@@ -1,0 +1,111 @@
+"""This node's end of other nodes' sockets. remote/peers/protocol.py describes the traffic."""
+
+import asyncio
+import hmac
+import secrets
+
+from google.protobuf.message import DecodeError
+
+from kvtier.cache import CacheManager
+from kvtier.core.errors import InvalidArgument, PermissionDenied
+from kvtier.remote.fleet.directory import Directory
+from kvtier.remote.fleet.members import Members
+from kvtier.remote.fleet.secret import MAC_BYTES
+from kvtier.remote.peers import protocol
+from kvtier.remote.peers.answers import Responder
+from kvtier.remote.peers.client import ASK_SECONDS, SLOWEST_BYTES_PER_SECOND
+from kvtier.remote.peers.source import PeerSource
+from kvtier.server.net.bulk import Pump
+from kvtier.server.net.sockets import Peer
+from kvtier.tiers.buffers import checksum
+from kvtier.transfer import Piece
+from kvtier.transfer.leases import Connection
+from kvtier.wire.deadline import Deadline
+from kvtier.wire.flow import Flow
+from kvtier.wire.v1.nodes_pb2 import Answer, Question, ReadQuestion
+
+_MAX_SOCKETS = 8192
+_SEND_SECONDS = 5.0
+
+
+class PeerServer:
+    def __init__(
+        self,
+        directory: Directory,
+        members: Members,
+        responder: Responder,
+        cache: CacheManager,
+        source: PeerSource,
+    ) -> None:
+        self._directory = directory
+        self._members = members
+        self._responder = responder
+        self._cache = cache
+        self._source = source
+        self._sockets = 0
+        # All other nodes together may hold what one worker may.
+        self._borrowers = Connection(cache.host.tier.capacity_bytes // 4, is_remote=True)
+
+    async def greet(self, peer: Peer, node: int, nonce: bytes) -> None:
+        secret, our_id = self._directory.secret, self._members.id
+        if secret is None or node != int(our_id, 16) or self._sockets >= _MAX_SOCKETS:
+            raise PermissionDenied("it is meant for another node, or too many sockets are open")
+        our_nonce = secrets.token_bytes(protocol.NONCE_BYTES)
+        await peer.write(our_nonce)
+        proof = await peer.read(MAC_BYTES)
+        for certificate in (b"", peer.shown_certificate):
+            its, ours = protocol.proofs(secret, our_id, nonce, our_nonce, certificate)
+            if hmac.compare_digest(proof, its):
+                return await peer.write(ours)
+        raise PermissionDenied("it does not have the fleet's secret")
+
+    async def attend(self, peer: Peer, pump: Pump) -> None:
+        self._sockets += 1
+        try:
+            while True:
+                async with asyncio.timeout(protocol.IDLE_SECONDS):
+                    size_bytes = protocol.decode_length(await peer.read(protocol.LENGTH.size))
+                    question = Question.FromString(await peer.read(size_bytes))
+                if question.HasField("read"):
+                    await self._lend(peer, pump, question.read)
+                else:
+                    await _send(peer, await self._responder.answer(question))
+                # A socket that always has a question waiting would keep the loop to itself.
+                await asyncio.sleep(0)
+        except DecodeError:
+            raise InvalidArgument("a question is malformed") from None
+        finally:
+            self._sockets -= 1
+
+    async def _lend(self, peer: Peer, pump: Pump, read: ReadQuestion) -> None:
+        chunk = self._cache.local(read.key)
+        if chunk is None or chunk.info.size_bytes != read.size_bytes:
+            return await _send(peer, Answer(refusal="the chunk is not here"))
+        piece = Piece(chunk, chunk.info.start, chunk.info.start + chunk.info.tokens)
+        if not (grant := await self._borrowers.wait_to_claim(piece, Deadline.after(ASK_SECONDS))):
+            return await _send(peer, Answer(refusal="too many chunks are being lent"))
+        self._source.lending += 1
+        try:
+            grant.pages = await self._cache.loader.stage(chunk)
+            if grant.pages is None:
+                return await _send(peer, Answer(refusal="the chunk can't be read"))
+            await _send(peer, Answer(size_bytes=read.size_bytes))
+            buffers = self._cache.loader.views(grant.pages)
+            flow = Flow.over(buffers, receive=False)
+            async with asyncio.timeout(_SEND_SECONDS + read.size_bytes / SLOWEST_BYTES_PER_SECOND):
+                await pump(peer, flow)
+                while not flow.is_done:
+                    await peer.ready(to_read=flow.wants_read)
+                    await pump(peer, flow)
+                # Meanwhile the other node works out its own.
+                digest = await asyncio.to_thread(checksum, read.key, buffers)
+                await peer.write(protocol.CHECKSUM.pack(digest))
+            self._cache.counters["lent_bytes"] += read.size_bytes
+        finally:
+            self._source.lending -= 1
+            grant.release()
+
+
+async def _send(peer: Peer, answer: Answer) -> None:
+    async with asyncio.timeout(_SEND_SECONDS):
+        await peer.write(protocol.encode(answer))

@@ -1,0 +1,94 @@
+"""The daemon's state at one moment, for `status`, the metrics and the fleet's directory."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import version
+
+from kvtier.cache import CacheManager
+from kvtier.history import HistorySync
+from kvtier.memory.gpu.pinning import pinning_failure
+from kvtier.transfer import Leases
+from kvtier.wire.v1 import admin_pb2 as pb
+from kvtier.wire.v1.cluster_pb2 import Node
+
+
+@dataclass
+class StatusReporter:
+    sync: HistorySync
+    cache: CacheManager
+    leases: Leases
+    policy: str
+    tiers_off: Mapping[str, str]
+    gpu_notes: Sequence[str]
+    fallbacks: Sequence[str]
+    """Why workers' GPU copies take a slower path, as they have lately reported."""
+    _started_at: float = field(default_factory=time.monotonic)
+    _version: str = field(default_factory=lambda: version("kvtier"))
+
+    @property
+    def tiers_on(self) -> list[str]:
+        names = dict.fromkeys(tier.state.name for tier in self.cache.tiers)
+        return [name for name in names if name not in self.tiers_off]
+
+    def status(self) -> pb.Status:
+        cache, sessions = self.cache, self.sync.sessions
+        backlog = self.sync.backlog()
+        tiers: defaultdict[str, pb.TierStatus] = defaultdict(pb.TierStatus)
+        for tier in (holder.state for holder in cache.tiers):
+            tiers[tier.name].used_bytes += tier.used_bytes
+            tiers[tier.name].capacity_bytes += tier.capacity_bytes
+            tiers[tier.name].chunks += tier.chunks
+        if cache.gpus:
+            notes = [*self.gpu_notes, *(gpu.copier.failure for gpu in cache.gpus.values())]
+            tiers["gpu"].note = "; ".join(filter(None, notes))
+            tiers["host"].note = pinning_failure(cache.host.arena) or ""
+        for backend in cache.backends:
+            shown, note = tiers[backend.state.name], backlog.note if backend.is_shared else ""
+            shown.pending_writes, shown.used_bytes = len(backend.queue), backend.used_bytes
+            shown.note = note or backend.queue.failure
+        for tier, budget in cache.placement.budgets.items():
+            allowed = tiers[tier.name].write_budget
+            allowed.bytes_per_day = round(budget.bytes_per_day)
+            allowed.burst_bytes = round(budget.burst_bytes)
+            allowed.left_bytes = round(budget.left_bytes(time.time()))
+        tiers |= {name: pb.TierStatus(note=reason) for name, reason in self.tiers_off.items()}
+        connections = self.leases.connections.values()
+        return pb.Status(
+            version=self._version,
+            pid=os.getpid(),
+            uptime_seconds=time.monotonic() - self._started_at,
+            tiers=tiers,
+            history=pb.HistoryStatus(
+                sessions=sessions.count,
+                used_bytes=sessions.quota.used_bytes,
+                capacity_bytes=sessions.quota.capacity_bytes,
+                s3_pending=backlog.histories,
+                s3_lag_seconds=backlog.lag_seconds,
+                note=sessions.quota.note,
+                replaced_bytes=sessions.quota.replaced.used_bytes,
+            ),
+            leases=sum(len(connection.leases) for connection in connections),
+            leased_bytes=sum(
+                connection.held_bytes + connection.gpu_bytes for connection in connections
+            ),
+            connections=len(connections),
+            chunks=len(cache.placement.index),
+            counters=cache.counters,
+            policy=self.policy,
+            fallbacks=self.fallbacks,
+        )
+
+    def node(self, address: str) -> Node:
+        status = self.status()
+        node = Node(address=address, version=status.version, uptime_seconds=status.uptime_seconds)
+        node.history.CopyFrom(status.history)
+        # It may name a tenant.
+        node.history.ClearField("note")
+        for name in set(self.tiers_on) - {"s3"}:
+            shown, tier = node.tiers[name], status.tiers[name]
+            shown.used_bytes, shown.capacity_bytes = tier.used_bytes, tier.capacity_bytes
+            shown.chunks = tier.chunks
+        return node

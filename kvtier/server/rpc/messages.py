@@ -1,0 +1,87 @@
+"""Checks what a worker sent and turns it into the daemon's own types, and the other way round."""
+
+import time
+from functools import lru_cache
+
+from kvtier.core.errors import InvalidArgument
+from kvtier.core.limits import (
+    check_name,
+    check_number,
+)
+from kvtier.core.namespace import Namespace
+from kvtier.history.session import Hints, SentPrompt
+from kvtier.server.rpc.guard import Call
+from kvtier.transfer.forecast import Split
+from kvtier.transfer.leases import LeaseId, Lessee, Window
+from kvtier.wire.messages import decode_media, decode_spec, encode_slot
+from kvtier.wire.v1 import cache_pb2 as pb
+
+ReadRequest = pb.RestoreRequest | pb.LookupRequest | pb.PrefetchRequest | pb.PlanRestoreRequest
+_MAX_BINDING_BYTES = 64 * 1024
+# Any more is taken for a difference of the clocks.
+_MAX_WAY_SECONDS = 2.0
+
+
+@lru_cache(maxsize=256)
+def _decode_binding(tenant: str, data: bytes) -> Namespace:
+    if len(data) > _MAX_BINDING_BYTES:
+        raise InvalidArgument(f"the spec has {len(data)} bytes; the limit is {_MAX_BINDING_BYTES}")
+    binding = pb.Binding.FromString(data)
+    return Namespace(tenant, decode_spec(binding.spec), binding.epoch)
+
+
+def decode_namespace(binding: pb.Binding, call: Call) -> Namespace:
+    return _decode_binding(call.tenant, binding.SerializeToString())
+
+
+def decode_session(request: ReadRequest | pb.SaveRequest) -> str | None:
+    return check_name("session id", request.session) if request.HasField("session") else None
+
+
+def decode_prompt(message: pb.Prompt) -> SentPrompt:
+    media = decode_media(message.media)
+    return SentPrompt(message.ids, media, message.base_lineage, message.base_tokens)
+
+
+def decode_lease(message: pb.LeaseId) -> LeaseId:
+    return LeaseId(message.connection, message.number)
+
+
+def decode_worker(request: pb.SaveRequest | pb.RestoreRequest) -> Lessee:
+    return Lessee(
+        decode_lease(request.lease), request.gpu.uuid, request.gpu.has_pool, request.is_layerwise
+    )
+
+
+def decode_hints(message: pb.Hints) -> Hints:
+    hints = Hints(**{field.name: value for field, value in message.ListFields()})
+    check_name("stop", hints.stop or "", may_be_empty=True)
+    if hints.expected_return_seconds is not None:
+        check_number("expected_return", hints.expected_return_seconds)
+    for what, value in (("priority", hints.priority), ("kv_ttl", hints.kv_ttl_seconds)):
+        if value is not None:
+            check_number(what, value, may_be_zero=False)
+    return hints
+
+
+def decode_began_at(request: pb.SaveRequest) -> float | None:
+    if not request.HasField("turn_seconds"):
+        return None
+    now = time.time()
+    sent_at = check_number("sent_at", request.sent_at, high=1e12) or now
+    way_seconds = min(max(0.0, now - sent_at), _MAX_WAY_SECONDS)
+    return now - way_seconds - check_number("turn_seconds", request.turn_seconds)
+
+
+def encode_window(window: Window) -> pb.Window:
+    return pb.Window(
+        slots=[encode_slot(grant.slot, grant.tier, grant.on_gpu) for grant in window.grants],
+        last=window.last,
+        stored_tokens=window.stored_tokens,
+        number=window.number,
+    )
+
+
+def encode_split(split: Split) -> pb.Split:
+    spans = [pb.Span(**span._asdict()) for span in split.spans]
+    return pb.Split(spans=spans, patience_seconds=split.patience_seconds, a=split.a, b=split.b)

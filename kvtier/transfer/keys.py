@@ -1,0 +1,93 @@
+"""The chunks that would hold a prompt, stored or not. A session remembers its history's keys."""
+
+from itertools import pairwise
+
+from kvtier.core.chunks import ChunkInfo
+from kvtier.core.errors import InvalidArgument
+from kvtier.core.namespace import Namespace
+from kvtier.history.session import Chain, Session
+from kvtier.transfer.base import Target
+
+MAX_CHUNKS = 2**16
+
+
+def check_chunk_count(namespace: Namespace, tokens: int) -> None:
+    if tokens > MAX_CHUNKS * namespace.spec.chunk_tokens:
+        raise InvalidArgument(
+            f"{tokens} tokens make more than {MAX_CHUNKS} chunks, which is the limit; "
+            "raise chunk_tokens"
+        )
+
+
+def common_tokens(target: Target) -> int:
+    """How much of the prompt is its session's history."""
+    return target.prompt.common(target.session.history.prompt) if target.session else 0
+
+
+def history_keys(namespace: Namespace, session: Session, end: int) -> list[bytes]:
+    """The keys of the history's whole chunks before `end`."""
+    keys = session.chunk_keys.setdefault(namespace.key, [])
+    prompt, size = session.history.prompt, namespace.spec.chunk_tokens
+    prompt.extend_keys(keys, namespace.key, size, min(end, len(prompt), MAX_CHUNKS * size))
+    return keys[: end // size]
+
+
+def prompt_keys(target: Target, common: int, end: int) -> list[bytes]:
+    """The same for the prompt, given its `common_tokens`."""
+    namespace, prompt, session = target
+    keys = history_keys(namespace, session, min(common, end)) if session else []
+    prompt.extend_keys(keys, namespace.key, namespace.spec.chunk_tokens, min(end, len(prompt)))
+    return keys
+
+
+def exact_key(namespace: Namespace, session: Session, end: int) -> bytes:
+    """The key of the history's chunk that would end at `end`."""
+    start = (end - 1) - (end - 1) % namespace.spec.chunk_tokens
+    parent = history_keys(namespace, session, start)[-1] if start else namespace.key
+    return session.history.prompt.key(parent, start, end)
+
+
+def fits(namespace: Namespace, session: Session, chain: Chain) -> bool:
+    is_within = 0 < chain.tokens <= len(session.history.prompt)
+    return is_within and chain.proof == exact_key(namespace, session, chain.tokens)
+
+
+def proven_chain(namespace: Namespace, session: Session) -> Chain:
+    """The session's chain if it fits the history, or else an empty one."""
+    chain = session.chains.get(namespace.key, Chain())
+    return chain if fits(namespace, session, chain) else Chain()
+
+
+def chunk_info(namespace: Namespace, key: bytes, parent: bytes, at: int, tokens: int) -> ChunkInfo:
+    start = at * namespace.spec.chunk_tokens
+    return ChunkInfo(key, parent, namespace.key, start, tokens, namespace.size_bytes(tokens))
+
+
+def whole_infos(namespace: Namespace, keys: list[bytes], first: int = 0) -> list[ChunkInfo]:
+    size = namespace.spec.chunk_tokens
+    pairs = enumerate(pairwise([namespace.key, *keys][first:]), first)
+    return [chunk_info(namespace, key, parent, at, size) for at, (parent, key) in pairs]
+
+
+def tail_info(namespace: Namespace, keys: list[bytes], chain: Chain) -> ChunkInfo:
+    """The chunk that the chain ends in. `keys` are the history's."""
+    at = max(chain.tokens - 1, 0) // namespace.spec.chunk_tokens
+    parent = keys[at - 1] if 0 < at <= len(keys) else namespace.key
+    return chunk_info(namespace, chain.tail, parent, at, chain.tail_tokens)
+
+
+def whole_chunks(target: Target, end: int) -> list[ChunkInfo]:
+    """The whole chunks that would hold the prompt up to `end`."""
+    end += -end % target.namespace.spec.chunk_tokens
+    return whole_infos(target.namespace, prompt_keys(target, common_tokens(target), end))
+
+
+def own_chunks(target: Target) -> list[ChunkInfo]:
+    """The chunks that the session has saved and the prompt can use."""
+    namespace, _, session = target
+    if session is None or not (chain := proven_chain(namespace, session)).tokens:
+        return []
+    keys = history_keys(namespace, session, chain.tokens - 1)
+    infos = *whole_infos(namespace, keys), tail_info(namespace, keys, chain)
+    common = common_tokens(target)
+    return [info for info in infos if info.start < common]

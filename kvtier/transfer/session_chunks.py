@@ -1,0 +1,175 @@
+"""Ties chunks to the sessions that end in them, and erases those that no session shares."""
+
+from collections.abc import Iterable
+
+from kvtier.cache import CacheManager
+from kvtier.core.chunks import ChunkInfo
+from kvtier.core.namespace import Namespace
+from kvtier.core.prompt import Prompt
+from kvtier.history import Namespaces
+from kvtier.history.session import Chain, Session, session_key
+from kvtier.policy.index import Chunk, ancestry
+from kvtier.policy.learned.policy import LearnedPolicy
+from kvtier.transfer.base import Target
+from kvtier.transfer.keys import (
+    MAX_CHUNKS,
+    common_tokens,
+    exact_key,
+    fits,
+    history_keys,
+    proven_chain,
+    tail_info,
+    whole_infos,
+)
+from kvtier.transfer.leases import Leases
+from kvtier.transfer.matching import saved_tokens
+from kvtier.transfer.session_refs import SessionRefs
+from kvtier.wire.v1.records_pb2 import SessionRecord
+
+
+class SessionChunks:
+    """The sessions' `SessionObserver`."""
+
+    def __init__(
+        self, cache: CacheManager, namespaces: Namespaces, refs: SessionRefs, leases: Leases
+    ) -> None:
+        self.refs = refs
+        self._cache = cache
+        self._index = cache.index
+        self._namespaces = namespaces
+        self._leases = leases
+
+    def recover(self, record: SessionRecord) -> None:
+        policy = self._cache.placement.policy
+        for chain in record.chains:
+            if chain.tail:
+                self.refs.add(chain.tail)
+            tail = self._index.get(chain.tail) if record.priority else None
+            if tail is not None and isinstance(policy, LearnedPolicy):
+                key = session_key(record.tenant, record.id)
+                policy.prioritise(ancestry(tail), key, record.priority)
+
+    def adopt(self, namespace: Namespace, session: Session, chain: Chain) -> None:
+        """Take another daemon's chain, if it fits the session's history and reaches further."""
+        session.chains.setdefault(namespace.key, Chain())
+        is_longer = chain.tokens > proven_chain(namespace, session).tokens
+        if is_longer and fits(namespace, session, chain):
+            self._advance(namespace, session, chain.tail, chain.tail_tokens, chain.tokens)
+
+    def extend(self, target: Target, tail: Chunk, tokens: int) -> bool:
+        """Note that a save has stored KV up to `tokens`. Says whether the session changed."""
+        namespace, _, session = target
+        if session is None:
+            self.refs.add_bare(tail.info.key)
+            return False
+        if common_tokens(target) >= tokens > saved_tokens(self._index, namespace, session):
+            self._advance(namespace, session, tail.info.key, tail.info.tokens, tokens)
+            return True
+        # A longer save or an edit came first. What this one added beside them has no owner.
+        ours = set(history_keys(namespace, session, tokens + namespace.spec.chunk_tokens))
+        self._erase(chunk.info for chunk in reversed(ancestry(tail)) if chunk.info.key not in ours)
+        return False
+
+    def rewriting(self, session: Session, kept_tokens: int) -> None:
+        """Erase the session's KV beyond `kept_tokens`, except what others share."""
+        for key in list(session.chains):
+            if (namespace := self._namespaces.get(key)) is None:
+                self.refs.remove(session.chains.pop(key).tail)
+            else:
+                self._trim(namespace, session, kept_tokens)
+        session.chunk_keys.clear()
+        self._cache.log_erased()
+
+    def deleting(self, session: Session) -> None:
+        """The same for all of it, and its saves and restores end."""
+        self._leases.void_where(lambda target: target.session is session)
+        self.rewriting(session, 0)
+
+    def erased(self, tenant: str, chains: dict[bytes, Chain] | None, prompt: Prompt | None) -> None:
+        for namespace in self._namespaces.of_tenant(tenant):
+            if chains is None or namespace.key in chains:
+                self._abandon(namespace, chains[namespace.key] if chains else None, prompt)
+
+    async def purge_retired(self) -> int:
+        """Drop the KV of the epochs that have ended. Returns how many chunks that cost."""
+        self._leases.void_where(lambda target: not self._namespaces.is_live(target.namespace))
+        retired = self._namespaces.retired()
+        return await self._cache.drop_where(lambda chunk: chunk.info.namespace in retired)
+
+    def _abandon(self, namespace: Namespace, chain: Chain | None, prompt: Prompt | None) -> None:
+        """Erase a damaged session's KV, as far as its chain or its tokens still lead to it.
+
+        Without a prompt the KV stays, for a sound copy of the session.
+        """
+        index, tail = self._index, chain.tail if chain else b""
+        last = index.get(tail) or index.get(self.refs.nearest(tail))
+        self.refs.remove(tail)
+        if prompt is None:
+            return
+        size, keys = namespace.spec.chunk_tokens, list[bytes]()
+        prompt.extend_keys(keys, namespace.key, size, min(len(prompt), MAX_CHUNKS * size))
+        found = [chunk.info for chunk in ancestry(last)] if last else []
+        if chain and tail:
+            found.append(tail_info(namespace, keys, chain))
+        if chain is None:
+            # A short last chunk may end at any token after the last whole one.
+            at = next((at for at, key in enumerate(keys) if not index.get(key)), len(keys))
+            parent, start = keys[at - 1] if at else namespace.key, at * size
+            ends = range(start + 1, min(start + size, len(prompt) + 1))
+            short = (index.stored(prompt.key(parent, start, end)) for end in ends)
+            found = [chunk.info for chunk in short if chunk]
+        self._erase([*reversed(found), *reversed(whole_infos(namespace, keys))])
+        self._cache.log_erased()
+
+    def _trim(self, namespace: Namespace, session: Session, kept_tokens: int) -> None:
+        size = namespace.spec.chunk_tokens
+        kept_tokens -= kept_tokens % namespace.spec.block_tokens
+        keys = history_keys(namespace, session, len(session.history.prompt))
+        leaving = _infos_from(namespace, session, keys, kept_tokens // size)
+        chain = proven_chain(namespace, session)
+        at = (kept_tokens - 1) // size
+        if not kept_tokens or not chain.tokens:
+            self._end_in(namespace, session, b"", 0, 0)
+        elif chain.tokens > kept_tokens and at == (chain.tokens - 1) // size:
+            self._end_in(namespace, session, chain.tail, chain.tail_tokens, kept_tokens)
+        elif chain.tokens > kept_tokens:
+            self._end_in(namespace, session, keys[at], size, kept_tokens)
+        self._erase(reversed(leaving))
+
+    def _advance(
+        self, namespace: Namespace, session: Session, tail: bytes, tail_tokens: int, tokens: int
+    ) -> None:
+        """Move the chain's end, and erase the chunk that it ended in if that is superseded."""
+        before = session.chains.get(namespace.key, Chain())
+        self._end_in(namespace, session, tail, tail_tokens, tokens)
+        end = before.tokens + -before.tokens % namespace.spec.chunk_tokens
+        if before.tail and (keys := history_keys(namespace, session, end))[-1:] != [before.tail]:
+            self._erase([tail_info(namespace, keys, before)])
+
+    def _end_in(
+        self, namespace: Namespace, session: Session, tail: bytes, tail_tokens: int, tokens: int
+    ) -> None:
+        self.refs.remove(session.chains.get(namespace.key, Chain()).tail)
+        session.chains[namespace.key] = Chain()
+        if tokens:
+            self.refs.add(tail)
+            proof = exact_key(namespace, session, tokens)
+            session.chains[namespace.key] = Chain(tokens, tail, proof, tail_tokens)
+
+    def _erase(self, tails_first: Iterable[ChunkInfo]) -> None:
+        for info in tails_first:
+            chunk = self._index.get(info.key)
+            if info.key not in self.refs and not (chunk and chunk.children):
+                self._cache.erase(info)
+
+
+def _infos_from(
+    namespace: Namespace, session: Session, keys: list[bytes], first: int
+) -> list[ChunkInfo]:
+    """All chunks from number `first` on that may hold the session's KV, heads first."""
+    infos = whole_infos(namespace, keys, first)
+    chain = session.chains.get(namespace.key, Chain())
+    at = (chain.tokens - 1) // namespace.spec.chunk_tokens
+    if chain.tail and at >= first and keys[at : at + 1] != [chain.tail]:
+        infos.insert(at + 1 - first, tail_info(namespace, keys, chain))
+    return infos
