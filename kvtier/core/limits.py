@@ -13,6 +13,7 @@ MAX_MEDIA = 2**16
 MAX_MEDIA_HASH_BYTES = 128
 # Holds a request that is at all of these limits at once.
 MAX_MESSAGE_BYTES = 96 * 2**20
+MAX_MESSAGE_LIST_BYTES = 12 * 2**20
 MAX_MESSAGE_ITEMS = 2**18
 # Far from where a uint64 ends, so that a history at this version can still be saved to.
 MAX_IMPORTED_VERSION = 2**62

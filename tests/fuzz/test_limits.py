@@ -11,12 +11,22 @@ import pytest
 
 from kvtier.cli.backup.jsonl import read_backup
 from kvtier.core.errors import InvalidArgument, StartupError
-from kvtier.core.limits import MAX_MEDIA, MAX_MESSAGE_BYTES, MAX_MESSAGE_ITEMS, MAX_TOKENS
+from kvtier.core.limits import (
+    MAX_MEDIA,
+    MAX_MEDIA_HASH_BYTES,
+    MAX_MESSAGE_BYTES,
+    MAX_MESSAGE_ITEMS,
+    MAX_MESSAGE_LIST_BYTES,
+    MAX_METADATA_BYTES,
+    MAX_TOKENS,
+)
 from kvtier.planning.models.config import read_config
 from kvtier.planning.planner.recorded import TraceOptions, from_trace
 from kvtier.planning.planner.workload import Turns
 from kvtier.server.auth.tokens import read_tokens
 from kvtier.server.config.settings import load_settings
+from kvtier.server.rpc.decoding import decode_request
+from kvtier.wire.v1 import admin_pb2, cache_pb2, capacity_pb2
 from tests.support.kv import SPEC
 
 MIB = 2**20
@@ -91,7 +101,9 @@ def test_a_request_of_millions_of_empty_items_is_refused_unparsed(make_daemon):
     before = psutil.Process(daemon.process.pid).memory_info().rss
     with grpc.insecure_channel(daemon.address) as channel:
         for name, data in requests.items():
-            with pytest.raises(grpc.RpcError, match=f"more than {MAX_MESSAGE_ITEMS} fields"):
+            with pytest.raises(
+                grpc.RpcError, match=f"more than {MAX_MESSAGE_LIST_BYTES} bytes of lists"
+            ):
                 channel.unary_unary(f"/kvtier.v1.{name}")(data, timeout=60)
     status = Path(f"/proc/{daemon.process.pid}/status").read_text()
     assert int(status.split("VmHWM:")[1].split()[0]) * 1024 < before + 200 * MIB
@@ -100,6 +112,41 @@ def test_a_request_of_millions_of_empty_items_is_refused_unparsed(make_daemon):
     cache = daemon.cache(SPEC)
     cache.save("at the limit", [7] * MAX_MEDIA, media=media)
     assert cache.session("at the limit").media == media
+
+
+@pytest.mark.parametrize(
+    ("kind", "of_items"),
+    [
+        (admin_pb2.ImportHistoriesRequest, lambda count: b"\x0a\x00" * count),
+        (cache_pb2.SaveRequest, lambda count: field(3, b"\x12\x00" * count)),
+        (capacity_pb2.FollowRequest, lambda count: field(2, b"\x01" * count)),
+        (
+            admin_pb2.ImportHistoriesRequest,
+            lambda count: admin_pb2.ImportHistoriesRequest(
+                histories=[{"media": [{}] * (count - 2)}, {}]
+            ).SerializeToString(),
+        ),
+    ],
+    ids=["messages", "nested", "numbers", "lists in a list"],
+)
+def test_list_items_are_taken_up_to_the_limit(kind, of_items):
+    data = of_items(MAX_MESSAGE_ITEMS)
+    assert decode_request(kind.DESCRIPTOR, data) == kind.FromString(data)
+    with pytest.raises(InvalidArgument, match=f"more than {MAX_MESSAGE_ITEMS} list items"):
+        decode_request(kind.DESCRIPTOR, of_items(MAX_MESSAGE_ITEMS + 1))
+
+
+def test_a_save_at_every_limit_is_taken_and_unknown_fields_count_as_lists():
+    last = {"start": MAX_TOKENS - 1, "end": MAX_TOKENS, "hash": bytes(MAX_MEDIA_HASH_BYTES)}
+    prompt = {"ids": bytes(4 * MAX_TOKENS), "media": [last] * MAX_MEDIA}
+    request = cache_pb2.SaveRequest(prompt=prompt, metadata=bytes(MAX_METADATA_BYTES))
+    data = request.SerializeToString()
+    assert len(data) <= MAX_MESSAGE_BYTES
+    assert decode_request(request.DESCRIPTOR, data) == request
+    with pytest.raises(InvalidArgument, match="bytes of lists and unknown fields"):
+        decode_request(request.DESCRIPTOR, b"\xf8\x07\x00" * (MAX_MESSAGE_LIST_BYTES // 2))
+    with pytest.raises(InvalidArgument, match="is no SaveRequest"):
+        decode_request(request.DESCRIPTOR, data[:-1])
 
 
 def test_a_request_that_is_too_large_is_refused_and_the_daemon_serves_on(daemon, cache, session):

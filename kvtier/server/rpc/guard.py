@@ -14,15 +14,14 @@ from typing import Any, NamedTuple
 
 import grpc
 from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
-from google.protobuf.message import DecodeError, Message
-from google.protobuf.message_factory import GetMessageClass
+from google.protobuf.message import Message
 
-from kvtier.core.errors import Error, InvalidArgument, PermissionDenied, Unavailable
+from kvtier.core.errors import Error, PermissionDenied, Unavailable
 from kvtier.server.auth.access import Access
 from kvtier.server.auth.certificates import names_in_grpc
 from kvtier.server.auth.tokens import ANYONE, Caller, Role
 from kvtier.server.net.workers import Workers
-from kvtier.server.rpc.items import check_items
+from kvtier.server.rpc.decoding import decode_request
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.status import to_status
 
@@ -89,16 +88,11 @@ def _handler(
     on_end: Callable[[str, float], None],
 ) -> Any:
     """`identify` takes a call's context, and raises unless its caller may make the call."""
-    request_type = GetMessageClass(descriptor.input_type)
     names_lease = "lease" in descriptor.input_type.fields_by_name
     takes_stream, gives_stream = descriptor.client_streaming, descriptor.server_streaming
 
     def decode(data: bytes, caller: Caller) -> Message:
-        try:
-            check_items(descriptor.input_type, data)
-            request: Any = request_type.FromString(data)
-        except DecodeError:
-            raise InvalidArgument(f"the request is no {request_type.__name__}") from None
+        request: Any = decode_request(descriptor.input_type, data)
         if names_lease:
             request.lease.connection = workers.own(caller, request.lease.connection)
         return request  # type: ignore[no-any-return]
