@@ -48,22 +48,22 @@ def top(
     if once or as_json or context.obj.as_json or not console.is_interactive:
         show_as(context, as_json, overview, lambda _: console.print(_view(console, overview)))
         return
-    trouble = ""
+    problem = ""
     with (
         contextlib.suppress(KeyboardInterrupt),
         _unbuffered_keys(),
         Live(console=console, screen=True, auto_refresh=False) as live,
     ):
         while True:
-            live.update(_view(console, overview, trouble, "  q quits"), refresh=True)
+            live.update(_view(console, overview, problem, "  q quits"), refresh=True)
             if _is_quit_within(interval):
                 return
             try:
                 overview = call(context, GetOverviewRequest(), Overview, _REFRESH_SECONDS)
-                trouble = ""
+                problem = ""
             except (Unavailable, Overloaded) as error:
-                trouble = (
-                    trouble
+                problem = (
+                    problem
                     or f"No answer since {time.strftime('%X')}: {error}"[: 2 * console.width]
                 )
 
@@ -89,10 +89,10 @@ def _is_quit_within(seconds: float) -> bool:
     return not keys or b"q" in keys.lower()
 
 
-def _view(console: Console, overview: Overview, trouble: str = "", hint: str = "") -> Group:
+def _view(console: Console, overview: Overview, problem: str = "", hint: str = "") -> Group:
     shown = board(overview)
     lines: list[RenderableType] = [Text.assemble(("kvtier ", "bold"), shown.summary, (hint, "dim"))]
-    problems = [printable(trouble)] * bool(trouble) + shown.problems
+    problems = [printable(problem)] * bool(problem) + shown.problems
     lines += [_text(console, problem, "bold red") for problem in problems]
     figures = (Text.assemble(f"{name} ", (value, "bold")) for name, value in shown.figures.items())
     lines.append(Columns(figures, padding=(0, 2)))

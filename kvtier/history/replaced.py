@@ -23,7 +23,7 @@ _ROWS_AT_ONCE = 8
 _EXPIRED_AT_ONCE = 64
 
 
-class Version(NamedTuple):
+class ReplacedVersion(NamedTuple):
     version: int
     replaced_at: float
     expires_at: float
@@ -79,7 +79,7 @@ class ReplacedHistories:
         self._lock = lock
         # By session key. They are packed, so that the garbage collector has nothing to visit.
         self._totals: dict[bytes, bytes] = {}
-        self._insisted: list[Session] = []
+        self._always_kept: list[Session] = []
         for digest, row in journal.database.scan_owned("replaced_totals"):
             if row is not None:
                 self._set(row.session_key, _Totals(*_TOTALS.unpack(row.value)))
@@ -91,13 +91,13 @@ class ReplacedHistories:
         return key in self._totals
 
     @contextlib.contextmanager
-    def insisting(self, session: Session) -> Iterator[None]:
+    def always_keeping(self, session: Session) -> Iterator[None]:
         """Inside the block even an extension keeps the old history, so that it can be undone."""
-        self._insisted.append(session)
+        self._always_kept.append(session)
         try:
             yield
         finally:
-            self._insisted.remove(session)
+            self._always_kept.remove(session)
 
     @contextlib.contextmanager
     def keeping(self, session: Session, new: History, *, is_save: bool) -> Iterator[list[Change]]:
@@ -105,7 +105,7 @@ class ReplacedHistories:
         key, old, before = session.key, session.history, self._get(session.key)
         is_replaced = new is not old and delta.kept_tokens(old, new) < len(old.prompt)
         loses_metadata = before.needs_metadata and old.metadata != new.metadata
-        is_insisted = new is not old and old.version > 0 and session in self._insisted
+        is_insisted = new is not old and old.version > 0 and session in self._always_kept
         if not self.ttl_seconds or not (is_replaced or loses_metadata or is_insisted):
             yield []
             return
@@ -134,10 +134,10 @@ class ReplacedHistories:
         """The session's `records.deletion` has been committed."""
         self._set(key, _Totals())
 
-    async def versions(self, tenant: str, session_id: str) -> list[Version]:
+    async def versions(self, tenant: str, session_id: str) -> list[ReplacedVersion]:
         """The newest first."""
 
-        def read() -> list[Version]:
+        def read() -> list[ReplacedVersion]:
             with self._journal.database.snapshot() as snapshot:
                 return [one for _, one in self._listed(snapshot, session_key(tenant, session_id))]
 
@@ -175,7 +175,7 @@ class ReplacedHistories:
         if spans:
             self._set(key, _Totals(spans[0][0], spans[-1][1] + _ROW_OVERHEAD_BYTES, 0.0, True))
 
-    def _listed(self, snapshot: Snapshot, key: bytes) -> Iterator[tuple[int, Version]]:
+    def _listed(self, snapshot: Snapshot, key: bytes) -> Iterator[tuple[int, ReplacedVersion]]:
         now = time.time()
         for offset, row in _rows(snapshot, key):
             if row is None or (row.kept_tokens == row.tokens and not row.is_insisted):
@@ -184,7 +184,9 @@ class ReplacedHistories:
                 sizes = row.tokens, row.kept_tokens
                 yield (
                     offset,
-                    Version(row.version, row.replaced_at, expires_at, *sizes, row.tokenizer),
+                    ReplacedVersion(
+                        row.version, row.replaced_at, expires_at, *sizes, row.tokenizer
+                    ),
                 )
 
     def _read(self, tenant: str, session_id: str, version: int) -> History:

@@ -12,12 +12,12 @@ from kvtier.core.chunks import Run, Slot
 from kvtier.memory.gpu.pipelines import pipeline_for
 from kvtier.memory.gpu.pool import DevicePool
 from kvtier.memory.host_copy import copy_on_host
-from kvtier.memory.pool import BufferPool, HostPool
+from kvtier.memory.pool import BufferPool, HostMemory
 from kvtier.memory.slices import runs_of, slices_of
 from kvtier.memory.views import View
 from kvtier.threads.interrupts import undoing
 
-Pool = HostPool | DevicePool
+Pool = HostMemory | DevicePool
 
 
 def gather(view: View, arena: Pool, slots: Sequence[Slot], layers: range | None = None) -> None:

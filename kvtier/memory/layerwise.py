@@ -39,7 +39,7 @@ class _Transfer:
         self._events: dict[range, DeviceEvent] = {}
         self._closed = False
         # A transfer that is dropped must not free memory that the GPU is still copying.
-        self._if_dropped = weakref.finalize(self, _settle, self._events, view, pool)
+        self._if_dropped = weakref.finalize(self, _synchronize, self._events, view, pool)
         self._if_dropped.atexit = False
         if on_made is not None:
             on_made(self)
@@ -99,7 +99,7 @@ class _Transfer:
     def _end(self) -> None:
         self._thread.join()
         if self._if_dropped.alive:
-            _settle(self._events)
+            _synchronize(self._events)
             self._if_dropped.detach()
 
     def __enter__(self) -> Self:
@@ -109,7 +109,7 @@ class _Transfer:
         self.close()
 
 
-def _settle(events: dict[range, DeviceEvent], *kept_alive: object) -> None:
+def _synchronize(events: dict[range, DeviceEvent], *kept_alive: object) -> None:
     # One pipeline runs them in order, so the last is enough.
     if events:
         next(reversed(events.values())).synchronize()

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from kvtier.core.chunks import Run
 
 
-class HostPool(Protocol):
+class HostMemory(Protocol):
     @property
     def buffer(self) -> memoryview:
         """All of the pool, as flat bytes. It keeps the memory alive."""

@@ -17,11 +17,11 @@ _OFFERS_PER_REVIEW = 32
 _STEADY_SHARE = 0.8
 
 _Rank = tuple[float, float]
-_NO_BAR = (-math.inf, 0.0)
+_NO_THRESHOLD = (-math.inf, 0.0)
 
 
 @dataclass(slots=True)
-class _Offer:
+class _Candidate:
     tenant: str
     rank: _Rank
     at: float
@@ -31,7 +31,7 @@ class _Offer:
 class WriteBudget:
     """A token bucket. Once it is below half, the emptier it is, the better a write must be.
 
-    Each tenant has a bar of its own, so one's flood or high priorities cost the others nothing
+    Each tenant has its own threshold, so one's flood or high priorities cost the others nothing
     within an equal share.
     """
 
@@ -41,8 +41,8 @@ class WriteBudget:
         self.burst_bytes = self._bytes_per_second * burst_seconds
         self._spent_bytes = 0.0
         self._at = math.inf
-        self._offers: deque[_Offer] = deque(maxlen=_SAMPLE)
-        self._bars: dict[str, _Rank] = {}
+        self._offers: deque[_Candidate] = deque(maxlen=_SAMPLE)
+        self._thresholds: dict[str, _Rank] = {}
         self._unreviewed = 0
         self._reviewed_at = -math.inf
 
@@ -62,19 +62,19 @@ class WriteBudget:
         self._spent_bytes += size_bytes
 
     def offer(self, tenant: str, gain: float, used_at: float, size_bytes: int, now: float) -> bool:
-        """Note a write that is on offer while the budget is short. Says whether it clears the bar.
+        """Note a write that is on offer while the budget is short. Says whether it may go.
 
         `gain` is in seconds saved per byte.
         """
         offers, rank = self._offers, _rank(gain, used_at)
         if not offers or (offers[-1].tenant, offers[-1].rank) != (tenant, rank):
-            offers.append(_Offer(tenant, rank, now))
+            offers.append(_Candidate(tenant, rank, now))
             self._unreviewed += 1
         offers[-1].size_bytes += size_bytes
         is_due = self._unreviewed > min(len(offers) // 16, _OFFERS_PER_REVIEW)
         if is_due or abs(now - self._reviewed_at) > 1.0:
             self._review(now)
-        return rank >= self._bars.get(tenant, _NO_BAR)
+        return rank >= self._thresholds.get(tenant, _NO_THRESHOLD)
 
     def offer_more(self, size_bytes: int) -> None:
         """The last offer goes on for this much. It is not asked about, as its head was declined."""
@@ -82,13 +82,13 @@ class WriteBudget:
             self._offers[-1].size_bytes += size_bytes
 
     def would_pass(self, tenant: str, gain: float, used_at: float, now: float) -> bool:
-        is_good = _rank(gain, used_at) >= self._bars.get(tenant, _NO_BAR)
+        is_good = _rank(gain, used_at) >= self._thresholds.get(tenant, _NO_THRESHOLD)
         return not self.is_short(now) or (is_good and self.left_bytes(now) > 0)
 
     def _review(self, now: float) -> None:
-        """Set the bars at which the recent offers would have taken what can be afforded."""
+        """Set the thresholds at which the recent offers would have taken what can be afforded."""
         self._unreviewed, self._reviewed_at = 0, now
-        by_tenant: defaultdict[str, list[_Offer]] = defaultdict(list)
+        by_tenant: defaultdict[str, list[_Candidate]] = defaultdict(list)
         for offer in self._offers:
             by_tenant[offer.tenant].append(offer)
         asked = {tenant: sum(it.size_bytes for it in its) for tenant, its in by_tenant.items()}
@@ -97,8 +97,8 @@ class WriteBudget:
             _STEADY_SHARE * self._bytes_per_second * (now - self._offers[0].at),
         )
         share_bytes = _fair_share(asked.values(), afforded_bytes)
-        self._bars = {
-            tenant: _bar(its, share_bytes)
+        self._thresholds = {
+            tenant: _threshold(its, share_bytes)
             for tenant, its in by_tenant.items()
             if asked[tenant] > share_bytes
         }
@@ -119,7 +119,7 @@ def _fair_share(asked_bytes: Iterable[int], afforded_bytes: float) -> float:
     return math.inf
 
 
-def _bar(offers: list[_Offer], share_bytes: float) -> _Rank:
+def _threshold(offers: list[_Candidate], share_bytes: float) -> _Rank:
     for offer in sorted(offers, key=lambda offer: offer.rank, reverse=True):
         share_bytes -= offer.size_bytes
         if share_bytes < 0:

@@ -25,7 +25,7 @@ _V = TypeVar("_V")
 
 
 @dataclass
-class _Model:
+class _ModelCosts:
     prior: Prefill = _UNKNOWN
     fit: Fit = field(default_factory=PrefillFit)
     reports: dict[Hashable, tuple[float, float]] = field(default_factory=dict)
@@ -46,8 +46,8 @@ class Costs:
         self._links = LINKS | dict(links or {})
         self._transfers: dict[str, Fit] = {}
         self._queued_bytes: dict[str, tuple[int, int]] = {}
-        self._models: dict[str, _Model] = {}
-        self._bound: dict[bytes, tuple[_Model, float]] = {}
+        self._models: dict[str, _ModelCosts] = {}
+        self._bound: dict[bytes, tuple[_ModelCosts, float]] = {}
 
     def bind(
         self, namespace: bytes, spec: ModelSpec, prefill: Prefill | None = None, tenant: str = ""
@@ -62,7 +62,7 @@ class Costs:
         size_bytes = block_bytes(spec) // spec.block_tokens
         fields: dict[str, str | int] = {"tenant": tenant, "name": spec.name, "dtype": spec.dtype}
         name = hash_fields((fields | {"ranks": spec.ranks, "kv": size_bytes}).items()).hex()[:32]
-        model = self._models.get(name) or _Model()
+        model = self._models.get(name) or _ModelCosts()
         model.prior = prefill or prior(spec, self._gpu)
         _put(self._models, name, model, _MAX_MODELS)
         _put(self._bound, namespace, (model, size_bytes), _MAX_NAMESPACES)
@@ -162,7 +162,7 @@ class Costs:
         self.changes += 1
         self._transfers = transfers
         for name, fit in models.items():
-            self._models.setdefault(name, _Model()).fit = fit
+            self._models.setdefault(name, _ModelCosts()).fit = fit
 
 
 def _timings(fit: Fit) -> list[list[float]]:

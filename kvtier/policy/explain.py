@@ -18,7 +18,7 @@ HORIZONS_SECONDS = (60, 600, 3600, 86400)
 
 
 @dataclass(frozen=True)
-class Step:
+class PlannedAction:
     tier: str
     action: str
     """"write" to the tier, "leave" it for a slower one that has a copy, "drop" or "stay"."""
@@ -37,7 +37,7 @@ class Explanation:
     restore_seconds: dict[str, float]
     """As things stand, by "recompute", "load" and "split"; and if all were in each tier."""
     prefill_source: str
-    steps: list[Step]
+    steps: list[PlannedAction]
     measured_prefill_seconds: float | None
     """The whole history on an idle worker. None until workers have reported timings."""
 
@@ -79,11 +79,13 @@ def explain(
                     )
                 )
         elif held and is_written and _is_written(placement, _tail(chain), tier_state, now):
-            steps.append(Step(tier_state.name, "write", None, "a copy there pays for the write"))
+            steps.append(
+                PlannedAction(tier_state.name, "write", None, "a copy there pays for the write")
+            )
     chances = {}
     if chain and isinstance(placement.policy, LearnedPolicy):
         idle = max(now - chain[-1].used_at, 0.0)
-        chance = placement.policy.outlook([_tail(chain)], now).chance[0]
+        chance = placement.policy.forecast([_tail(chain)], now).chance[0]
         ahead = np.maximum(EDGES - idle, 0)
         chances = {s: float(np.interp(s, ahead, [0.0, *chance])) for s in HORIZONS_SECONDS}
     return Explanation(
@@ -114,7 +116,7 @@ def _is_written(placement: PlacementIndex, tail: Chunk, tier_state: TierState, n
 
 def _leaving(
     placement: PlacementIndex, tail: Chunk, tier_state: TierState, now: float, is_scarce: bool
-) -> Step:
+) -> PlannedAction:
     policy = placement.policy
     action = "leave" if tail.tiers >= 2 * tier_state.bit else "drop"
     steps = []
@@ -123,17 +125,17 @@ def _leaving(
     if (at := expires_at(policy, tail)) is not None:
         steps.append((at - now, "drop", "the threshold rule's time-out"))
     is_full = tier_state.used_bytes > 0.95 * tier_state.capacity_bytes
-    if is_full and isinstance(policy, LearnedPolicy) and policy.bar(tier_state):
+    if is_full and isinstance(policy, LearnedPolicy) and policy.threshold(tier_state):
         idle = max(now - tail.used_at, 0.0)
         for seconds in (0.0, *(EDGES[idle < EDGES] - idle).tolist()):
-            if policy.worths([tail], tier_state, now + seconds)[0] <= policy.bar(tier_state):
+            if policy.worths([tail], tier_state, now + seconds)[0] <= policy.threshold(tier_state):
                 steps.append((seconds, action, "from then on, once others need its room"))
                 break
     if steps:
         seconds, action, reason = min(steps)
-        return Step(tier_state.name, action, max(seconds, 0.0), reason)
+        return PlannedAction(tier_state.name, action, max(seconds, 0.0), reason)
     if is_full:
-        return Step(
+        return PlannedAction(
             tier_state.name, action, None, "the tier is full, and others will need its room"
         )
-    return Step(tier_state.name, "stay", None, "the tier has room")
+    return PlannedAction(tier_state.name, "stay", None, "the tier has room")

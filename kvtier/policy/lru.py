@@ -37,10 +37,10 @@ class _Heaps:
     def __init__(self) -> None:
         self.new: list[_Entry] = []
         self.old: list[_Entry] = []
-        self.untidy_size = _TIDIED_AT_ONCE
+        self.compact_at_size = _TIDIED_AT_ONCE
         self._moved: set[Chunk] = set()
 
-    def tidy(self, tier: TierState) -> None:
+    def compact(self, tier: TierState) -> None:
         if not self.old:
             self.new, self.old, self._moved = [], self.new, set()
         # A heap without its end is still one.
@@ -49,7 +49,7 @@ class _Heaps:
                 self._moved.add(chunk)
                 heapq.heappush(self.new, entry)
         del self.old[-_TIDIED_AT_ONCE:]
-        self.untidy_size = 2 * len(self._moved) + _TIDIED_AT_ONCE
+        self.compact_at_size = 2 * len(self._moved) + _TIDIED_AT_ONCE
         if not self.old:
             self._moved.clear()
 
@@ -140,5 +140,5 @@ class LruPolicy:
         if tier.is_leaf(chunk):
             heaps = self._heaps[tier]
             heapq.heappush(heaps.new, (_rank(chunk), next(self._serial), chunk))
-            if heaps.old or len(heaps.new) > heaps.untidy_size:
-                heaps.tidy(tier)
+            if heaps.old or len(heaps.new) > heaps.compact_at_size:
+                heaps.compact(tier)

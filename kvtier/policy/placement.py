@@ -104,7 +104,7 @@ class PlacementIndex:
 
     def wants(self, chunk: Chunk, tier: TierState, now: float) -> bool:
         """Within its share of a full tier, a tenant's KV need not outbid the others'."""
-        is_owed = tier in self.shares and self.shares[tier].skips_bar(chunk)
+        is_owed = tier in self.shares and self.shares[tier].skips_threshold(chunk)
         return is_owed or self.policy.wants(chunk, tier, now)
 
     def earns_write(self, chunk: Chunk, tier: TierState, now: float) -> bool:

@@ -14,7 +14,7 @@ FAST = 5.0
 
 
 @dataclass(frozen=True)
-class Plan:
+class RestoreEstimate:
     """Predicted seconds until all of `start..end` is ready, by each way. Positions are tokens."""
 
     recompute_seconds: float
@@ -42,7 +42,7 @@ def plan_restore(
     start: int = 0,
     end: int | None = None,
     wait_seconds: float = 0.0,
-) -> Plan:
+) -> RestoreEstimate:
     """`chunks` are consecutive, and `tiers` has the source of each, or None if it is missing.
 
     Tokens before `start` are the worker's own. Those after the last chunk, up to `end`, are
@@ -95,7 +95,7 @@ def plan_restore(
         np.maximum(worker(fast_seconds, forward), slow_after + fast_seconds), missing_after
     )
     prefix, meet = int(by_prefix.argmin()), int(by_meet.argmin())
-    return Plan(
+    return RestoreEstimate(
         recompute_seconds=float(by_prefix[0]),
         load_seconds=float(worker(loaded_before[-1], missing_after[:1])[0]),
         prefix_end=int(positions[prefix]),

@@ -28,7 +28,7 @@ class Link(NamedTuple):
     bytes_per_second: float
 
 
-class Model(NamedTuple):
+class ModelShape(NamedTuple):
     layers: int
     kv_heads: int
     head_dim: int
@@ -44,13 +44,13 @@ class Model(NamedTuple):
 
 # Source: pytorch/torchtune, torchtune/models/{llama3_1,qwen2_5}/_model_builders.py.
 MODELS = {
-    "llama-3.1-8b": Model(32, 8, 128, 4096, 14336),
-    "llama-3.1-70b": Model(80, 8, 128, 8192, 28672),
-    "llama-3.1-405b": Model(126, 8, 128, 16384, 53248),
-    "qwen2.5-7b": Model(28, 4, 128, 3584, 18944),
-    "qwen2.5-14b": Model(48, 8, 128, 5120, 13824),
-    "qwen2.5-32b": Model(64, 8, 128, 5120, 27648),
-    "qwen2.5-72b": Model(80, 8, 128, 8192, 29568),
+    "llama-3.1-8b": ModelShape(32, 8, 128, 4096, 14336),
+    "llama-3.1-70b": ModelShape(80, 8, 128, 8192, 28672),
+    "llama-3.1-405b": ModelShape(126, 8, 128, 16384, 53248),
+    "qwen2.5-7b": ModelShape(28, 4, 128, 3584, 18944),
+    "qwen2.5-14b": ModelShape(48, 8, 128, 5120, 13824),
+    "qwen2.5-32b": ModelShape(64, 8, 128, 5120, 27648),
+    "qwen2.5-72b": ModelShape(80, 8, 128, 8192, 29568),
 }
 # Peak dense bf16 TFLOPS. Source: pytorch/torchtitan, torchtitan/tools/utils.py.
 GPUS = {"a100": 312, "l40s": 362, "h100": 989, "h200": 989, "b200": 2250, "mi300x": 1300}
@@ -84,10 +84,10 @@ def prior(spec: ModelSpec, gpu: str = "h100") -> Prefill:
     return Prefill(*_scaled(model, gpu, spec.ranks), "guessed from the geometry", is_guess=True)
 
 
-def guess(layers: int, kv_heads: int, head_dim: int) -> Model:
+def guess(layers: int, kv_heads: int, head_dim: int) -> ModelShape:
     """KV tells no width, so take Llama's proportions: four query heads to a KV head."""
     width = min(4 * kv_heads * head_dim, 8192)
-    return Model(layers, kv_heads, head_dim, width, width * 7 // 2)
+    return ModelShape(layers, kv_heads, head_dim, width, width * 7 // 2)
 
 
 def derive(weights: float, attention_width: float, gpu: str, ranks: int) -> tuple[float, float]:
@@ -100,7 +100,7 @@ def derive(weights: float, attention_width: float, gpu: str, ranks: int) -> tupl
     )
 
 
-def _scaled(model: Model, gpu: str, ranks: int) -> tuple[float, float]:
+def _scaled(model: ModelShape, gpu: str, ranks: int) -> tuple[float, float]:
     return derive(model.weights, model.layers * model.width, gpu, ranks)
 
 

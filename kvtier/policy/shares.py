@@ -20,7 +20,7 @@ from kvtier.policy.lru import LruPolicy
 
 MayLeave = Callable[[Chunk], bool]
 
-_SUSPECTS = 16
+_LARGEST_OVER = 16
 _EVICTIONS_PER_SURVEY = 64
 
 
@@ -97,7 +97,7 @@ class Shares:
         self._over_quota: set[Account] = set()
         self._promised_bytes = [0.0] * len(Rank)
         self._unlimited = 0
-        self._suspects: Sequence[Account] = ()
+        self._largest_over: Sequence[Account] = ()
         self._evictions_left = 0
 
     def account(self, chunk: Chunk) -> Account:
@@ -160,7 +160,7 @@ class Shares:
         """Whether the chunk gets the victim's room by right, whatever each is worth."""
         return self._is_within(chunk) and self.account(chunk) is not self.account(victim)
 
-    def skips_bar(self, chunk: Chunk) -> bool:
+    def skips_threshold(self, chunk: Chunk) -> bool:
         """Whether it is written although the learned policy has evicted better chunks."""
         return isinstance(self._policy, LearnedPolicy) and self._is_within(chunk)
 
@@ -192,11 +192,11 @@ class Shares:
 
         self._evictions_left -= 1
         if self._evictions_left > 0:
-            yield from (account for account in self._suspects if excess_bytes(account) > 0)
+            yield from (account for account in self._largest_over if excess_bytes(account) > 0)
         over = (account for account in self.accounts.values() if excess_bytes(account) > 0)
-        self._suspects = sorted(over, key=excess_bytes, reverse=True)[:_SUSPECTS]
+        self._largest_over = sorted(over, key=excess_bytes, reverse=True)[:_LARGEST_OVER]
         self._evictions_left = _EVICTIONS_PER_SURVEY
-        yield from self._suspects
+        yield from self._largest_over
 
     def _promise(self, account: Account) -> None:
         if account.is_away:

@@ -8,7 +8,7 @@ from kvtier.cache import CacheManager
 from kvtier.cache.base import MIN_READ_AHEAD_CHUNKS
 from kvtier.core.chunks import ChunkInfo
 from kvtier.core.namespace import Namespace
-from kvtier.policy.plan import Plan, plan_restore
+from kvtier.policy.plan import RestoreEstimate, plan_restore
 from kvtier.transfer.base import Piece
 
 _MEMORY_TIERS = ("gpu", "host")
@@ -37,7 +37,7 @@ def _tier(cache: CacheManager, piece: Piece) -> str:
 
 def forecast(
     cache: CacheManager, namespace: Namespace, pieces: Sequence[Piece], start: int, end: int
-) -> Plan:
+) -> RestoreEstimate:
     """The policy's plan for these pieces of the tokens `start..end`."""
     infos: list[ChunkInfo] = []
     tiers: list[str | None] = []

@@ -17,7 +17,7 @@ from kvtier.core.namespace import Namespace
 from kvtier.history import HistorySync, Namespaces, Need
 from kvtier.history.session import SentPrompt
 from kvtier.policy.index import Chunk, ancestry
-from kvtier.policy.plan import Plan
+from kvtier.policy.plan import RestoreEstimate
 from kvtier.transfer import matching
 from kvtier.transfer.base import ChunkLocator, Piece, Target
 from kvtier.transfer.forecast import Split, forecast, split
@@ -102,7 +102,9 @@ class Restores:
         self.count_lookup(target, pieces, 0)
         return pieces[-1].end if pieces else 0
 
-    async def plan(self, target: Target, start: int, deadline: Deadline) -> tuple[Plan, int]:
+    async def plan(
+        self, target: Target, start: int, deadline: Deadline
+    ) -> tuple[RestoreEstimate, int]:
         """The plan, and how many leading tokens are stored or are the worker's own."""
         end = len(target.prompt)
         pieces = await self._match(target, start, end, True, deadline)

@@ -122,10 +122,10 @@ def test_a_restore_and_its_save_are_one_request(session):
     tail = store.save("abc", 38, session)[-1]
     reuse = store.policy.reuse
     assert (reuse.requests, tail.state.turn) == (2, 2)
-    spells = reuse.sample.spells(40)
-    lived = spells.ages_seconds > 0
-    assert spells.ages_seconds[lived].tolist() == [30, 2]
-    assert spells.reused[lived].tolist() == [1, 0]
+    intervals = reuse.sample.intervals(40)
+    lived = intervals.ages_seconds > 0
+    assert intervals.ages_seconds[lived].tolist() == [30, 2]
+    assert intervals.reused[lived].tolist() == [1, 0]
 
 
 def test_untrained_it_evicts_the_oldest_tail_first_also_after_a_restart():

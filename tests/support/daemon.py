@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import kvtier
+from kvtier.server.monitoring.collector import COUNTERS
 from kvtier.wire.address import parse_address
 from kvtier.wire.channel import Channel
 from kvtier.wire.deadline import Deadline
@@ -148,9 +149,11 @@ class Daemon:
         wait_until(lambda: (status := self.status())["leases"] == status["leased_bytes"] == 0)
 
     def assert_sound(self):
-        """No lease is left, and the integrity check finds nothing."""
+        """No lease is left, the integrity check finds nothing, and each counter is a metric."""
         self.assert_idle()
         assert self.verify()["problems"] == []
+        counted = {key.partition(".")[:2] for key in self.status()["counters"]}
+        assert counted <= {key.partition(".")[:2] for key in COUNTERS}
 
     def close(self):
         if self.process is not None and self.process.poll() is None:

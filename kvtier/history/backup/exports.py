@@ -30,7 +30,7 @@ _BUCKET, _LOCAL = "bucket:", "local:"
 
 
 @dataclass
-class Page:
+class ExportPage:
     histories: list[StoredHistory] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     next_token: str = ""
@@ -50,21 +50,21 @@ class Page:
         return is_full
 
 
-async def export_page(sync: HistorySync, token: str, local_only: bool) -> Page:
+async def export_page(sync: HistorySync, token: str, local_only: bool) -> ExportPage:
     """The bucket's histories, then this daemon's. Of two for one session, the first is current."""
     page = await _page(sync, token, local_only)
     await asyncio.to_thread(origins.backdate, sync.sessions.database, page.histories)
     return page
 
 
-async def _page(sync: HistorySync, token: str, local_only: bool) -> Page:
+async def _page(sync: HistorySync, token: str, local_only: bool) -> ExportPage:
     if token.startswith(_LOCAL) or (not token and local_only):
         try:
             first = bytes.fromhex(token.removeprefix(_LOCAL))[:511]
         except ValueError:
             raise InvalidArgument("the page token is not one that an export gave") from None
         return await asyncio.to_thread(_local_page, sync.sessions.database, first)
-    page = Page()
+    page = ExportPage()
     with sync.sessions.settled.watching() as settled:
         async for name, found in sync.inventory.histories(token.removeprefix(_BUCKET)):
             current = found
@@ -98,8 +98,8 @@ async def _unless_outdated(
     return stored
 
 
-def _local_page(database: Database, first: bytes) -> Page:
-    page = Page()
+def _local_page(database: Database, first: bytes) -> ExportPage:
+    page = ExportPage()
     for key, row in database.scan("sessions", first):
         found: StoredHistory | Damaged | None
         try:

@@ -60,7 +60,7 @@ async def _overwrite(
         with contextlib.suppress(Damaged):
             session = await sync.session(stored.tenant, stored.id, Need.LATEST, deadline)
             before = session.history.version
-            keeping.enter_context(sync.sessions.replaced.insisting(session))
+            keeping.enter_context(sync.sessions.replaced.always_keeping(session))
         version = await _write(sync, stored, edit._replace(replace=True))
     return Outcome.UNCHANGED if version == before else Outcome.IMPORTED
 

@@ -14,7 +14,7 @@ from kvtier.memory.gpu.device import Device, DeviceError, DeviceEvent, Memory
 from kvtier.memory.gpu.pinning import pinning_of
 from kvtier.memory.gpu.pool import DevicePool
 from kvtier.memory.gpu.tables import PieceTables
-from kvtier.memory.pool import HostPool
+from kvtier.memory.pool import HostMemory
 from kvtier.memory.slices import Slice, batches_of, runs_of, slices_of
 from kvtier.memory.views import View
 
@@ -57,7 +57,7 @@ class CopyPipeline:
         self._staging_bytes = size_bytes
 
     def submit(
-        self, view: View, pool: HostPool | DevicePool, slots: Sequence[Slot], layers: range
+        self, view: View, pool: HostMemory | DevicePool, slots: Sequence[Slot], layers: range
     ) -> DeviceEvent:
         """Queue a copy of checked slots. The caller keeps `view` and `pool` until the event.
 
@@ -99,7 +99,7 @@ class CopyPipeline:
                 self._tables.launch(self._kernels, self._to_pool, DIRECT_BLOCKS)
 
     def _copy_staged(
-        self, layout: _native.Layout, pool: HostPool, batch: list[Slice], layers: range
+        self, layout: _native.Layout, pool: HostMemory, batch: list[Slice], layers: range
     ) -> None:
         self._staging.reverse()
         staging, kernels, bus = self._staging[0], self._kernels, self._bus
@@ -126,7 +126,7 @@ class CopyPipeline:
             kernels.wait(bus.record())
             staging.emptied = self._tables.launch(kernels, False, STAGED_BLOCKS)
 
-    def _host_ranges(self, pool: HostPool, batch: list[Slice]) -> Iterator[tuple[int, int]]:
+    def _host_ranges(self, pool: HostMemory, batch: list[Slice]) -> Iterator[tuple[int, int]]:
         base = _native.address_of(pool.buffer)
         pinning = pinning_of(pool, self._device) if isinstance(pool, Arena) else None
         for run in runs_of(batch):
@@ -134,7 +134,9 @@ class CopyPipeline:
                 yield base + offset, size
 
 
-def pipeline_for(view: View, pool: HostPool | DevicePool, *, to_pool: bool) -> CopyPipeline | None:
+def pipeline_for(
+    view: View, pool: HostMemory | DevicePool, *, to_pool: bool
+) -> CopyPipeline | None:
     """None where no kernel reaches both: the view is on the host, or the pool on another GPU."""
     device, staged = view.device, not isinstance(pool, DevicePool)
     if device is None or (isinstance(pool, DevicePool) and pool.device.uuid != device.uuid):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from kvtier.core.spec import DTYPE_BYTES
-from kvtier.policy.profiles import Model
+from kvtier.policy.profiles import ModelShape
 
 Floats = NDArray[np.float64]
 
@@ -93,7 +93,7 @@ class Architecture:
         return "; ".join([*parts, self.dtype])
 
 
-def from_profile(name: str, model: Model, note: str) -> Architecture:
+def from_profile(name: str, model: ModelShape, note: str) -> Architecture:
     layer = Layer(model.kv_heads, 2 * model.head_dim, model.width)
     weights = ParameterCounts(2 * _LLAMA_VOCABULARY * model.width, model.weights)
     return Architecture(

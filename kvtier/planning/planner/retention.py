@@ -25,7 +25,7 @@ class Prices(NamedTuple):
     s3: float = _DEFAULTS.s3_dollars_per_gb_month
 
 
-class Retention(NamedTuple):
+class RetentionTimes(NamedTuple):
     keep_seconds: float
     """The time-out that pays best for this workload, given the other tiers."""
     break_even_seconds: float
@@ -34,7 +34,7 @@ class Retention(NamedTuple):
 
 def retention_by_tier(
     worker: WorkerModel, tiering: Tiering, tiers: Sequence[TierShare], off: set[str], prices: Prices
-) -> dict[str, Retention]:
+) -> dict[str, RetentionTimes]:
     """`tiers` go from fast to slow. Those in `off` are priced, but stand in for no other."""
     second = prices.gpu * worker.gpus / 3600
     compute, gaps = tiering.compute_seconds, tiering.gaps
@@ -57,7 +57,7 @@ def retention_by_tier(
         rent, put, get = bills[tier.name]
         gain = (cold - restore(cold, size_bytes, tier.link)[1]) * second / size_bytes
         keep = float(gaps[reach[tier.name] - 1]) if reach[tier.name] else 0.0
-        found[tier.name] = Retention(keep, max(float(gain[0]) - put - get, 0.0) / rent)
+        found[tier.name] = RetentionTimes(keep, max(float(gain[0]) - put - get, 0.0) / rent)
     return found
 
 

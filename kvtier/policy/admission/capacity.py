@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 
-class Offer(NamedTuple):
+class WorkerCapacity(NamedTuple):
     """One worker's. A limit that it did not give is infinite."""
 
     slots: float = math.inf
@@ -25,7 +25,7 @@ class Capacity(NamedTuple):
     block_tokens: int = 1
 
     @classmethod
-    def of(cls, offers: Collection[Offer]) -> "Capacity":
+    def of(cls, offers: Collection[WorkerCapacity]) -> "Capacity":
         if not offers:
             return cls(0, 0)
         tokens = sum(offer.tokens for offer in offers)

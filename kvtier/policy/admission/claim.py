@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kvtier.policy.admission.rules import Rank
 
 
-class Wish(NamedTuple):
+class SlotRequest(NamedTuple):
     """What a caller asks for."""
 
     tenant: str
@@ -36,7 +36,7 @@ class Refusal(NamedTuple):
     retry_after: float
 
 
-class State(Enum):
+class ClaimState(Enum):
     WAITING = auto()
     HELD = auto()
     OVER = auto()
@@ -44,12 +44,12 @@ class State(Enum):
 
 @dataclass(eq=False, slots=True)
 class Claim:
-    wish: Wish
+    request: SlotRequest
     """With the model that it was routed to, and cut to the advice."""
     rank: Rank
     advice: Advice
     arrived_at: float
-    state: State = State.WAITING
+    state: ClaimState = ClaimState.WAITING
     tokens: int = 0
     """What it holds, or waits for."""
     more_tokens: int = 0

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvtier.policy.admission.claim import Wish
+from kvtier.policy.admission.claim import SlotRequest
 from kvtier.policy.admission.service import ServiceTimes, terms
 
 _SESSIONS_REMEMBERED = 200
@@ -18,12 +18,12 @@ _MAX_TURNS = 20.0
 _MAX_TURNED_AWAY = 2**16
 
 
-class Need(NamedTuple):
+class Resources(NamedTuple):
     slots: float = 0.0
     tokens: float = 0.0
 
 
-class Demand:
+class DemandEstimator:
     def __init__(self, service: ServiceTimes) -> None:
         self._service = service
         self._rates = np.zeros((2, len(service.weights)))
@@ -33,7 +33,7 @@ class Demand:
         self._backlog = np.zeros(2)
         self._at: float | None = None
         self._sessions = self._turns = 1.0
-        self._turned_away: OrderedDict[int, float] = OrderedDict()
+        self._rejected: OrderedDict[int, float] = OrderedDict()
 
     @property
     def turns(self) -> float:
@@ -45,33 +45,37 @@ class Demand:
         return float(self._rates[0, 0])
 
     @property
-    def need(self) -> Need:
+    def need(self) -> Resources:
         """What would serve the arrivals, and clear the queue within a window."""
         offered = self._rates @ self._service.weights * bool(self._service.count)
-        return Need(*(np.maximum(offered, self._held) + self._backlog).tolist())
+        return Resources(*(np.maximum(offered, self._held) + self._backlog).tolist())
 
-    def note(self, wish: Wish, turns: float = 1.0) -> None:
-        self._arrived += np.outer((turns, turns * (wish.tokens + wish.output_tokens)), terms(wish))
+    def note(self, request: SlotRequest, turns: float = 1.0) -> None:
+        self._arrived += np.outer(
+            (turns, turns * (request.tokens + request.output_tokens)), terms(request)
+        )
 
-    def note_served(self, wish: Wish) -> None:
-        if not wish.is_returning:
+    def note_served(self, request: SlotRequest) -> None:
+        if not request.is_returning:
             kept = 1 - 1 / _SESSIONS_REMEMBERED
             self._sessions, self._turns = self._sessions * kept + 1, self._turns * kept
         self._turns = min(self._turns + 1, self._sessions * _MAX_TURNS)
 
-    def note_turned_away(self, wish: Wish, now: float) -> None:
+    def note_rejected(self, request: SlotRequest, now: float) -> None:
         """A newcomer that was refused stands for its whole conversation, however often it tries."""
-        name = hash((wish.tenant, wish.session))
-        if wish.is_returning or name in self._turned_away:
+        name = hash((request.tenant, request.session))
+        if request.is_returning or name in self._rejected:
             return
-        if len(self._turned_away) < _MAX_TURNED_AWAY:
-            self._turned_away[name] = now
-        self.note(wish, self.turns - 1)
+        if len(self._rejected) < _MAX_TURNED_AWAY:
+            self._rejected[name] = now
+        self.note(request, self.turns - 1)
 
-    def is_retry(self, wish: Wish) -> bool:
-        return not wish.is_returning and hash((wish.tenant, wish.session)) in self._turned_away
+    def is_retry(self, request: SlotRequest) -> bool:
+        return (
+            not request.is_returning and hash((request.tenant, request.session)) in self._rejected
+        )
 
-    def tick(self, now: float, window_seconds: float, held: Need, backlog: Need) -> None:
+    def tick(self, now: float, window_seconds: float, held: Resources, backlog: Resources) -> None:
         """`backlog` is the waiters' slot-seconds and token-seconds."""
         seconds, self._at = (0.0 if self._at is None else now - self._at), now
         if seconds <= 0:
@@ -81,8 +85,8 @@ class Demand:
         self._arrived[:] = 0
         self._held += fresh * (np.array(held) - self._held)
         self._backlog += fresh * (np.array(backlog) / window_seconds - self._backlog)
-        while self._turned_away:
-            name, at = next(iter(self._turned_away.items()))
+        while self._rejected:
+            name, at = next(iter(self._rejected.items()))
             if now - at < window_seconds:
                 break
-            del self._turned_away[name]
+            del self._rejected[name]

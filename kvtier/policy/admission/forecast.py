@@ -1,4 +1,4 @@
-"""Estimates waits by playing the room forward: holders leave, and others arrive as of late."""
+"""Estimates waits by simulating the scheduler: holders leave, and others arrive as of late."""
 
 import heapq
 import math
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvtier.policy.admission.claim import Claim
-from kvtier.policy.admission.room import AGED_TURN, Room
+from kvtier.policy.admission.scheduler import AGED_TURN, SlotScheduler
 
 _STEPS, _FEW_STEPS = 1000, 50
 _THOROUGH_PER_TICK = 8
@@ -36,55 +36,57 @@ class _Waiter(NamedTuple):
 
 
 class Forecaster:
-    """Plays only so far, and less far in a flood, since the daemon has other work too.
+    """Simulates only so far, and less far in a flood, since the daemon has other work too.
 
     `newcomers_until` is when the gate can be expected to stop newcomers.
     """
 
-    def __init__(self, room: Room) -> None:
-        self._room = room
+    def __init__(self, scheduler: SlotScheduler) -> None:
+        self._scheduler = scheduler
         self._thorough_left = _THOROUGH_PER_TICK
 
     def tick(self) -> None:
         self._thorough_left = _THOROUGH_PER_TICK
 
     def of(self, claim: Claim, now: float, newcomers_until: float) -> Estimate:
-        room = self._room
+        scheduler = self._scheduler
         self._thorough_left -= 1
         steps = _STEPS if self._thorough_left >= 0 else _FEW_STEPS
-        place = room.queue.index(claim) + 1
+        place = scheduler.queue.index(claim) + 1
         starts = {}
-        for other, at in _play(room, now, newcomers_until, steps):
+        for other, at in _simulate(scheduler, now, newcomers_until, steps):
             starts[other] = at
             if other is claim:
                 break
-        lane = dict(islice(_play_lane(room, now), steps)) if room.is_long(claim) else {}
+        lane = (
+            dict(islice(_simulate_lane(scheduler, now), steps)) if scheduler.is_long(claim) else {}
+        )
         if claim in starts or claim in lane or place == 1 or self._thorough_left >= 0:
             return Estimate(place, self._seconds(claim, place, starts, lane, now))
-        return Estimate(place, room.queue[place - 2].wait_seconds)
+        return Estimate(place, scheduler.queue[place - 2].wait_seconds)
 
     def of_all(self, now: float, newcomers_until: float) -> Iterator[tuple[Claim, Estimate]]:
-        room = self._room
-        starts = dict(_play(room, now, newcomers_until, 4 * _STEPS))
-        lane = dict(_play_lane(room, now))
-        for place, claim in enumerate(room.queue, start=1):
+        scheduler = self._scheduler
+        starts = dict(_simulate(scheduler, now, newcomers_until, 4 * _STEPS))
+        lane = dict(_simulate_lane(scheduler, now))
+        for place, claim in enumerate(scheduler.queue, start=1):
             yield claim, Estimate(place, self._seconds(claim, place, starts, lane, now))
 
     def _seconds(
         self, claim: Claim, place: int, starts: _Starts, lane: _Starts, now: float
     ) -> float:
-        if not self._room.capacity.slots or not (starts or lane):
-            return self._room.rules.window_seconds
+        if not self._scheduler.capacity.slots or not (starts or lane):
+            return self._scheduler.rules.window_seconds
         if claim in starts or claim in lane:
             seconds = max(starts.get(claim, now), lane.get(claim, now)) - now
         else:
-            # At the pace of those who were played.
-            played = starts or lane
-            seconds = (next(reversed(played.values())) - now) * max(place / len(played), 1)
+            # At the pace of those who were simulated.
+            simulated = starts or lane
+            seconds = (next(reversed(simulated.values())) - now) * max(place / len(simulated), 1)
         return min(seconds, _LONGEST_SECONDS)
 
 
-class _Floor:
+class _SimulatedSlots:
     """The holders to come, and the time."""
 
     def __init__(self, ends: Iterable[tuple[float, int]], slots: float, tokens: float, now: float):
@@ -109,43 +111,48 @@ class _Floor:
         self._free_tokens += held
 
 
-def _play(
-    room: Room, now: float, newcomers_until: float, steps: int
+def _simulate(
+    scheduler: SlotScheduler, now: float, newcomers_until: float, steps: int
 ) -> Iterator[tuple[Claim, float]]:
     """Each waiter, with the time at which its turn comes, whether or not it waits that long."""
-    floor = _Floor(
-        _ends(room, list(room.holders), now), room.capacity.slots, room.capacity.tokens, now
+    slots = _SimulatedSlots(
+        _ends(scheduler, list(scheduler.holders), now),
+        scheduler.capacity.slots,
+        scheduler.capacity.tokens,
+        now,
     )
     gone: set[Claim] = set()
-    ranked = _front(room.eligible(room.queue, now), gone)
-    aged = _front(room.eligible(room.by_age, now), gone)
-    arrivals = _arrivals(room, now, newcomers_until)
+    ranked = _front(scheduler.eligible(scheduler.queue, now), gone)
+    aged = _front(scheduler.eligible(scheduler.by_age, now), gone)
+    arrivals = _arrivals(scheduler, now, newcomers_until)
     coming, come = next(arrivals, None), list[_Waiter]()
-    grants = room.grants_since_aged
+    grants = scheduler.grants_since_aged
     for _ in range(steps):
         if (first := ranked()) is None:
             return
         oldest = aged() if grants >= AGED_TURN - 1 else None
-        is_aged = oldest is not None and floor.at - oldest.queued_at >= room.rules.ageing_seconds
+        is_aged = (
+            oldest is not None and slots.at - oldest.queued_at >= scheduler.rules.ageing_seconds
+        )
         if oldest is not None and is_aged:
             first = oldest
         elif come and come[0].order < first.order:
             first = come[0]
-        claim, stays = first.like, first.gives_up_at >= floor.at
-        if floor.fits(claim.tokens) or (not stays and floor.at > now):
+        claim, stays = first.like, first.gives_up_at >= slots.at
+        if slots.fits(claim.tokens) or (not stays and slots.at > now):
             if first.is_real:
                 gone.add(claim)
-                yield claim, floor.at
+                yield claim, slots.at
             else:
                 heapq.heappop(come)
             if stays:
-                floor.start(room.service.of(claim.wish), claim.tokens)
+                slots.start(scheduler.service.of(claim.request), claim.tokens)
                 grants = 0 if is_aged else grants + 1
-        elif floor.next_end == math.inf:
+        elif slots.next_end == math.inf:
             return
         else:
-            floor.end_one()
-            while coming is not None and coming.queued_at < floor.at and len(come) < steps:
+            slots.end_one()
+            while coming is not None and coming.queued_at < slots.at and len(come) < steps:
                 heapq.heappush(come, coming)
                 coming = next(arrivals, None)
 
@@ -165,17 +172,17 @@ def _front(claims: Iterator[Claim], gone: set[Claim]) -> Callable[[], _Waiter | 
     return peek
 
 
-def _arrivals(room: Room, now: float, newcomers_until: float) -> Iterator[_Waiter]:
+def _arrivals(scheduler: SlotScheduler, now: float, newcomers_until: float) -> Iterator[_Waiter]:
     """The latest arrivals over again, evenly spaced."""
-    span = _ARRIVAL_SERVICES * room.service.mean_seconds
-    if len(room.arrivals) == room.arrivals.maxlen:
-        span = min(span, max(now - room.arrivals[0][0], 1e-3))
-    recent = [claim for at, claim in room.arrivals if now - span <= at < now]
-    has_returning = any(claim.wish.is_returning for claim in recent)
+    span = _ARRIVAL_SERVICES * scheduler.service.mean_seconds
+    if len(scheduler.arrivals) == scheduler.arrivals.maxlen:
+        span = min(span, max(now - scheduler.arrivals[0][0], 1e-3))
+    recent = [claim for at, claim in scheduler.arrivals if now - span <= at < now]
+    has_returning = any(claim.request.is_returning for claim in recent)
     # The first comes after the median of an exponential gap.
     for number, like in zip(count(), cycle(recent)):
         at = now + (number + math.log(2)) * span / len(recent)
-        if like.wish.is_returning or at < newcomers_until:
+        if like.request.is_returning or at < newcomers_until:
             band, ranked_at, _ = like.order
             order = band, at + ranked_at - like.arrived_at, -number - 1
             yield _Waiter(order, at, at + like.gives_up_at - like.queued_at, like, False)
@@ -183,19 +190,21 @@ def _arrivals(room: Room, now: float, newcomers_until: float) -> Iterator[_Waite
             return
 
 
-def _play_lane(room: Room, now: float) -> Iterator[tuple[Claim, float]]:
+def _simulate_lane(scheduler: SlotScheduler, now: float) -> Iterator[tuple[Claim, float]]:
     """As if the long contexts were alone, in their share of the memory."""
-    if waiters := list(filter(room.is_long, room.queue)):
-        ends = _ends(room, list(filter(room.is_long, room.holders)), now)
-        floor = _Floor(ends, math.inf, room.lane_tokens(now), now)
+    if waiters := list(filter(scheduler.is_long, scheduler.queue)):
+        ends = _ends(scheduler, list(filter(scheduler.is_long, scheduler.holders)), now)
+        slots = _SimulatedSlots(ends, math.inf, scheduler.lane_tokens(now), now)
         for claim in waiters:
-            while not floor.fits(claim.tokens) and floor.next_end < math.inf:
-                floor.end_one()
-            yield claim, floor.at
-            floor.start(room.service.of(claim.wish), claim.tokens)
+            while not slots.fits(claim.tokens) and slots.next_end < math.inf:
+                slots.end_one()
+            yield claim, slots.at
+            slots.start(scheduler.service.of(claim.request), claim.tokens)
 
 
-def _ends(room: Room, holders: Sequence[Claim], now: float) -> list[tuple[float, int]]:
+def _ends(
+    scheduler: SlotScheduler, holders: Sequence[Claim], now: float
+) -> list[tuple[float, int]]:
     """When the holders leave, and the tokens that each frees.
 
     Of many holders with uncertain times, the first leaves well before any one is expected to. So
@@ -203,8 +212,8 @@ def _ends(room: Room, holders: Sequence[Claim], now: float) -> list[tuple[float,
     """
     if not holders:
         return []
-    ratios = room.service.ratios
-    expected = room.service.expected([claim.wish for claim in holders])
+    ratios = scheduler.service.ratios
+    expected = scheduler.service.expected([claim.request for claim in holders])
     served = np.array([claim.served_seconds + now - claim.granted_at for claim in holders])
     outlived = np.searchsorted(ratios, served / expected)
     evenly = (np.arange(_DRAWS)[:, None] + 0.5) / _DRAWS

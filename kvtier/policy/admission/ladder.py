@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator, Mapping
 
-from kvtier.policy.admission.claim import Advice, Wish
-from kvtier.policy.admission.rules import Rank, Rung, Step
+from kvtier.policy.admission.claim import Advice, SlotRequest
+from kvtier.policy.admission.rules import Rank, StepKind, StepRule
 
 
 class Ladder:
     """A step comes on at its trigger, and goes off after a while below its recovery level."""
 
     def __init__(self) -> None:
-        self.on: dict[Rung, Step] = {}
+        self.on: dict[StepKind, StepRule] = {}
         self.ups = self.downs = 0
-        self._high_at: dict[Rung, float] = {}
+        self._high_at: dict[StepKind, float] = {}
         """When the load was last above each step's recovery level."""
 
     @property
@@ -20,28 +20,28 @@ class Ladder:
         return int(max(self.on, default=0))
 
     def update(
-        self, steps: Mapping[Rung, Step], load: float, now: float, calm_seconds: float
+        self, steps: Mapping[StepKind, StepRule], load: float, now: float, recovery_seconds: float
     ) -> None:
         on = {}
-        for rung, step in steps.items():
+        for kind, step in steps.items():
             if load > step.recover:
-                self._high_at[rung] = now
+                self._high_at[kind] = now
             if load >= step.trigger or (
-                rung in self.on and now - self._high_at[rung] < calm_seconds
+                kind in self.on and now - self._high_at[kind] < recovery_seconds
             ):
-                on[rung] = step
+                on[kind] = step
         self.ups += len(on.keys() - self.on.keys())
         self.downs += len(self.on.keys() - on.keys())
         self.on = on
 
-    def on_for(self, rung: Rung, rank: Rank) -> Step | None:
-        step = self.on.get(rung)
+    def on_for(self, kind: StepKind, rank: Rank) -> StepRule | None:
+        step = self.on.get(kind)
         return step if step is not None and rank in step.ranks else None
 
     def advice(self, rank: Rank) -> Advice:
         output, context, features = (
-            self.on_for(rung, rank)
-            for rung in (Rung.CAP_OUTPUT, Rung.CAP_CONTEXT, Rung.FEATURES_OFF)
+            self.on_for(kind, rank)
+            for kind in (StepKind.CAP_OUTPUT, StepKind.CAP_CONTEXT, StepKind.FEATURES_OFF)
         )
         return Advice(
             self.step,
@@ -50,22 +50,22 @@ class Ladder:
             features.names if features else (),
         )
 
-    def fallbacks(self, wish: Wish, rank: Rank) -> Iterator[str]:
+    def fallbacks(self, request: SlotRequest, rank: Rank) -> Iterator[str]:
         """The models that could serve in place of the one wished for, best first."""
-        step = self.on.get(Rung.FALLBACK)
+        step = self.on.get(StepKind.FALLBACK)
         for model in step.models if step else ():
             if (
-                model.name != wish.model
+                model.name != request.model
                 and rank in model.ranks
-                and wish.tokens + wish.output_tokens <= model.max_context_tokens
-                and (model.has_images or not wish.has_images)
-                and (not model.replaces or wish.model in model.replaces)
+                and request.tokens + request.output_tokens <= model.max_context_tokens
+                and (model.has_images or not request.has_images)
+                and (not model.replaces or request.model in model.replaces)
             ):
                 yield model.name
 
 
-def cut_to(wish: Wish, advice: Advice) -> Wish:
+def cut_to(request: SlotRequest, advice: Advice) -> SlotRequest:
     """The request as it is once its caller has followed the advice."""
-    output = min(wish.output_tokens, advice.max_output_tokens or wish.output_tokens)
-    tokens = min(wish.tokens, advice.max_context_tokens or wish.tokens)
-    return wish._replace(tokens=tokens, output_tokens=output)
+    output = min(request.output_tokens, advice.max_output_tokens or request.output_tokens)
+    tokens = min(request.tokens, advice.max_context_tokens or request.tokens)
+    return request._replace(tokens=tokens, output_tokens=output)

@@ -4,10 +4,10 @@ import math
 from collections import Counter
 
 from kvtier.policy.admission.claim import Refusal
-from kvtier.policy.admission.rules import Plan
+from kvtier.policy.admission.rules import TenantPlan
 
 
-class Limits:
+class TenantLimiter:
     def __init__(self) -> None:
         self.tickets: Counter[str] = Counter()
         """Held or waiting, by tenant."""
@@ -23,7 +23,7 @@ class Limits:
             del self.tickets[tenant]
 
     def check_concurrency(
-        self, tenant: str, plan: Plan, share: float, retry_after: float
+        self, tenant: str, plan: TenantPlan, share: float, retry_after: float
     ) -> Refusal | None:
         most = max(1.0, plan.concurrency * share)
         if self.tickets[tenant] + 1 <= most:
@@ -31,7 +31,7 @@ class Limits:
         message = f"tenant {tenant!r} is at its limit of {int(most)} requests at once"
         return Refusal("concurrency", message + _why(plan, share), retry_after)
 
-    def spend(self, tenant: str, plan: Plan, share: float, now: float) -> Refusal | None:
+    def spend(self, tenant: str, plan: TenantPlan, share: float, now: float) -> Refusal | None:
         """Count a request against that share of the plan's rate."""
         if plan.per_second == math.inf:
             return None
@@ -44,9 +44,9 @@ class Limits:
         self._spent[key] = spent, now, now + spent / rate
         return None
 
-    def tidy(self, now: float) -> None:
+    def prune(self, now: float) -> None:
         self._spent = {key: bucket for key, bucket in self._spent.items() if bucket[2] > now}
 
 
-def _why(plan: Plan, share: float) -> str:
+def _why(plan: TenantPlan, share: float) -> str:
     return f" (plan {plan.name!r}{', cut while the service is busy' if share < 1 else ''})"

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Hashable
 
-from kvtier.policy.admission.capacity import Capacity, Offer
-from kvtier.policy.admission.demand import Demand, Need
+from kvtier.policy.admission.capacity import Capacity, WorkerCapacity
+from kvtier.policy.admission.demand import DemandEstimator, Resources
 from kvtier.policy.admission.forecast import Forecaster
 from kvtier.policy.admission.ladder import Ladder
-from kvtier.policy.admission.room import Room
+from kvtier.policy.admission.scheduler import SlotScheduler
 
 _MAX_LOAD = 100.0
 # With no workers, any trace of past demand would otherwise be an infinite load.
@@ -15,13 +15,13 @@ _NEGLIGIBLE_SLOTS = 0.05
 _TARGET_LOAD = 0.8
 
 
-class Model:
-    def __init__(self, room: Room) -> None:
-        self.room = room
-        self.demand = Demand(self.room.service)
+class ModelState:
+    def __init__(self, scheduler: SlotScheduler) -> None:
+        self.scheduler = scheduler
+        self.demand = DemandEstimator(self.scheduler.service)
         self.ladder = Ladder()
-        self.forecaster = Forecaster(room)
-        self.offers: dict[Hashable, Offer] = {}
+        self.forecaster = Forecaster(scheduler)
+        self.offers: dict[Hashable, WorkerCapacity] = {}
         self.is_limited = False
         """Whether workers have reported. Until then, everyone is let in."""
         self.closed_until = -math.inf
@@ -36,7 +36,7 @@ class Model:
     def count_offers(self, now: float) -> None:
         capacity = Capacity.of(self.offers.values())
         self.is_limited = True
-        self.room.capacity = capacity if now >= self.closed_until else Capacity(0, 0)
+        self.scheduler.capacity = capacity if now >= self.closed_until else Capacity(0, 0)
         if workers := len(self.offers):
             self.token_bytes = capacity.token_bytes
             self._typical_worker = Capacity(capacity.slots / workers, capacity.tokens / workers)
@@ -48,7 +48,7 @@ class Model:
 
     @property
     def held_bytes(self) -> int:
-        return round(self.room.held_tokens * self.token_bytes)
+        return round(self.scheduler.held_tokens * self.token_bytes)
 
     @property
     def workers_needed(self) -> int:
@@ -64,17 +64,17 @@ class Model:
 
     def measure(self, now: float) -> None:
         """Bring the load and the ladder up to date."""
-        room, rules = self.room, self.room.rules
-        backlog = Need()
-        if room.by_age:
-            seconds = room.service.expected([claim.wish for claim in room.by_age])
-            tokens = [claim.tokens for claim in room.by_age]
-            backlog = Need(float(seconds.sum()), float(seconds @ tokens))
-        held = Need(len(room.holders), room.held_tokens)
+        scheduler, rules = self.scheduler, self.scheduler.rules
+        backlog = Resources()
+        if scheduler.by_age:
+            seconds = scheduler.service.expected([claim.request for claim in scheduler.by_age])
+            tokens = [claim.tokens for claim in scheduler.by_age]
+            backlog = Resources(float(seconds.sum()), float(seconds @ tokens))
+        held = Resources(len(scheduler.holders), scheduler.held_tokens)
         self.demand.tick(now, rules.window_seconds, held, backlog)
         need = self.demand.need
         is_idle = need.slots < _NEGLIGIBLE_SLOTS or now < self.closed_until
-        load = 0.0 if is_idle else min(room.capacity.share(*need), _MAX_LOAD)
+        load = 0.0 if is_idle else min(scheduler.capacity.share(*need), _MAX_LOAD)
         if (passed := now - self._measured_at) > 0:
             fresh = -math.expm1(-4 * passed / rules.window_seconds)
             self._slope += fresh * ((load - self.load) / passed - self._slope)

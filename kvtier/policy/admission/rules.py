@@ -19,7 +19,7 @@ class Rank(IntEnum):
         return self.name.lower()
 
 
-class Rung(IntEnum):
+class StepKind(IntEnum):
     """The ladder's steps, in the order in which they come on."""
 
     CUT_FREE = 1
@@ -37,7 +37,7 @@ class Rung(IntEnum):
 
 
 @dataclass(frozen=True)
-class Plan:
+class TenantPlan:
     name: str = ""
     rank: Rank = Rank.PAID
     per_second: float = math.inf
@@ -48,21 +48,21 @@ class Plan:
     is_gate_exempt: bool = False
 
 
-NO_PLAN = Plan()
+NO_PLAN = TenantPlan()
 
 
 class Tenancy(NamedTuple):
-    plan: Plan
+    plan: TenantPlan
     expires_at: float = math.inf
 
 
 @dataclass(frozen=True)
 class Plans:
     tenancies: Mapping[str, Tenancy] = field(default_factory=dict)
-    default: Plan | None = None
+    default: TenantPlan | None = None
     are_defined: bool = False
 
-    def of(self, tenant: str, now: float) -> Plan:
+    def of(self, tenant: str, now: float) -> TenantPlan:
         """`now` is Unix time. With no default to fall to, an expired plan's quotas still hold."""
         tenancy = self.tenancies.get(tenant)
         if tenancy is None:
@@ -85,7 +85,7 @@ class Fallback:
 
 
 @dataclass(frozen=True)
-class Step:
+class StepRule:
     trigger: float
     recover: float
     ranks: frozenset[Rank] = frozenset(Rank)
@@ -99,7 +99,7 @@ class Step:
 @dataclass(frozen=True)
 class Rules:
     plans: Plans = field(default_factory=Plans)
-    steps: Mapping[Rung, Step] = field(default_factory=dict)
+    steps: Mapping[StepKind, StepRule] = field(default_factory=dict)
     queue_length: int = 1024
     ageing_seconds: float = 30.0
     yield_after_seconds: float = 5.0

@@ -7,7 +7,7 @@ from operator import mul
 import numpy as np
 from numpy.typing import NDArray
 
-from kvtier.policy.admission.claim import Wish
+from kvtier.policy.admission.claim import SlotRequest
 
 Floats = NDArray[np.float64]
 
@@ -18,8 +18,8 @@ _PRIOR = (0.1, 1e-4, 0.03, 5.0)
 _LEAST_SECONDS = 1e-4
 
 
-def terms(wish: Wish) -> tuple[float, float, float, float]:
-    return 1.0, wish.tokens, wish.output_tokens, float(not wish.output_tokens)
+def terms(request: SlotRequest) -> tuple[float, float, float, float]:
+    return 1.0, request.tokens, request.output_tokens, float(not request.output_tokens)
 
 
 class ServiceTimes:
@@ -32,17 +32,17 @@ class ServiceTimes:
         self.mean_seconds = 1.0
         self._samples: deque[tuple[float, ...]] = deque(maxlen=_SAMPLES)
 
-    def expected(self, wishes: Sequence[Wish]) -> Floats:
-        rows = np.array([terms(wish) for wish in wishes]).reshape(-1, len(_PRIOR))
+    def expected(self, requests: Sequence[SlotRequest]) -> Floats:
+        rows = np.array([terms(request) for request in requests]).reshape(-1, len(_PRIOR))
         seconds: Floats = np.maximum(rows @ self.weights, _LEAST_SECONDS)
         return seconds
 
-    def of(self, wish: Wish) -> float:
-        seconds: float = sum(map(mul, terms(wish), self.weights.tolist()))
+    def of(self, request: SlotRequest) -> float:
+        seconds: float = sum(map(mul, terms(request), self.weights.tolist()))
         return max(seconds, _LEAST_SECONDS)
 
-    def observe(self, wish: Wish, seconds: float) -> None:
-        self._samples.append((*terms(wish), max(seconds, _LEAST_SECONDS)))
+    def observe(self, request: SlotRequest, seconds: float) -> None:
+        self._samples.append((*terms(request), max(seconds, _LEAST_SECONDS)))
         self.count += 1
         if self.count < _FEW or self.count % _FEW == 0:
             self._fit()

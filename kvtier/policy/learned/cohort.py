@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from kvtier.policy.index import Chunk
 from kvtier.policy.learned.features import UNKNOWN
-from kvtier.policy.learned.sample import Sample
+from kvtier.policy.learned.sample import RequestSample
 
 SHARED_FORKS = 3
 MARKS = frozenset({0, *(4**power for power in range(16))})
@@ -25,12 +25,12 @@ class Cohort:
     """In tokens. A short last chunk may hang on after `end`."""
     features: bytes = UNKNOWN
     priority: float = 1.0
-    patron: bytes | None = None
+    priority_session: bytes | None = None
     """The session that gave it a priority above 1. Only that one can lower it."""
     turn: int = 1
     forks: int = 0
     """How often requests have parted ways at `end`."""
-    rhythm: complex | None = None
+    gap_stats: complex | None = None
     """Of the logarithms of its gaps, the running mean (real) and deviation (imaginary)."""
     context_tokens: int = 0
     """The prompt and the output of its request."""
@@ -45,7 +45,7 @@ class Ghosts:
     are known by the next of these that the returning prefix reaches.
     """
 
-    def __init__(self, sample: Sample) -> None:
+    def __init__(self, sample: RequestSample) -> None:
         self._sample = sample
         self._cohorts: OrderedDict[bytes, Cohort] = OrderedDict()
 

@@ -26,7 +26,7 @@ from kvtier.policy.ages import (
     octave_of,
 )
 from kvtier.policy.learned.features import EXPECTED, KINDS, NAMES, SCALES, VALUES
-from kvtier.policy.learned.sample import Spells
+from kvtier.policy.learned.sample import IdleIntervals
 from kvtier.policy.state import State, reading
 
 _VERSION = 1
@@ -53,7 +53,7 @@ _EDGES: list[float] = EDGES.tolist()
 _HORIZON_SECONDS = EDGES[1:] * 1e-3
 
 
-class RestoreForecast(NamedTuple):
+class ReuseForecast(NamedTuple):
     """For each of several idle chunks (rows), by the end of each age bin (columns)."""
 
     chance: Floats
@@ -73,7 +73,7 @@ class Hazard:
         self._known_octaves = 0
         self._has_pattern = np.zeros((len(NAMES), KINDS), bool)
 
-    def outlook(self, features: bytes, ages_seconds: Floats) -> RestoreForecast:
+    def forecast(self, features: bytes, ages_seconds: Floats) -> ReuseForecast:
         """`features` has those of each chunk, end to end."""
         ages = np.minimum(np.maximum(ages_seconds, 0), MAX_AGE_SECONDS)
         rows = np.frombuffer(features, np.uint8).reshape(len(ages), -1)
@@ -84,7 +84,7 @@ class Hazard:
         chance = -np.expm1((rates * -ahead).cumsum(axis=1))
         by_bin = chance.copy()
         by_bin[:, 1:] -= chance[:, :-1]
-        return RestoreForecast(chance, (by_bin / rates).cumsum(axis=1))
+        return ReuseForecast(chance, (by_bin / rates).cumsum(axis=1))
 
     def best_rates(self, features: bytes, ages_seconds: Floats) -> Floats:
         """Hits per second held, if each chunk is held for as long as is best."""
@@ -117,24 +117,24 @@ class Hazard:
         """The octaves that can hold the best horizon. Past all that is known, the rate falls."""
         return min(max(self._known_octaves, octave_of(age_seconds) + 2, expected + 1), OCTAVES)
 
-    def refit(self, spells: Spells) -> Iterator[None]:
+    def refit(self, intervals: IdleIntervals) -> Iterator[None]:
         """One round of coordinate ascent from the last fit, in steps of a few milliseconds.
 
-        `outlook` goes by the last fit until the round is over.
+        `forecast` goes by the last fit until the round is over.
         """
-        kinds = spells.features[:, 0]
-        cells = (spells.features[:, 1:] + kinds[:, None] * VALUES).T
-        bins = bins_of(spells.ages_seconds)
-        inside = spells.ages_seconds - EDGES[bins]
+        kinds = intervals.features[:, 0]
+        cells = (intervals.features[:, 1:] + kinds[:, None] * VALUES).T
+        bins = bins_of(intervals.ages_seconds)
+        inside = intervals.ages_seconds - EDGES[bins]
         octaves = OCTAVE_OF_BIN[bins]
         span = int(octaves.max()) + 1
-        weighted = np.repeat(spells.weights[:, None], span, axis=1)
+        weighted = np.repeat(intervals.weights[:, None], span, axis=1)
         for feature, cell in enumerate(cells):
             weighted *= self._factors[feature, :, :span][cell]
         yield
-        base = self._fit_base(kinds * BINS + bins, inside, weighted, spells.reused)
+        base = self._fit_base(kinds * BINS + bins, inside, weighted, intervals.reused)
         yield
-        # `expected` is the reuses that the model expects of each spell in each octave.
+        # `expected` is the reuses that the model expects of each interval in each octave.
         passed = np.tri(BINS, k=-1) * (base * WIDTHS)[:, None, :]
         expected = passed.reshape(KINDS, BINS, OCTAVES, -1).sum(axis=3)[kinds, bins, :span]
         expected[np.arange(len(bins)), octaves] += base[kinds, bins] * inside
@@ -142,7 +142,7 @@ class Hazard:
         for feature, cell in enumerate(cells):
             if (cell % VALUES).any():
                 yield
-                seen = _sum(cell * span + octaves, spells.reused, _CELLS * span)
+                seen = _sum(cell * span + octaves, intervals.reused, _CELLS * span)
                 change = self._fit_factor(
                     feature, seen.reshape(_CELLS, span), _sum_rows(cell, expected, _CELLS)
                 )

@@ -41,8 +41,8 @@ class Leaves:
         """Leaves that have appeared or changed since the last scoring."""
         self._uses_left = 0
         self._scored_at = self._good_until = -math.inf
-        self.bar = 0.0
-        self.bar_cohort: Cohort | None = None
+        self.threshold = 0.0
+        self.threshold_cohort: Cohort | None = None
         """The worth and the cohort of the latest victim."""
 
     @property
@@ -121,7 +121,7 @@ class Leaves:
             worth, _, chunk, state = shortlist[0]
             if chunk in self._places and chunk.state is state:
                 if may_leave(chunk):
-                    self.bar, self.bar_cohort = worth, state
+                    self.threshold, self.threshold_cohort = worth, state
                     return chunk
                 self._fresh.append(chunk)
             heapq.heappop(shortlist)

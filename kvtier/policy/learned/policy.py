@@ -13,7 +13,7 @@ from kvtier.policy.costs import Costs
 from kvtier.policy.index import Chunk, TierState
 from kvtier.policy.learned.cohort import MARKS, Cohort
 from kvtier.policy.learned.features import EXPECTED
-from kvtier.policy.learned.hazard import RestoreForecast
+from kvtier.policy.learned.hazard import ReuseForecast
 from kvtier.policy.learned.leaves import Leaves
 from kvtier.policy.learned.reuse import Reuse
 from kvtier.policy.settings import PolicySettings
@@ -30,7 +30,7 @@ _FEW = 2
 _TRUSTED_REQUESTS = 500
 
 
-class _Appraisal(NamedTuple):
+class _Valuation(NamedTuple):
     about: tuple[object, ...]
     at: float
     worth: float
@@ -45,12 +45,12 @@ class LearnedPolicy:
         self._costs = costs
         self._settings = settings
         self._leaves = {tier: Leaves(tier, self.worths, self._worths_again) for tier in tiers}
-        self._appraisals: dict[TierState, _Appraisal] = {}
+        self._valuations: dict[TierState, _Valuation] = {}
         self._rates: dict[Cohort, float] = {}
         """Hits per second held, as worked out since a tier's leaves were last sampled."""
         self._rated: tuple[Cohort | None, float, float] = None, 0.0, 0.0
-        self._seen: tuple[Cohort, float, RestoreForecast] | None = None
-        """The latest rate and outlook, with their cohort and time. Each tier asks for them."""
+        self._seen: tuple[Cohort, float, ReuseForecast] | None = None
+        """The latest rate and forecast, with their cohort and time. Each tier asks for them."""
         self._last_won: tuple[object, ...] = ()
         """A chain's chunks outbid a victim's one after another, all on the same terms."""
         self._priced = -1, 0.0
@@ -71,8 +71,11 @@ class LearnedPolicy:
     def prioritise(self, chain: Sequence[Chunk], session: bytes, priority: float) -> None:
         """Give chunks that an earlier run left their session's priority."""
         for cohort in map(self.reuse.adopt, chain):
-            if cohort.patron is None or cohort.priority < priority:
-                cohort.priority, cohort.patron = priority, session if priority > 1 else None
+            if cohort.priority_session is None or cohort.priority < priority:
+                cohort.priority, cohort.priority_session = (
+                    priority,
+                    session if priority > 1 else None,
+                )
 
     def added(self, chunk: Chunk, tier: TierState) -> None:
         if chunk.state is None:
@@ -128,7 +131,7 @@ class LearnedPolicy:
             return True
         if theirs is None:
             theirs = self.worths([victim], tier, now)[0]
-        if self._appraise(chunk, tier, now).worth <= theirs:
+        if self._value(chunk, tier, now).worth <= theirs:
             return False
         # An ancestor was used whenever the chunk was, unless an earlier run left their times.
         if victim.used_at < chunk.used_at and chunk.state.ticket:
@@ -145,37 +148,41 @@ class LearnedPolicy:
                 return True
         elif tier.name != "disk" or not is_full:
             return True
-        appraisal = self._appraise(chunk, tier, now)
+        valuation = self._value(chunk, tier, now)
         # Within a cohort worths are equal, and `displaces` goes by the prefix rule.
         leaves = self._leaves[tier]
-        if is_full and appraisal.worth < leaves.bar and leaves.bar_cohort is not chunk.state:
+        if (
+            is_full
+            and valuation.worth < leaves.threshold
+            and leaves.threshold_cohort is not chunk.state
+        ):
             return False
         if is_guess:
             return True
         # A write costs nothing on an idle tier. On a busy one, it takes its time from others.
         backlog = self._costs.backlog_seconds(tier.name)
         busy = backlog / (backlog + _BUSY_BACKLOG_SECONDS)
-        return appraisal.gain > busy / self._costs.link(tier.name, "write").bytes_per_second
+        return valuation.gain > busy / self._costs.link(tier.name, "write").bytes_per_second
 
     def gain(self, chunk: Chunk, tier: TierState, now: float) -> float:
-        return self._appraise(chunk, tier, now).gain
+        return self._value(chunk, tier, now).gain
 
     def idle_seconds(self, chunk: Chunk) -> float:
         """How long after its last use the chunk should leave a scarce tier."""
         low, high = self._settings.min_idle_seconds, self._settings.max_idle_seconds
         cohort = self.reuse.adopt(chunk)
-        if cohort.rhythm is not None and not cohort.features[1 + EXPECTED]:
-            seconds = 1.5 * math.exp(min(cohort.rhythm.real + 2 * cohort.rhythm.imag, 50))
+        if cohort.gap_stats is not None and not cohort.features[1 + EXPECTED]:
+            seconds = 1.5 * math.exp(min(cohort.gap_stats.real + 2 * cohort.gap_stats.imag, 50))
         else:
             # Wait for four in five of the returns that would come within the upper bound.
-            chance = self.outlook([chunk], cohort.at).chance[0]
+            chance = self.forecast([chunk], cohort.at).chance[0]
             within = np.interp(high, EDGES[1:], chance)
             seconds = float(np.interp(0.8 * within, chance, EDGES[1:]))
         return min(max(seconds, low), high)
 
-    def outlook(self, chunks: Sequence[Chunk], now: float) -> RestoreForecast:
+    def forecast(self, chunks: Sequence[Chunk], now: float) -> ReuseForecast:
         cohorts = [chunk.state or self.reuse.adopt(chunk) for chunk in chunks]
-        return self.reuse.hazard.outlook(
+        return self.reuse.hazard.forecast(
             b"".join([cohort.features for cohort in cohorts]),
             np.array([now - cohort.at for cohort in cohorts]),
         )
@@ -199,9 +206,9 @@ class LearnedPolicy:
                 rates[cohort] = hazard.best_rate(cohort.features, now - cohort.at)
         return list(map(mul, map(rates.__getitem__, cohorts), self._savings(chunks, tier, now)))
 
-    def bar(self, tier: TierState) -> float:
+    def threshold(self, tier: TierState) -> float:
         """The worth at which chunks have lately had to leave the tier."""
-        return self._leaves[tier].bar
+        return self._leaves[tier].threshold
 
     def _savings(self, chunks: Sequence[Chunk], tier: TierState, now: float) -> list[float]:
         """The weighted seconds per byte that a hit on the tier saves over the next best source.
@@ -238,14 +245,14 @@ class LearnedPolicy:
         costs = self._costs
         return costs.link(tier.name).bytes_per_second / (1 + costs.queue_seconds(tier.name))
 
-    def _appraise(self, chunk: Chunk, tier: TierState, now: float) -> _Appraisal:
+    def _value(self, chunk: Chunk, tier: TierState, now: float) -> _Valuation:
         about = chunk.state or self.reuse.adopt(chunk), chunk.info.tokens, chunk.tiers // tier.bit
-        known = self._appraisals.get(tier)
+        known = self._valuations.get(tier)
         if known and known.about == about and 0 <= now - known.at < _ANSWER_SECONDS:
             return known
         is_backing = tier.name in ("disk", "s3")
         if is_backing and tier.used_bytes + chunk.info.size_bytes > tier.capacity_bytes:
-            # A bar that refuses every write would otherwise never be looked at again.
+            # A threshold that refuses every write would otherwise never be looked at again.
             self._leaves[tier].worst(now, lambda leaf: leaf is not chunk.parent)
         cohort, saving = chunk.state, self._savings([chunk], tier, now)[0]
         if len(self._rates) > _MAX_RATES:
@@ -257,18 +264,16 @@ class LearnedPolicy:
         gain = 0.0
         if is_backing:
             if self._seen is None or self._seen[:2] != (cohort, now):
-                self._seen = cohort, now, self.outlook([chunk], now)
+                self._seen = cohort, now, self.forecast([chunk], now)
             gain = self._gain(chunk, tier, self._seen[2], saving)
-        known = self._appraisals[tier] = _Appraisal(about, now, worth, gain)
+        known = self._valuations[tier] = _Valuation(about, now, worth, gain)
         return known
 
-    def _gain(
-        self, chunk: Chunk, tier: TierState, outlook: RestoreForecast, saving: float
-    ) -> float:
-        chance, held_seconds = outlook.chance[0], outlook.held_seconds[0]
+    def _gain(self, chunk: Chunk, tier: TierState, forecast: ReuseForecast, saving: float) -> float:
+        chance, held_seconds = forecast.chance[0], forecast.held_seconds[0]
         size_bytes, settings = chunk.info.size_bytes, self._settings
         is_full = tier.used_bytes + size_bytes > tier.capacity_bytes
-        rent = self._leaves[tier].bar if is_full else 0.0
+        rent = self._leaves[tier].threshold if is_full else 0.0
         if tier.name != "s3":
             return float(chance[(chance * saving - rent * held_seconds).argmax()]) * saving
         per_dollar = 3600 / settings.dollars_per_hour

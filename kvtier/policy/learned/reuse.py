@@ -12,7 +12,7 @@ from kvtier.policy.index import Chunk
 from kvtier.policy.learned.cohort import SHARED_FORKS, Cohort, Ghosts
 from kvtier.policy.learned.features import describe
 from kvtier.policy.learned.hazard import Hazard
-from kvtier.policy.learned.sample import Sample
+from kvtier.policy.learned.sample import RequestSample
 
 _MAX_COHORTS = 6
 _MAX_OPEN = 4096
@@ -41,7 +41,7 @@ class Reuse:
 
     def __init__(self) -> None:
         self.hazard = Hazard()
-        self.sample = Sample()
+        self.sample = RequestSample()
         self.ghosts = Ghosts(self.sample)
         self.requests = 0
         self._open: OrderedDict[tuple[bytes, bytes], list[_Open]] = OrderedDict()
@@ -197,15 +197,22 @@ class Reuse:
                 members = [chunk for chunk in members if chunk.state in opened.cohorts]
             cohort = Cohort(use.now, chain[first].info.start, _end(chain[stop - 1]))
             cohort.priority, cohort.forks = use.priority, forks
-            cohort.patron = use.session if use.priority > 1 else None
-            if past and past.patron not in (None, use.session) and past.priority > use.priority:
-                cohort.priority, cohort.patron = past.priority, past.patron
+            cohort.priority_session = use.session if use.priority > 1 else None
+            if (
+                past
+                and past.priority_session not in (None, use.session)
+                and past.priority > use.priority
+            ):
+                cohort.priority, cohort.priority_session = past.priority, past.priority_session
             cohort.context_tokens = use.tokens + (use.output_tokens or 0)
             gap_seconds = usual_gap_seconds = added_tokens = None
             if past is not None:
                 gap_seconds = max(arrived - past.at, 0.0)
-                cohort.turn, cohort.rhythm = past.turn + 1, _rhythm(past.rhythm, gap_seconds)
-                usual_gap_seconds = math.exp(cohort.rhythm.real)
+                cohort.turn, cohort.gap_stats = (
+                    past.turn + 1,
+                    _gap_stats(past.gap_stats, gap_seconds),
+                )
+                usual_gap_seconds = math.exp(cohort.gap_stats.real)
                 added_tokens = use.tokens - past.context_tokens if past.context_tokens else None
             is_shared = forks >= SHARED_FORKS
             cohort.features = describe(
@@ -235,7 +242,7 @@ class Reuse:
         """Do one step of the fit, so that no single use takes long."""
         if next(self._fit, True) and self.sample.count >= self._fit_due and self.sample.count:
             self._fit_due = self.sample.count + 16 + len(self.sample) // 8
-            self._fit = self.hazard.refit(self.sample.spells(now))
+            self._fit = self.hazard.refit(self.sample.intervals(now))
 
 
 def _end(chunk: Chunk) -> int:
@@ -256,7 +263,7 @@ def _follows(chain: Sequence[Chunk], run: tuple[int, Cohort]) -> bool:
     return 2 * (_end(chain[stop - 1]) - cohort.start) > cohort.end - cohort.start
 
 
-def _rhythm(before: complex | None, gap_seconds: float) -> complex:
+def _gap_stats(before: complex | None, gap_seconds: float) -> complex:
     """Smoothed as TCP smooths round-trip times."""
     gap = math.log(max(gap_seconds, 0.001))
     if before is None:

@@ -12,17 +12,17 @@ _RING_ROWS = 4096
 _ROWS = _RINGS * _RING_ROWS
 
 
-class Spells(NamedTuple):
+class IdleIntervals(NamedTuple):
     """Stretches of idleness. Those that have not ended in a reuse are censored."""
 
     features: Ints
     ages_seconds: Floats
     weights: Floats
     reused: Floats
-    """The weight, for a spell that ended in a reuse, and otherwise 0."""
+    """The weight, for an interval that ended in a reuse, and otherwise 0."""
 
 
-class Sample:
+class RequestSample:
     """Each ring takes a quarter as many rows as the one before, and so reaches further back.
 
     A row is named by a ticket. Once the row is overwritten, its ticket does nothing.
@@ -85,12 +85,12 @@ class Sample:
         if self._tickets[row] == ticket:
             self._watched_until[row] = min(self._watched_until[row], now)
 
-    def spells(self, now: float) -> Spells:
+    def intervals(self, now: float) -> IdleIntervals:
         rows = len(self)
         reused = self._reused[:rows]
         ended, waiting = np.flatnonzero(reused > 0), np.flatnonzero(reused < 0.999)
         waited = np.minimum(self._watched_until[waiting], now) - self._began[waiting]
-        return Spells(
+        return IdleIntervals(
             self._features[np.concatenate((ended, waiting))].astype(np.intp),
             np.concatenate((self._reuse_age[ended], waited)).clip(0, MAX_AGE_SECONDS),
             np.concatenate((reused[ended], 1 - reused[waiting])),

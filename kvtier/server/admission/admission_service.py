@@ -11,10 +11,10 @@ from kvtier.core.limits import MAX_TOKENS, check_count, check_name, check_number
 from kvtier.history import HistorySync
 from kvtier.history.sync import Need
 from kvtier.policy.admission.admission import Admission
-from kvtier.policy.admission.capacity import Offer
-from kvtier.policy.admission.claim import Advice, State, Wish
+from kvtier.policy.admission.capacity import WorkerCapacity
+from kvtier.policy.admission.claim import Advice, ClaimState, SlotRequest
 from kvtier.policy.admission.rules import Rank
-from kvtier.server.admission.holders import Holder, Holders, Ticket
+from kvtier.server.admission.holders import Holder, Holders, IssuedTicket
 from kvtier.server.auth.tokens import Role
 from kvtier.server.rpc.guard import Call
 from kvtier.wire.status import Stale
@@ -42,11 +42,11 @@ class AdmissionService:
         self.has_arrival = asyncio.Event()
 
     async def admit(self, request: pb.AdmitRequest, call: Call) -> pb.Ticket:
-        wish, last = _wish(request, call), request.rejoin
+        wanted, last = _slot_request(request, call), request.rejoin
         check_count("the ticket's number", request.number, 1)
         check_number("patience_seconds", request.patience_seconds)
         was_held = last.state in (pb.Ticket.HELD, pb.Ticket.GROWING)
-        wish = wish._replace(is_returning=was_held or await self._exists(wish, call))
+        wanted = wanted._replace(is_returning=was_held or await self._exists(wanted, call))
         now = time.monotonic()
         holder = self._holders.heard_from(call.caller, request.holder, now)
         if (ticket := holder.tickets.get(request.number)) is not None:
@@ -58,9 +58,9 @@ class AdmissionService:
             request.number,
             version,
             lambda: (
-                self._admission.rejoin(*_as_it_was(wish, last), was_held, now)
+                self._admission.rejoin(*_as_admitted(wanted, last), was_held, now)
                 if request.HasField("rejoin")
-                else self._admission.arrive(wish, request.patience_seconds, now)
+                else self._admission.arrive(wanted, request.patience_seconds, now)
             ),
         ).message()
 
@@ -90,17 +90,17 @@ class AdmissionService:
         now = time.monotonic()
         holder = self._holders.heard_from(call.caller, request.holder, now)
         if request.is_closing:
-            self._dismiss(holder, now)
+            self._remove(holder, now)
             return pb.FollowResponse()
         known = dict(zip(request.numbers, request.versions, strict=True))
         for number in holder.tickets.keys() - known.keys():
             if number < request.next_number:
                 self._end(holder.tickets[number], now, is_done=False)
-        holder.news = {n for n, it in holder.tickets.items() if it.version > known.get(n, 0)}
+        holder.updated = {n for n, it in holder.tickets.items() if it.version > known.get(n, 0)}
         lost = [number for number in known.keys() - holder.tickets.keys() if known[number]]
-        if request.may_wait and not (holder.news or lost):
-            await self._wait_for_news(holder, call)
-        tickets = [holder.tickets[number].message() for number in holder.news]
+        if request.may_wait and not (holder.updated or lost):
+            await self._wait_for_updates(holder, call)
+        tickets = [holder.tickets[number].message() for number in holder.updated]
         rest_seconds = min(self._holders.timeout_seconds / 4, REJOIN_SECONDS)
         return pb.FollowResponse(
             tickets=tickets, lost=lost, offers=holder.offers, rest_seconds=rest_seconds
@@ -111,7 +111,7 @@ class AdmissionService:
     ) -> pb.OfferCapacityResponse:
         _check_trusted(call, "to report capacity, which all tenants share")
         name, models = check_name("the model's name", request.model), self._admission.models
-        offer = Offer(
+        offer = WorkerCapacity(
             request.slots if request.HasField("slots") else math.inf,
             request.tokens if request.HasField("tokens") else math.inf,
             check_number("token_bytes", request.token_bytes, high=2.0**40),
@@ -125,8 +125,8 @@ class AdmissionService:
         self._admission.offer(name, holder, offer if offer.slots and offer.tokens else None, now)
         return pb.OfferCapacityResponse()
 
-    def dismiss_the_silent(self, now: float, deaf_seconds: float) -> None:
-        for holder in self._holders.silent(now, deaf_seconds):
+    def expire_silent(self, now: float, stalled_seconds: float) -> None:
+        for holder in self._holders.silent(now, stalled_seconds):
             if holder.tickets or holder.offers:
                 log.info(
                     "a client of tenant %r went silent; ending its %d tickets and %d offers",
@@ -134,49 +134,51 @@ class AdmissionService:
                     len(holder.tickets),
                     len(holder.offers),
                 )
-            self._dismiss(holder, now)
+            self._remove(holder, now)
 
-    def dismiss_revoked(self) -> None:
+    def remove_revoked(self) -> None:
         for holder in self._holders.revoked():
-            self._dismiss(holder, time.monotonic())
+            self._remove(holder, time.monotonic())
 
-    async def _wait_for_news(self, holder: Holder, call: Call) -> None:
-        holder.has_news.clear()
+    async def _wait_for_updates(self, holder: Holder, call: Call) -> None:
+        holder.has_updates.clear()
         try:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout_at(call.deadline.within(_FOLLOW_SECONDS).at):
-                    await holder.has_news.wait()
+                    await holder.has_updates.wait()
         except asyncio.CancelledError:
             holder.expires_at = min(holder.expires_at, time.monotonic() + _CUT_OFF_SECONDS)
             raise
 
-    async def _exists(self, wish: Wish, call: Call) -> bool:
+    async def _exists(self, wanted: SlotRequest, call: Call) -> bool:
         """A gateway's workers save under their own tenant, so the caller's counts too."""
         sync = self._sync
-        if self._admission.recent.has(wish.tenant, wish.session, time.monotonic()):
+        if self._admission.recent.has(wanted.tenant, wanted.session, time.monotonic()):
             return True
-        for tenant in dict.fromkeys((wish.tenant, call.tenant)):
+        for tenant in dict.fromkeys((wanted.tenant, call.tenant)):
             try:
                 # Only the gate's verdict is worth a wait for S3.
-                if self._admission.is_gate_closed(wish.model):
-                    find = sync.session(tenant, wish.session, Need.IF_ANY, call.deadline)
+                if self._admission.is_gate_closed(wanted.model):
+                    find = sync.session(tenant, wanted.session, Need.IF_ANY, call.deadline)
                 else:
-                    find = sync.sessions.load(tenant, wish.session)
+                    find = sync.sessions.load(tenant, wanted.session)
                 if (await find).history.version:
                     return True
             except (Damaged, Error):
                 return True
         return False
 
-    def _end(self, ticket: Ticket, now: float, *, is_done: bool) -> None:
+    def _end(self, ticket: IssuedTicket, now: float, *, is_done: bool) -> None:
         self._holders.remove(ticket)
         self._admission.release(ticket.claim, now, is_done=is_done)
 
-    def _dismiss(self, holder: Holder, now: float) -> None:
+    def _remove(self, holder: Holder, now: float) -> None:
         # Its capacity and its waiters go first, so that its slots pass to neither.
         for name in holder.offers:
             self._admission.offer(name, holder, None, now)
-        for ticket in sorted(holder.tickets.values(), key=lambda it: it.claim.state is State.HELD):
+        for ticket in sorted(
+            holder.tickets.values(), key=lambda it: it.claim.state is ClaimState.HELD
+        ):
             self._end(ticket, now, is_done=False)
         self._holders.forget(holder)
 
@@ -186,14 +188,14 @@ def _check_trusted(call: Call, purpose: str) -> None:
         raise PermissionDenied(f"it takes the trusted role {purpose}")
 
 
-def _wish(request: pb.AdmitRequest, call: Call) -> Wish:
+def _slot_request(request: pb.AdmitRequest, call: Call) -> SlotRequest:
     if request.tenant not in ("", call.tenant):
         _check_trusted(call, "to admit for another tenant")
     if request.priority_class and request.priority_class not in _RANKS:
         raise InvalidArgument(
             f"priority_class {request.priority_class[:64]!r} is not one of {', '.join(_RANKS)}"
         )
-    return Wish(
+    return SlotRequest(
         check_tenant(request.tenant or call.tenant),
         check_name("session id", request.session),
         check_name("the model's name", request.model),
@@ -205,7 +207,7 @@ def _wish(request: pb.AdmitRequest, call: Call) -> Wish:
     )
 
 
-def _as_it_was(wish: Wish, last: pb.Ticket) -> tuple[Wish, Advice]:
+def _as_admitted(wanted: SlotRequest, last: pb.Ticket) -> tuple[SlotRequest, Advice]:
     check_count("the bytes of the ticket", last.ByteSize(), 0, _MAX_TICKET_BYTES)
     advice = Advice(
         last.step,
@@ -214,6 +216,6 @@ def _as_it_was(wish: Wish, last: pb.Ticket) -> tuple[Wish, Advice]:
         tuple(last.features_off),
     )
     tokens = check_count("the ticket's tokens", last.tokens, 0, 4 * MAX_TOKENS)
-    output = min(wish.output_tokens, last.max_output_tokens or tokens, tokens)
+    output = min(wanted.output_tokens, last.max_output_tokens or tokens, tokens)
     model = check_name("the ticket's model", last.model)
-    return wish._replace(model=model, tokens=tokens - output, output_tokens=output), advice
+    return wanted._replace(model=model, tokens=tokens - output, output_tokens=output), advice

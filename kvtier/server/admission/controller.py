@@ -10,7 +10,7 @@ from prometheus_client import CollectorRegistry
 from kvtier.eventloop.periodic import REST_SECONDS, pause_seconds
 from kvtier.policy.admission.admission import Admission
 from kvtier.policy.admission.claim import Claim
-from kvtier.policy.admission.rules import Rank, Rules, Rung
+from kvtier.policy.admission.rules import Rank, Rules, StepKind
 from kvtier.server.admission.admission_service import REJOIN_SECONDS, AdmissionService
 from kvtier.server.admission.holders import Holders
 from kvtier.server.admission.metrics import AdmissionCollector, queue_seconds
@@ -46,10 +46,10 @@ class _Reporter:
     def waited(self, rank: Rank, seconds: float) -> None:
         self._waits[rank].observe(seconds)
 
-    def stepped(self, model: str, rung: Rung, is_on: bool, load: float) -> None:
+    def stepped(self, model: str, kind: StepKind, is_on: bool, load: float) -> None:
         level, word = (logging.WARNING, "on") if is_on else (logging.INFO, "off")
         log.log(
-            level, "ladder step %s is %s for %r, at a load of %.2f", rung.label, word, model, load
+            level, "ladder step %s is %s for %r, at a load of %.2f", kind.label, word, model, load
         )
 
 
@@ -71,5 +71,5 @@ async def keep_ticking(
             due_at += TICK_SECONDS
             await asyncio.sleep(TICK_SECONDS)
         before, now = now, time.monotonic()
-        service.dismiss_the_silent(now, now - before if now - due_at > _STALL_SECONDS else 0.0)
+        service.expire_silent(now, now - before if now - due_at > _STALL_SECONDS else 0.0)
         admission.tick(now)

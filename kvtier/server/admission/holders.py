@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from kvtier.core.errors import Overloaded, Unavailable
-from kvtier.policy.admission.claim import Claim, State
+from kvtier.policy.admission.claim import Claim, ClaimState
 from kvtier.server.auth.tokens import Caller
 from kvtier.wire.v1 import capacity_pb2 as pb
 
@@ -19,14 +19,14 @@ class Holder:
     caller: Caller
     id: int
     expires_at: float
-    tickets: dict[int, "Ticket"] = field(default_factory=dict)
+    tickets: dict[int, "IssuedTicket"] = field(default_factory=dict)
     offers: set[str] = field(default_factory=set)
-    news: set[int] = field(default_factory=set)
-    has_news: asyncio.Event = field(default_factory=asyncio.Event)
+    updated: set[int] = field(default_factory=set)
+    has_updates: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 @dataclass(eq=False, slots=True)
-class Ticket:
+class IssuedTicket:
     holder: Holder
     number: int
     claim: Claim
@@ -35,7 +35,11 @@ class Ticket:
     def message(self) -> pb.Ticket:
         claim = self.claim
         held = pb.Ticket.GROWING if claim.more_tokens else pb.Ticket.HELD
-        states = {State.WAITING: pb.Ticket.WAITING, State.HELD: held, State.OVER: pb.Ticket.OVER}
+        states = {
+            ClaimState.WAITING: pb.Ticket.WAITING,
+            ClaimState.HELD: held,
+            ClaimState.OVER: pb.Ticket.OVER,
+        }
         return pb.Ticket(
             number=self.number,
             version=self.version,
@@ -47,7 +51,7 @@ class Ticket:
             should_yield=claim.asked_at is not None,
             refusal=claim.refusal.message if claim.refusal else "",
             retry_after_seconds=claim.refusal.retry_after if claim.refusal else 0.0,
-            model=claim.wish.model,
+            model=claim.request.model,
             **claim.advice._asdict(),
         )
 
@@ -56,7 +60,7 @@ class Holders:
     def __init__(self, timeout_seconds: float) -> None:
         self.timeout_seconds = timeout_seconds
         self._holders: dict[tuple[Caller, int], Holder] = {}
-        self._tickets: dict[Claim, Ticket] = {}
+        self._tickets: dict[Claim, IssuedTicket] = {}
         self._holder_counts: Counter[str] = Counter()
         self._ticket_counts: Counter[str] = Counter()
 
@@ -75,35 +79,37 @@ class Holders:
         holder.expires_at = now + self.timeout_seconds
         return holder
 
-    def add(self, holder: Holder, number: int, version: int, make: Callable[[], Claim]) -> Ticket:
+    def add(
+        self, holder: Holder, number: int, version: int, make: Callable[[], Claim]
+    ) -> IssuedTicket:
         if self._ticket_counts[holder.caller.tenant] >= _MAX_TICKETS_PER_TENANT:
             raise Overloaded(f"this tenant has {_MAX_TICKETS_PER_TENANT} tickets; release some")
         claim = make()
         self._ticket_counts[holder.caller.tenant] += 1
-        holder.tickets[number] = self._tickets[claim] = Ticket(holder, number, claim, version)
+        holder.tickets[number] = self._tickets[claim] = IssuedTicket(holder, number, claim, version)
         return holder.tickets[number]
 
-    def remove(self, ticket: Ticket) -> None:
+    def remove(self, ticket: IssuedTicket) -> None:
         self._ticket_counts[ticket.holder.caller.tenant] -= 1
         del ticket.holder.tickets[ticket.number], self._tickets[ticket.claim]
-        ticket.holder.news.discard(ticket.number)
+        ticket.holder.updated.discard(ticket.number)
 
     def forget(self, holder: Holder) -> None:
         self._holder_counts[holder.caller.tenant] -= 1
         del self._holders[holder.caller, holder.id]
-        holder.has_news.set()
+        holder.has_updates.set()
 
     def changed(self, claim: Claim) -> None:
         if (ticket := self._tickets.get(claim)) is not None:
             ticket.version += 1
-            ticket.holder.news.add(ticket.number)
-            ticket.holder.has_news.set()
+            ticket.holder.updated.add(ticket.number)
+            ticket.holder.has_updates.set()
 
     def revoked(self) -> list[Holder]:
         return [holder for holder in self._holders.values() if holder.caller.is_revoked]
 
-    def silent(self, now: float, deaf_seconds: float) -> list[Holder]:
+    def silent(self, now: float, stalled_seconds: float) -> list[Holder]:
         """Time in which the daemon itself stood still is not held against anyone."""
-        for holder in self._holders.values() if deaf_seconds else ():
-            holder.expires_at += deaf_seconds
+        for holder in self._holders.values() if stalled_seconds else ():
+            holder.expires_at += stalled_seconds
         return [holder for holder in self._holders.values() if holder.expires_at < now]

@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from kvtier.core.limits import MAX_TOKENS
-from kvtier.policy.admission.rules import Fallback, Rank, Rung, Step
+from kvtier.policy.admission.rules import Fallback, Rank, StepKind, StepRule
 from kvtier.server.admission.plan_settings import Class, Count, Name, Share, Table
 from kvtier.server.config.values import Seconds
 
@@ -30,15 +30,15 @@ class _Step(Table):
             raise ValueError(f"recover must be below trigger, which is {step.trigger:g}")
         return self
 
-    def as_step(self) -> Step:
+    def as_step(self) -> StepRule:
         trigger = self.trigger or self.levels[0]
-        return Step(trigger, self.recover or min(self.levels[1], trigger * _RECOVERY_SHARE))
+        return StepRule(trigger, self.recover or min(self.levels[1], trigger * _RECOVERY_SHARE))
 
 
 class _ForClasses(_Step):
     classes: frozenset[Class] = frozenset((Rank.PAID, Rank.FREE))
 
-    def as_step(self) -> Step:
+    def as_step(self) -> StepRule:
         return replace(super().as_step(), ranks=self.classes)
 
 
@@ -46,7 +46,7 @@ class _CutFree(_Step):
     levels = 1.0, 0.8
     share: Share = 0.5
 
-    def as_step(self) -> Step:
+    def as_step(self) -> StepRule:
         return replace(super().as_step(), amount=self.share)
 
 
@@ -55,7 +55,7 @@ class _ShortenRetention(_ForClasses):
     idle: Seconds = 300.0
     tiers: tuple[Literal["gpu", "host", "disk"], ...] = ("gpu", "host")
 
-    def as_step(self) -> Step:
+    def as_step(self) -> StepRule:
         return replace(super().as_step(), amount=self.idle, names=self.tiers)
 
 
@@ -63,7 +63,7 @@ class _PreemptSooner(_Step):
     levels = 1.2, 0.84
     after: Seconds = 0.5
 
-    def as_step(self) -> Step:
+    def as_step(self) -> StepRule:
         return replace(super().as_step(), amount=self.after)
 
 
@@ -71,7 +71,7 @@ class _CapOutput(_ForClasses):
     levels = 1.35, 0.86
     tokens: _Tokens
 
-    def as_step(self) -> Step:
+    def as_step(self) -> StepRule:
         return replace(super().as_step(), amount=self.tokens)
 
 
@@ -83,11 +83,11 @@ class _FeaturesOff(_ForClasses):
     levels = 1.65, 0.9
     features: Annotated[tuple[Name, ...], Field(min_length=1)]
 
-    def as_step(self) -> Step:
+    def as_step(self) -> StepRule:
         return replace(super().as_step(), names=self.features)
 
 
-class _Model(Table):
+class _FallbackModel(Table):
     name: Name
     classes: frozenset[Class] = frozenset((Rank.PAID, Rank.FREE))
     max_context_tokens: _Tokens | None = None
@@ -97,9 +97,9 @@ class _Model(Table):
 
 class _Fallback(_Step):
     levels = 1.8, 0.92
-    models: Annotated[tuple[_Model, ...], Field(min_length=1)]
+    models: Annotated[tuple[_FallbackModel, ...], Field(min_length=1)]
 
-    def as_step(self) -> Step:
+    def as_step(self) -> StepRule:
         models = tuple(
             Fallback(it.name, it.classes, it.max_context_tokens or math.inf, it.images, it.replaces)
             for it in self.models
@@ -112,7 +112,7 @@ class _CloseGate(_ForClasses):
     classes: frozenset[Class] = frozenset(Rank)
     refill_below: Annotated[float, Field(ge=0, le=1, strict=True)] = 0.8
 
-    def as_step(self) -> Step:
+    def as_step(self) -> StepRule:
         return replace(super().as_step(), amount=self.refill_below)
 
 
@@ -132,6 +132,6 @@ class LadderSettings(Table):
         return ({} if value else None) if isinstance(value, bool) else value
 
     @property
-    def steps(self) -> dict[Rung, Step]:
-        tables = {rung: getattr(self, rung.label) for rung in Rung}
-        return {rung: table.as_step() for rung, table in tables.items() if table is not None}
+    def steps(self) -> dict[StepKind, StepRule]:
+        tables = {kind: getattr(self, kind.label) for kind in StepKind}
+        return {kind: table.as_step() for kind, table in tables.items() if table is not None}

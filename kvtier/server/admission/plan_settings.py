@@ -11,7 +11,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from kvtier.core.limits import check_name, check_tenant
 from kvtier.core.units import parse_duration
-from kvtier.policy.admission.rules import Plan, Rank
+from kvtier.policy.admission.rules import Rank, TenantPlan
 from kvtier.server.config.values import Size
 
 _RATE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:/|per\s)\s*([\d.]*)\s*([a-z]+)", re.ASCII)
@@ -91,9 +91,9 @@ class PlanSettings(Table):
             raise ValueError("burst has no effect without rate")
         return self
 
-    def as_plan(self, name: str) -> Plan:
+    def as_plan(self, name: str) -> TenantPlan:
         count, seconds = self.rate or (math.inf, 1.0)
-        return Plan(
+        return TenantPlan(
             name,
             self.rank,
             count / seconds,

@@ -19,7 +19,7 @@ class _Versioned(BaseModel):
     version: int = _FORMAT
 
 
-class State(_Versioned):
+class AdmissionState(_Versioned):
     gate: Gate = "auto"
     models: list[str] = []
 
@@ -30,25 +30,25 @@ class StateFile:
         self._turn = asyncio.Lock()
         self.state = self._read()
 
-    def _read(self) -> State:
+    def _read(self) -> AdmissionState:
         try:
             data = self._path.read_bytes()
             if (version := _Versioned.model_validate_json(data).version) > _FORMAT:
                 raise StartupError(
                     f"{self._path} has format {version}, from a newer kvtier; upgrade, or delete it"
                 )
-            return State.model_validate_json(data)
+            return AdmissionState.model_validate_json(data)
         except FileNotFoundError:
-            return State()
+            return AdmissionState()
         except (OSError, ValidationError):
             log.warning("%s can't be read, so the gate is on auto", self._path)
-            return State()
+            return AdmissionState()
 
     async def keep(self, admission: Admission, gate: Gate | None = None) -> None:
         """Write the state down, if it has changed. A new `gate` holds once that is done."""
         async with self._turn:
             models = admission.models.items()
-            state = State(
+            state = AdmissionState(
                 gate=gate or admission.gate,
                 models=sorted(name for name, model in models if model.has_workers),
             )
@@ -56,7 +56,7 @@ class StateFile:
                 await asyncio.to_thread(self._write, state)
                 self.state, admission.gate = state, state.gate
 
-    def _write(self, state: State) -> None:
+    def _write(self, state: AdmissionState) -> None:
         draft = self._path.with_suffix(".new")
         try:
             with draft.open("w", encoding="utf-8") as file:

@@ -23,26 +23,26 @@ def capacity_status(admission: Admission) -> pb.CapacityStatus:
 
 def _model(admission: Admission, name: str) -> pb.ModelCapacity:
     model = admission.models[name]
-    room, ladder = model.room, model.ladder
+    scheduler, ladder = model.scheduler, model.ladder
     capacity = Capacity.of(model.offers.values()) if model.is_limited else Capacity()
-    waiting = Counter(claim.rank for claim in room.by_age)
+    waiting = Counter(claim.rank for claim in scheduler.by_age)
     return pb.ModelCapacity(
         model=name,
         workers=len(model.offers),
         workers_needed=model.workers_needed,
-        held_slots=len(room.holders),
+        held_slots=len(scheduler.holders),
         capacity_slots=_limit(capacity.slots, 1),
         held_bytes=min(model.held_bytes, 2**63),
         capacity_bytes=_limit(capacity.tokens, model.token_bytes),
         waiting={rank.label: waiting[rank] for rank in Rank},
         load=model.load,
         step=ladder.step,
-        steps_on=[rung.label for rung in sorted(ladder.on)],
+        steps_on=[kind.label for kind in sorted(ladder.on)],
         is_open=not admission.is_gate_closed(name),
         steps_up=ladder.ups,
         steps_down=ladder.downs,
         requests_per_second=model.demand.per_second,
-        service_seconds=room.service.mean_seconds if room.service.count else None,
+        service_seconds=scheduler.service.mean_seconds if scheduler.service.count else None,
         turns_per_session=model.demand.turns,
     )
 

@@ -4,7 +4,7 @@ import time
 
 from kvtier.cache.tenants.quotas import TierQuotas
 from kvtier.policy.admission.admission import Admission
-from kvtier.policy.admission.rules import Rank, Rung, Step
+from kvtier.policy.admission.rules import Rank, StepKind, StepRule
 from kvtier.policy.shares import Allowance
 
 _REVIEW_SECONDS = 0.9
@@ -33,12 +33,12 @@ class PlanAllowances:
         return Allowance(plan.rank, quotas)
 
     def follow_ladder(self) -> None:
-        cut = self.step(Rung.CUT_FREE)
+        cut = self.step(StepKind.CUT_FREE)
         self._free_share = cut.amount if cut else 1.0
 
-    def step(self, rung: Rung) -> Step | None:
-        is_on = any(rung in model.ladder.on for model in self._admission.models.values())
-        return self._admission.rules.steps.get(rung) if is_on else None
+    def step(self, kind: StepKind) -> StepRule | None:
+        is_on = any(kind in model.ladder.on for model in self._admission.models.values())
+        return self._admission.rules.steps.get(kind) if is_on else None
 
 
 class QuotaEnforcer:
@@ -59,7 +59,7 @@ class QuotaEnforcer:
         if now - self._reviewed_at >= _REVIEW_SECONDS:
             self.review()
         await self.quotas.trim()
-        step = self.allowances.step(Rung.SHORTEN_RETENTION)
+        step = self.allowances.step(StepKind.SHORTEN_RETENTION)
         if step and now - self._swept_at >= max(step.amount / 10, _REVIEW_SECONDS):
             self._swept_at = now
             await self.quotas.sweep(

@@ -78,7 +78,7 @@ async def build_daemon(
 
     enforcer = QuotaEnforcer(allowances, cache.quotas)
     tickets = AdmissionService(admission, holders, sync)
-    access.on_revoked.append(tickets.dismiss_revoked)
+    access.on_revoked.append(tickets.remove_revoked)
     capacity = CapacityService(
         settings, reread_settings, access, admission, holders, enforcer, gate_file
     )

@@ -30,7 +30,7 @@ class Selection(NamedTuple):
 
 
 @dataclass
-class Page:
+class DeletePage:
     ids: list[str] = field(default_factory=list)
     problems: list[str] = field(default_factory=list)
     searched: int = 0
@@ -44,7 +44,7 @@ class BulkDeleter:
     cache: CacheManager
     lifecycle: SessionLifecycle
 
-    async def delete_page(self, wanted: Selection, token: str, deadline: Deadline) -> Page:
+    async def delete_page(self, wanted: Selection, token: str, deadline: Deadline) -> DeletePage:
         """This daemon's sessions, and then those that only the bucket has."""
         # A page ends by the clock too, so that a slow bucket makes no call outlast its deadline.
         end = Deadline.after(min(_PAGE_SECONDS, deadline.left_seconds / 4))
@@ -63,8 +63,8 @@ class BulkDeleter:
 
     async def _local_page(
         self, wanted: Selection, first: bytes, end: Deadline, deadline: Deadline
-    ) -> Page:
-        page = Page()
+    ) -> DeletePage:
+        page = DeletePage()
         rows = await asyncio.to_thread(_local_ids, self.sync.sessions.database, wanted, first)
         for at in range(0, len(rows), _AT_ONCE):
             batch = rows[at : at + _AT_ONCE]
@@ -82,8 +82,8 @@ class BulkDeleter:
 
     async def _bucket_page(
         self, wanted: Selection, after: str, end: Deadline, deadline: Deadline
-    ) -> Page:
-        page = Page()
+    ) -> DeletePage:
+        page = DeletePage()
         async for cursor, session_id in self.sync.inventory.names(
             wanted.tenant, wanted.prefix, after
         ):

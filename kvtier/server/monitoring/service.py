@@ -7,7 +7,7 @@ from prometheus_client.registry import Collector
 
 from kvtier.eventloop.periodic import pause
 from kvtier.server.monitoring import readings
-from kvtier.server.monitoring.state import State
+from kvtier.server.monitoring.collector import StatusCollector
 from kvtier.server.monitoring.status import StatusReporter
 from kvtier.server.monitoring.timings import Calls, Timings
 from kvtier.server.net.http import Reply, json_reply
@@ -66,7 +66,7 @@ class WatchService:
     async def status(self) -> Reply:
         return json_reply(plain(self._reporter.status()))
 
-    def _state(self) -> State:
+    def _state(self) -> StatusCollector:
         status = self._reporter.status()
         degraded = sorted(tier for tier in self._wanted_tiers if status.tiers[tier].note)
-        return State(status, self._tiers_on, degraded, self._reporter.sync.sessions.quota)
+        return StatusCollector(status, self._tiers_on, degraded, self._reporter.sync.sessions.quota)

@@ -10,7 +10,7 @@ from kvtier.core.limits import check_name, check_tenant
 from kvtier.eventloop.slices import in_slices
 from kvtier.history import HistorySync, Namespaces, records
 from kvtier.history.backup import exports, imports
-from kvtier.history.replaced import Version
+from kvtier.history.replaced import ReplacedVersion
 from kvtier.history.session import Edit, SentPrompt, Session
 from kvtier.server.maintenance import catalog, deleting
 from kvtier.server.maintenance.accounts import Findings
@@ -145,7 +145,7 @@ class AdminService:
         old = await sessions.replaced.read(session.tenant, session.id, request.version)
         before, prompt = session.history.version, SentPrompt(old.prompt.ids, old.prompt.media)
         edit = Edit(prompt, old.tokenizer, old.metadata, if_version=before, began_at=began_at)
-        with sessions.replaced.insisting(session):
+        with sessions.replaced.always_keeping(session):
             await sessions.save(session.tenant, session.id, edit, None)
         return pb.RecoverReplacedResponse(
             session=self._describe(session),
@@ -227,7 +227,7 @@ class AdminService:
         session_id = check_name("session id", request.session)
         return await self.sync.find(request.tenant or call.tenant, session_id, call.deadline)
 
-    async def _replaced(self, session: Session) -> list[Version]:
+    async def _replaced(self, session: Session) -> list[ReplacedVersion]:
         return await self.sync.sessions.replaced.versions(session.tenant, session.id)
 
     def _describe(self, session: Session) -> pb.SessionSummary:

@@ -4,8 +4,8 @@ import math
 from itertools import count
 
 from kvtier.policy.admission.admission import Admission
-from kvtier.policy.admission.capacity import Offer
-from kvtier.policy.admission.claim import State, Wish
+from kvtier.policy.admission.capacity import WorkerCapacity
+from kvtier.policy.admission.claim import ClaimState, SlotRequest
 from kvtier.policy.admission.rules import Rank
 from kvtier.server.admission.settings import CapacitySettings
 
@@ -26,21 +26,23 @@ class Rig:
         self._sessions = count()
         self.offer(slots, tokens)
         self.model = self.admission.models[MODEL]
-        self.room = self.model.room
+        self.scheduler = self.model.scheduler
         self.admission.tick(self.now)
 
     def changed(self, claim):
-        if claim.state is State.HELD and claim not in self.granted:
+        if claim.state is ClaimState.HELD and claim not in self.granted:
             self.granted.append(claim)
 
     def waited(self, rank, seconds):
         assert seconds >= 0
 
-    def stepped(self, model, rung, is_on, load):
-        self.steps.append((rung.label, is_on))
+    def stepped(self, model, kind, is_on, load):
+        self.steps.append((kind.label, is_on))
 
     def offer(self, slots=math.inf, tokens=math.inf, model=MODEL, worker=0):
-        self.admission.offer(model, worker, Offer(slots, tokens, token_bytes=100), self.now)
+        self.admission.offer(
+            model, worker, WorkerCapacity(slots, tokens, token_bytes=100), self.now
+        )
 
     def reload(self, **settings):
         self.admission.change_rules(CapacitySettings(**settings).rules)
@@ -48,8 +50,10 @@ class Rig:
     def ask(self, tokens=10, output=0, *, rank=None, old=False, wait=math.inf, **more):
         more = {"tenant": "t", "session": f"s{next(self._sessions)}", "model": MODEL} | more
         rank = rank and Rank[rank.upper()]
-        wish = Wish(tokens=tokens, output_tokens=output, rank=rank, is_returning=old, **more)
-        return self.admission.arrive(wish, wait, self.now)
+        request = SlotRequest(
+            tokens=tokens, output_tokens=output, rank=rank, is_returning=old, **more
+        )
+        return self.admission.arrive(request, wait, self.now)
 
     def release(self, claim):
         self.admission.release(claim, self.now, is_done=True)
@@ -62,8 +66,8 @@ class Rig:
     def drain(self):
         """Release the holders one by one. Gives the waiters in the order in which they got in."""
         before = len(self.granted)
-        while self.room.holders:
-            self.release(next(iter(self.room.holders)))
+        while self.scheduler.holders:
+            self.release(next(iter(self.scheduler.holders)))
         return self.granted[before:]
 
     def climb(self):
@@ -78,4 +82,4 @@ class Rig:
 
 
 def held(*claims):
-    return [claim.state is State.HELD for claim in claims]
+    return [claim.state is ClaimState.HELD for claim in claims]

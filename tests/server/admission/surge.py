@@ -7,7 +7,7 @@ from kvtier_bench.overload import workload as w
 from kvtier_bench.overload.figures import Reading, Record, Request
 
 import kvtier
-from kvtier.policy.admission.claim import State
+from kvtier.policy.admission.claim import ClaimState
 from tests.server.admission.rig import Rig
 
 
@@ -44,9 +44,9 @@ class Surge(Rig):
     def _tick(self):
         while True:
             self.admission.tick(self.now)
-            model, room = self.model, self.model.room
-            share = room.held_tokens / room.capacity.tokens
-            reading = Reading(self.now, model.load, model.ladder.step, share, len(room.queue))
+            model, scheduler = self.model, self.model.scheduler
+            share = scheduler.held_tokens / scheduler.capacity.tokens
+            reading = Reading(self.now, model.load, model.ladder.step, share, len(scheduler.queue))
             self.record.readings.append(reading)
             yield 0.2, None
 
@@ -67,7 +67,7 @@ class Surge(Rig):
             except kvtier.Overloaded:
                 self.record.requests.append(request)
                 return
-            if claim.state is State.WAITING:
+            if claim.state is ClaimState.WAITING:
                 request.estimate = claim.wait_seconds
             if is_in := (yield from self._wait(claim)):
                 request.wait = self.now - request.at
@@ -77,14 +77,14 @@ class Surge(Rig):
 
     def _wait(self, claim):
         end = self.now + w.PATIENCE
-        while claim.state is State.WAITING and self.now < end - 1e-9:
+        while claim.state is ClaimState.WAITING and self.now < end - 1e-9:
             yield end - self.now, claim
         self.admission.stop_waiting(claim, self.now)
-        return claim.state is State.HELD
+        return claim.state is ClaimState.HELD
 
     def _serve(self, claim, turn, request):
         left = w.service_time(
-            claim.wish.tokens, min(turn.output, claim.advice.max_output_tokens or 10**6)
+            claim.request.tokens, min(turn.output, claim.advice.max_output_tokens or 10**6)
         )
         while left > 1e-9:
             began = self.now

@@ -7,7 +7,7 @@ import pytest
 import kvtier
 from kvtier.policy.admission.claim import Advice
 from kvtier.policy.admission.ladder import Ladder
-from kvtier.policy.admission.rules import Rank, Rung, Step
+from kvtier.policy.admission.rules import Rank, StepKind, StepRule
 from tests.server.admission.rig import MODEL, Rig, held
 
 PLANS = {
@@ -26,11 +26,11 @@ PLANS = {
 }
 
 
-def admitted(rig, tries, **wish):
+def admitted(rig, tries, **request):
     claims = []
     for _ in range(tries):
         with contextlib.suppress(kvtier.Overloaded):
-            claims.append(rig.ask(**wish))
+            claims.append(rig.ask(**request))
     return claims
 
 
@@ -78,9 +78,9 @@ def test_a_flood_beyond_a_tenants_limits_does_not_move_the_ladder():
 
 
 def test_a_step_does_not_flap_around_its_trigger():
-    ladder, steps, seen = Ladder(), {Rung.CAP_OUTPUT: Step(1.5, 1.0)}, []
+    ladder, steps, seen = Ladder(), {StepKind.CAP_OUTPUT: StepRule(1.5, 1.0)}, []
     for now, load in enumerate([1.4, 1.5, 1.2, 1.6, 0.9, 1.1, 0.9, 0.9, 0.9, 1.4, 1.1]):
-        ladder.update(steps, load, now, calm_seconds=3)
+        ladder.update(steps, load, now, recovery_seconds=3)
         seen.append(ladder.step)
     assert seen == [0, 4, 4, 4, 4, 4, 4, 4, 0, 0, 0]
 
@@ -103,7 +103,7 @@ def test_the_steps_come_on_in_order_and_go_off_in_reverse():
         rig.sleep(1)
         for claim in claims:
             rig.release(claim)
-    names = [rung.label for rung in Rung]
+    names = [kind.label for kind in StepKind]
     ups, downs = rig.steps[:8], rig.steps[8:]
     assert ups == [(name, True) for name in names]
     assert sorted(downs) == sorted((name, False) for name in names)
@@ -146,7 +146,7 @@ def test_the_fallback_is_chosen_by_class_size_and_images():
     for model, slots in {"for-another": 9, "tiny": 9, "small": 9, "vision": 1}.items():
         rig.offer(slots, model=model)
     rig.climb()
-    wishes = [
+    requests = [
         ({}, MODEL),
         ({"rank": "free", "tokens": 100}, "tiny"),
         ({"rank": "free", "tokens": 90, "output": 11}, "small"),
@@ -156,7 +156,9 @@ def test_the_fallback_is_chosen_by_class_size_and_images():
         ({"tokens": 1001}, MODEL),
         ({"rank": "premium"}, MODEL),
     ]
-    assert [rig.ask(**wish).wish.model for wish, _ in wishes] == [model for _, model in wishes]
+    assert [rig.ask(**request).request.model for request, _ in requests] == [
+        model for _, model in requests
+    ]
     assert rig.admission.routed == {"tiny": 1, "small": 2, "vision": 1}
 
 

@@ -5,8 +5,8 @@ import random
 import pytest
 
 import kvtier
-from kvtier.policy.admission.claim import State
-from kvtier.policy.admission.room import AGED_TURN
+from kvtier.policy.admission.claim import ClaimState
+from kvtier.policy.admission.scheduler import AGED_TURN
 from tests.server.admission.rig import MODEL, Rig, held
 
 
@@ -50,7 +50,7 @@ def test_order_is_by_class_then_conversations_then_short_work():
         {"rank": "paid", "output": 900},
         {"rank": "free", "old": True, "output": 10},
     ]
-    claims = [rig.ask(**wish) for wish in reversed(expected)][::-1]
+    claims = [rig.ask(**request) for request in reversed(expected)][::-1]
     rig.sleep(0.6)
     assert [claim.place for claim in claims] == [1, 2, 3, 4, 5, 6]
     assert rig.drain() == claims
@@ -136,11 +136,11 @@ def test_holders_that_all_wait_to_grow_are_not_left_stuck():
     rig.sleep(0.1)
     assert free.asked_at is not None
     rig.admission.give_way(free, rig.now)
-    assert (paid.tokens, free.state) == (60, State.WAITING)
+    assert (paid.tokens, free.state) == (60, ClaimState.WAITING)
 
 
 def asked(rig):
-    return [claim for claim in rig.room.holders if claim.asked_at is not None]
+    return [claim for claim in rig.scheduler.holders if claim.asked_at is not None]
 
 
 def test_a_higher_class_asks_as_few_as_it_needs_to_yield():
@@ -201,9 +201,9 @@ def test_estimates_follow_the_learned_service_time():
 def test_the_books_balance_whatever_happens(seed):
     dice = random.Random(seed)
     rig = Rig(6, 1000, long_context_tokens=250, queue_length=12, queue_ageing=2, yield_after=0.3)
-    admission, room, claims = rig.admission, rig.room, []
+    admission, scheduler, claims = rig.admission, rig.scheduler, []
     for _ in range(1500):
-        claims = [claim for claim in claims if claim.state is not State.OVER]
+        claims = [claim for claim in claims if claim.state is not ClaimState.OVER]
         claim, action = claims and dice.choice(claims), dice.randrange(9) if claims else 0
         try:
             if action < 3:
@@ -222,12 +222,12 @@ def test_the_books_balance_whatever_happens(seed):
                 rig.sleep(0.3)
         except (kvtier.Overloaded, kvtier.InvalidArgument):
             pass
-        holders = [claim for claim in claims if claim.state is State.HELD]
-        assert len(holders) == len(room.holders) <= 6
-        assert sum(claim.tokens for claim in holders) == room.held_tokens <= 1000
-        assert len(room.queue) <= 12
-        assert holders or not room.queue
+        holders = [claim for claim in claims if claim.state is ClaimState.HELD]
+        assert len(holders) == len(scheduler.holders) <= 6
+        assert sum(claim.tokens for claim in holders) == scheduler.held_tokens <= 1000
+        assert len(scheduler.queue) <= 12
+        assert holders or not scheduler.queue
     for claim in claims:
         rig.release(claim)
-    assert (room.held_tokens, room.long_tokens, admission.limits.tickets) == (0, 0, {})
+    assert (scheduler.held_tokens, scheduler.long_tokens, admission.limits.tickets) == (0, 0, {})
     assert len(rig.granted) > 100

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from kvtier.core.errors import StartupError
-from kvtier.policy.admission.rules import Rung
+from kvtier.policy.admission.rules import StepKind
 from kvtier.server.admission.state import StateFile
 from kvtier.server.config.settings import load_settings
 
@@ -23,7 +23,7 @@ def load(tmp_path):
 def test_the_manuals_examples_load(load):
     blocks = re.findall(r"```toml\n(.*?)```", Path("docs/capacity.md").read_text(), re.DOTALL)
     rules = load("".join(blocks))
-    assert set(rules.steps) == set(Rung)
+    assert set(rules.steps) == set(StepKind)
     assert rules.plans.of("acme", 0).quotas["host"] == 64 * 2**30
 
 
@@ -45,8 +45,8 @@ def test_expiry_is_in_utc_unless_it_says_otherwise(load, when):
 
 
 def test_only_the_gate_is_on_the_ladder_by_default(load):
-    assert list(load("").steps) == [Rung.CLOSE_GATE]
-    assert list(load("[ladder]\nclose-gate = false\ncut_free = true").steps) == [Rung.CUT_FREE]
+    assert list(load("").steps) == [StepKind.CLOSE_GATE]
+    assert list(load("[ladder]\nclose-gate = false\ncut_free = true").steps) == [StepKind.CUT_FREE]
 
 
 @pytest.mark.parametrize(

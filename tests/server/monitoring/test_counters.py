@@ -1,12 +1,17 @@
-import re
-from pathlib import Path
-
-import kvtier
-from kvtier.server.monitoring.state import COUNTERS
+from tests.support.kv import restore, save, tokens_for
+from tests.support.watching import scrape
 
 
-def test_every_counter_that_the_daemon_keeps_is_a_metric():
-    source = "".join(path.read_text() for path in Path(kvtier.__file__).parent.rglob("*.py"))
-    kept = set(re.findall(r'counters\[f?"(\w+)(\.)?[^\]]*\] \+=', source))
-    assert len(kept) > 10
-    assert kept <= {key.partition(".")[:2] for key in COUNTERS}
+def test_every_counter_in_the_status_is_a_metric(watched, spec, session):
+    """`assert_sound` checks the same for the counters that only a fault moves."""
+    cache, tokens = watched.cache(spec), tokens_for(0, 1000)
+    save(cache, session, tokens)
+    watched.move(session, "disk")
+    restore(cache, session, tokens + tokens)
+    cache.lookup(tokens)
+    watched.flush()
+    counters, metrics = watched.status()["counters"], scrape(watched)
+    assert {"saves", "hit_tokens.disk", "written_bytes.disk"} <= counters.keys()
+    for key, count in counters.items():
+        name, dot, label = key.partition(".")
+        assert metrics[f"{name}_total{' ' * len(dot)}{label}"] == count

@@ -91,6 +91,6 @@ class Lifecycle:
                 "flush", saves, left, timeout=reply_seconds
             ):
                 running |= numbers
-                scheduler.origins.settle(worker_metadata)
+                scheduler.origins.refresh(worker_metadata)
             scheduler.saves.complete_all_but(running)
             is_due = bool(scheduler.saves) and not running

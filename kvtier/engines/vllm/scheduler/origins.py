@@ -95,7 +95,7 @@ class Origins:
         names: list[AdapterName | None] = []
         for name, worker_metadata in self._workers.call("name_adapter", lora):
             names.append(name)
-            self.settle(worker_metadata)
+            self.refresh(worker_metadata)
         found = list(filter(None, names))
         name = digest([one.name for one in found]) if len(found) == len(names) else ""
         is_loaded = bool(name) and all(one.is_loaded for one in found)
@@ -103,7 +103,7 @@ class Origins:
         self._adapters[lora.lora_int_id] = _Adapter(name, is_loaded, read_at)
         self._last_names[lora.lora_int_id] = name
 
-    def settle(self, worker_metadata: WorkerMetadata) -> None:
+    def refresh(self, worker_metadata: WorkerMetadata) -> None:
         for number in worker_metadata.changed_adapters:
             if name := self._last_names.pop(number, ""):
                 self._generations[name] += 1

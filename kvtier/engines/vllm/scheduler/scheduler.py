@@ -296,7 +296,7 @@ class ConnectorScheduler:
         )
 
     def update(self, worker_metadata: WorkerMetadata) -> None:
-        self.origins.settle(worker_metadata)
+        self.origins.refresh(worker_metadata)
         self.saves.complete(worker_metadata.saves)
 
     def close(self) -> None:

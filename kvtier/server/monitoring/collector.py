@@ -42,7 +42,7 @@ COUNTERS = {
 
 
 @dataclass(frozen=True)
-class State:
+class StatusCollector:
     """A collector for one scrape. It runs on the loop."""
 
     status: Status

@@ -9,7 +9,7 @@ from operator import attrgetter
 from sortedcontainers import SortedKeyList
 
 from kvtier.policy.admission.capacity import Capacity
-from kvtier.policy.admission.claim import Claim, State, Wish
+from kvtier.policy.admission.claim import Claim, ClaimState, SlotRequest
 from kvtier.policy.admission.rules import Rank, Rules
 from kvtier.policy.admission.service import ServiceTimes
 
@@ -27,14 +27,14 @@ def band(rank: Rank, is_returning: bool) -> int:
     return 2 * rank + (not is_returning)
 
 
-def _handicap(wish: Wish) -> float:
+def _length_penalty(request: SlotRequest) -> float:
     """From 0 for the shortest work to 1 for the longest."""
-    work = wish.output_tokens or _TYPICAL_OUTPUT_TOKENS
-    work += wish.tokens // _PROMPT_TOKENS_PER_OUTPUT
+    work = request.output_tokens or _TYPICAL_OUTPUT_TOKENS
+    work += request.tokens // _PROMPT_TOKENS_PER_OUTPUT
     return work / (work + 2 * _TYPICAL_OUTPUT_TOKENS)
 
 
-class Room:
+class SlotScheduler:
     def __init__(
         self, rules: Rules, on_grant: Callable[[Claim], None], on_growth: Callable[[Claim], None]
     ) -> None:
@@ -84,32 +84,36 @@ class Room:
         )
 
     def join(self, claim: Claim, patience_seconds: float, now: float) -> None:
-        handicap = _handicap(claim.wish) * self.rules.ageing_seconds
-        its_band = band(claim.rank, claim.wish.is_returning)
-        claim.order = its_band, claim.arrived_at + handicap, next(self._serial)
-        claim.state, claim.queued_at, claim.gives_up_at = State.WAITING, now, now + patience_seconds
+        penalty = _length_penalty(claim.request) * self.rules.ageing_seconds
+        its_band = band(claim.rank, claim.request.is_returning)
+        claim.order = its_band, claim.arrived_at + penalty, next(self._serial)
+        claim.state, claim.queued_at, claim.gives_up_at = (
+            ClaimState.WAITING,
+            now,
+            now + patience_seconds,
+        )
         self.queue.add(claim)
         self.by_age[claim] = None
         self.arrivals.append((now, claim))
         if not self.is_long(claim):
             self._short_at = now
 
-    def seat(self, claim: Claim, now: float) -> None:
-        claim.state, claim.granted_at = State.HELD, now
+    def grant(self, claim: Claim, now: float) -> None:
+        claim.state, claim.granted_at = ClaimState.HELD, now
         claim.place, claim.wait_seconds = 0, 0.0
         self.holders[claim] = None
         self._count(claim, 1)
 
     def remove(self, claim: Claim, now: float) -> None:
-        if claim.state is State.WAITING:
+        if claim.state is ClaimState.WAITING:
             self.queue.remove(claim)
             del self.by_age[claim]
-        elif claim.state is State.HELD:
+        elif claim.state is ClaimState.HELD:
             del self.holders[claim]
             self._count(claim, -1)
             self.stop_growing(claim)
             claim.served_seconds += now - claim.granted_at
-        claim.state, claim.asked_at = State.OVER, None
+        claim.state, claim.asked_at = ClaimState.OVER, None
 
     def start_growing(self, claim: Claim, more_tokens: int) -> None:
         claim.more_tokens = more_tokens
@@ -119,7 +123,7 @@ class Room:
         claim.more_tokens = 0
         self.growers.pop(claim, None)
 
-    def settle(self, now: float) -> None:
+    def schedule(self, now: float) -> None:
         """Grant what can be granted. Nobody passes one whose turn it is, or large ones starve."""
         for claim in sorted(self.growers, key=attrgetter("order")):
             if self.held_tokens + claim.more_tokens <= self.capacity.tokens:
@@ -131,7 +135,7 @@ class Room:
             first.is_aged = self._is_aged_turn(first, now)
             self.grants_since_aged = 0 if first.is_aged else self.grants_since_aged + 1
             self.remove(first, now)
-            self.seat(first, now)
+            self.grant(first, now)
             self._on_grant(first)
 
     def next_up(self, now: float) -> Claim | None:
