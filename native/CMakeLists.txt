@@ -23,3 +23,4 @@ install(TARGETS _native LIBRARY DESTINATION kvtier)
 
 include(${CMAKE_CURRENT_LIST_DIR}/planes.cmake OPTIONAL)
 include(${CMAKE_CURRENT_LIST_DIR}/sockets.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/disk/disk.cmake)

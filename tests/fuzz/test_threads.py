@@ -84,7 +84,7 @@ def test_readers_walk_the_tree_and_decode_while_others_encode_and_write(tmp_path
             assert read(tier, info) == read(tier, shared) == data
             tier.delete([info.key])
 
-    with closing(DiskTier(tmp_path, 2**23, compression="on")) as tier:
+    with closing(DiskTier([tmp_path], 2**23, compression="on")) as tier:
         tier.write([(shared := chunk("shared", len(data)), [memoryview(data)])], 1.0)
         together(work)
         assert [info for info, _ in tier.scan()] == [shared]

@@ -8,18 +8,17 @@ from unittest import mock
 
 from kvtier.cli import serve
 from kvtier.tiers.bucket import Patience, bucket
-from kvtier.tiers.disk.environment import Environment
-from kvtier.tiers.disk.file import LmdbFile
-from kvtier.tiers.disk.slices import Reader
+from kvtier.tiers.disk.extents import ExtentFiles
+from kvtier.tiers.disk.index import Index
 from tests.memory import late_device
 from tests.model.planted import BUGS, PAIR_BUGS
 
 DISK_FAULTS = {
-    "read error": (Reader, "read", errno.EIO),
-    "write error": (Environment, "put", errno.EIO),
-    "no space": (Environment, "put", errno.ENOSPC),
+    "read error": (ExtentFiles, "read", errno.EIO),
+    "write error": (ExtentFiles, "write", errno.EIO),
+    "no space": (Index, "put", errno.ENOSPC),
     # The chunks are in the file by then.
-    "sync error": (LmdbFile, "sync", errno.EIO),
+    "sync error": (ExtentFiles, "sync", errno.EIO),
 }
 
 

@@ -163,10 +163,10 @@ def test_the_disk_rounds_lossy_kv_alone_and_reads_it_with_no_spec(tmp_path, comp
     specs = {b"l" * 32: LOSSY, b"e" * 32: replace(LOSSY, lossy="")}
     data = KV[: 256 * block_bytes(LOSSY)]
     lossy, exact = (chunk(key, len(data), namespace=key) for key in specs)
-    with closing(DiskTier(tmp_path, 8 * MIB, compression=compression, specs=specs.get)) as tier:
+    with closing(DiskTier([tmp_path], 8 * MIB, compression=compression, specs=specs.get)) as tier:
         tier.write([(info, [memoryview(data)]) for info in (lossy, exact)], 1.0)
-    assert (data[-64:] in (tmp_path / "data.mdb").read_bytes()) == (compression == "off")
-    with closing(DiskTier(tmp_path, 8 * MIB)) as tier:
+    assert (data[-64:] in (tmp_path / "extents.0").read_bytes()) == (compression == "off")
+    with closing(DiskTier([tmp_path], 8 * MIB)) as tier:
         assert read(tier, exact, (16 * KIB,)) == data
         values = np.frombuffer(data + read(tier, lossy), DTYPES["bfloat16"]).astype(np.float32)
     assert 0 < np.abs(np.subtract(*values.reshape(2, -1))).max() < 0.05

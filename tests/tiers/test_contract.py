@@ -10,7 +10,10 @@ from tests.tiers.contract import CAPACITY_BYTES, Contract
 
 # Each maker gets pytest's `request`, to ask for the fixtures that it needs.
 TIERS = {
-    "disk": lambda request: DiskTier(request.getfixturevalue("tmp_path"), CAPACITY_BYTES),
+    "disk": lambda request: DiskTier([request.getfixturevalue("tmp_path")], CAPACITY_BYTES),
+    "two drives": lambda request: DiskTier(
+        [request.getfixturevalue("tmp_path") / name for name in "ab"], 35 * 2**20
+    ),
     "gpu": lambda request: GpuTier(request.getfixturevalue("late_uuid"), CAPACITY_BYTES),
     "s3": lambda request: S3Tier(request.getfixturevalue("bucket"), CAPACITY_BYTES),
 }

@@ -66,7 +66,7 @@ def open_tiers(settings: Settings, namespaces: Namespaces) -> Tiers:
     disk = None
     if settings.disk_size:
         disk = DiskTier(
-            settings.data_dir / "kv",
+            [settings.data_dir / "kv"],
             settings.disk_size,
             compression=settings.disk_compression,
             specs=namespaces.spec,

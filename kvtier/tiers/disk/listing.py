@@ -1,66 +1,54 @@
-"""All of a disk tier's records at once. A start goes through millions, so they stay packed."""
+"""The records of all drives as the chains that they form."""
 
-import struct
-from collections.abc import Iterable, Iterator
-from functools import partial
-from typing import Any
+from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import numpy as np
-from numpy.typing import NDArray
-from xxhash import xxh3_64_digest
 
 from kvtier.core.chunks import ChunkInfo
-from kvtier.tiers.disk.record import ENTRY_BYTES, KEY_BYTES, SEAL_BYTES
+from kvtier.tiers.disk.record import RECORD, Rows, chunk_infos
 
-# Three readings of the entry that `record` lays out. A key's first 8 bytes stand for it.
-_SEALED = struct.Struct(f"{ENTRY_BYTES - SEAL_BYTES}s{SEAL_BYTES}s")
-_INFO = struct.Struct(f"<32s32s32sQIQ{ENTRY_BYTES - 116}x")
-_COLUMNS = np.dtype(
-    {
-        "names": ["key", "parent", "start", "used_at"],
-        "formats": [">u8", ">u8", "<u8", "<f8"],
-        "offsets": [0, 32, 96, 116],
-        "itemsize": ENTRY_BYTES,
-    }
-)
-_BLOCK_ENTRIES = 1024
+_LISTED_ROWS = 1024
 
 
-class Listing:
-    def __init__(self, parts: Iterable[bytes] = ()) -> None:
-        """Each part is a number of entries, end to end. All come in the order of their keys."""
-        self._entries = bytearray()
-        self.damaged: list[bytes] = []
-        """The keys of the entries that were left out."""
-        for part in parts:
-            pairs = _SEALED.iter_unpack(part)
-            bad = {fields + seal for fields, seal in pairs if xxh3_64_digest(fields) != seal}
-            self.damaged += [entry[:KEY_BYTES] for entry in bad]
-            entries = (part[at : at + ENTRY_BYTES] for at in range(0, len(part), ENTRY_BYTES))
-            self._entries += b"".join(it for it in entries if it not in bad) if bad else part
-
-    def __iter__(self) -> Iterator[tuple[ChunkInfo, float]]:
-        """Each chunk, after its parent, with the time of its last use."""
-        entries = np.frombuffer(self._entries, f"V{ENTRY_BYTES}")
-        order = _chain_by_chain(entries.view(_COLUMNS))
-        for at in range(0, len(order), _BLOCK_ENTRIES):
-            block = entries[order[at : at + _BLOCK_ENTRIES]]
-            infos = map(partial(tuple.__new__, ChunkInfo), _INFO.iter_unpack(block.tobytes()))
-            yield from zip(infos, block.view(_COLUMNS)["used_at"].tolist(), strict=True)
+def _prefixes(keys: Rows) -> Rows:
+    """A key's first 8 bytes stand for it, where a rare mistake costs only time."""
+    return keys.getfield(np.dtype("<u8"))
 
 
-def _chain_by_chain(rows: NDArray[Any]) -> NDArray[np.intp]:
-    """An order in which a chunk comes after its parent, and right after it if it is an only child.
+def parents_first(parts: Sequence[Rows]) -> Iterator[tuple[ChunkInfo, float]]:
+    """Each chunk after its parent, and right after it if they were written together.
 
-    The index is then built and walked in the order of its memory, which is several times faster.
+    The prefix index is then built and walked in the order of its memory, which is much faster.
     """
-    keys, parents, starts = (rows[name].astype(np.uint64) for name in ("key", "parent", "start"))
-    places = np.arange(len(rows))
-    by_parent, above = np.argsort(parents), np.empty_like(places)
-    above[by_parent] = np.searchsorted(keys, parents[by_parent]).clip(max=len(rows) - 1)
-    is_child = (keys[above] == parents) & (starts[above] < starts)
-    is_only_child = is_child & (np.bincount(above[is_child], minlength=len(rows))[above] == 1)
-    heads = np.where(is_only_child, above, places)
-    while not np.array_equal(further := heads[heads], heads):
-        heads = further
-    return np.lexsort((starts, heads, starts[heads]))
+    records = parts[0] if len(parts) == 1 else np.concatenate(parts, dtype=RECORD)
+    written = np.argsort(records["serial"].astype(np.uint64), kind="stable")
+    keys, parents = _prefixes(records["key"])[written], _prefixes(records["parent"])[written]
+    is_head = np.ones(len(records), bool)
+    is_head[1:] = parents[1:] != keys[:-1]
+    head_starts = records["start"][written[is_head]][is_head.cumsum() - 1]
+    order = written[np.argsort(head_starts, kind="stable")]
+    blocks = (
+        records.take(order[at : at + _LISTED_ROWS]) for at in range(0, len(order), _LISTED_ROWS)
+    )
+    return chain.from_iterable(
+        zip(chunk_infos(block), block["used_at"].tolist(), strict=True) for block in blocks
+    )
+
+
+def repeated_keys(parts: Sequence[Rows]) -> set[bytes]:
+    """Keys that several drives may hold, as after a write that one of them seemed to fail."""
+    prefixes = np.sort(np.concatenate([_prefixes(part["key"]) for part in parts]))
+    if not len(repeated := prefixes[1:][prefixes[1:] == prefixes[:-1]]):
+        return set()
+    found = (part["key"][np.isin(_prefixes(part["key"]), repeated)].tolist() for part in parts)
+    return set(chain.from_iterable(found))
+
+
+def last_uses(parts: Sequence[Rows]) -> dict[bytes, float]:
+    """By key, where the use of a chunk is also a use of those before it."""
+    used_at: dict[bytes, float] = {}
+    for chunk, own in reversed(list(parents_first(parts))):
+        used_at[chunk.key] = latest = max(own, used_at.get(chunk.key, 0.0))
+        used_at[chunk.parent] = max(latest, used_at.get(chunk.parent, 0.0))
+    return used_at

@@ -1,50 +1,61 @@
-"""Fitting a file into a smaller quota. An LMDB file never shrinks, so chunks are copied out."""
+"""Fits a drive into a smaller quota, in place, so that it needs no free room."""
 
+import errno
+import logging
 import mmap
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Mapping
 
-from kvtier._btree import Damaged
-from kvtier.tiers.base import TierFull
-from kvtier.tiers.disk.environment import Entry, Environment
-from kvtier.tiers.disk.record import Record
-from kvtier.tiers.disk.slices import footprint
+import numpy as np
+
+from kvtier.tiers.disk.drive import Drive
+from kvtier.tiers.disk.queue import in_block_order
+from kvtier.tiers.disk.record import BLOCK_BYTES, Rows, blocks_for, locations_of
+
+log = logging.getLogger(__name__)
 
 _DEADLINE_SECONDS = 30.0
 """The daemon is not serving yet, and KV can be rebuilt."""
-_BATCH_BYTES = 16 * 2**20
+_BATCH_BLOCKS = 64 * 2**20 // BLOCK_BYTES
 
 
-def best_first(records: Iterable[Record]) -> list[Record]:
-    """The most recently used first, where the use of a chunk is a use of those before it."""
-    ordered = sorted(records, key=lambda record: -record.chunk.start)
-    used_at = {record.chunk.key: record.used_at for record in ordered}
-    for chunk, *_ in ordered:
-        if chunk.parent in used_at:
-            used_at[chunk.parent] = max(used_at[chunk.parent], used_at[chunk.key])
-    return sorted(ordered, key=lambda record: (-used_at[record.chunk.key], record.chunk.start))
+def shrink(drive: Drive, records: Rows, used_at: Mapping[bytes, float]) -> None:
+    """Keep the most recently used chunks that fit, and heads before tails."""
+    log.info("disk_size has shrunk; keeping the most recently used KV in %s", drive.path)
+    uses = np.array([used_at[key] for key in records["key"].tolist()])
+    records = records[np.lexsort((records["start"], -uses))]
+    fits = blocks_for(records["size_bytes"]).cumsum() * BLOCK_BYTES <= drive.quota.capacity_bytes
+    drive.forget(records["key"][~fits].tobytes())
+    drive.commit_deletes()
+    records = records[fits]
+    is_astray = np.isin(records["serial"], drive.beyond(records, drive.quota.blocks)["serial"])
+    if drive.is_index_too_large:
+        is_astray |= records["extents"] == 0
+    astray, deadline = records[is_astray], time.monotonic() + _DEADLINE_SECONDS
+    batches = blocks_for(astray["stored_bytes"]).cumsum() // _BATCH_BLOCKS
+    for batch in np.split(astray, np.flatnonzero(np.diff(batches)) + 1):
+        if time.monotonic() < deadline:
+            _move(drive, batch)
+        else:
+            drive.forget(batch["key"].tobytes())
+    drive.commit_deletes()
+    drive.truncate()
 
 
-def copy_best(
-    records: Iterable[Record], old: Environment, new: Environment, room_bytes: int
-) -> None:
-    """Stored bytes and checksums are copied as they are, so damage still shows at a read."""
-    deadline = time.monotonic() + _DEADLINE_SECONDS
-    batch: list[Entry] = []
-    batch_bytes = 0
-    with suppress(TierFull):
-        for record in best_first(records):
-            room_bytes -= footprint(record.chunk.size_bytes)
-            if room_bytes < 0 or time.monotonic() > deadline:
-                break
-            stored = [memoryview(mmap.mmap(-1, record.stored_bytes or 1))[: record.stored_bytes]]
-            with suppress(Damaged):
-                old.reader.read(old.slices(record.chunk.key), stored)
-                batch.append(Entry(record.chunk.key, stored, record.pack))
-                batch_bytes += footprint(record.stored_bytes)
-            if batch_bytes >= _BATCH_BYTES:
-                new.put(batch)
-                batch, batch_bytes = [], 0
-        new.put(batch)
-    new.file.sync()
+def _move(drive: Drive, records: Rows) -> None:
+    """Write the chunks anew, which puts them within the quota. They keep their serials."""
+    sizes = records["stored_bytes"].tolist()
+    starts = (np.append(0, blocks_for(records["stored_bytes"]).cumsum()) * BLOCK_BYTES).astype(int)
+    memory = memoryview(mmap.mmap(-1, starts[-1] + 1, mmap.MAP_PRIVATE))
+    stored = [[memory[at : at + size]] for at, size in zip(starts.tolist(), sizes, strict=False)]
+    locations, sound = locations_of(records), np.zeros(len(records), bool)
+    for group in in_block_order(locations):
+        sound[group] = np.equal(drive.read(locations[group], [stored[at] for at in group]), 0)
+    drive.forget(records["key"].tobytes())
+    records = records[sound]
+    records["first_block"] = records["extents"] = records["extents_hash"] = 0
+    try:
+        drive.write(records, [stored[at] for at in np.flatnonzero(sound)], spare_room=False)
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise

@@ -6,13 +6,25 @@ import lmdb
 import lmdb.verify
 
 from kvtier.tiers.disk import DiskTier
-from tests.tiers.contract import KIB, MIB
+from tests.tiers.contract import KIB, MIB, chunk
 
 PAGE = 4 * KIB
 
 
-def opened(path, size_bytes=16 * MIB):
-    return closing(DiskTier(path, size_bytes))
+def opened(paths, size_bytes=16 * MIB, **options):
+    """One folder, or a list of them."""
+    return closing(DiskTier(paths if isinstance(paths, list) else [paths], size_bytes, **options))
+
+
+def conversation(name, sizes):
+    infos = []
+    for number, size_bytes in enumerate(sizes):
+        infos.append(chunk((name, number), size_bytes, after=infos[-1] if infos else None))
+    return infos
+
+
+def listed(tier):
+    return {info for info, _ in tier.scan()}
 
 
 def files_bytes(path):
@@ -21,13 +33,28 @@ def files_bytes(path):
 
 
 def stored_keys(path):
-    """The keys with a record, and those whose body has slices, as LMDB itself reads the file.
+    """The keys with a record, as LMDB itself reads the file. Its own verifier must pass."""
+    file = str(path / "index.mdb")
+    assert not lmdb.verify.verify(file)
+    options = {"subdir": False, "readonly": True, "lock": False, "max_dbs": 3}
+    with lmdb.open(file, **options) as env, env.begin() as txn:
+        records, extents, small = (
+            dict(txn.cursor(env.open_db(name, txn))) for name in (b"records", b"extents", b"small")
+        )
+    assert records.keys() >= extents.keys() | small.keys()
+    return {record[:32] for record in records.values()}
 
-    Its own verifier must pass. An orphan shows among the second under its own name.
-    """
-    assert not lmdb.verify.verify(str(path / "data.mdb"))
-    with lmdb.open(str(path), readonly=True, lock=False, max_dbs=2) as env, env.begin() as txn:
-        chunks, slices = (txn.cursor(env.open_db(name, txn)) for name in (b"chunks", b"slices"))
-        keys = {record[-32:]: key for key, record in chunks}
-        bodies = {key[:32] for key in slices.iternext(values=False)}
-        return [set(keys.values()), {keys.get(body, body) for body in bodies}]
+
+def flip(file, offset, mask=0x10):
+    with file.open("r+b") as data:
+        data.seek(offset)
+        byte = data.read(1)[0]
+        data.seek(offset)
+        data.write(bytes([byte ^ mask]))
+
+
+def flip_everywhere(file, pattern):
+    data, at = file.read_bytes(), -1
+    assert pattern in data
+    while (at := data.find(pattern, at + 1)) >= 0:
+        flip(file, at)

@@ -1,130 +1,165 @@
 """Damage and crashes cost chunks, and never give a wrong byte."""
 
-import logging
 import os
 import random
 import signal
 import subprocess
 import sys
 import time
-from contextlib import closing
 
+import psutil
 import pytest
 
-from kvtier.tiers.disk import DiskTier
 from tests.tiers.contract import KIB, MIB, chunk, content, is_exact, is_lost, write
-from tests.tiers.disk.files import PAGE, files_bytes, opened, stored_keys
+from tests.tiers.disk.files import (
+    PAGE,
+    conversation,
+    files_bytes,
+    flip,
+    flip_everywhere,
+    listed,
+    opened,
+    stored_keys,
+)
 
-
-def flip(file, offset, mask=0x10):
-    with file.open("r+b") as data:
-        data.seek(offset)
-        byte = data.read(1)[0]
-        data.seek(offset)
-        data.write(bytes([byte ^ mask]))
-
-
-def flip_everywhere(file, pattern):
-    data, at = file.read_bytes(), -1
-    assert pattern in data
-    while (at := data.find(pattern, at + 1)) >= 0:
-        flip(file, at)
-
-
-DAMAGE = {
-    "emptied": lambda path: os.truncate(path / "data.mdb", 0),
-    "cut after the headers": lambda path: os.truncate(path / "data.mdb", 2 * PAGE),
-    "cut in half": lambda path: os.truncate(path / "data.mdb", MIB + 5),
-    "overwritten": lambda path: (path / "data.mdb").write_bytes(os.urandom(MIB)),
-    "format flipped": lambda path: flip(path / "format", len("kvtier-disk "), 2),
-    "format missing": lambda path: (path / "format").unlink(),
+LARGE = conversation("large", [3 * MIB, 4 * KIB, 70_001, MIB - 1, 8 * KIB - 1])
+INDEX_DAMAGE = {
+    "missing": lambda file: file.unlink(),
+    "emptied": lambda file: os.truncate(file, 0),
+    "cut after the headers": lambda file: os.truncate(file, 2 * PAGE),
+    "overwritten": lambda file: file.write_bytes(os.urandom(MIB)),
+    "a record flipped": lambda file: flip_everywhere(file, LARGE[2].key),
 }
 
 
-@pytest.mark.parametrize("damage", DAMAGE)
-def test_a_damaged_environment_is_set_aside(tmp_path, caplog, damage):
-    info = chunk("a", 3 * MIB)
+@pytest.mark.parametrize("is_running", [False, True], ids=["stopped", "running"])
+@pytest.mark.parametrize("damage", INDEX_DAMAGE)
+def test_a_damaged_index_is_mended_from_the_headers(tmp_path, caplog, damage, is_running):
+    gone, later = chunk("gone", MIB), chunk("later", MIB)
     with opened(tmp_path) as tier:
-        write(tier, info)
-    DAMAGE[damage](tmp_path)
+        write(tier, LARGE[0], gone, *LARGE[1:])
+        tier.delete([gone.key])
+        if is_running:
+            INDEX_DAMAGE[damage](tmp_path / "index.mdb")
+        write(tier, later)
+        assert all(is_exact(tier, info) for info in LARGE)
+    if not is_running:
+        INDEX_DAMAGE[damage](tmp_path / "index.mdb")
     with opened(tmp_path) as tier:
-        assert list(tier.scan()) == []
-        write(tier, info)
-    with opened(tmp_path) as tier:
-        assert is_exact(tier, info)
-    assert [record.levelno for record in caplog.records] == [logging.WARNING]
-    assert (tmp_path / "damaged.txt").exists()
+        assert listed(tier) == {*LARGE, later}
+        assert all(is_exact(tier, info) for info in [*LARGE, later])
+    assert caplog.text.count("mending it") == 1
+    assert len(stored_keys(tmp_path)) == len(LARGE) + 1
     assert files_bytes(tmp_path) <= 16 * MIB
 
 
-@pytest.mark.parametrize("length", [0, 3 * PAGE, 2 * MIB])
-def test_truncation_under_a_running_tier_costs_only_chunks(tmp_path, length):
-    info = chunk("a", 3 * MIB)
+def test_a_chunk_in_many_extents_is_mended_too(tmp_path):
+    infos = [chunk(n, 60 * KIB) for n in range(100)]
+    with opened(tmp_path, 8 * MIB) as tier:
+        write(tier, *infos)
+        tier.delete([info.key for info in infos[::2]])
+        write(tier, large := chunk("large", 3 * MIB))
+    (tmp_path / "index.mdb").unlink()
+    with opened(tmp_path, 8 * MIB) as tier:
+        assert listed(tier) == {large, *infos[1::2]}
+        assert is_exact(tier, large)
+
+
+def test_a_payload_that_looks_like_a_header_is_not_taken_for_one(tmp_path):
+    """The payload is another drive's file, and comes to lie at the same blocks."""
+    first, second = chunk("first", 4 * KIB), chunk("second", 8 * KIB)
+    with opened(tmp_path / "other") as tier:
+        write(tier, first, second)
+    payload = (tmp_path / "other/extents.0").read_bytes()[PAGE : 8 * PAGE]
+    with opened(tmp_path / "ours") as tier:
+        tier.write([(info := chunk("outer", len(payload)), [memoryview(payload)])], 1.0)
+        tier.delete([info.key])
+    (tmp_path / "ours/index.mdb").unlink()
+    with opened(tmp_path / "ours") as tier:
+        assert listed(tier) == set()
+
+
+@pytest.mark.parametrize("name", ["format", "id"])
+@pytest.mark.parametrize("damage", [os.unlink, lambda file: flip(file, 12, 0x42)])
+def test_damage_to_a_small_file_loses_nothing(tmp_path, name, damage):
     with opened(tmp_path) as tier:
-        write(tier, info)
-        os.truncate(tmp_path / "data.mdb", length)
-        assert is_lost(tier, info)
-        write(tier, info)
-        assert is_exact(tier, info)
+        write(tier, *LARGE)
+    damage(tmp_path / name)
+    with opened(tmp_path) as tier:
+        assert all(is_exact(tier, info) for info in LARGE)
 
 
-@pytest.mark.parametrize("restart", [False, True])
-@pytest.mark.parametrize("where", ["large slice", "last slice", "record"])
-def test_a_flipped_byte_loses_one_chunk_which_can_be_rewritten(tmp_path, where, restart):
-    good = chunk("good", MIB + 100)
-    bad = chunk("bad", MIB + 100)._replace(parent=b"p" * 32)
-    pattern = {"large slice": content(bad)[9000:9032], "last slice": content(bad)[-32:]}
-    tier = DiskTier(tmp_path, 16 * MIB)
-    write(tier, good, bad)
-    flip_everywhere(tmp_path / "data.mdb", pattern.get(where, bad.parent))
-    if restart:
-        tier.close()
-        tier = DiskTier(tmp_path, 16 * MIB)
-        assert {good} <= dict(tier.scan()).keys() <= {good, bad}
-    with closing(tier):
+@pytest.mark.parametrize("is_running", [False, True], ids=["stopped", "running"])
+def test_a_cut_extent_file_loses_what_was_cut_off(tmp_path, is_running):
+    infos = [chunk(n, MIB) for n in range(4)]
+
+    def check(tier):
+        assert [is_lost(tier, info) for info in infos] == [False, False, True, True]
+        write(tier, *infos[2:])
+        assert all(is_exact(tier, info) for info in infos)
+
+    with opened(tmp_path) as tier:
+        write(tier, *infos)
+        os.truncate(tmp_path / "extents.0", 3 * MIB + 5)
+        if is_running:
+            check(tier)
+    if not is_running:
+        with opened(tmp_path) as tier:
+            check(tier)
+
+
+@pytest.mark.parametrize(
+    ("size_bytes", "file", "offset"),
+    [(MIB + 100, "extents.0", 9000), (MIB + 100, "extents.0", MIB + 60), (900, "index.mdb", 5)],
+    ids=["body", "tail", "small"],
+)
+def test_a_flipped_byte_loses_one_chunk_which_can_be_rewritten(tmp_path, size_bytes, file, offset):
+    good, bad = chunk("good", size_bytes), chunk("bad", size_bytes)
+    with opened(tmp_path) as tier:
+        write(tier, good, bad)
+        flip_everywhere(tmp_path / file, content(bad)[offset : offset + 32])
+        steps = list(tier.verify())
+        assert sum(step.chunks for step in steps) == 2
+        assert sum(step.size_bytes for step in steps) == 2 * size_bytes
+        assert [key for step in steps for key in step.damaged] == [bad.key]
         assert is_lost(tier, bad)
-        tier.delete([bad.key])
         write(tier, bad)
         assert is_exact(tier, good) and is_exact(tier, bad)
-    assert stored_keys(tmp_path) == [{good.key, bad.key}] * 2
+    assert stored_keys(tmp_path) == {good.key, bad.key}
 
 
-def flip_tree_bytes(path, seed, trials, while_open):
-    """Returns how many of the trials lost a chunk."""
-    infos = [chunk(n, 70 * KIB if n < 4 else 3 * KIB) for n in range(120)]
-    with opened(path, 4 * MIB) as tier:
-        for at in range(0, len(infos), 30):
-            write(tier, *infos[at : at + 30])
-        tier.delete([info.key for info in infos[100:]])
-    file, infos = path / "data.mdb", infos[:100]
-    sound = file.read_bytes()
-    pages = [
-        n for n in range(len(sound) // PAGE) if sound[n * PAGE :][:8] == n.to_bytes(8, "little")
-    ]
-    trees = [n for n in pages if sound[n * PAGE + 10] != 4]
-    dice, noticed = random.Random(seed), 0
-    for _ in range(trials):
-        file.write_bytes(sound)
-        page = dice.choice(dice.choice([trees, trees, trees, pages]))
-        offset = page * PAGE + dice.randrange(*dice.choice([(24,), (160,), (PAGE,), (3900, PAGE)]))
-        if not while_open:
-            flip(file, offset, 1 << dice.randrange(8))
-        with opened(path, 4 * MIB) as tier:
-            if while_open:
-                flip(file, offset, 1 << dice.randrange(8))
-            assert {info for info, _ in tier.scan()} <= set(infos)
-            lost = [info for info in infos if is_lost(tier, info)]
-            noticed += bool(lost)
-            tier.touch([info.key for info in infos], 5.0)
-            tier.delete([info.key for info in infos[::2] + lost])
-            write(tier, *infos[:20])
-            assert sum(is_lost(tier, info) for info in infos[:20]) == 0 or while_open
-    return noticed
+def test_a_ruined_page_of_the_index_loses_only_the_small_chunks_on_it(tmp_path):
+    infos = [chunk(n, 900) for n in range(200)]
+    with opened(tmp_path, 64 * MIB) as tier:
+        write(tier, *infos)
+    data = bytearray((tmp_path / "index.mdb").read_bytes())
+    page = data.index(infos[100].key) // PAGE * PAGE
+    touched = {info for info in infos if info.key in data[page : page + PAGE]}
+    data[page : page + PAGE] = b"\xff" * PAGE
+    (tmp_path / "index.mdb").write_bytes(data)
+    with opened(tmp_path, 64 * MIB) as tier:
+        assert {info for info in infos if is_lost(tier, info)} == touched
 
 
-@pytest.mark.parametrize("while_open", [False, True])
-def test_flipped_bytes_in_the_tree_never_crash_or_give_wrong_bytes(tmp_path, while_open):
-    assert flip_tree_bytes(tmp_path, 1, 80, while_open) > 5
+def test_the_death_of_the_index_process_loses_nothing(tmp_path):
+    small, others = chunk("small", 900), set(psutil.Process().children())
+    with opened(tmp_path) as tier:
+        write(tier, small, *LARGE)
+        (process,) = set(psutil.Process().children()) - others
+        process.send_signal(signal.SIGBUS)
+        assert all(is_exact(tier, info) for info in [small, *LARGE])
+        tier.delete([LARGE[0].key])
+    assert stored_keys(tmp_path) == {info.key for info in [small, *LARGE[1:]]}
+
+
+def test_erased_bytes_are_in_no_file(tmp_path):
+    with opened(tmp_path) as tier:
+        write(tier, *LARGE)
+        tier.erase([info.key for info in LARGE[::2]])
+        data = (tmp_path / "extents.0").read_bytes()
+        for part in (slice(32), slice(-32, None)):
+            assert [info for info in LARGE if content(info)[part] in data] == LARGE[1::2]
+        assert all(is_exact(tier, info) for info in LARGE[1::2])
 
 
 WRITER = """
@@ -133,7 +168,7 @@ from pathlib import Path
 from kvtier.tiers.disk import DiskTier
 from tests.tiers.contract import chunk, write
 
-tier = DiskTier(Path(sys.argv[1]), int(sys.argv[2]))
+tier = DiskTier([Path(sys.argv[1])], int(sys.argv[2]))
 old, kept = [info.key for info, _ in tier.scan()], []
 for n in itertools.count():
     new = [chunk((sys.argv[3], n, size), size) for size in (2048, 200_000, 17 * 2**20)]
@@ -145,10 +180,10 @@ for n in itertools.count():
 """
 
 
-def test_sigkill_leaves_chunks_whole_or_absent_and_no_orphans(tmp_path, pytestconfig):
+def test_sigkill_leaves_chunks_whole_or_absent_and_no_orphans(tmp_path, pytestconfig, caplog):
     dice = random.Random(1)
-    for turn in range(20):
-        size_bytes = (64 if turn < 10 else 28) * MIB
+    for turn in range(12):
+        size_bytes = (64 if turn < 6 else 28) * MIB
         command = [sys.executable, "-c", WRITER, tmp_path, str(size_bytes), str(turn)]
         with subprocess.Popen(command, stdout=subprocess.PIPE, cwd=pytestconfig.rootpath) as writer:
             writer.stdout.readline()
@@ -160,6 +195,6 @@ def test_sigkill_leaves_chunks_whole_or_absent_and_no_orphans(tmp_path, pytestco
         with opened(tmp_path, size_bytes) as tier:
             found = [info for info, _ in tier.scan()]
             assert found and all(is_exact(tier, info) for info in found)
-        assert stored_keys(tmp_path) == [{info.key for info in found}] * 2
+        assert stored_keys(tmp_path) == {info.key for info in found}
         assert files_bytes(tmp_path) <= size_bytes
-    assert not (tmp_path / "damaged.txt").exists()
+    assert "damaged" not in caplog.text

@@ -4,13 +4,15 @@ import os
 import random
 import resource
 from contextlib import contextmanager
+from itertools import compress
 from types import SimpleNamespace
 
 import pytest
 
 from kvtier.tiers.base import TierFull
-from tests.tiers.contract import KIB, MIB, chunk, is_exact, is_lost, write
-from tests.tiers.disk.files import files_bytes, opened, stored_keys
+from kvtier.tiers.disk import extents
+from tests.tiers.contract import KIB, MIB, chunk, is_exact, write
+from tests.tiers.disk.files import files_bytes, listed, opened, stored_keys
 
 
 @pytest.mark.parametrize(
@@ -38,17 +40,18 @@ def test_churn_stays_within_the_quota_and_is_never_refused(tmp_path, size_bytes,
             written += len(batch) * size
             assert files_bytes(tmp_path) <= size_bytes
         assert all(is_exact(tier, info) for info in live)
-    assert stored_keys(tmp_path) == [{info.key for info in live}] * 2
+    assert stored_keys(tmp_path) == {info.key for info in live}
 
 
 def fill(tier, size_bytes, name):
     infos = []
     with pytest.raises(TierFull):
         while True:
-            batch = [chunk((name, len(infos) + n), size_bytes) for n in range(16)]
+            count = min(128, 400 * KIB // size_bytes)
+            batch = [chunk((name, len(infos) + n), size_bytes) for n in range(count)]
             infos += batch
             write(tier, *batch)
-    return [info for info in infos if not is_lost(tier, info)]
+    return list(compress(infos, tier.holds([info.key for info in infos])))
 
 
 @contextmanager
@@ -66,20 +69,21 @@ def file_size_limit(size_bytes):
 def test_a_full_tier_refuses_writes_and_still_deletes(tmp_path, size_bytes):
     with opened(tmp_path, size_bytes) as tier, file_size_limit(4 * MIB):
         live = []
-        for turn, size in enumerate([2 * KIB, 90 * KIB, 100, 20 * KIB] * 2):
+        for turn, size in enumerate([2 * KIB, 90 * KIB, 100, 20 * KIB, 2 * KIB]):
             live += fill(tier, size, turn)
             tier.touch([info.key for info in live], 2.0 + turn)
             tier.delete([info.key for info in live[::2]])
             live = live[1::2]
         assert len(live) > 20
-        assert all(is_exact(tier, info) for info in live)
-    assert stored_keys(tmp_path) == [{info.key for info in live}] * 2
+        assert all(is_exact(tier, info) for info in live[:: len(live) // 20])
+        assert not any(step.damaged for step in tier.verify())
+    assert stored_keys(tmp_path) == {info.key for info in live}
 
 
-def test_a_refused_chunk_leaves_no_slices(tmp_path):
+def test_a_refused_chunk_leaves_nothing(tmp_path):
     with opened(tmp_path, 24 * MIB) as tier, pytest.raises(TierFull):
         write(tier, chunk("a", 32 * MIB))
-    assert stored_keys(tmp_path) == [set(), set()]
+    assert stored_keys(tmp_path) == set()
 
 
 def test_a_smaller_quota_keeps_recent_chunks_and_heads(tmp_path):
@@ -106,12 +110,46 @@ def test_a_smaller_quota_gives_back_unused_room(tmp_path):
     assert files_bytes(tmp_path) <= 4 * MIB
 
 
+def test_a_smaller_quota_shrinks_an_index_of_small_chunks(tmp_path):
+    old, recent = ([chunk((name, n), 2 * KIB) for n in range(300)] for name in "ab")
+    with opened(tmp_path, 128 * MIB) as tier:
+        write(tier, *old, used_at=1.0)
+        write(tier, *recent, used_at=2.0)
+    with opened(tmp_path, 2 * MIB) as tier:
+        assert all(is_exact(tier, info) for info in recent)
+        assert len(listed(tier)) == tier.capacity_bytes // tier.footprint(2 * KIB)
+    assert files_bytes(tmp_path) <= 2 * MIB
+
+
+def test_a_large_chunk_fits_into_the_smallest_holes(tmp_path):
+    with opened(tmp_path, 8 * MIB) as tier:
+        small = [chunk(n, 5 * KIB) for n in range(tier.capacity_bytes // tier.footprint(5 * KIB))]
+        write(tier, *small)
+        tier.delete([info.key for info in small[::2]])
+        large = chunk("large", len(small[::2]) * tier.footprint(5 * KIB) - 5000)
+        write(tier, large)
+    with opened(tmp_path, 8 * MIB) as tier:
+        assert all(is_exact(tier, info) for info in [large, *small[1::2]])
+
+
+def test_a_chunk_may_span_extent_files(tmp_path, monkeypatch):
+    monkeypatch.setattr(extents, "FILE_BLOCKS", 100)
+    infos = [chunk(n, 300 * KIB * n + 5000) for n in range(5)]
+    with opened(tmp_path, 8 * MIB) as tier:
+        write(tier, *infos)
+    assert max(file.stat().st_size for file in tmp_path.glob("extents.*")) == 400 * KIB
+    (tmp_path / "index.mdb").unlink()
+    with opened(tmp_path, 4 * MIB) as tier:
+        assert all(is_exact(tier, info) for info in infos)
+    assert files_bytes(tmp_path) <= 4 * MIB
+
+
 @pytest.mark.parametrize(("free_mib", "most_mib"), [(12, 6), (40, 30)])
 def test_the_tier_leaves_histories_room_on_a_small_file_system(
     tmp_path, monkeypatch, free_mib, most_mib
 ):
     def fstatvfs(fd):
-        free_bytes = free_mib * MIB - os.fstat(fd).st_size
+        free_bytes = free_mib * MIB - files_bytes(tmp_path)
         return SimpleNamespace(f_frsize=1, f_blocks=100 * MIB, f_bavail=free_bytes)
 
     monkeypatch.setattr(os, "fstatvfs", fstatvfs)

@@ -1,0 +1,187 @@
+"""A drive's index: its records and its small chunks, in one LMDB file.
+
+Rows are keyed by serial, so that what is written together lies together, and a commit appends.
+"""
+
+import errno
+import marshal
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import lmdb
+import numpy as np
+
+from kvtier.tiers.disk import index_process
+from kvtier.tiers.disk.folder import preallocate
+from kvtier.tiers.disk.index_process import Change
+from kvtier.tiers.disk.record import BLOCK_BYTES, RECORD, Fragments, Rows
+
+MIN_INDEX_BYTES = 512 * 2**10
+_SERIAL_BYTES = 8
+_SCANNED_ROWS = 4096
+_MIN_SPARE_BYTES, _AMPLE_SPARE_BYTES = 128 * 2**10, 64 * 2**20
+
+
+class IndexDamaged(Exception):
+    """LMDB refused the file, or died of it."""
+
+
+def _keys(rows: Rows) -> list[bytes]:
+    return rows["serial"].view(f"V{_SERIAL_BYTES}").tolist()  # type: ignore[no-any-return]
+
+
+class Index:
+    """For one thread at a time. Any call may raise `IndexDamaged` or `OSError`."""
+
+    def __init__(self, path: Path, limit_bytes: int) -> None:
+        self.path = path
+        self._limit_bytes = limit_bytes
+        self._fd: int | None = None
+        self._socket, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-S", "-P", index_process.__file__],
+                stdin=theirs,
+                env=os.environ | {"PYTHONPATH": str(Path(lmdb.__file__).parents[1])},
+            )
+
+    @property
+    def is_alive(self) -> bool:
+        return self._process.returncode is None
+
+    def create(self) -> None:
+        os.close(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
+        self._fd = os.open(self.path, os.O_RDWR)
+        self._call("open", str(self.path), False)
+        self._reserve(0, spare_room=False)
+
+    def open(self, *, to_salvage: bool = False) -> None:
+        # LMDB would take an empty file for a new one.
+        if not self.path.exists() or not self.path.stat().st_size:
+            raise IndexDamaged("the file is missing or empty")
+        self._fd = os.open(self.path, os.O_RDWR)
+        self._call("open", str(self.path), to_salvage)
+        if not to_salvage:
+            self._call("append", [])  # It checks the file's length.
+
+    def _call(self, method: str, *arguments: object) -> Any:
+        request = marshal.dumps((method, arguments))
+        try:
+            self._socket.sendall(len(request).to_bytes(8) + request)
+            result, failure = marshal.loads(self._receive(int.from_bytes(self._receive(8))))
+        except (ConnectionError, EOFError):
+            raise IndexDamaged(f"LMDB's process ended with status {self._process.wait()}") from None
+        if isinstance(failure, int):
+            raise OSError(failure, os.strerror(failure), str(self.path))
+        if failure:
+            raise IndexDamaged(failure)
+        return result
+
+    def _receive(self, size_bytes: int) -> bytes:
+        data = b""
+        while len(data) < size_bytes:
+            if not (more := self._socket.recv(size_bytes - len(data), socket.MSG_WAITALL)):
+                raise EOFError
+            data += more
+        return data
+
+    def records(self) -> Rows:
+        """All of them, in the order of their serials, and not yet checked against their seals."""
+        count, size_bytes = self._call("usage")["records"]
+        if count * RECORD.itemsize > min(size_bytes, self.path.stat().st_size):
+            raise IndexDamaged("it counts more records than it has room for")
+        records, serial = np.empty(count, RECORD), 0
+        for at in range(0, count + 1, _SCANNED_ROWS):
+            part = records[at : at + _SCANNED_ROWS]
+            packed = self._call("packed_rows", "records", serial.to_bytes(8), _SCANNED_ROWS)
+            if len(packed) != part.nbytes:
+                raise IndexDamaged("its records do not add up")
+            part.view(np.uint8)[:] = np.frombuffer(packed, np.uint8)
+            serial = min(int(part["serial"].max(initial=0)) + 1, 2**64 - 1)
+        return records
+
+    def fragments(self, records: Rows) -> Fragments:
+        rows = records[records["extents"] > 1]
+        found = zip(rows["serial"].tolist(), self._call("get", "extents", _keys(rows)), strict=True)
+        return {serial: packed for serial, packed in found if packed}
+
+    def rows(self, table: str, first_serial: int, limit: int) -> list[tuple[bytes, bytes]]:
+        """Keys and values as they lie in the file, for recovery."""
+        return self._call("rows", table, first_serial.to_bytes(8), limit)  # type: ignore[no-any-return]
+
+    def read_small(self, locations: Rows) -> list[bytes | None]:
+        return self._call("get", "small", _keys(locations))  # type: ignore[no-any-return]
+
+    def small_room(self) -> int:
+        """How many more small chunks it takes. They get a third, and the rest is for records."""
+        return max(0, self._limit_bytes // 3 - int(self._call("usage")["small"][1])) // BLOCK_BYTES
+
+    def put(
+        self, records: Rows, fragments: Fragments, small: Mapping[int, bytes], *, spare_room: bool
+    ) -> None:
+        """The records are sealed. After a failure, some of them may be there."""
+        changes = list(_rows_to_put(records, fragments, small))
+        size_bytes = sum(2 * len(value or b"") for table, _, value in changes if table != "small")
+        self._reserve(size_bytes + len(small) * BLOCK_BYTES, spare_room=spare_room)
+        self._call("append", changes)
+
+    def _reserve(self, size_bytes: int, *, spare_room: bool) -> None:
+        """Allocate ahead of LMDB, so that a full file system refuses writes but never deletes."""
+        assert self._fd is not None
+        used_bytes = size_bytes + sum(used for _, used in self._call("usage").values())
+        least_bytes = used_bytes + max(_MIN_SPARE_BYTES, used_bytes // 16)
+        ample_bytes = least_bytes + min(4 * least_bytes, _AMPLE_SPARE_BYTES)
+        length_bytes = os.fstat(self._fd).st_size
+        if length_bytes >= (least_bytes + ample_bytes) // 2:
+            return
+        for wanted_bytes in (ample_bytes, least_bytes) if spare_room else (least_bytes,):
+            wanted_bytes = min(wanted_bytes, self._limit_bytes) // 2**16 * 2**16 + 2**16
+            if preallocate(self._fd, wanted_bytes, spare_room=spare_room):
+                break
+        if os.fstat(self._fd).st_size < least_bytes:
+            raise OSError(errno.ENOSPC, "the index has no room", str(self.path))
+
+    def touch(self, locations: Rows, used_at: float) -> None:
+        self._call("touch", _keys(locations), float(used_at))
+
+    def delete(self, locations: Rows) -> None:
+        """Durable when it returns."""
+        changes: list[Change] = []
+        for key, extents in sorted(
+            zip(_keys(locations), locations["extents"].tolist(), strict=True)
+        ):
+            changes.append(("records", key, None))
+            if extents != 1:
+                changes.append(("extents" if extents else "small", key, None))
+        self._call("delete", changes)
+
+    def sync(self) -> None:
+        self._call("sync")
+
+    def close(self) -> None:
+        """Harmless if repeated."""
+        self._socket.close()
+        self._process.kill()  # It is idle, and LMDB has nothing to write when it closes.
+        self._process.wait()
+        fd, self._fd = self._fd, None
+        if fd is not None:
+            os.close(fd)
+
+
+def _rows_to_put(
+    records: Rows, fragments: Fragments, small: Mapping[int, bytes]
+) -> Iterator[Change]:
+    """A record comes after the rows that it needs, since a commit may end between any two."""
+    packed: list[bytes] = records.view(f"V{RECORD.itemsize}").tolist()
+    for serial, row in zip(records["serial"].tolist(), packed, strict=True):
+        key = row[:_SERIAL_BYTES]
+        if serial in small:
+            yield "small", key, small[serial]
+        elif serial in fragments:
+            yield "extents", key, fragments[serial]
+        yield "records", key, row[_SERIAL_BYTES:]

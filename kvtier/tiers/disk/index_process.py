@@ -1,0 +1,162 @@
+"""The process that has one drive's LMDB file open. It runs as a script, and imports no kvtier.
+
+LMDB reads through a map, so a failing drive or a damaged page can kill whoever calls it. Here that
+costs a process which the daemon can replace. LMDB's calls also stay off the daemon's GIL.
+
+Standard input is a socket. A request is a method's name and its arguments. The answer is a result
+and a failure: None, an errno, or a description of damage.
+"""
+
+import errno
+import fcntl
+import marshal
+import os
+import resource
+import signal
+from itertools import chain, islice
+
+import lmdb
+
+TABLES = ("records", "extents", "small")
+_SYSTEM_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOMEM}
+_CPU_SECONDS = 60
+"""For one request. Damage can send LMDB round in circles."""
+_COPIED_PAGES = 2
+"""To change one row, LMDB copies its leaf, and perhaps a neighbour."""
+
+Change = tuple[str, bytes, bytes | None]
+"""A table, a key, and the new value. None deletes."""
+
+
+class Server:
+    def open(self, path: str, is_salvage: bool) -> None:
+        self._fd = os.open(path, os.O_RDONLY)
+        # The process of a daemon that was killed may still be finishing a commit.
+        fcntl.flock(self._fd, fcntl.LOCK_EX)
+        self._env = lmdb.Environment(
+            path,
+            map_size=max(os.fstat(self._fd).st_size, 2**17),
+            subdir=False,
+            readonly=is_salvage,
+            metasync=False,
+            max_dbs=len(TABLES),
+            lock=False,
+            lib_version=0,
+        )
+        self._tables = {name: self._env.open_db(name.encode()) for name in TABLES}
+
+    def usage(self) -> dict[str, tuple[int, int]]:
+        """The rows and the bytes of each table."""
+        with self._env.begin() as txn:
+            stats = {name: txn.stat(table) for name, table in self._tables.items()}
+        pages = ("branch_pages", "leaf_pages", "overflow_pages")
+        return {
+            name: (stat["entries"], sum(map(stat.__getitem__, pages)) * stat["psize"])
+            for name, stat in stats.items()
+        }
+
+    def rows(self, table: str, first_key: bytes, limit: int) -> list[tuple[bytes, bytes]]:
+        with self._env.begin(self._tables[table]) as txn:
+            cursor = txn.cursor()
+            return list(islice(cursor.iternext(), limit)) if cursor.set_range(first_key) else []
+
+    def packed_rows(self, table: str, first_key: bytes, limit: int) -> bytes:
+        return b"".join(chain.from_iterable(self.rows(table, first_key, limit)))
+
+    def get(self, table: str, keys: list[bytes]) -> list[bytes | None]:
+        with self._env.begin(self._tables[table]) as txn:
+            return list(map(txn.get, keys))
+
+    def touch(self, keys: list[bytes], used_at: float) -> None:
+        """A record ends with the time of its last use."""
+        stamp, changes = memoryview(bytearray(8)).cast("d"), list[Change]()
+        stamp[0] = used_at
+        for key, record in zip(keys, self.get("records", keys), strict=True):
+            if record and memoryview(record[-8:]).cast("d")[0] < used_at:
+                changes.append(("records", key, record[:-8] + stamp.tobytes()))
+        self._change(changes, self._safe_step())
+
+    def append(self, changes: list[Change]) -> None:
+        """A loss of power may undo the last commit, until the next one."""
+        self._change(changes, None)
+
+    def delete(self, changes: list[Change]) -> None:
+        self._change(changes, self._safe_step())
+        self.sync()
+
+    def sync(self) -> None:
+        self._env.sync(True)
+
+    def _change(self, changes: list[Change], step: int | None) -> None:
+        """In order, with at most `step` of them to a commit."""
+        size_bytes = os.fstat(self._fd).st_size
+        if not size_bytes:
+            raise lmdb.CorruptedError("the file was emptied")
+        if size_bytes != self._env.info()["map_size"]:
+            self._env.set_mapsize(size_bytes)
+        if size_bytes < self._env.info()["map_size"]:
+            raise lmdb.CorruptedError("the file was truncated")
+        at, step = 0, step or len(changes)
+        while at < len(changes):
+            try:
+                self._commit(changes[at : at + step])
+                at += step
+            except lmdb.MapFullError:
+                if step == 1:
+                    raise
+                step = max(1, step // 4)
+                # The pages that one commit frees can't be used by the very next.
+                self._commit([("small", b"-", b""), ("small", b"-", None)])
+
+    def _safe_step(self) -> int | None:
+        """A commit that copied into all of the spare pages would leave none for the next."""
+        usage, size_bytes = self.usage(), os.fstat(self._fd).st_size
+        spare_bytes = (size_bytes - sum(used for _, used in usage.values())) // 3
+        if usage["records"][1] <= spare_bytes:
+            return None
+        return max(1, spare_bytes // self._env.stat()["psize"] // _COPIED_PAGES)
+
+    def _commit(self, changes: list[Change]) -> None:
+        with self._env.begin(write=True) as txn:
+            for name, key, value in changes:
+                table = self._tables[name]
+                if value is None:
+                    txn.delete(key, db=table)
+                # An append fills its pages, where a split would leave them half empty.
+                elif not txn.put(key, value, append=True, db=table):
+                    txn.put(key, value, db=table)
+
+
+def _answer(server: Server, method: str, arguments: tuple[object, ...]) -> tuple[object, object]:
+    try:
+        return getattr(server, method)(*arguments), None
+    except OSError as error:
+        return None, error.errno
+    except lmdb.MapFullError:
+        return None, errno.ENOSPC
+    except (lmdb.Error, ValueError, TypeError, MemoryError) as error:
+        code = getattr(error, "code", None)
+        return None, code if code in _SYSTEM_ERRNOS else str(error) or repr(error)
+
+
+def _serve() -> None:
+    # A terminal or a service manager signals the whole group, and the daemon then has to flush.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    server = Server()
+    with open(0, "rb") as requests, open(0, "wb", closefd=False) as answers:
+        while size_bytes := int.from_bytes(requests.read(8)):
+            request = marshal.loads(requests.read(size_bytes))
+            signal.setitimer(signal.ITIMER_PROF, _CPU_SECONDS)
+            answer = marshal.dumps(_answer(server, *request))
+            answers.writelines([len(answer).to_bytes(8), answer])
+            answers.flush()
+
+
+if __name__ == "__main__":
+    try:
+        _serve()
+    except (EOFError, ConnectionError):
+        raise SystemExit(1) from None  # The daemon was killed in mid-request.

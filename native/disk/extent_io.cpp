@@ -1,0 +1,240 @@
+#include "extent_io.h"
+
+#include <limits.h>
+#include <sys/mman.h>
+
+#include <cerrno>
+#include <new>
+
+namespace kvtier {
+namespace {
+
+// Aligned memory for headers, and for chunks whose own memory O_DIRECT can't use.
+class Scratch {
+public:
+    ~Scratch() { release(); }
+
+    // Valid until the next call. A thread keeps it, since fresh pages cost as much as the read.
+    char* take(size_t size_bytes) {
+        if (size_bytes > size_bytes_ || (size_bytes_ > kKeptBytes && size_bytes <= kKeptBytes)) {
+            release();
+            void* const data = mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE,
+                                    MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+            if (data == MAP_FAILED) throw std::bad_alloc();
+            // In scattered pages, one call becomes many requests.
+            madvise(data, size_bytes, MADV_HUGEPAGE);
+            data_ = static_cast<char*>(data);
+            size_bytes_ = size_bytes;
+        }
+        return data_;
+    }
+
+private:
+    static constexpr size_t kKeptBytes = 8 << 20;
+
+    void release() {
+        if (data_) munmap(data_, size_bytes_);
+        data_ = nullptr;
+        size_bytes_ = 0;
+    }
+
+    char* data_ = nullptr;
+    size_t size_bytes_ = 0;
+};
+
+thread_local Scratch scratch;
+
+// Calls `visit(data, size_bytes)` for each stretch of the bytes `start..end` of the pieces.
+template <class Visit>
+void for_range(const std::vector<iovec>& pieces, size_t start, size_t end, Visit visit) {
+    size_t at = 0;
+    for (const iovec& piece : pieces) {
+        const size_t low = std::max(start, at), high = std::min(end, at + piece.iov_len);
+        if (low < high) visit(static_cast<char*>(piece.iov_base) + (low - at), high - low);
+        at += piece.iov_len;
+    }
+}
+
+// Gathers stretches that are neighbours on the drive into as few system calls as can be.
+class Requests {
+public:
+    Requests(const ExtentFiles& files, bool is_write) : files_(files), is_write_(is_write) {}
+
+    void add(uint64_t block, char* data, uint64_t blocks) {
+        while (blocks) {
+            const uint64_t in_file = block % files_.file_blocks;
+            const uint64_t count = std::min(blocks, files_.file_blocks - in_file);
+            if (block != end_block_ || !in_file || vectors_.size() == IOV_MAX) finish();
+            if (vectors_.empty()) first_block_ = block;
+            vectors_.push_back({data, count * kBlockBytes});
+            end_block_ = block += count;
+            data += count * kBlockBytes;
+            blocks -= count;
+        }
+    }
+
+    // Returns the first errno so far, or 0.
+    int finish() {
+        if (!vectors_.empty() && !error_) error_ = transfer();
+        vectors_.clear();
+        return error_;
+    }
+
+private:
+    int transfer() {
+        const size_t file = first_block_ / files_.file_blocks;
+        if (file >= files_.fds.size()) return ENODATA;
+        auto [fd, buffered_fd] = files_.fds[file];
+        off_t offset = first_block_ % files_.file_blocks * kBlockBytes;
+        for (iovec *at = vectors_.data(), *end = at + vectors_.size(); at < end;) {
+            ssize_t moved = (is_write_ ? pwritev : preadv)(fd, at, end - at, offset);
+            if (moved == 0) return ENODATA;
+            if (moved < 0) {
+                // The drive wants a wider alignment, or can't reach this kind of memory.
+                const bool is_refused = (errno == EINVAL || errno == EFAULT) && fd != buffered_fd;
+                if (!is_refused && errno != EINTR) return errno;
+                if (is_refused) fd = buffered_fd;
+                continue;
+            }
+            offset += moved;
+            for (; at < end && size_t(moved) >= at->iov_len; ++at) moved -= at->iov_len;
+            if (at < end) *at = {static_cast<char*>(at->iov_base) + moved, at->iov_len - moved};
+        }
+        return 0;
+    }
+
+    const ExtentFiles& files_;
+    const bool is_write_;
+    std::vector<iovec> vectors_;
+    uint64_t first_block_ = 0, end_block_ = 0;
+    int error_ = 0;
+};
+
+// A chunk as the blocks that the drive sees: its header, and then its body.
+class Blocks {
+public:
+    explicit Blocks(const ChunkIo& chunk)
+        : chunk_(chunk),
+          tail_bytes_(chunk.location.stored_bytes % kBlockBytes),
+          body_bytes_(chunk.location.stored_bytes - tail_bytes_),
+          header_bytes_(chunk.location.blocks() * kBlockBytes - body_bytes_),
+          is_staged_(chunk.pieces.empty()) {
+        for_range(chunk.pieces, 0, body_bytes_, [&](char* data, size_t size_bytes) {
+            is_staged_ |= (reinterpret_cast<uintptr_t>(data) | size_bytes) % kBlockBytes != 0;
+        });
+    }
+
+    size_t scratch_bytes() const { return header_bytes_ + (is_staged_ ? body_bytes_ : 0); }
+    void place(char* memory) { header_ = memory; }
+
+    void add_to(Requests& requests) const {
+        auto extent = chunk_.extents.begin();
+        uint64_t used = 0;
+        const auto add = [&](char* data, size_t size_bytes) {
+            for (uint64_t left = size_bytes / kBlockBytes; left;) {
+                if (used == extent->blocks) ++extent, used = 0;
+                const uint64_t count = std::min(left, extent->blocks - used);
+                requests.add(extent->first_block + used, data, count);
+                data += count * kBlockBytes;
+                used += count;
+                left -= count;
+            }
+        };
+        add(header_, scratch_bytes());
+        if (!is_staged_) for_range(chunk_.pieces, 0, body_bytes_, add);
+    }
+
+    // Copies what the drive does not move itself, into the caller's memory or out of it.
+    void copy(bool to_caller) const {
+        char* ours;
+        const auto move = [&](char* theirs, size_t size_bytes) {
+            std::memcpy(to_caller ? theirs : ours, to_caller ? ours : theirs, size_bytes);
+            ours += size_bytes;
+        };
+        ours = tail();
+        for_range(chunk_.pieces, body_bytes_, body_bytes_ + tail_bytes_, move);
+        if (is_staged_) for_range(chunk_.pieces, 0, body_bytes_, move);
+    }
+
+    uint64_t checksum() const {
+        Hash hash;
+        hash.add(&chunk_.location.key, sizeof(Key));
+        const auto add = [&](char* data, size_t size_bytes) { hash.add(data, size_bytes); };
+        if (is_staged_) add(header_ + header_bytes_, body_bytes_);
+        else for_range(chunk_.pieces, 0, body_bytes_, add);
+        return hash.add(tail(), tail_bytes_).digest();
+    }
+
+    // A list of extents that does not fit is cut short. Only the index then knows the chunk.
+    void describe(const Record& record) const {
+        const size_t room_bytes = std::min(header_bytes_ - tail_bytes_, kBlockBytes) - sizeof record;
+        std::memset(header_, 0, header_bytes_ - tail_bytes_);
+        std::memcpy(header_, &record, sizeof record);
+        std::memcpy(header_ + sizeof record, chunk_.extents.data(),
+                    std::min(room_bytes, chunk_.extents.size() * sizeof(Extent)));
+    }
+
+private:
+    char* tail() const { return header_ + header_bytes_ - tail_bytes_; }
+
+    const ChunkIo& chunk_;
+    const size_t tail_bytes_, body_bytes_, header_bytes_;
+    bool is_staged_;
+    char* header_ = nullptr;
+};
+
+std::vector<Blocks> lay_out(const std::vector<ChunkIo>& chunks) {
+    std::vector<Blocks> all(chunks.begin(), chunks.end());
+    size_t size_bytes = 0;
+    for (const Blocks& blocks : all) size_bytes += blocks.scratch_bytes();
+    char* memory = scratch.take(size_bytes);
+    for (Blocks& blocks : all) {
+        blocks.place(memory);
+        memory += blocks.scratch_bytes();
+    }
+    return all;
+}
+
+}  // namespace
+
+std::vector<int> read_chunks(const ExtentFiles& files, const std::vector<ChunkIo>& chunks) {
+    const std::vector<Blocks> all = lay_out(chunks);
+    Requests together(files, false);
+    for (const Blocks& blocks : all) blocks.add_to(together);
+    std::vector<int> errors(all.size(), together.finish());
+    for (size_t at = 0; at < all.size(); ++at) {
+        if (errors[at] && all.size() > 1) {
+            // A bad sector must not cost the chunks beside it.
+            Requests alone(files, false);
+            all[at].add_to(alone);
+            errors[at] = alone.finish();
+        }
+        if (errors[at]) continue;
+        if (all[at].checksum() == chunks[at].location.checksum) all[at].copy(true);
+        else errors[at] = EBADMSG;
+    }
+    return errors;
+}
+
+int write_chunks(const ExtentFiles& files, const std::vector<ChunkIo>& chunks, Record* records,
+                 uint64_t seed) {
+    Requests requests(files, true);
+    for (const Blocks& blocks : lay_out(chunks)) {
+        blocks.copy(false);
+        records->location.checksum = blocks.checksum();
+        Record header = *records++;
+        header.seal = header.compute_seal(seed);
+        blocks.describe(header);
+        blocks.add_to(requests);
+    }
+    return requests.finish();
+}
+
+int zero_blocks(const ExtentFiles& files, const std::vector<uint64_t>& blocks) {
+    alignas(kBlockBytes) static char zeros[kBlockBytes];
+    Requests requests(files, true);
+    for (const uint64_t block : blocks) requests.add(block, zeros, 1);
+    return requests.finish();
+}
+
+}  // namespace kvtier
