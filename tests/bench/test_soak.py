@@ -154,7 +154,7 @@ def test_verify_may_find_only_the_damage_that_was_dealt(make_daemon, attach):
     def damage_a_chunk():
         cache.save("talk", tokens, kv)
         daemon.move("talk", "disk")
-        flip(daemon.data_dir / "kv/data.mdb", kv[0][0][0, 1].tobytes())
+        flip(daemon.data_dir / "kv/extents.0", kv[0][0][0, 1].tobytes())
 
     damage_a_chunk()
     with violation("unsound", "disk tier is damaged"):

@@ -185,15 +185,15 @@ def test_the_kv_of_a_damaged_session_goes_with_it_except_what_is_shared(make_dae
 
 
 def test_a_truncated_kv_file_costs_only_kv(stopped):
-    os.truncate(stopped.data_dir / "kv/data.mdb", 100_000)
+    os.truncate(stopped.data_dir / "kv/extents.0", 100_000)
     cache = stopped.start().cache(SPEC)
     assert "damaged" in stopped.log
     assert cache.history("chat") == TOKENS
-    assert restore(cache, "chat", TOKENS).ready == 0
+    assert restore(cache, "chat", TOKENS).by_tier == {"disk": CHUNK}
 
     save(cache, "chat", TOKENS)
     stopped.move("chat", "disk")
-    os.truncate(stopped.data_dir / "kv/data.mdb", 8192)
+    os.truncate(stopped.data_dir / "kv/extents.0", 8192)
     assert restore(cache, "chat", TOKENS).ready == 0
 
     def is_stored_again():

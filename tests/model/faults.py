@@ -53,10 +53,11 @@ def unwritable_files(world, rng):
 
 @contextlib.contextmanager
 def flipped_bytes(world, rng):
-    """Anywhere in the disk tier's file, its tree included."""
-    with (world.daemon.data_dir / "kv/data.mdb").open("r+b", buffering=0) as file:
+    """Anywhere in the disk tier's index or extents."""
+    path = world.daemon.data_dir / "kv" / rng.choice(["index.mdb", "extents.0"])
+    with path.open("r+b", buffering=0) as file:
         size_bytes = file.seek(0, 2)
-        for at in (rng.randrange(size_bytes) for _ in range(12)):
+        for at in rng.sample(range(size_bytes), min(size_bytes, 12)):
             file.seek(at)
             byte = file.read(1)[0]
             file.seek(at)

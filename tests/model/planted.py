@@ -10,7 +10,7 @@ from kvtier.remote.histories import replicator
 from kvtier.remote.histories.resolve import Resolution
 from kvtier.server.assembly import core
 from kvtier.server.maintenance import accounts
-from kvtier.tiers.disk.tier import DiskTier
+from kvtier.tiers.disk.queue import DriveQueue
 from kvtier.transfer import matching
 from kvtier.transfer.leases import Grant
 from kvtier.transfer.restore import RestoreLease
@@ -28,9 +28,11 @@ class Bug(NamedTuple):
     """A pattern for the failure that it must cause."""
 
 
-def _flip(read, tier, chunk, into):
-    read(tier, chunk, into)
-    memoryview(into[0]).cast("B")[0] ^= 1
+def _flip(real, queue, locations, reads):
+    errors = real(queue, locations, reads)
+    for _, into in reads:
+        into[0][0] ^= 1
+    return errors
 
 
 def _load_nothing(init, lease, connection, cache, target, pieces, *more, **named):
@@ -61,7 +63,7 @@ BUGS = {
     "deletes shared KV": Bug(SessionRefs, "__contains__", lambda *_: False, "are owed"),
     "keeps dropped KV": Bug(SessionChunks, "_erase", lambda *_: None, "past the"),
     "ignores an invalidate": Bug(Namespaces, "retire", _nothing, "past the|== 0"),
-    "flips a bit from disk": Bug(DiskTier, "read", _flip, "wrong|does not hold just"),
+    "flips a bit from disk": Bug(DriveQueue, "_read", _flip, "wrong|does not hold just"),
     "leaves a deleted history": Bug(records, "deletion", lambda *_: [], "are stored|, not Hist"),
     "never refunds a history": Bug(
         HistoryQuota,

@@ -7,8 +7,7 @@ import sys
 import pytest
 
 PROGRAM = """
-import re, sys, threading
-from kvtier._btree import keep_freed_memory
+import ctypes, re, sys, threading
 from kvtier.server.maintenance import heap
 
 def resident():
@@ -21,7 +20,8 @@ def work():
 
 if sys.argv[1] == "shared":
     heap.share()
-keep_freed_memory(24 * 2**20)
+ctypes.CDLL(None).mallopt(-1, 24 * 2**20)  # M_TRIM_THRESHOLD
+ctypes.CDLL(None).mallopt(-3, 24 * 2**20)  # M_MMAP_THRESHOLD
 before, all_hold = resident(), threading.Barrier(4)
 threads = [threading.Thread(target=work) for _ in range(4)]
 [thread.start() for thread in threads]

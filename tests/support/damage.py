@@ -2,6 +2,8 @@
 
 import os
 import subprocess
+from contextlib import contextmanager
+from pathlib import Path
 
 import lmdb
 import pytest
@@ -27,7 +29,7 @@ def flip(file, needle):
 def flip_chunk(daemon, tokens, number, spec=SPEC):
     """Damage the disk tier's copy of one of the prompt's chunks."""
     keys, _ = kv_for(tokens, spec)[0]
-    flip(daemon.data_dir / "kv/data.mdb", keys[0, number * CHUNK + 1].tobytes())
+    flip(daemon.data_dir / "kv/extents.0", keys[0, number * CHUNK + 1].tobytes())
 
 
 def flip_row(daemon, table, tenant, session):
@@ -61,6 +63,15 @@ def on_tmpfs(folder, size):
     if subprocess.run(["env", *prefix, "true"], capture_output=True).returncode:
         pytest.skip("this user may not mount a tmpfs in a namespace of its own")
     return prefix
+
+
+@contextmanager
+def small_file_system(folder, size):
+    """A path to an empty file system, which any process of this user can reach."""
+    command = [*on_tmpfs(folder, size), "sh", "-c", "echo; read _"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        holder.stdout.readline()
+        yield Path(f"/proc/{holder.pid}/root{folder}")
 
 
 def mount_tmpfs(daemon, folder, size):

@@ -220,7 +220,7 @@ def _disk_size(rig: Rig, chunks: int) -> int:
     with private_folder(rig.scratch) as folder:
 
         def room(size_bytes: int) -> int:
-            with contextlib.closing(DiskTier(folder / "kv", size_bytes)) as tier:
+            with contextlib.closing(DiskTier([folder / "kv"], size_bytes)) as tier:
                 return tier.capacity_bytes // tier.footprint(1)
 
         guess = 2**40 * chunks // room(2**40) + 2**21

@@ -48,7 +48,7 @@ def fill(data_dir: Path, sessions: int, source: Worker, progress: Progress) -> N
     usual = Settings.model_construct()
     with (
         closing(Database(data_dir / "sessions", usual.history_size)) as database,
-        closing(DiskTier(data_dir / "kv", usual.disk_size)) as disk,
+        closing(DiskTier([data_dir / "kv"], usual.disk_size)) as disk,
     ):
         written = {info.key for info, _ in disk.scan()}
         for first in range(0, sessions, _BATCH_SESSIONS):

@@ -159,7 +159,7 @@ class Rig:
 def _copy_file(source: str, target: str) -> None:
     """The disk tier's file is left out of the page cache, and nothing is left to sync."""
     path = Path(source)
-    if path.parent.name == "kv" and path.suffix == ".mdb":
+    if path.parent.name == "kv" and path.stem == "extents":
         files.copy_directly(path, Path(target))
     else:
         shutil.copy(source, target)

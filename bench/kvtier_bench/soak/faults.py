@@ -140,7 +140,7 @@ def _damage_chunks(tier: str, hand: Hand) -> bool:
         needle = keys[0, rng.randrange(len(probe.tokens))].tobytes()[:16]
         if tier == "disk":
             with rig.node.turn:
-                flip_copies(rig.node.data_dir / "kv/data.mdb", needle)
+                flip_copies(rig.node.data_dir / "kv/extents.0", needle)
         else:
             # The probe's are among the new ones. The others are for the traffic to find.
             for name in set(_chunk_objects(rig)) - older:
@@ -207,16 +207,15 @@ def _damage_history(hand: Hand) -> bool:
 
 
 def _damage_file(hand: Hand) -> bool:
-    """Flip bytes anywhere in the disk tier's file, its tree included."""
+    """Flip bytes anywhere in the disk tier's index and extents."""
     node = hand.rig.node
     with node.turn, contextlib.suppress(kvtier.Unavailable):
         with hand.daemon_dead():
-            file, note = node.data_dir / "kv/data.mdb", node.data_dir / "kv/damaged.txt"
-            note.unlink(missing_ok=True)
-            offsets = hand.rng.sample(range(file.stat().st_size), hand.rng.choice([10, 300]))
-            flip(file, offsets)
+            for file in (node.data_dir / "kv/index.mdb", node.data_dir / "kv/extents.0"):
+                places = range(file.stat().st_size)
+                flip(file, hand.rng.sample(places, min(len(places), hand.rng.choice([10, 300]))))
         node.call(pb.VerifyRequest(), pb.VerifyResponse)
-        return note.exists() or node.status().counters["damaged_chunks.disk"] > 0
+        return node.status().counters["damaged_chunks.disk"] > 0
     return False
 
 

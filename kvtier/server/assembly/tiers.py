@@ -31,9 +31,10 @@ from kvtier.policy.costs import Costs
 from kvtier.policy.factory import make_policy
 from kvtier.policy.index import Chunk, TierState, make_tier_states
 from kvtier.policy.placement import PlacementIndex
+from kvtier.server.assembly.upgrade import migrate_disk
 from kvtier.server.config.settings import Settings
 from kvtier.tiers.base import Tier
-from kvtier.tiers.disk import DiskTier
+from kvtier.tiers.disk import DiskTier, migration
 from kvtier.tiers.gpu import GpuTier
 from kvtier.tiers.host import HostTier
 from kvtier.transfer.session_refs import SessionRefs
@@ -65,12 +66,14 @@ class Tiers(NamedTuple):
 def open_tiers(settings: Settings, namespaces: Namespaces) -> Tiers:
     disk = None
     if settings.disk_size:
+        migration.prepare(settings.data_dir / "kv")
         disk = DiskTier(
             [settings.data_dir / "kv"],
             settings.disk_size,
             compression=settings.disk_compression,
             specs=namespaces.spec,
         )
+        migrate_disk(settings.data_dir / "kv", disk)
     waiters, is_staged = TenantWaitQueues(), disk or settings.s3 or settings.gpu_memory
     host = HostTier(settings.host_memory or (_STAGING_BYTES if is_staged else 0), waiters.wake)
     gpus, gpu_notes = _open_gpus(settings.gpu_memory, host)

@@ -1,17 +1,30 @@
-"""Tells systemd that the daemon serves, and then that its loop still turns."""
+"""Tells systemd that a long start goes on, that the daemon serves, and that its loop turns."""
 
 import asyncio
 import logging
 import math
 import os
 import socket
+from contextlib import suppress
 
 log = logging.getLogger(__name__)
 
 
-async def notify(path: str) -> None:
+def _address(path: str) -> str:
     """`path` is NOTIFY_SOCKET's value, in which a leading @ means an abstract socket."""
-    address = "\0" + path[1:] if path.startswith("@") else path
+    return "\0" + path[1:] if path.startswith("@") else path
+
+
+def extend_start() -> None:
+    """Asks for ten minutes from now, whatever the unit's TimeoutStartSec is."""
+    if path := os.environ.get("NOTIFY_SOCKET"):
+        kind = socket.SOCK_DGRAM | socket.SOCK_NONBLOCK
+        with suppress(OSError), socket.socket(socket.AF_UNIX, kind) as sender:
+            sender.sendto(b"EXTEND_TIMEOUT_USEC=600000000", _address(path))
+
+
+async def notify(path: str) -> None:
+    address = _address(path)
     microseconds = os.environ.get("WATCHDOG_USEC", "")
     limit_seconds = int(microseconds) / 1e6 if microseconds.isdecimal() else 0
     message, has_warned = b"READY=1", False

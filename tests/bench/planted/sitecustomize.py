@@ -7,15 +7,17 @@ import sys
 
 
 def wrong_byte():
-    from kvtier.tiers.disk import DiskTier
+    from kvtier.tiers.disk.queue import DriveQueue
 
-    read = DiskTier.read
+    read = DriveQueue._read
 
-    def read_wrongly(tier, chunk, into):
-        read(tier, chunk, into)
-        into[0][0] ^= 1
+    def read_wrongly(queue, locations, reads):
+        errors = read(queue, locations, reads)
+        for _, into in reads:
+            into[0][0] ^= 1
+        return errors
 
-    DiskTier.read = read_wrongly
+    DriveQueue._read = read_wrongly
 
 
 def lost_history():
@@ -50,12 +52,9 @@ def wrong_answer():
 
 def missing_tier():
     from kvtier.tiers.base import ChunkLost
-    from kvtier.tiers.disk import DiskTier
+    from kvtier.tiers.disk.queue import DriveQueue
 
-    def miss(*_):
-        raise ChunkLost("planted")
-
-    DiskTier.read = miss
+    DriveQueue._read = lambda _, __, reads: [ChunkLost("planted")] * len(reads)
 
 
 def _with_each_status(effect):

@@ -124,7 +124,7 @@ def test_from_disk_after_a_restart_and_past_damage(start, make_daemon):
     assert daemon.counter("hit_tokens.disk") == 40 * PAGE
 
     daemon.stop()
-    flip(daemon.data_dir / "kv/data.mdb", engine.kv_of(keys[13])[:64])
+    flip(daemon.data_dir / "kv/extents.0", engine.kv_of(keys[13])[:64])
     daemon.start()
     assert engine.prefetch(keys) == engine.lookup(keys) == 13
     assert engine.backup(keys) == engine.prefetch(keys) == 40
