@@ -6,10 +6,7 @@ it is done with. Its end of file is the only proof that a worker has stopped tou
 The gpu tier's pools, which the worker maps by CUDA IPC, last as long as the same connection.
 """
 
-import contextlib
-import os
 import struct
-from collections.abc import Iterator
 from pathlib import Path
 
 from kvtier.wire.address import UnixAddress
@@ -24,13 +21,3 @@ RELEASE = struct.Struct("<Q")
 
 def memory_socket(address: UnixAddress) -> Path:
     return address.path.with_name(address.path.name + ".mem")
-
-
-@contextlib.contextmanager
-def short_name(path: Path) -> Iterator[str]:
-    """A name for `path` that fits a socket address, however long its folder's is."""
-    folder = os.open(path.parent, os.O_PATH)
-    try:
-        yield min(str(path), f"/proc/self/fd/{folder}/{path.name}", key=len)
-    finally:
-        os.close(folder)

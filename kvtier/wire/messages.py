@@ -1,9 +1,11 @@
-"""The vocabulary as protobuf messages, and back."""
+"""The vocabulary as protobuf messages, and back; and any message as JSON values."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import chain
+from typing import Any
 
+from google.protobuf.message import Message
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from kvtier.core.chunks import Run, Slot
@@ -60,3 +62,19 @@ def decode_slot(message: cache_pb2.Slot) -> Slot:
     numbers = iter(message.runs)
     runs = tuple(map(Run, numbers, numbers))
     return Slot(message.start, message.tokens, message.first, message.end, runs)
+
+
+def to_json(value: Any) -> Any:
+    """Every field is present, as None if optional and unset, and every number is a number."""
+    if isinstance(value, Message):
+        return {
+            field.name: to_json(getattr(value, field.name))
+            if field.containing_oneof is None or value.HasField(field.name)
+            else None
+            for field in value.DESCRIPTOR.fields
+        }
+    if isinstance(value, Mapping):
+        return {key: to_json(value[key]) for key in sorted(value)}
+    if isinstance(value, str | int | float):
+        return value
+    return [to_json(item) for item in value]

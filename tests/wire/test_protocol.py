@@ -6,7 +6,7 @@ import grpc
 import pytest
 
 import kvtier
-from kvtier.server.net.bulk import MAX_SOCKETS_PER_CONNECTION, MAX_STRANGERS
+from kvtier.server.net.bulk import MAX_SOCKETS_PER_CONNECTION, MAX_UNAUTHENTICATED
 from kvtier.wire import frames
 from kvtier.wire.frames import Operation, encode_request
 from kvtier.wire.status import Stale
@@ -141,7 +141,7 @@ def test_a_malformed_frame_closes_its_socket_and_nothing_else(raw, cache, spec, 
 
 
 def test_sockets_are_bounded_and_silent_ones_make_way(raw):
-    silent = [raw.dial() for _ in range(MAX_STRANGERS)]
+    silent = [raw.dial() for _ in range(MAX_UNAUTHENTICATED)]
     for _ in range(MAX_SOCKETS_PER_CONNECTION):
         raw.bulk()
     assert read_exactly(silent[0], 1) == b""

@@ -37,7 +37,7 @@ from kvtier.server.monitoring.status import StatusReporter
 from kvtier.server.monitoring.systemd import notify
 from kvtier.server.monitoring.timings import Timings
 from kvtier.server.net.endpoints import Endpoints
-from kvtier.server.net.workers import Workers
+from kvtier.server.net.workers import WorkerRegistry
 from kvtier.server.rpc.admin_service import AdminService
 from kvtier.server.rpc.cache_service import CacheService
 from kvtier.server.rpc.pages_service import PagesService
@@ -90,7 +90,9 @@ async def build_daemon(
         sync, cache, core.leases, settings.policy, tiers.off, tiers.gpu_notes, fallbacks
     )
     watch = WatchService(reporter, metrics, wants_gpu=settings.gpu_memory > 0)
-    workers = Workers(core.leases, cache.host.arena, cache.counters, access, settings.lease_timeout)
+    workers = WorkerRegistry(
+        core.leases, cache.host.arena, cache.counters, access, settings.lease_timeout
+    )
     jobs: list[Job] = [
         *core.jobs,
         *access.jobs(),

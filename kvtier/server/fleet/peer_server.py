@@ -15,13 +15,12 @@ from kvtier.remote.peers import protocol
 from kvtier.remote.peers.answers import Responder
 from kvtier.remote.peers.client import ASK_SECONDS, SLOWEST_BYTES_PER_SECOND
 from kvtier.remote.peers.source import PeerSource
-from kvtier.server.net.bulk import Pump
-from kvtier.server.net.sockets import Peer
 from kvtier.tiers.buffers import checksum
 from kvtier.transfer import Piece
 from kvtier.transfer.leases import Connection
 from kvtier.wire.deadline import Deadline
-from kvtier.wire.flow import Flow
+from kvtier.wire.sockets.aio import AsyncSocket
+from kvtier.wire.sockets.base import IoVector
 from kvtier.wire.v1.nodes_pb2 import Answer, Question, ReadQuestion
 
 _MAX_SOCKETS = 8192
@@ -46,28 +45,28 @@ class PeerServer:
         # All other nodes together may hold what one worker may.
         self._borrowers = Connection(cache.host.tier.capacity_bytes // 4, is_remote=True)
 
-    async def greet(self, peer: Peer, node: int, nonce: bytes) -> None:
+    async def greet(self, peer: AsyncSocket, node: int, nonce: bytes, fingerprint: bytes) -> None:
         secret, our_id = self._directory.secret, self._members.id
         if secret is None or node != int(our_id, 16) or self._sockets >= _MAX_SOCKETS:
             raise PermissionDenied("it is meant for another node, or too many sockets are open")
         our_nonce = secrets.token_bytes(protocol.NONCE_BYTES)
-        await peer.write(our_nonce)
-        proof = await peer.read(MAC_BYTES)
-        for certificate in (b"", peer.shown_certificate):
+        await peer.send(our_nonce)
+        proof = await peer.receive(MAC_BYTES)
+        for certificate in (b"", fingerprint):
             its, ours = protocol.proofs(secret, our_id, nonce, our_nonce, certificate)
             if hmac.compare_digest(proof, its):
-                return await peer.write(ours)
+                return await peer.send(ours)
         raise PermissionDenied("it does not have the fleet's secret")
 
-    async def attend(self, peer: Peer, pump: Pump) -> None:
+    async def serve_requests(self, peer: AsyncSocket) -> None:
         self._sockets += 1
         try:
             while True:
                 async with asyncio.timeout(protocol.IDLE_SECONDS):
-                    size_bytes = protocol.decode_length(await peer.read(protocol.LENGTH.size))
-                    question = Question.FromString(await peer.read(size_bytes))
+                    size_bytes = protocol.decode_length(await peer.receive(protocol.LENGTH.size))
+                    question = Question.FromString(await peer.receive(size_bytes))
                 if question.HasField("read"):
-                    await self._lend(peer, pump, question.read)
+                    await self._lend(peer, question.read)
                 else:
                     await _send(peer, await self._responder.answer(question))
                 # A socket that always has a question waiting would keep the loop to itself.
@@ -77,7 +76,7 @@ class PeerServer:
         finally:
             self._sockets -= 1
 
-    async def _lend(self, peer: Peer, pump: Pump, read: ReadQuestion) -> None:
+    async def _lend(self, peer: AsyncSocket, read: ReadQuestion) -> None:
         chunk = self._cache.local(read.key)
         if chunk is None or chunk.info.size_bytes != read.size_bytes:
             return await _send(peer, Answer(refusal="the chunk is not here"))
@@ -91,21 +90,17 @@ class PeerServer:
                 return await _send(peer, Answer(refusal="the chunk can't be read"))
             await _send(peer, Answer(size_bytes=read.size_bytes))
             buffers = self._cache.loader.views(grant.pages)
-            flow = Flow.over(buffers, receive=False)
             async with asyncio.timeout(_SEND_SECONDS + read.size_bytes / SLOWEST_BYTES_PER_SECOND):
-                await pump(peer, flow)
-                while not flow.is_done:
-                    await peer.ready(to_read=flow.wants_read)
-                    await pump(peer, flow)
+                await peer.transfer(IoVector.over(buffers, receive=False))
                 # Meanwhile the other node works out its own.
                 digest = await asyncio.to_thread(checksum, read.key, buffers)
-                await peer.write(protocol.CHECKSUM.pack(digest))
+                await peer.send(protocol.CHECKSUM.pack(digest))
             self._cache.counters["lent_bytes"] += read.size_bytes
         finally:
             self._source.lending -= 1
             grant.release()
 
 
-async def _send(peer: Peer, answer: Answer) -> None:
+async def _send(peer: AsyncSocket, answer: Answer) -> None:
     async with asyncio.timeout(_SEND_SECONDS):
-        await peer.write(protocol.encode(answer))
+        await peer.send(protocol.encode(answer))

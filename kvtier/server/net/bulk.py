@@ -6,48 +6,41 @@ likes, and by then they may hold another tenant's KV.
 """
 
 import asyncio
-import contextlib
 import logging
 import os
-import socket
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Protocol
 
 from kvtier.core.errors import Error, InvalidArgument
 from kvtier.server.auth.tls import ServerTls
-from kvtier.server.net.sockets import Listener, Peer
-from kvtier.server.net.workers import Passage, Remote, Workers
+from kvtier.server.net.workers import RemoteWorker, WorkerRegistry
 from kvtier.transfer.leases import LeaseId
 from kvtier.wire import frames
-from kvtier.wire.flow import Flow
 from kvtier.wire.frames import Operation
+from kvtier.wire.sockets.aio import AsyncSocket
+from kvtier.wire.sockets.base import IoVector
+from kvtier.wire.sockets.listen import Acceptor, listen_tcp
 from kvtier.wire.watched import Watched
 
 log = logging.getLogger(__name__)
 
-MAX_STRANGERS = 256
+MAX_UNAUTHENTICATED = 256
 MAX_SOCKETS_PER_CONNECTION = 16
 _MAX_SOCKETS = 8192
 _HELLO_SECONDS = 10.0
-# A thread leaves a socket that is idle this long, so stalled workers can't take them all.
-_WAIT_SECONDS = 0.005
-_TURN_SECONDS = 0.05
-# Less is moved on the loop, where it costs less than the way to a thread and back.
-_INLINE_BYTES = 128 * 2**10
 
 
-Pump = Callable[[Peer, Flow], Awaitable[int]]
-"""Moves some of a flow on a thread, and gives the number of bytes."""
-
-
-class Nodes(Protocol):
+class NodeServer(Protocol):
     """Serves the other daemons of a fleet."""
 
-    async def greet(self, peer: Peer, node: int, nonce: bytes) -> None:
-        """Takes the rest of a HELLO. Raises `Error` unless the other end is of the fleet."""
+    async def greet(self, peer: AsyncSocket, node: int, nonce: bytes, fingerprint: bytes) -> None:
+        """Takes the rest of a HELLO. Raises `Error` unless the other end is of the fleet.
 
-    async def attend(self, peer: Peer, pump: Pump) -> None: ...
+        `fingerprint` is the SHA-256 of the certificate that this daemon has shown, if any.
+        """
+
+    async def serve_requests(self, peer: AsyncSocket) -> None: ...
 
 
 class BulkServer:
@@ -56,8 +49,8 @@ class BulkServer:
         ips: Sequence[str],
         port: int,
         tls: Watched[ServerTls] | None,
-        workers: Workers,
-        nodes: Nodes | None = None,
+        workers: WorkerRegistry,
+        nodes: NodeServer | None = None,
     ) -> None:
         self._nodes = nodes
         self._tls = tls
@@ -65,61 +58,66 @@ class BulkServer:
         self._sockets = 0
         threads = min(32, max(4, 2 * len(os.sched_getaffinity(0))))
         self._threads = ThreadPoolExecutor(threads, "kvtier-bulk")
-        self._listener = Listener(ips, port, self._serve, MAX_STRANGERS)
-        self.port = self._listener.port
+        listening = listen_tcp(ips, port)
+        self.port: int = listening[0].getsockname()[1]
+        self._acceptor = Acceptor(listening, self._serve, MAX_UNAUTHENTICATED, self._threads)
 
     async def close(self) -> None:
-        await self._listener.close()
+        self._acceptor.close()
+        await self._acceptor.wait_closed()
         self._threads.shutdown()
 
-    async def _serve(self, peer: Peer) -> None:
+    async def _serve(self, peer: AsyncSocket) -> None:
         try:
             async with asyncio.timeout(_HELLO_SECONDS):
-                attend = await self._greet(peer)
-            self._listener.vouch(peer)
-            await attend()
+                serve = await self._greet(peer)
+            self._acceptor.mark_authenticated(peer)
+            await serve()
         except Error as error:
             log.debug("closed a bulk socket: %s", error)
 
-    async def _greet(self, peer: Peer) -> Callable[[], Awaitable[None]]:
+    async def _greet(self, peer: AsyncSocket) -> Callable[[], Awaitable[None]]:
+        fingerprint = b""
         if self._tls is not None:
             files = self._tls.value
-            peer.shown_certificate = files.fingerprint
-            await peer.secure(files.bulk)
-        await peer.write(frames.MAGIC)
-        magic, connection, key = frames.HELLO.unpack(await peer.read(frames.HELLO.size))
+            fingerprint = files.fingerprint
+            await peer.start_tls(files.bulk)
+        await peer.send(frames.MAGIC)
+        magic, connection, key = frames.HELLO.unpack(await peer.receive(frames.HELLO.size))
         if magic == frames.NODE_MAGIC and (nodes := self._nodes) is not None:
-            await nodes.greet(peer, connection, key)
-            return lambda: nodes.attend(peer, self._pump_on_thread)
-        remote = self._workers.unlock(connection, key) if magic == frames.MAGIC else None
+            await nodes.greet(peer, connection, key, fingerprint)
+            return lambda: nodes.serve_requests(peer)
+        remote = self._workers.authenticate(connection, key) if magic == frames.MAGIC else None
         if (
             remote is None
             or len(remote.sockets) >= MAX_SOCKETS_PER_CONNECTION
             or self._sockets >= _MAX_SOCKETS
         ):
-            await peer.write(frames.REFUSED)
+            await peer.send(frames.REFUSED)
             raise InvalidArgument("its key is unknown, or too many sockets are open")
-        return lambda: self._attend(peer, connection, remote)
+        return lambda: self._serve_requests(peer, connection, remote)
 
-    async def _attend(self, peer: Peer, connection: int, remote: Remote) -> None:
+    async def _serve_requests(
+        self, peer: AsyncSocket, connection: int, remote: RemoteWorker
+    ) -> None:
         task = asyncio.current_task()
         assert task is not None
         remote.sockets.add(task)
         self._sockets += 1
-        is_keeper = False
+        is_control = False
         try:
-            await peer.write(frames.OK)
+            await peer.send(frames.OK)
             while True:
-                header = await peer.read(frames.HEADER.size)
+                header = await peer.receive(frames.HEADER.size)
                 operation, count, number, size_bytes = frames.HEADER.unpack(header)
                 is_bare = not count and not size_bytes
                 if operation == Operation.KEEP and is_bare:
-                    is_keeper = remote.is_kept = True
+                    is_control = remote.has_control_socket = True
                 elif operation == Operation.RELEASE and is_bare:
                     self._workers.release(connection, number)
                 elif operation in (Operation.READ, Operation.WRITE) and count <= frames.MAX_SLOTS:
                     async with asyncio.timeout(self._workers.timeout_seconds):
-                        starts = frames.decode_starts(await peer.read(4 * count))
+                        starts = frames.decode_starts(await peer.receive(4 * count))
                     is_write = operation == Operation.WRITE
                     lease = LeaseId(connection, number)
                     await self._copy(peer, lease, starts, size_bytes, is_write)
@@ -130,51 +128,29 @@ class BulkServer:
         finally:
             self._sockets -= 1
             remote.sockets.remove(task)
-            if is_keeper:
+            if is_control:
                 self._workers.disconnect(connection)
 
     async def _copy(
-        self, peer: Peer, lease: LeaseId, starts: Sequence[int], size_bytes: int, is_write: bool
+        self,
+        peer: AsyncSocket,
+        lease: LeaseId,
+        starts: Sequence[int],
+        size_bytes: int,
+        is_write: bool,
     ) -> None:
         try:
-            passage = self._workers.passage(lease, starts, is_write=is_write, counter="bulk_bytes")
+            copy = self._workers.begin_copy(lease, starts, is_write=is_write, counter="bulk_bytes")
         except Error:
-            await peer.write(frames.REFUSED)
+            await peer.send(frames.REFUSED)
             raise
-        async with passage:
-            if size_bytes != passage.size_bytes:
-                await peer.write(frames.REFUSED)
+        async with copy:
+            if size_bytes != copy.size_bytes:
+                await peer.send(frames.REFUSED)
                 raise InvalidArgument("a frame's size is not that of its slots")
             if not is_write:
-                await peer.write(frames.OK)
-            await self._move(peer, Flow.over(passage.buffers, receive=is_write), passage)
-            passage.complete()
+                await peer.send(frames.OK)
+            await peer.transfer(IoVector.over(copy.buffers, receive=is_write), copy.advance)
+            copy.complete()
             if is_write:
-                await peer.write(frames.OK)
-
-    async def _move(self, peer: Peer, flow: Flow, passage: Passage) -> None:
-        while True:
-            if passage.left_bytes <= _INLINE_BYTES:
-                passage.note(flow.pump(peer.socket, 0, _TURN_SECONDS))
-            else:
-                passage.note(await self._pump_on_thread(peer, flow))
-            if flow.is_done:
-                return
-            await peer.ready(to_read=flow.wants_read)
-
-    async def _pump_on_thread(self, peer: Peer, flow: Flow) -> int:
-        """If cancelled, it still ends only when the thread has let go of the pages."""
-        work = asyncio.get_running_loop().run_in_executor(
-            self._threads, flow.pump, peer.socket, _WAIT_SECONDS, _TURN_SECONDS
-        )
-        try:
-            return await asyncio.shield(work)
-        except asyncio.CancelledError:
-            # Not SSLSocket's own shutdown, after which the thread would go on in plain text.
-            with contextlib.suppress(OSError):
-                socket.socket.shutdown(peer.socket, socket.SHUT_RDWR)
-            while not work.done():
-                with contextlib.suppress(asyncio.CancelledError):
-                    await asyncio.wait([work])
-            work.exception()
-            raise
+                await peer.send(frames.OK)

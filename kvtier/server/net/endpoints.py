@@ -13,15 +13,15 @@ from kvtier.server.auth.access import Access
 from kvtier.server.auth.tls import grpc_credentials
 from kvtier.server.config.security import resolve
 from kvtier.server.config.settings import Settings
-from kvtier.server.net.bulk import BulkServer, Nodes
+from kvtier.server.net.bulk import BulkServer, NodeServer
 from kvtier.server.net.http import HttpServer, Route
 from kvtier.server.net.local import LocalServer
-from kvtier.server.net.sockets import shut_down_accepted
-from kvtier.server.net.workers import Workers
+from kvtier.server.net.workers import WorkerRegistry
 from kvtier.server.rpc.guard import GuardedService, OnCall
 from kvtier.wire.address import Address, TcpAddress, UnixAddress, parse_address
 from kvtier.wire.channel import MESSAGE_OPTIONS, SERVICES
 from kvtier.wire.memory_socket import memory_socket
+from kvtier.wire.sockets.listen import shut_down_accepted
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ def _listening(address: object, setting: str) -> Iterator[None]:
 class Endpoints:
     """Call the methods in their order: fixed ports first, or the bulk socket could take one."""
 
-    def __init__(self, settings: Settings, access: Access, workers: Workers) -> None:
+    def __init__(self, settings: Settings, access: Access, workers: WorkerRegistry) -> None:
         self._settings = settings
         self._access = access
         self._workers = workers
@@ -81,7 +81,7 @@ class Endpoints:
         scheme = "https" if self._access.tls else "http"
         log.info("HTTP is on %s://%s", scheme, TcpAddress(address.host, server.port))
 
-    def listen_bulk(self, addresses: Sequence[Address], nodes: Nodes | None) -> int:
+    def listen_bulk(self, addresses: Sequence[Address], nodes: NodeServer | None) -> int:
         port, tls = self._settings.bulk_port, self._access.tls
         hosts = [address for address in addresses if isinstance(address, TcpAddress)]
         if port is None or not (hosts or nodes):

@@ -16,8 +16,9 @@ from kvtier.server.auth.access import Access
 from kvtier.server.auth.certificates import names_in_ssl
 from kvtier.server.auth.tokens import Role
 from kvtier.server.config.security import resolve
-from kvtier.server.net.sockets import Listener, Peer
 from kvtier.wire.address import TcpAddress
+from kvtier.wire.sockets.aio import AsyncSocket
+from kvtier.wire.sockets.listen import Acceptor, listen_tcp
 from kvtier.wire.status import Unauthenticated
 
 _MAX_SOCKETS = 128
@@ -67,23 +68,25 @@ class HttpServer:
             ipaddress.ip_address(ip).is_loopback for ip in ips
         )
         """Whether only being on loopback guards this port."""
-        self._listener = Listener(ips, address.port, self._serve, _MAX_SOCKETS)
-        self.port = self._listener.port
+        listening = listen_tcp(ips, address.port)
+        self.port: int = listening[0].getsockname()[1]
+        self._acceptor = Acceptor(listening, self._serve, _MAX_SOCKETS)
 
     async def close(self) -> None:
-        await self._listener.close()
+        self._acceptor.close()
+        await self._acceptor.wait_closed()
 
-    async def _serve(self, peer: Peer) -> None:
+    async def _serve(self, peer: AsyncSocket) -> None:
         async with asyncio.timeout(_REQUEST_SECONDS):
             if self._access.tls is not None:
-                await peer.secure(self._access.tls.value.http)
+                await peer.start_tls(self._access.tls.value.http)
             head = b""
             while not _END_OF_HEAD.search(head) and len(head) < _MAX_HEAD_BYTES:
-                head += await peer.read_some(_MAX_HEAD_BYTES - len(head))
+                head += await peer.receive_some(_MAX_HEAD_BYTES - len(head))
             reply = await self._answer(peer, head)
-            await peer.write(_head_of(reply) + (b"" if head.startswith(b"HEAD ") else reply.body))
+            await peer.send(_head_of(reply) + (b"" if head.startswith(b"HEAD ") else reply.body))
 
-    async def _answer(self, peer: Peer, head: bytes) -> Reply:
+    async def _answer(self, peer: AsyncSocket, head: bytes) -> Reply:
         try:
             if not (line := _REQUEST_LINE.match(head)) or not _END_OF_HEAD.search(head):
                 raise http.client.HTTPException
@@ -97,11 +100,11 @@ class HttpServer:
         refusal = None if route.is_public else self._refuse(peer, route, headers)
         return refusal or await route.answer()
 
-    def _refuse(self, peer: Peer, route: Route, headers: Message) -> Reply | None:
+    def _refuse(self, peer: AsyncSocket, route: Route, headers: Message) -> Reply | None:
         if self._is_private and not self._is_own(str(headers.get("Host", "localhost"))):
             advice = "without tokens_file, ask for localhost or an IP address, not another name"
             return text_reply(advice, HTTPStatus.FORBIDDEN)
-        certificate = peer.socket.getpeercert() if isinstance(peer.socket, ssl.SSLSocket) else None
+        certificate = peer.raw.getpeercert() if isinstance(peer.raw, ssl.SSLSocket) else None
         if self._access.is_mutual and not certificate:
             return text_reply("this needs a client certificate", HTTPStatus.FORBIDDEN)
         roles = (Role.MONITOR, Role.ADMIN) if route.is_for_monitors else (Role.ADMIN,)

@@ -28,22 +28,22 @@ _PROGRESS_BYTES = 256 * 2**10
 
 
 @dataclass
-class Remote:
+class RemoteWorker:
     key: bytes = field(default_factory=lambda: secrets.token_bytes(KEY_BYTES), repr=False)
     used_at: float = field(default_factory=time.monotonic)
-    is_kept: bool = False
+    has_control_socket: bool = False
     """A bulk socket will tell of the worker's end, so the connection never expires."""
     sockets: set[asyncio.Task[None]] = field(default_factory=set)
 
 
-class Passage:
+class WindowCopy:
     """Slots of a window that the daemon copies for a worker, under pins of its own.
 
-    The lease may end at any moment. The pages stay until the passage is left.
+    The lease may end at any moment. The pages stay until the copy is left.
     """
 
     def __init__(
-        self, workers: "Workers", lease_id: LeaseId, grants: list[Grant], counter: str
+        self, workers: "WorkerRegistry", lease_id: LeaseId, grants: list[Grant], counter: str
     ) -> None:
         self._workers = workers
         self._lease_id = lease_id
@@ -53,16 +53,16 @@ class Passage:
         runs = [run for pin in self._pins for run in pin.runs]
         self.buffers = workers.arena.views(runs)
         self.size_bytes = self.left_bytes = sum(size for _, size in runs)
-        self._unnoted_bytes = 0
+        self._unreported_bytes = 0
         self._is_complete = False
         self.timeout = asyncio.timeout(workers.timeout_seconds)
 
-    def note(self, moved_bytes: int) -> None:
+    def advance(self, moved_bytes: int) -> None:
         self.left_bytes -= moved_bytes
         self._workers.counters[self._counter] += moved_bytes
-        self._unnoted_bytes += moved_bytes
-        if self._unnoted_bytes >= _PROGRESS_BYTES and not self.timeout.expired():
-            self._unnoted_bytes = 0
+        self._unreported_bytes += moved_bytes
+        if self._unreported_bytes >= _PROGRESS_BYTES and not self.timeout.expired():
+            self._unreported_bytes = 0
             self.timeout.reschedule(time.monotonic() + self._workers.timeout_seconds)
             self._workers.note_progress(self._lease_id)
 
@@ -72,7 +72,7 @@ class Passage:
         for grant in self._grants:
             grant.is_filled = True
 
-    async def __aenter__(self) -> "Passage":
+    async def __aenter__(self) -> "WindowCopy":
         await self.timeout.__aenter__()
         return self
 
@@ -89,7 +89,7 @@ class Passage:
                 self._workers.release(*self._lease_id)
 
 
-class Workers:
+class WorkerRegistry:
     def __init__(
         self,
         leases: Leases,
@@ -103,7 +103,7 @@ class Workers:
         self.counters = counters
         self.timeout_seconds = timeout_seconds
         self._owners: dict[int, Caller] = {}
-        self._remotes: defaultdict[str, dict[int, Remote]] = defaultdict(dict)
+        self._remotes: defaultdict[str, dict[int, RemoteWorker]] = defaultdict(dict)
         self._progress: dict[LeaseId, tuple[int, float]] = {}
         """The window that each remote lease was last seen at, and when it last got on."""
         access.on_revoked.append(self._disconnect_revoked)
@@ -113,16 +113,20 @@ class Workers:
         self._owners[connection] = caller
         return connection
 
-    def connect_remote(self, caller: Caller) -> tuple[int, Remote]:
+    def connect_remote(self, caller: Caller) -> tuple[int, RemoteWorker]:
         remotes, connections = self._remotes[caller.tenant], self.leases.connections
         if len(remotes) >= MAX_CONNECTIONS_PER_TENANT:
-            idle = [n for n, old in remotes.items() if not (old.is_kept or connections[n].leases)]
+            idle = [
+                n
+                for n, old in remotes.items()
+                if not (old.has_control_socket or connections[n].leases)
+            ]
             if not idle:
                 raise Overloaded(f"this tenant has {len(remotes)} connections open")
             self.disconnect(min(idle, key=lambda number: remotes[number].used_at))
         connection = self.leases.connect(is_remote=True)
         self._owners[connection] = caller
-        remotes[connection] = Remote()
+        remotes[connection] = RemoteWorker()
         return connection, remotes[connection]
 
     def own(self, caller: Caller, connection: int) -> int:
@@ -135,11 +139,11 @@ class Workers:
             remote.used_at = time.monotonic()
         return connection
 
-    def remote(self, connection: int) -> Remote | None:
+    def remote(self, connection: int) -> RemoteWorker | None:
         owner = self._owners.get(connection)
         return self._remotes[owner.tenant].get(connection) if owner else None
 
-    def unlock(self, connection: int, key: bytes) -> Remote | None:
+    def authenticate(self, connection: int, key: bytes) -> RemoteWorker | None:
         remote = self.remote(connection)
         return remote if remote and hmac.compare_digest(remote.key, key) else None
 
@@ -163,9 +167,9 @@ class Workers:
             for connection in list(filter(self.is_revoked, remotes)):
                 self.disconnect(connection)
 
-    def passage(
+    def begin_copy(
         self, lease_id: LeaseId, starts: Sequence[int], *, is_write: bool, counter: str
-    ) -> Passage:
+    ) -> WindowCopy:
         """Enter it at once. The caller has checked that the connection is its own."""
         lease = self.leases.get(lease_id)
         if not lease.connection.is_remote:
@@ -183,7 +187,7 @@ class Workers:
                 raise InvalidArgument("a slot is written only once")
             for grant in grants:
                 grant.is_filling = True
-        return Passage(self, lease_id, grants, counter)
+        return WindowCopy(self, lease_id, grants, counter)
 
     def note_progress(self, lease_id: LeaseId) -> None:
         self._progress.pop(lease_id, None)
@@ -208,7 +212,10 @@ class Workers:
                     for number, lease in list(leases.items()):
                         lease_id = LeaseId(connection, number)
                         self._check(lease_id, lease, seen.get(lease_id), now)
-                    if not (leases or remote.is_kept) and now - remote.used_at > _IDLE_SECONDS:
+                    if (
+                        not (leases or remote.has_control_socket)
+                        and now - remote.used_at > _IDLE_SECONDS
+                    ):
                         self.disconnect(connection)
 
     def _check(

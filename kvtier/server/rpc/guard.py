@@ -20,7 +20,7 @@ from kvtier.core.errors import Error, PermissionDenied, Unavailable
 from kvtier.server.auth.access import Access
 from kvtier.server.auth.certificates import names_in_grpc
 from kvtier.server.auth.tokens import ANYONE, Caller, Role
-from kvtier.server.net.workers import Workers
+from kvtier.server.net.workers import WorkerRegistry
 from kvtier.server.rpc.decoding import decode_request
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.status import to_status
@@ -84,7 +84,7 @@ def _handler(
     descriptor: MethodDescriptor,
     method: Callable[..., Any],
     identify: Callable[[Any], Caller],
-    workers: Workers,
+    workers: WorkerRegistry,
     on_end: Callable[[str, float], None],
 ) -> Any:
     """`identify` takes a call's context, and raises unless its caller may make the call."""
@@ -143,7 +143,7 @@ class GuardedService(grpc.GenericRpcHandler):
         descriptor: ServiceDescriptor,
         service: object,
         access: Access,
-        workers: Workers,
+        workers: WorkerRegistry,
         on_call: OnCall,
     ) -> None:
         self._access = access

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from kvtier.core.errors import InvalidArgument
-from kvtier.server.net.workers import Workers
+from kvtier.server.net.workers import WorkerRegistry
 from kvtier.server.rpc.guard import Call
 from kvtier.transfer.leases import LeaseId
 from kvtier.wire.streams import MESSAGE_BYTES, encode_data
@@ -29,7 +29,7 @@ def _take(buffers: deque[memoryview], size_bytes: int) -> list[memoryview]:
 
 
 class TransferService:
-    def __init__(self, workers: Workers, bulk_port: int) -> None:
+    def __init__(self, workers: WorkerRegistry, bulk_port: int) -> None:
         self._workers = workers
         self._bulk_port = bulk_port
 
@@ -49,13 +49,13 @@ class TransferService:
         self, request: pb.ReadRequest, call: Call, send: Callable[[bytes], Awaitable[None]]
     ) -> None:
         lease = LeaseId(request.lease.connection, request.lease.number)
-        passage = self._workers.passage(lease, request.starts, is_write=False, counter=_COUNTER)
-        async with passage:
-            buffers = deque(passage.buffers)
+        copy = self._workers.begin_copy(lease, request.starts, is_write=False, counter=_COUNTER)
+        async with copy:
+            buffers = deque(copy.buffers)
             while parts := _take(buffers, MESSAGE_BYTES):
                 await send(encode_data(pb.ReadResponse, parts))
-                passage.note(sum(map(len, parts)))
-            passage.complete()
+                copy.advance(sum(map(len, parts)))
+            copy.complete()
 
     async def write(self, requests: AsyncIterator[pb.WriteRequest], call: Call) -> pb.WriteResponse:
         request = None
@@ -65,20 +65,20 @@ class TransferService:
         if request is None:
             raise InvalidArgument("Write got no message")
         lease = LeaseId(request.lease.connection, request.lease.number)
-        passage = self._workers.passage(lease, request.starts, is_write=True, counter=_COUNTER)
-        async with passage:
-            buffers = deque(passage.buffers)
+        copy = self._workers.begin_copy(lease, request.starts, is_write=True, counter=_COUNTER)
+        async with copy:
+            buffers = deque(copy.buffers)
             while request is not None:
                 data = memoryview(request.data)
                 if len(data) > _MAX_WRITE_BYTES:
                     raise InvalidArgument(f"a message may hold {_MAX_WRITE_BYTES} bytes of data")
-                if len(data) > passage.left_bytes:
-                    raise InvalidArgument(f"Write got more than the {passage.size_bytes} bytes due")
-                passage.note(len(data))
+                if len(data) > copy.left_bytes:
+                    raise InvalidArgument(f"Write got more than the {copy.size_bytes} bytes due")
+                copy.advance(len(data))
                 for buffer in _take(buffers, len(data)):
                     buffer[:], data = data[: len(buffer)], data[len(buffer) :]
                 request = await anext(requests, None)
-            if passage.left_bytes:
-                raise InvalidArgument(f"Write ended {passage.left_bytes} bytes short")
-            passage.complete()
+            if copy.left_bytes:
+                raise InvalidArgument(f"Write ended {copy.left_bytes} bytes short")
+            copy.complete()
         return pb.WriteResponse()
