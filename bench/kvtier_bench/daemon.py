@@ -14,8 +14,8 @@ from google.protobuf.message import Message
 
 import kvtier
 from kvtier.wire.address import parse_address
-from kvtier.wire.channel import Channel, Response
 from kvtier.wire.deadline import Deadline
+from kvtier.wire.rpc.channel import Channel, Response
 from kvtier.wire.v1 import admin_pb2 as pb
 from kvtier_bench.errors import BenchError, require
 

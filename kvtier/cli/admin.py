@@ -15,7 +15,7 @@ from kvtier.cli.planning import plan
 from kvtier.cli.planning.simulate import simulate
 from kvtier.core.errors import Error, SessionNotFound
 from kvtier.core.limits import check_name
-from kvtier.wire.credentials import find_credentials
+from kvtier.wire.security.credentials import find_credentials
 from kvtier.wire.v1 import admin_pb2 as pb
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)

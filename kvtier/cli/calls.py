@@ -8,9 +8,9 @@ from google.protobuf.message import Message
 
 from kvtier.cli.output import print_json
 from kvtier.wire.address import find_address
-from kvtier.wire.channel import Channel
-from kvtier.wire.credentials import Credentials
 from kvtier.wire.deadline import Deadline
+from kvtier.wire.rpc.channel import Channel
+from kvtier.wire.security.credentials import Credentials
 
 Response = TypeVar("Response", bound=Message)
 Shown = TypeVar("Shown")

@@ -12,13 +12,13 @@ from rich.table import Table
 from rich.text import Text
 
 from kvtier.core.text import printable as printable
-from kvtier.wire.plain import plain
+from kvtier.wire.messages import to_json
 
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
 
 def print_json(value: Any) -> None:
-    print(json.dumps(plain(value), indent=2))
+    print(json.dumps(to_json(value), indent=2))
 
 
 def print_table(header: Sequence[str] | None, rows: Iterable[Sequence[object]]) -> None:

@@ -11,10 +11,10 @@ from kvtier.core.errors import Error, InvalidArgument
 from kvtier.core.limits import check_name
 from kvtier.core.spec import ModelSpec
 from kvtier.wire.address import find_address
-from kvtier.wire.channel import Channel
-from kvtier.wire.connector import Choice
-from kvtier.wire.credentials import File, find_credentials
 from kvtier.wire.deadline import Deadline
+from kvtier.wire.rpc.channel import Channel
+from kvtier.wire.security.credentials import File, find_credentials
+from kvtier.wire.transports.connector import Choice
 from kvtier.wire.v1.cluster_pb2 import LocateRequest, LocateResponse
 
 DEFAULT_TIMEOUT_SECONDS = 30.0

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kvtier
-from kvtier.wire.channel import Channel
+from kvtier.wire.rpc.channel import Channel
 from kvtier.wire.v1.cache_pb2 import SaveRequest
 from tests.support.kv import CHUNK, SPEC, kv_for, restore, save, tokens_for
 from tests.support.workers import Hold, within

@@ -5,7 +5,7 @@ import pytest
 
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.text import decode_text, open_text
-from kvtier.wire.credentials import _read_token
+from kvtier.wire.security.credentials import _read_token
 
 TEXT = "zoë 语 😀\nsecond\n"
 ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"]

@@ -25,7 +25,7 @@ _GUIDES = {
     "s3": ("kvtier.tiers.s3", "kvtier.tiers.codec", "kvtier.remote", "kvtier.core"),
     "files": ("kvtier.planning", "kvtier.cli.backup.jsonl", "kvtier.server", "kvtier.core"),
     "copies": (),
-    "daemon": ("kvtier.wire.frames",),
+    "daemon": ("kvtier.wire.transports.bulk_frames",),
 }
 
 

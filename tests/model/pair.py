@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import kvtier
 from kvtier.memory.tokens import unpack_tokens
 from kvtier.wire.address import parse_address
-from kvtier.wire.channel import Channel
 from kvtier.wire.deadline import Deadline
+from kvtier.wire.rpc.channel import Channel
 from kvtier.wire.v1 import admin_pb2 as pb
 from tests.model.stories import Stored, Story
 from tests.model.world import faulty_command

@@ -14,9 +14,9 @@ import kvtier
 from kvtier import LayerGroup, ModelSpec
 from kvtier.client.connectors.pages import PageClient
 from kvtier.wire.address import parse_address
-from kvtier.wire.channel import Channel
-from kvtier.wire.credentials import find_credentials
 from kvtier.wire.deadline import Deadline
+from kvtier.wire.rpc.channel import Channel
+from kvtier.wire.security.credentials import find_credentials
 from kvtier.wire.v1 import admin_pb2 as pb
 from tests.device.models import BLOCK, Kv
 from tests.device.rigs import HostRig, LateRig

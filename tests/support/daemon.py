@@ -13,9 +13,9 @@ from pathlib import Path
 import kvtier
 from kvtier.server.monitoring.collector import COUNTERS
 from kvtier.wire.address import parse_address
-from kvtier.wire.channel import Channel
 from kvtier.wire.deadline import Deadline
-from kvtier.wire.plain import plain
+from kvtier.wire.messages import to_json
+from kvtier.wire.rpc.channel import Channel
 from kvtier.wire.v1 import admin_pb2 as pb
 from tests.support.launcher import launch
 
@@ -107,7 +107,7 @@ class Daemon:
     def call(self, request, response, seconds=60):
         channel = Channel(parse_address(self.address))
         try:
-            return plain(channel.call(request, response, Deadline.after(seconds)))
+            return to_json(channel.call(request, response, Deadline.after(seconds)))
         finally:
             channel.close()
 

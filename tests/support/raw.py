@@ -7,12 +7,12 @@ import socket
 import grpc
 import numpy as np
 
-from kvtier.wire import frames
 from kvtier.wire.address import parse_address
-from kvtier.wire.channel import Channel
-from kvtier.wire.credentials import find_credentials
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.messages import encode_spec
+from kvtier.wire.rpc.channel import Channel
+from kvtier.wire.security.credentials import find_credentials
+from kvtier.wire.transports import bulk_frames
 from kvtier.wire.v1 import cache_pb2 as pb
 from kvtier.wire.v1 import transfer_pb2
 from tests.support.kv import CHUNK, kv_for
@@ -116,19 +116,21 @@ class RawWorker(contextlib.ExitStack):
         connected.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 65536)
         connected.settimeout(30)
         connected.connect(("127.0.0.1", self.grant.bulk_port))
-        assert read_exactly(connected, len(frames.MAGIC)) == frames.MAGIC
+        assert read_exactly(connected, len(bulk_frames.MAGIC)) == bulk_frames.MAGIC
         return connected
 
     def bulk(self):
         connected = self.dial()
         grant = self.grant
-        connected.sendall(frames.HELLO.pack(frames.MAGIC, grant.connection, grant.bulk_key))
-        assert connected.recv(1) == frames.OK
+        connected.sendall(
+            bulk_frames.HELLO.pack(bulk_frames.MAGIC, grant.connection, grant.bulk_key)
+        )
+        assert connected.recv(1) == bulk_frames.OK
         return connected
 
     def ask(self, operation, lease, window):
         """A new bulk socket, with a request for the whole window on it."""
         connected = self.bulk()
         starts, size_bytes = starts_of(window), size_of(window)
-        connected.sendall(frames.encode_request(operation, lease.number, starts, size_bytes))
+        connected.sendall(bulk_frames.encode_request(operation, lease.number, starts, size_bytes))
         return connected

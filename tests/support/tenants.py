@@ -3,10 +3,10 @@
 import contextlib
 
 from kvtier.wire.address import parse_address
-from kvtier.wire.channel import Channel
-from kvtier.wire.credentials import find_credentials
 from kvtier.wire.deadline import Deadline
-from kvtier.wire.plain import plain
+from kvtier.wire.messages import to_json
+from kvtier.wire.rpc.channel import Channel
+from kvtier.wire.security.credentials import find_credentials
 from tests.support.daemon import Daemon
 from tests.support.kv import SPEC
 
@@ -28,7 +28,7 @@ class TenantsDaemon(Daemon):
     def call(self, request, response, seconds=60):
         credentials = find_credentials(_token("default"), None, None, None)
         with contextlib.closing(Channel(parse_address(self.address), credentials)) as channel:
-            return plain(channel.call(request, response, Deadline.after(seconds)))
+            return to_json(channel.call(request, response, Deadline.after(seconds)))
 
     def of(self, tenant):
         return self.cache(SPEC, token=_token(tenant))

@@ -16,10 +16,10 @@ from cryptography.hazmat.primitives.asymmetric import ec
 
 import kvtier
 from kvtier.wire.address import parse_address
-from kvtier.wire.channel import Channel
-from kvtier.wire.credentials import find_credentials
 from kvtier.wire.deadline import Deadline
-from kvtier.wire.plain import plain
+from kvtier.wire.messages import to_json
+from kvtier.wire.rpc.channel import Channel
+from kvtier.wire.security.credentials import find_credentials
 from tests.support.daemon import Daemon
 
 
@@ -139,6 +139,6 @@ class NetworkDaemon(Daemon):
     def call(self, request, response, seconds=60):
         channel = Channel(parse_address(self.unix), find_credentials(self.options.get("token")))
         try:
-            return plain(channel.call(request, response, Deadline.after(seconds)))
+            return to_json(channel.call(request, response, Deadline.after(seconds)))
         finally:
             channel.close()

@@ -11,7 +11,7 @@ from pathlib import Path
 from unittest import mock
 
 import kvtier
-from kvtier.wire.local import LocalTransport
+from kvtier.wire.transports.local import LocalTransport
 from tests.support.kv import SPEC, restore, save, tokens_for
 
 ROOT = Path(__file__).parents[2]

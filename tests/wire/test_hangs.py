@@ -15,7 +15,7 @@ import pytest
 import kvtier
 from kvtier.client.aio import threads as aio_threads
 from kvtier.client.connectors.pages import PageClient, PageKeys
-from kvtier.wire.remote import RemoteTransport
+from kvtier.wire.transports.remote import RemoteTransport
 from tests.support.daemon import wait_until
 from tests.support.kv import (
     SPEC,

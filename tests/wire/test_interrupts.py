@@ -11,7 +11,7 @@ import time
 import pytest
 
 import kvtier
-from kvtier.wire import bulk
+from kvtier.wire.transports import bulk
 from tests.support.daemon import wait_until
 from tests.support.interrupts import interrupted
 from tests.support.kv import assert_exact, kv_for, poisoned, prefill_from, restore, tokens_for

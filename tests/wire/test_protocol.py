@@ -7,9 +7,9 @@ import pytest
 
 import kvtier
 from kvtier.server.net.bulk import MAX_SOCKETS_PER_CONNECTION, MAX_UNAUTHENTICATED
-from kvtier.wire import frames
-from kvtier.wire.frames import Operation, encode_request
 from kvtier.wire.status import Stale
+from kvtier.wire.transports import bulk_frames
+from kvtier.wire.transports.bulk_frames import Operation, encode_request
 from tests.support.daemon import wait_until
 from tests.support.kv import CHUNK, restore, save, tokens_for
 from tests.support.raw import RawWorker, chunks_of, read_exactly, size_of, starts_of
@@ -91,7 +91,7 @@ def test_a_lease_opens_only_its_own_window_in_its_own_direction(raw, cache, spec
     lease, window = raw.begin_save(session, TOKENS)
     with pytest.raises(kvtier.InvalidArgument, match="only written"):
         raw.read(lease, [0])
-    assert read_exactly(raw.ask(Operation.READ, lease, window), 99) == frames.REFUSED
+    assert read_exactly(raw.ask(Operation.READ, lease, window), 99) == bulk_frames.REFUSED
     for starts in ([1], [0, 0], [4 * CHUNK]):
         with pytest.raises(kvtier.InvalidArgument, match="slots of the window"):
             raw.write(lease, starts, b"")
@@ -102,7 +102,7 @@ def test_a_lease_opens_only_its_own_window_in_its_own_direction(raw, cache, spec
     lease, window = raw.begin_restore(session)
     with pytest.raises(kvtier.InvalidArgument, match="only read"):
         raw.write(lease, [0], bytes(65536))
-    assert read_exactly(raw.ask(Operation.WRITE, lease, window), 99) == frames.REFUSED
+    assert read_exactly(raw.ask(Operation.WRITE, lease, window), 99) == bulk_frames.REFUSED
     assert restore(cache, session, TOKENS).loaded == len(TOKENS)
 
 
@@ -112,31 +112,31 @@ def test_a_malformed_frame_closes_its_socket_and_nothing_else(raw, cache, spec, 
     other, bystander = raw.begin_restore(session)[0], raw.bulk()
     noise = random.Random(0)
     for frame in (
-        frames.HEADER.pack(0, 0, 0, 0),
-        frames.HEADER.pack(99, 0, 1, 0),
-        frames.HEADER.pack(Operation.READ, 2**32 - 1, lease.number, 0),
-        frames.HEADER.pack(Operation.KEEP, 1, 0, 0),
-        frames.HEADER.pack(Operation.RELEASE, 0, lease.number, 1),
+        bulk_frames.HEADER.pack(0, 0, 0, 0),
+        bulk_frames.HEADER.pack(99, 0, 1, 0),
+        bulk_frames.HEADER.pack(Operation.READ, 2**32 - 1, lease.number, 0),
+        bulk_frames.HEADER.pack(Operation.KEEP, 1, 0, 0),
+        bulk_frames.HEADER.pack(Operation.RELEASE, 0, lease.number, 1),
         encode_request(Operation.READ, 12345, [0], 65536),
         encode_request(Operation.READ, other.number, [0], 2**64 - 1),
         *(noise.randbytes(200) for _ in range(20)),
     ):
         with raw.bulk() as connected:
             connected.sendall(frame)
-            assert read_exactly(connected, 99) in (b"", frames.REFUSED)
+            assert read_exactly(connected, 99) in (b"", bulk_frames.REFUSED)
     connection, key = raw.grant.connection, raw.grant.bulk_key
     for hello in (
-        frames.HELLO.pack(b"kvbulk02", connection, key),
-        frames.HELLO.pack(frames.MAGIC, connection + 1, key),
-        frames.HELLO.pack(frames.MAGIC, connection, bytes(32)),
+        bulk_frames.HELLO.pack(b"kvbulk02", connection, key),
+        bulk_frames.HELLO.pack(bulk_frames.MAGIC, connection + 1, key),
+        bulk_frames.HELLO.pack(bulk_frames.MAGIC, connection, bytes(32)),
         b"GET / HTTP/1.1\r\n" * 3,
     ):
         with raw.dial() as connected:
             connected.sendall(hello)
-            assert read_exactly(connected, 99) == frames.REFUSED
+            assert read_exactly(connected, 99) == bulk_frames.REFUSED
     size_bytes = size_of(window)
     bystander.sendall(encode_request(Operation.READ, lease.number, starts_of(window), size_bytes))
-    assert read_exactly(bystander, 1 + size_bytes) == frames.OK + chunks_of(TOKENS, spec)
+    assert read_exactly(bystander, 1 + size_bytes) == bulk_frames.OK + chunks_of(TOKENS, spec)
     assert restore(cache, session, TOKENS).loaded == len(TOKENS)
 
 
@@ -146,15 +146,17 @@ def test_sockets_are_bounded_and_silent_ones_make_way(raw):
         raw.bulk()
     assert read_exactly(silent[0], 1) == b""
     extra = raw.dial()
-    extra.sendall(frames.HELLO.pack(frames.MAGIC, raw.grant.connection, raw.grant.bulk_key))
-    assert read_exactly(extra, 2) == frames.REFUSED
+    extra.sendall(
+        bulk_frames.HELLO.pack(bulk_frames.MAGIC, raw.grant.connection, raw.grant.bulk_key)
+    )
+    assert read_exactly(extra, 2) == bulk_frames.REFUSED
 
 
 def test_pages_outlast_their_lease_while_the_daemon_sends_them(raw, cache, spec, session):
     save(cache, session, LONG)
     lease, window = raw.begin_restore(session)
     slow = raw.ask(Operation.READ, lease, window)
-    assert slow.recv(1) == frames.OK
+    assert slow.recv(1) == bulk_frames.OK
     raw.release(lease)
     cache.delete(session)
     for seed in range(3):
@@ -172,7 +174,7 @@ def test_a_late_writer_damages_nothing(daemon, raw, cache, session):
     raw.release(lease)
     save(cache, session, TOKENS)
     late.sendall(bytes(size_of(window) - 1))
-    assert late.recv(1) == frames.OK
+    assert late.recv(1) == bulk_frames.OK
     assert restore(cache, session, TOKENS).loaded == len(TOKENS)
 
 
@@ -182,7 +184,7 @@ def test_stalled_readers_take_no_thread_from_others(daemon, cache, spec, session
     for worker in workers:
         lease, window = worker.begin_restore(session)
         for _ in range(12):
-            assert worker.ask(Operation.READ, lease, window).recv(1) == frames.OK
+            assert worker.ask(Operation.READ, lease, window).recv(1) == bulk_frames.OK
     assert restore(cache, session, LONG, timeout=20).loaded == len(LONG)
     for worker in workers:
         worker.disconnect()
@@ -227,7 +229,7 @@ def test_stalled_workers_lose_their_leases_and_their_pages(impatient, spec, sess
     replies = streamer.start_read(streamed, slots)
     impatient.assert_idle()
     assert impatient.counter("expired_leases") == 4
-    assert read_exactly(writing, 2) in (b"", frames.REFUSED)
+    assert read_exactly(writing, 2) in (b"", bulk_frames.REFUSED)
     with pytest.raises(kvtier.Unavailable, match="has ended"):
         idle.write(lease, starts_of(window), chunks_of(TOKENS, spec))
     # This fits only if the pages are free again.

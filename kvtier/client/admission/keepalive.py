@@ -17,8 +17,8 @@ from functools import partial
 from kvtier.core.errors import Error, InvalidArgument, Overloaded, PermissionDenied, Unavailable
 from kvtier.threads.interrupts import holding
 from kvtier.threads.primitives import Event, start_thread
-from kvtier.wire.channel import Channel
 from kvtier.wire.deadline import Deadline
+from kvtier.wire.rpc.channel import Channel
 from kvtier.wire.status import Stale, too_late
 from kvtier.wire.v1 import capacity_pb2 as pb
 

@@ -9,9 +9,9 @@ from kvtier.client.aio.threads import CallThreads
 from kvtier.client.client import DEFAULT_TIMEOUT_SECONDS, Client
 from kvtier.client.location import Location
 from kvtier.core.spec import ModelSpec
-from kvtier.wire.connector import Choice
-from kvtier.wire.credentials import File
 from kvtier.wire.deadline import Deadline
+from kvtier.wire.security.credentials import File
+from kvtier.wire.transports.connector import Choice
 
 
 class AsyncClient:

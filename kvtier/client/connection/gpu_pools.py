@@ -8,9 +8,9 @@ from kvtier.core.errors import Error, Unavailable
 from kvtier.memory.gpu.device import DeviceError
 from kvtier.memory.gpu.pool import DevicePool, PoolHandle
 from kvtier.threads.interrupts import holding
-from kvtier.wire.channel import Channel
 from kvtier.wire.deadline import Deadline
-from kvtier.wire.local import LocalTransport
+from kvtier.wire.rpc.channel import Channel
+from kvtier.wire.transports.local import LocalTransport
 from kvtier.wire.v1 import cache_pb2 as pb
 
 log = logging.getLogger(__name__)

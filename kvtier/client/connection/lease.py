@@ -11,9 +11,9 @@ from kvtier.memory.gpu.device import DeviceError
 from kvtier.memory.layerwise import LayerGather, LayerScatter
 from kvtier.memory.views import View
 from kvtier.wire.deadline import Deadline
-from kvtier.wire.local import LocalTransport
 from kvtier.wire.messages import decode_slot
-from kvtier.wire.transport import Transport
+from kvtier.wire.transports.base import Transport
+from kvtier.wire.transports.local import LocalTransport
 from kvtier.wire.v1 import cache_pb2 as pb
 
 _Transfer = TypeVar("_Transfer", LayerGather, LayerScatter)

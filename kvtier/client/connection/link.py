@@ -15,10 +15,10 @@ from kvtier.client.connection.save_queue import SaveQueue
 from kvtier.client.connection.transports import Transports
 from kvtier.core.errors import Unavailable
 from kvtier.threads.primitives import shielded, start_thread
-from kvtier.wire.channel import Channel
-from kvtier.wire.connector import Choice, Connector
 from kvtier.wire.deadline import Deadline
+from kvtier.wire.rpc.channel import Channel
 from kvtier.wire.status import too_late
+from kvtier.wire.transports.connector import Choice, Connector
 
 _DISCONNECT_SECONDS = 1.0
 # How long the calls of other threads may outlast a close. Python's exit would wait for them.

@@ -2,7 +2,7 @@
 
 import threading
 
-from kvtier.wire.transport import Transport
+from kvtier.wire.transports.base import Transport
 
 
 class Transports:

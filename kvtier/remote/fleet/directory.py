@@ -17,8 +17,8 @@ from valkey import exceptions
 from kvtier.core.errors import InvalidArgument, StartupError, Unavailable
 from kvtier.remote.fleet.secret import Secret
 from kvtier.remote.fleet.url import DirectoryUrl
-from kvtier.wire import tls
 from kvtier.wire.deadline import Deadline
+from kvtier.wire.security import tls
 
 log = logging.getLogger(__name__)
 

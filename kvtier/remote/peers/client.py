@@ -18,12 +18,12 @@ from kvtier.remote.peers import protocol
 from kvtier.threads.breaker import Breaker
 from kvtier.tiers.base import Buffers
 from kvtier.tiers.buffers import checksum
-from kvtier.wire import frames
 from kvtier.wire.address import TcpAddress
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.sockets.base import IoVector
 from kvtier.wire.sockets.blocking import BlockingSocket, connect, try_addresses
 from kvtier.wire.sockets.pool import SocketPool
+from kvtier.wire.transports import bulk_frames
 from kvtier.wire.v1.nodes_pb2 import Answer, MemberRecord, Question, ReadQuestion
 
 log = logging.getLogger(__name__)
@@ -145,9 +145,9 @@ def _authenticate(socket: BlockingSocket, member: MemberRecord, secret: Secret) 
     if isinstance(socket.raw, ssl.SSLSocket):
         shown = hashlib.sha256(socket.raw.getpeercert(binary_form=True) or b"").digest()
         unlisted = b"" if shown == member.certificate else shown
-    socket.expect(frames.MAGIC, "something other than kvtier answers", _soon())
+    socket.expect(bulk_frames.MAGIC, "something other than kvtier answers", _soon())
     node, nonce = member.node.id, secrets.token_bytes(protocol.NONCE_BYTES)
-    socket.send(frames.HELLO.pack(frames.NODE_MAGIC, int(node, 16), nonce), _soon())
+    socket.send(bulk_frames.HELLO.pack(bulk_frames.NODE_MAGIC, int(node, 16), nonce), _soon())
     its_nonce = socket.receive(protocol.NONCE_BYTES, _soon())
     ours, its = protocol.proofs(secret, node, nonce, its_nonce, unlisted)
     socket.send(ours, _soon())

@@ -1,4 +1,4 @@
-"""What nodes say to each other on the bulk socket. wire/frames.py describes how it begins.
+"""What nodes say to each other on the bulk socket, after the start that bulk_frames.py describes.
 
 The caller's HELLO holds NODE_MAGIC, the id of the node that it wants, and a nonce. That node
 answers with a nonce of its own, the caller with its proof of the fleet's secret, and the node
@@ -12,11 +12,11 @@ import struct
 from google.protobuf.message import Message
 
 from kvtier.remote.fleet.secret import Secret
-from kvtier.wire import frames
+from kvtier.wire.transports import bulk_frames
 
 KEY_BYTES = 32
 """Of a chunk's key."""
-NONCE_BYTES = frames.KEY_BYTES
+NONCE_BYTES = bulk_frames.KEY_BYTES
 LENGTH = struct.Struct("<I")
 CHECKSUM = struct.Struct("<Q")
 MAX_MESSAGE_BYTES = 4 * 2**20

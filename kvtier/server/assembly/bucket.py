@@ -37,7 +37,7 @@ from kvtier.tiers.s3.tier import Collected
 from kvtier.transfer import ChunkLocator
 from kvtier.transfer.session_chunks import SessionChunks
 from kvtier.wire.deadline import Deadline
-from kvtier.wire.watched import Watched
+from kvtier.wire.security.watched import Watched
 
 if TYPE_CHECKING:
     from kvtier.server.assembly.fleet import Fleet

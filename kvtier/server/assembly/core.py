@@ -27,7 +27,7 @@ from kvtier.transfer.session_chunks import SessionChunks
 from kvtier.transfer.session_refs import SessionRefs
 from kvtier.transfer.trace import Trace
 from kvtier.wire.deadline import Deadline
-from kvtier.wire.watched import Watched
+from kvtier.wire.security.watched import Watched
 
 if TYPE_CHECKING:
     from kvtier.server.assembly.fleet import Fleet

@@ -35,7 +35,7 @@ from kvtier.server.fleet.joining import directory_url
 from kvtier.server.fleet.peer_server import PeerServer
 from kvtier.transfer.session_chunks import SessionChunks
 from kvtier.wire.deadline import Deadline
-from kvtier.wire.watched import Watched
+from kvtier.wire.security.watched import Watched
 
 
 class Fleet(NamedTuple):

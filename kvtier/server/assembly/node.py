@@ -12,9 +12,9 @@ from kvtier.server.auth.tls import ServerTls
 from kvtier.server.config.settings import Settings
 from kvtier.server.fleet.joining import advertised
 from kvtier.server.fleet.node import NodeService
+from kvtier.wire.security.watched import Watched
 from kvtier.wire.v1.cluster_pb2 import Node
 from kvtier.wire.v1.nodes_pb2 import MemberRecord
-from kvtier.wire.watched import Watched
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from kvtier.eventloop.periodic import Job, every
 from kvtier.server.auth.certificates import Certificates, parse_certificates
 from kvtier.server.auth.tls import ServerTls
 from kvtier.server.auth.tokens import CallersFile, Tokens, parse_tokens, read_callers_file
-from kvtier.wire.watched import POLL_SECONDS, Watched
+from kvtier.wire.security.watched import POLL_SECONDS, Watched
 
 log = logging.getLogger(__name__)
 

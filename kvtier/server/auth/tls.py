@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import grpc
 
 from kvtier.core.errors import InvalidArgument, StartupError
-from kvtier.wire import tls
-from kvtier.wire.watched import Watched
+from kvtier.wire.security import tls
+from kvtier.wire.security.watched import Watched
 
 _CERTIFICATE = re.compile(f"{ssl.PEM_HEADER}.*?{ssl.PEM_FOOTER}", re.DOTALL)
 

@@ -18,7 +18,7 @@ from kvtier.core.errors import StartupError
 from kvtier.core.limits import MAX_TENANT_BYTES
 from kvtier.core.namespace import DEFAULT_TENANT
 from kvtier.core.text import decode_text
-from kvtier.wire.credentials import TOKEN, TOKEN_RULE
+from kvtier.wire.security.credentials import TOKEN, TOKEN_RULE
 from kvtier.wire.status import Unauthenticated
 
 log = logging.getLogger(__name__)

@@ -12,7 +12,7 @@ from kvtier.server.monitoring.status import StatusReporter
 from kvtier.server.monitoring.timings import Calls, Timings
 from kvtier.server.net.http import Reply, json_reply
 from kvtier.server.rpc.guard import Call
-from kvtier.wire.plain import plain
+from kvtier.wire.messages import to_json
 from kvtier.wire.v1 import watch_pb2 as pb
 
 _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
@@ -64,7 +64,7 @@ class WatchService:
         return Reply(b"".join(map(prometheus.generate_latest, sources)), _PROMETHEUS_TEXT)
 
     async def status(self) -> Reply:
-        return json_reply(plain(self._reporter.status()))
+        return json_reply(to_json(self._reporter.status()))
 
     def _state(self) -> StatusCollector:
         status = self._reporter.status()

@@ -1,4 +1,4 @@
-"""The daemon's end of the bulk socket. wire/frames.py describes what travels on it.
+"""The daemon's end of the bulk socket. wire/transports/bulk_frames.py describes what travels on it.
 
 Chunks go between the arena and the kernel, with no copy in between. sendfile would save the
 kernel's copy too, but it leaves the kernel referring to pages for as long as a stalled worker
@@ -16,12 +16,12 @@ from kvtier.core.errors import Error, InvalidArgument
 from kvtier.server.auth.tls import ServerTls
 from kvtier.server.net.workers import RemoteWorker, WorkerRegistry
 from kvtier.transfer.leases import LeaseId
-from kvtier.wire import frames
-from kvtier.wire.frames import Operation
+from kvtier.wire.security.watched import Watched
 from kvtier.wire.sockets.aio import AsyncSocket
 from kvtier.wire.sockets.base import IoVector
 from kvtier.wire.sockets.listen import Acceptor, listen_tcp
-from kvtier.wire.watched import Watched
+from kvtier.wire.transports import bulk_frames
+from kvtier.wire.transports.bulk_frames import Operation
 
 log = logging.getLogger(__name__)
 
@@ -82,18 +82,20 @@ class BulkServer:
             files = self._tls.value
             fingerprint = files.fingerprint
             await peer.start_tls(files.bulk)
-        await peer.send(frames.MAGIC)
-        magic, connection, key = frames.HELLO.unpack(await peer.receive(frames.HELLO.size))
-        if magic == frames.NODE_MAGIC and (nodes := self._nodes) is not None:
+        await peer.send(bulk_frames.MAGIC)
+        magic, connection, key = bulk_frames.HELLO.unpack(
+            await peer.receive(bulk_frames.HELLO.size)
+        )
+        if magic == bulk_frames.NODE_MAGIC and (nodes := self._nodes) is not None:
             await nodes.greet(peer, connection, key, fingerprint)
             return lambda: nodes.serve_requests(peer)
-        remote = self._workers.authenticate(connection, key) if magic == frames.MAGIC else None
+        remote = self._workers.authenticate(connection, key) if magic == bulk_frames.MAGIC else None
         if (
             remote is None
             or len(remote.sockets) >= MAX_SOCKETS_PER_CONNECTION
             or self._sockets >= _MAX_SOCKETS
         ):
-            await peer.send(frames.REFUSED)
+            await peer.send(bulk_frames.REFUSED)
             raise InvalidArgument("its key is unknown, or too many sockets are open")
         return lambda: self._serve_requests(peer, connection, remote)
 
@@ -106,18 +108,21 @@ class BulkServer:
         self._sockets += 1
         is_control = False
         try:
-            await peer.send(frames.OK)
+            await peer.send(bulk_frames.OK)
             while True:
-                header = await peer.receive(frames.HEADER.size)
-                operation, count, number, size_bytes = frames.HEADER.unpack(header)
+                header = await peer.receive(bulk_frames.HEADER.size)
+                operation, count, number, size_bytes = bulk_frames.HEADER.unpack(header)
                 is_bare = not count and not size_bytes
                 if operation == Operation.KEEP and is_bare:
                     is_control = remote.has_control_socket = True
                 elif operation == Operation.RELEASE and is_bare:
                     self._workers.release(connection, number)
-                elif operation in (Operation.READ, Operation.WRITE) and count <= frames.MAX_SLOTS:
+                elif (
+                    operation in (Operation.READ, Operation.WRITE)
+                    and count <= bulk_frames.MAX_SLOTS
+                ):
                     async with asyncio.timeout(self._workers.timeout_seconds):
-                        starts = frames.decode_starts(await peer.receive(4 * count))
+                        starts = bulk_frames.decode_starts(await peer.receive(4 * count))
                     is_write = operation == Operation.WRITE
                     lease = LeaseId(connection, number)
                     await self._copy(peer, lease, starts, size_bytes, is_write)
@@ -142,15 +147,15 @@ class BulkServer:
         try:
             copy = self._workers.begin_copy(lease, starts, is_write=is_write, counter="bulk_bytes")
         except Error:
-            await peer.send(frames.REFUSED)
+            await peer.send(bulk_frames.REFUSED)
             raise
         async with copy:
             if size_bytes != copy.size_bytes:
-                await peer.send(frames.REFUSED)
+                await peer.send(bulk_frames.REFUSED)
                 raise InvalidArgument("a frame's size is not that of its slots")
             if not is_write:
-                await peer.send(frames.OK)
+                await peer.send(bulk_frames.OK)
             await peer.transfer(IoVector.over(copy.buffers, receive=is_write), copy.advance)
             copy.complete()
             if is_write:
-                await peer.send(frames.OK)
+                await peer.send(bulk_frames.OK)

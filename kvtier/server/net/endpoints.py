@@ -19,9 +19,9 @@ from kvtier.server.net.local import LocalServer
 from kvtier.server.net.workers import WorkerRegistry
 from kvtier.server.rpc.guard import GuardedService, OnCall
 from kvtier.wire.address import Address, TcpAddress, UnixAddress, parse_address
-from kvtier.wire.channel import MESSAGE_OPTIONS, SERVICES
-from kvtier.wire.memory_socket import memory_socket
+from kvtier.wire.rpc.channel import MESSAGE_OPTIONS, SERVICES
 from kvtier.wire.sockets.listen import shut_down_accepted
+from kvtier.wire.transports.local_frames import memory_socket
 
 log = logging.getLogger(__name__)
 

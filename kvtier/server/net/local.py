@@ -1,4 +1,4 @@
-"""The daemon's end of the local transport. wire/memory_socket.py describes what travels on it."""
+"""The daemon's end of the local transport. local_frames.py describes what travels on it."""
 
 import asyncio
 import contextlib
@@ -13,9 +13,16 @@ from kvtier.server.auth.access import Access
 from kvtier.server.auth.tokens import Role
 from kvtier.server.net.workers import WorkerRegistry
 from kvtier.wire.address import UnixAddress
-from kvtier.wire.memory_socket import GREETING, HELLO, MAGIC, REFUSAL, RELEASE, memory_socket
 from kvtier.wire.sockets.aio import AsyncSocket
 from kvtier.wire.sockets.listen import Acceptor, listen_unix
+from kvtier.wire.transports.local_frames import (
+    GREETING,
+    HELLO,
+    MAGIC,
+    REFUSAL,
+    RELEASE,
+    memory_socket,
+)
 
 log = logging.getLogger(__name__)
 

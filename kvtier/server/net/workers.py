@@ -17,7 +17,7 @@ from kvtier.server.auth.access import Access
 from kvtier.server.auth.tokens import Caller
 from kvtier.transfer.leases import Grant, Lease, LeaseId, Leases
 from kvtier.transfer.save import SaveLease
-from kvtier.wire.frames import KEY_BYTES
+from kvtier.wire.transports.bulk_frames import KEY_BYTES
 
 log = logging.getLogger(__name__)
 

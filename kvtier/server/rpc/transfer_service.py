@@ -9,7 +9,7 @@ from kvtier.core.errors import InvalidArgument
 from kvtier.server.net.workers import WorkerRegistry
 from kvtier.server.rpc.guard import Call
 from kvtier.transfer.leases import LeaseId
-from kvtier.wire.streams import MESSAGE_BYTES, encode_data
+from kvtier.wire.transports.streams import MESSAGE_BYTES, encode_data
 from kvtier.wire.v1 import transfer_pb2 as pb
 
 # A message is copied on the loop, which a large one would hold up.

@@ -10,12 +10,12 @@ import numpy as np
 from google.protobuf.message_factory import GetMessageClass
 
 import kvtier
-from kvtier.wire import frames
 from kvtier.wire.address import parse_address
-from kvtier.wire.channel import SERVICES
-from kvtier.wire.frames import Operation
-from kvtier.wire.memory_socket import memory_socket
 from kvtier.wire.messages import encode_spec
+from kvtier.wire.rpc.channel import SERVICES
+from kvtier.wire.transports import bulk_frames as frames
+from kvtier.wire.transports.bulk_frames import Operation
+from kvtier.wire.transports.local_frames import memory_socket
 from kvtier.wire.v1 import cache_pb2
 from tests.fuzz.dice import target
 from tests.fuzz.messages import bend
@@ -60,7 +60,7 @@ def _exchange(connected, dice, data):
 
 
 def _bulk_reply(data, lease):
-    """What frames.py promises for these requests, if a restore of _TOKENS has this lease."""
+    """What bulk_frames.py promises for these requests, if a restore of _TOKENS has this lease."""
     reply = b""
     while len(data) >= frames.HEADER.size:
         operation, count, number, size = frames.HEADER.unpack_from(data)

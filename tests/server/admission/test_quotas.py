@@ -8,10 +8,10 @@ import pytest
 
 import kvtier
 from kvtier.wire.address import parse_address
-from kvtier.wire.channel import Channel
-from kvtier.wire.credentials import find_credentials
 from kvtier.wire.deadline import Deadline
-from kvtier.wire.plain import plain
+from kvtier.wire.messages import to_json
+from kvtier.wire.rpc.channel import Channel
+from kvtier.wire.security.credentials import find_credentials
 from kvtier.wire.v1 import capacity_pb2 as pb
 from tests.server.admission.conftest import CapacityDaemon
 from tests.support.daemon import wait_until
@@ -39,7 +39,7 @@ class TenantDaemon(CapacityDaemon):
     def call(self, request, response, seconds=60):
         credentials = find_credentials(token("default"), None, None, None)
         with contextlib.closing(Channel(parse_address(self.address), credentials)) as channel:
-            return plain(channel.call(request, response, Deadline.after(seconds)))
+            return to_json(channel.call(request, response, Deadline.after(seconds)))
 
     def admin(self, *arguments):
         return super().admin("--token", token("default"), *arguments)

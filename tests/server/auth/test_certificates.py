@@ -10,9 +10,9 @@ from kvtier.server.auth.certificates import parse_certificates
 from kvtier.server.auth.tokens import Caller, Role, read_callers_file
 from kvtier.server.config.security import SecuritySettings, load_security
 from kvtier.wire.address import parse_address
-from kvtier.wire.channel import Channel
-from kvtier.wire.credentials import find_credentials
 from kvtier.wire.deadline import Deadline
+from kvtier.wire.rpc.channel import Channel
+from kvtier.wire.security.credentials import find_credentials
 from kvtier.wire.v1 import admin_pb2, capacity_pb2
 from tests.support.kv import restore, save, tokens_for
 from tests.support.raw import RawWorker

@@ -10,7 +10,7 @@ import pytest
 
 import kvtier
 from kvtier.memory import copy
-from kvtier.wire import frames
+from kvtier.wire.transports import bulk_frames
 from kvtier.wire.v1 import capacity_pb2, transfer_pb2
 from tests.support.daemon import wait_until
 from tests.support.kv import (
@@ -94,7 +94,10 @@ def test_a_remote_worker_loses_its_leases_sockets_and_streams(daemon, spec, sess
     save(daemon.cache(spec, token=twin), session, long)
     with RawWorker(daemon.tcp, spec, token) as raw, RawWorker(daemon.tcp, spec, twin) as other:
         kept = other.begin_restore(session)
-        idle, writing = raw.bulk(), raw.ask(frames.Operation.WRITE, *raw.begin_save(None, TOKENS))
+        idle, writing = (
+            raw.bulk(),
+            raw.ask(bulk_frames.Operation.WRITE, *raw.begin_save(None, TOKENS)),
+        )
         lease, window = raw.begin_restore(session)
         channel = raw.enter_context(
             grpc.insecure_channel(daemon.tcp, [("grpc.http2.bdp_probe", 0)])

@@ -14,9 +14,9 @@ import pytest
 import kvtier
 from kvtier.server.config.security import SecuritySettings, load_security
 from kvtier.wire.address import parse_address
-from kvtier.wire.credentials import find_credentials
-from kvtier.wire.frames import HELLO, MAGIC, OK
-from kvtier.wire.watched import Watched
+from kvtier.wire.security.credentials import find_credentials
+from kvtier.wire.security.watched import Watched
+from kvtier.wire.transports.bulk_frames import HELLO, MAGIC, OK
 from tests.support.daemon import wait_until
 from tests.support.kv import restore, save, tokens_for
 from tests.support.raw import RawWorker, read_exactly

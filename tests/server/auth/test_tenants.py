@@ -11,13 +11,13 @@ from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import kvtier
-from kvtier.wire import frames
 from kvtier.wire.address import parse_address
-from kvtier.wire.channel import SERVICES
 from kvtier.wire.deadline import Deadline
-from kvtier.wire.local import LocalTransport, NotTrusted
-from kvtier.wire.memory_socket import memory_socket
+from kvtier.wire.rpc.channel import SERVICES
 from kvtier.wire.status import Stale
+from kvtier.wire.transports import bulk_frames
+from kvtier.wire.transports.local import LocalTransport, NotTrusted
+from kvtier.wire.transports.local_frames import memory_socket
 from kvtier.wire.v1 import admin_pb2, cache_pb2
 from tests.support.kv import CHUNK, assert_untouched, poisoned, restore, save, tokens_for
 from tests.support.raw import RawWorker, chunks_of, read_exactly, starts_of
@@ -127,12 +127,15 @@ def test_a_connection_and_its_leases_serve_only_their_owner(guarded, tokens, spe
             stranger.begin_save(None, tokens_for(3, 9), owner.new_lease())
         stranger.release(lease)
         stranger.disconnect(lease.connection)
-        assert read_exactly(stranger.ask(frames.Operation.READ, lease, window), 9) == frames.REFUSED
+        assert (
+            read_exactly(stranger.ask(bulk_frames.Operation.READ, lease, window), 9)
+            == bulk_frames.REFUSED
+        )
         connected = stranger.dial()
         connected.sendall(
-            frames.HELLO.pack(frames.MAGIC, lease.connection, stranger.grant.bulk_key)
+            bulk_frames.HELLO.pack(bulk_frames.MAGIC, lease.connection, stranger.grant.bulk_key)
         )
-        assert read_exactly(connected, 9) == frames.REFUSED
+        assert read_exactly(connected, 9) == bulk_frames.REFUSED
         assert owner.read(lease, starts_of(window)) == data
         owner.disconnect()
 

@@ -9,11 +9,11 @@ import pytest
 import kvtier
 from kvtier.core.errors import StartupError
 from kvtier.server.config.security import SecuritySettings, load_security
-from kvtier.wire import frames
 from kvtier.wire.address import parse_address
-from kvtier.wire.channel import Channel
-from kvtier.wire.credentials import find_credentials
 from kvtier.wire.deadline import Deadline
+from kvtier.wire.rpc.channel import Channel
+from kvtier.wire.security.credentials import find_credentials
+from kvtier.wire.transports import bulk_frames
 from kvtier.wire.v1 import transfer_pb2
 from tests.support.daemon import BIN
 from tests.support.kv import restore, save, tokens_for
@@ -69,7 +69,9 @@ def test_the_bulk_socket_needs_tls_and_a_certificate(mutual, authority, outsider
         with socket.create_connection(("127.0.0.1", grant.bulk_port), 30) as peer:
             with contextlib.suppress(ssl.SSLError, ConnectionError):
                 if context is None:
-                    peer.sendall(frames.HELLO.pack(frames.MAGIC, grant.connection, grant.bulk_key))
+                    peer.sendall(
+                        bulk_frames.HELLO.pack(bulk_frames.MAGIC, grant.connection, grant.bulk_key)
+                    )
                     return peer.recv(8)
                 with context.wrap_socket(peer, server_hostname="127.0.0.1") as secured:
                     return secured.recv(8)
@@ -79,9 +81,9 @@ def test_the_bulk_socket_needs_tls_and_a_certificate(mutual, authority, outsider
     with contextlib.closing(Channel(parse_address(mutual.tcp), credentials)) as channel:
         request = transfer_pb2.ConnectRequest()
         grant = channel.call(request, transfer_pb2.ConnectResponse, Deadline.after(30))
-    assert greeting(context_for(authority, authority.issue("friend"))) == frames.MAGIC
+    assert greeting(context_for(authority, authority.issue("friend"))) == bulk_frames.MAGIC
     for context in (None, context_for(authority), context_for(authority, outsider.issue("x"))):
-        assert greeting(context) != frames.MAGIC
+        assert greeting(context) != bulk_frames.MAGIC
     assert grant.bulk_key.hex() not in mutual.log and repr(grant.bulk_key) not in mutual.log
 
 

@@ -9,7 +9,7 @@ import pytest
 from kvtier.remote.fleet.secret import agree_on_secret
 from kvtier.remote.peers import protocol
 from kvtier.tiers.bucket import Bucket
-from kvtier.wire import frames
+from kvtier.wire.transports import bulk_frames
 from kvtier.wire.v1.nodes_pb2 import MemberRecord
 from tests.support.daemon import wait_until
 from tests.support.fleet import PASSWORD, QUOTED_PASSWORD, Fleet, Valkey
@@ -105,9 +105,11 @@ def test_a_proof_holds_only_for_the_certificate_that_the_node_shows(fleet, direc
     for seen, is_taken in ((member.certificate, True), (bytes(32), False)):
         plain = socket.create_connection(("127.0.0.1", member.bulk_port), 20)
         with context_for(authority).wrap_socket(plain, server_hostname="127.0.0.1") as connected:
-            hello = frames.HELLO.pack(frames.NODE_MAGIC, int(member.node.id, 16), bytes(32))
+            hello = bulk_frames.HELLO.pack(
+                bulk_frames.NODE_MAGIC, int(member.node.id, 16), bytes(32)
+            )
             connected.sendall(hello)
-            nonce = read_exactly(connected, len(frames.MAGIC) + protocol.NONCE_BYTES)[8:]
+            nonce = read_exactly(connected, len(bulk_frames.MAGIC) + protocol.NONCE_BYTES)[8:]
             ours, its = protocol.proofs(secret, member.node.id, bytes(32), nonce, seen)
             connected.sendall(ours)
             assert read_exactly(connected, len(its)) == (its if is_taken else b"")
@@ -125,8 +127,10 @@ def test_a_node_answers_no_question_before_the_proof_of_the_secret(fleet, direct
     member = MemberRecord.FromString(directory.client.get(key)[32:])
     with socket.create_connection(("127.0.0.1", member.bulk_port), 20) as connected:
         stream = connected.makefile("rb")
-        assert stream.read(len(frames.MAGIC)) == frames.MAGIC
-        connected.sendall(frames.HELLO.pack(frames.NODE_MAGIC, int(member.node.id, 16), bytes(32)))
+        assert stream.read(len(bulk_frames.MAGIC)) == bulk_frames.MAGIC
+        connected.sendall(
+            bulk_frames.HELLO.pack(bulk_frames.NODE_MAGIC, int(member.node.id, 16), bytes(32))
+        )
         assert len(stream.read(protocol.NONCE_BYTES)) == protocol.NONCE_BYTES
         connected.sendall(bytes(32))
         assert stream.read() == b""

@@ -12,10 +12,10 @@ from kvtier.core.errors import Error, Unavailable
 from kvtier.core.limits import MAX_MESSAGE_BYTES
 from kvtier.threads.interrupts import using
 from kvtier.wire.address import Address, TcpAddress, check_private
-from kvtier.wire.call import CallTarget, ClientCall, GrpcConnection
-from kvtier.wire.credentials import NO_CREDENTIALS, Credentials
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.forks import no_fork
+from kvtier.wire.rpc.call import CallTarget, ClientCall, GrpcConnection
+from kvtier.wire.security.credentials import NO_CREDENTIALS, Credentials
 from kvtier.wire.status import Status, from_status, is_lost, too_late
 from kvtier.wire.v1 import (
     admin_pb2,

@@ -11,8 +11,8 @@ import grpc
 
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.text import decode_text
-from kvtier.wire import tls
-from kvtier.wire.watched import Watched
+from kvtier.wire.security import tls
+from kvtier.wire.security.watched import Watched
 
 MAX_TOKEN_BYTES = 512
 # What RFC 6750 allows in a bearer token.

@@ -7,11 +7,11 @@ from typing import Literal, get_args
 
 from kvtier.core.errors import InvalidArgument
 from kvtier.wire.address import UnixAddress
-from kvtier.wire.channel import Channel
 from kvtier.wire.deadline import Deadline
-from kvtier.wire.local import LocalTransport, NotTrusted
-from kvtier.wire.remote import RemoteTransport
-from kvtier.wire.transport import Transport
+from kvtier.wire.rpc.channel import Channel
+from kvtier.wire.transports.base import Transport
+from kvtier.wire.transports.local import LocalTransport, NotTrusted
+from kvtier.wire.transports.remote import RemoteTransport
 
 log = logging.getLogger(__name__)
 

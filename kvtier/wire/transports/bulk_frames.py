@@ -11,7 +11,7 @@ a HEADER and, for READ and WRITE, the `start` of each slot as a uint32:
 
 After any status but OK, and after anything malformed, the daemon closes the socket.
 
-Another daemon of a fleet puts NODE_MAGIC in its HELLO, and goes on as in cluster/protocol.py.
+Another daemon of a fleet puts NODE_MAGIC in its HELLO, and goes on as in remote/peers/protocol.py.
 """
 
 import enum

@@ -19,7 +19,7 @@ from grpc._cython import cygrpc as core  # type: ignore[attr-defined]
 from kvtier.threads.interrupts import unlock
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.forks import no_fork
-from kvtier.wire.reaper import reaper
+from kvtier.wire.rpc.reaper import reaper
 from kvtier.wire.status import Status
 
 Result = TypeVar("Result")

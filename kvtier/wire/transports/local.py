@@ -21,7 +21,8 @@ from kvtier.threads.primitives import Event, start_thread
 from kvtier.wire.address import UnixAddress, check_private
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.forks import no_fork
-from kvtier.wire.memory_socket import (
+from kvtier.wire.sockets.blocking import connect_unix
+from kvtier.wire.transports.local_frames import (
     GREETING,
     HELLO,
     MAGIC,
@@ -29,7 +30,6 @@ from kvtier.wire.memory_socket import (
     RELEASE,
     memory_socket,
 )
-from kvtier.wire.sockets.blocking import connect_unix
 
 _GONE = "the kvtier daemon went away"
 _RESEND_SECONDS = 0.05

@@ -1,4 +1,4 @@
-"""The worker's end of the bulk socket. frames.py describes what travels on it."""
+"""The worker's end of the bulk socket. bulk_frames.py describes what travels on it."""
 
 import threading
 from collections.abc import Sequence
@@ -10,15 +10,15 @@ from kvtier.memory.host_copy import copy_threads
 from kvtier.memory.views import View
 from kvtier.threads.interrupts import undoing
 from kvtier.threads.primitives import Future, spawn, stop
-from kvtier.wire import frames
 from kvtier.wire.address import TcpAddress
-from kvtier.wire.credentials import Credentials
 from kvtier.wire.deadline import Deadline
-from kvtier.wire.frames import Operation
+from kvtier.wire.security.credentials import Credentials
 from kvtier.wire.sockets.base import IoVector
 from kvtier.wire.sockets.blocking import BlockingSocket, SocketAddress, connect, try_addresses
 from kvtier.wire.sockets.pool import SocketPool
-from kvtier.wire.staging import StagingBuffer, chunk_bytes, segments
+from kvtier.wire.transports import bulk_frames
+from kvtier.wire.transports.bulk_frames import Operation
+from kvtier.wire.transports.staging import StagingBuffer, chunk_bytes, segments
 
 _MAX_SOCKETS = 8
 # One socket keeps one core busy at each end, so a large window is spread over a few.
@@ -33,11 +33,11 @@ def _send(socket: BlockingSocket, view: View, slots: Sequence[Slot], deadline: D
             socket.send(segment.data, deadline)
         else:
             socket.transfer(IoVector(segment, receive=False), deadline)
-    socket.expect(frames.OK, "the lease has ended", deadline)
+    socket.expect(bulk_frames.OK, "the lease has ended", deadline)
 
 
 def _receive(socket: BlockingSocket, view: View, slots: Sequence[Slot], deadline: Deadline) -> None:
-    socket.expect(frames.OK, "the lease has ended", deadline)
+    socket.expect(bulk_frames.OK, "the lease has ended", deadline)
     for segment in segments(view, slots):
         if isinstance(segment, StagingBuffer):
             socket.transfer(IoVector.over([segment.data], receive=True), deadline)
@@ -60,7 +60,7 @@ class BulkSockets:
         """Raises `OSError` if the daemon can't be reached this way."""
         self._address = address
         self._credentials = credentials
-        self._hello = frames.HELLO.pack(frames.MAGIC, connection, key)
+        self._hello = bulk_frames.HELLO.pack(bulk_frames.MAGIC, connection, key)
         self._pool = SocketPool(_MAX_SOCKETS, _MAX_SOCKETS)
         self._control_lock = threading.RLock()
         self._is_broken = False
@@ -68,15 +68,15 @@ class BulkSockets:
         self._resolved, self._control = try_addresses(
             address, deadline, lambda one, share: (one, self._open(one, share))
         )
-        self._notify(frames.encode_request(Operation.KEEP))
+        self._notify(bulk_frames.encode_request(Operation.KEEP))
 
     def _open(self, resolved: SocketAddress, deadline: Deadline) -> BlockingSocket:
         tls = self._credentials.tls_to_connect()
         opened = connect(resolved, deadline, tls.context if tls else None, self._address.host)
         try:
-            opened.expect(frames.MAGIC, "something other than kvtier answers", deadline)
+            opened.expect(bulk_frames.MAGIC, "something other than kvtier answers", deadline)
             opened.send(self._hello, deadline)
-            opened.expect(frames.OK, "the daemon there refused this connection", deadline)
+            opened.expect(bulk_frames.OK, "the daemon there refused this connection", deadline)
         except BaseException:
             opened.close()
             raise
@@ -146,7 +146,7 @@ class BulkSockets:
         starts, size_bytes = [slot.start for slot in slots], sum(map(chunk_bytes, slots))
 
         def move(socket: BlockingSocket) -> None:
-            socket.send(frames.encode_request(operation, lease, starts, size_bytes), deadline)
+            socket.send(bulk_frames.encode_request(operation, lease, starts, size_bytes), deadline)
             (_send if operation is Operation.WRITE else _receive)(socket, view, slots, deadline)
 
         try:
@@ -157,7 +157,7 @@ class BulkSockets:
             raise Unavailable(f"the bulk socket at {self._address} failed: {error}") from None
 
     def release(self, lease: int) -> None:
-        self._notify(frames.encode_request(Operation.RELEASE, lease))
+        self._notify(bulk_frames.encode_request(Operation.RELEASE, lease))
 
     def _notify(self, frame: bytes) -> None:
         with self._control_lock:

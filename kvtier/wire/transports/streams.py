@@ -6,9 +6,9 @@ from kvtier.core.chunks import Slot
 from kvtier.core.errors import Unavailable
 from kvtier.memory.views import View
 from kvtier.threads.interrupts import using
-from kvtier.wire.channel import Channel
 from kvtier.wire.deadline import Deadline
-from kvtier.wire.staging import staged
+from kvtier.wire.rpc.channel import Channel
+from kvtier.wire.transports.staging import staged
 from kvtier.wire.v1 import transfer_pb2 as pb
 from kvtier.wire.v1.cache_pb2 import LeaseId
 

@@ -10,7 +10,7 @@ import struct
 from pathlib import Path
 
 from kvtier.wire.address import UnixAddress
-from kvtier.wire.credentials import MAX_TOKEN_BYTES
+from kvtier.wire.security.credentials import MAX_TOKEN_BYTES
 
 MAGIC = b"kvtier01"
 HELLO = struct.Struct(f"<8s{MAX_TOKEN_BYTES}s")

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 from kvtier.core.chunks import Slot
 from kvtier.core.errors import Error
 from kvtier.memory.views import View
-from kvtier.wire import streams
 from kvtier.wire.address import TcpAddress
-from kvtier.wire.bulk import BulkSockets
-from kvtier.wire.channel import Channel
 from kvtier.wire.deadline import Deadline
-from kvtier.wire.staging import check_slots
+from kvtier.wire.rpc.channel import Channel
+from kvtier.wire.transports import streams
+from kvtier.wire.transports.bulk import BulkSockets
+from kvtier.wire.transports.staging import check_slots
 from kvtier.wire.v1 import cache_pb2, transfer_pb2
 
 _PROBE_SECONDS = 5.0

@@ -1,0 +1,1 @@
+"""Tokens and TLS files: read, checked, and read again when they are replaced."""
