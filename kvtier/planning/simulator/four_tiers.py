@@ -24,7 +24,7 @@ from kvtier.planning.simulator.hardware import (
     Hardware,
     default_write_budget,
 )
-from kvtier.planning.simulator.replay import NAMESPACE, Replay, collector_paused
+from kvtier.planning.simulator.replay import NAMESPACE, Replay
 from kvtier.policy.budget import BURST_SECONDS, WriteBudget
 from kvtier.policy.costs import Costs
 from kvtier.policy.factory import expires_at, make_policy
@@ -133,7 +133,6 @@ class _Machine:
         seconds = min(max((max(times) - min(times)) / 12, _MIN_BURST_SECONDS), BURST_SECONDS)
         self._replay.placement.budgets[disk] = WriteBudget(per_day, seconds)
 
-    @collector_paused()
     def run(self, requests: Sequence[TraceRequest]) -> None:
         for number, request in enumerate(requests):
             self._at(request.at, partial(self._arrive, request, number.to_bytes(8, "little")))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kvtier.planning.inputs.trace import TraceRequest
 from kvtier.planning.simulator.belady import belady_hits
-from kvtier.planning.simulator.replay import Replay, collector_paused
+from kvtier.planning.simulator.replay import Replay
 from kvtier.policy.factory import make_policy
 from kvtier.policy.index import make_tier_states
 
@@ -42,7 +42,6 @@ def simulate_one_tier(
     return Hits(policy, capacity_blocks, sum(request.input_tokens for request in requests), tokens)
 
 
-@collector_paused()
 def _replay(
     requests: Sequence[TraceRequest], policy: str, block_tokens: int, capacity_blocks: int
 ) -> list[int]:

@@ -1,8 +1,6 @@
 """Drives a policy as the daemon does, with restores and saves."""
 
-import gc
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby, repeat
 from operator import attrgetter, is_not
@@ -17,18 +15,6 @@ NAMESPACE = b"trace"
 
 _info = partial(tuple.__new__, ChunkInfo)
 _likeness = attrgetter("state", "tiers", "info.tokens")
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """A replay makes millions of objects and no garbage cycles, so collecting only costs time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Replay:
