@@ -1,16 +1,15 @@
-"""The HTTP port: one small request a socket, answered on the daemon's loop."""
+"""The HTTP port: who may read which route. h11 speaks the protocol, for one request a socket."""
 
 import asyncio
-import http.client
-import io
 import ipaddress
 import json
 import re
 import ssl
 from collections.abc import Awaitable, Callable, Mapping
-from email.message import Message
 from http import HTTPStatus
 from typing import NamedTuple
+
+import h11
 
 from kvtier.server.auth.access import Access
 from kvtier.server.auth.certificates import names_in_ssl
@@ -24,8 +23,7 @@ from kvtier.wire.status import Unauthenticated
 _MAX_SOCKETS = 128
 _MAX_HEAD_BYTES = 16 * 2**10
 _REQUEST_SECONDS = 10.0
-_END_OF_HEAD = re.compile(rb"\n\r?\n")
-_REQUEST_LINE = re.compile(rb"([A-Z]+) (/[^\s?]*)\S* HTTP/1\.[01]\r?\n")
+_READ_BYTES = 4096
 
 _HOST = re.compile(r"\[(.*)\](?::\d*)?|([^:]*)(?::\d*)?")
 # The status page loads only its own files, and no markup can be assigned in it.
@@ -34,6 +32,16 @@ _CONTENT_POLICY = (
     "base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'"
 )
+_HEADERS = {
+    "Cache-Control": "no-store",
+    "Content-Security-Policy": _CONTENT_POLICY,
+    "X-Content-Type-Options": "nosniff",
+    "Connection": "close",
+}
+_HEADERS_BY_STATUS = {
+    HTTPStatus.UNAUTHORIZED: {"WWW-Authenticate": "Bearer"},
+    HTTPStatus.METHOD_NOT_ALLOWED: {"Allow": "GET, HEAD"},
+}
 
 
 class Reply(NamedTuple):
@@ -77,31 +85,31 @@ class HttpServer:
         await self._acceptor.wait_closed()
 
     async def _serve(self, peer: AsyncSocket) -> None:
+        connection = h11.Connection(h11.SERVER, _MAX_HEAD_BYTES)
         async with asyncio.timeout(_REQUEST_SECONDS):
             if self._access.tls is not None:
                 await peer.start_tls(self._access.tls.value.http)
-            head = b""
-            while not _END_OF_HEAD.search(head) and len(head) < _MAX_HEAD_BYTES:
-                head += await peer.receive_some(_MAX_HEAD_BYTES - len(head))
-            reply = await self._answer(peer, head)
-            await peer.send(_head_of(reply) + (b"" if head.startswith(b"HEAD ") else reply.body))
+            try:
+                while not isinstance(request := connection.next_event(), h11.Request):
+                    connection.receive_data(await peer.receive_some(_READ_BYTES))
+            except h11.RemoteProtocolError:
+                reply = text_reply("the request is malformed or too long", HTTPStatus.BAD_REQUEST)
+                await peer.send(_encode(connection, reply, has_body=True))
+            else:
+                reply = await self._answer(peer, request)
+                await peer.send(_encode(connection, reply, has_body=request.method != b"HEAD"))
 
-    async def _answer(self, peer: AsyncSocket, head: bytes) -> Reply:
-        try:
-            if not (line := _REQUEST_LINE.match(head)) or not _END_OF_HEAD.search(head):
-                raise http.client.HTTPException
-            headers = http.client.parse_headers(io.BytesIO(head[line.end() :]))
-        except http.client.HTTPException:
-            return text_reply("the request is malformed or too long", HTTPStatus.BAD_REQUEST)
-        if (route := self._routes.get(line[2].decode("latin-1"))) is None:
+    async def _answer(self, peer: AsyncSocket, request: h11.Request) -> Reply:
+        if (route := self._routes.get(request.target.partition(b"?")[0].decode())) is None:
             return text_reply(f"there is only {', '.join(self._routes)}", HTTPStatus.NOT_FOUND)
-        if line[1] not in (b"GET", b"HEAD"):
+        if request.method not in (b"GET", b"HEAD"):
             return text_reply("use GET", HTTPStatus.METHOD_NOT_ALLOWED)
+        headers = {name.decode(): value.decode("latin-1") for name, value in request.headers}
         refusal = None if route.is_public else self._refuse(peer, route, headers)
         return refusal or await route.answer()
 
-    def _refuse(self, peer: AsyncSocket, route: Route, headers: Message) -> Reply | None:
-        if self._is_private and not self._is_own(str(headers.get("Host", "localhost"))):
+    def _refuse(self, peer: AsyncSocket, route: Route, headers: dict[str, str]) -> Reply | None:
+        if self._is_private and not self._is_own(headers.get("host", "localhost")):
             advice = "without tokens_file, ask for localhost or an IP address, not another name"
             return text_reply(advice, HTTPStatus.FORBIDDEN)
         certificate = peer.raw.getpeercert() if isinstance(peer.raw, ssl.SSLSocket) else None
@@ -119,7 +127,7 @@ class HttpServer:
             return text_reply(advice, HTTPStatus.FORBIDDEN)
         needed = f"a token {needed}"
         try:
-            caller = self._access.tokens.authenticate(str(headers.get("Authorization", "")))
+            caller = self._access.tokens.authenticate(headers.get("authorization", ""))
         except Unauthenticated:
             advice = f"this needs the header `Authorization: Bearer TOKEN`, and {needed}"
             return text_reply(advice, HTTPStatus.UNAUTHORIZED)
@@ -138,18 +146,12 @@ class HttpServer:
         return True
 
 
-def _head_of(reply: Reply) -> bytes:
-    lines = [
-        f"HTTP/1.1 {reply.status.value} {reply.status.phrase}",
-        f"Content-Type: {reply.content_type}",
-        f"Content-Length: {len(reply.body)}",
-        "Cache-Control: no-store",
-        f"Content-Security-Policy: {_CONTENT_POLICY}",
-        "X-Content-Type-Options: nosniff",
-        "Connection: close",
+def _encode(connection: h11.Connection, reply: Reply, has_body: bool) -> bytes:
+    headers = [
+        ("Content-Type", reply.content_type),
+        ("Content-Length", str(len(reply.body))),
+        *_HEADERS.items(),
+        *_HEADERS_BY_STATUS.get(reply.status, {}).items(),
     ]
-    if reply.status is HTTPStatus.UNAUTHORIZED:
-        lines.append("WWW-Authenticate: Bearer")
-    if reply.status is HTTPStatus.METHOD_NOT_ALLOWED:
-        lines.append("Allow: GET, HEAD")
-    return "\r\n".join([*lines, "", ""]).encode()
+    head = h11.Response(status_code=reply.status, reason=reply.status.phrase, headers=headers)
+    return connection.send(head) + (connection.send(h11.Data(reply.body)) if has_body else b"")

@@ -185,7 +185,7 @@ def test_http_shows_status_to_admins_alone(guarded, tokens):
 
 
 @pytest.mark.parametrize(
-    "head", [b"\0\xff\r\n\r\n", b"GET /status\r\n\r\n", b"GET / HTTP/1.1\r\nA: ".ljust(16384, b"a")]
+    "head", [b"\0\xff\r\n\r\n", b"GET /status\r\n\r\n", b"GET / HTTP/1.1\r\nA: ".ljust(16385, b"a")]
 )
 def test_http_refuses_a_malformed_request(guarded, head):
     with socket.create_connection(("127.0.0.1", parse_address(guarded.http).port), 30) as peer:

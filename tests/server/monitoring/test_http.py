@@ -1,10 +1,12 @@
 import contextlib
 import json
 import re
+import socket
 
 import pytest
 
 import kvtier
+from kvtier.wire.address import parse_address
 from tests.support.tls import NetworkDaemon
 from tests.support.watching import get, scrape
 
@@ -29,6 +31,39 @@ def test_data_needs_its_role(guarded, path, allowed):
         assert get(guarded.http, path, token).status == 401
     codes = {role: get(guarded.http, path, token).status for role, token in TOKENS.items()}
     assert codes == {role: 200 if role in allowed else 403 for role in TOKENS}
+
+
+def connect(daemon):
+    return socket.create_connection(("127.0.0.1", parse_address(daemon.http).port), 30)
+
+
+@pytest.mark.parametrize(
+    ("sent", "status", "header", "has_body"),
+    [
+        (b"GET /healthz?a=1 HTTP/1.0\n\n", 200, b"Cache-Control: no-store", True),
+        (b"HEAD /healthz HTTP/1.1\r\nHost: a\r\n\r\n", 200, b"Connection: close", False),
+        (b"HEAD /status HTTP/1.0\r\n\r\n", 401, b"WWW-Authenticate: Bearer", False),
+        (b"PUT / HTTP/1.0\r\nContent-Length: 9\r\n\r\n", 405, b"Allow: GET, HEAD", True),
+        (b"CONNECT a:1 HTTP/1.1\r\nHost: a\r\n\r\n", 404, b"nosniff", True),
+        (b"GET /\xff HTTP/1.0\r\n\r\n", 400, b"nosniff", True),
+        (b"HEAD / HTTP/1.1\r\n\r\n", 400, b"nosniff", True),
+    ],
+)
+def test_each_request_gets_one_answer_and_then_the_end(guarded, sent, status, header, has_body):
+    with connect(guarded) as peer, peer.makefile("rb") as answer:
+        peer.sendall(sent[:7])
+        peer.sendall(sent[7:])
+        head, _, body = answer.read().partition(b"\r\n\r\n")
+    assert head.startswith(b"HTTP/1.1 %d " % status) and header in head
+    assert bool(body) == has_body
+
+
+def test_idle_sockets_make_way_for_a_request(guarded):
+    with contextlib.ExitStack() as cleanup:
+        oldest, *_ = [cleanup.enter_context(connect(guarded)) for _ in range(128)]
+        assert get(guarded.http, "/healthz").status == 200
+        oldest.settimeout(5)
+        assert oldest.recv(1) == b""
 
 
 def test_a_monitor_can_make_no_call_and_its_refusal_is_counted(guarded, spec):
