@@ -90,7 +90,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Chunks on the disk of {{ $labels.instance }} fail their checksums.
-          description: They were not served, but histories share that disk. Check the drive, and run `kvtier-admin verify`.
+          description: They were not served, but histories may share that drive. Check the one that the log names, and run `kvtier-admin verify`.
       - alert: KvtierWriteBudgetShort
         expr: rate(kvtier_over_budget_bytes_total[1h]) > rate(kvtier_written_bytes_total[1h])
         for: 1h

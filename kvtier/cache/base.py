@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from kvtier.policy.index import Chunk, TierState
 from kvtier.tiers.base import Buffers
@@ -13,11 +13,19 @@ MIN_READ_AHEAD_CHUNKS = 4
 ChunkRead = tuple[Chunk, Buffers]
 
 
+class ReadsHang(Exception):
+    """Reads count as failed, but may write into their buffers until they have `ended`."""
+
+    def __init__(self, ended: asyncio.Future[Any]) -> None:
+        self.ended = ended
+
+
 class ReadGroup(NamedTuple):
     """Reads that end together. Never cancel them: a thread writes into their buffers."""
 
     positions: Sequence[int]
     are_filled: asyncio.Future[list[bool]]
+    """May raise `ReadsHang`."""
 
 
 class ChunkSource(Protocol):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from kvtier.cache.backends.write_queue import WriteQueue
-from kvtier.cache.base import MIN_READ_AHEAD_CHUNKS, ChunkSource
+from kvtier.cache.base import MIN_READ_AHEAD_CHUNKS, ChunkSource, ReadsHang
 from kvtier.cache.pool import HostPool
 from kvtier.memory.pages import PageRef, Scratch
 from kvtier.policy.index import Chunk, TierState
@@ -111,7 +111,10 @@ class ChunkLoader:
     ) -> None:
         if reading.cancelled():
             return  # The daemon is stopping.
-        if error := reading.exception():
+        if isinstance(error := reading.exception(), ReadsHang):
+            self._abandon(group, error)
+            return
+        if error:
             log.error("a read from the %s tier failed", tier.name, exc_info=error)
         are_filled = [False] * len(group) if error else reading.result()
         for load, is_filled in zip(group, are_filled, strict=True):
@@ -119,6 +122,12 @@ class ChunkLoader:
                 self._finish(load, tier)
             else:
                 self._send(load)
+
+    def _abandon(self, group: Sequence[Load], hang: ReadsHang) -> None:
+        """No other tier may fill these pages, and nothing may reuse them, while the reads hang."""
+        for load in group:
+            hang.ended.add_done_callback(partial(_release, load.pages.share()))
+            self._finish(load, None)
 
     def _finish(self, load: Load, source: TierState | None) -> None:
         chunk = load.chunk
@@ -173,3 +182,7 @@ class ChunkLoader:
     async def read(self, chunk: Chunk, pages: PageRef, tier_bits: int) -> bool:
         """Fill the pages from one of these tiers, for the caller alone."""
         return await self._send(Load(chunk, pages, tier_bits)).wait()
+
+
+def _release(pages: PageRef, _: object) -> None:
+    pages.release()

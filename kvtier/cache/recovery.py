@@ -10,7 +10,7 @@ from kvtier.policy.placement import PlacementIndex
 def recover(
     placement: PlacementIndex, backends: Sequence[Backend], is_live: Callable[[bytes], bool]
 ) -> set[bytes]:
-    """Gives the live namespaces that have KV. What is retired, or has no parent, is deleted."""
+    """Gives the live namespaces that have KV. What is retired is deleted."""
     index, namespaces = placement.index, set()
     for backend in backends:
         found: list[Chunk] = []
@@ -24,6 +24,10 @@ def recover(
                 found.append(last := index.insert_under(last, info, used_at))
             elif not info.start and is_live(info.namespace):
                 found.append(last := index.insert(info, used_at))
+                namespaces.add(info.namespace)
+            elif not backend.is_shared and is_live(info.namespace):
+                # A lost drive leaves a gap in every conversation, and must cost no more than that.
+                found.append(last := index.insert_past_gap(info, used_at))
                 namespaces.add(info.namespace)
             else:
                 backend.discard(info)

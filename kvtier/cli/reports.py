@@ -1,7 +1,7 @@
 """The daemon's answers as tables."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from kvtier.cli.output import print_table, printable
 from kvtier.core.units import format_duration, format_size
@@ -77,7 +77,11 @@ def show_status(status: pb.Status) -> None:
     note = "; ".join(filter(None, (history.note, lag, replaced)))
     rows.append(["history", *fill, "", history.s3_pending, note])
     print_table(["tier", "used", "capacity", "full", "chunks", "to write", "note"], rows)
-    if (disk := status.tiers.get("disk")) and disk.HasField("write_budget"):
+    disk = status.tiers.get("disk") or pb.TierStatus()
+    if len(disk.drives) > 1 or any(drive.note for drive in disk.drives):
+        print()
+        _show_drives(disk.drives)
+    if disk.HasField("write_budget"):
         print(f"\n{_write_budget(status, disk.write_budget)}")
     for reason in status.fallbacks:
         print(f"\nA worker reports: {printable(reason)}")
@@ -89,6 +93,16 @@ def show_status(status: pb.Status) -> None:
     if counters:
         print()
         print_table(["counter", "since start"], counters)
+
+
+def _show_drives(drives: Iterable[pb.DriveStatus]) -> None:
+    print_table(
+        ["drive", "used", "capacity", "full", "chunks", "state", "note"],
+        [
+            [it.path, *_fill(it.used_bytes, it.capacity_bytes), it.chunks, it.state, it.note]
+            for it in drives
+        ],
+    )
 
 
 def show_sessions(page: pb.ListSessionsResponse) -> None:

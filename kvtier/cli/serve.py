@@ -74,9 +74,14 @@ def serve(
         str | None, _flag("SIZE", "The gpu tier, on each GPU. Default: 0")
     ] = None,
     host_memory: Annotated[str | None, _flag("SIZE", "The host tier. Default: 2GiB")] = None,
-    disk_size: Annotated[str | None, _flag("SIZE", "The disk tier. Default: 16GiB")] = None,
+    disk_size: Annotated[
+        str | None, _flag("SIZE", "The disk tier, on each drive. Default: 16GiB")
+    ] = None,
+    disk_dirs: Annotated[
+        str | None, _flag("A,B,C", "A folder on each drive. Default: kv in the data folder")
+    ] = None,
     disk_writes_per_day: Annotated[
-        str | None, _flag("SIZE", "Or unlimited. Default: 3 times the size of the drive")
+        str | None, _flag("SIZE", "Or unlimited. Default: 3 times the size of the drives")
     ] = None,
     s3: Annotated[str | None, _flag("s3://BUCKET/PREFIX", "Share histories and KV here.")] = None,
     s3_endpoint: Annotated[str | None, _flag("URL", "For a store other than AWS.")] = None,

@@ -27,11 +27,16 @@ class Chunk:
         self.state: Any = None
         """The policy's own."""
 
+    @property
+    def is_gap(self) -> bool:
+        """Whether it only stands for a lost parent, of which just the key and the end are known."""
+        return not self.info.tokens
+
 
 def ancestry(chunk: Chunk) -> list[Chunk]:
     """The chain that ends in this chunk, head first."""
     chain = [chunk]
-    while (parent := chain[-1].parent) is not None:
+    while (parent := chain[-1].parent) is not None and not parent.is_gap:
         chain.append(parent)
     chain.reverse()
     return chain
@@ -120,6 +125,8 @@ class PrefixIndex:
     def __init__(self) -> None:
         self._chunks: Sharded[Chunk] = Sharded()
         self._shards = self._chunks.shards
+        self._gaps: dict[tuple[bytes, int], Chunk] = {}
+        """By key and end. Nobody finds one, until an insert makes it a real chunk."""
 
     def __len__(self) -> int:
         return len(self._chunks)
@@ -142,8 +149,7 @@ class PrefixIndex:
             return chunk
         if (parent := self.get(info.parent)) is not None:
             return self.insert_under(parent, info, now)
-        chunk = self._chunks[info.key] = Chunk(info, None, now)
-        return chunk
+        return self._add(info, None, now)
 
     def insert_under(self, parent: Chunk, info: ChunkInfo, now: float) -> Chunk:
         """As `insert`, for a chunk that is new."""
@@ -152,7 +158,23 @@ class PrefixIndex:
         key, _, _, start, tokens, size_bytes = info
         # With the parent's own objects for its key and namespace, which saves a copy of each.
         info = _info((key, above.key, above.namespace, start, tokens, size_bytes))
-        chunk = self._shards[key[:1]][key] = Chunk(info, parent, now)
+        return self._add(info, parent, now)
+
+    def insert_past_gap(self, info: ChunkInfo, now: float) -> Chunk:
+        """As `insert`, for a new chunk whose parent is lost. The two join if that returns."""
+        place = info.parent, info.start
+        if (gap := self._gaps.get(place)) is None:
+            lost = ChunkInfo(info.parent, b"", info.namespace, info.start, 0, 0)
+            gap = self._gaps[place] = Chunk(lost, None, now)
+        return self.insert_under(gap, info, now)
+
+    def _add(self, info: ChunkInfo, parent: Chunk | None, now: float) -> Chunk:
+        key = info.key
+        if self._gaps and (chunk := self._gaps.pop((key, info.start + info.tokens), None)):
+            chunk.info, chunk.parent, chunk.used_at = info, parent, now
+        else:
+            chunk = Chunk(info, parent, now)
+        self._shards[key[:1]][key] = chunk
         return chunk
 
     def extend(self, infos: Iterable[ChunkInfo], now: float) -> list[Chunk]:
@@ -177,6 +199,9 @@ class PrefixIndex:
         node: Chunk | None = chunk
         while node and not (node.tiers or node.children):
             key = node.info.key
+            if self._gaps and node.is_gap:
+                del self._gaps[key, node.info.start]
+                break
             del shards[key[:1]][key]
             pruned.append(node)
             if node := node.parent:

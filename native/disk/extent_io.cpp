@@ -4,10 +4,14 @@
 #include <sys/mman.h>
 
 #include <cerrno>
+#include <future>
 #include <new>
 
 namespace kvtier {
 namespace {
+
+// A chunk of more than this is large. It has a call to itself.
+constexpr size_t kLargeBytes = 4 << 20;
 
 // Aligned memory for headers, and for chunks whose own memory O_DIRECT can't use.
 class Scratch {
@@ -30,7 +34,7 @@ public:
     }
 
 private:
-    static constexpr size_t kKeptBytes = 8 << 20;
+    static constexpr size_t kKeptBytes = 2 * kLargeBytes;
 
     void release() {
         if (data_) munmap(data_, size_bytes_);
@@ -127,21 +131,52 @@ public:
     size_t scratch_bytes() const { return header_bytes_ + (is_staged_ ? body_bytes_ : 0); }
     void place(char* memory) { header_ = memory; }
 
-    void add_to(Requests& requests) const {
-        auto extent = chunk_.extents.begin();
-        uint64_t used = 0;
-        const auto add = [&](char* data, size_t size_bytes) {
-            for (uint64_t left = size_bytes / kBlockBytes; left;) {
-                if (used == extent->blocks) ++extent, used = 0;
-                const uint64_t count = std::min(left, extent->blocks - used);
-                requests.add(extent->first_block + used, data, count);
-                data += count * kBlockBytes;
-                used += count;
-                left -= count;
+    // Asks for the chunk's bytes `start..start + size_bytes`, counted from its header.
+    void add_range(Requests& requests, size_t start, char* data, size_t size_bytes) {
+        if (start < extent_start_) extent_ = extent_start_ = 0;
+        while (size_bytes) {
+            const Extent& extent = chunk_.extents[extent_];
+            const size_t offset = start - extent_start_, extent_bytes = extent.blocks * kBlockBytes;
+            if (offset >= extent_bytes) {
+                extent_start_ += extent_bytes;
+                ++extent_;
+                continue;
             }
-        };
-        add(header_, scratch_bytes());
-        if (!is_staged_) for_range(chunk_.pieces, 0, body_bytes_, add);
+            const size_t taken = std::min(size_bytes, extent_bytes - offset);
+            requests.add(extent.first_block + offset / kBlockBytes, data, taken / kBlockBytes);
+            start += taken, data += taken, size_bytes -= taken;
+        }
+    }
+
+    void add_header(Requests& requests) { add_range(requests, 0, header_, header_bytes_); }
+
+    void add_body(Requests& requests) {
+        size_t start = header_bytes_;
+        for_body([&](char* data, size_t size_bytes) {
+            add_range(requests, start, data, size_bytes);
+            start += size_bytes;
+        });
+    }
+
+    void add_to(Requests& requests) {
+        add_header(requests);
+        add_body(requests);
+    }
+
+    // Reads the chunk through a window, so that a check needs no memory of the chunk's size.
+    int check(const ExtentFiles& files) {
+        place(scratch.take(header_bytes_ + kLargeBytes));
+        char* const window = header_ + header_bytes_;
+        Requests requests(files, false);
+        add_header(requests);
+        Hash hash = start_hash();
+        for (size_t at = 0; at < body_bytes_; at += kLargeBytes) {
+            const size_t size_bytes = std::min(kLargeBytes, body_bytes_ - at);
+            add_range(requests, header_bytes_ + at, window, size_bytes);
+            if (const int error = requests.finish()) return error;
+            hash.add(window, size_bytes);
+        }
+        return hash.add(tail(), tail_bytes_).digest() == chunk_.location.checksum ? 0 : EBADMSG;
     }
 
     // Copies what the drive does not move itself, into the caller's memory or out of it.
@@ -157,11 +192,8 @@ public:
     }
 
     uint64_t checksum() const {
-        Hash hash;
-        hash.add(&chunk_.location.key, sizeof(Key));
-        const auto add = [&](char* data, size_t size_bytes) { hash.add(data, size_bytes); };
-        if (is_staged_) add(header_ + header_bytes_, body_bytes_);
-        else for_range(chunk_.pieces, 0, body_bytes_, add);
+        Hash hash = start_hash();
+        for_body([&](char* data, size_t size_bytes) { hash.add(data, size_bytes); });
         return hash.add(tail(), tail_bytes_).digest();
     }
 
@@ -175,12 +207,20 @@ public:
     }
 
 private:
+    template <class Visit>
+    void for_body(Visit visit) const {
+        if (is_staged_) visit(header_ + header_bytes_, body_bytes_);
+        else for_range(chunk_.pieces, 0, body_bytes_, visit);
+    }
+
+    Hash start_hash() const { return Hash().add(&chunk_.location.key, sizeof(Key)); }
     char* tail() const { return header_ + header_bytes_ - tail_bytes_; }
 
     const ChunkIo& chunk_;
     const size_t tail_bytes_, body_bytes_, header_bytes_;
     bool is_staged_;
     char* header_ = nullptr;
+    size_t extent_ = 0, extent_start_ = 0;  // Where the last range ended.
 };
 
 std::vector<Blocks> lay_out(const std::vector<ChunkIo>& chunks) {
@@ -195,12 +235,17 @@ std::vector<Blocks> lay_out(const std::vector<ChunkIo>& chunks) {
     return all;
 }
 
+bool is_large(const std::vector<ChunkIo>& chunks) {
+    return chunks.size() == 1 && chunks[0].location.stored_bytes > kLargeBytes;
+}
+
 }  // namespace
 
 std::vector<int> read_chunks(const ExtentFiles& files, const std::vector<ChunkIo>& chunks) {
-    const std::vector<Blocks> all = lay_out(chunks);
+    if (is_large(chunks) && chunks[0].pieces.empty()) return {Blocks(chunks[0]).check(files)};
+    std::vector<Blocks> all = lay_out(chunks);
     Requests together(files, false);
-    for (const Blocks& blocks : all) blocks.add_to(together);
+    for (Blocks& blocks : all) blocks.add_to(together);
     std::vector<int> errors(all.size(), together.finish());
     for (size_t at = 0; at < all.size(); ++at) {
         if (errors[at] && all.size() > 1) {
@@ -218,14 +263,23 @@ std::vector<int> read_chunks(const ExtentFiles& files, const std::vector<ChunkIo
 
 int write_chunks(const ExtentFiles& files, const std::vector<ChunkIo>& chunks, Record* records,
                  uint64_t seed) {
+    std::vector<Blocks> all = lay_out(chunks);
     Requests requests(files, true);
-    for (const Blocks& blocks : lay_out(chunks)) {
+    for (Blocks& blocks : all) {
         blocks.copy(false);
-        records->location.checksum = blocks.checksum();
+        std::future<uint64_t> checksum;
+        if (is_large(chunks)) {
+            // Only the header needs the checksum, so the drive does not wait for it.
+            checksum = std::async([&] { return blocks.checksum(); });
+            blocks.add_body(requests);
+            requests.finish();
+        }
+        records->location.checksum = checksum.valid() ? checksum.get() : blocks.checksum();
         Record header = *records++;
         header.seal = header.compute_seal(seed);
         blocks.describe(header);
-        blocks.add_to(requests);
+        if (is_large(chunks)) blocks.add_header(requests);
+        else blocks.add_to(requests);
     }
     return requests.finish();
 }

@@ -83,7 +83,7 @@ def test_the_trend_needs_an_hour_and_forgets_after_a_day():
 def test_a_warning_comes_by_rate_and_by_level_and_is_logged_seldom(tmp_path, caplog):
     quota = HistoryQuota(1000)
     with contextlib.closing(Database(tmp_path / "sessions")) as database:
-        space = HistorySpace(database, quota, 1000, tmp_path, 0, has_s3=False)
+        space = HistorySpace(database, quota, 1000, [], 0, has_s3=False)
 
         def note(size_bytes):
             quota.charge("a", size_bytes - quota.used_bytes)
@@ -98,7 +98,7 @@ def test_a_warning_comes_by_rate_and_by_level_and_is_logged_seldom(tmp_path, cap
         ]
         assert len(caplog.messages) == 1
 
-        space = HistorySpace(database, quota, 1000, tmp_path, 0, has_s3=False)
+        space = HistorySpace(database, quota, 1000, [], 0, has_s3=False)
         for minute in range(-120, 0):
             space._trend.full_in_seconds(time.monotonic() + 60 * minute, 0.19)
         assert "fill 20% of their room, and at this rate all in 6" in note(200)
@@ -112,6 +112,6 @@ def test_a_warning_names_the_tenant_whose_share_is_the_limit(tmp_path, tenants):
     quota.expect(tenants)
     fill(quota, "a")
     with contextlib.closing(Database(tmp_path / "sessions")) as database:
-        asyncio.run(HistorySpace(database, quota, 1000, tmp_path, 0, has_s3=False).measure())
+        asyncio.run(HistorySpace(database, quota, 1000, [], 0, has_s3=False).measure())
     assert "fill 100%" in quota.note
     assert ("kept for tenants other than 'a'" in quota.note) == (tenants == "ab")

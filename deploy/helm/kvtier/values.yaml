@@ -24,6 +24,9 @@ resources:
 # daemon's user, so neither may be a top-level folder.
 socketDir: /run/kvtier
 dataDir: /var/lib/kvtier
+# A folder on each of the node's drives, each of which takes config.disk_size. They are given to the
+# daemon's user too. Without any, the disk tier lies in dataDir.
+diskDirs: []
 # The daemon's user and group. A worker must be in that group.
 user: 10001
 group: 10001

@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import TypeVar, cast
 
 from kvtier.cache.backends.write_queue import WriteQueue
 from kvtier.cache.base import ChunkRead, ReadGroup, default_read_ahead_chunks
@@ -21,6 +21,7 @@ from kvtier.tiers.base import ChunkLost, StorageTier, TierError
 log = logging.getLogger(__name__)
 
 _Result = TypeVar("_Result")
+Reading = asyncio.Future[list[TierError | None]]
 
 _TOUCHED_KEYS = 4096
 # A restore pauses between its windows, so reads count as over only after a moment.
@@ -47,7 +48,7 @@ class Backend(ABC):
         self._placement = placement
         self._counters = counters
         self._writer = ThreadPoolExecutor(1, f"kvtier-{tier.name}-write")
-        self._reading: dict[asyncio.Future[list[TierError | None]], list[Chunk]] = {}
+        self._reading: dict[asyncio.Task[list[bool]], list[Chunk]] = {}
         self._reading_bytes = 0
         self._read_at = 0.0
 
@@ -74,17 +75,19 @@ class Backend(ABC):
     def start_reads(self, reads: Sequence[ChunkRead]) -> list[ReadGroup]:
         groups = []
         for positions, started in self.tier.start_reads([(c.info, into) for c, into in reads]):
-            reading = asyncio.wrap_future(started)
-            self._reading[reading] = chunks = [reads[at][0] for at in positions]
+            chunks = [reads[at][0] for at in positions]
+            task = asyncio.create_task(self._finish_reads(asyncio.wrap_future(started), chunks))
+            self._reading[task] = chunks
             self._reading_bytes += sum(chunk.info.size_bytes for chunk in chunks)
-            groups.append(ReadGroup(positions, asyncio.create_task(self._finish_reads(reading))))
+            groups.append(ReadGroup(positions, task))
         return groups
 
-    async def _finish_reads(self, reading: asyncio.Future[list[TierError | None]]) -> list[bool]:
+    async def _finish_reads(self, reading: Reading, chunks: list[Chunk]) -> list[bool]:
         try:
-            errors = await reading
+            errors = await self._await_reads(reading, chunks)
         finally:
-            chunks, self._read_at = self._reading.pop(reading), time.monotonic()
+            del self._reading[cast("asyncio.Task[list[bool]]", asyncio.current_task())]
+            self._read_at = time.monotonic()
             self._reading_bytes -= sum(chunk.info.size_bytes for chunk in chunks)
             if not self._reading and (self.queue or self.deletes):
                 self.queue.has_work.set()
@@ -100,6 +103,11 @@ class Backend(ABC):
             else:
                 self._counters[f"failed_reads.{name}"] += 1
         return [error is None for error in errors]
+
+    async def _await_reads(
+        self, reading: Reading, chunks: Sequence[Chunk]
+    ) -> list[TierError | None]:
+        return await reading
 
     def add(self, chunk: Chunk) -> None:
         """The tier now holds the chunk."""
@@ -185,6 +193,10 @@ class Backend(ABC):
         """The chunks did not fit, although the accounts had room. Says whether to try again."""
 
     async def delete(self, keys: Sequence[bytes], known: Sequence[ChunkInfo]) -> None:
+        await self._reads_over(keys)
+        await self.in_order(self.tier.delete, keys)
+
+    async def _reads_over(self, keys: Sequence[bytes]) -> None:
         wanted = set(keys)
         busy = [
             reading
@@ -193,4 +205,3 @@ class Backend(ABC):
         ]
         if busy:
             await asyncio.wait(busy)
-        await self.in_order(self.tier.delete, keys)

@@ -1,20 +1,24 @@
 """The disk tier as a backend. It is this daemon's own, and makes room by evicting."""
 
+import asyncio
 import math
 import time
 from collections import Counter
 from collections.abc import Sequence
 
-from kvtier.cache.backends.backend import Backend
+from kvtier.cache.backends.backend import Backend, Reading
 from kvtier.cache.backends.write_queue import Demand, WriteQueue
-from kvtier.cache.base import MIN_READ_AHEAD_CHUNKS
+from kvtier.cache.base import MIN_READ_AHEAD_CHUNKS, ReadsHang
+from kvtier.core.chunks import ChunkInfo
 from kvtier.policy.index import Chunk
 from kvtier.policy.placement import PlacementIndex
+from kvtier.tiers.base import TierError
 from kvtier.tiers.disk import DiskTier
 
 # Both are for each drive.
 _READ_AHEAD_BYTES = 32 * 2**20
 _READ_AHEAD_CHUNKS = 1024
+_WATCH_SECONDS = 0.25
 
 
 class DiskBackend(Backend):
@@ -23,18 +27,36 @@ class DiskBackend(Backend):
     def __init__(
         self,
         tier: DiskTier,
-        drives: int,
         queue: WriteQueue,
         placement: PlacementIndex,
         counters: Counter[str],
     ) -> None:
         super().__init__(tier, queue, placement, counters)
         self.disk = tier
-        self._drives = drives
+        self._drives = len(tier.paths)
 
     def read_ahead_chunks(self, size_bytes: int) -> int:
         chunks = min(_READ_AHEAD_CHUNKS, _READ_AHEAD_BYTES // size_bytes)
         return self._drives * max(MIN_READ_AHEAD_CHUNKS, chunks)
+
+    async def _await_reads(
+        self, reading: Reading, chunks: Sequence[Chunk]
+    ) -> list[TierError | None]:
+        while (await asyncio.wait([reading], timeout=_WATCH_SECONDS))[1]:
+            if self.disk.is_stalled([chunk.info.key for chunk in chunks]):
+                self._counters["failed_reads.disk"] += len(chunks)
+                raise ReadsHang(reading)
+        return reading.result()
+
+    def erase(self, info: ChunkInfo) -> None:
+        """A drive that is out may hold the chunk, although the index does not know it."""
+        if info.key in self.deletes or self.disk.trusts_unseen_chunks:
+            self.deletes.erase(info)
+
+    async def delete(self, keys: Sequence[bytes], known: Sequence[ChunkInfo]) -> None:
+        """The keys that are `known` are those that a session has given up."""
+        await self._reads_over(keys)
+        await self.in_order(self.disk.delete, keys, [info.key for info in known])
 
     def make_room(self, chunk: Chunk, batch_bytes: int) -> bool:
         return self._fit_quota(chunk) and self._fit_tier(chunk, batch_bytes)

@@ -1,11 +1,13 @@
 """Fits the histories' quota to the disk, and warns long before they reach it."""
 
 import asyncio
+import contextlib
 import logging
 import math
 import shutil
 import time
 from collections import deque
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -70,7 +72,7 @@ class HistorySpace:
         database: Database,
         quota: HistoryQuota,
         size_bytes: int | None,
-        kv_folder: Path,
+        kv_folders: Sequence[Path],
         kv_bytes: int,
         *,
         has_s3: bool,
@@ -78,7 +80,8 @@ class HistorySpace:
         self._database = database
         self._quota = quota
         self._size_bytes = size_bytes
-        self._kv_folder, self._kv_bytes = kv_folder, kv_bytes
+        self._kv_folders, self._kv_bytes = kv_folders, kv_bytes
+        """The disk tier's folders on the histories' file system, and the quota of each."""
         # With S3 a rise is no news, up to the level from which cold histories leave the disk.
         self._quiet_level = 0.7 if has_s3 else 0.1
         self._trend = Trend()
@@ -108,15 +111,20 @@ class HistorySpace:
 
     def _read(self) -> tuple[Disk, int]:
         filled_bytes, allocated_bytes = self._database.usage()
-        path, owed_bytes = self._database.path, 0
+        path = self._database.path
         try:
             total_bytes, _, free_bytes = shutil.disk_usage(path)
-            if self._kv_bytes and self._kv_folder.stat().st_dev == path.stat().st_dev:
-                held_bytes = sum(file.stat().st_blocks * 512 for file in self._kv_folder.iterdir())
-                owed_bytes = max(0, self._kv_bytes - held_bytes)
         except OSError as error:
             raise Unavailable(f"the free space under {path} can't be measured: {error}") from None
+        owed_bytes = sum(map(self._owed_bytes, self._kv_folders))
         return Disk(total_bytes, free_bytes, allocated_bytes, owed_bytes), filled_bytes
+
+    def _owed_bytes(self, folder: Path) -> int:
+        with contextlib.suppress(OSError):  # A file may go while the folder is listed.
+            return max(
+                0, self._kv_bytes - sum(it.stat().st_blocks * 512 for it in folder.iterdir())
+            )
+        return self._kv_bytes
 
     def _warn(self) -> None:
         quota, level = self._quota, self._quota.level

@@ -42,6 +42,7 @@ from kvtier.server.rpc.admin_service import AdminService
 from kvtier.server.rpc.cache_service import CacheService
 from kvtier.server.rpc.pages_service import PagesService
 from kvtier.server.rpc.transfer_service import TransferService
+from kvtier.tiers.disk import DiskTier
 from kvtier.transfer import PageTransfers, Restores, Saves
 from kvtier.transfer.uses import UseRecorder
 from kvtier.wire.address import Address
@@ -87,7 +88,7 @@ async def build_daemon(
 
     fallbacks = deque[str](maxlen=_REMEMBERED_FALLBACKS)
     reporter = StatusReporter(
-        sync, cache, core.leases, settings.policy, tiers.off, tiers.gpu_notes, fallbacks
+        sync, cache, core.leases, settings.policy, tiers.off, tiers.gpu_notes, fallbacks, tiers.disk
     )
     watch = WatchService(reporter, metrics, wants_gpu=settings.gpu_memory > 0)
     workers = WorkerRegistry(
@@ -96,7 +97,7 @@ async def build_daemon(
     jobs: list[Job] = [
         *core.jobs,
         *access.jobs(),
-        await _watch_history_space(settings, core.sessions, access),
+        await _watch_history_space(settings, core.sessions, tiers.disk, access),
         partial(keep_ticking, admission, tickets, gate_file.state.models),
         # Without plans there are no quotas, and the ladder is off while admission rests.
         every(
@@ -167,14 +168,16 @@ def _admin_service(core: Core, reporter: StatusReporter) -> AdminService:
     return AdminService(sync, namespaces, lifecycle, catalog, deleter, reporter, core.upkeep, check)
 
 
-async def _watch_history_space(settings: Settings, sessions: Sessions, access: Access) -> Job:
+async def _watch_history_space(
+    settings: Settings, sessions: Sessions, disk: DiskTier | None, access: Access
+) -> Job:
     """The disk is measured once before the daemon listens."""
-    quota = sessions.quota
+    quota, device = sessions.quota, sessions.database.path.stat().st_dev
     space = HistorySpace(
         sessions.database,
         quota,
         settings.history_size,
-        settings.data_dir / "kv",
+        [path for path in (disk.paths if disk else ()) if path.stat().st_dev == device],
         settings.disk_size,
         has_s3=settings.s3 is not None,
     )

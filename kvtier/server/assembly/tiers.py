@@ -7,6 +7,7 @@ import math
 import shutil
 from collections import Counter
 from collections.abc import Iterable
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from kvtier.cache import PEER, Backend, CacheManager, ChunkSource, StateStore
@@ -68,12 +69,14 @@ def open_tiers(settings: Settings, namespaces: Namespaces) -> Tiers:
     if settings.disk_size:
         migration.prepare(settings.data_dir / "kv")
         disk = DiskTier(
-            [settings.data_dir / "kv"],
+            settings.drives,
             settings.disk_size,
             compression=settings.disk_compression,
             specs=namespaces.spec,
+            roster=settings.data_dir / "drives.json",
         )
         migrate_disk(settings.data_dir / "kv", disk)
+        _warn_if_unused(settings.data_dir / "kv", settings.drives)
     waiters, is_staged = TenantWaitQueues(), disk or settings.s3 or settings.gpu_memory
     host = HostTier(settings.host_memory or (_STAGING_BYTES if is_staged else 0), waiters.wake)
     gpus, gpu_notes = _open_gpus(settings.gpu_memory, host)
@@ -85,6 +88,11 @@ def open_tiers(settings: Settings, namespaces: Namespaces) -> Tiers:
     )
     off = {name: f"off: {reason}" for name, is_on, reason in reasons if not is_on}
     return Tiers(gpus, (host, waiters), disk, gpu_notes, off)
+
+
+def _warn_if_unused(folder: Path, drives: Iterable[Path]) -> None:
+    if any(folder.glob("extents.*")) and folder.resolve() not in map(Path.resolve, drives):
+        log.warning("%s holds KV but is not in disk_dirs; add it there, or delete it", folder)
 
 
 def _open_gpus(
@@ -124,7 +132,7 @@ def build_cache(
     states = make_tier_states(capacities + (bucket.capacities if bucket else []))
     named = {state.name: state for state in states}
     queues = {
-        name: _write_queue(settings, named[name], host_tier, store)
+        name: _write_queue(settings, named[name], tiers, store)
         for name in ("disk", "s3")
         if name in named
     }
@@ -134,13 +142,13 @@ def build_cache(
         make_policy(settings.policy, states, costs, settings.policy_settings),
         lambda chunk: namespaces.tenant(chunk.info.namespace),
         [refs.lost, *(queue.cancel for queue in below)],
-        {named["disk"]: budget} if (budget := _write_budget(settings)) else {},
+        {named["disk"]: budget} if (budget := _write_budget(settings, tiers.disk)) else {},
     )
 
     copiers = [GpuCopier(gpu, states[at], placement) for at, (gpu, _) in enumerate(tiers.gpus)]
     backends: list[Backend] = []
     if tiers.disk:
-        backends.append(DiskBackend(tiers.disk, 1, queues["disk"], placement, counters))
+        backends.append(DiskBackend(tiers.disk, queues["disk"], placement, counters))
     sources: list[ChunkSource] = [*copiers, *backends]
     if bucket:
         s3, peers = bucket.open(queues["s3"], named.get(PEER), placement, counters)
@@ -189,12 +197,13 @@ def build_cache(
 
 
 def _write_queue(
-    settings: Settings, tier: TierState, host: HostTier, store: StateStore
+    settings: Settings, tier: TierState, tiers: Tiers, store: StateStore
 ) -> WriteQueue:
     name, has_work = tier.name, asyncio.Event()
     log = PendingDeleteLog(store, name)
     deletes = DeleteQueue(name, log, has_work.set, _MAX_QUEUED_DELETES.get(name))
-    batch_bytes = min(_BATCH_BYTES[name], host.capacity_bytes // 4)
+    drives = len(tiers.disk.paths) if tiers.disk and name == "disk" else 1
+    batch_bytes = min(_BATCH_BYTES[name] * drives, tiers.host[0].capacity_bytes // 4)
     if name == "s3":
         # A collection frees a tenth of the quota, and a batch must fit into that.
         batch_bytes = min(batch_bytes, tier.capacity_bytes // 16)
@@ -202,13 +211,17 @@ def _write_queue(
     return WriteQueue(tier, deletes, has_work, delay_seconds, batch_bytes)
 
 
-def _write_budget(settings: Settings) -> WriteBudget | None:
+def _write_budget(settings: Settings, disk: DiskTier | None) -> WriteBudget | None:
+    """One for all drives, over which writes are spread evenly."""
     per_day = settings.disk_writes_per_day
-    if not settings.disk_size or per_day == math.inf:
+    if disk is None or per_day == math.inf:
         return None
-    if per_day is None:
-        # A drive spreads its wear over all of itself, however small the tier is.
-        # Some network and FUSE file systems give their size as 0.
-        drive_bytes = shutil.disk_usage(settings.data_dir / "kv").total
-        per_day = DRIVE_WRITES_PER_DAY * (drive_bytes or settings.disk_size)
-    return WriteBudget(per_day)
+    if per_day is not None:
+        return WriteBudget(per_day * len(disk.paths))
+    # A drive spreads its wear over all of itself, however small the tier is.
+    # Some network and FUSE file systems give their size as 0.
+    sizes = {
+        path.stat().st_dev: shutil.disk_usage(path).total or settings.disk_size
+        for path in disk.paths
+    }
+    return WriteBudget(DRIVE_WRITES_PER_DAY * sum(sizes.values()))

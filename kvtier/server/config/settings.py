@@ -24,7 +24,16 @@ from kvtier.policy.profiles import GPUS
 from kvtier.policy.settings import PolicySettings
 from kvtier.server.admission.settings import CapacitySettings
 from kvtier.server.config.security import AddressList, SecuritySettings
-from kvtier.server.config.values import Budget, Folder, Lifetime, PoolSize, Price, Seconds, Size
+from kvtier.server.config.values import (
+    Budget,
+    Folder,
+    Folders,
+    Lifetime,
+    PoolSize,
+    Price,
+    Seconds,
+    Size,
+)
 from kvtier.server.fleet.settings import FleetSettings
 from kvtier.tiers.codec import Compression
 from kvtier.wire.address import default_address
@@ -59,6 +68,7 @@ class Settings(BaseSettings, SecuritySettings, CapacitySettings, FleetSettings):
     gpu_memory: PoolSize = 0
     host_memory: PoolSize = 2 * 2**30
     disk_size: Size = 16 * 2**30
+    disk_dirs: Folders = ()
     history_size: Annotated[Size, Field(gt=0, le=2**44)] | None = None
     disk_compression: Compression = "auto"
     s3: str | None = None
@@ -96,12 +106,27 @@ class Settings(BaseSettings, SecuritySettings, CapacitySettings, FleetSettings):
             raise ValueError("it has no effect without s3; set s3 to s3://BUCKET/PREFIX")
         return endpoint
 
+    @field_validator("disk_dirs")
+    @classmethod
+    def _apart_from_histories(cls, folders: tuple[Path, ...], info: ValidationInfo) -> object:
+        if data_dir := info.data.get("data_dir"):
+            own = {os.path.realpath(data_dir), os.path.realpath(data_dir / "sessions")}
+            for folder in folders:
+                if os.path.realpath(folder) in own:
+                    raise ValueError(f"{folder} is the histories' own; use {data_dir / 'kv'}")
+        return folders
+
     @field_validator("max_idle")
     @classmethod
     def _not_below_min_idle(cls, seconds: float, info: ValidationInfo) -> float:
         if seconds < info.data.get("min_idle", 0):
             raise ValueError(f"it is {seconds:g} s, which is less than min_idle")
         return seconds
+
+    @property
+    def drives(self) -> tuple[Path, ...]:
+        """The disk tier's folders. There are none if it is off."""
+        return (self.disk_dirs or (self.data_dir / "kv",)) if self.disk_size else ()
 
     @property
     def policy_settings(self) -> PolicySettings:

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic_settings import NoDecode
 
 from kvtier.core.units import parse_budget, parse_duration, parse_size
 
@@ -35,6 +36,13 @@ def _folder(value: object) -> Path:
         raise ValueError(f"{value!r} names a home folder that does not exist") from None
 
 
+def _folders(value: object) -> object:
+    """A list, or paths with commas between them."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.strip().removesuffix(",").split(",")]
+    return value
+
+
 def _pool_size(size_bytes: int) -> int:
     if 0 < size_bytes < _MIN_POOL_BYTES:
         raise ValueError(f"{size_bytes} bytes is too little; write it like 8GiB, or 0 for off")
@@ -49,3 +57,4 @@ Budget = Annotated[float | None, BeforeValidator(_budget)]
 """Bytes a day. None is "auto", and infinity is "unlimited"."""
 Price = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Folder = Annotated[Path, BeforeValidator(_folder)]
+Folders = Annotated[tuple[Folder, ...], NoDecode, BeforeValidator(_folders)]

@@ -123,7 +123,7 @@ def _check_index(cache: CacheManager, leases: Leases, chunks: Sequence[Chunk]) -
             yield f"{name} counts {chunk.children} children, but has {children[chunk]}"
         if not chunk.tiers and not chunk.children:
             yield f"{name} is in the index, but in no tier"
-        if parent is not None and index.get(chunk.info.parent) is not parent:
+        if parent is not None and not parent.is_gap and index.get(chunk.info.parent) is not parent:
             yield f"the parent of {name} has left the index"
 
 

@@ -3,11 +3,14 @@
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import product
+from typing import get_args
 
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 
 from kvtier.history.quota.limits import HistoryQuota
 from kvtier.server.monitoring.keys import labelled
+from kvtier.tiers.disk import DriveState
 from kvtier.transfer.outcomes import MATCH_REASONS, MISS_REASONS
 from kvtier.wire.v1.admin_pb2 import Status
 
@@ -72,6 +75,7 @@ class StatusCollector:
         ):
             yield GaugeMetricFamily(f"kvtier_{name}", description, value)
         yield from self._tiers()
+        yield from self._drives()
         yield from self._counters()
 
     def _tiers(self) -> Iterator[Metric]:
@@ -96,6 +100,23 @@ class StatusCollector:
         yield _by_tier("fill_ratio", "A tier's water level, from 0 to 1.", fills)
         flags = dict.fromkeys(tiers, 0) | dict.fromkeys(self.degraded, 1)
         yield _by_tier("degraded", "1 while a tier fails, or can't do all that is set.", flags)
+
+    def _drives(self) -> Iterator[Metric]:
+        drives = self.status.tiers["disk"].drives if "disk" in self.tiers_on else ()
+        state = GaugeMetricFamily(
+            "kvtier_drive_state", "1 for the state that a drive is in.", labels=["drive", "state"]
+        )
+        for drive, name in product(drives, get_args(DriveState)):
+            state.add_metric([drive.path, name], drive.state == name)
+        yield state
+        for field, description in (
+            ("used_bytes", "KV on one of the disk tier's drives, after compression."),
+            ("capacity_bytes", "What that drive can hold."),
+        ):
+            family = GaugeMetricFamily(f"kvtier_drive_{field}", description, labels=["drive"])
+            for drive in drives:
+                family.add_metric([drive.path], getattr(drive, field))
+            yield family
 
     def _counters(self) -> Iterator[Metric]:
         counters = self.status.counters

@@ -10,6 +10,7 @@ from importlib.metadata import version
 from kvtier.cache import CacheManager
 from kvtier.history import HistorySync
 from kvtier.memory.gpu.pinning import pinning_failure
+from kvtier.tiers.disk import DiskTier
 from kvtier.transfer import Leases
 from kvtier.wire.v1 import admin_pb2 as pb
 from kvtier.wire.v1.cluster_pb2 import Node
@@ -25,6 +26,7 @@ class StatusReporter:
     gpu_notes: Sequence[str]
     fallbacks: Sequence[str]
     """Why workers' GPU copies take a slower path, as they have lately reported."""
+    disk: DiskTier | None
     _started_at: float = field(default_factory=time.monotonic)
     _version: str = field(default_factory=lambda: version("kvtier"))
 
@@ -49,6 +51,8 @@ class StatusReporter:
             shown, note = tiers[backend.state.name], backlog.note if backend.is_shared else ""
             shown.pending_writes, shown.used_bytes = len(backend.queue), backend.used_bytes
             shown.note = note or backend.queue.failure
+        if self.disk:
+            _show_drives(self.disk, tiers["disk"])
         for tier, budget in cache.placement.budgets.items():
             allowed = tiers[tier.name].write_budget
             allowed.bytes_per_day = round(budget.bytes_per_day)
@@ -92,3 +96,16 @@ class StatusReporter:
             shown.used_bytes, shown.capacity_bytes = tier.used_bytes, tier.capacity_bytes
             shown.chunks = tier.chunks
         return node
+
+
+def _show_drives(disk: DiskTier, shown: pb.TierStatus) -> None:
+    drives = disk.status()
+    for drive in drives:
+        shown.drives.add(**drive._asdict() | {"path": _text(drive.path), "note": _text(drive.note)})
+    unwell = (f"{_text(drive.path)} is {drive.state}" for drive in drives if not drive.is_well)
+    shown.note = shown.note or "; ".join(unwell)
+
+
+def _text(name: object) -> str:
+    """A path need not be UTF-8, which a message must be."""
+    return str(name).encode(errors="replace").decode()

@@ -13,7 +13,7 @@ delete is durable. A checksum over key and bytes makes whatever else goes wrong 
 One thread at a time calls `write`, `touch` and `delete`. Any thread may read meanwhile.
 """
 
-from kvtier.tiers.disk.queue import DriveStatus
+from kvtier.tiers.disk.queue import DriveState, DriveStatus
 from kvtier.tiers.disk.tier import DiskTier
 
-__all__ = ["DiskTier", "DriveStatus"]
+__all__ = ["DiskTier", "DriveState", "DriveStatus"]

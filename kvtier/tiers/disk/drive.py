@@ -119,7 +119,7 @@ class Drive:
         ends = records["first_block"] + blocks_for(records["stored_bytes"])
         for at in np.flatnonzero(records["extents"] > 1):
             ends[at] = record.extents_of(records[at : at + 1], self._fragments)[-1].sum()
-        return records[(records["extents"] > 0) & (ends > end_block)]
+        return records.compress((records["extents"] > 0) & (ends > end_block))
 
     def _with_index(self, call: Callable[[Index], _Result], is_starting: bool = False) -> _Result:
         """Make the call, and again after mending the index if that turns out to be damaged."""

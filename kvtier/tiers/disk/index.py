@@ -46,7 +46,7 @@ class Index:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-S", "-P", index_process.__file__],
-                stdin=theirs,
+                stdin=theirs.fileno(),
                 env=os.environ | {"PYTHONPATH": str(Path(lmdb.__file__).parents[1])},
             )
 
@@ -69,7 +69,7 @@ class Index:
         if not to_salvage:
             self._call("append", [])  # It checks the file's length.
 
-    def _call(self, method: str, *arguments: object) -> Any:
+    def _call(self, method: str, *arguments: Any) -> Any:
         request = marshal.dumps((method, arguments))
         try:
             self._socket.sendall(len(request).to_bytes(8) + request)

@@ -9,11 +9,13 @@ and a failure: None, an errno, or a description of damage.
 
 import errno
 import fcntl
+import gc
 import marshal
 import os
 import resource
 import signal
 from itertools import chain, islice
+from typing import Any
 
 import lmdb
 
@@ -49,11 +51,11 @@ class Server:
         """The rows and the bytes of each table."""
         with self._env.begin() as txn:
             stats = {name: txn.stat(table) for name, table in self._tables.items()}
-        pages = ("branch_pages", "leaf_pages", "overflow_pages")
-        return {
-            name: (stat["entries"], sum(map(stat.__getitem__, pages)) * stat["psize"])
-            for name, stat in stats.items()
-        }
+        usage = {}
+        for name, stat in stats.items():
+            pages = stat["branch_pages"] + stat["leaf_pages"] + stat["overflow_pages"]
+            usage[name] = stat["entries"], pages * stat["psize"]
+        return usage
 
     def rows(self, table: str, first_key: bytes, limit: int) -> list[tuple[bytes, bytes]]:
         with self._env.begin(self._tables[table]) as txn:
@@ -127,7 +129,7 @@ class Server:
                     txn.put(key, value, db=table)
 
 
-def _answer(server: Server, method: str, arguments: tuple[object, ...]) -> tuple[object, object]:
+def _answer(server: Server, method: str, arguments: tuple[Any, ...]) -> tuple[Any, Any]:
     try:
         return getattr(server, method)(*arguments), None
     except OSError as error:
@@ -145,6 +147,7 @@ def _serve() -> None:
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    gc.disable()  # There are no cycles, and a scan makes millions of tuples.
     server = Server()
     with open(0, "rb") as requests, open(0, "wb", closefd=False) as answers:
         while size_bytes := int.from_bytes(requests.read(8)):

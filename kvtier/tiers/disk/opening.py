@@ -29,8 +29,7 @@ def open_drives(
     _refuse_repeats(paths)
     workers = Workers("kvtier-disk-open", len(paths))
     opening = {
-        path: workers.submit(partial(Drive, path, quota, roster.is_stale), math.inf)
-        for path in paths
+        path: workers.submit(partial(_open, path, quota, roster), math.inf) for path in paths
     }
     waited = set(opening.values())
     while waited and all(one.exception() for one in opening.values() if one not in waited):
@@ -52,9 +51,24 @@ def open_drives(
     for path, reason in lost.items():
         log.error("the disk tier goes on without %s: %s", path, reason)
         opening[path].add_done_callback(_close)
+    mounts = {name: roster.mounts[name] for name in map(str, lost) if name in roster.mounts}
+    mounts |= {str(drive.path): _mount_point(drive.path) for drive in drives}
     with suppress(OSError):  # The next delete tries again.
-        roster.add([drive.id for drive in drives])
+        roster.add([drive.id for drive in drives], mounts)
     return drives, lost
+
+
+def _mount_point(path: Path) -> str:
+    real = path.resolve()
+    return str(next(filter(os.path.ismount, [real, *real.parents])))
+
+
+def _open(path: Path, quota: Quota, roster: Roster) -> Drive:
+    """Without its mount, a drive's folder would be made anew, and fill the file system below."""
+    mount = roster.mounts.get(str(path))
+    if mount and not os.path.ismount(mount) and not (path / "id").exists():
+        raise FileNotFoundError(f"nothing is mounted at {mount}, where it was")
+    return Drive(path, quota, roster.is_stale)
 
 
 def _refuse_repeats(paths: Sequence[Path]) -> None:

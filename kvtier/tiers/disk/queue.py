@@ -30,7 +30,7 @@ _SLOWEST_BYTES_PER_SECOND = 8 * 2**20
 _PAUSE_SECONDS = 5.0
 
 _Result = TypeVar("_Result")
-Errors = Sequence[TierError | None]
+Errors = list[TierError | None]
 DriveState = Literal["ok", "full", "slow", "failing", "stalled", "lost"]
 
 
@@ -42,6 +42,10 @@ class DriveStatus(NamedTuple):
     chunks: int = 0
     used_bytes: int = 0
     capacity_bytes: int = 0
+
+    @property
+    def is_well(self) -> bool:
+        return self.state in ("ok", "full")
 
 
 def in_block_order(locations: Rows) -> list[Rows]:
@@ -76,6 +80,10 @@ class DriveQueue:
     @property
     def takes_writes(self) -> bool:
         return time.monotonic() >= self._paused_until and not self.is_stalled
+
+    @property
+    def takes_deletes(self) -> bool:
+        return self.takes_writes or (self._state == "slow" and not self.is_stalled)
 
     def status(self) -> DriveStatus:
         drive, state, note = self.drive, self._state, self._note
@@ -146,7 +154,7 @@ class DriveQueue:
 
     def _still_there(self, locations: Rows) -> Rows:
         found = self.drive.find(locations["key"].tobytes())
-        return locations[found["serial"] == locations["serial"]]
+        return locations.compress(found["serial"] == locations["serial"])
 
     def _read_codes(self, locations: Rows, into: Sequence[Buffers] | None) -> list[int]:
         try:

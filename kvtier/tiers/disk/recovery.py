@@ -27,6 +27,8 @@ from kvtier.tiers.disk.record import (
 from kvtier.tiers.disk.salvage import Salvage
 
 _SEARCHED_BLOCKS = 1024
+_MAX_READ_FAILURES = 1000
+"""Bad sectors are passed over. With more than these, the drive is dead."""
 _PUT_ROWS = 2**14
 _EXTENT_BYTES = 16
 
@@ -51,7 +53,7 @@ def _has_extents(records: Rows, fragments: Fragments) -> Rows:
     is_sound = records["extents"] <= 1
     listed = records[~is_sound][["serial", "extents_hash"]].tolist()
     is_sound[~is_sound] = [hash_extents(fragments.get(one, b"")) == known for one, known in listed]
-    return is_sound  # type: ignore[no-any-return]
+    return is_sound
 
 
 def mend(folder: Folder, extents: ExtentFiles, limit_bytes: int, live: Rows | None = None) -> int:
@@ -88,19 +90,20 @@ def _has_bytes(records: Rows, small: dict[int, bytes]) -> Rows:
     is_sound[~is_sound] = [
         checksum(key, small.get(one, b"")) == known for one, key, known in listed
     ]
-    return is_sound  # type: ignore[no-any-return]
+    return is_sound
 
 
 def _search_headers(extents: ExtentFiles, unknown: list[Extent]) -> Contents:
     """The chunks whose headers lie in these blocks, newest first. Payloads are leapt over."""
-    packed, fragments = bytearray(), Fragments()
+    packed, fragments, failures = bytearray(), Fragments(), 0
     for block, length in unknown:
         end_block, count = block + length, 1
         while block < end_block:
             try:
                 block, data = extents.read_blocks(block, min(count, end_block - block))
             except OSError as error:
-                if error.errno != errno.EIO:
+                failures += 1
+                if error.errno != errno.EIO or failures > _MAX_READ_FAILURES:
                     raise
                 block, count = block + (count == 1), 1
                 continue

@@ -1,9 +1,9 @@
-"""Which drives have seen every delete, so that one that has not can't bring deleted KV back."""
+"""What the daemon remembers of its drives: which have seen every delete, and where they were."""
 
 import json
 import logging
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 log = logging.getLogger(__name__)
@@ -16,28 +16,39 @@ class Roster:
         """Without a path, nothing outlasts the run."""
         self._path = path
         self._is_current: dict[int, bool] = {}
+        self.mounts: dict[str, str] = {}
+        """By each drive's folder, the mount point that it last lay under."""
         if path and path.exists():
             try:
-                listed = json.loads(path.read_bytes())
-                self._is_current = {int(name, 16): value is True for name, value in listed.items()}
-            except (ValueError, AttributeError):
+                saved = json.loads(path.read_bytes())
+                self._is_current = {int(one, 16): is_so for one, is_so in saved["current"].items()}
+                self.mounts = {folder: str(mount) for folder, mount in saved["mounts"].items()}
+            except (ValueError, AttributeError, LookupError, TypeError):
                 log.warning("%s is damaged, so every drive is taken as it is", path)
 
     def is_stale(self, drive_id: int) -> bool:
+        """A stale drive could bring deleted KV back."""
         return not self._is_current.get(drive_id, True)
 
-    def add(self, drive_ids: Collection[int]) -> None:
-        self._save(self._is_current | dict.fromkeys(drive_ids, True))
+    def has_others(self, drive_ids: Collection[int]) -> bool:
+        """Whether any drive but these is current."""
+        return any(is_so and one not in drive_ids for one, is_so in self._is_current.items())
+
+    def add(self, drive_ids: Collection[int], mounts: Mapping[str, str] | None = None) -> None:
+        is_current = self._is_current | dict.fromkeys(drive_ids, True)
+        self._save(is_current, self.mounts if mounts is None else dict(mounts))
 
     def keep_only(self, drive_ids: Collection[int]) -> None:
         """All other drives have missed a delete. Durable when it returns."""
-        self._save(dict.fromkeys(self._is_current, False) | dict.fromkeys(drive_ids, True))
+        is_current = dict.fromkeys(self._is_current, False) | dict.fromkeys(drive_ids, True)
+        self._save(is_current, self.mounts)
 
-    def _save(self, is_current: dict[int, bool]) -> None:
-        if self._path and is_current != self._is_current:
+    def _save(self, is_current: dict[int, bool], mounts: dict[str, str]) -> None:
+        if self._path and (is_current, mounts) != (self._is_current, self.mounts):
+            current = {f"{one:016x}": is_so for one, is_so in is_current.items()}
             draft = self._path.with_suffix(".new")
             with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-                json.dump({f"{one:016x}": value for one, value in is_current.items()}, file)
+                json.dump({"current": current, "mounts": mounts}, file)
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(self._path)
@@ -46,4 +57,4 @@ class Roster:
                 os.fsync(folder_fd)
             finally:
                 os.close(folder_fd)
-        self._is_current = is_current
+        self._is_current, self.mounts = is_current, mounts

@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -130,10 +131,13 @@ class DiskTier:
             started.append(_failed(absent, ChunkLost("the chunk is on no drive")))
         return started
 
-    def is_stalled(self, key: bytes) -> bool:
-        """Whether reads hang on the chunk's drive. They may still write to their buffers."""
-        stalled = (queue.drive for queue in self._queues if queue.are_reads_stalled)
-        return any(drive.find(key)["serial"][0] for drive in stalled)
+    def is_stalled(self, keys: Sequence[bytes]) -> bool:
+        """Whether a drive hangs that a group with these keys may be waiting for.
+
+        Once they have been deleted, that is any drive.
+        """
+        holders = set(self._holders(b"".join(keys))) - {-1} or range(len(self._queues))
+        return any(self._queues[number].are_reads_stalled for number in holders)
 
     def read(self, chunk: ChunkInfo, into: Buffers) -> None:
         ((_, reading),) = self.start_reads([(chunk, into)])
@@ -172,10 +176,8 @@ class DiskTier:
         entries = list({entry.chunk.key: entry for entry in entries}.values())
         records = new_records(entries)
         with self._changing, self._codec.writes.transfer(int(records["stored_bytes"].sum())):
-            self._delete(records["key"].tobytes(), erase=False)
-            # If no drive is well, any that answers may try.
-            usable = [queue for queue in self._queues if queue.takes_writes]
-            usable = usable or [queue for queue in self._queues if not queue.is_stalled]
+            self._delete(records["key"].tobytes())
+            usable = [queue for queue in self._queues if queue.takes_writes] or self._answering()
             failures = [] if usable else [OSError(errno.ETIMEDOUT, "no drive answers")]
             left = np.arange(len(records))
             while len(left):
@@ -275,39 +277,45 @@ class DiskTier:
                 }
             )
 
-    def delete(self, keys: Sequence[bytes]) -> None:
-        with self._changing:
-            self._delete(b"".join(keys), erase=False)
+    def delete(self, keys: Sequence[bytes], erased: Sequence[bytes] = ()) -> None:
+        """`erased` are those of the keys that a session has given up. Their extents become zeros.
 
-    def erase(self, keys: Sequence[bytes]) -> None:
-        """As `delete`, for KV that a session has given up. Its extents read as zeros afterwards.
-
-        A drive that is missing may hold more of that KV, so it will come back empty.
+        A drive that is out, or behind with its deletes, may hold more of that KV. It is stale
+        from then on, and starts empty unless it catches up first.
         """
         with self._changing:
-            self._delete(b"".join(keys), erase=True)
+            self._delete(b"".join(keys), b"".join(erased))
 
-    def _delete(self, keys: bytes, *, erase: bool) -> None:
-        """A drive that fails at it is stale until it has caught up, and holds up no other."""
+    @property
+    def trusts_unseen_chunks(self) -> bool:
+        """Whether a restart would take chunks from a drive that is now out or behind."""
+        return self._roster.has_others(self._current_ids())
+
+    def _current_ids(self) -> list[int]:
+        return [queue.drive.id for queue in self._queues if not queue.drive.has_deletes]
+
+    def _delete(self, keys: bytes, erased: bytes = b"") -> None:
+        """A drive that fails at it holds up no other, and catches up at a later change."""
         self._check_open()
         for queue in self._queues:
-            queue.drive.forget(keys, erase=erase)
-        behind = [queue for queue in self._queues if queue.drive.has_deletes]
-        able = [queue for queue in behind if queue.takes_writes]
-        if not any(queue.takes_writes for queue in self._queues):
-            able = [queue for queue in behind if not queue.is_stalled]
-        failed = self._await({queue: queue.change(queue.drive.commit_deletes) for queue in able})
-        current = [queue.drive.id for queue in self._queues if not queue.drive.has_deletes]
-        if not current:
+            queue.drive.forget(erased, erase=True)
+            queue.drive.forget(keys)
+        failed = self._commit_deletes([queue for queue in self._queues if queue.takes_deletes])
+        if not (current := self._current_ids()):
             reason = next(iter(failed.values()), "no drive answers")
             raise TierError(f"the disk tier can't delete: {reason}")
         try:
-            if erase or len(current) < len(self._queues):
-                self._roster.keep_only(current)
-            else:
-                self._roster.add(current)
+            (self._roster.keep_only if erased else self._roster.add)(current)
         except OSError as error:
             raise TierError(f"the disk tier can't note which drives are stale: {error}") from error
+
+    def _commit_deletes(self, able: Sequence[DriveQueue]) -> dict[DriveQueue, OSError]:
+        behind = [queue for queue in able or self._answering() if queue.drive.has_deletes]
+        return self._await({queue: queue.change(queue.drive.commit_deletes) for queue in behind})
+
+    def _answering(self) -> list[DriveQueue]:
+        """If no drive is well, any of these may try."""
+        return [queue for queue in self._queues if not queue.is_stalled]
 
     def _check_open(self) -> None:
         if self._is_closed:
@@ -317,6 +325,9 @@ class DiskTier:
         with self._changing:
             if not self._is_closed:
                 self._is_closed = True
+                self._commit_deletes(self._answering())
+                with suppress(OSError):
+                    self._roster.add(self._current_ids())
                 for queue in self._queues:
                     queue.close()
 

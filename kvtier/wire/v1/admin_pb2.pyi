@@ -11,20 +11,38 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class TierStatus(_message.Message):
-    __slots__ = ("used_bytes", "capacity_bytes", "chunks", "pending_writes", "note", "write_budget")
+    __slots__ = ("used_bytes", "capacity_bytes", "chunks", "pending_writes", "note", "write_budget", "drives")
     USED_BYTES_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
     PENDING_WRITES_FIELD_NUMBER: _ClassVar[int]
     NOTE_FIELD_NUMBER: _ClassVar[int]
     WRITE_BUDGET_FIELD_NUMBER: _ClassVar[int]
+    DRIVES_FIELD_NUMBER: _ClassVar[int]
     used_bytes: int
     capacity_bytes: int
     chunks: int
     pending_writes: int
     note: str
     write_budget: WriteBudgetStatus
-    def __init__(self, used_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., chunks: _Optional[int] = ..., pending_writes: _Optional[int] = ..., note: _Optional[str] = ..., write_budget: _Optional[_Union[WriteBudgetStatus, _Mapping]] = ...) -> None: ...
+    drives: _containers.RepeatedCompositeFieldContainer[DriveStatus]
+    def __init__(self, used_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., chunks: _Optional[int] = ..., pending_writes: _Optional[int] = ..., note: _Optional[str] = ..., write_budget: _Optional[_Union[WriteBudgetStatus, _Mapping]] = ..., drives: _Optional[_Iterable[_Union[DriveStatus, _Mapping]]] = ...) -> None: ...
+
+class DriveStatus(_message.Message):
+    __slots__ = ("path", "state", "note", "chunks", "used_bytes", "capacity_bytes")
+    PATH_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    NOTE_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    path: str
+    state: str
+    note: str
+    chunks: int
+    used_bytes: int
+    capacity_bytes: int
+    def __init__(self, path: _Optional[str] = ..., state: _Optional[str] = ..., note: _Optional[str] = ..., chunks: _Optional[int] = ..., used_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ...) -> None: ...
 
 class WriteBudgetStatus(_message.Message):
     __slots__ = ("bytes_per_day", "burst_bytes", "left_bytes")

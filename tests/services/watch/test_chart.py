@@ -111,6 +111,19 @@ def test_the_memory_limit_holds_the_host_tier(render, size):
     assert needed <= parse_size(limit) < needed + 2**20
 
 
+def test_each_drive_is_mounted_and_given_to_the_daemon(render):
+    folders = ["/mnt/a/kvtier", "/mnt/b/kvtier"]
+    pod = pod_of(render(config=OPEN, diskDirs=folders))
+    [container], [first] = pod["containers"], pod["initContainers"]
+    [flag] = (one for one in container["args"] if one.startswith("--disk-dirs="))
+    drives = flag.partition("=")[2].split(",")
+    on_node = {one["name"]: one.get("hostPath", {}).get("path") for one in pod["volumes"]}
+    for mounts in (container["volumeMounts"], first["volumeMounts"]):
+        mounted = {one["mountPath"]: on_node[one["name"]] for one in mounts}
+        assert [mounted[drive] for drive in drives] == folders
+    assert first["command"][-2:] == drives
+
+
 def test_new_settings_restart_the_pods_and_new_tenants_do_not(render):
     def template(**config):
         return render(config=OPEN | config)["DaemonSet"]["spec"]["template"]
@@ -136,6 +149,8 @@ def test_new_settings_restart_the_pods_and_new_tenants_do_not(render):
         ({"resources": {"limits": {"memory": "1Gi"}}}, "memoryOverhead"),
         ({"dataDir": "/run/kvtier/"}, "dataDir"),
         ({"dataDir": "/var"}, "dataDir"),
+        ({"diskDirs": ["/run/kvtier"]}, "diskDirs"),
+        ({"config": OPEN | {"disk_dirs": ["/mnt/a"]}}, "diskDirs"),
         ({"hostMemory": "1GiB"}, "hostMemory"),
         ({"podMonitor": {"rules": "alerts.yml"}}, "--set-file"),
     ],

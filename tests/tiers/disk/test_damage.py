@@ -110,8 +110,13 @@ def test_a_cut_extent_file_loses_what_was_cut_off(tmp_path, is_running):
 
 @pytest.mark.parametrize(
     ("size_bytes", "file", "offset"),
-    [(MIB + 100, "extents.0", 9000), (MIB + 100, "extents.0", MIB + 60), (900, "index.mdb", 5)],
-    ids=["body", "tail", "small"],
+    [
+        (MIB + 100, "extents.0", 9000),
+        (MIB + 100, "extents.0", MIB + 60),
+        (5 * MIB + 100, "extents.0", 5 * MIB - 40),
+        (900, "index.mdb", 5),
+    ],
+    ids=["body", "tail", "large", "small"],
 )
 def test_a_flipped_byte_loses_one_chunk_which_can_be_rewritten(tmp_path, size_bytes, file, offset):
     good, bad = chunk("good", size_bytes), chunk("bad", size_bytes)
@@ -155,7 +160,7 @@ def test_the_death_of_the_index_process_loses_nothing(tmp_path):
 def test_erased_bytes_are_in_no_file(tmp_path):
     with opened(tmp_path) as tier:
         write(tier, *LARGE)
-        tier.erase([info.key for info in LARGE[::2]])
+        tier.delete(keys := [info.key for info in LARGE[::2]], erased=keys)
         data = (tmp_path / "extents.0").read_bytes()
         for part in (slice(32), slice(-32, None)):
             assert [info for info in LARGE if content(info)[part] in data] == LARGE[1::2]

@@ -2,10 +2,12 @@
 
 import errno
 import mmap
+import os
 import shutil
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -14,7 +16,7 @@ from kvtier.tiers.disk import opening, queue
 from kvtier.tiers.disk.extents import ExtentFiles
 from kvtier.tiers.disk.index import Index
 from tests.support.daemon import wait_until
-from tests.tiers.contract import KIB, MIB, chunk, is_exact, is_lost, write
+from tests.tiers.contract import KIB, MIB, is_exact, is_lost, write
 from tests.tiers.disk.files import conversation, listed, opened, stored_keys
 
 INFOS = conversation("chat", [64 * KIB] * 12)
@@ -190,36 +192,53 @@ def test_reads_of_a_drive_that_hangs_fail_at_once(paths, impatient):
         assert all(is_exact(tier, info) for info in INFOS)
 
 
-@pytest.mark.parametrize("forget", ["delete", "erase"])
+@pytest.mark.parametrize("is_erased", [False, True])
 def test_a_drive_that_was_left_out_keeps_its_chunks_unless_it_missed_an_erase(
-    paths, roster, forget
+    paths, roster, is_erased
 ):
     with opened(paths, roster=roster) as tier:
         write(tier, *INFOS, *MORE)
     with opened(paths[1:], roster=roster) as tier:
-        getattr(tier, forget)([info.key for info in INFOS])
+        tier.delete(keys := [info.key for info in INFOS], keys if is_erased else ())
     with opened(paths, roster=roster) as tier:
-        assert counts(tier) == [0 if forget == "erase" else 8, 4, 4]
+        assert counts(tier) == [0 if is_erased else 8, 4, 4]
         write(tier, *INFOS)
     with opened(paths, roster=roster) as tier:
         assert all(is_exact(tier, info) for info in INFOS)
 
 
-@pytest.mark.parametrize("catches_up", [False, True])
-def test_a_drive_that_fails_a_delete_never_brings_the_chunks_back(
-    paths, roster, monkeypatch, catches_up
+@pytest.mark.parametrize(
+    ("is_erased", "catches_up", "kept"), [(True, False, 0), (True, True, 4), (False, False, 8)]
+)
+def test_a_drive_that_fails_a_delete_never_brings_erased_chunks_back(
+    paths, roster, is_erased, catches_up, kept
 ):
-    monkeypatch.setattr(queue, "_PAUSE_SECONDS", 0)
-    with opened(paths, roster=roster) as tier:
+    with ExitStack() as fault, opened(paths, roster=roster) as tier:
         write(tier, *INFOS, *MORE)
-        with before(Index, "delete", paths[0], failing(errno.EIO)):
-            tier.delete([info.key for info in INFOS])
+        fault.enter_context(before(Index, "delete", paths[0], failing(errno.EIO)))
+        tier.delete(keys := [info.key for info in INFOS], keys if is_erased else ())
         assert all(is_lost(tier, info) for info in INFOS)
+        assert tier.trusts_unseen_chunks != is_erased
         if catches_up:
-            tier.delete([chunk("other", 1).key])
+            fault.close()
     with opened(paths, roster=roster) as tier:
-        assert listed(tier) <= set(MORE)
-        assert counts(tier) == [4 if catches_up else 0, 4, 4]
+        assert counts(tier) == [kept, 4, 4]
+
+
+def test_a_drive_whose_mount_is_gone_is_not_made_anew_underneath(paths, roster, monkeypatch):
+    def ismount(path, real=os.path.ismount):
+        return real(path) or (Path(path) == paths[0] and paths[0].exists())
+
+    monkeypatch.setattr(os.path, "ismount", ismount)
+    with opened(paths, roster=roster):
+        pass
+    paths[0].rename(away := paths[0].with_name("away"))
+    for _ in range(2):
+        with opened(paths, roster=roster) as tier:
+            assert "nothing is mounted" in tier.status()[0].note and not paths[0].exists()
+    away.rename(paths[0])
+    with opened(paths, roster=roster) as tier:
+        assert states(tier) == ["ok"] * 3
 
 
 def test_a_chunk_that_two_drives_hold_is_listed_once(paths):

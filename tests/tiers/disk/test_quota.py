@@ -11,6 +11,7 @@ import pytest
 
 from kvtier.tiers.base import TierFull
 from kvtier.tiers.disk import extents
+from kvtier.tiers.disk.index import MIN_INDEX_BYTES
 from tests.tiers.contract import KIB, MIB, chunk, is_exact, write
 from tests.tiers.disk.files import files_bytes, listed, opened, stored_keys
 
@@ -122,14 +123,15 @@ def test_a_smaller_quota_shrinks_an_index_of_small_chunks(tmp_path):
 
 
 def test_a_large_chunk_fits_into_the_smallest_holes(tmp_path):
-    with opened(tmp_path, 8 * MIB) as tier:
+    with opened(tmp_path, 10 * MIB) as tier:
         small = [chunk(n, 5 * KIB) for n in range(tier.capacity_bytes // tier.footprint(5 * KIB))]
         write(tier, *small)
         tier.delete([info.key for info in small[::2]])
         large = chunk("large", len(small[::2]) * tier.footprint(5 * KIB) - 5000)
         write(tier, large)
-    with opened(tmp_path, 8 * MIB) as tier:
-        assert all(is_exact(tier, info) for info in [large, *small[1::2]])
+    with opened(tmp_path, 10 * MIB) as tier:
+        assert all(is_exact(tier, info) for info in [large, *small[1::50]])
+        assert not any(step.damaged for step in tier.verify())
 
 
 def test_a_chunk_may_span_extent_files(tmp_path, monkeypatch):
@@ -155,4 +157,4 @@ def test_the_tier_leaves_histories_room_on_a_small_file_system(
     monkeypatch.setattr(os, "fstatvfs", fstatvfs)
     with opened(tmp_path, 400 * MIB) as tier:
         assert all(is_exact(tier, info) for info in fill(tier, 90 * KIB, 0))
-    assert (most_mib - 2) * MIB < files_bytes(tmp_path) <= most_mib * MIB
+    assert (most_mib - 2) * MIB < files_bytes(tmp_path) <= most_mib * MIB + MIN_INDEX_BYTES

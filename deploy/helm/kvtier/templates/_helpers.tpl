@@ -41,7 +41,7 @@ labels:
 {{- $secrets := .Values.secrets -}}
 {{- $owned := dict
   "listen" "socketDir and network" "http" "network" "bulk_port" "network.bulkPort"
-  "advertise" "network" "socket_mode" "group" "data_dir" "dataDir"
+  "advertise" "network" "socket_mode" "group" "data_dir" "dataDir" "disk_dirs" "diskDirs"
   "shutdown_timeout" "shutdownSeconds" "tokens_file" "secrets.tokens" "tls_cert" "secrets.tls"
   "tls_key" "secrets.tls" "tls_client_ca" "mutualTls" "tls_client_roles" "clientRoles"
   "directory" "secrets.directory" -}}
@@ -58,6 +58,11 @@ labels:
 {{- end -}}
 {{- if eq (clean .Values.socketDir) (clean .Values.dataDir) -}}
 {{- fail "workers mount socketDir, so dataDir must be another folder" -}}
+{{- end -}}
+{{- range .Values.diskDirs -}}
+{{- if has (clean .) (list (clean $.Values.socketDir) (clean $.Values.dataDir)) -}}
+{{- fail "diskDirs must be other folders than socketDir and dataDir" -}}
+{{- end -}}
 {{- end -}}
 {{- if and .Values.mutualTls (not $secrets.tls) -}}
 {{- fail "mutualTls needs secrets.tls" -}}

@@ -13,6 +13,10 @@
 {{- $memory := printf "%dMi" (div (add $bytes 1048575) 1048576) }}
 {{- $drain := ternary (int .Values.drainSeconds) 0 (not (empty .Values.config.s3)) }}
 {{- $owner := list "-o" (int .Values.user | toString) "-g" (int .Values.group | toString) }}
+{{- $drives := list }}
+{{- range $number, $_ := .Values.diskDirs }}
+{{- $drives = append $drives (printf "/mnt/kvtier-drive-%d" $number) }}
+{{- end }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
@@ -63,7 +67,7 @@ spec:
         - name: folders
           image: {{ quote $image }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
-          command: {{ concat (list "install" "-d" "-m" "0750") $owner (list "/run/kvtier" "/var/lib/kvtier") | toJson }}
+          command: {{ concat (list "install" "-d" "-m" "0750") $owner (list "/run/kvtier" "/var/lib/kvtier") $drives | toJson }}
           securityContext:
             runAsUser: 0
             allowPrivilegeEscalation: false
@@ -75,6 +79,9 @@ spec:
           volumeMounts:
             - {name: socket, mountPath: /run/kvtier}
             - {name: data, mountPath: /var/lib/kvtier}
+            {{- range $number, $path := $drives }}
+            - {name: drive-{{ $number }}, mountPath: {{ $path }}}
+            {{- end }}
       containers:
         - name: kvtier
           image: {{ quote $image }}
@@ -84,6 +91,9 @@ spec:
             - serve
             - --config=/etc/kvtier/kvtier.toml
             - --data-dir=/var/lib/kvtier
+            {{- with $drives }}
+            - --disk-dirs={{ join "," . }}
+            {{- end }}
             - --http={{ $host }}:{{ $network.httpPort }}
             {{- if $remote }}
             - --listen={{ $socket }},{{ $host }}:{{ $network.grpcPort }}
@@ -162,6 +172,9 @@ spec:
           volumeMounts:
             - {name: socket, mountPath: /run/kvtier}
             - {name: data, mountPath: /var/lib/kvtier}
+            {{- range $number, $path := $drives }}
+            - {name: drive-{{ $number }}, mountPath: {{ $path }}}
+            {{- end }}
             # Whole folders: the kubelet never updates a file that is mounted by subPath.
             - {name: config, mountPath: /etc/kvtier, readOnly: true}
             {{- if $secrets.tokens }}
@@ -176,6 +189,10 @@ spec:
           hostPath: {path: {{ quote .Values.socketDir }}, type: DirectoryOrCreate}
         - name: data
           hostPath: {path: {{ quote .Values.dataDir }}, type: DirectoryOrCreate}
+        {{- range $number, $path := .Values.diskDirs }}
+        - name: drive-{{ $number }}
+          hostPath: {path: {{ quote $path }}, type: DirectoryOrCreate}
+        {{- end }}
         - name: config
           configMap: {name: {{ include "kvtier.name" . }}}
         {{- with $secrets.tokens }}
