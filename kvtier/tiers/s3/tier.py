@@ -96,7 +96,8 @@ class S3Tier:
         """Which of the chunks the bucket holds, whichever daemon wrote them."""
 
         def find_one(chunk: ChunkInfo) -> bool:
-            if is_there := self.bucket.exists(objects.name(objects.place(chunk))):
+            name = objects.name(objects.place(chunk))
+            if is_there := chunk.key not in self._undeleted and self.bucket.exists(name):
                 self.remember(chunk)
             return is_there
 
