@@ -24,7 +24,6 @@ log = logging.getLogger(__name__)
 
 _FLUSH_CHUNKS = 4096
 _FULL_RETRIES = 3
-_RETRY_SECONDS = 1.0
 # How long a write that somebody waits for gives way to reads. It is well within their patience.
 _URGENT_COURTESY_SECONDS = 0.5
 
@@ -88,7 +87,8 @@ class WriteBack:
                 while queue.is_pending(chunk):
                     await self._stepped.wait()
                     if self._failures != failures:
-                        raise Unavailable(f"the {self._tier.name} tier fails: {queue.failure}")
+                        reason = queue.breaker.last_failure
+                        raise Unavailable(f"the {self._tier.name} tier fails: {reason}")
 
     async def run(self) -> None:
         queue = self._queue
@@ -102,7 +102,7 @@ class WriteBack:
             queue.busy_since, queue.is_urgent = time.monotonic(), False
             try:
                 await self._step()
-                queue.failure = ""
+                queue.breaker.succeeded()
             except TierError as error:
                 self._fail(error)
             queue.busy_since, self._step_ended_at = None, time.monotonic()
@@ -111,9 +111,8 @@ class WriteBack:
             await asyncio.sleep(0)
 
     def _fail(self, error: TierError) -> None:
-        if not self._queue.failure:
+        if self._queue.breaker.failed(str(error)):
             log.error("the %s tier fails, and will be retried: %s", self._tier.name, error)
-        self._queue.failure, self._queue.retry_at = str(error), time.monotonic() + _RETRY_SECONDS
         self._failures += 1
         self._counters[f"failed_writes.{self._tier.name}"] += 1
         self._on_settled(())
@@ -123,7 +122,9 @@ class WriteBack:
         if not self._queue.is_urgent:
             courtesy_ends_at = self._step_ended_at + _URGENT_COURTESY_SECONDS
             due_at = max(due_at, min(self.backend.reads_end_at, courtesy_ends_at))
-        return max(due_at, self._queue.retry_at)
+        if wait_seconds := self._queue.breaker.wait_seconds:
+            due_at = max(due_at, time.monotonic() + wait_seconds)
+        return due_at
 
     def _write_due_at(self) -> float:
         return self._queue.due_at(is_reading=self.backend.reads_end_at == math.inf)

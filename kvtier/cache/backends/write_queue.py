@@ -20,8 +20,10 @@ from enum import Enum, IntEnum, auto
 from kvtier.cache.backends.delete_queue import DeleteQueue
 from kvtier.eventloop.wait_queue import PATIENCE_SECONDS
 from kvtier.policy.index import Chunk, TierState
+from kvtier.threads.breaker import Breaker
 
 BATCH_CHUNKS = 256
+_RETRY_SECONDS = 1.0
 _AT_ONCE = 0.0
 # How long a write gives way to reads, so that endless restores can't starve it.
 _COURTESY_SECONDS = 5.0
@@ -73,9 +75,8 @@ class WriteQueue:
         self.deletes = deletes
         self.has_work = has_work
         self.batch_bytes = batch_bytes
-        self.failure = ""
-        """Why the last change to the tier failed, if it did."""
-        self.retry_at = 0.0
+        self.breaker = Breaker(1, _RETRY_SECONDS)
+        """Of the changes to the tier."""
         self.busy_since: float | None = None
         self.is_urgent = False
         """Whether someone waits for pages that the next write will free."""
@@ -135,7 +136,8 @@ class WriteQueue:
         """Write the chunk next, if that is worth waiting for. Says whether it is."""
         now = time.monotonic()
         is_stalled = now - (self.busy_since or now) > PATIENCE_SECONDS / 2
-        if self.tier.holds(chunk) or self._is_hopeless(chunk) or is_stalled or now < self.retry_at:
+        is_paused = self.breaker.wait_seconds > 0
+        if self.tier.holds(chunk) or self._is_hopeless(chunk) or is_stalled or is_paused:
             return False
         # Its ancestors leave next, and go better in the same batch.
         node: Chunk | None = chunk

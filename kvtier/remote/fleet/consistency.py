@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvtier.core.errors import Error, Unavailable
 from kvtier.history.session import Session, session_digest
@@ -14,6 +14,7 @@ from kvtier.remote.fleet.notices import Notices
 from kvtier.remote.histories.consistency import Consistency, Puller
 from kvtier.remote.histories.outbox import Outbox
 from kvtier.remote.s3.calls import COURTESY_SECONDS, BucketCalls
+from kvtier.threads.breaker import Breaker
 from kvtier.wire.deadline import Deadline
 
 _BEFORE_SAVE_SECONDS = 3.0
@@ -27,8 +28,6 @@ class FleetConsistency:
     """Every save and delete waits for the bucket, so none waits out an outage."""
 
     is_fleet = True
-    _pause = Deadline(0.0)
-    """Saves go unchecked until then, since a bucket that hangs takes a while to count as down."""
 
     calls: BucketCalls
     puller: Puller
@@ -39,6 +38,8 @@ class FleetConsistency:
     homes: HomeSessions
     notices: Notices
     counters: Counter[str]
+    _breaker: Breaker = field(default_factory=lambda: Breaker(1, _PAUSE_SECONDS))
+    """Of the checks before saves, since a bucket that hangs takes a while to count as down."""
 
     async def check(self, session: Session, need: Need, deadline: Deadline) -> None:
         if need is Need.TO_SAVE:
@@ -55,13 +56,13 @@ class FleetConsistency:
 
     async def _check_before_save(self, session: Session, deadline: Deadline) -> None:
         """The conditional write keeps it safe anyway, but a stale copy could make it lose."""
-        if self.calls.is_down or self._pause.left_seconds:
+        if self.calls.is_down or self._breaker.wait_seconds:
             return
         patience = Deadline.after(_BEFORE_SAVE_SECONDS)
         with contextlib.suppress(Error):
             await self.puller.require(session, patience.within(deadline.left_seconds / 2))
         if not patience.left_seconds:
-            self._pause = Deadline.after(_PAUSE_SECONDS)
+            self._breaker.failed("the bucket did not answer in time")
 
     async def _revalidate(self, session: Session, deadline: Deadline) -> None:
         """A bucket that is slow is waited for. Only one that fails lets the local copy serve."""

@@ -6,6 +6,7 @@ docs/formats.md lists the keys. Nothing here is believed until a node has confir
 import asyncio
 import contextlib
 import logging
+import math
 import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,6 +18,7 @@ from valkey import exceptions
 from kvtier.core.errors import InvalidArgument, StartupError, Unavailable
 from kvtier.remote.fleet.secret import Secret
 from kvtier.remote.fleet.url import DirectoryUrl
+from kvtier.threads.breaker import Breaker
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.security import tls
 
@@ -70,8 +72,8 @@ class Directory:
         self.secret: Secret | None = None
         self.node = ""
         """The id of the last heartbeat. No other call works before the first."""
-        self.note = "the fleet's secret has yet to be read from S3"
-        """Why it is taken to be down."""
+        self.why_unused = "the fleet's secret has yet to be read from S3"
+        """Empty from the first heartbeat until it is closed."""
         pool = valkey.ConnectionPool(
             host=url.address.host,
             port=url.address.port,
@@ -84,8 +86,13 @@ class Directory:
         self._pool = pool
         self._client = valkey.Valkey.from_pool(pool)
         self._turns = asyncio.Semaphore(_CONNECTIONS)
-        self._has_warned = False
+        self._breaker = Breaker(1, math.inf)
         self._clock_ahead_seconds = 0.0
+
+    @property
+    def note(self) -> str:
+        """Why it is taken to be down."""
+        return self._breaker.last_failure or self.why_unused
 
     async def check(self, deadline: Deadline) -> None:
         """Raises `StartupError` for what waiting would not mend."""
@@ -126,9 +133,9 @@ class Directory:
             )
             beat = Beat(not added, int(count), self._secret.verify(before or b""))
         self.node, self._clock_ahead_seconds = node, now - time.time()
-        if self.note and self._has_warned:
+        if self._breaker.succeeded():
             log.info("the directory at %s answers again", self.url)
-        self.note, self._has_warned = "", False
+        self.why_unused = ""
         return beat
 
     async def leave(self, node: str) -> None:
@@ -181,7 +188,7 @@ class Directory:
         await self._call(("DEL", self._hint("s", session)))
 
     async def close(self) -> None:
-        self.note = "this node has left the fleet"
+        self.why_unused = "this node has left the fleet"
         with contextlib.suppress(Exception):
             async with asyncio.timeout(_CALL_SECONDS):
                 await self._client.aclose()
@@ -221,10 +228,8 @@ class Directory:
         try:
             yield
         except Exception as error:  # noqa: BLE001
-            self.note = self._describe(error)
-            if not self._has_warned:
+            if self._breaker.failed(self._describe(error)):
                 log.warning("%s; going on without other nodes' KV until it answers", self.note)
-            self._has_warned = True
             raise Unavailable(self.note) from None
 
     def _describe(self, error: BaseException) -> str:

@@ -28,7 +28,7 @@ class SecretRefresher:
             self.directory.secret = await self.calls.run(agree_on_secret, self.calls.bucket)
         except Error as error:
             if self.directory.secret is None:
-                self.directory.note = f"the fleet's secret has yet to be read: {error}"
+                self.directory.why_unused = f"the fleet's secret has yet to be read: {error}"
                 self._due_at = 0.0
             raise
         self._due_at = time.monotonic() + _SECRET_SECONDS

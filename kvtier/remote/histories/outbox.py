@@ -12,6 +12,7 @@ from kvtier.history import Session, Sessions
 from kvtier.history.unsent import Unsent
 from kvtier.remote.histories.delete_log import DeleteLog
 from kvtier.remote.histories.replicator import HistoryReplicator
+from kvtier.threads.breaker import Breaker
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1.records_pb2 import DeletionRecord
 
@@ -27,7 +28,7 @@ class Outbox:
     def __init__(
         self, sessions: Sessions, histories: HistoryReplicator, delete_log: DeleteLog
     ) -> None:
-        self.note = ""
+        self._breaker = Breaker(1, _RETRY_SECONDS)
         self._sessions = sessions
         self._histories = histories
         self._delete_log = delete_log
@@ -47,6 +48,10 @@ class Outbox:
     def __len__(self) -> int:
         under_way = self._sending.keys() | self._alone.keys()
         return len(self._queue) + sum(key not in self._queue for key in under_way)
+
+    @property
+    def note(self) -> str:
+        return self._breaker.last_failure
 
     @property
     def lag_seconds(self) -> float:
@@ -155,7 +160,7 @@ class Outbox:
             self._end_step(batch, failed)
             # One history that always fails must not slow down the others.
             if failed and (len(failed) == len(batch) or len(failed) >= len(self._queue)):
-                await asyncio.sleep(_RETRY_SECONDS)
+                await asyncio.sleep(self._breaker.wait_seconds)
 
     def _end_step(self, entries: dict[bytes, Unsent], failed: set[bytes]) -> None:
         for key in failed:
@@ -196,10 +201,10 @@ class Outbox:
             await attempt(buried, self._announce([deletions[key] for key in buried]))
         living = [key for key in entries if key not in errors]
         await asyncio.gather(*(attempt([key], self._push(entries[key])) for key in living))
-        note = str(next(iter(errors.values()), ""))
-        if note and not self.note:
-            log.error("histories are waiting for S3, and will be retried: %s", note)
-        self.note = note
+        if not errors:
+            self._breaker.succeeded()
+        elif self._breaker.failed(str(next(iter(errors.values())))):
+            log.error("histories are waiting for S3, and will be retried: %s", self.note)
         return set(errors)
 
     async def _announce(self, deletions: list[DeletionRecord]) -> None:

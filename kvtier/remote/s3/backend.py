@@ -146,7 +146,7 @@ class S3Backend(Backend):
     async def finish_deletes(self) -> None:
         """While the bucket fails, the deletes stay queued, and nobody waits for them."""
         await self.deletes.log.sync()
-        if not self.queue.failure:
+        if not self.queue.breaker.is_tripped:
             with contextlib.suppress(Unavailable, TimeoutError):
                 async with asyncio.timeout(5.0):
                     await super().finish_deletes()

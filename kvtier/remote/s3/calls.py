@@ -1,11 +1,13 @@
 """Runs blocking calls to the bucket on threads, and knows whether it is worth waiting for one."""
 
 import asyncio
+import math
 from collections.abc import Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from kvtier.core.errors import Unavailable
+from kvtier.threads.breaker import Breaker
 from kvtier.tiers.base import TierError
 from kvtier.tiers.bucket import Bucket, PreconditionFailed
 from kvtier.wire.deadline import Deadline
@@ -21,12 +23,20 @@ _MAX_TASKS = 1024
 class BucketCalls:
     def __init__(self, bucket: Bucket) -> None:
         self.bucket = bucket
-        self.trouble = ""
-        """Why the bucket is taken to be failing, until a call to it succeeds."""
-        self.is_down = False
-        """Whether the last call has failed. Trouble may also be a call that was only slow."""
+        # No trials are needed: the calls that can't do without the bucket always go to it.
+        self._errors, self._delays = Breaker(1, math.inf), Breaker(1, math.inf)
         self._threads = ThreadPoolExecutor(_THREADS, "kvtier-s3")
         self._tasks: set[asyncio.Task[Any]] = set()
+
+    @property
+    def is_down(self) -> bool:
+        """Whether the last call has failed."""
+        return self._errors.is_tripped
+
+    @property
+    def trouble(self) -> str:
+        """Why the bucket is taken to be failing or slow, until a call to it succeeds."""
+        return self._errors.last_failure or self._delays.last_failure
 
     async def run(self, call: Callable[..., Result], *arguments: object) -> Result:
         """Raises `Unavailable` for any failure of the bucket, except `PreconditionFailed`."""
@@ -37,9 +47,10 @@ class BucketCalls:
         except PreconditionFailed:
             raise
         except TierError as error:
-            self.trouble, self.is_down = str(error), True
+            self._errors.failed(str(error))
             raise Unavailable(f"S3 fails: {error}") from None
-        self.trouble, self.is_down = "", False
+        self._errors.succeeded()
+        self._delays.succeeded()
         return result
 
     def start(self, work: Coroutine[Any, Any, Result]) -> asyncio.Task[Result]:
@@ -74,7 +85,7 @@ class BucketCalls:
             return await self.need(work, patience)
         except Unavailable as error:
             if patience != deadline:
-                self.trouble = self.trouble or str(error)
+                self._delays.failed(str(error))
             return None
 
     def close(self) -> None:

@@ -86,7 +86,7 @@ class Retention:
             await asyncio.gather(*(self._expire_one(name, now) for name in batch))
             # Or deletes would pile up, and every write would wait for them all.
             for backend in self._cache.local_backends:
-                if not backend.queue.failure:
+                if not backend.queue.breaker.is_tripped:
                     await backend.finish_deletes()
 
     async def _expire_one(self, name: Name, now: float) -> None:

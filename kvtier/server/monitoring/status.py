@@ -50,7 +50,7 @@ class StatusReporter:
         for backend in cache.backends:
             shown, note = tiers[backend.state.name], backlog.note if backend.is_shared else ""
             shown.pending_writes, shown.used_bytes = len(backend.queue), backend.used_bytes
-            shown.note = note or backend.queue.failure
+            shown.note = note or backend.queue.breaker.last_failure
         if self.disk:
             _show_drives(self.disk, tiers["disk"])
         for tier, budget in cache.placement.budgets.items():

@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple, TypeVar
 import numpy as np
 
 from kvtier.core.chunks import ChunkInfo
+from kvtier.threads.breaker import Breaker
 from kvtier.tiers.base import Buffers, ChunkLost, TierError
 from kvtier.tiers.codec import RAW, Meter, decode
 from kvtier.tiers.disk.drive import Drive, groups
@@ -66,8 +67,7 @@ class DriveQueue:
         self._readers = Workers("kvtier-disk-read", READ_THREADS)
         self._changer = Workers("kvtier-disk-change", 1)
         self._state: DriveState = "ok"
-        self._note = ""
-        self._paused_until = 0.0
+        self._breaker = Breaker(1, pause_seconds=0.0)
 
     @property
     def is_stalled(self) -> bool:
@@ -79,14 +79,14 @@ class DriveQueue:
 
     @property
     def takes_writes(self) -> bool:
-        return time.monotonic() >= self._paused_until and not self.is_stalled
+        return not (self._breaker.wait_seconds or self.is_stalled)
 
     @property
     def takes_deletes(self) -> bool:
         return self.takes_writes or (self._state == "slow" and not self.is_stalled)
 
     def status(self) -> DriveStatus:
-        drive, state, note = self.drive, self._state, self._note
+        drive, state, note = self.drive, self._state, self._breaker.last_failure
         if self.is_stalled:
             state, note = "stalled", "it does not answer"
         used = len(drive), drive.used_bytes, drive.quota.capacity_bytes
@@ -97,8 +97,11 @@ class DriveQueue:
         if state != self._state:
             level = logging.INFO if state in ("ok", "full") else logging.WARNING
             log.log(level, "the drive at %s is %s%s", self.drive.path, state, note and f": {note}")
-        self._state, self._note = state, note
-        self._paused_until = time.monotonic() + pause_seconds
+        self._state = state
+        if state == "ok":
+            self._breaker.succeeded()
+        else:
+            self._breaker.failed(note, pause_seconds)
 
     def change(self, call: Callable[[], None], size_bytes: int = 0) -> Future[float]:
         """Gives the seconds that it took."""
