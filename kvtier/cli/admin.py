@@ -13,6 +13,7 @@ from kvtier.cli.flags import time_flag
 from kvtier.cli.output import Json, printable
 from kvtier.cli.planning import plan
 from kvtier.cli.planning.simulate import simulate
+from kvtier.cli.verify import verify
 from kvtier.core.errors import Error, SessionNotFound
 from kvtier.core.limits import check_name
 from kvtier.wire.security.credentials import find_credentials
@@ -160,14 +161,7 @@ def flush(context: typer.Context, as_json: Json = False) -> None:
     show_as(context, as_json, response, lambda _: print("Pending writes are done."))
 
 
-@app.command()
-def verify(context: typer.Context, as_json: Json = False) -> None:
-    """Read back all that is stored, and drop damaged chunks. Exits 1 if anything is wrong."""
-    response = call(context, pb.VerifyRequest(), pb.VerifyResponse, SLOW_SECONDS)
-    show_as(context, as_json, response, reports.show_findings)
-    raise typer.Exit(int(response.problem_count > 0))
-
-
+app.command()(verify)
 app.command()(simulate)
 for module in (replaced, backup_commands, plan, capacity, top, fleet):
     app.add_typer(module.app)

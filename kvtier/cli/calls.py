@@ -1,6 +1,7 @@
 """How a command of kvtier-admin calls the daemon, and shows its answer."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from typing import Annotated, NamedTuple, TypeVar
 
 import typer
@@ -34,13 +35,17 @@ class AdminOptions(NamedTuple):
 def call(
     context: typer.Context, request: Message, response: type[Response], seconds: float
 ) -> Response:
+    with connect(context, seconds) as (channel, deadline):
+        return channel.call(request, response, deadline)
+
+
+@contextlib.contextmanager
+def connect(context: typer.Context, seconds: float) -> Iterator[tuple[Channel, Deadline]]:
+    """`seconds` holds unless --timeout is given."""
     options: AdminOptions = context.obj
     channel = Channel(find_address(options.address), options.credentials())
-    try:
-        timeout = seconds if options.timeout is None else options.timeout
-        return channel.call(request, response, Deadline.after(timeout))
-    finally:
-        channel.close()
+    with contextlib.closing(channel):
+        yield channel, Deadline.after(seconds if options.timeout is None else options.timeout)
 
 
 def refuse_blank_tenant(context: typer.Context) -> None:

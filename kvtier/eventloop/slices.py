@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterable
+from itertools import islice
 from typing import TypeVar
 
 _Item = TypeVar("_Item")
@@ -11,6 +12,7 @@ SLICE_SECONDS = 0.004
 # A call takes several turns of the loop, and threads that need the interpreter between them.
 # A bare yield would give it one turn, and them no time at all.
 _REST_SECONDS = 0.001
+_BATCH_ITEMS = 512
 
 
 async def in_slices(items: Iterable[_Item]) -> AsyncIterator[_Item]:
@@ -21,3 +23,9 @@ async def in_slices(items: Iterable[_Item]) -> AsyncIterator[_Item]:
         if time.monotonic() >= rest_at:
             await asyncio.sleep(_REST_SECONDS)
             rest_at = time.monotonic() + SLICE_SECONDS
+
+
+def in_batches(items: Iterable[_Item]) -> AsyncIterator[list[_Item]]:
+    """As `in_slices`, for work on each item that would take less time than a look at the clock."""
+    rest = iter(items)
+    return in_slices(iter(lambda: list(islice(rest, _BATCH_ITEMS)), []))

@@ -136,9 +136,8 @@ def test_the_keys_that_went_with_their_tails_are_passed_over_in_slices(restarted
 
 def test_verify_names_the_checks_that_it_skips(restarted, monkeypatch):
     async def skipped(core):
-        findings = await verify(
-            core.sessions, core.cache, core.leases, core.chunks.refs, Deadline.after(60)
-        )
+        findings = accounts.Findings()
+        await verify(core.sessions, core.cache, core.leases, core.chunks.refs, findings)
         assert findings.problems == []
         return [text.partition(",")[0] for text in findings.skipped]
 

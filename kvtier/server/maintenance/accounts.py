@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
+from operator import attrgetter
 
 from kvtier.cache import Backend, CacheManager
 from kvtier.cache.backends.write_queue import ChunkState
 from kvtier.cache.pool import Pool
-from kvtier.eventloop.slices import in_slices
+from kvtier.eventloop.slices import in_batches
 from kvtier.memory.pages import whole_pages
 from kvtier.policy.index import Chunk, TierState
 from kvtier.policy.shares import MayLeave
@@ -24,8 +25,12 @@ _AUDIT_CHUNKS = 4096
 
 @dataclass
 class Findings:
+    total_sessions: int = 0
+    total_chunks: int = 0
+    """What there was to read when the check began. The next three have been read."""
     sessions: int = 0
     chunks: int = 0
+    read_bytes: int = 0
     problems: list[str] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
     """The checks that could not be made, each with its reason."""
@@ -84,8 +89,8 @@ async def _recount(cache: CacheManager, findings: Findings) -> None:
     placement = cache.placement
     changes = placement.changes
     kinds: Counter[tuple[int, int]] = Counter()
-    async for chunk in in_slices(placement.index):
-        kinds[chunk.tiers, chunk.info.size_bytes] += 1
+    async for chunks in in_batches(placement.index):
+        kinds.update(map(attrgetter("tiers", "info.size_bytes"), chunks))
     if placement.changes != changes:
         findings.skipped.append("the counts of chunks, since some came or went meanwhile")
         return

@@ -1,5 +1,6 @@
 """The Admin service."""
 
+import asyncio
 import dataclasses
 import time
 from collections.abc import Awaitable, Callable
@@ -27,6 +28,7 @@ from kvtier.wire.v1.records_pb2 import SessionRecord
 _PAGE_SIZE = 100
 _MAX_PAGE_SIZE = 10_000
 _MAX_PROBLEMS = 100
+_PROGRESS_SECONDS = 0.2
 
 
 class _Named(Protocol):
@@ -43,7 +45,7 @@ class AdminService:
     deleter: BulkDeleter
     reporter: StatusReporter
     upkeep: Upkeep
-    check: Callable[[Deadline], Awaitable[Findings]]
+    check: Callable[[Findings], Awaitable[None]]
 
     async def get_status(self, request: pb.GetStatusRequest, call: Call) -> pb.Status:
         return self.reporter.status()
@@ -189,14 +191,23 @@ class AdminService:
         return pb.FlushResponse()
 
     async def verify(self, request: pb.VerifyRequest, call: Call) -> pb.VerifyResponse:
-        findings = await self.check(call.deadline)
-        return pb.VerifyResponse(
-            sessions=findings.sessions,
-            chunks=findings.chunks,
-            problem_count=len(findings.problems),
-            problems=findings.problems[:_MAX_PROBLEMS],
-            skipped=findings.skipped,
-        )
+        await self.check(findings := Findings())
+        return _verify_response(findings)
+
+    async def verify_with_progress(
+        self,
+        request: pb.VerifyWithProgressRequest,
+        call: Call,
+        send: Callable[[bytes], Awaitable[None]],
+    ) -> None:
+        checking = asyncio.ensure_future(self.check(findings := Findings()))
+        try:
+            while not (await asyncio.wait([checking], timeout=_PROGRESS_SECONDS))[0]:
+                await send(_progress(findings).SerializeToString())
+        finally:
+            checking.cancel()
+        checking.result()
+        await send(_progress(findings, _verify_response(findings)).SerializeToString())
 
     async def export_histories(
         self, request: pb.ExportHistoriesRequest, call: Call
@@ -263,3 +274,26 @@ class AdminService:
             media=len(session.history.prompt.media),
             metadata_bytes=len(session.history.metadata),
         )
+
+
+def _verify_response(findings: Findings) -> pb.VerifyResponse:
+    return pb.VerifyResponse(
+        sessions=findings.sessions,
+        chunks=findings.chunks,
+        problem_count=len(findings.problems),
+        problems=findings.problems[:_MAX_PROBLEMS],
+        skipped=findings.skipped,
+    )
+
+
+def _progress(
+    findings: Findings, result: pb.VerifyResponse | None = None
+) -> pb.VerifyWithProgressResponse:
+    return pb.VerifyWithProgressResponse(
+        sessions=findings.sessions,
+        chunks=findings.chunks,
+        read_bytes=findings.read_bytes,
+        total_sessions=findings.total_sessions,
+        total_chunks=findings.total_chunks,
+        result=result,
+    )

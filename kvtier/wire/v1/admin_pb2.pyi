@@ -455,6 +455,26 @@ class VerifyResponse(_message.Message):
     skipped: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, sessions: _Optional[int] = ..., chunks: _Optional[int] = ..., problem_count: _Optional[int] = ..., problems: _Optional[_Iterable[str]] = ..., skipped: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class VerifyWithProgressRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class VerifyWithProgressResponse(_message.Message):
+    __slots__ = ("sessions", "chunks", "read_bytes", "total_sessions", "total_chunks", "result")
+    SESSIONS_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    READ_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_SESSIONS_FIELD_NUMBER: _ClassVar[int]
+    TOTAL_CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    sessions: int
+    chunks: int
+    read_bytes: int
+    total_sessions: int
+    total_chunks: int
+    result: VerifyResponse
+    def __init__(self, sessions: _Optional[int] = ..., chunks: _Optional[int] = ..., read_bytes: _Optional[int] = ..., total_sessions: _Optional[int] = ..., total_chunks: _Optional[int] = ..., result: _Optional[_Union[VerifyResponse, _Mapping]] = ...) -> None: ...
+
 class ExportHistoriesRequest(_message.Message):
     __slots__ = ("page_token", "local_only")
     PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
