@@ -67,16 +67,27 @@ class Daemon:
         self.call(pb.MoveSessionRequest(session=session_id, tier=tier), pb.SessionDetail)
 
     def drive_read_bytes(self) -> int:
-        """What the kernel has fetched from block devices for it. The page cache adds nothing."""
-        fields = Path(f"/proc/{self.pid}/io").read_text().split()
-        return int(fields[fields.index("read_bytes:") + 1])
+        """What the kernel has fetched from block devices for it and for its drives' indexes."""
+        return sum(_proc_field(pid, "io", "read_bytes") for pid in family(self.pid))
 
     def anonymous_bytes(self) -> int:
-        """RssAnon. The host tier is shared memory, and no part of it."""
-        for line in Path(f"/proc/{self.pid}/status").read_text().splitlines():
-            if line.startswith("RssAnon:"):
-                return int(line.split()[1]) * 1024
-        raise BenchError("the daemon has exited, or this kernel does not report RssAnon")
+        """RssAnon, with its drives' indexes. The host tier is shared memory, and no part of it."""
+        return sum(_proc_field(pid, "status", "RssAnon") for pid in family(self.pid)) * 1024
+
+
+def family(pid: int) -> list[int]:
+    """A daemon, and then its children, each of which has one drive's index open."""
+    pids = [pid]
+    for file in Path(f"/proc/{pid}/task").glob("*/children"):
+        with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # The thread has ended.
+            pids += map(int, file.read_text().split())
+    return list(dict.fromkeys(pids))
+
+
+def _proc_field(pid: int, file: str, name: str) -> int:
+    fields = Path(f"/proc/{pid}/{file}").read_text().split()
+    require(f"{name}:" in fields, f"the daemon has exited, or this kernel does not report {name}")
+    return int(fields[fields.index(f"{name}:") + 1])
 
 
 def spawn(

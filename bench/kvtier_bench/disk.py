@@ -21,7 +21,7 @@ from kvtier_bench.errors import require
 from kvtier_bench.limits import DIRECT_READ, DiskLimits
 from kvtier_bench.rigged import launch_rigged
 from kvtier_bench.stats import Series, Span, timed
-from kvtier_bench.swap import Case
+from kvtier_bench.swap import RESTORE_DISK, WRITE_BEHIND, Case
 from kvtier_bench.worker import Worker
 
 AS_PAGES, AS_SESSION = "as SGLang's pages", "as one session"
@@ -80,36 +80,48 @@ def new_tier(case: Case, repeats: int, folder: Path, limits: DiskLimits) -> dict
     return series
 
 
-def drives(case: Case, count: int, bytes_per_second: float, repeats: int, folder: Path) -> Series:
-    """A cold restore from `count` throttled drives, beside the same from one. They are folders."""
+def drives(
+    case: Case, count: int, bytes_per_second: float, repeats: int, folder: Path
+) -> dict[str, Series]:
+    """Each path with `count` throttled drives, beside the same with one. A drive is a folder."""
     tier_bytes = _tier_bytes(case.size_bytes)
 
     @contextlib.contextmanager
-    def side(count: int) -> Iterator[Callable[[], float]]:
+    def side(count: int) -> Iterator[Callable[[], dict[str, float]]]:
         with contextlib.ExitStack() as cleanup:
             folders = [cleanup.enter_context(private_folder(folder)) for _ in range(count)]
-            sizes = {"host_memory": tier_bytes, "disk_size": tier_bytes}
             daemon, dials = cleanup.enter_context(
-                launch_rigged(folder, disk_dirs=",".join(map(str, folders)), **sizes)
+                launch_rigged(
+                    folder,
+                    disk_dirs=",".join(map(str, folders)),
+                    host_memory=tier_bytes,
+                    disk_size=tier_bytes,
+                    disk_compression="off",
+                    write_delay="30d",
+                )
             )
+            dials["read_bytes_per_second"] = dials["write_bytes_per_second"] = bytes_per_second
             worker = Worker(cleanup.enter_context(daemon.client()).cache(case.spec), case.tokens)
-            worker.save(context := worker.fresh())
-            dials["disk_bytes_per_second"] = bytes_per_second
 
-            def restore() -> float:
+            def write_and_restore() -> dict[str, float]:
+                worker.save(context := worker.fresh())
+                seconds = {WRITE_BEHIND: _timed_flush(daemon, case.size_bytes).seconds}
                 daemon.move(context.session_id, "disk")
                 with cold(daemon, case.size_bytes, *folders):
-                    seconds = worker.restore(context, "disk").seconds
+                    seconds[RESTORE_DISK] = worker.restore(context, "disk").seconds
                 least_seconds = case.size_bytes / (count * bytes_per_second)
-                require(seconds >= least_seconds, "a restore was faster than its drives' throttles")
+                require(min(seconds.values()) >= least_seconds, "the drives were not throttled")
+                worker.cache.delete(context.session_id)
                 return seconds
 
-            yield restore
+            yield write_and_restore
 
-    series = Series()
+    series = {RESTORE_DISK: Series(), WRITE_BEHIND: Series()}
     with side(count) as several, side(1) as one:
         for _ in range(repeats):
-            series.add(several(), one())
+            ours, theirs = several(), one()
+            for path, pairs in series.items():
+                pairs.add(ours[path], theirs[path])
     return series
 
 
@@ -218,10 +230,9 @@ def small_chunks(
     return series
 
 
-def timed_verify(daemon: Daemon, chunks: int, size_bytes: int) -> Span:
-    """It must read so many chunks and bytes from the drive, and find nothing wrong."""
-    with cold(daemon, size_bytes):
-        found, span = timed(lambda: daemon.call(pb.VerifyRequest(), pb.VerifyResponse))
+def timed_verify(daemon: Daemon, chunks: int) -> Span:
+    """It must read so many chunks, and find nothing wrong."""
+    found, span = timed(lambda: daemon.call(pb.VerifyRequest(), pb.VerifyResponse))
     require(not found.problems, f"verify found {found.problems}")
     require(found.chunks == chunks, f"verify read {found.chunks} of {chunks} chunks")
     return span
@@ -239,5 +250,6 @@ def verify(case: Case, contexts: int, repeats: int, folder: Path, limits: DiskLi
         chunks = contexts * math.ceil(case.tokens / case.spec.chunk_tokens)
         for _ in range(repeats):
             limit_seconds = limits.read()[DIRECT_READ] * size_bytes
-            series.add(timed_verify(daemon, chunks, size_bytes).seconds, limit_seconds)
+            with cold(daemon, size_bytes):
+                series.add(timed_verify(daemon, chunks).seconds, limit_seconds)
     return series

@@ -10,10 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from kvtier.core.units import format_size
-from kvtier_bench.errors import BenchError, require
+from kvtier_bench.errors import require
 
 _STAT_BLOCK_BYTES = 512
-_COPY_BYTES = 8 * 2**20
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mincore.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p
 
@@ -55,24 +54,6 @@ def make_cold(folder: Path, allowed_bytes: int) -> int:
         "cold; if that file system is in memory, choose a folder on a disk with --folder",
     )
     return left_bytes
-
-
-def copy_directly(source: Path, target: Path) -> None:
-    """With O_DIRECT, for a file of whole pages."""
-
-    def opener(path: str, flags: int) -> int:
-        return os.open(path, flags | os.O_DIRECT, 0o600)
-
-    buffer = memoryview(mmap.mmap(-1, _COPY_BYTES))
-    try:
-        with (
-            open(source, "rb", 0, opener=opener) as reader,
-            open(target, "wb", 0, opener=opener) as writer,
-        ):
-            while count := reader.readinto(buffer):
-                require(writer.write(buffer[:count]) == count, f"the disk of {target} is full")
-    except OSError as error:
-        raise BenchError(f"can't copy {source} to {target} with O_DIRECT: {error}") from None
 
 
 def _files(folder: Path) -> list[Path]:

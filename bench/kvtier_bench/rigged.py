@@ -1,21 +1,24 @@
-"""`kvtier serve`, in a process whose disk speed and wall clock a benchmark sets."""
+"""`kvtier serve`, in a process whose drives' speed and wall clock a benchmark sets."""
 
 import contextlib
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from kvtier.cli.serve import main
-from kvtier.core.chunks import ChunkInfo
-from kvtier.tiers.base import Buffers
-from kvtier.tiers.disk import DiskTier
+from kvtier.tiers.disk.extents import ExtentFiles
+from kvtier.tiers.disk.record import Rows
 from kvtier_bench.daemon import Daemon, launch, private_folder
 
-_DIALS = np.dtype([("disk_bytes_per_second", "f8"), ("now", "f8")])
+_DIALS = np.dtype(
+    [("read_bytes_per_second", "f8"), ("write_bytes_per_second", "f8"), ("now", "f8")]
+)
 
 
 class Dials:
@@ -39,20 +42,26 @@ def launch_rigged(parent: Path, **settings: object) -> Iterator[tuple[Daemon, Di
             yield daemon, dials
 
 
-def _rig(dials: Dials) -> None:
-    read, real_time, lock = DiskTier.read, time.time, threading.Lock()
-    free_at = 0.0
+def _throttled(transfer: Callable[..., Any], dials: Dials, dial: str) -> Callable[..., Any]:
+    """Each drive has a bandwidth of its own, which its transfers share in order of arrival."""
+    lock, free_at = threading.Lock(), defaultdict[Path, float](float)
 
-    def throttled_read(tier: DiskTier, chunk: ChunkInfo, into: Buffers) -> None:
-        """The readers share one bandwidth, in the order of their arrival."""
-        nonlocal free_at
+    def throttled(drive: ExtentFiles, chunks: Rows, *arguments: object) -> Any:
+        seconds = int(chunks["stored_bytes"].sum()) / rate if (rate := dials[dial]) else 0.0
         with lock:
-            rate, now = dials["disk_bytes_per_second"], time.monotonic()
-            done_at = free_at = max(free_at, now) + chunk.size_bytes / rate if rate else now
-        read(tier, chunk, into)
+            done_at = free_at[drive.folder] = max(free_at[drive.folder], time.monotonic()) + seconds
+        result = transfer(drive, chunks, *arguments)
         time.sleep(max(0.0, done_at - time.monotonic()))
+        return result
 
-    DiskTier.read = throttled_read  # type: ignore[assignment]
+    return throttled
+
+
+def _rig(dials: Dials) -> None:
+    for name in ("read", "write"):
+        transfer = getattr(ExtentFiles, name)
+        setattr(ExtentFiles, name, _throttled(transfer, dials, f"{name}_bytes_per_second"))
+    real_time = time.time
     time.time = lambda: dials["now"] or real_time()
 
 

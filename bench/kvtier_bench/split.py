@@ -134,7 +134,7 @@ def _measure(daemon: Daemon, dials: Dials, engine: _Engine, ratio: float, repeat
     spec, tokens = engine.cache.spec, engine.tokens
     recomputes = [engine.recompute()]
     engine.cache.report(prefills=[(0, tokens, recomputes[0])])
-    dials["disk_bytes_per_second"] = tokens * block_bytes(spec) / (ratio * recomputes[0])
+    dials["read_bytes_per_second"] = tokens * block_bytes(spec) / (ratio * recomputes[0])
     chunk_seconds = ratio * recomputes[0] * spec.chunk_tokens / tokens
 
     def from_disk(can_prefill: bool) -> tuple[Restored, float]:

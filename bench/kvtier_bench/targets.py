@@ -146,9 +146,9 @@ def _new_tier(run: Run) -> Iterator[Row]:
 
 def _drives(run: Run) -> Iterator[Row]:
     case, rate = run.sizes.case, run.sizes.drive_bytes_per_second
-    series = disk.drives(case, _DRIVES, rate, run.repeats, run.folder)
-    what = f"restore from {_DRIVES} simulated drives of {rate / 1e6:.0f} MB/s / from one"
-    yield speed_row(what, series.throughput(case.size_bytes), 3.5)
+    for path, series in disk.drives(case, _DRIVES, rate, run.repeats, run.folder).items():
+        what = f"{path}, {_DRIVES} simulated drives of {rate / 1e6:.0f} MB/s / one"
+        yield speed_row(what, series.throughput(case.size_bytes), 3.5)
 
 
 def _small_chunks(run: Run) -> Iterator[Row]:
@@ -215,6 +215,7 @@ def _disk_files(run: Run) -> Iterator[Row]:
 TARGETS: dict[str, Callable[[Run], Iterator[Row]]] = {
     **{name: partial(_swap, path, target) for name, (path, target) in _SWAPS.items()},
     "new-tier": _new_tier,
+    "drives": _drives,
     "small-chunks": _small_chunks,
     "verify": _verify,
     "lookup": _lookup,
@@ -236,7 +237,7 @@ def measure(run: Run) -> list[dict[str, Any]]:
 def table(rows: Sequence[dict[str, Any]], note: str) -> Table:
     def show(row: dict[str, Any], key: str) -> str:
         if row["unit"] == "seconds":
-            return f"{row[key]:.3g} s" if row[key] >= 1e-3 else f"{row[key] * 1e6:.3g} µs"
+            return f"{row[key]:.3g} s" if row[key] >= 0.01 else f"{row[key] * 1e6:.0f} µs"
         return f"{row[key]:.2f}x" if row["unit"] == "ratio" else format_size(row[key])
 
     return Table(

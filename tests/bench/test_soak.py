@@ -45,6 +45,7 @@ def attach(record, tmp_path):
 
     def attach(daemon):
         places = {"data_dir": daemon.data_dir, "listen": daemon.address}
+        places["disk_dirs"] = daemon.data_dir / "kv"
         return node.Node(places, tmp_path / "daemon.log", None, record)
 
     return attach

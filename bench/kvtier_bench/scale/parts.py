@@ -7,16 +7,19 @@ import signal
 import statistics
 import time
 import warnings
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 from kvtier.core.units import format_size
-from kvtier.tiers.disk import DiskTier
+from kvtier.tiers.disk.drive import Quota
+from kvtier.tiers.disk.record import BLOCK_BYTES
+from kvtier.tiers.disk.tier import MIN_SIZE_BYTES
 from kvtier.wire.v1 import admin_pb2 as pb
 from kvtier.wire.v1 import capacity_pb2
 from kvtier_bench import files
-from kvtier_bench.daemon import TIMEOUT_SECONDS, Daemon, private_folder
+from kvtier_bench.daemon import TIMEOUT_SECONDS, Daemon
 from kvtier_bench.disk import timed_verify
 from kvtier_bench.errors import require
 from kvtier_bench.limits import DIRECT_READ, disk_limits
@@ -180,8 +183,12 @@ def _verify(rig: Rig) -> Iterator[Row]:
     ):
         limit_seconds = limits.read()[DIRECT_READ] * size_bytes
 
-        def verify() -> None:
-            series.add(timed_verify(one.daemon, chunks, size_bytes).seconds, limit_seconds)
+        def verify() -> str:
+            # What the index's process has mapped since the start stays in the page cache.
+            files.drop_cached(one.daemon.disk_dir)
+            before = one.daemon.drive_read_bytes()
+            series.add(timed_verify(one.daemon, chunks).seconds, limit_seconds)
+            return f"{format_size(one.daemon.drive_read_bytes() - before)} came from the drive"
 
         yield one.stall("verify", verify)
     what = f"verify of {chunks:,} chunks and their histories / {DIRECT_READ}"
@@ -191,7 +198,7 @@ def _verify(rig: Rig) -> Iterator[Row]:
 def _pressure(rig: Rig) -> Iterator[Row]:
     """The disk tier is full at the start, and clients go on until the host tier is so too."""
     sizes = rig.sizes
-    disk_size = _disk_size(rig, sizes.sessions * SESSION_CHUNKS + 2)
+    disk_size = _disk_size(sizes.sessions * SESSION_CHUNKS + 2)
     small = {"disk_size": disk_size, "host_memory": sizes.pressed_host_bytes}
     with rig.serve(rig.copy(_EXACT), **small) as one:
         daemon = one.daemon
@@ -215,16 +222,10 @@ def _pressure(rig: Rig) -> Iterator[Row]:
         yield one.stall("shutdown", partial(one.end, signal.SIGTERM), probed=False)
 
 
-def _disk_size(rig: Rig, chunks: int) -> int:
-    """The setting at which the disk tier holds about so many."""
-    with private_folder(rig.scratch) as folder:
-
-        def room(size_bytes: int) -> int:
-            with contextlib.closing(DiskTier([folder / "kv"], size_bytes)) as tier:
-                return tier.capacity_bytes // tier.footprint(1)
-
-        guess = 2**40 * chunks // room(2**40) + 2**21
-        return guess + (chunks - room(guess)) * 2**40 // room(2**40)
+def _disk_size(chunks: int) -> int:
+    """The least setting at which the disk tier holds so many. Each takes a block."""
+    sizes = range(MIN_SIZE_BYTES, 2**50, BLOCK_BYTES)
+    return sizes[bisect_left(sizes, chunks * BLOCK_BYTES, key=lambda it: Quota(it).capacity_bytes)]
 
 
 def _invalidate(rig: Rig) -> Iterator[Row]:

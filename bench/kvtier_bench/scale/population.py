@@ -62,7 +62,7 @@ def fill(data_dir: Path, sessions: int, source: Worker, progress: Progress) -> N
                 if not written.issuperset(keys):
                     chunks += _chunks(source, one, keys)
             database.apply(rows)
-            disk.write(sorted(chunks, key=lambda chunk: chunk[0].key), time.time())
+            disk.write(chunks, time.time())
 
 
 def _rows(session_id: str, prompt: Prompt, tail: bytes) -> list[Change]:

@@ -152,19 +152,9 @@ class Rig:
         if not (data_dir := self.scratch / name).exists():
             source = self.filled(sessions or self.sizes.sessions)
             self.progress(f"copying {source}")
-            shutil.copytree(source, data_dir, copy_function=_copy_file)
+            shutil.copytree(source, data_dir)
+            files.drop_cached(data_dir)
         return data_dir
-
-
-def _copy_file(source: str, target: str) -> None:
-    """The disk tier's file is left out of the page cache, and nothing is left to sync."""
-    path = Path(source)
-    if path.parent.name == "kv" and path.stem == "extents":
-        files.copy_directly(path, Path(target))
-    else:
-        shutil.copy(source, target)
-    with Path(target).open("rb") as file:
-        os.fsync(file)
 
 
 def require_full(daemon: Daemon, sessions: int) -> None:

@@ -83,6 +83,12 @@ def flip_copies(file: Path, needle: bytes) -> bool:
     return len(offsets) > 1
 
 
+def kv_files(drive: Path) -> list[Path]:
+    """Its index and its extent files, unless they are empty."""
+    files = [*drive.glob("index.mdb"), *drive.glob("extents.*")]
+    return [file for file in files if file.stat().st_size]
+
+
 def stored_row(
     data_dir: Path, table: str, tenant: str, session_id: str, part: bytes = b""
 ) -> bytes:

@@ -2,13 +2,17 @@
 
 import contextlib
 import math
+import os
 import random
 import shutil
+import signal
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
+from pathlib import Path
 from typing import NamedTuple
 
 from botocore.exceptions import ClientError
@@ -17,14 +21,16 @@ import kvtier
 from kvtier.core.namespace import DEFAULT_TENANT
 from kvtier.remote.histories.heads import folder
 from kvtier.wire.v1 import admin_pb2 as pb
+from kvtier_bench.daemon import family
 from kvtier_bench.pure_kv import kv_for
 from kvtier_bench.soak import checks
-from kvtier_bench.soak.disk import filled, flip, flip_copies, stored_row
+from kvtier_bench.soak.disk import filled, flip, flip_copies, kv_files, stored_row
 from kvtier_bench.soak.orders import CALL_SECONDS, SPECS
 from kvtier_bench.soak.rig import BUCKET, PREFIX, Rig
 from kvtier_bench.soak.workers import Worker, wait_for_a_call
 
 _BITE_SECONDS = 10.0
+_MENDING = "mending it"
 _BALLAST_BYTES = (2**21, 2**19, 2**17, 2**15, 2**13)
 
 
@@ -140,7 +146,8 @@ def _damage_chunks(tier: str, hand: Hand) -> bool:
         needle = keys[0, rng.randrange(len(probe.tokens))].tobytes()[:16]
         if tier == "disk":
             with rig.node.turn:
-                flip_copies(rig.node.data_dir / "kv/extents.0", needle)
+                for file in chain.from_iterable(map(kv_files, rig.node.drives)):
+                    flip_copies(file, needle)
         else:
             # The probe's are among the new ones. The others are for the traffic to find.
             for name in set(_chunk_objects(rig)) - older:
@@ -207,16 +214,48 @@ def _damage_history(hand: Hand) -> bool:
 
 
 def _damage_file(hand: Hand) -> bool:
-    """Flip bytes anywhere in the disk tier's index and extents."""
+    """Flip bytes anywhere in one drive's index and extents."""
     node = hand.rig.node
     with node.turn, contextlib.suppress(kvtier.Unavailable):
         with hand.daemon_dead():
-            for file in (node.data_dir / "kv/index.mdb", node.data_dir / "kv/extents.0"):
-                places = range(file.stat().st_size)
-                flip(file, hand.rng.sample(places, min(len(places), hand.rng.choice([10, 300]))))
+            mends = node.log.read_text(errors="replace").count(_MENDING)
+            for file in kv_files(hand.rng.choice(node.drives)):
+                flip(file, hand.rng.sample(range(file.stat().st_size), hand.rng.choice([10, 300])))
         node.call(pb.VerifyRequest(), pb.VerifyResponse)
-        return node.status().counters["damaged_chunks.disk"] > 0
+        has_mended = node.log.read_text(errors="replace").count(_MENDING) > mends
+        return has_mended or node.status().counters["damaged_chunks.disk"] > 0
     return False
+
+
+def _kill_index(hand: Hand) -> bool:
+    """The daemon must replace the process that has a drive's index open."""
+    node = hand.rig.node
+    with node.turn:
+        if not (indexes := family(node.pid)[1:]):
+            return False
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(hand.rng.choice(indexes), signal.SIGKILL)
+        return hand.until(lambda: set(family(node.pid)[1:]) - set(indexes))
+
+
+def _unplug_drive(hand: Hand) -> bool:
+    """A drive is missing for one daemon's life, and then comes back with what it held."""
+    node = hand.rig.node
+    drive, away = hand.rng.choice(node.drives), hand.rig.disk / "unplugged"
+    with hand.daemon_dead():
+        drive.mkdir(exist_ok=True)
+        drive.rename(away)
+        drive.touch()  # The daemon would make a folder that is merely absent.
+    hand.hold()
+    with hand.daemon_dead():
+        drive.unlink()
+        away.rename(drive)
+        return any(file.name.startswith("extents") for file in kv_files(drive))
+
+
+def _remove(*folders: Path) -> None:
+    for path in filter(Path.exists, folders):
+        shutil.rmtree(path)
 
 
 def _fill_disk_for_kv(hand: Hand) -> bool:
@@ -232,7 +271,7 @@ def _fill_disk_for_kv(hand: Hand) -> bool:
     with contextlib.ExitStack() as full:
         with node.turn:
             with hand.daemon_dead():
-                shutil.rmtree(node.data_dir / "kv")
+                _remove(*node.drives)
                 full.enter_context(filled(hand.rig.disk, 3 * 2**20))
             has_bitten = hand.until(has_run_out)
         hand.hold()
@@ -270,7 +309,7 @@ def lose_disk(hand: Hand) -> bool:
     with rig.ledger.frozen(), rig.node.turn:
         rig.node.flush()
         with hand.daemon_dead():
-            shutil.rmtree(rig.node.data_dir)
+            _remove(rig.node.data_dir, *rig.node.drives)
         checks.histories(rig, rig.ledger.talks)
     return any(talk.known.version for talk in rig.ledger.talks)
 
@@ -301,6 +340,8 @@ FAULTS = {
     "flip-s3-head": Fault(_damage_head, "storage"),
     "flip-history": Fault(_damage_history, "storage", False),
     "flip-disk-file": Fault(_damage_file, "storage", False),
+    "kill-index": Fault(_kill_index, "storage"),
+    "unplug-drive": Fault(_unplug_drive, "storage", False),
     "full-disk-kv": Fault(_fill_disk_for_kv, "storage", False),
     "full-disk-history": Fault(_fill_disk_for_histories, "storage", False),
     "lose-disk": Fault(lose_disk, "storage", False),

@@ -23,10 +23,10 @@ from kvtier_bench.soak.record import Record, Violation
 PATIENCE_SECONDS = 90.0
 """For a start, a stop, or anything else that must come about once the faults allow it."""
 
-# The sessions have about twice as much KV as fits the disk, so every tier turns over.
+# The sessions have about twice as much KV as fits the drives, so every tier turns over.
 _SETTINGS = {
     "host_memory": "16MiB",
-    "disk_size": "40MiB",
+    "disk_size": "16MiB",
     "s3_size": "128MiB",
     "lease_timeout": "2s",
     "shutdown_timeout": "5s",
@@ -36,7 +36,7 @@ _VARIED = {
     "write_delay": ["0s", "0.5s"],
     "disk_compression": ["on", "auto"],
     "s3_compression": ["on", "auto"],
-    "disk_size": ["40MiB"] * 5 + ["24MiB"],
+    "disk_size": ["16MiB"] * 5 + ["10MiB"],
 }
 
 
@@ -45,6 +45,7 @@ class Node:
         self, places: Mapping[str, object], log: Path, proxy: FaultyProxy, record: Record
     ) -> None:
         self.data_dir = Path(str(places["data_dir"]))
+        self.drives = [Path(path) for path in str(places["disk_dirs"]).split(",")]
         self.log = log
         self.turn = threading.RLock()
         """Held by whoever stops, ends or starts the daemon."""

@@ -14,7 +14,7 @@ SPECS = {
     # The same shape and tokens, so that only the key keeps their bytes apart.
     "revised": replace(_SMALL, revision="2"),
     "compressible": replace(_SMALL, name="soak-compressible", head_dim=48, chunk_tokens=192),
-    # Chunks of over 1 MiB, which the disk tier overwrites in place.
+    # Chunks of over 1 MiB, which the disk tier writes straight from the arena.
     "large": replace(_SMALL, name="soak-large", layers=4, kv_heads=4, head_dim=72),
 }
 

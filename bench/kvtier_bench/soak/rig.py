@@ -24,6 +24,7 @@ from kvtier_bench.soak.workers import Route, Worker
 
 BUCKET = "kvtier-bench"
 PREFIX = "soak/"
+_DRIVES = 3
 
 
 @dataclass
@@ -77,6 +78,7 @@ def open_rig(folder: Path, disk: Path | None, workers: int, record: Record) -> I
         has_gpu = _has_gpu()
         places = {
             "data_dir": disk / "data",
+            "disk_dirs": ",".join(str(disk / f"drive-{number}") for number in range(_DRIVES)),
             "listen": f"{unix},{tcp}",
             "gpu_memory": "16MiB" if has_gpu else 0,
             "s3": f"s3://{BUCKET}/{PREFIX}",

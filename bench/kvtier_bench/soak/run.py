@@ -265,7 +265,8 @@ def _keep_data(rig: Rig, evidence: Path) -> None:
         (evidence / "status.txt").write_text(str(rig.node.status()))
     rig.node.abort()
     with contextlib.suppress(OSError):
-        shutil.copytree(rig.node.data_dir, evidence / "data")
+        for folder in (rig.node.data_dir, *rig.node.drives):
+            shutil.copytree(folder, evidence / folder.name)
 
 
 def _cpu() -> float:

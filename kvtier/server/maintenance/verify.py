@@ -138,7 +138,9 @@ async def _read_chunks(cache: CacheManager, backend: DiskBackend, findings: Find
         findings.problems.append(f"the disk tier was not read to its end: {error}")
 
 
-async def _find_absent_chunks(cache: CacheManager, backend: DiskBackend, findings: Findings) -> None:
+async def _find_absent_chunks(
+    cache: CacheManager, backend: DiskBackend, findings: Findings
+) -> None:
     """Those that the index takes to be on disk, though no drive has them."""
     bit = backend.state.bit
     async for chunks in in_batches(cache.index):
@@ -157,4 +159,6 @@ async def _read_again(
         with Scratch(chunk.info.size_bytes) as pages:
             if not await cache.loader.read(chunk, pages, backend.state.bit):
                 name = chunk.info.key.hex()[:16]
-                findings.problems.append(f"chunk {name} in the disk tier is damaged or can't be read")
+                findings.problems.append(
+                    f"chunk {name} in the disk tier is damaged or can't be read"
+                )

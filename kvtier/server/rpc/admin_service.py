@@ -21,7 +21,6 @@ from kvtier.server.maintenance.upkeep import Upkeep
 from kvtier.server.monitoring.status import StatusReporter
 from kvtier.server.rpc.guard import Call
 from kvtier.transfer import SessionLifecycle
-from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1 import admin_pb2 as pb
 from kvtier.wire.v1.records_pb2 import SessionRecord
 
