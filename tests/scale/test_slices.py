@@ -48,6 +48,7 @@ def restarted(_filled, tmp_path, monkeypatch):
     step_seconds = slices.SLICE_SECONDS / SLICE_ITEMS
     clock = SimpleNamespace(monotonic=itertools.count(0, step_seconds).__next__)
     monkeypatch.setattr(slices, "time", clock)
+    monkeypatch.setattr(slices, "_BATCH_ITEMS", 1)
     shutil.copytree(_filled, tmp_path / "data")
     settings = Settings(data_dir=tmp_path / "data", host_memory="64MiB", disk_size="128MiB")
 
