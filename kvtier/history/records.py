@@ -33,6 +33,7 @@ from kvtier.wire.v1.records_pb2 import AttachmentsRecord, ChainRecord, ReplicaRe
 log = logging.getLogger(__name__)
 
 _LAST_SEGMENT = 2**32 - 1
+_DAMAGED = "the record of a session is damaged; run `kvtier-admin verify`"
 
 
 def encode_chains(chains: Mapping[bytes, Chain]) -> list[ChainRecord]:
@@ -188,7 +189,16 @@ def scan_records(
         if row:
             yield key, SessionRecord.FromString(row)
         else:
-            log.error("the record of a session is damaged; run `kvtier-admin verify`")
+            log.error(_DAMAGED)
+
+
+def first_records(database: Database) -> Iterator[SessionRecord]:
+    """The rows that were sound when the database was opened. Once only."""
+    for row in database.take_first_records():
+        if row:
+            yield SessionRecord.FromString(row)
+        else:
+            log.error(_DAMAGED)
 
 
 def _unordered(database: Database) -> Iterator[tuple[bytes, bytes | None]]:

@@ -94,14 +94,18 @@ class Sessions:
                 raise Damaged("a value in deletions fails its checksum")
             deletion = DeletionRecord.FromString(row)
             self.unsent.add_deletion(deletion, deletion.deleted_at)
-        for _, record in records.scan_records(database):
+        for record in records.first_records(database):
             self.count += 1
             self.quota.charge(record.tenant, record.size_bytes)
-            name, replica = (record.tenant, record.id), record.replica
-            if bucket and (replica.bucket != bucket or is_unsent(record.version, replica)):
+            if bucket and (
+                record.replica.bucket != bucket or is_unsent(record.version, record.replica)
+            ):
+                name = record.tenant, record.id
                 self.unsent.add(session_digest(*name), name, record.used_at)
-            if any(chain.tokens for chain in record.chains):
-                self.kv_expiry.set(name, record.used_at, record.kv_ttl_seconds)
+            if record.kv_ttl_seconds and any(chain.tokens for chain in record.chains):
+                self.kv_expiry.set(
+                    (record.tenant, record.id), record.used_at, record.kv_ttl_seconds
+                )
             yield record
 
     async def load(self, tenant: str, session_id: str) -> Session:

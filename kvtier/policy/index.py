@@ -1,6 +1,6 @@
 """The prefix index: which chunks exist, how they descend from each other, and where they are."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -176,6 +176,35 @@ class PrefixIndex:
             chunk = Chunk(info, parent, now)
         self._shards[key[:1]][key] = chunk
         return chunk
+
+    def load(
+        self, stored: Iterable[tuple[ChunkInfo, float]], is_kept: Callable[[ChunkInfo], bool]
+    ) -> list[Chunk]:
+        """Insert new chunks, parents first, each with its last use. A start has millions.
+
+        `is_kept` is asked about each one whose parent is absent.
+        """
+        chunks: list[Chunk] = []
+        shards, gaps, key = self._shards, self._gaps, None
+        for info, used_at in stored:
+            # Most follow their parent, and share its key's object already.
+            if info.parent is key and not gaps:
+                parent, key = chunks[-1], info.key
+                parent.children += 1
+                chunk = shards[key[:1]][key] = Chunk(info, parent, used_at)
+            else:
+                if (above := self.get(info.parent)) is not None:
+                    chunk = self.insert_under(above, info, used_at)
+                elif not is_kept(info):
+                    continue
+                elif info.start:
+                    # A lost drive leaves a gap in every conversation, and must cost no more.
+                    chunk = self.insert_past_gap(info, used_at)
+                else:
+                    chunk = self._add(info, None, used_at)
+                key = info.key
+            chunks.append(chunk)
+        return chunks
 
     def extend(self, infos: Iterable[ChunkInfo], now: float) -> list[Chunk]:
         """As `insert`, for chunks that are all new, each the parent of the next."""

@@ -96,6 +96,7 @@ class Database:
         """For each open snapshot, how many commits it is sure to see."""
         self._spent: deque[tuple[int, int]] = deque()
         """Slots whose keys are to be destroyed, each after the commit that gave it up."""
+        self._first_records: deque[bytes | None] = deque()
         with contextlib.ExitStack() as cleanup:
             try:
                 # The map takes addresses alone, and can't safely grow while threads read.
@@ -141,6 +142,7 @@ class Database:
         entries: dict[bytes, bytes] = {}
         taken: set[int] = set()
         for digest, opened in self.scan_owned("sessions"):
+            self._first_records.append(opened.value if opened else None)
             slot, opened = (opened.slot, opened) if opened else self._salvage(digest)
             if opened is None:
                 entries[UNNAMED + digest] = entry(slot, b"")
@@ -151,6 +153,14 @@ class Database:
         # Any other key may be that of a delete, or of a commit, that a crash cut short.
         self._spent.extend((0, slot) for slot in self._keys.others(taken))
         return SessionIndex(entries)
+
+    def take_first_records(self) -> Iterator[bytes | None]:
+        """Each session's row as it was at the opening, or None where that is damaged. Once only.
+
+        The opening had to decrypt them all, and a start would take as long again to do it twice.
+        """
+        while self._first_records:
+            yield self._first_records.popleft()
 
     def _salvage(self, digest: bytes) -> tuple[int | None, Opened | None]:
         """A session whose record is damaged has its slot and its name in its attachments too."""

@@ -83,9 +83,8 @@ class LearnedPolicy:
         self._leaves[tier].added(chunk, chunk)
 
     def recovered(self, chunks: Sequence[Chunk], tier: TierState) -> None:
-        adopt, bit = self.reuse.adopt, tier.bit
-        for chunk in chunks:
-            adopt(chunk)
+        self.reuse.adopt_all(chunks)
+        bit = tier.bit
         self._leaves[tier].extend([chunk for chunk in chunks if not chunk.continued & bit])
 
     def leaves(self, tier: TierState) -> Sequence[Chunk]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
@@ -98,6 +98,18 @@ class Reuse:
                 cohort = Cohort(chunk.used_at, start, end)
             chunk.state = cohort
         return cohort
+
+    def adopt_all(self, chunks: Iterable[Chunk]) -> None:
+        """As `adopt`, for chunks that have no cohort, parents first. A start has millions."""
+        last: Chunk | None = None
+        for chunk in chunks:
+            parent = chunk.parent
+            if last and parent is last and last.children == 1 and last.used_at == chunk.used_at:
+                cohort = chunk.state = last.state
+                cohort.end += chunk.info.tokens
+            else:
+                self.adopt(chunk)
+            last = chunk
 
     def _keep_open(self, last: Chunk, restore: _Open, use: Use) -> None:
         if use.session is None:

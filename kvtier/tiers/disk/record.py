@@ -4,8 +4,7 @@ native/disk/record.h has the same layouts.
 """
 
 import struct
-from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -113,8 +112,3 @@ def extents_of(rows: Rows, fragments: Fragments) -> NDArray[np.int64]:
     listed = b"".join(map(fragments.__getitem__, rows["serial"][rows["extents"] > 1].tolist()))
     extents = np.vstack([np.column_stack(whole), np.frombuffer(listed, "<u8").reshape(-1, 2)])
     return extents.take(np.argsort(extents[:, 0], kind="stable"), axis=0).astype(np.int64)
-
-
-def chunk_infos(records: Rows) -> Iterator[ChunkInfo]:
-    columns = (records[name].tolist() for name in ChunkInfo._fields)
-    return map(partial(tuple.__new__, ChunkInfo), zip(*columns, strict=True))
