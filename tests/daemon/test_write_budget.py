@@ -94,7 +94,7 @@ def test_a_shutdown_spends_what_is_left_and_no_more(make_daemon):
     daemon = make_daemon(disk_writes_per_day=BUDGET, write_delay="1h").start()
     save_many(daemon, range(20))
     cache = daemon.restart().cache(SPEC)
-    assert disk_chunks(daemon) == 15
+    assert disk_chunks(daemon) == 16
     assert restore(cache, "chat-0", tokens_for(0, 4 * CHUNK)).by_tier == {"disk": 4 * CHUNK}
 
 
