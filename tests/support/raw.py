@@ -89,8 +89,8 @@ class RawWorker(contextlib.ExitStack):
 
     def read(self, lease, starts):
         request = transfer_pb2.ReadRequest(lease=lease, starts=starts)
-        with self.channel.download(request, Deadline.after(30)) as messages:
-            return b"".join(transfer_pb2.ReadResponse.FromString(m).data for m in messages)
+        messages = self.channel.download(request, list, Deadline.after(30))
+        return b"".join(transfer_pb2.ReadResponse.FromString(m).data for m in messages)
 
     def write(self, lease, starts, data, message_bytes=50_001):
         kind = transfer_pb2.WriteRequest

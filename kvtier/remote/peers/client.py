@@ -16,6 +16,7 @@ from kvtier.core.chunks import ChunkInfo
 from kvtier.remote.fleet.secret import MAC_BYTES, Secret
 from kvtier.remote.peers import protocol
 from kvtier.threads.breaker import Breaker
+from kvtier.threads.interrupts import undoing
 from kvtier.tiers.base import Buffers
 from kvtier.tiers.buffers import checksum
 from kvtier.wire.address import TcpAddress
@@ -115,11 +116,7 @@ class PeerClient:
             raise ConnectionError("this node is not in the fleet")
         attempt = partial(connect, tls=self.context() if member.certificate else None)
         opened = try_addresses(TcpAddress(member.bulk_host, member.bulk_port), _soon(), attempt)
-        try:
-            _authenticate(opened, member, secret)
-        except BaseException:
-            opened.close()
-            raise
+        undoing(partial(_authenticate, opened, member, secret), opened.close)
         return opened
 
     def tidy(self) -> None:

@@ -15,14 +15,8 @@ from kvtier.server.net.workers import WorkerRegistry
 from kvtier.wire.address import UnixAddress
 from kvtier.wire.sockets.aio import AsyncSocket
 from kvtier.wire.sockets.listen import Acceptor, listen_unix
-from kvtier.wire.transports.local_frames import (
-    GREETING,
-    HELLO,
-    MAGIC,
-    REFUSAL,
-    RELEASE,
-    memory_socket,
-)
+from kvtier.wire.transports import local_frames as frames
+from kvtier.wire.transports.local_frames import memory_socket
 
 log = logging.getLogger(__name__)
 
@@ -55,17 +49,19 @@ class LocalServer:
 
     async def _serve(self, peer: AsyncSocket) -> None:
         async with asyncio.timeout(_HELLO_SECONDS):
-            magic, token = HELLO.unpack(await peer.receive(HELLO.size))
-            caller = self._tokens.find(token.rstrip(b"\0")) if magic == MAGIC else None
+            magic, token = frames.HELLO.unpack(await peer.receive(frames.HELLO.size))
+            caller = self._tokens.find(token.rstrip(b"\0")) if magic == frames.MAGIC else None
             # Shared memory shows every tenant's KV, so it takes a trusted worker.
             if caller is None or caller.role < Role.TRUSTED:
-                await peer.send(REFUSAL)
+                await peer.send(frames.REFUSAL)
                 return
         self._acceptor.mark_authenticated(peer)
         connection = self._connections.connect_local(caller)
         worker = self._workers[connection] = _LocalWorker(peer, connection)
         with contextlib.suppress(OSError):
-            socket.send_fds(peer.raw, [GREETING.pack(MAGIC, connection)], [self._arena.fd])
+            socket.send_fds(
+                peer.raw, [frames.GREETING.pack(frames.MAGIC, connection)], [self._arena.fd]
+            )
         await peer.receive_until_closed(partial(self._on_releases, worker))
         # Not in a `finally`: when the daemon stops, the worker may still be copying.
         del self._workers[connection]
@@ -76,8 +72,8 @@ class LocalServer:
 
     def _on_releases(self, worker: _LocalWorker, data: bytes) -> None:
         worker.unread += data
-        whole = len(worker.unread) - len(worker.unread) % RELEASE.size
-        for (lease,) in RELEASE.iter_unpack(worker.unread[:whole]):
+        whole = len(worker.unread) - len(worker.unread) % frames.RELEASE.size
+        for (lease,) in frames.RELEASE.iter_unpack(worker.unread[:whole]):
             self._connections.release(worker.connection, lease)
             if lease in worker.windows:
                 _release(worker.windows.pop(lease))

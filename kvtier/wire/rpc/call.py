@@ -11,7 +11,7 @@ import os
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 import grpc
 from grpc._cython import cygrpc as core  # type: ignore[attr-defined]
@@ -56,20 +56,19 @@ class GrpcConnection:
                 _inherited.append(self.channel)
 
 
-class CallTarget(NamedTuple):
-    connect: Callable[[], GrpcConnection]
-    path: bytes
-    metadata: Metadata
-    calls: set["ClientCall"]
-    """The call is in it while it is open."""
-
-
 class ClientCall:
     """A context manager for one thread. Any thread may `cancel`."""
 
-    def __init__(self, target: CallTarget, deadline: Deadline) -> None:
-        self._target = target
-        self._deadline = deadline
+    def __init__(
+        self,
+        connect: Callable[[], GrpcConnection],
+        path: bytes,
+        metadata: Metadata,
+        deadline: Deadline,
+        open_calls: set["ClientCall"],
+    ) -> None:
+        self._connect, self._path, self._metadata = connect, path, metadata
+        self._deadline, self._open_calls = deadline, open_calls
         self.connection: GrpcConnection | None = None
         self._call: Any = None
         self._status: Any = None
@@ -79,8 +78,8 @@ class ClientCall:
     def __enter__(self) -> Self:
         # With GRPC_ENABLE_FORK_SUPPORT, a child would wait for good for the calls it inherits.
         no_fork.enter(self, None if core.is_fork_support_enabled() else self._wake)
-        self._target.calls.add(self)
-        self.connection = self._target.connect()
+        self._open_calls.add(self)
+        self.connection = self._connect()
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -88,7 +87,7 @@ class ClientCall:
 
     def begin(self, request: bytes | None, *, has_one_reply: bool) -> None:
         """Without a `request`, `send` brings them."""
-        sends = [core.SendInitialMetadataOperation(self._target.metadata, 0)]
+        sends = [core.SendInitialMetadataOperation(self._metadata, 0)]
         if request is not None:
             sends += [core.SendMessageOperation(request, 0), core.SendCloseFromClientOperation(0)]
         self._status = core.ReceiveStatusOnClientOperation(0)
@@ -135,17 +134,17 @@ class ClientCall:
             call, self._call = self._call, None
             reaper.add(partial(_free, call, self.connection, self._was_interrupted))
         self._call = self.connection = None
-        self._target.calls.discard(self)
+        self._open_calls.discard(self)
         no_fork.leave(self)
 
     def _begin(self, batches: object) -> None:
         assert self.connection is not None
         self._call = self.connection.channel._channel.segregated_call(
             core.PropagationConstants.GRPC_PROPAGATE_DEFAULTS,
-            self._target.path,
+            self._path,
             None,
             time.time() + self._deadline.left_seconds,
-            self._target.metadata,
+            self._metadata,
             None,
             batches,
         )

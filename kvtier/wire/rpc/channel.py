@@ -1,7 +1,7 @@
 """The caller's end of gRPC: typed calls that reconnect, and raise kvtier's errors."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ from kvtier.threads.interrupts import using
 from kvtier.wire.address import Address, TcpAddress, check_private
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.forks import no_fork
-from kvtier.wire.rpc.call import CallTarget, ClientCall, GrpcConnection
+from kvtier.wire.rpc.call import ClientCall, GrpcConnection, Result
 from kvtier.wire.security.credentials import NO_CREDENTIALS, Credentials
 from kvtier.wire.status import Status, from_status, is_lost, too_late
 from kvtier.wire.v1 import (
@@ -85,9 +85,17 @@ class Channel:
             if is_new or not is_lost(reply):
                 raise self._error(reply)
 
-    def download(self, request: Message, deadline: Deadline) -> "Download":
-        """A call that streams its responses, serialized. Make no other call inside it."""
-        return Download(self, self._new_call(request, deadline), request)
+    def download(
+        self, request: Message, consume: Callable[[Iterator[bytes]], Result], deadline: Deadline
+    ) -> Result:
+        """A call that streams its responses, serialized. Make no other call in `consume`."""
+
+        def responses(call: ClientCall) -> Iterator[bytes]:
+            call.begin(request.SerializeToString(), has_one_reply=False)
+            yield from iter(call.receive, None)
+            self._check(call)
+
+        return using(self._new_call(request, deadline), lambda call: consume(responses(call)))
 
     def upload(
         self,
@@ -129,8 +137,7 @@ class Channel:
         if self._pid != os.getpid():
             self._calls, self._pid = set(), os.getpid()
         path = _PATHS[kind.DESCRIPTOR.full_name]
-        target = CallTarget(self._connect, path, self.credentials.metadata, self._calls)
-        return ClientCall(target, deadline)
+        return ClientCall(self._connect, path, self.credentials.metadata, deadline, self._calls)
 
     def _attempt(self, request: bytes, call: ClientCall) -> bytes | Status:
         call.begin(request, has_one_reply=True)
@@ -178,30 +185,3 @@ class Channel:
         else:
             advice = "Does it use TLS, and did its tls_client_ca sign this certificate? "
         return from_status(failure, self.address, advice)
-
-
-class Download:
-    """A context manager that gives the replies."""
-
-    def __init__(self, channel: Channel, call: ClientCall, request: Message) -> None:
-        self._channel = channel
-        self._call = call
-        self._request = request
-
-    def __enter__(self) -> Iterator[bytes]:
-        try:
-            self._call.__enter__().begin(self._request.SerializeToString(), has_one_reply=False)
-        except BaseException:
-            self.close()
-            raise
-        return self._replies()
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        self._call.close()
-
-    def _replies(self) -> Iterator[bytes]:
-        yield from iter(self._call.receive, None)
-        self._channel._check(self._call)

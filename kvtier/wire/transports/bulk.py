@@ -1,7 +1,7 @@
 """The worker's end of the bulk socket. bulk_frames.py describes what travels on it."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from kvtier.core.chunks import Slot
@@ -95,26 +95,24 @@ class BulkSockets:
         with self._control_lock:
             return not (self._is_broken or self._control.is_closed)
 
-    def send(self, lease: int, view: View, slots: Sequence[Slot], deadline: Deadline) -> None:
-        self._spread(Operation.WRITE, lease, view, slots, deadline)
-
-    def receive(self, lease: int, view: View, slots: Sequence[Slot], deadline: Deadline) -> None:
-        self._spread(Operation.READ, lease, view, slots, deadline)
-
     def cancel(self) -> None:
         """Have the copies that are under way fail."""
         self._pool.cancel()
 
-    def _spread(
-        self,
-        operation: Operation,
-        lease: int,
-        view: View,
-        slots: Sequence[Slot],
-        deadline: Deadline,
+    def copy(
+        self, lease: int, view: View, slots: Sequence[Slot], deadline: Deadline, is_write: bool
     ) -> None:
         """Returns or raises only when every share is over."""
-        move = partial(self._move, operation, lease, view, deadline)
+        operation = Operation.WRITE if is_write else Operation.READ
+
+        def request(share: Sequence[Slot], socket: BlockingSocket) -> None:
+            starts, size_bytes = [slot.start for slot in share], sum(map(chunk_bytes, share))
+            socket.send(bulk_frames.encode_request(operation, lease, starts, size_bytes), deadline)
+            (_send if is_write else _receive)(socket, view, share, deadline)
+
+        def move(share: Sequence[Slot]) -> None:
+            self._run(lease, partial(request, share), deadline)
+
         shares = sum(map(chunk_bytes, slots)) // _MIN_SHARE_BYTES
         shares = min(shares, len(slots), copy_threads(), _MAX_SOCKETS_PER_COPY)
         if shares < 2 or view.device is not None:
@@ -135,22 +133,9 @@ class BulkSockets:
 
         undoing(move_all, give_up)
 
-    def _move(
-        self,
-        operation: Operation,
-        lease: int,
-        view: View,
-        deadline: Deadline,
-        slots: Sequence[Slot],
-    ) -> None:
-        starts, size_bytes = [slot.start for slot in slots], sum(map(chunk_bytes, slots))
-
-        def move(socket: BlockingSocket) -> None:
-            socket.send(bulk_frames.encode_request(operation, lease, starts, size_bytes), deadline)
-            (_send if operation is Operation.WRITE else _receive)(socket, view, slots, deadline)
-
+    def _run(self, lease: int, work: Callable[[BlockingSocket], None], deadline: Deadline) -> None:
         try:
-            self._pool.run(None, partial(self._open_another, deadline), move, deadline, lease)
+            self._pool.run(None, partial(self._open_another, deadline), work, deadline, lease)
         except OSError as error:
             if type(error) is TimeoutError and error.errno is None and deadline.left_seconds:
                 raise  # From a signal handler.

@@ -1,14 +1,14 @@
 """The worker's end of the local transport: it maps the daemon's arena and copies for itself."""
 
 import atexit
-import contextlib
 import os
 import select
 import socket
 import threading
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 
 from kvtier.core.chunks import Slot
 from kvtier.core.errors import PermissionDenied, Unavailable
@@ -17,19 +17,14 @@ from kvtier.memory.arena import Arena
 from kvtier.memory.gpu.pinning import pinning_failure
 from kvtier.memory.gpu.pool import DevicePool
 from kvtier.memory.views import View
+from kvtier.threads.interrupts import undoing
 from kvtier.threads.primitives import Event, start_thread
 from kvtier.wire.address import UnixAddress, check_private
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.forks import no_fork
 from kvtier.wire.sockets.blocking import connect_unix
-from kvtier.wire.transports.local_frames import (
-    GREETING,
-    HELLO,
-    MAGIC,
-    REFUSAL,
-    RELEASE,
-    memory_socket,
-)
+from kvtier.wire.transports import local_frames as frames
+from kvtier.wire.transports.local_frames import memory_socket
 
 _GONE = "the kvtier daemon went away"
 _RESEND_SECONDS = 0.05
@@ -37,18 +32,6 @@ _RESEND_SECONDS = 0.05
 
 class NotTrusted(PermissionDenied):
     """The token is not one that the daemon shares its memory with."""
-
-
-@contextlib.contextmanager
-def _reaching(address: UnixAddress) -> Iterator[None]:
-    try:
-        yield
-    except PermissionError as error:
-        raise PermissionDenied(f"this user may not open {address}: {error}") from None
-    except OSError as error:
-        raise Unavailable(
-            f"no kvtier daemon answers at {address}; is `kvtier serve` running? ({error})"
-        ) from None
 
 
 class LocalTransport:
@@ -61,18 +44,16 @@ class LocalTransport:
         self._gpu_pools: dict[str, DevicePool | None] | None = {}
         self._arena: Arena | None = None
         _open_transports.add(self)
-        with _reaching(address):
-            self._socket = connect_unix(memory_socket(address), deadline)
         try:
-            # The wait comes first, since a fork waits for `_attach`.
-            with _reaching(address):
-                self._socket.send(HELLO.pack(MAGIC, token.encode()), deadline)
-                if not self._socket.poll(select.POLLIN, deadline.left_seconds):
-                    raise TimeoutError("timed out")
-            self.connection, arena = no_fork.run(lambda: self._attach(address))
-        except BaseException:
-            self._socket.close()
-            raise
+            self._socket = connect_unix(memory_socket(address), deadline)
+            greet = partial(self._greet, address, token, deadline)
+            self.connection, arena = undoing(greet, self._socket.close)
+        except PermissionError as error:
+            raise PermissionDenied(f"this user may not open {address}: {error}") from None
+        except OSError as error:
+            raise Unavailable(
+                f"no kvtier daemon answers at {address}; is `kvtier serve` running? ({error})"
+            ) from None
         self._arena = arena
         prefault = threading.Thread(
             target=arena.prefault, args=(self._stop,), name="kvtier-prefault", daemon=True
@@ -81,17 +62,23 @@ class LocalTransport:
         _prefaults[prefault] = self._stop
         threading.Thread(target=self._watch, name="kvtier-watch", daemon=True).start()
 
+    def _greet(self, address: UnixAddress, token: str, deadline: Deadline) -> tuple[int, Arena]:
+        self._socket.send(frames.HELLO.pack(frames.MAGIC, token.encode()), deadline)
+        # The wait comes first, since a fork waits for `_attach`.
+        if not self._socket.poll(select.POLLIN, deadline.left_seconds):
+            raise TimeoutError("timed out")
+        return no_fork.run(partial(self._attach, address))
+
     def _attach(self, address: UnixAddress) -> tuple[int, Arena]:
-        with _reaching(address):
-            data, fds, _, _ = socket.recv_fds(self._socket.raw, GREETING.size, 1)
-        if data == REFUSAL:
+        data, fds, _, _ = socket.recv_fds(self._socket.raw, frames.GREETING.size, 1)
+        if data == frames.REFUSAL:
             raise NotTrusted(f"the kvtier daemon at {address} shares no memory with this worker")
-        if len(data) != GREETING.size or not data.startswith(MAGIC) or not fds:
+        if len(data) != frames.GREETING.size or not data.startswith(frames.MAGIC) or not fds:
             for fd in fds:
                 os.close(fd)
             raise Unavailable(f"the kvtier daemon at {address} did not share its memory")
         os.set_inheritable(fds[0], False)
-        return GREETING.unpack(data)[1], Arena.attach(fds[0])
+        return frames.GREETING.unpack(data)[1], Arena.attach(fds[0])
 
     def _watch(self) -> None:
         """Unmap a dead daemon's memory at once, and not at this worker's next call.
@@ -169,7 +156,7 @@ class LocalTransport:
                 raise Unavailable(f"{_GONE} while its GPU memory was being read")
 
     def release(self, lease: int) -> None:
-        message = RELEASE.pack(lease)
+        message = frames.RELEASE.pack(lease)
         with self._sending:
             # A full socket means a daemon that has been stopped for hundreds of leases.
             if not self._unsent:

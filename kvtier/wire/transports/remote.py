@@ -70,7 +70,7 @@ class RemoteTransport:
     def send(self, lease: int, view: View, slots: Sequence[Slot], deadline: Deadline) -> None:
         check_slots(view, slots)
         if self._bulk is not None:
-            self._bulk.send(lease, view, slots, deadline)
+            self._bulk.copy(lease, view, slots, deadline, is_write=True)
         else:
             streams.send(self._channel, self._id(lease), view, slots, deadline)
 
@@ -79,7 +79,7 @@ class RemoteTransport:
             raise ValueError("the view was not checked as a destination")
         check_slots(view, slots)
         if self._bulk is not None:
-            self._bulk.receive(lease, view, slots, deadline)
+            self._bulk.copy(lease, view, slots, deadline, is_write=False)
         else:
             streams.receive(self._channel, self._id(lease), view, slots, deadline)
 

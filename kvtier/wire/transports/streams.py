@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from kvtier.core.chunks import Slot
 from kvtier.core.errors import Unavailable
 from kvtier.memory.views import View
-from kvtier.threads.interrupts import using
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.rpc.channel import Channel
 from kvtier.wire.transports.staging import staged
@@ -40,7 +39,7 @@ def receive(
     channel: Channel, lease: LeaseId, view: View, slots: Sequence[Slot], deadline: Deadline
 ) -> None:
     request = pb.ReadRequest(lease=lease, starts=[slot.start for slot in slots])
-    using(channel.download(request, deadline), lambda messages: _scatter(messages, view, slots))
+    channel.download(request, lambda messages: _scatter(messages, view, slots), deadline)
 
 
 def _scatter(messages: Iterator[bytes], view: View, slots: Sequence[Slot]) -> None:
