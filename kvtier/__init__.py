@@ -23,7 +23,7 @@ from kvtier.core.errors import (
     Unavailable,
 )
 from kvtier.core.spec import LayerGroup, ModelSpec
-from kvtier.memory.paged import Paged
+from kvtier.memory.views.paged import Paged
 
 __all__ = [
     "AsyncCache",

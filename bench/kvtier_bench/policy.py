@@ -16,9 +16,9 @@ from kvtier.planning.simulator.hardware import Hardware
 from kvtier.planning.simulator.one_tier import simulate_one_tier
 from kvtier.planning.simulator.replay import Replay
 from kvtier.planning.simulator.sweep import capacities, gap_closed
-from kvtier.policy.factory import make_policy
+from kvtier.policy.eviction.factory import make_policy
+from kvtier.policy.eviction.settings import PolicySettings
 from kvtier.policy.index import make_tier_states
-from kvtier.policy.settings import PolicySettings
 
 Progress = Callable[[str], None]
 PARTS = ("one_tier", "four_tiers", "synthetic", "eviction")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from kvtier import Cache, Restored
 from kvtier.core.spec import block_bytes
-from kvtier.policy.profiles import PUBLISHED
+from kvtier.policy.costs.profiles import PUBLISHED
 from kvtier_bench.daemon import Daemon, launch
 from kvtier_bench.errors import require
 from kvtier_bench.files import make_cold

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from kvtier import Cache, Restored
 from kvtier.core.spec import DTYPE_BYTES, block_bytes
-from kvtier.memory.tensors import unsigned_dtype_for
+from kvtier.memory.views.tensors import unsigned_dtype_for
 from kvtier_bench.errors import require
 from kvtier_bench.stats import Span, timed
 

@@ -34,7 +34,7 @@ class ChunkSource(Protocol):
     state: TierState
 
     @property
-    def is_still(self) -> bool:
+    def is_quiescent(self) -> bool:
         """Whether no bytes are on their way to it or from it."""
 
     @property

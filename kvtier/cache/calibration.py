@@ -7,9 +7,9 @@ from functools import partial
 
 from kvtier.cache.base import StateStore
 from kvtier.core.errors import Damaged, StartupError
-from kvtier.policy.base import Policy
-from kvtier.policy.costs import Costs
-from kvtier.policy.factory import dump_learning, load_learning
+from kvtier.policy.costs.model import Costs
+from kvtier.policy.eviction.base import Policy
+from kvtier.policy.eviction.factory import dump_learning, load_learning
 from kvtier.policy.state import DamagedState, NewerState, State
 
 log = logging.getLogger(__name__)

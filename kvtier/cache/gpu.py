@@ -16,7 +16,7 @@ from kvtier.core.chunks import Run
 from kvtier.eventloop.slices import in_slices
 from kvtier.eventloop.wait_queue import TenantWaitQueues
 from kvtier.memory.pages import PageRef
-from kvtier.policy.factory import idle_seconds
+from kvtier.policy.eviction.factory import idle_seconds
 from kvtier.policy.index import Chunk, TierState
 from kvtier.policy.placement import PlacementIndex
 from kvtier.tiers.base import Buffers, TierError
@@ -42,7 +42,7 @@ class GpuCopier:
         self._threads = ThreadPoolExecutor(2, "kvtier-gpu")
 
     @property
-    def is_still(self) -> bool:
+    def is_quiescent(self) -> bool:
         return not self._copies
 
     def read_ahead_chunks(self, size_bytes: int) -> int:
@@ -130,7 +130,7 @@ class GpuPool(Pool):
         self, chunks: Iterable[Chunk], deadline: Deadline, insist: bool = False
     ) -> None:
         """Copy a chain here, head first, as far as it earns the room or if `insist`, fits."""
-        async with self.gathering, contextlib.AsyncExitStack() as pins:
+        async with self.batch_lock, contextlib.AsyncExitStack() as pins:
             for chunk in chunks:
                 pages = self.pin(chunk) or (
                     await self.reserve(chunk, deadline, insist) if insist else self.take(chunk)

@@ -57,9 +57,9 @@ class ChunkLoader:
         self._unsent: list[Load] = []
 
     @property
-    def is_still(self) -> bool:
+    def is_quiescent(self) -> bool:
         is_loading = self._loads or self._unsent
-        return not is_loading and all(source.is_still for source in self._sources.values())
+        return not is_loading and all(source.is_quiescent for source in self._sources.values())
 
     def loading(self, chunk: Chunk) -> Load | None:
         return self._loads.get(chunk)
@@ -156,7 +156,7 @@ class ChunkLoader:
     async def bring(self, chunks: Sequence[Chunk], deadline: Deadline) -> None:
         """Load the chunks into the host tier, as far as there is room for all of them at once."""
         host, loads = self._host, deque[Load]()
-        async with host.gathering, contextlib.AsyncExitStack() as pins:
+        async with host.batch_lock, contextlib.AsyncExitStack() as pins:
             for pages in filter(None, map(host.pin, chunks)):
                 pins.enter_context(pages)
             for chunk in chunks:

@@ -19,8 +19,8 @@ from kvtier.core.chunks import ChunkInfo
 from kvtier.core.namespace import Namespace
 from kvtier.eventloop.slices import in_slices
 from kvtier.memory.pages import PageRef
-from kvtier.policy.base import Use
-from kvtier.policy.costs import Costs
+from kvtier.policy.costs.model import Costs
+from kvtier.policy.eviction.base import Use
 from kvtier.policy.index import Chunk
 from kvtier.policy.placement import PlacementIndex
 

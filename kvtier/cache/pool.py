@@ -47,7 +47,7 @@ class Pool:
         self.state = state
         self.waiters = waiters
         self.lease_shares = lease_shares
-        self.gathering = asyncio.Lock()
+        self.batch_lock = asyncio.Lock()
         """Held by the one move that may wait for pages while it holds others."""
         self._placement = placement
         self._counters = counters

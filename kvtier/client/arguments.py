@@ -12,8 +12,8 @@ from kvtier.client.transfer.save import SaveCall
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.limits import MAX_TOKENS, check_count, check_metadata, check_name, check_number
 from kvtier.core.prompt import TOKEN_BYTES, Prompt, check_media
-from kvtier.memory.paged import Paged
 from kvtier.memory.tokens import pack_tokens
+from kvtier.memory.views.paged import Paged
 from kvtier.wire.v1 import cache_pb2 as pb
 
 Tokens = Any

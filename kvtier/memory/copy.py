@@ -14,7 +14,7 @@ from kvtier.memory.gpu.pool import DevicePool
 from kvtier.memory.host_copy import copy_on_host
 from kvtier.memory.pool import BufferPool, HostMemory
 from kvtier.memory.slices import runs_of, slices_of
-from kvtier.memory.views import View
+from kvtier.memory.views.view import View
 from kvtier.threads.interrupts import undoing
 
 Pool = HostMemory | DevicePool

@@ -18,7 +18,7 @@ from kvtier.memory import copy
 from kvtier.memory.gpu import pipelines
 from kvtier.memory.gpu.device import DeviceEvent
 from kvtier.memory.gpu.pool import DevicePool
-from kvtier.memory.views import View
+from kvtier.memory.views.view import View
 from kvtier.threads.executor import Executor
 from kvtier.threads.interrupts import undoing
 from kvtier.threads.primitives import Future, stop

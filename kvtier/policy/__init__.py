@@ -1,7 +1,7 @@
 """What to keep, move or drop. Pure: the clock is passed in.
 
-The index        index, placement, shares
-The policies     base, factory, settings; learned, lru, threshold
-The cost model   costs, fit, profiles; plan, explain
-Who gets a slot  admission
+Where chunks are     index, placement
+Which of them leave  eviction; shares between tenants, and a drive's write budget
+What that costs      costs; explain
+Who gets a slot      admission
 """

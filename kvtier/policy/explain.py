@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from kvtier.policy.ages import EDGES
-from kvtier.policy.costs import Costs
-from kvtier.policy.factory import expires_at, idle_seconds
+from kvtier.policy.costs.model import Costs
+from kvtier.policy.costs.restore import plan_restore
+from kvtier.policy.eviction.ages import EDGES
+from kvtier.policy.eviction.factory import expires_at, idle_seconds
+from kvtier.policy.eviction.learned.policy import LearnedPolicy
 from kvtier.policy.index import Chunk, TierState
-from kvtier.policy.learned.policy import LearnedPolicy
 from kvtier.policy.placement import PlacementIndex
-from kvtier.policy.plan import plan_restore
 
 HORIZONS_SECONDS = (60, 600, 3600, 86400)
 

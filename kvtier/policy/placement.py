@@ -5,8 +5,8 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
 
-from kvtier.policy.base import Policy, Use
 from kvtier.policy.budget import WriteBudget
+from kvtier.policy.eviction.base import Policy, Use
 from kvtier.policy.index import Chunk, PrefixIndex, TierState
 from kvtier.policy.shares import MayLeave, Shares
 

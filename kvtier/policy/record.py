@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from xxhash import xxh3_64_intdigest
 
-from kvtier.policy.base import Use
+from kvtier.policy.eviction.base import Use
 from kvtier.policy.index import Chunk
 
 

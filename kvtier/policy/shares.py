@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from kvtier.policy.admission.rules import Rank
-from kvtier.policy.base import Policy
+from kvtier.policy.eviction.base import Policy
+from kvtier.policy.eviction.learned.leaves import Leaves
+from kvtier.policy.eviction.learned.policy import LearnedPolicy
+from kvtier.policy.eviction.lru import LruPolicy
 from kvtier.policy.index import Chunk, TierState
-from kvtier.policy.learned.leaves import Leaves
-from kvtier.policy.learned.policy import LearnedPolicy
-from kvtier.policy.lru import LruPolicy
 
 MayLeave = Callable[[Chunk], bool]
 

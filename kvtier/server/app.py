@@ -57,8 +57,8 @@ async def serve(settings: Settings, reread_settings: Callable[[], Settings]) -> 
         for task in failed:
             log.critical("background work failed", exc_info=task.exception())
         deadline = Deadline.after(settings.shutdown_timeout)
-        for farewell in daemon.on_stop:
-            await farewell()
+        for on_stop in daemon.on_stop:
+            await on_stop()
         await daemon.endpoints.stop(min(_GRACE_SECONDS, deadline.left_seconds / 2))
         is_saved = await _save_state(core.upkeep, deadline)
         if failed or not is_saved:

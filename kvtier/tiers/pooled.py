@@ -10,7 +10,7 @@ from kvtier.tiers.base import Buffers, ChunkLost, TierFull
 
 
 class PooledTier(ABC):
-    """`fill` and `drain` may run on any thread. All else is for the thread that keeps the books."""
+    """`fill` and `drain` may run on any thread. All else is for the daemon's loop."""
 
     name: str
 

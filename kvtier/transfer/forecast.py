@@ -8,7 +8,7 @@ from kvtier.cache import CacheManager
 from kvtier.cache.base import MIN_READ_AHEAD_CHUNKS
 from kvtier.core.chunks import ChunkInfo
 from kvtier.core.namespace import Namespace
-from kvtier.policy.plan import RestoreEstimate, plan_restore
+from kvtier.policy.costs.restore import RestoreEstimate, plan_restore
 from kvtier.transfer.base import Piece
 
 _MEMORY_TIERS = ("gpu", "host")

@@ -16,8 +16,8 @@ from kvtier.core.errors import Conflict, Damaged, InvalidArgument
 from kvtier.core.namespace import Namespace
 from kvtier.history import HistorySync, Namespaces, Need
 from kvtier.history.session import SentPrompt
+from kvtier.policy.costs.restore import RestoreEstimate
 from kvtier.policy.index import Chunk, ancestry
-from kvtier.policy.plan import RestoreEstimate
 from kvtier.transfer import matching
 from kvtier.transfer.base import ChunkLocator, Piece, Target
 from kvtier.transfer.forecast import Split, forecast, split

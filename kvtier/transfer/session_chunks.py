@@ -8,8 +8,8 @@ from kvtier.core.namespace import Namespace
 from kvtier.core.prompt import Prompt
 from kvtier.history import Namespaces
 from kvtier.history.session import Chain, Session, session_key
+from kvtier.policy.eviction.learned.policy import LearnedPolicy
 from kvtier.policy.index import Chunk, ancestry
-from kvtier.policy.learned.policy import LearnedPolicy
 from kvtier.transfer.base import Target
 from kvtier.transfer.keys import (
     MAX_CHUNKS,

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kvtier.core.errors import StartupError, Unavailable
-from kvtier.policy.base import Use
+from kvtier.policy.eviction.base import Use
 from kvtier.policy.index import Chunk
 from kvtier.policy.record import trace_line
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from kvtier.cache import CacheManager
 from kvtier.history.session import Hints
-from kvtier.policy.base import Use
+from kvtier.policy.eviction.base import Use
 from kvtier.policy.index import Chunk
 from kvtier.transfer.base import ChunkLocator, Target
 from kvtier.transfer.trace import Trace

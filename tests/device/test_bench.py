@@ -10,7 +10,8 @@ from kvtier_bench import targets
 from kvtier_bench.errors import BenchError
 from kvtier_bench.geometries import TINY
 
-from kvtier.memory import copy, tensors
+from kvtier.memory import copy
+from kvtier.memory.views import tensors
 from tests.device.rigs import IS_REAL, daemon_command
 from tests.support.daemon import BIN
 from tests.support.workers import ROOT

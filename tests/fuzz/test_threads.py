@@ -13,7 +13,7 @@ from kvtier import _native
 from kvtier.core.chunks import Run, Slot
 from kvtier.core.spec import ModelSpec
 from kvtier.memory.arena import Arena
-from kvtier.memory.views import view_of
+from kvtier.memory.views.view import view_of
 from kvtier.tiers.disk import DiskTier
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.sockets.base import IoVector

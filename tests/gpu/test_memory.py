@@ -14,9 +14,9 @@ from kvtier.memory.gpu.devices import device_uuids
 from kvtier.memory.gpu.pinning import pinning_failure
 from kvtier.memory.gpu.pool import DevicePool
 from kvtier.memory.layerwise import LayerGather, LayerScatter
-from kvtier.memory.paged import Paged
 from kvtier.memory.pool import BufferPool
-from kvtier.memory.views import view_of
+from kvtier.memory.views.paged import Paged
+from kvtier.memory.views.view import view_of
 from tests.memory import reference
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")

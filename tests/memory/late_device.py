@@ -26,9 +26,9 @@ from unittest import mock
 import numpy as np
 
 from kvtier import _native
-from kvtier.memory import tensors
 from kvtier.memory.gpu import devices, pipelines
 from kvtier.memory.gpu.device import BLOCK_THREADS, DeviceError
+from kvtier.memory.views import tensors
 
 UUIDS = ("test-device-0", "test-device-1")
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from kvtier.core.chunks import Run, Slot
 from kvtier.core.spec import LayerGroup, ModelSpec, block_bytes, tensor_dims
-from kvtier.memory.paged import Paged
+from kvtier.memory.views.paged import Paged
 
 DTYPES = {1: "uint8", 2: "bfloat16", 4: "float32"}
 

@@ -15,7 +15,7 @@ from kvtier.core.spec import DTYPE_BYTES, ModelSpec
 from kvtier.memory.copy import gather, scatter
 from kvtier.memory.host_copy import copy_threads
 from kvtier.memory.pool import BufferPool
-from kvtier.memory.views import view_of
+from kvtier.memory.views.view import view_of
 from tests.memory import reference
 
 SPEC = ModelSpec("m", 2, 2, 4, "float32")

@@ -24,7 +24,7 @@ from kvtier.memory.gpu.device import DeviceError
 from kvtier.memory.gpu.pool import DevicePool, PoolHandle
 from kvtier.memory.layerwise import LayerGather, LayerScatter
 from kvtier.memory.pool import BufferPool
-from kvtier.memory.views import view_of
+from kvtier.memory.views.view import view_of
 from tests.memory import reference
 from tests.memory.late_device import UUIDS, LatePlatform, LateStream, installed
 from tests.support.interrupts import interrupted

@@ -12,7 +12,7 @@ from kvtier.core.spec import ModelSpec
 from kvtier.memory import copy
 from kvtier.memory.layerwise import LayerGather, LayerScatter
 from kvtier.memory.pool import BufferPool
-from kvtier.memory.views import view_of
+from kvtier.memory.views.view import view_of
 
 SPEC = ModelSpec("m", 3, 1, 4, "uint8")
 VALUES = np.arange(1, 49, dtype=np.uint8).reshape(3, 2, 1, 2, 4)

@@ -8,9 +8,9 @@ from kvtier.core.chunks import Run, Slot
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.spec import LayerGroup, ModelSpec, block_bytes
 from kvtier.memory.copy import gather
-from kvtier.memory.paged import Paged
 from kvtier.memory.pool import BufferPool
-from kvtier.memory.views import view_of
+from kvtier.memory.views.paged import Paged
+from kvtier.memory.views.view import view_of
 
 SPEC = ModelSpec("m", 2, 2, 8, "float32", block_tokens=4, layout="test")
 GROUPED = replace(SPEC, groups=[LayerGroup(1, 2, 8)] * 2)

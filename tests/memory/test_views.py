@@ -8,7 +8,7 @@ from numpy.lib.stride_tricks import as_strided
 
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.spec import LayerGroup, ModelSpec
-from kvtier.memory.views import view_of
+from kvtier.memory.views.view import view_of
 
 SPEC = ModelSpec("m", 2, 2, 4, "float16")
 

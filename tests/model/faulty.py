@@ -7,7 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 from kvtier.cli import serve
-from kvtier.tiers.bucket import Patience, bucket
+from kvtier.tiers.bucket import RetryPolicy, bucket
 from kvtier.tiers.disk.extents import ExtentFiles
 from kvtier.tiers.disk.index import Index
 from tests.memory import late_device
@@ -44,6 +44,6 @@ def main(folder, bug):
             owner, name, _failing(getattr(owner, name), Path(folder, fault), code)
         ).start()
     # Calls to S3 resume at once after an outage, so that a run can have many.
-    bucket.Patience = partial(Patience, backoff_seconds=0.01, breaker_seconds=0.1)
+    bucket.RetryPolicy = partial(RetryPolicy, backoff_seconds=0.01, breaker_seconds=0.1)
     with late_device.installed():
         serve.main()

@@ -11,7 +11,7 @@ from kvtier.planning.inputs.trace import TraceRequest, read_trace
 from kvtier.planning.simulator.four_tiers import simulate_four_tiers
 from kvtier.planning.simulator.hardware import Hardware
 from kvtier.planning.simulator.one_tier import simulate_one_tier
-from kvtier.policy.settings import PolicySettings
+from kvtier.policy.eviction.settings import PolicySettings
 
 BLOCK_BYTES = 256 * 128 * 1024
 

@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 
 from kvtier.policy.budget import WriteBudget
+from kvtier.policy.eviction.factory import POLICIES
 from kvtier.policy.explain import explain
-from kvtier.policy.factory import POLICIES
 from tests.policy.test_learned import LLAMA, SIZE, Store
 
 BURST_CHUNKS = 60

@@ -6,9 +6,9 @@ import pytest
 from kvtier.core.chunks import ChunkInfo
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.spec import ModelSpec
-from kvtier.policy.costs import Costs
-from kvtier.policy.plan import plan_restore
-from kvtier.policy.profiles import Link, Prefill, prior
+from kvtier.policy.costs.model import Costs
+from kvtier.policy.costs.profiles import Link, Prefill, prior
+from kvtier.policy.costs.restore import plan_restore
 from kvtier.policy.state import DamagedState, NewerState
 
 LLAMA = ModelSpec("meta-llama/Meta-Llama-3.1-8B-Instruct", 32, 8, 128, "bfloat16")

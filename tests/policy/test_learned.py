@@ -9,10 +9,10 @@ from kvtier.core.chunks import ChunkInfo
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.spec import ModelSpec
 from kvtier.planning.inputs.trace import read_trace
-from kvtier.policy.base import Use
-from kvtier.policy.costs import Costs
-from kvtier.policy.explain import explain
-from kvtier.policy.factory import (
+from kvtier.policy.costs.model import Costs
+from kvtier.policy.costs.profiles import Prefill
+from kvtier.policy.eviction.base import Use
+from kvtier.policy.eviction.factory import (
     POLICIES,
     dump_learning,
     expires_at,
@@ -20,12 +20,12 @@ from kvtier.policy.factory import (
     load_learning,
     make_policy,
 )
+from kvtier.policy.eviction.learned import cohort
+from kvtier.policy.eviction.settings import PolicySettings
+from kvtier.policy.explain import explain
 from kvtier.policy.index import make_tier_states
-from kvtier.policy.learned import cohort
 from kvtier.policy.placement import PlacementIndex
-from kvtier.policy.profiles import Prefill
 from kvtier.policy.record import trace_line
-from kvtier.policy.settings import PolicySettings
 from kvtier.policy.state import DamagedState, NewerState
 
 LLAMA = ModelSpec("llama-3.1-8b", 32, 8, 128, "bfloat16")

@@ -115,14 +115,14 @@ def test_expiry_does_not_outrun_the_bucket(run, monkeypatch):
         await asyncio.gather(*(save(core, str(number), [1]) for number in range(8)))
         await core.sync.flush()
         histories, queued = core.sync.puller.histories, []
-        bury = histories.bury
+        write_tombstone = histories.write_tombstone
 
         async def bury_slowly(deletion):
             await asyncio.sleep(0.2)
             queued.append(len(core.sessions.unsent.deletions))
-            await bury(deletion)
+            await write_tombstone(deletion)
 
-        histories.bury = bury_slowly
+        histories.write_tombstone = bury_slowly
         expiry = retention.Retention(core.sync, core.cache, core.lifecycle, 0.001)
         await expiry._scan()
         while core.sessions.count:
@@ -138,7 +138,7 @@ def test_a_read_after_a_gap_in_the_log_does_not_revive_what_has_expired(run, nee
     async def test(core):
         sync, session = core.sync, await save(core, "chat", [1])
         await sync.flush()
-        sync.puller.histories.heads.bury(
+        sync.puller.histories.heads.write_tombstone(
             session.digest, None, session.replica.etag, time.time(), True
         )
         # As after a restart, before the comparison has come to this session.
@@ -147,5 +147,5 @@ def test_a_read_after_a_gap_in_the_log_does_not_revive_what_has_expired(run, nee
         await sync.session("default", "chat", need, Deadline.after(30))
         assert core.sessions.count == 0
 
-    with mock.patch("kvtier.remote.s3.calls.COURTESY_SECONDS", 20):
+    with mock.patch("kvtier.remote.s3.calls.BEST_EFFORT_SECONDS", 20):
         run(test)

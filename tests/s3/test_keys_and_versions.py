@@ -8,7 +8,7 @@ import pytest
 
 from kvtier.core.errors import StartupError
 from kvtier.memory.tokens import pack_tokens
-from kvtier.tiers.bucket import Bucket, BucketError, Patience
+from kvtier.tiers.bucket import Bucket, BucketError, RetryPolicy
 from tests.support import s3
 from tests.support.daemon import wait_until
 from tests.support.kv import SPEC, restore, save, tokens_for
@@ -68,8 +68,8 @@ def test_a_daemon_outlives_its_keys_and_catches_up_with_new_ones(keys, node):
     ids=["fails", "not JSON", "no object", "no date", "expired"],
 )  # fmt: skip
 def test_any_failure_of_the_source_of_keys_passes(keys, endpoint, printed, caplog):
-    patience = Patience(backoff_seconds=0.001, breaker_seconds=0)
-    with closing(Bucket(s3.fresh_url(), endpoint, patience=patience)) as bucket:
+    policy = RetryPolicy(backoff_seconds=0.001, breaker_seconds=0)
+    with closing(Bucket(s3.fresh_url(), endpoint, policy=policy)) as bucket:
         keys.unlink() if printed is None else replace_file(keys, printed)
         with pytest.raises(BucketError):
             bucket.put("a", b"1")
@@ -91,8 +91,8 @@ def test_new_keys_in_a_credentials_file_are_taken_up(aws_folder, proxy):
 
     write_keys("old")
     proxy.expired_keys = {"old"}
-    patience = Patience(breaker_seconds=0, renewal_seconds=0)
-    with closing(Bucket(s3.fresh_url(), proxy.endpoint, patience=patience)) as bucket:
+    policy = RetryPolicy(breaker_seconds=0, renewal_seconds=0)
+    with closing(Bucket(s3.fresh_url(), proxy.endpoint, policy=policy)) as bucket:
         for change in (lambda: None, (aws_folder / "credentials").unlink):
             change()
             with pytest.raises(BucketError, match="ExpiredToken"):

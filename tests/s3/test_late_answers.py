@@ -40,5 +40,5 @@ def test_a_chunk_that_is_deleted_while_it_is_asked_about(
         await core.lifecycle.survey(session, Deadline.after(30))
         return backend.state.chunks
 
-    monkeypatch.setattr("kvtier.remote.s3.calls.COURTESY_SECONDS", 20)
+    monkeypatch.setattr("kvtier.remote.s3.calls.BEST_EFFORT_SECONDS", 20)
     assert in_core(settings, survey) == believed == len(bucket.chunks())

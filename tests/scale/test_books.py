@@ -6,10 +6,10 @@ from collections import Counter
 import pytest
 
 from kvtier.core.chunks import ChunkInfo
-from kvtier.policy import lru
 from kvtier.policy.admission.rules import Rank
-from kvtier.policy.base import Use
-from kvtier.policy.factory import make_policy
+from kvtier.policy.eviction import lru
+from kvtier.policy.eviction.base import Use
+from kvtier.policy.eviction.factory import make_policy
 from kvtier.policy.index import make_tier_states
 from kvtier.policy.placement import PlacementIndex
 from kvtier.policy.shares import Allowance, Shares

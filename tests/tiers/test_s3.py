@@ -8,13 +8,13 @@ import pytest
 
 from kvtier.core.errors import StartupError
 from kvtier.tiers.base import ChunkLost, TierError
-from kvtier.tiers.bucket import Bucket, BucketError, Patience, PreconditionFailed, parse_url
+from kvtier.tiers.bucket import Bucket, BucketError, PreconditionFailed, RetryPolicy, parse_url
 from kvtier.tiers.s3 import S3Tier
 from tests.support.s3 import FaultyProxy, fresh_url
 from tests.tiers.contract import KIB, MIB, chunk, is_exact, is_lost, read, write
 from tests.tiers.s3_contract import BucketContract, SharingContract, chain
 
-PATIENCE = Patience(backoff_seconds=0.001, retry_seconds=60, breaker_seconds=0)
+RETRY_POLICY = RetryPolicy(backoff_seconds=0.001, retry_seconds=60, breaker_seconds=0)
 
 
 class TestBucket(BucketContract):
@@ -33,7 +33,7 @@ def proxy(endpoint):
 
 @pytest.fixture
 def tier(proxy):
-    bucket = Bucket(fresh_url(), proxy.endpoint, patience=PATIENCE)
+    bucket = Bucket(fresh_url(), proxy.endpoint, policy=RETRY_POLICY)
     with closing(bucket), closing(S3Tier(bucket, 64 * MIB, part_bytes=MIB)) as tier:
         yield tier
 
@@ -63,7 +63,7 @@ def test_an_outage_is_an_error_that_loses_no_chunk(tier, proxy, fault):
         with pytest.raises(TierError) as caught:
             call()
         assert not isinstance(caught.value, ChunkLost)
-        assert len(proxy.requests) - before <= PATIENCE.attempts + 1
+        assert len(proxy.requests) - before <= RETRY_POLICY.attempts + 1
     proxy.heal()
     assert is_exact(tier, info)
     assert tier.used_bytes == tier.footprint(info.size_bytes)
@@ -123,9 +123,9 @@ def test_a_byte_flipped_on_the_way_is_caught(tier, proxy):
 
 
 def test_silence_times_out_and_then_calls_fail_without_being_sent(proxy, caplog):
-    patience = replace(PATIENCE, silence_seconds=0.1, breaker_failures=3, breaker_seconds=600)
+    policy = replace(RETRY_POLICY, read_seconds=0.1, breaker_failures=3, breaker_seconds=600)
     proxy.fail("silence")
-    with closing(Bucket(fresh_url(), proxy.endpoint, patience=patience)) as bucket:
+    with closing(Bucket(fresh_url(), proxy.endpoint, policy=policy)) as bucket:
         with pytest.raises(BucketError, match="ReadTimeout"):
             bucket.get("a")
         assert bucket.breaker.state == "open"

@@ -6,7 +6,7 @@ from contextlib import ExitStack, closing, suppress
 import pytest
 
 from kvtier.core.errors import StartupError
-from kvtier.tiers.bucket import Bucket, Patience
+from kvtier.tiers.bucket import Bucket, RetryPolicy
 from tests.support import s3
 from tests.support.daemon import wait_until
 from tests.tiers.contract import KIB, chunk
@@ -14,8 +14,8 @@ from tests.tiers.s3_contract import name_of
 
 HEAD = f"sessions/{'a' * 64}/head"
 CHUNK = name_of(chunk("a", KIB))
-PATIENCE = Patience(
-    silence_seconds=30, backoff_seconds=0.001, breaker_seconds=0.05, cleaning_seconds=0.02
+RETRY_POLICY = RetryPolicy(
+    read_seconds=30, backoff_seconds=0.001, breaker_seconds=0.05, cleaning_seconds=0.02
 )
 DENIED = s3.error_answer(403, "AccessDenied")
 
@@ -53,7 +53,7 @@ class VersionsContract:
     def connect(self, own, proxy):
         with ExitStack() as stack:
             yield lambda url=own.url: stack.enter_context(
-                closing(Bucket(url, proxy.endpoint, patience=PATIENCE))
+                closing(Bucket(url, proxy.endpoint, policy=RETRY_POLICY))
             )
 
     @pytest.mark.parametrize("case", ["from the start", "later", "may not ask"])
@@ -125,11 +125,11 @@ class VersionsContract:
         own.set_versioning("Enabled")
         bucket.put(HEAD, b"secret")
         bucket.delete([HEAD])
-        wait_until(lambda: "s3:DeleteObjectVersion" in bucket.trouble)
+        wait_until(lambda: "s3:DeleteObjectVersion" in bucket.problem)
         assert not bucket.exists(HEAD) and not bucket.breaker.last_failure
         proxy.stand_in = deny_settings
         wait_for(own, {})
-        wait_until(lambda: not bucket.trouble)
+        wait_until(lambda: not bucket.problem)
 
     def test_a_legal_hold_keeps_its_object_hidden_and_holds_up_no_other(self, own, connect):
         own = s3.OwnBucket(own.s3, ObjectLockEnabledForBucket=True)
@@ -140,7 +140,7 @@ class VersionsContract:
         bucket.put(CHUNK, b"kv")
         bucket.delete([HEAD, CHUNK])
         wait_for(own, {HEAD: [b"held", None]})
-        wait_until(lambda: "Object Lock" in bucket.trouble)
+        wait_until(lambda: "Object Lock" in bucket.problem)
 
     @pytest.mark.parametrize("may_ask", [True, False])
     def test_a_default_retention_is_refused_by_name(self, own, connect, proxy, may_ask):
@@ -165,5 +165,5 @@ class VersionsContract:
         bucket = connect()
         with closing(Bucket(bucket.url, f"http://{proxy.upstream}")) as proxy_free:
             proxy.stand_in = stand_in
-            assert bucket.check() and not bucket.trouble
+            assert bucket.check() and not bucket.problem
         assert [path for _, path in proxy.requests if "?versions" in path]

@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import kvtier
-from kvtier.memory.paged import Paged
+from kvtier.memory.views.paged import Paged
 from tests.support.daemon import wait_until
 from tests.support.kv import (
     CHUNK,

@@ -101,7 +101,7 @@ class _Run:
             output_tokens=turn.expected_output,
             tenant=w.tenant_of(conversation),
             on_wait=on_wait,
-            timeout=w.PATIENCE * self._unit,
+            timeout=w.RETRY_POLICY * self._unit,
         ) as ticket:
             request.wait, request.is_routed = self._now() - request.at, ticket.model != w.MODEL
             prompt = min(turn.tokens, ticket.max_context_tokens or turn.tokens)
@@ -109,7 +109,7 @@ class _Run:
             reserved = min(output, ticket.tokens - prompt)
             await self._work(ticket, w.service_time(prompt, reserved), request)
             if output > reserved:
-                await ticket.grow(output - reserved, timeout=w.PATIENCE * self._unit)
+                await ticket.grow(output - reserved, timeout=w.RETRY_POLICY * self._unit)
                 await self._work(ticket, w.service_time(0, output - reserved), request)
 
     async def _work(self, ticket: kvtier.AsyncTicket, left: float, request: Request) -> None:
@@ -125,4 +125,4 @@ class _Run:
             if left <= 0:
                 return
             request.yields += 1
-            await ticket.give_way(timeout=w.PATIENCE * self._unit)
+            await ticket.give_way(timeout=w.RETRY_POLICY * self._unit)

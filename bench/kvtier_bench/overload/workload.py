@@ -14,7 +14,7 @@ MODEL, FALLBACK = "stand-in/large", "stand-in/small"
 WORKERS, WORKER_SLOTS, FALLBACK_SLOTS = 4, 8, 4
 # A little more than the mean request for each slot, so that either limit binds at times.
 WORKER_TOKENS = WORKER_SLOTS * 2600
-PATIENCE = 6.0
+RETRY_POLICY = 6.0
 """A caller's time-out."""
 _THINKING = 3.0
 _PREFILL_TOKENS_PER_OUTPUT = 32

@@ -57,7 +57,7 @@ class Backend(ABC):
         return self.state.used_bytes
 
     @property
-    def is_still(self) -> bool:
+    def is_quiescent(self) -> bool:
         return not self._reading and self.queue.busy_since is None
 
     @property

@@ -69,7 +69,7 @@ class DeleteQueue:
         if info.key in self._logged:
             return
         self.log.add(info)
-        self.hasten(info.key)
+        self.expedite(info.key)
         if self._max_keys is not None and len(self._due) >= self._max_keys:
             self._has_overflow = True
         else:
@@ -85,16 +85,16 @@ class DeleteQueue:
         else:
             self.add(key)
 
-    def hasten(self, key: bytes) -> None:
+    def expedite(self, key: bytes) -> None:
         """Make the key due, if it was deferred."""
         if self.deferred_bytes and key in self._deferred:
             self.deferred_bytes -= self._deferred.pop(key)
             self.add(key)
 
-    def hasten_batch(self) -> None:
+    def expedite_batch(self) -> None:
         if self.deferred_bytes:
             for key in list(islice(self._deferred, _DEFERRED_BATCH_KEYS)):
-                self.hasten(key)
+                self.expedite(key)
 
     async def finish(self) -> None:
         """Wait for the keys that are due now. Raises `Unavailable` if a delete fails."""

@@ -64,7 +64,7 @@ class DiskBackend(Backend):
     async def free_more(self, chunks: Sequence[Chunk]) -> bool:
         if self.deletes.deferred_bytes:
             # It is the file system that is full. What is discarded goes before what is of use.
-            self.deletes.hasten_batch()
+            self.deletes.expedite_batch()
             return True
         state = self.state
         more_bytes = sum(self.tier.footprint(chunk.info.size_bytes) for chunk in chunks)

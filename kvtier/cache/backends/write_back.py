@@ -15,7 +15,7 @@ from kvtier.cache.loader import ChunkLoader
 from kvtier.core.errors import Unavailable
 from kvtier.eventloop.slices import in_slices
 from kvtier.memory.pages import PageRef
-from kvtier.policy.costs import Costs
+from kvtier.policy.costs.model import Costs
 from kvtier.policy.index import Chunk
 from kvtier.policy.placement import PlacementIndex
 from kvtier.tiers.base import TierError, TierFull
@@ -130,7 +130,7 @@ class WriteBack:
         return self._queue.due_at(is_reading=self.backend.reads_end_at == math.inf)
 
     async def _step(self) -> None:
-        self._deletes.hasten_batch()
+        self._deletes.expedite_batch()
         await self._deletes.drain(self.backend.delete)
         if found := await self.backend.before_batch():
             self._on_settled(found)
@@ -200,7 +200,7 @@ class WriteBack:
 
     async def _write_evicting(self, batch: dict[Chunk, PageRef], footprint_bytes: int) -> None:
         for attempt in range(_FULL_RETRIES + 1):
-            await self._clear_way(batch, footprint_bytes)
+            await self._delete_first(batch, footprint_bytes)
             if not (chunks := [*self._queue.writing]):
                 return
             items = [(chunk.info, self._loader.views(batch[chunk])) for chunk in chunks]
@@ -216,13 +216,13 @@ class WriteBack:
                 self._costs.observe_write(self._tier.name, size_bytes, time.monotonic() - began_at)
                 return
 
-    async def _clear_way(self, batch: Collection[Chunk], size_bytes: int) -> None:
+    async def _delete_first(self, batch: Collection[Chunk], size_bytes: int) -> None:
         """Delete what stands in the way: the batch's own keys, and what takes up its room."""
         tier, deletes = self._queue.tier, self._deletes
         while True:
             for chunk in batch:
-                deletes.hasten(chunk.info.key)
+                deletes.expedite(chunk.info.key)
             await deletes.drain(self.backend.delete)
             if deletes.deferred_bytes <= max(tier.capacity_bytes - tier.used_bytes - size_bytes, 0):
                 return
-            deletes.hasten_batch()
+            deletes.expedite_batch()

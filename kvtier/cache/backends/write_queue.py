@@ -137,7 +137,7 @@ class WriteQueue:
         now = time.monotonic()
         is_stalled = now - (self.busy_since or now) > PATIENCE_SECONDS / 2
         is_paused = self.breaker.wait_seconds > 0
-        if self.tier.holds(chunk) or self._is_hopeless(chunk) or is_stalled or is_paused:
+        if self.tier.holds(chunk) or self._stays_declined(chunk) or is_stalled or is_paused:
             return False
         # Its ancestors leave next, and go better in the same batch.
         node: Chunk | None = chunk
@@ -204,7 +204,7 @@ class WriteQueue:
             return math.inf
         return max(0.0, time.monotonic() - due_at + self._delay_seconds)
 
-    def _is_hopeless(self, chunk: Chunk) -> bool:
+    def _stays_declined(self, chunk: Chunk) -> bool:
         """A declined chunk gets another try after a later use, or once there is ample room."""
         if self.state(chunk) is not ChunkState.DECLINED:
             return False

@@ -77,7 +77,7 @@ def simulate(
     from kvtier.planning.inputs.trace import distinct_blocks, read_trace
     from kvtier.planning.simulator import sweep as sweeps
     from kvtier.planning.simulator.hardware import Hardware
-    from kvtier.policy.profiles import LINKS, Link
+    from kvtier.policy.costs.profiles import LINKS, Link
 
     if plot:
         sweeps.check_plot(plot)

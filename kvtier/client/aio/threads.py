@@ -13,7 +13,7 @@ from kvtier.client.results import Saved
 from kvtier.client.transfer.restore import Prefill
 from kvtier.core.errors import Unavailable
 from kvtier.memory.gpu.device import DeviceEvent
-from kvtier.memory.views import View
+from kvtier.memory.views.view import View
 from kvtier.threads.primitives import fulfil
 from kvtier.wire.deadline import Deadline
 

@@ -7,7 +7,7 @@ from typing import TypeVar
 from kvtier.client.connection.link import DaemonLink
 from kvtier.client.connection.prefill_reporter import PrefillReporter
 from kvtier.core.spec import ModelSpec
-from kvtier.memory.views import View, view_of
+from kvtier.memory.views.view import View, view_of
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.messages import encode_spec
 from kvtier.wire.status import Stale

@@ -9,7 +9,7 @@ from kvtier.client.connection.transports import Transports
 from kvtier.core.chunks import Slot
 from kvtier.memory.gpu.device import DeviceError
 from kvtier.memory.layerwise import LayerGather, LayerScatter
-from kvtier.memory.views import View
+from kvtier.memory.views.view import View
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.messages import decode_slot
 from kvtier.wire.transports.base import Transport

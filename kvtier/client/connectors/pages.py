@@ -9,9 +9,9 @@ from kvtier.client.client import Client
 from kvtier.client.connection.lease import ClientLease
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.spec import ModelSpec
-from kvtier.memory.spans import Spans as Spans
-from kvtier.memory.spans import views_of_spans
-from kvtier.memory.views import View
+from kvtier.memory.views.spans import Spans as Spans
+from kvtier.memory.views.spans import views_of_spans
+from kvtier.memory.views.view import View
 from kvtier.threads.interrupts import using
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.messages import encode_spec

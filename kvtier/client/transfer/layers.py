@@ -24,7 +24,7 @@ from kvtier.core.errors import InvalidArgument, Unavailable
 from kvtier.core.limits import check_count
 from kvtier.memory.gpu.device import DeviceEvent
 from kvtier.memory.layerwise import LayerGather, LayerScatter
-from kvtier.memory.views import View
+from kvtier.memory.views.view import View
 from kvtier.threads.interrupts import finishing, undoing
 from kvtier.threads.primitives import Future, spawn, start_thread, stop
 from kvtier.wire.deadline import Deadline

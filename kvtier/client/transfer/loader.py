@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kvtier.client.connection.lease import ClientLease
-from kvtier.memory.views import View
+from kvtier.memory.views.view import View
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.rpc.channel import Channel
 from kvtier.wire.v1 import cache_pb2 as pb

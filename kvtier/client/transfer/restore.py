@@ -14,7 +14,7 @@ from kvtier.client.transfer.loader import LoadedSpan, WindowLoader
 from kvtier.client.transfer.split import SplitRestore
 from kvtier.core.errors import InvalidArgument, Overloaded, Unavailable
 from kvtier.core.prompt import Prompt
-from kvtier.memory.views import View
+from kvtier.memory.views.view import View
 from kvtier.threads.interrupts import finishing
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1 import cache_pb2 as pb

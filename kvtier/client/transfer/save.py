@@ -10,7 +10,7 @@ from kvtier.client.connection.lease import ClientLease
 from kvtier.client.results import Saved
 from kvtier.core.errors import Unavailable
 from kvtier.core.prompt import Prompt
-from kvtier.memory.views import View
+from kvtier.memory.views.view import View
 from kvtier.threads.interrupts import using
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1 import cache_pb2 as pb

@@ -16,7 +16,7 @@ from kvtier.memory.gpu.pool import DevicePool
 from kvtier.memory.gpu.tables import PieceTables
 from kvtier.memory.pool import HostMemory
 from kvtier.memory.slices import Slice, batches_of, runs_of, slices_of
-from kvtier.memory.views import View
+from kvtier.memory.views.view import View
 
 STAGING_BYTES = 32 * 2**20
 BUS_COPY_BYTES = 2 * 2**20

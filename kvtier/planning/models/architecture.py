@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from kvtier.core.spec import DTYPE_BYTES
-from kvtier.policy.profiles import ModelShape
+from kvtier.policy.costs.profiles import ModelShape
 
 Floats = NDArray[np.float64]
 

@@ -10,7 +10,7 @@ from kvtier.planning.models.architecture import Architecture, from_profile
 from kvtier.planning.models.config import Config, read_config
 from kvtier.planning.models.layers import caveats, kv_layers
 from kvtier.planning.models.weights import count_weights, weight_bytes
-from kvtier.policy.profiles import MODELS, guess
+from kvtier.policy.costs.profiles import MODELS, guess
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _OTHERWISE = f"give the path of its config.json, or one of {', '.join(MODELS)}"

@@ -11,7 +11,7 @@ from kvtier.planning.planner.tiering import TierShare
 from kvtier.planning.planner.worker import MEMORIES, WorkerModel
 from kvtier.planning.planner.workload import Workload
 from kvtier.planning.simulator.hardware import SHARED_TIERS, TIERS, default_write_budget
-from kvtier.policy.profiles import LINKS, Link
+from kvtier.policy.costs.profiles import LINKS, Link
 
 NODE_GPUS = 8
 _GPU_COUNTS = (1, 2, 4, 8, 16, 32, 64)

@@ -7,7 +7,7 @@ import numpy as np
 
 from kvtier.planning.planner.tiering import Tiering, TierShare, restore
 from kvtier.planning.planner.worker import WorkerModel
-from kvtier.policy.settings import PolicySettings
+from kvtier.policy.eviction.settings import PolicySettings
 
 _DEFAULTS = PolicySettings()
 _MONTH_SECONDS = 730 * 3600

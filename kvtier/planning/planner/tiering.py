@@ -14,8 +14,8 @@ from numpy.typing import ArrayLike
 from kvtier.planning.models.architecture import Floats
 from kvtier.planning.planner.worker import WorkerModel
 from kvtier.planning.simulator.hardware import SHARED_TIERS
-from kvtier.policy.plan import FAST
-from kvtier.policy.profiles import Link
+from kvtier.policy.costs.profiles import Link
+from kvtier.policy.costs.restore import FAST
 
 ENGINE = "engine"
 """The engine's own prefix cache, in the KV memory that no live request uses."""

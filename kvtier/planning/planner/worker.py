@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from kvtier.planning.models.architecture import Architecture, Floats
 from kvtier.planning.planner.workload import Workload
-from kvtier.policy.profiles import Prefill, derive
+from kvtier.policy.costs.profiles import Prefill, derive
 
 USABLE_SHARE = 0.9
 """Of a GPU's memory. The rest is for activations and the runtime."""

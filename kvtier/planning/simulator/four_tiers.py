@@ -26,12 +26,12 @@ from kvtier.planning.simulator.hardware import (
 )
 from kvtier.planning.simulator.replay import NAMESPACE, Replay
 from kvtier.policy.budget import BURST_SECONDS, WriteBudget
-from kvtier.policy.costs import Costs
-from kvtier.policy.factory import expires_at, make_policy
+from kvtier.policy.costs.model import Costs
+from kvtier.policy.costs.profiles import profile
+from kvtier.policy.costs.restore import plan_restore
+from kvtier.policy.eviction.factory import expires_at, make_policy
+from kvtier.policy.eviction.settings import PolicySettings
 from kvtier.policy.index import Chunk, TierState, make_tier_states
-from kvtier.policy.plan import plan_restore
-from kvtier.policy.profiles import profile
-from kvtier.policy.settings import PolicySettings
 
 # For each name: what is kept, and whether a restore follows the plan or loads all that it can.
 STRATEGIES = {

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.spec import ModelSpec
 from kvtier.policy.budget import DRIVE_WRITES_PER_DAY
-from kvtier.policy.profiles import GPUS, LINKS, MODELS, Link
+from kvtier.policy.costs.profiles import GPUS, LINKS, MODELS, Link
 
 TIERS = ("gpu", "host", "disk", "s3")
 SHARED_TIERS = ("disk", "s3")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kvtier.planning.inputs.trace import TraceRequest
 from kvtier.planning.simulator.belady import belady_hits
 from kvtier.planning.simulator.replay import Replay
-from kvtier.policy.factory import make_policy
+from kvtier.policy.eviction.factory import make_policy
 from kvtier.policy.index import make_tier_states
 
 

@@ -7,7 +7,7 @@ from operator import attrgetter, is_not
 
 from kvtier.core.chunks import ChunkInfo
 from kvtier.planning.inputs.trace import TraceRequest
-from kvtier.policy.base import Policy, Use
+from kvtier.policy.eviction.base import Policy, Use
 from kvtier.policy.index import Chunk, TierState
 from kvtier.policy.placement import PlacementIndex
 

@@ -67,16 +67,18 @@ class Announcer:
         if not chain:
             return
         session, now = target.session, time.time()
-        if session and self._is_news(session.key, (session.lineage, session.history.version), now):
+        if session and self._has_changed(
+            session.key, (session.lineage, session.history.version), now
+        ):
             self._sessions[session.key] = now
         whole = len(chain) - (chain[-1].info.tokens < target.namespace.spec.chunk_tokens)
         for length in announced_at(whole, is_bare=session is None):
-            if self._is_news(key := chain[length - 1].info.key, None, now):
+            if self._has_changed(key := chain[length - 1].info.key, None, now):
                 self._chunks.add(key)
         if self._sessions or self._chunks:
             self._is_queued.set()
 
-    def _is_news(self, key: bytes, state: Hashable, now: float) -> bool:
+    def _has_changed(self, key: bytes, state: Hashable, now: float) -> bool:
         before, at = self._announced.get(key, (None, 0.0))
         if before == state and 0 <= now - at < _REPEAT_SECONDS:
             return False

@@ -13,7 +13,7 @@ from kvtier.remote.fleet.homes import HomeSessions
 from kvtier.remote.fleet.notices import Notices
 from kvtier.remote.histories.consistency import Consistency, Puller
 from kvtier.remote.histories.outbox import Outbox
-from kvtier.remote.s3.calls import COURTESY_SECONDS, BucketCalls
+from kvtier.remote.s3.calls import BEST_EFFORT_SECONDS, BucketCalls
 from kvtier.threads.breaker import Breaker
 from kvtier.wire.deadline import Deadline
 
@@ -58,30 +58,30 @@ class FleetConsistency:
         """The conditional write keeps it safe anyway, but a stale copy could make it lose."""
         if self.calls.is_down or self._breaker.wait_seconds:
             return
-        patience = Deadline.after(_BEFORE_SAVE_SECONDS)
+        wait_deadline = Deadline.after(_BEFORE_SAVE_SECONDS)
         with contextlib.suppress(Error):
-            await self.puller.require(session, patience.within(deadline.left_seconds / 2))
-        if not patience.left_seconds:
+            await self.puller.require(session, wait_deadline.within(deadline.left_seconds / 2))
+        if not wait_deadline.left_seconds:
             self._breaker.failed("the bucket did not answer in time")
 
     async def _revalidate(self, session: Session, deadline: Deadline) -> None:
         """A bucket that is slow is waited for. Only one that fails lets the local copy serve."""
-        patience = deadline.within(COURTESY_SECONDS) if self.calls.is_down else deadline
+        wait_deadline = deadline.within(BEST_EFFORT_SECONDS) if self.calls.is_down else deadline
         try:
-            await self.puller.require(session, patience)
+            await self.puller.require(session, wait_deadline)
         except Unavailable:
             if not self.calls.is_down:
                 raise
             self.counters["unchecked_histories"] += 1
 
     async def wait_for_history(self, session: Session, version: int, deadline: Deadline) -> None:
-        await self.outbox.wait_for_history(session, version, deadline, is_patient=False)
+        await self.outbox.wait_for_history(session, version, deadline, retries=False)
         await self.announcer.wait(session.key, deadline)
         await self.homes.wait(session, deadline.within(_MOVE_SECONDS))
 
     async def wait_for_delete(self, tenant: str, session_id: str, deadline: Deadline) -> None:
         key, outbox = session_digest(tenant, session_id), self.outbox
-        if not await outbox.wait_for_delete(key, deadline, is_patient=False):
+        if not await outbox.wait_for_delete(key, deadline, retries=False):
             raise Unavailable(
                 f"session {session_id!r} is deleted in this daemon, but other nodes still have it, "
                 f"since that has not yet reached S3{outbox.note and ': ' + outbox.note}"

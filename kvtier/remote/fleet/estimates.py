@@ -13,8 +13,8 @@ from kvtier.core.namespace import Namespace
 from kvtier.core.prompt import TOKEN_BYTES, common_tokens
 from kvtier.history import HistorySync
 from kvtier.history.namespaces import Namespaces, decode_namespaces
-from kvtier.policy.costs import Costs
-from kvtier.policy.profiles import Prefill
+from kvtier.policy.costs.model import Costs
+from kvtier.policy.costs.profiles import Prefill
 from kvtier.transfer.base import targets
 from kvtier.transfer.keys import whole_chunks
 from kvtier.transfer.matching import stored_prefix

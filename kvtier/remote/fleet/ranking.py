@@ -11,7 +11,7 @@ import xxhash
 
 from kvtier.core.errors import Unavailable
 from kvtier.history.session import session_key
-from kvtier.policy.costs import Costs
+from kvtier.policy.costs.model import Costs
 from kvtier.remote.fleet.directory import Directory
 from kvtier.remote.fleet.estimates import Estimator, RestoreForecast
 from kvtier.remote.fleet.members import Members
@@ -49,8 +49,8 @@ class Ranker:
                 asked = await members.some(holders)
                 await members.others()
         question = Question(estimate=SessionName(tenant=tenant, id=session_id))
-        patience = deadline.within(deadline.left_seconds / 2)
-        answers = await self.peers.ask_all(asked, question, patience)
+        wait_deadline = deadline.within(deadline.left_seconds / 2)
+        answers = await self.peers.ask_all(asked, question, wait_deadline)
         estimates = {
             node: one.estimate for node, one in answers.items() if one.HasField("estimate")
         }

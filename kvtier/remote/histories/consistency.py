@@ -64,10 +64,10 @@ class Puller:
         unconfirmed_seconds = self.histories.unconfirmed_seconds(session)
         if min(unread_seconds, unconfirmed_seconds) <= self.state.grace_seconds:
             return
-        if self.calls.trouble:
+        if self.calls.problem:
             raise Unavailable(
                 f"S3 has been out of reach for longer than s3_grace, so another daemon may have "
-                f"deleted session {session.id!r}: {self.calls.trouble}"
+                f"deleted session {session.id!r}: {self.calls.problem}"
             )
         await self.require(session, deadline)
 
@@ -105,7 +105,7 @@ class EventualConsistency:
             need = Need.LATEST
         if exists and need is not Need.LATEST:
             is_due = time.monotonic() - session.checked_at > self.poll_seconds
-            if is_due and not self.calls.trouble and need is not Need.TO_SAVE:
+            if is_due and not self.calls.problem and need is not Need.TO_SAVE:
                 session.checked_at = time.monotonic()
                 with contextlib.suppress(Unavailable):
                     self.calls.start(puller.pull(session))
@@ -115,9 +115,12 @@ class EventualConsistency:
             await puller.require(session, deadline)
 
     async def wait_for_history(self, session: Session, version: int, deadline: Deadline) -> None:
-        await self.outbox.wait_for_history(session, version, deadline, is_patient=True)
+        await self.outbox.wait_for_history(session, version, deadline, retries=True)
 
     async def wait_for_delete(self, tenant: str, session_id: str, deadline: Deadline) -> None:
-        if not self.calls.trouble:
-            key, patience = session_digest(tenant, session_id), deadline.within(_DELETE_SECONDS)
-            await self.outbox.wait_for_delete(key, patience, is_patient=True)
+        if not self.calls.problem:
+            key, wait_deadline = (
+                session_digest(tenant, session_id),
+                deadline.within(_DELETE_SECONDS),
+            )
+            await self.outbox.wait_for_delete(key, wait_deadline, retries=True)

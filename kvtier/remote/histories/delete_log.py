@@ -106,7 +106,7 @@ class DeleteLog:
         except (Damaged, objects.TooNew) as error:
             return log.error("%s", error)
         if head is not None and (head.deleted or head.life != row.replica.life):
-            await self._take_in(row)
+            await self._apply_delete(row)
         return None
 
     async def _read(self) -> str:
@@ -136,7 +136,7 @@ class DeleteLog:
                 continue
             for digest in notice.digests:
                 if row := await self._histories.record(digest):
-                    await self._take_in(row)
+                    await self._apply_delete(row)
             record.next_number += 1
 
     async def _skip_to(self, number: int) -> None:
@@ -144,7 +144,7 @@ class DeleteLog:
         self._gaps += 1
         await self._state.write()
 
-    async def _take_in(self, row: SessionRecord) -> None:
+    async def _apply_delete(self, row: SessionRecord) -> None:
         try:
             try:
                 await self._histories.pull(row.tenant, row.id)

@@ -44,7 +44,7 @@ class HistoryEvictor:
         """Until then saves are refused at once, since no history could leave a moment ago."""
 
     async def evict_if_due(self) -> None:
-        if self._is_above(_HIGH) and not self._calls.trouble:
+        if self._is_above(_HIGH) and not self._calls.problem:
             began_at = time.monotonic()
             if not await self._evict_coldest():
                 # A scan that finds none to take is not worth repeating at once.
@@ -52,7 +52,7 @@ class HistoryEvictor:
 
     async def make_room(self, deadline: Deadline) -> bool:
         """For a history that was refused. Says whether there may be more room now."""
-        if self._calls.trouble or not self._is_above(_HIGH) or self._no_room.left_seconds:
+        if self._calls.problem or not self._is_above(_HIGH) or self._no_room.left_seconds:
             return False
         with contextlib.suppress(Unavailable):
             # It scans all sessions, so the saves that are refused together share one.

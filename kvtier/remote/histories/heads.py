@@ -162,7 +162,7 @@ class Heads:
             self.bucket.delete([root + name for name in dropped])
         return etag
 
-    def bury(
+    def write_tombstone(
         self, digest: bytes, head: HeadRecord | None, etag: str, deleted_at: float, is_expiry: bool
     ) -> str:
         """Put a tombstone in place of the head with this ETag, and remove what came before it."""

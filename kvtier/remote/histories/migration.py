@@ -26,10 +26,12 @@ class DeleteMigration:
     async def resume(self) -> None:
         """Every such tombstone has a notice, which goes last. So it can stop at any point."""
         calls, heads = self.calls, self.heads
-        if self.is_done or calls.trouble:
+        if self.is_done or calls.problem:
             return
         while names := await calls.run(_old_notices, heads):
-            found = await asyncio.gather(*(calls.run(_rebury, heads, name) for name in names))
+            found = await asyncio.gather(
+                *(calls.run(_rewrite_tombstone, heads, name) for name in names)
+            )
             # Daemons that upgraded before the one that wrote these have not heard of them.
             await self.delete_log.post([digest for digests in found for digest in digests])
             await calls.run(heads.bucket.delete, names)
@@ -40,7 +42,7 @@ def _old_notices(heads: Heads) -> list[str]:
     return [item.key for item in islice(heads.bucket.list("deleted/"), _AT_ONCE)]
 
 
-def _rebury(heads: Heads, name: str) -> list[bytes]:
+def _rewrite_tombstone(heads: Heads, name: str) -> list[bytes]:
     notice = None
     with contextlib.suppress(objects.DamagedObject):
         notice, _ = objects.read(heads.bucket, name, NoticeRecord)
@@ -49,5 +51,5 @@ def _rebury(heads: Heads, name: str) -> list[bytes]:
         with contextlib.suppress(objects.DamagedObject, PreconditionFailed):
             head, etag = heads.read_digest(digest)
             if head is not None and head.deleted and head.id:
-                heads.bury(digest, head, etag, head.changed_at, head.is_expiry)
+                heads.write_tombstone(digest, head, etag, head.changed_at, head.is_expiry)
     return digests

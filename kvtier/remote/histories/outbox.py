@@ -40,7 +40,7 @@ class Outbox:
         """Histories that someone waits for. They go beside the batch, which may be slow."""
         self._awaited: asyncio.Queue[bytes] = asyncio.Queue(_AT_ONCE)
         self._failures = 0
-        self._hurried: set[bytes] = set()
+        self._expedited: set[bytes] = set()
         self._flushes = 0
         self._wake = self._unsent.has_work
         self._stepped = asyncio.Event()
@@ -66,14 +66,14 @@ class Outbox:
         return [place[key] for place in (self._alone, self._sending, self._queue) if key in place]
 
     async def wait_for_history(
-        self, session: Session, version: int, deadline: Deadline, *, is_patient: bool
+        self, session: Session, version: int, deadline: Deadline, *, retries: bool
     ) -> None:
         """Raises `Unavailable` if it has not arrived, and `Conflict` if it lost."""
 
         def is_settled() -> bool:
             return session.replica.version >= version or not session.is_unsent
 
-        if not await self._send_now(session.digest, is_settled, deadline, is_patient):
+        if not await self._send_now(session.digest, is_settled, deadline, retries):
             raise Unavailable(
                 f"the history of session {session.id!r} is durable in this daemon, but has not yet "
                 f"reached S3{self.note and ': ' + self.note}"
@@ -85,18 +85,18 @@ class Outbox:
                 "is kept as a branch in the bucket. Read the session again"
             )
 
-    async def wait_for_delete(self, key: bytes, deadline: Deadline, *, is_patient: bool) -> bool:
+    async def wait_for_delete(self, key: bytes, deadline: Deadline, *, retries: bool) -> bool:
         """Says whether it has arrived."""
         deletions = self._unsent.deletions
-        await self._send_now(key, lambda: key not in deletions, deadline, is_patient)
+        await self._send_now(key, lambda: key not in deletions, deadline, retries)
         return key not in deletions
 
     async def _send_now(
-        self, key: bytes, is_done: Callable[[], bool], deadline: Deadline, is_patient: bool
+        self, key: bytes, is_done: Callable[[], bool], deadline: Deadline, retries: bool
     ) -> bool:
         """Send what is queued of the session, and go on until `is_done`.
 
-        Failures are waited out if `is_patient`. Otherwise the first one gives False.
+        Failures are waited out if `retries`. Otherwise the first one gives False.
         """
 
         def failures() -> int:
@@ -106,19 +106,19 @@ class Outbox:
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout_at(deadline.at):
                 while not is_done() or any(one.serial <= serial for one in self._entries_of(key)):
-                    if failures() > failures_before and not is_patient:
+                    if failures() > failures_before and not retries:
                         return False
-                    self._hurry(key)
+                    self._expedite(key)
                     await self._stepped.wait()
                 return True
         return False
 
-    def _hurry(self, key: bytes) -> None:
+    def _expedite(self, key: bytes) -> None:
         if key not in self._queue or key in self._alone or key in self._sending:
             return
         # Deletes share a line in the log, and only the batches pause between failures.
         if key in self._unsent.deletions or self.note or self._awaited.full():
-            self._hurried.add(key)
+            self._expedited.add(key)
             self._wake.set()
         else:
             self._alone[key] = self._queue.pop(key)
@@ -174,8 +174,8 @@ class Outbox:
 
     def _take(self) -> dict[bytes, Unsent]:
         due = time.time() - (0 if self._flushes else _DELAY_SECONDS)
-        keys = list(islice(self._hurried, _AT_ONCE))
-        self._hurried.difference_update(keys)
+        keys = list(islice(self._expedited, _AT_ONCE))
+        self._expedited.difference_update(keys)
         oldest = islice(self._queue.items(), _AT_ONCE - len(keys))
         keys += [key for key, entry in oldest if entry.since <= due or self._flushes]
         # One at a time for each session, so that its delete never overtakes its history.
@@ -195,7 +195,7 @@ class Outbox:
         pending = self._unsent.deletions
         deletions = {key: pending[key] for key in entries if key in pending}
         await asyncio.gather(
-            *(attempt([key], self._histories.bury(deletions[key])) for key in deletions)
+            *(attempt([key], self._histories.write_tombstone(deletions[key])) for key in deletions)
         )
         if buried := [key for key in deletions if key not in errors]:
             await attempt(buried, self._announce([deletions[key] for key in buried]))

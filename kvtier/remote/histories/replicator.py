@@ -38,7 +38,7 @@ from kvtier.wire.v1.records_pb2 import (
 log = logging.getLogger(__name__)
 
 _ROUNDS = 8
-_LEAP = 2**20
+_VERSION_STEP = 2**20
 _REMEMBERED_LOSSES = 32
 
 
@@ -131,10 +131,10 @@ class HistoryReplicator:
         await self._sessions.discard_if_damaged(tenant, session_id)
         return True
 
-    async def bury(self, deletion: DeletionRecord) -> None:
+    async def write_tombstone(self, deletion: DeletionRecord) -> None:
         """Leave a tombstone in the session's place, and remove the rest of it."""
         async with self._turn(deletion.digest):
-            await self._calls.run(self._bury, deletion)
+            await self._calls.run(self._write_tombstone, deletion)
 
     async def evict(self, tenant: str, session_id: str) -> bool:
         """Remove the local copy, if the bucket gives all of it back. Says whether it did."""
@@ -167,8 +167,8 @@ class HistoryReplicator:
         runs = (0, self._sessions.run, *session.replica.runs)
         return head.writer == self._writer and head.run in runs
 
-    def _leap(self) -> int:
-        return _LEAP + secrets.randbelow(256 * _LEAP) if self._is_fleet else 1
+    def _version_step(self) -> int:
+        return _VERSION_STEP + secrets.randbelow(256 * _VERSION_STEP) if self._is_fleet else 1
 
     def _turn(self, digest: bytes) -> asyncio.Lock:
         return self._turns.setdefault(digest, asyncio.Lock())
@@ -197,7 +197,7 @@ class HistoryReplicator:
         sent = stamps.since(base.unsent, StampsRecord())
         stamps.advance(head.stamps, sent)
         etag = await self._calls.run(self.heads.write, head, history, base.etag, base.parts)
-        # A delete meanwhile has given the session a new replica, and will bury this head.
+        # A delete meanwhile has given the session a new replica, and will replace this head.
         if session.replica is base:
             session.replica = self._replica(head, etag, history, history.version)
             _carry(base, session.replica, stamps.since(base.unsent, sent))
@@ -289,7 +289,9 @@ class HistoryReplicator:
         resolution = (
             after_delete(session, head)
             if head.deleted
-            else after_write(session, head, theirs, self._is_ours(head, session), self._leap())
+            else after_write(
+                session, head, theirs, self._is_ours(head, session), self._version_step()
+            )
         )
         if resolution.is_branch:
             kept = stamps.sent_after(ours, unsent, head.changed_at) if head.deleted else ours
@@ -300,7 +302,12 @@ class HistoryReplicator:
             # What this daemon has uploaded may have arrived after the delete had looked.
             try:
                 etag = await self._calls.run(
-                    self.heads.bury, session.digest, head, etag, head.changed_at, head.is_expiry
+                    self.heads.write_tombstone,
+                    session.digest,
+                    head,
+                    etag,
+                    head.changed_at,
+                    head.is_expiry,
                 )
             except PreconditionFailed:
                 return False
@@ -342,7 +349,7 @@ class HistoryReplicator:
                 session.id,
             )
 
-    def _bury(self, deletion: DeletionRecord) -> None:
+    def _write_tombstone(self, deletion: DeletionRecord) -> None:
         for _ in range(_ROUNDS):
             try:
                 head, etag = self.heads.read_digest(deletion.digest)
@@ -365,6 +372,6 @@ class HistoryReplicator:
                     kept = stamps.sent_after(self.heads.history(head), head.stamps, deleted_at)
                     self.heads.keep_branch(backup_of(head, kept, is_branch=True))
             with contextlib.suppress(PreconditionFailed):
-                self.heads.bury(deletion.digest, head, etag, deleted_at, is_expiry)
+                self.heads.write_tombstone(deletion.digest, head, etag, deleted_at, is_expiry)
                 return
         raise Unavailable("other daemons keep writing a session that is being deleted")

@@ -39,10 +39,10 @@ class BucketSync(HistorySync):
 
     @property
     def is_cut_off(self) -> bool:
-        return bool(self._calls.trouble)
+        return bool(self._calls.problem)
 
     def backlog(self) -> Backlog:
-        note = self._calls.trouble or self.outbox.note or self._calls.bucket.trouble
+        note = self._calls.problem or self.outbox.note or self._calls.bucket.problem
         if not self.puller.state.may_serve_kv:
             note = f"s3_grace has passed, so no KV is served until S3 answers. {note}".strip()
         return Backlog(len(self.outbox), self.outbox.lag_seconds, note)

@@ -119,7 +119,7 @@ class PeerClient:
         undoing(partial(_authenticate, opened, member, secret), opened.close)
         return opened
 
-    def tidy(self) -> None:
+    def close_idle(self) -> None:
         idle_seconds = protocol.IDLE_SECONDS / 2
         self._pool.close_idle(idle_seconds)
         for node, breaker in self._breakers.copy().items():

@@ -52,26 +52,26 @@ class PeerFinder:
         is_home = is_home and not self.directory.note
         if not (wanted := self._wanted(target, start, end, is_home)) or self.source.is_full:
             return
-        session, patience = target.session, deadline.within(deadline.left_seconds / 2)
+        session, wait_deadline = target.session, deadline.within(deadline.left_seconds / 2)
         holders: list[str] = []
         members: list[MemberRecord] = []
         with contextlib.suppress(Unavailable, TimeoutError):
-            async with asyncio.timeout_at(patience.at):
+            async with asyncio.timeout_at(wait_deadline.at):
                 holders, others = await self.directory.holders(
-                    session.key if session else None, self._landmarks(target, wanted, end)
+                    session.key if session else None, self._announced_keys(target, wanted, end)
                 )
                 others = [node for node in dict.fromkeys(others) if node != self.members.id]
                 members = await self.members.some([*holders, *others[:_PREFIX_HOLDERS]])
-        answers = await self._ask(target, wanted, members, patience)
+        answers = await self._ask(target, wanted, members, wait_deadline)
         if session is not None and self._is_behind(target, session, holders, answers):
             await self.puller.refresh(session, deadline)
-        await self._believe(target, wanted, answers)
+        await self._assume_present(target, wanted, answers)
 
     async def discover_at(self, target: Target, member: MemberRecord, deadline: Deadline) -> bool:
         """The same for all of the target, at one node. False if that does not answer."""
         wanted = self._wanted(target, 0, len(target.prompt), near=self.cache.local_tiers)
         answers = await self._ask(target, wanted, [member], deadline)
-        await self._believe(target, wanted, answers)
+        await self._assume_present(target, wanted, answers)
         return bool(answers)
 
     def _is_near(self, key: bytes, tiers: int = 0) -> bool:
@@ -95,7 +95,7 @@ class PeerFinder:
             and not self._is_near(info.key, near)
         ]
 
-    def _landmarks(self, target: Target, wanted: Sequence[ChunkInfo], end: int) -> list[bytes]:
+    def _announced_keys(self, target: Target, wanted: Sequence[ChunkInfo], end: int) -> list[bytes]:
         """The chunks under which a longer prefix would have been announced, the last first."""
         if is_page_key(wanted[0].key):
             # Pages may be sought from mid-chain, where their positions are not known.
@@ -144,7 +144,9 @@ class PeerFinder:
         is_far = len(target.prompt) - common >= target.namespace.spec.chunk_tokens
         return is_far and not (holders and holders[0] in heard)
 
-    async def _believe(self, target: Target, wanted: list[ChunkInfo], answers: _Answers) -> None:
+    async def _assume_present(
+        self, target: Target, wanted: list[ChunkInfo], answers: _Answers
+    ) -> None:
         namespace, _, session = target
         if not any(any(answer.found) or answer.chain.tokens for _, answer in answers):
             return
@@ -171,4 +173,4 @@ class PeerFinder:
         chunks: dict[Chunk, list[MemberRecord]] = {
             enter(self.cache.index, target, info): nodes for info, nodes in found.items() if nodes
         }
-        self.source.believe(chunks)
+        self.source.assume_present(chunks)

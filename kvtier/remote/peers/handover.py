@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from kvtier.cache import CacheManager
 from kvtier.history import HistorySync, Namespaces
-from kvtier.policy.base import Use
+from kvtier.policy.eviction.base import Use
 from kvtier.policy.index import Chunk
 from kvtier.remote.fleet.announcer import Announcer
 from kvtier.remote.fleet.directory import Directory

@@ -47,10 +47,10 @@ class FleetLocator(ChunkLocator):
 
     async def dropped(self, session: Session, deadline: Deadline) -> None:
         await self.notices.dropped(session, deadline)
-        if not self.bucket.calls.trouble:
-            version, patience = session.history.version, deadline.within(ASK_SECONDS)
+        if not self.bucket.calls.problem:
+            version, wait_deadline = session.history.version, deadline.within(ASK_SECONDS)
             with contextlib.suppress(Error):
-                await self.outbox.wait_for_history(session, version, patience, is_patient=False)
+                await self.outbox.wait_for_history(session, version, wait_deadline, retries=False)
 
     async def sync_epochs(self, deadline: Deadline) -> bool:
         has_news = not all(record.is_shared for record in self.bucket.namespaces.epoch_records())

@@ -38,19 +38,19 @@ class PeerSource:
     ) -> None:
         """`fall_back` looks elsewhere for chunks that no node will give after all."""
         self.state = state
-        self.lending = 0
+        self.served_reads = 0
         """How many chunks other nodes are reading from this one."""
         self._placement = placement
         self._counters = counters
         self._peers = peers
         self._fall_back = fall_back
         self._search_of: dict[Chunk, _Search] = {}
-        self._searchs: set[_Search] = set()
+        self._searches: set[_Search] = set()
         self._reads: dict[asyncio.Task[list[bool]], int] = {}
 
     @property
-    def is_still(self) -> bool:
-        return not self._reads and not self.lending
+    def is_quiescent(self) -> bool:
+        return not self._reads and not self.served_reads
 
     @property
     def is_full(self) -> bool:
@@ -60,9 +60,9 @@ class PeerSource:
     def queued_bytes(self) -> tuple[int, int]:
         return sum(self._reads.values()), 0
 
-    def believe(self, nodes: Mapping[Chunk, list[MemberRecord]]) -> None:
+    def assume_present(self, nodes: Mapping[Chunk, list[MemberRecord]]) -> None:
         search = _Search(dict(nodes))
-        self._searchs.add(search)
+        self._searches.add(search)
         for chunk in nodes:
             if (earlier := self._search_of.get(chunk)) is not None:
                 del earlier.nodes[chunk]
@@ -82,8 +82,8 @@ class PeerSource:
 
     def age(self) -> None:
         cutoff = time.monotonic() - _BELIEF_SECONDS
-        for search in [one for one in self._searchs if one.used_at < cutoff or not one.nodes]:
-            self._searchs.remove(search)
+        for search in [one for one in self._searches if one.used_at < cutoff or not one.nodes]:
+            self._searches.remove(search)
             for chunk in reversed(list(search.nodes)):
                 self.drop(chunk)
 

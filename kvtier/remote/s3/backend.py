@@ -52,7 +52,7 @@ class S3Backend(Backend):
         self._calls = calls
         self._collection = collection
         self._collector = ThreadPoolExecutor(1, "kvtier-s3-collect")
-        self._believed_at: OrderedDict[Chunk, float] = OrderedDict()
+        self._assumed_at: OrderedDict[Chunk, float] = OrderedDict()
 
     @property
     def used_bytes(self) -> int:
@@ -61,22 +61,22 @@ class S3Backend(Backend):
     def add(self, chunk: Chunk) -> None:
         if not self.state.holds(chunk):
             super().add(chunk)
-            self._believed_at[chunk] = time.monotonic()
+            self._assumed_at[chunk] = time.monotonic()
 
-    def believe(self, chunk: Chunk) -> None:
+    def assume_present(self, chunk: Chunk) -> None:
         """The bucket holds the chunk. One that is being written is added when that ends."""
         if chunk not in self.queue.writing:
             self.add(chunk)
 
     def _unindex(self, chunk: Chunk) -> None:
-        del self._believed_at[chunk]
+        del self._assumed_at[chunk]
         super()._unindex(chunk)
 
-    async def age_beliefs(self) -> None:
+    async def expire_assumed(self) -> None:
         cutoff = time.monotonic() - _BELIEF_SECONDS
-        while self._believed_at:
-            for chunk, believed_at in list(islice(self._believed_at.items(), 1000)):
-                if believed_at > cutoff and len(self._believed_at) <= _MAX_BELIEFS:
+        while self._assumed_at:
+            for chunk, believed_at in list(islice(self._assumed_at.items(), 1000)):
+                if believed_at > cutoff and len(self._assumed_at) <= _MAX_BELIEFS:
                     return
                 self.drop(chunk)
             await asyncio.sleep(0)
@@ -84,9 +84,9 @@ class S3Backend(Backend):
     async def probe(self, infos: Sequence[ChunkInfo], deadline: Deadline) -> dict[ChunkInfo, bool]:
         """Whether the bucket has each chunk. Empty if it does not answer soon."""
         finding = self._calls.try_for(self._calls.run(self.s3.find, infos), deadline)
-        return await self._unless_overtaken(infos, finding)
+        return await self._unless_deleted(infos, finding)
 
-    async def _unless_overtaken(
+    async def _unless_deleted(
         self, infos: Sequence[ChunkInfo], finding: Awaitable[list[bool] | None]
     ) -> dict[ChunkInfo, bool]:
         """A chunk that is deleted while it is asked about has no answer."""
@@ -106,7 +106,7 @@ class S3Backend(Backend):
             for info, chunk in batch.items():
                 # One that is in no tier by now has been dropped meanwhile.
                 if found.get(info) and chunk.tiers:
-                    self.believe(chunk)
+                    self.assume_present(chunk)
 
     def resume(self, recovered: Iterable[Chunk]) -> None:
         for chunk in recovered:
@@ -120,7 +120,7 @@ class S3Backend(Backend):
             c for c, write in islice(queued.items(), MAX_PROBES) if not write.is_known_absent
         ]
         infos = [chunk.info for chunk in unasked]
-        found = await self._unless_overtaken(infos, self.in_order(self.s3.find, infos))
+        found = await self._unless_deleted(infos, self.in_order(self.s3.find, infos))
         for chunk in unasked:
             if chunk in queued and found.get(chunk.info):
                 self.add(chunk)

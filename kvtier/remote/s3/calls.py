@@ -14,7 +14,7 @@ from kvtier.wire.deadline import Deadline
 
 Result = TypeVar("Result")
 
-COURTESY_SECONDS = 1.0
+BEST_EFFORT_SECONDS = 1.0
 """The longest that a call waits for S3 when it could also do without."""
 _THREADS = 48
 _MAX_TASKS = 1024
@@ -34,7 +34,7 @@ class BucketCalls:
         return self._errors.is_tripped
 
     @property
-    def trouble(self) -> str:
+    def problem(self) -> str:
         """Why the bucket is taken to be failing or slow, until a call to it succeeds."""
         return self._errors.last_failure or self._delays.last_failure
 
@@ -77,14 +77,14 @@ class BucketCalls:
 
     async def try_for(self, work: Coroutine[Any, Any, Result], deadline: Deadline) -> Result | None:
         """None, soon, if the bucket fails. While it is known to, the work is not even begun."""
-        if self.trouble:
+        if self.problem:
             work.close()
             return None
-        patience = deadline.within(COURTESY_SECONDS)
+        wait_deadline = deadline.within(BEST_EFFORT_SECONDS)
         try:
-            return await self.need(work, patience)
+            return await self.need(work, wait_deadline)
         except Unavailable as error:
-            if patience != deadline:
+            if wait_deadline != deadline:
                 self._delays.failed(str(error))
             return None
 

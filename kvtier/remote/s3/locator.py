@@ -45,7 +45,7 @@ class BucketLocator(ChunkLocator):
         return self.epochs.is_current and self.namespaces.is_live(target.namespace)
 
     async def discover(self, target: Target, start: int, end: int, deadline: Deadline) -> None:
-        if not self.may_search(target) or self.calls.trouble:
+        if not self.may_search(target) or self.calls.problem:
             return
         # Past what a session is known to have, a hit is unlikely and not worth a wait.
         own, stored = own_chunks(target), self.cache.index.stored
@@ -71,7 +71,7 @@ class BucketLocator(ChunkLocator):
             return False
         for info, is_there in found.items():
             if is_there:
-                self.backend.believe(enter(index, target, info))
+                self.backend.assume_present(enter(index, target, info))
             elif (chunk := index.stored(info.key)) is not None:
                 self.backend.drop(chunk)
         if any(found.values()):
@@ -96,10 +96,10 @@ class BucketLocator(ChunkLocator):
 
     async def collect_if_due(self) -> None:
         began_at = time.monotonic()
-        await self.backend.age_beliefs()
+        await self.backend.expire_assumed()
         retired, is_full = self.namespaces.retired(), self.backend.s3.wants_collection
         is_due = began_at >= self._collect_at or is_full or retired != self._retired
-        if not is_due or self.calls.trouble:
+        if not is_due or self.calls.problem:
             return
         await self.cache.uses.write()
         await self.collect()

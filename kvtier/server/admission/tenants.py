@@ -54,7 +54,7 @@ class QuotaEnforcer:
         self.allowances.follow_ladder()
         self.quotas.review()
 
-    async def tend(self) -> None:
+    async def maintain(self) -> None:
         now, allowance = time.monotonic(), self.allowances.of
         if now - self._reviewed_at >= _REVIEW_SECONDS:
             self.review()

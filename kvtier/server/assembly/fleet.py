@@ -114,11 +114,11 @@ class FleetLink:
                 with contextlib.suppress(Unavailable):
                     await calls.need(secret.read(), deadline)
 
-        async def tend() -> None:
+        async def maintain() -> None:
             if directory.note:
                 homes.clear()
             source.age()
-            peers.tidy()
+            peers.close_idle()
             secret.start_if_due()
 
         def on_forgotten() -> None:
@@ -130,6 +130,6 @@ class FleetLink:
             sync,
             locator,
             [check, *alone.starts, read_secret],
-            [*alone.jobs, announcer.run, announcer.run_rebuilds, every(1.0, tend)],
+            [*alone.jobs, announcer.run, announcer.run_rebuilds, every(1.0, maintain)],
             Fleet(directory, members, ranker, handover, server, on_forgotten),
         )

@@ -101,7 +101,9 @@ async def build_daemon(
         partial(keep_ticking, admission, tickets, gate_file.state.models),
         # Without plans there are no quotas, and the ladder is off while admission rests.
         every(
-            TICK_SECONDS, enforcer.tend, lambda: allowances.has_plans or not admission.is_at_rest
+            TICK_SECONDS,
+            enforcer.maintain,
+            lambda: allowances.has_plans or not admission.is_at_rest,
         ),
         every(REST_SECONDS, partial(gate_file.keep, admission)),
         partial(capacity.reload_on, hung_up),

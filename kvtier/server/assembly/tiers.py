@@ -28,8 +28,8 @@ from kvtier.history import Namespaces
 from kvtier.memory.gpu.device import DeviceError
 from kvtier.memory.gpu.devices import device_uuids
 from kvtier.policy.budget import DRIVE_WRITES_PER_DAY, WriteBudget
-from kvtier.policy.costs import Costs
-from kvtier.policy.factory import make_policy
+from kvtier.policy.costs.model import Costs
+from kvtier.policy.eviction.factory import make_policy
 from kvtier.policy.index import Chunk, TierState, make_tier_states
 from kvtier.policy.placement import PlacementIndex
 from kvtier.server.assembly.upgrade import migrate_disk

@@ -101,8 +101,8 @@ class Access:
 
     def _apply(self, parsed: Tokens | Certificates) -> None:
         if isinstance(parsed, Tokens):
-            self.tokens.become(parsed)
+            self.tokens.replace_with(parsed)
         elif self.certificates is not None:
-            self.certificates.become(parsed)
+            self.certificates.replace_with(parsed)
         for listener in self.on_revoked:
             listener()

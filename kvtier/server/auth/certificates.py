@@ -56,7 +56,7 @@ class Certificates:
             caller = self._callers[names] = self._new_caller(names)
         return caller
 
-    def become(self, other: "Certificates") -> None:
+    def replace_with(self, other: "Certificates") -> None:
         """Take the other's names, and revoke each caller whose tenant or role changes."""
         for name, (_, caller) in self._lines.items():
             if name not in other._lines and caller.tenant != DEFAULT_TENANT:

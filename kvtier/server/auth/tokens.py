@@ -80,7 +80,7 @@ class Tokens:
             self._index(digest): (digest, caller) for digest, caller in (callers or {}).items()
         }
 
-    def become(self, other: "Tokens") -> None:
+    def replace_with(self, other: "Tokens") -> None:
         """Take the other's tokens, and revoke each caller whose line it does not have."""
         entries = {self._index(entry[0]): entry for entry in other._entries.values()}
         for index, entry in self._entries.items():

@@ -20,8 +20,8 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 
 from kvtier.core.errors import StartupError
 from kvtier.core.text import decode_text
-from kvtier.policy.profiles import GPUS
-from kvtier.policy.settings import PolicySettings
+from kvtier.policy.costs.profiles import GPUS
+from kvtier.policy.eviction.settings import PolicySettings
 from kvtier.server.admission.settings import CapacitySettings
 from kvtier.server.config.security import AddressList, SecuritySettings
 from kvtier.server.config.values import (

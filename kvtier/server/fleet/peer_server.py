@@ -43,7 +43,7 @@ class PeerServer:
         self._source = source
         self._sockets = 0
         # All other nodes together may hold what one worker may.
-        self._borrowers = Connection(cache.host.tier.capacity_bytes // 4, is_remote=True)
+        self._peer_reads = Connection(cache.host.tier.capacity_bytes // 4, is_remote=True)
 
     async def greet(self, peer: AsyncSocket, node: int, nonce: bytes, fingerprint: bytes) -> None:
         secret, our_id = self._directory.secret, self._members.id
@@ -66,7 +66,7 @@ class PeerServer:
                     size_bytes = protocol.decode_length(await peer.receive(protocol.LENGTH.size))
                     question = Question.FromString(await peer.receive(size_bytes))
                 if question.HasField("read"):
-                    await self._lend(peer, question.read)
+                    await self._serve_read(peer, question.read)
                 else:
                     await _send(peer, await self._responder.answer(question))
                 # A socket that always has a question waiting would keep the loop to itself.
@@ -76,14 +76,14 @@ class PeerServer:
         finally:
             self._sockets -= 1
 
-    async def _lend(self, peer: AsyncSocket, read: ReadQuestion) -> None:
+    async def _serve_read(self, peer: AsyncSocket, read: ReadQuestion) -> None:
         chunk = self._cache.local(read.key)
         if chunk is None or chunk.info.size_bytes != read.size_bytes:
             return await _send(peer, Answer(refusal="the chunk is not here"))
         piece = Piece(chunk, chunk.info.start, chunk.info.start + chunk.info.tokens)
-        if not (grant := await self._borrowers.wait_to_claim(piece, Deadline.after(ASK_SECONDS))):
+        if not (grant := await self._peer_reads.wait_to_claim(piece, Deadline.after(ASK_SECONDS))):
             return await _send(peer, Answer(refusal="too many chunks are being lent"))
-        self._source.lending += 1
+        self._source.served_reads += 1
         try:
             grant.pages = await self._cache.loader.stage(chunk)
             if grant.pages is None:
@@ -97,7 +97,7 @@ class PeerServer:
                 await peer.send(protocol.CHECKSUM.pack(digest))
             self._cache.counters["lent_bytes"] += read.size_bytes
         finally:
-            self._source.lending -= 1
+            self._source.served_reads -= 1
             grant.release()
 
 

@@ -10,8 +10,8 @@ from kvtier.cache import CacheManager
 from kvtier.cache.calibration import Calibration
 from kvtier.eventloop.periodic import REST_SECONDS, Job, every
 from kvtier.history import HistorySync
+from kvtier.policy.eviction.threshold import ThresholdPolicy
 from kvtier.policy.index import Chunk
-from kvtier.policy.threshold import ThresholdPolicy
 from kvtier.server.maintenance.retention import Retention
 from kvtier.transfer import Leases, SessionLifecycle
 from kvtier.transfer.trace import Trace
@@ -38,7 +38,7 @@ class Upkeep:
         jobs = [
             *(writer.run for writer in self.cache.writers),
             every(_HINTS_SECONDS, sessions.write_hints, self._is_busy),
-            every(_HINTS_SECONDS, self._tend, self._is_busy),
+            every(_HINTS_SECONDS, self._maintain, self._is_busy),
             every(_USES_SECONDS, self.cache.uses.write),
             every(_CALIBRATION_SECONDS, self.calibration.write),
             every(_TOMBSTONES_SECONDS, sessions.tombstones.prune),
@@ -78,7 +78,7 @@ class Upkeep:
         has_queue = any(any(backend.queued_bytes) for backend in cache.backends)
         return bool(has_queue or cache.gpus or self.sync.sessions.kv_expiry or any(self.leases))
 
-    async def _tend(self) -> None:
+    async def _maintain(self) -> None:
         sessions = self.sync.sessions
         self.cache.note_queues()
         for gpu in self.cache.gpus.values():

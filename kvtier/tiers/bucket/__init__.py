@@ -2,7 +2,7 @@
 
 from kvtier.tiers.bucket.bucket import Bucket, Fetched, Listed
 from kvtier.tiers.bucket.errors import BucketError, ObjectMissing, PreconditionFailed
-from kvtier.tiers.bucket.retries import Patience
+from kvtier.tiers.bucket.retries import RetryPolicy
 from kvtier.tiers.bucket.url import parse_url
 
 __all__ = [
@@ -11,7 +11,7 @@ __all__ = [
     "Fetched",
     "Listed",
     "ObjectMissing",
-    "Patience",
     "PreconditionFailed",
+    "RetryPolicy",
     "parse_url",
 ]

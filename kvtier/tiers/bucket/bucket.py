@@ -10,10 +10,10 @@ from kvtier.core.errors import StartupError
 from kvtier.tiers.base import Buffers
 from kvtier.tiers.bucket.body import Body
 from kvtier.tiers.bucket.cleaner import ADVICE, Cleaner
-from kvtier.tiers.bucket.connection import Client, Connection
-from kvtier.tiers.bucket.deletes import Target, delete, refusal
+from kvtier.tiers.bucket.connection import S3Caller, S3Client
+from kvtier.tiers.bucket.deletes import DeleteTarget, delete, refusal
 from kvtier.tiers.bucket.errors import LOCKED, BucketError, ObjectMissing, PreconditionFailed
-from kvtier.tiers.bucket.retries import Patience
+from kvtier.tiers.bucket.retries import RetryPolicy
 from kvtier.tiers.bucket.versions import NULL, Versions, probe_name
 from kvtier.tiers.buffers import total_bytes, window
 
@@ -44,24 +44,24 @@ class Bucket:
     """
 
     def __init__(
-        self, url: str, endpoint: str | None = None, *, patience: Patience | None = None
+        self, url: str, endpoint: str | None = None, *, policy: RetryPolicy | None = None
     ) -> None:
-        self._patience = patience = patience or Patience()
-        self._client = client = Client(url, endpoint, patience)
+        self._policy = policy = policy or RetryPolicy()
+        self._client = client = S3Client(url, endpoint, policy)
         self.url = client.url
         self.identity = f"{self.url} {endpoint or ''}".rstrip()
         """Tells it from a bucket of the same name in another store."""
-        self._connection = Connection(client, patience, "calls to S3")
+        self._connection = S3Caller(client, policy, "calls to S3")
         self._at, self._call = self._connection.at, self._connection.call
         self.breaker = self._connection.retries.breaker
         # Apart, so that keys without a right to versions do not pause the other calls.
-        versions = Versions(Connection(client, patience, "the removal of old versions"))
-        self._cleaner = Cleaner(versions, patience)
+        versions = Versions(S3Caller(client, policy, "the removal of old versions"))
+        self._cleaner = Cleaner(versions, policy)
 
     @property
-    def trouble(self) -> str:
+    def problem(self) -> str:
         """Why deleted objects stay in the bucket as old versions, while they do."""
-        return self._cleaner.trouble
+        return self._cleaner.problem
 
     def check(self) -> bool:
         """Raise `StartupError` for a wrong bucket or key. False if the endpoint did not answer."""
@@ -81,7 +81,7 @@ class Bucket:
             if self._cleaner.is_started or self._setting("get_bucket_versioning").get("Status"):
                 self._check_versions(probe)
         except BucketError as error:
-            if not error.passing or error.code == "SSLError":
+            if not error.is_transient or error.code == "SSLError":
                 raise StartupError(f"{error}; {error.advice}") from None
             log.warning("%s; starting without S3 until it answers", error)
             return False
@@ -101,7 +101,7 @@ class Bucket:
             if versions.clear([versions.of(probe)]).refused:
                 raise refusal(self.url, 1)
         except BucketError as error:
-            if error.passing:
+            if error.is_transient:
                 raise
             if not self._cleaner.is_needless(error):
                 raise StartupError(f"{error}; {ADVICE}") from None
@@ -140,7 +140,9 @@ class Bucket:
             response = self._client.s3.get_object(**self._at(key), Range=span)
             if start and not response.get("ContentRange", "").startswith(f"bytes {start}-"):
                 response["Body"].close()
-                raise BucketError(f"{self.url} does not honour ranges", "NoRanges", passing=False)
+                raise BucketError(
+                    f"{self.url} does not honour ranges", "NoRanges", is_transient=False
+                )
             at = 0
             for piece in self._pieces(response, size_bytes):
                 data = memoryview(piece)
@@ -164,10 +166,12 @@ class Bucket:
                 count += len(piece)
                 if count > max_bytes:
                     raise BucketError(
-                        f"{self.url} sent more than {max_bytes} bytes", "TooLong", passing=False
+                        f"{self.url} sent more than {max_bytes} bytes",
+                        "TooLong",
+                        is_transient=False,
                     )
-                due_seconds = count / self._patience.slowest_bytes_per_second
-                if time.monotonic() - began > due_seconds + self._patience.silence_seconds:
+                due_seconds = count / self._policy.slowest_bytes_per_second
+                if time.monotonic() - began > due_seconds + self._policy.read_seconds:
                     raise TimeoutError
                 yield piece
 
@@ -201,7 +205,7 @@ class Bucket:
             lost = isinstance(error, PreconditionFailed | ObjectMissing) or error.status == 409
             if not (conditions and lost):
                 raise
-            failure = PreconditionFailed(str(error), error.code, error.status, passing=False)
+            failure = PreconditionFailed(str(error), error.code, error.status, is_transient=False)
         finally:
             if not if_absent:
                 self._cleaner.add([key])
@@ -216,7 +220,7 @@ class Bucket:
     def delete(self, keys: Sequence[str]) -> None:
         """Absent keys are ignored."""
         try:
-            has_marker, refused = delete(self._connection, [Target(key) for key in keys])
+            has_marker, refused = delete(self._connection, [DeleteTarget(key) for key in keys])
             if has_marker:
                 self._cleaner.has_seen_marker = True
                 self._cleaner.start()

@@ -15,7 +15,7 @@ from itertools import islice
 
 from kvtier.tiers.bucket.deletes import refusal
 from kvtier.tiers.bucket.errors import STALE_KEYS, BucketError
-from kvtier.tiers.bucket.retries import Patience
+from kvtier.tiers.bucket.retries import RetryPolicy
 from kvtier.tiers.bucket.versions import Versions
 
 log = logging.getLogger(__name__)
@@ -45,14 +45,14 @@ _CLOSE_SECONDS = 2.0
 class Cleaner:
     """It does nothing until `start`, which is for a bucket that has been seen to keep versions."""
 
-    def __init__(self, versions: Versions, patience: Patience) -> None:
-        self.trouble = ""
+    def __init__(self, versions: Versions, policy: RetryPolicy) -> None:
+        self.problem = ""
         """Why old versions stay, while they do."""
         self.has_seen_marker = False
         """Unlike a version id, that proves that the bucket keeps versions."""
         self._versions = versions
-        self._pause_seconds = patience.cleaning_seconds
-        self._retry_seconds = max(patience.cleaning_seconds, patience.breaker_seconds)
+        self._pause_seconds = policy.cleaning_seconds
+        self._retry_seconds = max(policy.cleaning_seconds, policy.breaker_seconds)
         self._lock = threading.Lock()
         self._queues: defaultdict[str, dict[str, None]] = defaultdict(dict)
         """By top folder, so that a flood of evicted KV does not hold up a deleted conversation."""
@@ -133,9 +133,9 @@ class Cleaner:
         self.add(changed)
         self._refused.update(dict.fromkeys(islice(refused, _MAX_QUEUED - len(self._refused))))
         if refused:
-            self._complain(refusal(self._versions.url, len(refused)))
+            self._report(refusal(self._versions.url, len(refused)))
         elif not self._refused:
-            self.trouble = ""
+            self.problem = ""
         return not refused
 
     def _keep_sweeping(self) -> None:
@@ -176,14 +176,14 @@ class Cleaner:
     def _failed(self, error: BucketError) -> None:
         if self.is_needless(error):
             self._stop()
-        elif not error.passing and error.code not in STALE_KEYS:
-            self._complain(error)
+        elif not error.is_transient and error.code not in STALE_KEYS:
+            self._report(error)
         self._is_closed.wait(self._retry_seconds)
 
-    def _complain(self, error: BucketError) -> None:
-        if not self.trouble:
-            self.trouble = f"{error}; {ADVICE}"
-            log.error("%s", self.trouble)
+    def _report(self, error: BucketError) -> None:
+        if not self.problem:
+            self.problem = f"{error}; {ADVICE}"
+            log.error("%s", self.problem)
 
     def _stop(self) -> None:
         with self._lock:

@@ -13,7 +13,7 @@ from botocore.config import Config
 
 from kvtier.core.errors import StartupError
 from kvtier.tiers.bucket.errors import STALE_KEYS, BucketError, translate
-from kvtier.tiers.bucket.retries import Patience, Retries
+from kvtier.tiers.bucket.retries import Retries, RetryPolicy
 from kvtier.tiers.bucket.url import check_endpoint, parse_url
 
 _CONNECTIONS = 96
@@ -21,10 +21,10 @@ _CONNECTIONS = 96
 T = TypeVar("T")
 
 
-class Client:
+class S3Client:
     """`s3` is replaced when the keys are, so take it anew for each attempt."""
 
-    def __init__(self, url: str, endpoint: str | None, patience: Patience) -> None:
+    def __init__(self, url: str, endpoint: str | None, policy: RetryPolicy) -> None:
         try:
             self.name, self.prefix = parse_url(url)
         except ValueError as error:
@@ -34,7 +34,7 @@ class Client:
         except ValueError as error:
             raise StartupError(f"s3_endpoint: {error}") from None
         self.url = f"s3://{self.name}/{self.prefix}"
-        self._patience = patience
+        self._policy = policy
         self._renewing = threading.Lock()
         self._renewed_at = -math.inf
         # At the debug level botocore logs each request's headers, session token included.
@@ -51,8 +51,8 @@ class Client:
     def _connect(self) -> tuple[Any, str | None]:
         """A client, and the kind of place in which it found its keys."""
         config = Config(
-            connect_timeout=self._patience.connect_seconds,
-            read_timeout=self._patience.silence_seconds,
+            connect_timeout=self._policy.connect_seconds,
+            read_timeout=self._policy.read_seconds,
             retries={"total_max_attempts": 1},
             max_pool_connections=_CONNECTIONS,
             # Some compatible stores mistake boto3's default checksums for part of the object.
@@ -68,7 +68,7 @@ class Client:
     def renew(self) -> None:
         """boto3 reads a credentials file once, and would never see the new keys in it."""
         with self._renewing:
-            if time.monotonic() - self._renewed_at < self._patience.renewal_seconds:
+            if time.monotonic() - self._renewed_at < self._policy.renewal_seconds:
                 return
             self._renewed_at = time.monotonic()
         with suppress(Exception):  # The next refusal brings another try.
@@ -82,12 +82,12 @@ class Client:
         self.s3.close()
 
 
-class Connection:
+class S3Caller:
     """Calls through a client. Those of one connection fail and pause together."""
 
-    def __init__(self, client: Client, patience: Patience, purpose: str) -> None:
+    def __init__(self, client: S3Client, policy: RetryPolicy, purpose: str) -> None:
         self.name, self.prefix, self.url = client.name, client.prefix, client.url
-        self.retries = Retries(self.url, patience, purpose)
+        self.retries = Retries(self.url, policy, purpose)
         self._client = client
 
     @property

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from kvtier.tiers.bucket.connection import Connection
+from kvtier.tiers.bucket.connection import S3Caller
 from kvtier.tiers.bucket.errors import BucketError, ObjectMissing, plain_code
 
 _BATCH = 1000
 _ABSENT = ("NoSuchKey", "NoSuchVersion")
 
 
-class Target(NamedTuple):
+class DeleteTarget(NamedTuple):
     key: str
     version: str = ""
     """Without one, a bucket that keeps versions only hides the object behind a delete marker."""
@@ -26,10 +26,10 @@ class Deleted(NamedTuple):
 
 def refusal(url: str, count: int) -> BucketError:
     message = f"deleting {count} objects from {url} failed: AccessDenied"
-    return BucketError(message, "AccessDenied", 200, passing=False)
+    return BucketError(message, "AccessDenied", 200, is_transient=False)
 
 
-def delete(connection: Connection, targets: Sequence[Target]) -> Deleted:
+def delete(connection: S3Caller, targets: Sequence[DeleteTarget]) -> Deleted:
     """Absent ones are ignored."""
     has_marker, refused = False, set[str]()
     for at in range(0, len(targets), _BATCH):
@@ -45,12 +45,12 @@ def delete(connection: Connection, targets: Sequence[Target]) -> Deleted:
     return Deleted(has_marker, refused)
 
 
-def _fields(connection: Connection, target: Target) -> dict[str, str]:
+def _fields(connection: S3Caller, target: DeleteTarget) -> dict[str, str]:
     version = {"VersionId": target.version} if target.version else {}
     return {"Key": connection.prefix + target.key, **version}
 
 
-def _delete_batch(connection: Connection, targets: Sequence[Target], refused: set[str]) -> bool:
+def _delete_batch(connection: S3Caller, targets: Sequence[DeleteTarget], refused: set[str]) -> bool:
     left = [_fields(connection, target) for target in targets]
 
     def attempt() -> bool:
@@ -72,7 +72,7 @@ def _delete_batch(connection: Connection, targets: Sequence[Target], refused: se
     return connection.call("deleting from", "", attempt)
 
 
-def _delete_one(connection: Connection, target: Target) -> bool:
+def _delete_one(connection: S3Caller, target: DeleteTarget) -> bool:
     request = {"Bucket": connection.name, **_fields(connection, target)}
     with suppress(ObjectMissing):
         answer = connection.call(

@@ -38,19 +38,21 @@ _ADVICE = {
     "PartialCredentialsError": _CREDENTIALS,
     "SSLError": "check s3_endpoint, and AWS_CA_BUNDLE for a private certificate",
 }
-_PASSING_CODES = {"RequestTimeout", "SlowDown", "ConditionalRequestConflict", "BadDigest"}
-_LASTING = (exceptions.NoCredentialsError, exceptions.PartialCredentialsError)
+_TRANSIENT_CODES = {"RequestTimeout", "SlowDown", "ConditionalRequestConflict", "BadDigest"}
+_PERMANENT = (exceptions.NoCredentialsError, exceptions.PartialCredentialsError)
 
 
 class BucketError(TierError):
     """The bucket refused a call or did not answer it. A write may still have happened."""
 
-    def __init__(self, message: str, code: str = "", status: int = 0, passing: bool = True) -> None:
+    def __init__(
+        self, message: str, code: str = "", status: int = 0, is_transient: bool = True
+    ) -> None:
         super().__init__(message)
         self.code = code
         self.status = status
         """The HTTP status, or 0 where there was no answer."""
-        self.passing = passing
+        self.is_transient = is_transient
         """Whether the same call may work in a moment."""
 
     @property
@@ -79,7 +81,9 @@ def translate(error: Exception, what: str) -> BucketError:
     if not isinstance(error, exceptions.ClientError):
         is_expired = isinstance(error, RuntimeError) and "still expired" in str(error)
         code = "ExpiredCredentials" if is_expired else type(error).__name__
-        return BucketError(f"{what} failed: {code}", code, passing=not isinstance(error, _LASTING))
+        return BucketError(
+            f"{what} failed: {code}", code, is_transient=not isinstance(error, _PERMANENT)
+        )
     code = plain_code(error.response.get("Error", {}).get("Code"))
     status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
     kind = BucketError
@@ -89,5 +93,7 @@ def translate(error: Exception, what: str) -> BucketError:
         kind = PreconditionFailed
     elif status == 404 and code in ("NoSuchKey", "NoSuchVersion", "NotFound", "404"):
         kind = ObjectMissing
-    passing = (status >= 500 and status != 501) or status in (408, 429) or code in _PASSING_CODES
-    return kind(f"{what} failed: {code} (HTTP {status})", code, status, passing)
+    is_transient = (
+        (status >= 500 and status != 501) or status in (408, 429) or code in _TRANSIENT_CODES
+    )
+    return kind(f"{what} failed: {code} (HTTP {status})", code, status, is_transient)

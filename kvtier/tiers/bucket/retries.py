@@ -15,16 +15,16 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Patience:
+class RetryPolicy:
     connect_seconds: float = 2.0
-    silence_seconds: float = 5.0
+    read_seconds: float = 5.0
     """The longest wait for the next byte."""
     attempts: int = 3
     retry_seconds: float = 8.0
     """No attempt begins later than this after the first."""
     backoff_seconds: float = 0.1
     slowest_bytes_per_second: float = 256 * 2**10
-    """A download fails when it falls `silence_seconds` behind this."""
+    """A download fails when it falls `read_seconds` behind this."""
     breaker_failures: int = 6
     breaker_seconds: float = 5.0
     renewal_seconds: float = 5.0
@@ -34,14 +34,14 @@ class Patience:
 
 
 class Retries:
-    def __init__(self, url: str, patience: Patience, purpose: str) -> None:
-        self.breaker = Breaker(patience.breaker_failures, patience.breaker_seconds)
+    def __init__(self, url: str, policy: RetryPolicy, purpose: str) -> None:
+        self.breaker = Breaker(policy.breaker_failures, policy.breaker_seconds)
         self._url, self._purpose = url, purpose
-        self._patience = patience
+        self._policy = policy
 
     def call(self, what: str, attempt: Callable[[], T]) -> T:
-        patience = self._patience
-        deadline, attempts = time.monotonic() + patience.retry_seconds, 0
+        policy = self._policy
+        deadline, attempts = time.monotonic() + policy.retry_seconds, 0
         while self.breaker.admit():
             attempts += 1
             try:
@@ -61,10 +61,10 @@ class Retries:
                 self._answered()
             elif self.breaker.failed(str(failure)):
                 log.warning("%s; pausing %s until it works again", failure, self._purpose)
-            pause_seconds = patience.backoff_seconds * 2**attempts * random.uniform(0.25, 0.75)
+            pause_seconds = policy.backoff_seconds * 2**attempts * random.uniform(0.25, 0.75)
             if (
-                not failure.passing
-                or attempts >= patience.attempts
+                not failure.is_transient
+                or attempts >= policy.attempts
                 or time.monotonic() + pause_seconds > deadline
                 or self.breaker.is_tripped
             ):

@@ -10,22 +10,22 @@ from contextlib import suppress
 from itertools import groupby, takewhile
 from typing import NamedTuple
 
-from kvtier.tiers.bucket.connection import Connection
-from kvtier.tiers.bucket.deletes import Target, delete
+from kvtier.tiers.bucket.connection import S3Caller
+from kvtier.tiers.bucket.deletes import DeleteTarget, delete
 from kvtier.tiers.bucket.errors import ObjectMissing, PreconditionFailed
 
 NULL = "null"
 """The id of what was written before versioning was enabled, or while it was suspended."""
 
 
-class Version(NamedTuple):
+class ObjectVersion(NamedTuple):
     key: str
     id: str
     is_latest: bool
     is_marker: bool
 
 
-class Left(NamedTuple):
+class Uncleared(NamedTuple):
     """The keys that still have old versions."""
 
     changed: list[str]
@@ -38,30 +38,30 @@ def probe_name() -> str:
 
 
 class Versions:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: S3Caller) -> None:
         self.url = connection.url
         self._connection = connection
 
-    def of(self, key: str) -> list[Version]:
+    def of(self, key: str) -> list[ObjectVersion]:
         """A key comes before all others that start with it."""
         first = next(self.by_key(key), [])
         return list(takewhile(lambda version: version.key == key, first))
 
-    def by_key(self, prefix: str) -> Iterator[list[Version]]:
+    def by_key(self, prefix: str) -> Iterator[list[ObjectVersion]]:
         """All versions of each key. The page after them is read before they are given out."""
         for _, versions in groupby(self._listing(prefix), lambda version: version.key):
             yield list(versions)
 
-    def _listing(self, prefix: str) -> Iterator[Version]:
+    def _listing(self, prefix: str) -> Iterator[ObjectVersion]:
         connection = self._connection
         position: dict[str, str] = {}
 
-        def attempt() -> tuple[list[Version], dict[str, str]]:
+        def attempt() -> tuple[list[ObjectVersion], dict[str, str]]:
             page = connection.s3.list_object_versions(
                 Bucket=connection.name, Prefix=connection.prefix + prefix, **position
             )
             found = [
-                Version(
+                ObjectVersion(
                     item["Key"].removeprefix(connection.prefix),
                     item["VersionId"] or NULL,
                     item["IsLatest"],
@@ -85,7 +85,7 @@ class Versions:
             if not position:
                 return
 
-    def clear(self, objects: Sequence[Sequence[Version]]) -> Left:
+    def clear(self, objects: Sequence[Sequence[ObjectVersion]]) -> Uncleared:
         """Leave only the live version of each object."""
         old, markers, changed = [], [], []
         is_enabled: bool | None = None
@@ -101,14 +101,14 @@ class Versions:
                     self._rewrite(latest.key)
                     changed.append(latest.key)
                     continue
-            old += [Target(latest.key, version) for version in ids]
+            old += [DeleteTarget(latest.key, version) for version in ids]
             if latest.is_marker:
-                markers.append(Target(latest.key, latest.id))
+                markers.append(DeleteTarget(latest.key, latest.id))
         refused = delete(self._connection, old).refused
         bare = [marker for marker in markers if marker.key not in refused]
-        return Left(changed, refused | delete(self._connection, bare).refused)
+        return Uncleared(changed, refused | delete(self._connection, bare).refused)
 
-    def _latest(self, versions: Sequence[Version]) -> Version | None:
+    def _latest(self, versions: Sequence[ObjectVersion]) -> ObjectVersion | None:
         latest = [version for version in versions if version.is_latest]
         if len(latest) > 1:
             # SeaweedFS calls a null version the latest even if it is not.
@@ -129,7 +129,7 @@ class Versions:
             "writing", key, lambda: connection.s3.put_object(**connection.at(key), Body=b"")
         )
         version: str = answer.get("VersionId", NULL)
-        delete(connection, [Target(key, version)])
+        delete(connection, [DeleteTarget(key, version)])
         return version != NULL
 
     def _rewrite(self, key: str) -> None:

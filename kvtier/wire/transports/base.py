@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from kvtier.core.chunks import Slot
-from kvtier.memory.views import View
+from kvtier.memory.views.view import View
 from kvtier.wire.deadline import Deadline
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from kvtier.core.chunks import Slot
 from kvtier.core.errors import Unavailable
 from kvtier.memory.host_copy import copy_threads
-from kvtier.memory.views import View
+from kvtier.memory.views.view import View
 from kvtier.threads.interrupts import undoing
 from kvtier.threads.primitives import Future, spawn, stop
 from kvtier.wire.address import TcpAddress

@@ -16,7 +16,7 @@ from kvtier.memory import copy
 from kvtier.memory.arena import Arena
 from kvtier.memory.gpu.pinning import pinning_failure
 from kvtier.memory.gpu.pool import DevicePool
-from kvtier.memory.views import View
+from kvtier.memory.views.view import View
 from kvtier.threads.interrupts import undoing
 from kvtier.threads.primitives import Event, start_thread
 from kvtier.wire.address import UnixAddress, check_private

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from kvtier.core.chunks import Slot
 from kvtier.core.errors import Error
-from kvtier.memory.views import View
+from kvtier.memory.views.view import View
 from kvtier.wire.address import TcpAddress
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.rpc.channel import Channel

@@ -10,7 +10,7 @@ from kvtier import _native
 from kvtier.core.chunks import Run, Slot
 from kvtier.memory import copy
 from kvtier.memory.pool import BufferPool
-from kvtier.memory.views import View
+from kvtier.memory.views.view import View
 
 # Small enough to stay in the cache between the socket and the tensors.
 _STAGING_BYTES = 2 * 2**20

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from kvtier.core.chunks import Slot
 from kvtier.core.errors import Unavailable
-from kvtier.memory.views import View
+from kvtier.memory.views.view import View
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.rpc.channel import Channel
 from kvtier.wire.transports.staging import staged

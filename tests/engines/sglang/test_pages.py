@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from kvtier.client.connectors import pages
-from kvtier.memory import spans
+from kvtier.memory.views import spans
 from tests.engines.sglang.engine import BATCH, LAYERS, PAGE, ROW, HostPool, info, page_hashes
 from tests.s3.conftest import bucket, endpoint, node  # noqa: F401
 from tests.support.damage import flip

@@ -16,7 +16,7 @@ from kvtier.planning.planner.tiering import Tiering, TierShare
 from kvtier.planning.planner.worker import WorkerModel
 from kvtier.planning.planner.workload import Turns, from_numbers, with_turns
 from kvtier.planning.simulator.one_tier import simulate_one_tier
-from kvtier.policy.profiles import LINKS, PUBLISHED
+from kvtier.policy.costs.profiles import LINKS, PUBLISHED
 
 MODEL = find_model("llama-3.1-8b")
 

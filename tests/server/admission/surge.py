@@ -61,7 +61,7 @@ class Surge(Rig):
                     turn.expected_output,
                     old=number > 0,
                     model=w.MODEL,
-                    wait=w.PATIENCE,
+                    wait=w.RETRY_POLICY,
                     **names,
                 )
             except kvtier.Overloaded:
@@ -76,7 +76,7 @@ class Surge(Rig):
                 return
 
     def _wait(self, claim):
-        end = self.now + w.PATIENCE
+        end = self.now + w.RETRY_POLICY
         while claim.state is ClaimState.WAITING and self.now < end - 1e-9:
             yield end - self.now, claim
         self.admission.stop_waiting(claim, self.now)

@@ -5,8 +5,8 @@ import pytest
 
 from kvtier.core.chunks import ChunkInfo
 from kvtier.policy.admission.rules import Rank
+from kvtier.policy.eviction.lru import LruPolicy
 from kvtier.policy.index import make_tier_states
-from kvtier.policy.lru import LruPolicy
 from kvtier.policy.placement import PlacementIndex
 from kvtier.policy.shares import Allowance, Shares
 from kvtier.tiers.bucket import Listed

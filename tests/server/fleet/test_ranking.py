@@ -2,8 +2,8 @@
 
 import pytest
 
-from kvtier.policy.costs import Costs
-from kvtier.policy.profiles import Link
+from kvtier.policy.costs.model import Costs
+from kvtier.policy.costs.profiles import Link
 from kvtier.remote.fleet.announcer import announced_at, sought_at
 from kvtier.remote.fleet.estimates import RestoreForecast
 from kvtier.wire.v1.nodes_pb2 import Estimate

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvtier.policy.ages import MAX_AGE_SECONDS, Floats, Ints
-from kvtier.policy.learned.features import UNKNOWN
+from kvtier.policy.eviction.ages import MAX_AGE_SECONDS, Floats, Ints
+from kvtier.policy.eviction.learned.features import UNKNOWN
 
 _RINGS = 4
 _RING_ROWS = 4096

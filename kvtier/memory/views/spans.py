@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from kvtier._native import Layout, Shape
 from kvtier.core.errors import InvalidArgument
-from kvtier.memory.views import View
+from kvtier.memory.views.view import View
 
 _MAX_BLOCKS = 2**32
 

@@ -7,16 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvtier.policy.ages import EDGES
-from kvtier.policy.base import Use
-from kvtier.policy.costs import Costs
+from kvtier.policy.costs.model import Costs
+from kvtier.policy.eviction.ages import EDGES
+from kvtier.policy.eviction.base import Use
+from kvtier.policy.eviction.learned.cohort import MARKS, Cohort
+from kvtier.policy.eviction.learned.features import EXPECTED
+from kvtier.policy.eviction.learned.hazard import ReuseForecast
+from kvtier.policy.eviction.learned.leaves import Leaves
+from kvtier.policy.eviction.learned.reuse import Reuse
+from kvtier.policy.eviction.settings import PolicySettings
 from kvtier.policy.index import Chunk, TierState
-from kvtier.policy.learned.cohort import MARKS, Cohort
-from kvtier.policy.learned.features import EXPECTED
-from kvtier.policy.learned.hazard import ReuseForecast
-from kvtier.policy.learned.leaves import Leaves
-from kvtier.policy.learned.reuse import Reuse
-from kvtier.policy.settings import PolicySettings
 
 _MONTH_SECONDS = 30 * 86400.0
 # A tier whose writes wait this long is half way to being the bottleneck.

@@ -7,7 +7,8 @@ from typing import Any
 from kvtier._native import Shape
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.spec import ModelSpec, layer_groups, tensor_dims
-from kvtier.memory.tensors import (
+from kvtier.memory.views.builder import ViewBuilder, split_layers
+from kvtier.memory.views.tensors import (
     Signature,
     TensorInfo,
     decode,
@@ -17,7 +18,6 @@ from kvtier.memory.tensors import (
     unsigned_dtype_for,
     unstack,
 )
-from kvtier.memory.view_builder import ViewBuilder, split_layers
 
 
 def describe_dense(kv: object, spec: ModelSpec, name: str) -> ViewBuilder:

@@ -5,11 +5,11 @@ Keep if briefly idle; drop if large and cheap to recompute; swap until long idle
 
 from collections.abc import Sequence
 
-from kvtier.policy.base import Use
-from kvtier.policy.costs import Costs
+from kvtier.policy.costs.model import Costs
+from kvtier.policy.eviction.base import Use
+from kvtier.policy.eviction.lru import LruPolicy, Stamp
+from kvtier.policy.eviction.settings import PolicySettings
 from kvtier.policy.index import Chunk, TierState
-from kvtier.policy.lru import LruPolicy, Stamp
-from kvtier.policy.settings import PolicySettings
 
 
 class _Stamp(Stamp):

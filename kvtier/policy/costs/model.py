@@ -7,8 +7,8 @@ from typing import TypeVar
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.namespace import hash_fields
 from kvtier.core.spec import ModelSpec, block_bytes
-from kvtier.policy.fit import Fit, PrefillFit
-from kvtier.policy.profiles import GPUS, LINKS, PUBLISHED, Link, Prefill, prior
+from kvtier.policy.costs.fit import Fit, PrefillFit
+from kvtier.policy.costs.profiles import GPUS, LINKS, PUBLISHED, Link, Prefill, prior
 from kvtier.policy.state import State, reading
 
 _VERSION = 1

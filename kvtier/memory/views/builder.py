@@ -6,7 +6,7 @@ from typing import Any
 from kvtier._native import Shape
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.spec import ModelSpec
-from kvtier.memory.tensors import TensorInfo, is_tensor, shape_of, unstack
+from kvtier.memory.views.tensors import TensorInfo, is_tensor, shape_of, unstack
 
 
 class ViewBuilder:

@@ -5,7 +5,7 @@ from collections import deque
 
 import numpy as np
 
-from kvtier.policy.ages import Floats
+from kvtier.policy.eviction.ages import Floats
 
 _WINDOW = 64
 # In timings. The prior only settles what timings of one size can't tell apart.

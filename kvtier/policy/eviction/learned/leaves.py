@@ -12,8 +12,8 @@ from itertools import count, islice
 
 import numpy as np
 
+from kvtier.policy.eviction.learned.cohort import Cohort
 from kvtier.policy.index import Chunk, TierState
-from kvtier.policy.learned.cohort import Cohort
 
 Score = Callable[[Sequence[Chunk], TierState, float], list[float]]
 _Entry = tuple[float, tuple[int, int], Chunk, Cohort]

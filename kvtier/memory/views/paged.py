@@ -11,8 +11,8 @@ from kvtier._native import Shape
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.limits import check_count
 from kvtier.core.spec import ModelSpec, layer_block_bytes, layer_groups
-from kvtier.memory.tensors import Signature, TensorInfo, decode, is_tensor, locate
-from kvtier.memory.view_builder import ViewBuilder, split_layers
+from kvtier.memory.views.builder import ViewBuilder, split_layers
+from kvtier.memory.views.tensors import Signature, TensorInfo, decode, is_tensor, locate
 
 _MAX_STRETCHES = 256
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from kvtier.policy.ages import (
+from kvtier.policy.eviction.ages import (
     BINS,
     BINS_PER_OCTAVE,
     EDGES,
@@ -25,8 +25,8 @@ from kvtier.policy.ages import (
     bins_of,
     octave_of,
 )
-from kvtier.policy.learned.features import EXPECTED, KINDS, NAMES, SCALES, VALUES
-from kvtier.policy.learned.sample import IdleIntervals
+from kvtier.policy.eviction.learned.features import EXPECTED, KINDS, NAMES, SCALES, VALUES
+from kvtier.policy.eviction.learned.sample import IdleIntervals
 from kvtier.policy.state import State, reading
 
 _VERSION = 1

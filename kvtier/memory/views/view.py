@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from kvtier._native import Layout
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.spec import ModelSpec, is_paged
-from kvtier.memory.dense import describe_dense
 from kvtier.memory.gpu.device import Device, DeviceEvent, Stream
 from kvtier.memory.gpu.devices import device_at
-from kvtier.memory.paged import Paged, describe_paged
-from kvtier.memory.view_builder import ViewBuilder
+from kvtier.memory.views.builder import ViewBuilder
+from kvtier.memory.views.dense import describe_dense
+from kvtier.memory.views.paged import Paged, describe_paged
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,8 +4,8 @@ import heapq
 from collections.abc import Callable, Sequence
 from itertools import count
 
-from kvtier.policy.base import Use
-from kvtier.policy.costs import Costs
+from kvtier.policy.costs.model import Costs
+from kvtier.policy.eviction.base import Use
 from kvtier.policy.index import Chunk, TierState
 
 _Rank = tuple[int, float, int]

@@ -4,9 +4,9 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from kvtier.policy.eviction.learned.features import UNKNOWN
+from kvtier.policy.eviction.learned.sample import RequestSample
 from kvtier.policy.index import Chunk
-from kvtier.policy.learned.features import UNKNOWN
-from kvtier.policy.learned.sample import RequestSample
 
 SHARED_FORKS = 3
 MARKS = frozenset({0, *(4**power for power in range(16))})

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 
 from kvtier.core.errors import InvalidArgument
-from kvtier.policy.base import Policy
-from kvtier.policy.costs import Costs
+from kvtier.policy.costs.model import Costs
+from kvtier.policy.eviction.base import Policy
+from kvtier.policy.eviction.learned.policy import LearnedPolicy
+from kvtier.policy.eviction.lru import LruPolicy
+from kvtier.policy.eviction.settings import PolicySettings
+from kvtier.policy.eviction.threshold import ThresholdPolicy
 from kvtier.policy.index import Chunk, TierState
-from kvtier.policy.learned.policy import LearnedPolicy
-from kvtier.policy.lru import LruPolicy
-from kvtier.policy.settings import PolicySettings
 from kvtier.policy.state import State
-from kvtier.policy.threshold import ThresholdPolicy
 
 POLICIES = ("learned", "lru", "threshold")
 

@@ -7,12 +7,12 @@ from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
-from kvtier.policy.base import Use
+from kvtier.policy.eviction.base import Use
+from kvtier.policy.eviction.learned.cohort import SHARED_FORKS, Cohort, Ghosts
+from kvtier.policy.eviction.learned.features import describe
+from kvtier.policy.eviction.learned.hazard import Hazard
+from kvtier.policy.eviction.learned.sample import RequestSample
 from kvtier.policy.index import Chunk
-from kvtier.policy.learned.cohort import SHARED_FORKS, Cohort, Ghosts
-from kvtier.policy.learned.features import describe
-from kvtier.policy.learned.hazard import Hazard
-from kvtier.policy.learned.sample import RequestSample
 
 _MAX_COHORTS = 6
 _MAX_OPEN = 4096

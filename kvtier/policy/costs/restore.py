@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvtier.core.chunks import ChunkInfo
-from kvtier.policy.ages import Floats
-from kvtier.policy.costs import Costs
+from kvtier.policy.costs.model import Costs
+from kvtier.policy.eviction.ages import Floats
 
 # A split could gain a sixth at most over loading from a tier this many times faster than prefill.
 FAST = 5.0

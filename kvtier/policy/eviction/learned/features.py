@@ -2,8 +2,8 @@
 
 import zlib
 
-from kvtier.policy.ages import OCTAVES, octave_of
-from kvtier.policy.base import Use
+from kvtier.policy.eviction.ages import OCTAVES, octave_of
+from kvtier.policy.eviction.base import Use
 
 SCALES = ("forks", "turn", "new", "length", "gap", "output", "added", "rhythm")
 """The features whose neighbouring values are alike."""
