@@ -16,7 +16,8 @@ from kvtier.core.chunks import ChunkInfo
 from kvtier.threads.breaker import Breaker
 from kvtier.tiers.base import Buffers, ChunkLost, TierError
 from kvtier.tiers.codec import RAW, Meter, decode
-from kvtier.tiers.disk.drive import Drive, groups
+from kvtier.tiers.disk.drive import Drive
+from kvtier.tiers.disk.extents import groups
 from kvtier.tiers.disk.folder import FULL_ERRNOS
 from kvtier.tiers.disk.record import Rows
 from kvtier.tiers.disk.workers import Workers
@@ -174,5 +175,6 @@ class DriveQueue:
 
     def close(self) -> None:
         """A drive that hangs keeps its files open, since its threads may yet use them."""
-        if all([self._readers.close(), self._changer.close()]):
-            self.drive.close()
+        if self._readers.close():
+            self.change(self.drive.close)
+        self._changer.close()

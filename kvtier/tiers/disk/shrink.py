@@ -28,10 +28,7 @@ def shrink(drive: Drive, records: Rows, used_at: Mapping[bytes, float]) -> None:
     drive.forget(records["key"][~fits].tobytes())
     drive.commit_deletes()
     records = records[fits]
-    is_astray = np.isin(records["serial"], drive.beyond(records, drive.quota.blocks)["serial"])
-    if drive.is_index_too_large:
-        is_astray |= records["extents"] == 0
-    astray, deadline = records[is_astray], time.monotonic() + _DEADLINE_SECONDS
+    astray, deadline = records[drive.are_astray(records)], time.monotonic() + _DEADLINE_SECONDS
     batches = blocks_for(astray["stored_bytes"]).cumsum() // _BATCH_BLOCKS
     for batch in np.split(astray, np.flatnonzero(np.diff(batches)) + 1):
         if time.monotonic() < deadline:

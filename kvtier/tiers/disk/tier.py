@@ -95,6 +95,8 @@ class DiskTier:
 
     def scan(self) -> Iterable[tuple[ChunkInfo, float]]:
         with self._changing:
+            if len(self._answering()) < len(self._queues):
+                raise TierError("the disk tier can't be listed: a drive does not answer")
             try:
                 parts = [queue.drive.records(is_last_time=True) for queue in self._queues]
             except OSError as error:
@@ -230,7 +232,7 @@ class DiskTier:
                 records[share],
                 [entries[at].stored for at in share],
                 spare_room=spare_room,
-                is_abandoned=abandoned.is_set,
+                check=partial(_refuse_if, abandoned),
             )
             sizes[queue] = int(records["stored_bytes"][share].sum())
             writes[queue] = queue.change(write, sizes[queue])
@@ -341,6 +343,11 @@ def _failed(positions: Sequence[int], error: TierError) -> tuple[Sequence[int], 
 def _checks(queue: DriveQueue) -> Iterator[Rows]:
     locations = queue.drive.locations()
     return (locations[group] for group in in_block_order(locations))
+
+
+def _refuse_if(abandoned: threading.Event) -> None:
+    if abandoned.is_set():
+        raise OSError(errno.ETIMEDOUT, "a write took too long")
 
 
 def _undo(drive: Drive, keys: bytes) -> None:

@@ -1,12 +1,12 @@
 """The disk tier's files: LMDB's pages, the rows in them, and the extents' headers."""
 
 import contextlib
-import logging
 import struct
 from unittest import mock
 
 import lmdb
 
+from kvtier.tiers.disk.index import recovering
 from tests.fuzz.dice import target
 from tests.tiers.contract import MIB, chunk, is_lost, write
 from tests.tiers.disk.files import PAGE, listed, opened
@@ -33,7 +33,7 @@ def _sound_files(folder):
         for file, data in files.items():
             file.write_bytes(data)
 
-    with mock.patch.object(logging.getLogger("kvtier.tiers.disk.drive"), "disabled", True):
+    with mock.patch.object(recovering.log, "disabled", True):
         yield restore
 
 

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvtier.tiers.base import TierFull
-from kvtier.tiers.disk import extents
+from kvtier.tiers.disk.extents import files
 from kvtier.tiers.disk.index import MIN_INDEX_BYTES
 from tests.tiers.contract import KIB, MIB, chunk, is_exact, write
 from tests.tiers.disk.files import files_bytes, listed, opened, stored_keys
@@ -135,7 +135,7 @@ def test_a_large_chunk_fits_into_the_smallest_holes(tmp_path):
 
 
 def test_a_chunk_may_span_extent_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(extents, "FILE_BLOCKS", 100)
+    monkeypatch.setattr(files, "FILE_BLOCKS", 100)
     infos = [chunk(n, 300 * KIB * n + 5000) for n in range(5)]
     with opened(tmp_path, 8 * MIB) as tier:
         write(tier, *infos)

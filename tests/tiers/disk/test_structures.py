@@ -6,7 +6,7 @@ import numpy as np
 import xxhash
 
 from kvtier import _disk
-from kvtier.tiers.disk.allocator import Allocator
+from kvtier.tiers.disk.extents.allocator import Allocator
 from kvtier.tiers.disk.record import LOCATION, RECORD, Extent
 from tests.tiers.contract import chunk, content, split
 from tests.tiers.disk.files import opened

@@ -1,4 +1,4 @@
-"""A drive's index: its records and its small chunks, in one LMDB file.
+"""The daemon's end of an index: it starts the process, and keeps the file long enough.
 
 Rows are keyed by serial, so that what is written together lies together, and a commit appends.
 """
@@ -16,9 +16,9 @@ from typing import Any
 import lmdb
 import numpy as np
 
-from kvtier.tiers.disk import index_process
 from kvtier.tiers.disk.folder import preallocate
-from kvtier.tiers.disk.index_process import Change
+from kvtier.tiers.disk.index import process
+from kvtier.tiers.disk.index.process import Change
 from kvtier.tiers.disk.record import BLOCK_BYTES, RECORD, Fragments, Rows
 
 MIN_INDEX_BYTES = 512 * 2**10
@@ -45,7 +45,7 @@ class Index:
         self._socket, theirs = socket.socketpair()
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-S", "-P", index_process.__file__],
+                [sys.executable, "-S", "-P", process.__file__],
                 stdin=theirs.fileno(),
                 env=os.environ | {"PYTHONPATH": str(Path(lmdb.__file__).parents[1])},
             )
@@ -158,7 +158,12 @@ class Index:
             changes.append(("records", key, None))
             if extents != 1:
                 changes.append(("extents" if extents else "small", key, None))
-        self._call("delete", changes)
+        try:
+            self._call("delete", changes)
+        except OSError as error:
+            if error.errno != errno.ENOSPC:
+                raise
+            raise IndexDamaged("it has no room left for a delete") from None
 
     def sync(self) -> None:
         self._call("sync")

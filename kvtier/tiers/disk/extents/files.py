@@ -28,8 +28,8 @@ class ExtentFiles:
     def open(self) -> None:
         numbers = [file.suffix[1:] for file in self.folder.glob("extents.*")]
         for number in range(max(map(int, filter(str.isdecimal, numbers)), default=0) + 1):
-            size_bytes = os.fstat(self._file(number)).st_size
-            self.blocks = number * FILE_BLOCKS + size_bytes // BLOCK_BYTES
+            if size_bytes := os.fstat(self._file(number)).st_size:
+                self.blocks = number * FILE_BLOCKS + size_bytes // BLOCK_BYTES
 
     def _file(self, number: int) -> int:
         if number == len(self._fds):

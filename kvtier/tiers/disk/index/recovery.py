@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from sortedcontainers import SortedList
 
-from kvtier.tiers.disk.allocator import gaps
 from kvtier.tiers.disk.extents import ExtentFiles
+from kvtier.tiers.disk.extents.allocator import gaps
 from kvtier.tiers.disk.folder import FULL_ERRNOS, Folder
-from kvtier.tiers.disk.index import Index, IndexDamaged
+from kvtier.tiers.disk.index.client import Index, IndexDamaged
+from kvtier.tiers.disk.index.salvage import Salvage
 from kvtier.tiers.disk.record import (
     BLOCK_BYTES,
     RECORD,
@@ -24,7 +25,6 @@ from kvtier.tiers.disk.record import (
     hash_extents,
     seals,
 )
-from kvtier.tiers.disk.salvage import Salvage
 
 _SEARCHED_BLOCKS = 1024
 _MAX_READ_FAILURES = 1000
@@ -38,7 +38,14 @@ class Contents(NamedTuple):
     fragments: Fragments
 
 
-def load(index: Index) -> Contents:
+class Loaded(NamedTuple):
+    records: Rows
+    fragments: Fragments
+    used: Rows
+    """The extents of them all, in block order."""
+
+
+def load(index: Index) -> Loaded:
     """Raises `IndexDamaged` unless every record is sound."""
     records = index.records()
     if not np.array_equal(records["seal"], seals(records)):
@@ -46,7 +53,9 @@ def load(index: Index) -> Contents:
     fragments = index.fragments(records)
     if not _has_extents(records, fragments).all():
         raise IndexDamaged("a list of extents is wrong")
-    return Contents(records, fragments)
+    if _has_overlap(used := extents_of(records, fragments)):
+        raise IndexDamaged("two records claim the same blocks")
+    return Loaded(records, fragments, used)
 
 
 def _has_extents(records: Rows, fragments: Fragments) -> Rows:
@@ -138,7 +147,7 @@ def _consistent(contents: Contents) -> Contents:
     records, fragments = contents
     for name in ("serial", "key"):
         records = records[np.sort(np.unique(records[name], return_index=True)[1])]
-    if has_overlap(extents_of(records, fragments)):
+    if _has_overlap(extents_of(records, fragments)):
         taken, kept = SortedList(), []
         for at in range(len(records)):
             extents = extents_of(records[at : at + 1], fragments).cumsum(axis=1).tolist()
@@ -151,7 +160,7 @@ def _consistent(contents: Contents) -> Contents:
     return Contents(records, {serial: fragments[serial] for serial in listed})
 
 
-def has_overlap(extents: Rows) -> bool:
+def _has_overlap(extents: Rows) -> bool:
     return bool((extents[:-1].sum(axis=1) > extents[1:, 0]).any())
 
 

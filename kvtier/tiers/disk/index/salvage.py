@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from pathlib import Path
 
-from kvtier.tiers.disk.index import Index, IndexDamaged
+from kvtier.tiers.disk.index.client import Index, IndexDamaged
 
 _READ_ROWS = 4096
 _END_SERIAL = 2**40

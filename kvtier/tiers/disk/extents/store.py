@@ -1,0 +1,157 @@
+"""Gives chunks their extents, writes them many requests deep, and takes the extents back."""
+
+import errno
+import math
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import wait
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+
+from kvtier.tiers.base import Buffers
+from kvtier.tiers.disk.extents.allocator import Allocator, gaps
+from kvtier.tiers.disk.extents.files import ExtentFiles
+from kvtier.tiers.disk.record import (
+    BLOCK_BYTES,
+    Fragments,
+    Rows,
+    blocks_for,
+    extents_of,
+    hash_extents,
+    pack_extents,
+)
+from kvtier.tiers.disk.workers import Workers
+
+_MIN_GROWTH_BLOCKS = 64 * 2**20 // BLOCK_BYTES
+_WRITE_THREADS = 4
+_GROUP_BLOCKS = 4 * 2**20 // BLOCK_BYTES
+_SEEK_BLOCKS = 32
+"""A request of its own costs about as much as so many blocks more in another."""
+
+
+def groups(rows: Rows) -> Iterator[slice]:
+    """Cut chunks that are in block order into the shares of one thread each."""
+    firsts, blocks = rows["first_block"], blocks_for(rows["stored_bytes"])
+    blocks[1:][(firsts[1:] != firsts[:-1] + blocks[:-1]) & (firsts[1:] > 0)] += _SEEK_BLOCKS
+    ends, start = blocks.cumsum(), 0
+    while start < len(rows):
+        limit = ends[start] - blocks[start] + np.uint64(_GROUP_BLOCKS)
+        end = max(start + 1, int(ends.searchsorted(limit, "right")))
+        yield slice(start, end)
+        start = end
+
+
+class ExtentStore:
+    """For one thread at a time, except `read`."""
+
+    def __init__(
+        self, files: ExtentFiles, limit_blocks: int, used: Rows, fragments: Fragments
+    ) -> None:
+        """`used` are the extents that are taken, in block order."""
+        self.fragments = fragments
+        self._files = files
+        self._limit_blocks = limit_blocks
+        self._allocator = Allocator(gaps(used, self._end_block))
+        self._writers = Workers("kvtier-disk-write", _WRITE_THREADS)
+
+    @property
+    def _end_block(self) -> int:
+        return min(self._files.blocks, self._limit_blocks)
+
+    def are_beyond(self, rows: Rows, end_block: int) -> Rows:
+        """For each chunk, whether it has a block at `end_block` or after it."""
+        ends = rows["first_block"] + blocks_for(rows["stored_bytes"])
+        for at in np.flatnonzero(rows["extents"] > 1):
+            ends[at] = extents_of(rows[at : at + 1], self.fragments)[-1].sum()
+        return np.where(rows["extents"] > 0, ends > end_block, False)
+
+    def read(self, locations: Rows, into: Sequence[Buffers] | None) -> list[int]:
+        return self._files.read(locations, self.fragments, into)
+
+    def place(self, records: Rows, *, spare_room: bool) -> Rows:
+        """Give each chunk its extents."""
+        if not len(records):
+            return records
+        counts = blocks_for(records["stored_bytes"]).tolist()
+        self._grow(sum(counts), spare_room)
+        if sum(counts) > self._allocator.free_blocks:
+            raise OSError(errno.ENOSPC, "its file system is full")
+        placed = self._allocator.allocate(counts)
+        records["first_block"] = [extents[0].first_block for extents in placed]
+        records["extents"] = list(map(len, placed))
+        for at in np.flatnonzero(records["extents"] > 1):
+            packed = self.fragments[int(records["serial"][at])] = pack_extents(placed[at])
+            records["extents_hash"][at] = hash_extents(packed)
+        return records
+
+    def _grow(self, blocks: int, spare_room: bool) -> None:
+        """By a long step if no free extent has so many blocks, and else by what is lacking."""
+        before = self._end_block
+        if spare_room and blocks > self._allocator.longest_blocks:
+            step = max(blocks, _MIN_GROWTH_BLOCKS, before // 8)
+            self._files.grow(min(before + step, self._limit_blocks), spare_room=True)
+        lacking = blocks - self._allocator.free_blocks
+        try:
+            self._files.grow(min(before + lacking, self._limit_blocks), spare_room=spare_room)
+        finally:
+            if self._end_block > before:
+                self._allocator.free(before, self._end_block - before)
+
+    def write(self, records: Rows, stored: Sequence[Buffers], check: Callable[[], None]) -> Rows:
+        """Gives the records with their checksums, once the payloads are durable.
+
+        `check` raises if the buffers are no longer the chunks', which no header may then vouch for.
+        """
+
+        def write(part: slice) -> None:
+            check()
+            self._files.write(records[part], self.fragments, stored[part])
+
+        self._in_parallel([partial(write, part) for part in groups(records)])
+        if len(records):
+            self._files.sync()
+        return records
+
+    def _in_parallel(self, jobs: Sequence[Callable[[], None]]) -> None:
+        if len(jobs) == 1:
+            return jobs[0]()
+        futures = [self._writers.submit(job, math.inf) for job in jobs]
+        wait(futures)
+        for future in futures:
+            future.result()
+        return None
+
+    def release(self, locations: Rows, *, erase: bool) -> None:
+        """Free the extents of chunks whose records are durably gone."""
+        freed = _merged(extents_of(locations, self.fragments))
+        with suppress(OSError):  # The chunks are gone whether or not this works.
+            self._wipe(locations, freed if erase else [])
+        for first_block, blocks in freed:
+            if (blocks := min(blocks, self._end_block - first_block)) > 0:
+                self._allocator.free(first_block, blocks)
+        for serial in locations["serial"][locations["extents"] > 1].tolist():
+            del self.fragments[serial]
+
+    def _wipe(self, locations: Rows, erased: list[list[int]]) -> None:
+        """A header that stayed would bring its chunk back when the index is mended."""
+        headers = np.sort(locations["first_block"][locations["extents"] > 0])
+        headers = headers[headers < self._files.blocks]
+        shares = np.array_split(headers, _WRITE_THREADS if len(headers) > 8 else 1)
+        self._in_parallel([partial(self._files.zero_headers, one.tolist()) for one in shares])
+        for first_block, blocks in erased:
+            self._files.erase(first_block, blocks)
+        if erased:
+            self._files.sync()
+
+    def close(self) -> None:
+        self._writers.close()
+
+
+def _merged(extents: Rows) -> list[list[int]]:
+    """Extents in block order, with those that touch made one."""
+    if not len(extents):
+        return []
+    heads = np.flatnonzero(np.append(True, extents[:-1].sum(axis=1) != extents[1:, 0]))
+    merged = np.column_stack([extents[heads, 0], np.add.reduceat(extents[:, 1], heads)])
+    return merged.tolist()  # type: ignore[no-any-return]
