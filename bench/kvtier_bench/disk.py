@@ -3,9 +3,8 @@
 import contextlib
 import math
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +12,7 @@ import numpy as np
 from kvtier import Client, ModelSpec
 from kvtier.client.connectors.pages import PageClient, PageKeys, Spans
 from kvtier.core.spec import LayerGroup
-from kvtier.memory.pages import PAGE_BYTES
+from kvtier.memory.pages import whole_pages
 from kvtier.wire.v1 import admin_pb2 as pb
 from kvtier_bench import files
 from kvtier_bench.daemon import TIMEOUT_SECONDS, Daemon, launch, private_folder
@@ -25,6 +24,7 @@ from kvtier_bench.swap import RESTORE_DISK, WRITE_BEHIND, Case
 from kvtier_bench.worker import Worker
 
 AS_PAGES, AS_SESSION = "as SGLang's pages", "as one session"
+HOST_FREE, HOST_FULL = "free host tier", "full host tier"
 
 _SGLANG_CALL_PAGES = 128
 _SMALL_CHUNK_TOKENS = 16
@@ -186,48 +186,62 @@ class _PagedEngine:
 
 def small_chunks(
     chunks: int, chunk_bytes: int, repeats: int, folder: Path, limits: DiskLimits
-) -> dict[str, Series]:
-    """Cold restores of so many chunks, by the way in which they are named.
+) -> dict[tuple[str, str], Series]:
+    """Cold restores of so many chunks, by the way they are named and the state of the host tier.
 
-    One daemon stores them all, and the next one restores each once, so its host tier has none.
+    One daemon stores them all. Each later one restores each once, so its host tier has none.
     """
     size_bytes, turns = chunks * chunk_bytes, range(repeats + 1)
     head_dim = chunk_bytes // _SMALL_CHUNK_TOKENS // 8
     spec = ModelSpec("small", 2, 1, head_dim, "float16", chunk_tokens=_SMALL_CHUNK_TOKENS)
     engine, tokens = _PagedEngine(chunks, chunk_bytes), chunks * _SMALL_CHUNK_TOKENS
-    series = {AS_PAGES: Series(), AS_SESSION: Series()}
+    # A connection may hold a quarter of the host tier.
+    host_contexts = max(4, len(turns))
+    series = defaultdict[tuple[str, str], Series](Series)
     with private_folder(folder) as data_dir:
-        # A chunk takes whole pages of the host tier. A connection may hold a quarter of them.
-        start = partial(
-            launch,
-            folder,
-            data_dir=data_dir,
-            host_memory=4 * _tier_bytes(chunks * max(chunk_bytes, PAGE_BYTES)),
-            disk_size=2 * len(turns) * _tier_bytes(size_bytes),
-        )
-        with start() as daemon, daemon.client() as client:
-            pages, worker = engine.connect(client), Worker(client.cache(spec), tokens, seed=0)
-            stored = [(engine.fresh(), worker.fresh()) for _ in turns]
+
+        @contextlib.contextmanager
+        def serve() -> Iterator[tuple[Daemon, PageClient, Worker]]:
+            sizes = {"host_memory": host_contexts * chunks * whole_pages(chunk_bytes)}
+            sizes["disk_size"] = 2 * host_contexts * _tier_bytes(size_bytes)
+            with (
+                launch(folder, data_dir=data_dir, **sizes) as one,
+                one.client() as client,
+            ):
+                require(not one.status().tiers["host"].chunks, "a new daemon has chunks in memory")
+                yield one, engine.connect(client), Worker(client.cache(spec), tokens, seed=0)
+
+        with serve() as (daemon, pages, worker):
+            stored = [(engine.fresh(), worker.fresh()) for _ in range(host_contexts)]
             for keys, context in stored:
                 engine.save(pages, keys)
                 worker.save(context)
                 daemon.flush()
-        with start() as daemon, daemon.client() as client:
-            require(not daemon.status().tiers["host"].chunks, "a new daemon has chunks in memory")
-            pages, worker = engine.connect(client), Worker(client.cache(spec), tokens, seed=0)
-            for turn, (keys, context) in enumerate(stored):
-                restores = {
-                    AS_PAGES: partial(engine.restore, pages, keys),
-                    AS_SESSION: partial(worker.restore, context, "disk"),
-                }
-                for way, restore in restores.items():
-                    limit_seconds = limits.read()[DIRECT_READ] * size_bytes
-                    with cold(daemon, size_bytes):
-                        span = restore()
-                    # In the first turn the worker connects, and maps the arena.
-                    if turn:
-                        series[way].add(span.seconds, limit_seconds)
-    return series
+        # The first way fills the host tier, and the second has to evict for each chunk.
+        for ways in ((AS_PAGES, AS_SESSION), (AS_SESSION, AS_PAGES)):
+            with serve() as (daemon, pages, worker):
+                for way, state in zip(ways, (HOST_FREE, HOST_FULL), strict=True):
+                    for turn, (keys, context) in enumerate(stored):
+                        limit_seconds = limits.read()[DIRECT_READ] * size_bytes
+                        before = daemon.counters()
+                        with cold(daemon, size_bytes):
+                            if way == AS_PAGES:
+                                span = engine.restore(pages, keys)
+                            else:
+                                span = worker.restore(context, "disk")
+                        done = daemon.counters() - before
+                        _require_counts(done, chunks, way, state)
+                        # In the first turn the worker connects, and maps the arena.
+                        if 0 < turn <= repeats:
+                            series[way, state].add(span.seconds, limit_seconds)
+    return dict(sorted(series.items()))
+
+
+def _require_counts(done: Counter[str], chunks: int, way: str, state: str) -> None:
+    tokens = chunks * (1 if way == AS_PAGES else _SMALL_CHUNK_TOKENS)
+    found = done["hit_tokens.disk"], done["evicted_chunks.host"]
+    wanted = tokens, chunks if state == HOST_FULL else 0
+    require(found == wanted, f"tokens from disk and evictions were {found}, not {wanted}")
 
 
 def timed_verify(daemon: Daemon, chunks: int) -> Span:

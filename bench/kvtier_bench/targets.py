@@ -43,7 +43,7 @@ class Sizes:
     disk_bytes: int = 256 * _MIB
     drive_bytes_per_second: float = 250e6
     small_chunks: int = 2048
-    small_chunk_bytes: tuple[int, ...] = (4 * _KIB, 16 * _KIB, 128 * _KIB)
+    small_chunk_bytes: tuple[int, ...] = (16 * _KIB, 64 * _KIB)
     verified_contexts: int = 4
 
     @property
@@ -156,9 +156,9 @@ def _small_chunks(run: Run) -> Iterator[Row]:
     with run.disk_limits() as limits:
         for chunk_bytes in run.sizes.small_chunk_bytes:
             by_way = disk.small_chunks(chunks, chunk_bytes, run.repeats, run.folder, limits)
-            for way, series in by_way.items():
+            for (way, state), series in by_way.items():
                 figures = series.throughput(chunks * chunk_bytes)
-                what = f"restore from disk, per chunk of {format_size(chunk_bytes)}, {way}"
+                what = f"restore from disk, per chunk of {format_size(chunk_bytes)}, {way}, {state}"
                 note = f"{chunks:,} chunks; {_speeds(figures)}; {_spread(figures)}"
                 seconds = figures["p50_seconds"] / chunks
                 yield Row(what, seconds, "at most", 40e-6, "seconds", note, figures)

@@ -5,7 +5,7 @@ import contextlib
 import logging
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 
 from kvtier.cache.backends.write_queue import WriteQueue
 from kvtier.cache.base import MIN_READ_AHEAD_CHUNKS, ChunkSource, ReadsHang
@@ -80,7 +80,11 @@ class ChunkLoader:
     def views(self, pages: PageRef) -> Buffers:
         if isinstance(pages, Scratch):
             return [pages.buffer]
-        return self._host.arena.views(pages.runs)
+        return [self._arena[offset : offset + size_bytes] for offset, size_bytes in pages.pairs()]
+
+    @cached_property
+    def _arena(self) -> memoryview:
+        return self._host.arena.buffer
 
     def _send(self, load: Load) -> Load:
         if not self._unsent:

@@ -54,6 +54,8 @@ class Pool:
         self._queues = queues
         self._is_selective = is_selective
         self._has_warned = False
+        self._last_ancestor: tuple[Chunk | None, Chunk | None] = None, None
+        """A chunk, and an ancestor of it below which none is here."""
         self._wanted_bytes: Counter[str] = Counter()
         """By the tenants that are waiting."""
 
@@ -104,6 +106,7 @@ class Pool:
     def publish(self, chunk: Chunk, pages: PageRef) -> None:
         """The pages now hold the chunk. If it is here already, the first writer has won."""
         if not self.state.holds(chunk):
+            self._last_ancestor = None, None
             self.tier.stored[chunk.info.key] = pages.share()
             self._placement.add(chunk, self.state, self.tier.footprint(chunk.info.size_bytes))
 
@@ -178,9 +181,14 @@ class Pool:
 
     def _ancestor(self, chunk: Chunk) -> Chunk | None:
         """The nearest one that is here."""
-        above = chunk.parent
-        while above is not None and not self.state.holds(above):
-            above = above.parent
+        above, bit = chunk.parent, self.state.bit
+        asked, answer = self._last_ancestor
+        if asked is chunk:
+            above = answer
+        while above is not None and not above.tiers & bit:
+            # A restore asks for one chunk after another, while a thousand before them are loading.
+            above = answer if above is asked else above.parent
+        self._last_ancestor = chunk, above
         return above
 
 

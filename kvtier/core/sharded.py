@@ -31,6 +31,10 @@ class Sharded(MutableMapping[bytes, _Value]):
     def __delitem__(self, key: bytes) -> None:
         del self.shards[key[:1]][key]
 
+    def take(self, key: bytes) -> _Value | None:
+        """As `pop`, which takes three calls."""
+        return self.shards[key[:1]].pop(key, None)
+
     def __len__(self) -> int:
         return sum(map(len, self.shards.values()))
 

@@ -2,16 +2,16 @@
 
 import mmap
 import struct
-from collections.abc import Callable, Iterable
-from itertools import starmap
+from bisect import bisect_left, insort
+from collections.abc import Callable, Iterator
+from functools import partial
 from types import TracebackType
-
-from sortedcontainers import SortedList
 
 from kvtier.core.chunks import Run
 
 PAGE_BYTES = 16 * 1024
 _RUN = struct.Struct("QQ")
+_run = partial(tuple.__new__, Run)
 
 
 def whole_pages(size_bytes: int) -> int:
@@ -24,14 +24,10 @@ class _Pages:
 
     __slots__ = ("allocator", "packed", "ref_count")
 
-    def __init__(self, allocator: "PageAllocator", runs: Iterable[Run]) -> None:
+    def __init__(self, allocator: "PageAllocator", packed: bytes) -> None:
         self.allocator = allocator
-        self.packed = b"".join(starmap(_RUN.pack, runs))
+        self.packed = packed
         self.ref_count = 0
-
-    @property
-    def runs(self) -> tuple[Run, ...]:
-        return tuple(starmap(Run, _RUN.iter_unpack(self.packed)))
 
 
 class PageRef:
@@ -45,7 +41,11 @@ class PageRef:
 
     @property
     def runs(self) -> tuple[Run, ...]:
-        return self._pages.runs if self._pages else ()
+        return tuple(map(_run, self.pairs()))
+
+    def pairs(self) -> Iterator[tuple[int, int]]:
+        """The runs as plain tuples, for what is done once for each chunk of a transfer."""
+        return _RUN.iter_unpack(self._pages.packed if self._pages else b"")
 
     @property
     def is_shared(self) -> bool:
@@ -63,7 +63,7 @@ class PageRef:
         if pages is not None:
             pages.ref_count -= 1
             if not pages.ref_count:
-                pages.allocator._free(pages.runs)
+                pages.allocator._free(pages.packed)
             pages.allocator.on_release()
 
     def __enter__(self) -> "PageRef":
@@ -95,7 +95,10 @@ class PageAllocator:
         self.capacity_bytes = size_bytes - size_bytes % PAGE_BYTES
         self.free_bytes = 0
         self.on_release = on_release
-        self._by_size = SortedList()
+        self._offsets: dict[int, set[int]] = {}
+        """Of the free runs, by their size."""
+        self._sizes: list[int] = []
+        """Its keys in order. They are few, since their sum is at most the capacity."""
         self._size_at: dict[int, int] = {}
         self._start_of: dict[int, int] = {}
         if self.capacity_bytes:
@@ -105,20 +108,20 @@ class PageAllocator:
         """Runs that add up to exactly `size_bytes`, or None if too few pages are free."""
         if whole_pages(size_bytes) > self.free_bytes:
             return None
-        runs = []
+        packed, sizes = bytearray(), self._sizes
         while size_bytes:
-            fitting = self._by_size.bisect_left((size_bytes, 0))
-            free, offset = self._by_size[min(fitting, len(self._by_size) - 1)]
+            free = sizes[bisect_left(sizes, size_bytes, hi=len(sizes) - 1)]
+            offset = self._offsets[free].pop()
             self._remove(offset)
             taken = min(size_bytes, free)
             if rest := free - whole_pages(taken):
                 self._add(offset + free - rest, rest)
-            runs.append(Run(offset, taken))
+            packed += _RUN.pack(offset, taken)
             size_bytes -= taken
-        return PageRef(_Pages(self, runs))
+        return PageRef(_Pages(self, bytes(packed)))
 
-    def _free(self, runs: tuple[Run, ...]) -> None:
-        for offset, size_bytes in runs:
+    def _free(self, packed: bytes) -> None:
+        for offset, size_bytes in _RUN.iter_unpack(packed):
             size_bytes = whole_pages(size_bytes)
             if offset + size_bytes in self._size_at:
                 size_bytes += self._remove(offset + size_bytes)
@@ -128,14 +131,20 @@ class PageAllocator:
             self._add(offset, size_bytes)
 
     def _add(self, offset: int, size_bytes: int) -> None:
-        self._by_size.add((size_bytes, offset))
+        if size_bytes not in self._offsets:
+            self._offsets[size_bytes] = set()
+            insort(self._sizes, size_bytes)
+        self._offsets[size_bytes].add(offset)
         self._size_at[offset] = size_bytes
         self._start_of[offset + size_bytes] = offset
         self.free_bytes += size_bytes
 
     def _remove(self, offset: int) -> int:
         size_bytes = self._size_at.pop(offset)
-        self._by_size.remove((size_bytes, offset))
+        self._offsets[size_bytes].discard(offset)
+        if not self._offsets[size_bytes]:
+            del self._offsets[size_bytes]
+            del self._sizes[bisect_left(self._sizes, size_bytes)]
         del self._start_of[offset + size_bytes]
         self.free_bytes -= size_bytes
         return size_bytes

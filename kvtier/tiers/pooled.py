@@ -54,7 +54,7 @@ class PooledTier(ABC):
 
     def delete(self, keys: Sequence[bytes]) -> None:
         for key in keys:
-            if (pages := self.stored.pop(key, None)) is not None:
+            if (pages := self.stored.take(key)) is not None:
                 pages.release()
 
     def close(self) -> None:

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from kvtier.cache.gpu import GpuPool
 from kvtier.cache.pool import HostPool
 from kvtier.cache.tenants.lease_shares import LeaseShares
-from kvtier.core.chunks import Slot
 from kvtier.core.errors import Overloaded, Unavailable
 from kvtier.eventloop.wait_queue import WaitQueue
 from kvtier.memory.pages import PageRef, whole_pages
@@ -129,12 +128,6 @@ class Grant:
             return None
         self._share = shares, tenant
         return self
-
-    @property
-    def slot(self) -> Slot:
-        chunk, first, end = self.piece
-        runs = self.pages.runs if self.pages else ()
-        return Slot(chunk.info.start, chunk.info.tokens, first, end, runs)
 
     def release(self) -> None:
         """Harmless if repeated."""

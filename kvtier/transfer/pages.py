@@ -49,11 +49,14 @@ def _follows(chunk: Chunk, parent: Chunk) -> bool:
 
 def _lineage(chunk: Chunk) -> list[Chunk]:
     """Its ancestry, as far up as the positions fit. Racing searches can leave a seam."""
-    chain = ancestry(chunk)
-    at = len(chain) - 1
-    while at and _follows(chain[at], chain[at - 1]):
-        at -= 1
-    return chain[at:]
+    chain, start = [chunk], chunk.info.start
+    while (parent := chunk.parent) and (info := parent.info).tokens:  # A gap has none.
+        if start != info.start + info.tokens:
+            break
+        chain.append(chunk := parent)
+        start = info.start
+    chain.reverse()
+    return chain
 
 
 def _max_pages(namespace: Namespace) -> int:
@@ -129,7 +132,6 @@ class PageTransfers:
         """The leading pages that form a chain, entered into the index. Pin the last at once."""
         namespace, index, now = pages.namespace, self.cache.index, time.time()
         size, limit = namespace.spec.chunk_tokens, _max_pages(namespace)
-        # A restart keeps no chunk whose parent is gone, so only a stored page may be one.
         parent = index.stored(pages.after)
         run: list[Chunk] = []
         for key in pages.keys:

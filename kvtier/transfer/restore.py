@@ -16,6 +16,7 @@ from kvtier.core.errors import Conflict, Damaged, InvalidArgument
 from kvtier.core.namespace import Namespace
 from kvtier.history import HistorySync, Namespaces, Need
 from kvtier.history.session import SentPrompt
+from kvtier.memory.pages import PageRef
 from kvtier.policy.costs.restore import RestoreEstimate
 from kvtier.policy.index import Chunk, ancestry
 from kvtier.transfer import matching
@@ -190,6 +191,7 @@ class RestoreLease(Lease):
         self._ahead: deque[tuple[Grant, Load | None]] = deque()
         """Each has its pages, which are pinned or being read into."""
         self._reads = 0
+        self._is_refill_due = False
         self._is_void = False
         self._changed = asyncio.Event()
 
@@ -273,17 +275,23 @@ class RestoreLease(Lease):
         return None
 
     def _read_ahead(self) -> None:
+        max_reads: float = MIN_READ_AHEAD_CHUNKS
+        tiers = 0
         while (piece := self._next_piece()) and len(self._ahead) < WINDOW_SLOTS:
-            if self._join_gpu(piece):
+            if self._gpu and self._join_gpu(piece, self._gpu):
                 continue
-            if self._reads >= MIN_READ_AHEAD_CHUNKS and self._reads >= self._max_reads(piece.chunk):
+            if piece.chunk.tiers != tiers:
+                tiers = piece.chunk.tiers
+                max_reads = max(MIN_READ_AHEAD_CHUNKS, self._max_reads(piece.chunk))
+            if self._reads >= max_reads:
                 return
             if (grant := self.connection.claim(piece)) is None:
                 return
             if not self._join(grant):
-                grant.pages = self._cache.host.take(piece.chunk)
-                if not self._start(grant):
+                if (pages := self._cache.host.take(piece.chunk)) is None:
+                    grant.release()
                     return
+                self._follow(grant, self._cache.loader.load(piece.chunk, pages), pages)
 
     def _max_reads(self, chunk: Chunk) -> float:
         reads = self._cache.loader.read_ahead_chunks(chunk)
@@ -305,9 +313,8 @@ class RestoreLease(Lease):
             is_started = self._start(grant)
         return is_started
 
-    def _join_gpu(self, piece: Piece) -> bool:
-        gpu = self._gpu
-        if gpu is None or not gpu.state.holds(piece.chunk):
+    def _join_gpu(self, piece: Piece, gpu: GpuPool) -> bool:
+        if not gpu.state.holds(piece.chunk):
             return False
         if (grant := self.connection.claim_gpu(piece, gpu)) is None:
             return False
@@ -322,11 +329,11 @@ class RestoreLease(Lease):
         if (pages := host.pin(chunk)) is not None:
             grant.pages, grant.tier = pages, host.state.name
             self._ahead.append((grant, None))
+            self._pending.popleft()
         elif (load := self._cache.loader.loading(chunk)) is not None:
-            self._follow(grant, load)
+            self._follow(grant, load, load.pages.share())
         else:
             return False
-        self._pending.popleft()
         return True
 
     def _start(self, grant: Grant) -> bool:
@@ -336,18 +343,27 @@ class RestoreLease(Lease):
             return False
         with grant.pages as reserved:
             if not self._join(grant):
-                self._follow(grant, self._cache.loader.load(grant.piece.chunk, reserved))
-                self._pending.popleft()
+                load = self._cache.loader.load(grant.piece.chunk, reserved)
+                self._follow(grant, load, reserved.share())
         return True
 
-    def _follow(self, grant: Grant, load: Load) -> None:
-        grant.pages = load.pages.share()
+    def _follow(self, grant: Grant, load: Load, pages: PageRef) -> None:
+        """`pages` is the grant's own reference to those of the load."""
+        grant.pages = pages
         self._ahead.append((grant, load))
+        self._pending.popleft()
         self._reads += 1
         load.listeners.append(self._on_read)
 
     def _on_read(self) -> None:
         self._reads -= 1
+        # Reads end in groups, and one refill serves them all.
+        if not self._is_refill_due:
+            self._is_refill_due = True
+            asyncio.get_running_loop().call_soon(self._refill)
+
+    def _refill(self) -> None:
+        self._is_refill_due = False
         self._changed.set()
         # With nothing ahead, `advance` may be waiting to start the next piece itself.
         if self._ahead:

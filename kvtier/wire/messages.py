@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterable, Mapping
-from itertools import chain
+from functools import partial
 from typing import Any
 
 from google.protobuf.message import Message
@@ -13,6 +13,9 @@ from kvtier.core.errors import InvalidArgument
 from kvtier.core.prompt import Media
 from kvtier.core.spec import LayerGroup, ModelSpec
 from kvtier.wire.v1 import cache_pb2, model_pb2
+
+# Several times faster than the classes' own constructors, and a window has thousands.
+_run, _slot = partial(tuple.__new__, Run), partial(tuple.__new__, Slot)
 
 
 def encode_spec(spec: ModelSpec) -> model_pb2.ModelSpec:
@@ -46,22 +49,10 @@ def decode_media(messages: Iterable[model_pb2.Media]) -> tuple[Media, ...]:
     return tuple(Media(item.start, item.end, item.hash) for item in messages)
 
 
-def encode_slot(slot: Slot, tier: str, on_gpu: bool) -> cache_pb2.Slot:
-    return cache_pb2.Slot(
-        start=slot.start,
-        tokens=slot.tokens,
-        first=slot.first,
-        end=slot.end,
-        runs=chain.from_iterable(slot.runs),
-        tier=tier,
-        on_gpu=on_gpu,
-    )
-
-
 def decode_slot(message: cache_pb2.Slot) -> Slot:
-    numbers = iter(message.runs)
-    runs = tuple(map(Run, numbers, numbers))
-    return Slot(message.start, message.tokens, message.first, message.end, runs)
+    numbers = iter(message.runs[:])
+    runs = tuple(map(_run, zip(numbers, numbers, strict=False)))
+    return _slot((message.start, message.tokens, message.first, message.end, runs))
 
 
 def to_json(value: Any) -> Any:

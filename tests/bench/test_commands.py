@@ -75,7 +75,7 @@ def test_targets_judge_each_figure_by_its_target(disk_folder):
         *[("write-behind", "at least", 0.85)] * 2,
         *[("new-tier", "at least", 0.85)] * 3,
         *[("drives", "at least", 3.5)] * 2,
-        *[("small-chunks", "at most", 40e-6)] * 2,
+        *[("small-chunks", "at most", 40e-6)] * 4,
         ("verify", "at least", 0.7),
         ("lookup", "at most", 3),
         ("append", "at most", 3),

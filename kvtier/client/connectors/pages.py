@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from kvtier.wire.v1 import cache_pb2
 from kvtier.wire.v1 import pages_pb2 as pb
 
 _CALL_KEYS = 2048
+_encode_spec = lru_cache(maxsize=64)(encode_spec)
 
 
 class PageKeys(NamedTuple):
@@ -37,6 +39,9 @@ class PageKeys(NamedTuple):
 def _by_view(
     views: list[View], window: cache_pb2.Window
 ) -> Iterator[tuple[View, list[cache_pb2.Slot]]]:
+    if len(views) == 1:
+        yield from [(views[0], window.slots[:])] if window.slots else ()
+        return
     ends = [view.tokens for view in views]
     for at, slots in groupby(window.slots, lambda slot: bisect_right(ends, slot.start)):
         yield views[at], list(slots)
@@ -157,4 +162,4 @@ class PageClient:
 
     def _bound(self, spec: ModelSpec, deadline: Deadline) -> cache_pb2.Binding:
         epoch = self._binding.message(deadline).epoch
-        return cache_pb2.Binding(spec=encode_spec(spec), epoch=epoch)
+        return cache_pb2.Binding(spec=_encode_spec(spec), epoch=epoch)

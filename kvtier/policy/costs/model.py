@@ -104,7 +104,9 @@ class Costs:
 
     def queue_seconds(self, tier: str) -> float:
         """How long a new read waits. Reads go ahead of writes."""
-        return self._queued_bytes.get(tier, (0, 0))[0] / self.link(tier).bytes_per_second
+        read_bytes = self._queued_bytes.get(tier, (0, 0))[0]
+        # Each restore asks, and the link has to be fitted anew after the one before.
+        return read_bytes / self.link(tier).bytes_per_second if read_bytes else 0.0
 
     def backlog_seconds(self, tier: str) -> float:
         """How long a new write waits."""

@@ -13,7 +13,7 @@ from kvtier.history.session import Hints, SentPrompt
 from kvtier.server.rpc.guard import Call
 from kvtier.transfer.forecast import Split
 from kvtier.transfer.leases import LeaseId, Lessee, Window
-from kvtier.wire.messages import decode_media, decode_spec, encode_slot
+from kvtier.wire.messages import decode_media, decode_spec
 from kvtier.wire.v1 import cache_pb2 as pb
 
 ReadRequest = pb.RestoreRequest | pb.LookupRequest | pb.PrefetchRequest | pb.PlanRestoreRequest
@@ -74,12 +74,17 @@ def decode_began_at(request: pb.SaveRequest) -> float | None:
 
 
 def encode_window(window: Window) -> pb.Window:
-    return pb.Window(
-        slots=[encode_slot(grant.slot, grant.tier, grant.on_gpu) for grant in window.grants],
-        last=window.last,
-        stored_tokens=window.stored_tokens,
-        number=window.number,
-    )
+    message = pb.Window(last=window.last, stored_tokens=window.stored_tokens, number=window.number)
+    add_slot = message.slots.add
+    for grant in window.grants:
+        chunk, first, end = grant.piece
+        # Fields are set faster than they are passed.
+        slot = add_slot()
+        slot.start, slot.tokens = chunk.info.start, chunk.info.tokens
+        slot.first, slot.end, slot.tier, slot.on_gpu = first, end, grant.tier, grant.on_gpu
+        for run in grant.pages.pairs() if grant.pages else ():
+            slot.runs.extend(run)
+    return message
 
 
 def encode_split(split: Split) -> pb.Split:
