@@ -22,16 +22,18 @@ _Update = pb.VerifyWithProgressResponse
 
 def verify(context: typer.Context, as_json: Json = False) -> None:
     """Read back all that is stored, and drop damaged chunks. Exits 1 if anything is wrong."""
+    with connect(context, _TIMEOUT_SECONDS) as (channel, deadline):
+        result = channel.download(pb.VerifyWithProgressRequest(), _follow, deadline)
+    show_as(context, as_json, result, reports.show_findings)
+    raise typer.Exit(int(result.problem_count > 0))
+
+
+def _follow(replies: Iterator[bytes]) -> pb.VerifyResponse:
     console = Console(stderr=True)
-    with (
-        connect(context, _TIMEOUT_SECONDS) as (channel, deadline),
-        channel.download(pb.VerifyWithProgressRequest(), deadline) as replies,
-        _bars(console) if console.is_terminal else _lines() as show,
-    ):
+    with _bars(console) if console.is_terminal else _lines() as show:
         for update in map(_Update.FromString, replies):
             show(update)
-    show_as(context, as_json, update.result, reports.show_findings)
-    raise typer.Exit(int(update.result.problem_count > 0))
+    return update.result
 
 
 @contextlib.contextmanager
