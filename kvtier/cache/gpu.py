@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 from kvtier.cache.backends.write_queue import WriteQueue
 from kvtier.cache.base import ChunkRead, ReadGroup, default_read_ahead_chunks
@@ -25,6 +26,8 @@ from kvtier.wire.deadline import Deadline
 
 log = logging.getLogger(__name__)
 
+_Done = TypeVar("_Done")
+
 
 class GpuCopier:
     """The device as a `ChunkSource`."""
@@ -37,7 +40,7 @@ class GpuCopier:
         self.failure = ""
         """Why the last copy failed, if it did."""
         self._placement = placement
-        self._copies = 0
+        self._copies: set[asyncio.Task[Any]] = set()
         # One for each direction of the bus.
         self._threads = ThreadPoolExecutor(2, "kvtier-gpu")
 
@@ -49,41 +52,46 @@ class GpuCopier:
         return default_read_ahead_chunks(size_bytes)
 
     def start_reads(self, reads: Sequence[ChunkRead]) -> list[ReadGroup]:
-        pins = [self.tier.stored[chunk.info.key].share() for chunk, _ in reads]
-        return [
-            ReadGroup((at,), asyncio.create_task(self._read(chunk, pins[at], into)))
-            for at, (chunk, into) in enumerate(reads)
-        ]
+        return [ReadGroup((at,), self._start_read(*read)) for at, read in enumerate(reads)]
+
+    def _start_read(self, chunk: Chunk, into: Buffers) -> asyncio.Task[list[bool]]:
+        pages = self.tier.stored[chunk.info.key].share()
+        # The release wakes those who wait to evict the chunk. It comes in the turn in which the
+        # loader puts the chunk in the host tier: any sooner, and they would find it still unsaved.
+        return self._start(self._read(chunk, pages, into), pages)
 
     async def _read(self, chunk: Chunk, pages: PageRef, into: Buffers) -> list[bool]:
-        if not (is_filled := await self.copy(self.tier.drain, pages, into)):
+        if not (is_filled := await self._copy(self.tier.drain, pages, into)):
             self.drop(chunk)
         return [is_filled]
+
+    async def fill(self, pages: PageRef, staged: PageRef, views: Buffers) -> bool:
+        """Copy from host pages, which `views` show. Says whether it worked."""
+        copying = self._copy(self.tier.fill, own := pages.share(), views)
+        return await asyncio.shield(self._start(copying, own, staged.share()))
 
     def drop(self, chunk: Chunk) -> None:
         if self.state.holds(chunk):
             self.tier.delete([chunk.info.key])
             self._placement.remove(chunk, self.state, self.tier.footprint(chunk.info.size_bytes))
 
-    async def copy(
-        self,
-        copy: Callable[[Sequence[Run], Buffers], None],
-        pages: PageRef,
-        host: Buffers,
-        *host_pages: PageRef,
+    def _start(self, copying: Coroutine[Any, Any, _Done], *pins: PageRef) -> asyncio.Task[_Done]:
+        """The pins are released once the thread is done."""
+
+        def finish(task: asyncio.Task[_Done]) -> None:
+            self._copies.remove(task)
+            for pages in pins:
+                pages.release()
+
+        self._copies.add(task := asyncio.create_task(copying))
+        task.add_done_callback(finish)
+        return task
+
+    async def _copy(
+        self, copy: Callable[[Sequence[Run], Buffers], None], pages: PageRef, host: Buffers
     ) -> bool:
-        """Says whether it worked. It releases all the pages, once the thread is done."""
-
-        def finish(_: object) -> None:
-            self._copies -= 1
-            for ref in (pages, *host_pages):
-                ref.release()
-
-        copying = asyncio.get_running_loop().run_in_executor(self._threads, copy, pages.runs, host)
-        self._copies += 1
-        copying.add_done_callback(finish)
         try:
-            await asyncio.shield(copying)
+            await asyncio.get_running_loop().run_in_executor(self._threads, copy, pages.runs, host)
         except TierError as error:
             if not self.failure:
                 log.error("a copy on %s failed: %s", self.tier.handle.uuid, error)
@@ -144,9 +152,9 @@ class GpuPool(Pool):
     async def _fill(self, chunk: Chunk, pages: PageRef) -> bool:
         if (staged := await self._loader.stage(chunk)) is None:
             return False
-        views = self._loader.views(staged)
-        if not await self.copier.copy(self.tier.fill, pages.share(), views, staged):
-            return False
+        with staged:
+            if not await self.copier.fill(pages, staged, self._loader.views(staged)):
+                return False
         if chunk.tiers:
             self.publish(chunk, pages)
         return bool(chunk.tiers)

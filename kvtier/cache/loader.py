@@ -100,11 +100,19 @@ class ChunkLoader:
             fastest = bits & -bits
             load.untried &= -2 * fastest
             batches[fastest].append(load)
-        lost = batches.pop(0, ())
+        lost = batches.pop(0, [])
         for bit, loads in batches.items():
             source = self._sources[bit]
             reads = [(load.chunk, self.views(load.pages)) for load in loads]
-            for positions, are_filled in source.start_reads(reads):
+            try:
+                groups = source.start_reads(reads)
+            except Exception:
+                log.exception("reads from the %s tier could not start", source.state.name)
+                for load in loads:
+                    load.pages.share()  # For good: some of the reads may have begun.
+                lost += loads
+                continue
+            for positions, are_filled in groups:
                 group = [loads[at] for at in positions]
                 are_filled.add_done_callback(partial(self._on_read, source.state, group))
         for load in lost:

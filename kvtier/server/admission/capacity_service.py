@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import cast, get_args
 
 from kvtier.core.errors import Error, InvalidArgument, StartupError
+from kvtier.history.quota.limits import HistoryQuota
 from kvtier.policy.admission.admission import Admission, Gate
 from kvtier.server.admission.holders import Holders
 from kvtier.server.admission.settings import CapacitySettings
@@ -32,6 +33,7 @@ class CapacityService:
     admission: Admission
     holders: Holders
     enforcer: QuotaEnforcer
+    history_quota: HistoryQuota
     state: StateFile
     _reloading: asyncio.Lock = field(default_factory=asyncio.Lock)
 
@@ -53,6 +55,8 @@ class CapacityService:
     ) -> pb.ListTenantsResponse:
         admission, now = self.admission, time.time()
         plans, used = admission.rules.plans, self.enforcer.quotas.used_bytes()
+        for name, size_bytes in (+self.history_quota.tenant_bytes).items():
+            used[name]["history"] = size_bytes
         names = {*plans.tenancies, *used, *admission.limits.tickets}
         response = pb.ListTenantsResponse()
         for name in [request.tenant] if request.tenant else sorted(names):

@@ -81,7 +81,14 @@ async def build_daemon(
     tickets = AdmissionService(admission, holders, sync)
     access.on_revoked.append(tickets.remove_revoked)
     capacity = CapacityService(
-        settings, reread_settings, access, admission, holders, enforcer, gate_file
+        settings,
+        reread_settings,
+        access,
+        admission,
+        holders,
+        enforcer,
+        core.sessions.quota,
+        gate_file,
     )
     hung_up = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)

@@ -117,6 +117,7 @@ def test_a_tenant_stays_within_its_quotas_in_an_empty_daemon(start):
     wait_until(lambda: daemon.used("ann", "host") == 2 * MIB)
     assert tiers_of(ann, [39, 25, 0]) == {"host": LENGTH, "disk": LENGTH}
     assert ann.history("s0") == tokens_for(0, LENGTH)
+    assert daemon.used("ann", "history") > 0 == daemon.used("bob", "history")
 
     smaller = PLANS.replace('"2MiB"', "0").replace('"6MiB"', '"1MiB", history = "1KiB"')
     daemon.config.write_text(smaller)
