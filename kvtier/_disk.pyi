@@ -5,9 +5,21 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+class Flag:
+    """One that native code can test without the GIL."""
+
+    def set(self) -> None: ...
+    def is_set(self) -> bool: ...
+
+class ReadPriority:
+    def grant(self, seconds: float, /) -> None:
+        """For so long, writes to these files pause whenever a read is under way."""
+
+_Files = tuple[Sequence[tuple[int, int]], int, ReadPriority]
+"""Each file with O_DIRECT and without, the blocks that one file holds, and the drive's priority."""
+
 def read(
-    fds: Sequence[tuple[int, int]],
-    file_blocks: int,
+    files: _Files,
     locations: NDArray[Any],
     fragments: dict[int, bytes],
     buffers: Sequence[Sequence[memoryview]] | None,
@@ -15,22 +27,24 @@ def read(
 ) -> list[int]:
     """Each chunk's errno, or 0. A wrong checksum is EBADMSG. With no buffers it only checks.
 
-    `fds` has each file with O_DIRECT and without. `fragments` has, by serial, the extents of the
-    chunks that have several.
+    `fragments` has, by serial, the extents of the chunks that have several.
     """
 
 def write(
-    fds: Sequence[tuple[int, int]],
-    file_blocks: int,
+    files: _Files,
     records: NDArray[Any],
     fragments: dict[int, bytes],
     buffers: Sequence[Sequence[memoryview]],
     seed: int,
+    abandoned: Flag,
     /,
 ) -> None:
-    """Fills in the records' checksums, and seals the headers with `seed`."""
+    """Fills in the records' checksums, and seals the headers with `seed`.
 
-def zero_blocks(fds: Sequence[tuple[int, int]], file_blocks: int, blocks: list[int], /) -> None: ...
+    A checksum that is finished after `abandoned` was set raises ETIMEDOUT, and is in no header.
+    """
+
+def zero_blocks(files: _Files, blocks: list[int], /) -> None: ...
 def erase_range(fd: int, offset_bytes: int, size_bytes: int, /) -> None:
     """Have the file system give zeros for the range, without writing them."""
 

@@ -67,9 +67,11 @@ public:
     void add(uint64_t block, char* data, uint64_t blocks) {
         while (blocks) {
             const uint64_t in_file = block % files_.file_blocks;
-            const uint64_t count = std::min(blocks, files_.file_blocks - in_file);
-            if (block != end_block_ || !in_file || vectors_.size() == IOV_MAX) finish();
+            const bool is_full = vectors_.size() == IOV_MAX || block - first_block_ >= max_blocks_;
+            if (block != end_block_ || !in_file || is_full) finish();
             if (vectors_.empty()) first_block_ = block;
+            const uint64_t count = std::min(
+                {blocks, files_.file_blocks - in_file, max_blocks_ - (block - first_block_)});
             vectors_.push_back({data, count * kBlockBytes});
             end_block_ = block += count;
             data += count * kBlockBytes;
@@ -88,6 +90,7 @@ private:
     int transfer() {
         const size_t file = first_block_ / files_.file_blocks;
         if (file >= files_.fds.size()) return ENODATA;
+        if (is_write_) files_.priority.wait_for_reads();
         auto [fd, buffered_fd] = files_.fds[file];
         off_t offset = first_block_ % files_.file_blocks * kBlockBytes;
         for (iovec *at = vectors_.data(), *end = at + vectors_.size(); at < end;) {
@@ -109,6 +112,8 @@ private:
 
     const ExtentFiles& files_;
     const bool is_write_;
+    // A read can get ahead only between two of a write's calls.
+    const uint64_t max_blocks_ = is_write_ ? kLargeBytes / kBlockBytes : UINT64_MAX;
     std::vector<iovec> vectors_;
     uint64_t first_block_ = 0, end_block_ = 0;
     int error_ = 0;
@@ -235,6 +240,15 @@ std::vector<Blocks> lay_out(const std::vector<ChunkIo>& chunks) {
     return all;
 }
 
+class Counted {
+public:
+    explicit Counted(std::atomic<int>& count) : count_(count) { ++count_; }
+    ~Counted() { --count_; }
+
+private:
+    std::atomic<int>& count_;
+};
+
 bool is_large(const std::vector<ChunkIo>& chunks) {
     return chunks.size() == 1 && chunks[0].location.stored_bytes > kLargeBytes;
 }
@@ -242,6 +256,7 @@ bool is_large(const std::vector<ChunkIo>& chunks) {
 }  // namespace
 
 std::vector<int> read_chunks(const ExtentFiles& files, const std::vector<ChunkIo>& chunks) {
+    const Counted counted(files.priority.reads);
     if (is_large(chunks) && chunks[0].pieces.empty()) return {Blocks(chunks[0]).check(files)};
     std::vector<Blocks> all = lay_out(chunks);
     Requests together(files, false);
@@ -262,7 +277,7 @@ std::vector<int> read_chunks(const ExtentFiles& files, const std::vector<ChunkIo
 }
 
 int write_chunks(const ExtentFiles& files, const std::vector<ChunkIo>& chunks, Record* records,
-                 uint64_t seed) {
+                 uint64_t seed, const std::atomic<bool>& is_abandoned) {
     std::vector<Blocks> all = lay_out(chunks);
     Requests requests(files, true);
     for (Blocks& blocks : all) {
@@ -275,6 +290,7 @@ int write_chunks(const ExtentFiles& files, const std::vector<ChunkIo>& chunks, R
             requests.finish();
         }
         records->location.checksum = checksum.valid() ? checksum.get() : blocks.checksum();
+        if (is_abandoned) return ETIMEDOUT;
         Record header = *records++;
         header.seal = header.compute_seal(seed);
         blocks.describe(header);

@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/pair.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <cerrno>
@@ -14,7 +15,15 @@ using namespace kvtier;
 
 namespace {
 
-using Fds = decltype(ExtentFiles::fds);
+using Files = std::tuple<decltype(ExtentFiles::fds), uint64_t, ReadPriority*>;
+
+ExtentFiles unpack(const Files& files) {
+    return {std::get<0>(files), std::get<1>(files), *std::get<2>(files)};
+}
+
+struct Flag {
+    std::atomic<bool> is_set = false;
+};
 
 // An object's contiguous memory, which stays in place for as long as this lives.
 class View {
@@ -97,7 +106,7 @@ std::pair<nb::bytes, Row*> new_rows(size_t count) {
     return {bytes, reinterpret_cast<Row*>(PyBytes_AsString(bytes.ptr()))};
 }
 
-std::vector<int> read_batch(Fds fds, uint64_t file_blocks, nb::handle locations, nb::dict fragments,
+std::vector<int> read_batch(const Files& files, nb::handle locations, nb::dict fragments,
                             nb::handle buffers) {
     const View view(locations);
     Batch batch;
@@ -105,21 +114,22 @@ std::vector<int> read_batch(Fds fds, uint64_t file_blocks, nb::handle locations,
         batch.add(view.rows<Location>()[at], fragments);
     if (!buffers.is_none()) batch.attach(buffers, true);
     nb::gil_scoped_release released;
-    return read_chunks({fds, file_blocks}, batch.chunks);
+    return read_chunks(unpack(files), batch.chunks);
 }
 
-void write_batch(Fds fds, uint64_t file_blocks, nb::handle records, nb::dict fragments,
-                 nb::handle buffers, uint64_t seed) {
+void write_batch(const Files& files, nb::handle records, nb::dict fragments,
+                 nb::handle buffers, uint64_t seed, const Flag& abandoned) {
     const View view(records, true);
     Record* const rows = view.rows<Record>();
     Batch batch;
     for (size_t at = 0; at < view.count<Record>(); ++at) batch.add(rows[at].location, fragments);
     batch.attach(buffers, false);
-    run_or_raise([&] { return write_chunks({fds, file_blocks}, batch.chunks, rows, seed); });
+    run_or_raise(
+        [&] { return write_chunks(unpack(files), batch.chunks, rows, seed, abandoned.is_set); });
 }
 
-void zero(Fds fds, uint64_t file_blocks, std::vector<uint64_t> blocks) {
-    run_or_raise([&] { return zero_blocks({fds, file_blocks}, blocks); });
+void zero(const Files& files, std::vector<uint64_t> blocks) {
+    run_or_raise([&] { return zero_blocks(unpack(files), blocks); });
 }
 
 void erase_range(int fd, off_t offset_bytes, off_t size_bytes) {
@@ -175,11 +185,18 @@ nb::bytes rows_of(const LocationTable& table, size_t start, size_t count) {
 }  // namespace
 
 NB_MODULE(_disk, module) {
-    module.def("read", &read_batch, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+    module.def("read", &read_batch, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
     module.def("write", &write_batch);
     module.def("zero_blocks", &zero);
     module.def("erase_range", &erase_range);
     module.def("seals", &seals);
+    nb::class_<Flag>(module, "Flag")
+        .def(nb::init<>())
+        .def("set", [](Flag& flag) { flag.is_set = true; })
+        .def("is_set", [](const Flag& flag) { return flag.is_set.load(); });
+    nb::class_<ReadPriority>(module, "ReadPriority")
+        .def(nb::init<>())
+        .def("grant", &ReadPriority::grant);
     nb::class_<LocationTable>(module, "LocationTable")
         .def(nb::init<>())
         .def("__len__", [](const LocationTable& table) { return table.rows().size(); })

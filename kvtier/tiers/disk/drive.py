@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from kvtier._disk import LocationTable
+from kvtier._disk import Flag, LocationTable
 from kvtier.tiers.base import Buffers
 from kvtier.tiers.disk import record
 from kvtier.tiers.disk.extents import ExtentFiles, ExtentStore
@@ -146,13 +146,13 @@ class Drive:
         self,
         records: Rows,
         stored: Sequence[Buffers],
+        abandoned: Flag,
         *,
-        spare_room: bool = True,
-        check: Callable[[], None] = lambda: None,
+        spare_room: bool,
     ) -> None:
         """Store all of these chunks, which are absent, or none. Their records have serials.
 
-        A caller that stops waiting has `check` raise from then on, and may reuse its buffers.
+        A caller that stops waiting sets `abandoned`, and may then reuse its buffers.
         """
         self._loaded = None
         self.commit_deletes()
@@ -163,9 +163,10 @@ class Drive:
         records[large] = placed = self._extents.place(records[large], spare_room=spare_room)
         try:
             records[large] = self._extents.write(
-                placed, [stored[at] for at in large.tolist()], check
+                placed, [stored[at] for at in large.tolist()], abandoned
             )
-            check()
+            if abandoned.is_set():
+                raise OSError(errno.ETIMEDOUT, "a write took too long")
             records["seal"], fragments = record.seals(records), self._extents.fragments
             with self._index.lock:  # A rebuild must find the chunks in both or in neither.
                 self._with_index(

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from kvtier._disk import Flag
 from kvtier.tiers.disk.drive import Drive
 from kvtier.tiers.disk.queue import in_block_order
 from kvtier.tiers.disk.record import BLOCK_BYTES, Rows, blocks_for, locations_of
@@ -52,7 +53,7 @@ def _move(drive: Drive, records: Rows) -> None:
     records = records[sound]
     records["first_block"] = records["extents"] = records["extents_hash"] = 0
     try:
-        drive.write(records, [stored[at] for at in np.flatnonzero(sound)], spare_room=False)
+        drive.write(records, [stored[at] for at in np.flatnonzero(sound)], Flag(), spare_room=False)
     except OSError as error:
         if error.errno != errno.ENOSPC:
             raise

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from kvtier._disk import Flag
 from kvtier.core.chunks import ChunkInfo
 from kvtier.core.errors import StartupError
 from kvtier.core.units import format_size
@@ -225,14 +226,14 @@ class DiskTier:
         """Write to all of the drives at once, and give those that failed."""
         records["serial"] = self._last_serial + 1 + np.arange(len(records))
         self._last_serial += len(records)
-        abandoned, writes, sizes = threading.Event(), {}, {}
+        abandoned, writes, sizes = Flag(), {}, {}
         for queue, share in shares.items():
             write = partial(
                 queue.drive.write,
                 records[share],
                 [entries[at].stored for at in share],
+                abandoned,
                 spare_room=spare_room,
-                check=partial(_refuse_if, abandoned),
             )
             sizes[queue] = int(records["stored_bytes"][share].sum())
             writes[queue] = queue.change(write, sizes[queue])
@@ -343,11 +344,6 @@ def _failed(positions: Sequence[int], error: TierError) -> tuple[Sequence[int], 
 def _checks(queue: DriveQueue) -> Iterator[Rows]:
     locations = queue.drive.locations()
     return (locations[group] for group in in_block_order(locations))
-
-
-def _refuse_if(abandoned: threading.Event) -> None:
-    if abandoned.is_set():
-        raise OSError(errno.ETIMEDOUT, "a write took too long")
 
 
 def _undo(drive: Drive, keys: bytes) -> None:

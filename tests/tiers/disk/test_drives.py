@@ -177,6 +177,25 @@ def test_a_write_that_hangs_goes_elsewhere_and_never_counts(paths, impatient, st
     assert stored_keys(paths[0]) == set()
 
 
+@pytest.mark.parametrize("size_bytes", [64 * KIB, 5 * MIB])
+def test_a_late_write_leaves_no_header_for_bytes_that_were_reused(paths, impatient, size_bytes):
+    infos, resumed = conversation("chat", [size_bytes] * 2), threading.Event()
+    buffers = [memoryview(bytearray(content(info))) for info in infos]
+    with (
+        before(ExtentFiles, "write", paths[0], resumed.wait),
+        before(ExtentFiles, "zero_headers", paths[0], failing(errno.EIO)),
+        opened(paths[:2]) as tier,
+    ):
+        tier.write([(info, [one]) for info, one in zip(infos, buffers, strict=True)], 1.0)
+        for buffer in buffers:
+            buffer[:] = bytes(size_bytes)
+        resumed.set()
+        wait_until(lambda: states(tier)[0] != "stalled")
+    (paths[0] / "index.mdb").unlink()
+    with opened(paths[0]) as tier:
+        assert listed(tier) == set()
+
+
 def test_reads_of_a_drive_that_hangs_fail_at_once(paths, impatient):
     resumed = threading.Event()
     with opened(paths) as tier, before(ExtentFiles, "read", paths[0], resumed.wait):

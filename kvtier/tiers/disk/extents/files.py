@@ -24,6 +24,8 @@ class ExtentFiles:
         self.blocks = 0
         self._fds: list[tuple[int, int]] = []
         """Of each file, with O_DIRECT and without."""
+        self.read_priority = _disk.ReadPriority()
+        self._native = self._fds, FILE_BLOCKS, self.read_priority
 
     def open(self) -> None:
         numbers = [file.suffix[1:] for file in self.folder.glob("extents.*")]
@@ -67,11 +69,11 @@ class ExtentFiles:
         self, locations: Rows, fragments: Fragments, into: Sequence[Buffers] | None
     ) -> list[int]:
         """Gives each chunk's errno, or 0. Without buffers, the chunks are only checked."""
-        return _disk.read(self._fds, FILE_BLOCKS, locations, fragments, into)
+        return _disk.read(self._native, locations, fragments, into)
 
-    def write(self, records: Rows, fragments: Fragments, stored: Sequence[Buffers]) -> None:
+    def write(self, records: Rows, fragments: Fragments, stored: Sequence[Buffers], abandoned: _disk.Flag) -> None:
         """Also fills in the records' checksums."""
-        _disk.write(self._fds, FILE_BLOCKS, records, fragments, stored, self.seed)
+        _disk.write(self._native, records, fragments, stored, self.seed, abandoned)
 
     def read_blocks(self, first_block: int, blocks: int) -> tuple[int, bytes]:
         """For recovery. Skips what was never written, and says at which block it began."""
@@ -90,7 +92,7 @@ class ExtentFiles:
         return first_block, data.ljust(size_bytes, b"\0")
 
     def zero_headers(self, blocks: list[int]) -> None:
-        _disk.zero_blocks(self._fds, FILE_BLOCKS, blocks)
+        _disk.zero_blocks(self._native, blocks)
 
     def erase(self, first_block: int, blocks: int) -> None:
         for fd, offset_bytes, size_bytes in self._ranges(first_block, first_block + blocks):
@@ -101,6 +103,6 @@ class ExtentFiles:
             os.fdatasync(fd)
 
     def close(self) -> None:
-        fds, self._fds = self._fds, []
-        for fd in {fd for pair in fds for fd in pair}:
-            os.close(fd)
+        while self._fds:
+            for fd in set(self._fds.pop()):
+                os.close(fd)

@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from kvtier._disk import Flag
 from kvtier.tiers.base import Buffers
 from kvtier.tiers.disk.extents.allocator import Allocator, gaps
 from kvtier.tiers.disk.extents.files import ExtentFiles
@@ -25,6 +26,8 @@ from kvtier.tiers.disk.workers import Workers
 
 _MIN_GROWTH_BLOCKS = 64 * 2**20 // BLOCK_BYTES
 _WRITE_THREADS = 4
+_GIVE_WAY_SECONDS = 0.2
+"""How long a batch lets restores go first. It is less than what makes a drive count as slow."""
 _GROUP_BLOCKS = 4 * 2**20 // BLOCK_BYTES
 _SEEK_BLOCKS = 32
 """A request of its own costs about as much as so many blocks more in another."""
@@ -98,16 +101,13 @@ class ExtentStore:
             if self._end_block > before:
                 self._allocator.free(before, self._end_block - before)
 
-    def write(self, records: Rows, stored: Sequence[Buffers], check: Callable[[], None]) -> Rows:
-        """Gives the records with their checksums, once the payloads are durable.
-
-        `check` raises if the buffers are no longer the chunks', which no header may then vouch for.
-        """
+    def write(self, records: Rows, stored: Sequence[Buffers], abandoned: Flag) -> Rows:
+        """Gives the records with their checksums, once the payloads are durable."""
 
         def write(part: slice) -> None:
-            check()
-            self._files.write(records[part], self.fragments, stored[part])
+            self._files.write(records[part], self.fragments, stored[part], abandoned)
 
+        self._files.read_priority.grant(_GIVE_WAY_SECONDS)
         self._in_parallel([partial(write, part) for part in groups(records)])
         if len(records):
             self._files.sync()
