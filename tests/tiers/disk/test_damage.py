@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -51,6 +52,21 @@ def test_a_damaged_index_is_mended_from_the_headers(tmp_path, caplog, damage, is
     assert caplog.text.count("mending it") == 1
     assert len(stored_keys(tmp_path)) == len(LARGE) + 1
     assert files_bytes(tmp_path) <= 16 * MIB
+
+
+@pytest.mark.parametrize(
+    "offset", [2, 16, 24, 39, 47], ids=["name", "branch", "leaf", "rows", "root"]
+)
+def test_a_flip_in_what_lmdb_knows_of_a_table_loses_nothing(tmp_path, offset):
+    infos = [chunk(n, 64 * KIB) for n in range(6)]
+    with opened(tmp_path, 2 * MIB) as tier:
+        for info in infos:
+            write(tier, info)
+    for name in re.finditer(b"records", (tmp_path / "index.mdb").read_bytes()):
+        flip(tmp_path / "index.mdb", name.start() + offset, 4)
+    with opened(tmp_path, 2 * MIB) as tier:
+        write(tier, later := chunk("later", 64 * KIB))
+        assert listed(tier) == {*infos, later}
 
 
 def test_a_chunk_in_many_extents_is_mended_too(tmp_path):

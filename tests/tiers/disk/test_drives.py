@@ -16,7 +16,7 @@ from kvtier.tiers.disk import opening, queue
 from kvtier.tiers.disk.extents import ExtentFiles
 from kvtier.tiers.disk.index import Index
 from tests.support.daemon import wait_until
-from tests.tiers.contract import KIB, MIB, is_exact, is_lost, write
+from tests.tiers.contract import KIB, MIB, content, is_exact, is_lost, write
 from tests.tiers.disk.files import conversation, listed, opened, stored_keys
 
 INFOS = conversation("chat", [64 * KIB] * 12)

@@ -71,7 +71,9 @@ class ExtentFiles:
         """Gives each chunk's errno, or 0. Without buffers, the chunks are only checked."""
         return _disk.read(self._native, locations, fragments, into)
 
-    def write(self, records: Rows, fragments: Fragments, stored: Sequence[Buffers], abandoned: _disk.Flag) -> None:
+    def write(
+        self, records: Rows, fragments: Fragments, stored: Sequence[Buffers], abandoned: _disk.Flag
+    ) -> None:
         """Also fills in the records' checksums."""
         _disk.write(self._native, records, fragments, stored, self.seed, abandoned)
 

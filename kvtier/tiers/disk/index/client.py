@@ -57,7 +57,7 @@ class Index:
     def create(self) -> None:
         os.close(os.open(self.path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600))
         self._fd = os.open(self.path, os.O_RDWR)
-        self._call("open", str(self.path), False)
+        self._call("open", str(self.path), "create")
         self._reserve(0, spare_room=False)
 
     def open(self, *, to_salvage: bool = False) -> None:
@@ -65,7 +65,7 @@ class Index:
         if not self.path.exists() or not self.path.stat().st_size:
             raise IndexDamaged("the file is missing or empty")
         self._fd = os.open(self.path, os.O_RDWR)
-        self._call("open", str(self.path), to_salvage)
+        self._call("open", str(self.path), "salvage" if to_salvage else "use")
         if not to_salvage:
             self._call("append", [])  # It checks the file's length.
 

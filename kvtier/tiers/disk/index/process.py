@@ -14,6 +14,7 @@ import marshal
 import os
 import resource
 import signal
+from contextlib import nullcontext, suppress
 from itertools import chain, islice
 from typing import Any
 
@@ -31,7 +32,8 @@ Change = tuple[str, bytes, bytes | None]
 
 
 class Server:
-    def open(self, path: str, is_salvage: bool) -> None:
+    def open(self, path: str, mode: str) -> None:
+        """To "create", "use" or "salvage" the file."""
         self._fd = os.open(path, os.O_RDONLY)
         # The process of a daemon that was killed may still be finishing a commit.
         fcntl.flock(self._fd, fcntl.LOCK_EX)
@@ -39,13 +41,16 @@ class Server:
             path,
             map_size=max(os.fstat(self._fd).st_size, 2**17),
             subdir=False,
-            readonly=is_salvage,
+            readonly=mode == "salvage",
             metasync=False,
             max_dbs=len(TABLES),
             lock=False,
             lib_version=0,
         )
-        self._tables = {name: self._env.open_db(name.encode()) for name in TABLES}
+        self._tables = {}
+        for name in TABLES:
+            with suppress(lmdb.Error) if mode == "salvage" else nullcontext():
+                self._tables[name] = self._env.open_db(name.encode(), create=mode == "create")
 
     def usage(self) -> dict[str, tuple[int, int]]:
         """The rows and the bytes of each table."""
@@ -55,9 +60,13 @@ class Server:
         for name, stat in stats.items():
             pages = stat["branch_pages"] + stat["leaf_pages"] + stat["overflow_pages"]
             usage[name] = stat["entries"], pages * stat["psize"]
+        if sum(used for _, used in usage.values()) > os.fstat(self._fd).st_size:
+            raise lmdb.CorruptedError("it counts more pages than the file has")
         return usage
 
     def rows(self, table: str, first_key: bytes, limit: int) -> list[tuple[bytes, bytes]]:
+        if table not in self._tables:
+            return []
         with self._env.begin(self._tables[table]) as txn:
             cursor = txn.cursor()
             return list(islice(cursor.iternext(), limit)) if cursor.set_range(first_key) else []

@@ -21,13 +21,18 @@ class Salvage:
         self._processes_left = _MAX_PROCESSES
 
     def rows(self, table: str) -> Iterator[Row]:
-        """Some may come twice, and any may be wrong."""
-        serial, limit = 0, _READ_ROWS
+        """Each key once. Any row may be wrong."""
+        serial, limit, leap, seen = 0, _READ_ROWS, 1, set[bytes]()
         while serial < _END_SERIAL and (rows := self._read(table, serial, limit)) != []:
             if rows is not None:
-                yield from rows
-                # One key may itself be the flaw, and far too high.
-                serial = max(serial, min(int.from_bytes(key) for key, _ in rows[-2:])) + 1
+                new = {key: value for key, value in rows if key not in seen}
+                seen.update(new)
+                yield from new.items()
+                # One key may itself be the flaw, and far too high. Another flaw gives the same
+                # rows wherever one asks.
+                last = min(int.from_bytes(key) for key, _ in rows[-2:])
+                leap = 1 if new else 2 * leap
+                serial = max(serial + (leap + 1) // 2, last + 1)
                 limit = min(2 * limit, _READ_ROWS)
             elif limit > 1:
                 limit //= 2
