@@ -43,14 +43,15 @@ main()
 """
 
 
-def test_a_daemon_stops_in_mid_migration_and_the_next_goes_on(site):
-    daemon = site.daemon(has_folder=True, has_bucket=False)
+def test_a_daemon_stops_in_mid_migration_and_the_next_goes_on_with_more_drives(site, tmp_path):
+    daemon = site.daemon(has_folder=True, has_bucket=False, disk_dirs=tmp_path / "a")
     usual, daemon.command = daemon.command, [sys.executable, "-c", STUCK_DAEMON, "serve"]
     daemon.spawn()
     wait_until(lambda: "one batch is through" in daemon.log, 60)
     assert daemon.stop() == 0
     daemon.command = usual
-    daemon.start()
+    daemon.start(disk_dirs=f"{tmp_path}/b,{tmp_path}/a")
+    assert all(drive["chunks"] for drive in daemon.status()["tiers"]["disk"]["drives"])
     for entry in entries(site, "folder"):
         check(daemon, entry, "disk")
     daemon.assert_sound()

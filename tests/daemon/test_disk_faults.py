@@ -8,6 +8,7 @@ import resource
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import lmdb
 import pytest
@@ -33,7 +34,9 @@ TOKENS = tokens_for(1, 5 * CHUNK)
 
 
 def kv_file_bytes(daemon):
-    return sum(file.stat().st_size for file in (daemon.data_dir / "kv").iterdir())
+    """Those of the fullest drive."""
+    drives = str(daemon.settings.get("disk_dirs", daemon.data_dir / "kv")).split(",")
+    return max(sum(file.stat().st_size for file in Path(drive).iterdir()) for drive in drives)
 
 
 def refusal(daemon):
@@ -82,8 +85,10 @@ class Conversation:
 
 
 @pytest.mark.timeout(600)
-def test_twenty_kills_in_mid_write_lose_no_acknowledged_history(make_daemon):
-    daemon = make_daemon(host_memory="2MiB", disk_size="16MiB", write_delay=0).start()
+def test_twenty_kills_in_mid_write_lose_no_acknowledged_history(make_daemon, tmp_path):
+    drives = f"{tmp_path}/a,{tmp_path}/b"
+    daemon = make_daemon(host_memory="2MiB", disk_size="8MiB", disk_dirs=drives, write_delay=0)
+    daemon.start()
     cache, rng, from_disk = daemon.cache(SPEC), random.Random(0), 0
     talks = [Conversation(f"chat-{number}") for number in range(3)]
     for kill in range(20):
@@ -97,8 +102,8 @@ def test_twenty_kills_in_mid_write_lose_no_acknowledged_history(make_daemon):
                 daemon.kill()
                 for one in running:
                     one.result()
-        daemon.start(disk_size="3MiB" if kill == 12 else "16MiB")
-        assert kv_file_bytes(daemon) <= (3 if kill == 12 else 16) * 2**20
+        daemon.start(disk_size="2MiB" if kill == 12 else "8MiB")
+        assert kv_file_bytes(daemon) <= (2 if kill == 12 else 8) * 2**20
         from_disk += sum(talk.check(cache) > 0 for talk in talks)
         daemon.assert_sound()
     assert from_disk >= 20
