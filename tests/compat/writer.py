@@ -12,7 +12,7 @@ from tests.compat.stored import TOKENS, cache_of, digest, empty_kv, load, make_s
 from tests.support.s3 import FaultyProxy
 
 SMALL = {"name": "org/small", "layers": 2, "kv_heads": 2, "head_dim": 8, "dtype": "float16"}
-# A chunk has 1.125 MiB: a slice of each size on disk, and two blocks when it is coded.
+# A chunk has 1.125 MiB: two blocks when it is coded. The shortest chunks lie in the disk's index.
 LARGE = {"name": "org/large", "layers": 9, "kv_heads": 2, "head_dim": 64, "dtype": "bfloat16"}
 RETRAINED = SMALL | {"name": "org/retrained"}
 SHARD = SMALL | {"revision": "v2", "adapter": "lora", "salt": "salt", "ranks": 2}
