@@ -1,7 +1,7 @@
 """Which chunk is in which tier: loading, eviction, write-back, prefetch and tenants' quotas.
 
-`transfer` and the server call `CacheManager`, always on the daemon's loop. It knows chunks by key,
-and nothing of sessions. Every move between tiers passes through host pages.
+The layers above call `CacheManager`, always on the daemon's loop. It knows chunks by key, and
+nothing of sessions. Every move between tiers passes through host pages.
 
 Bytes move on threads, so after any `await` a chunk may have left its tier. Pages stay as they are
 for as long as a `PageRef` to them lives, and a thread that copies has one of its own.

@@ -3,19 +3,16 @@
 import asyncio
 import contextlib
 import logging
-from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from kvtier.cache.backends.write_queue import WriteQueue
 from kvtier.cache.base import ChunkRead, ReadGroup, default_read_ahead_chunks
 from kvtier.cache.loader import ChunkLoader
 from kvtier.cache.pool import Pool
-from kvtier.cache.tenants.lease_shares import LeaseShares
 from kvtier.core.chunks import Run
 from kvtier.eventloop.slices import in_slices
-from kvtier.eventloop.wait_queue import TenantWaitQueues
 from kvtier.memory.pages import PageRef
 from kvtier.policy.eviction.factory import idle_seconds
 from kvtier.policy.index import Chunk, TierState
@@ -104,35 +101,16 @@ class GpuCopier:
         self._threads.shutdown()
 
 
+@dataclass(eq=False)
 class GpuPool(Pool):
-    """Nothing has to pass through it, so a chunk gets in only over one that is worth less."""
+    """Nothing has to pass through it, so it is always selective."""
 
-    def __init__(
-        self,
-        copier: GpuCopier,
-        waiters: TenantWaitQueues,
-        placement: PlacementIndex,
-        counters: Counter[str],
-        queues: Sequence[WriteQueue],
-        lease_shares: LeaseShares | None,
-        loader: ChunkLoader,
-    ) -> None:
-        super().__init__(
-            copier.tier,
-            copier.state,
-            waiters,
-            placement,
-            counters,
-            queues,
-            lease_shares,
-            is_selective=True,
-        )
-        self.copier = copier
-        self.handle = copier.tier.handle
-        self._loader = loader
+    tier: GpuTier
+    copier: GpuCopier
+    loader: ChunkLoader
 
     def _spill(self, chunk: Chunk) -> bool:
-        return self._loader.demote(chunk) or super()._spill(chunk)
+        return self.loader.demote(chunk) or super()._spill(chunk)
 
     async def promote(
         self, chunks: Iterable[Chunk], deadline: Deadline, insist: bool = False
@@ -150,10 +128,10 @@ class GpuPool(Pool):
                     return
 
     async def _fill(self, chunk: Chunk, pages: PageRef) -> bool:
-        if (staged := await self._loader.stage(chunk)) is None:
+        if (staged := await self.loader.stage(chunk)) is None:
             return False
         with staged:
-            if not await self.copier.fill(pages, staged, self._loader.views(staged)):
+            if not await self.copier.fill(pages, staged, self.loader.views(staged)):
                 return False
         if chunk.tiers:
             self.publish(chunk, pages)
@@ -162,14 +140,14 @@ class GpuPool(Pool):
     async def evict_idle(self, now: float) -> None:
         """Take out, tails first, the chunks whose idle time-outs have passed."""
         async for key in in_slices(self.tier.stored):
-            chunk = self._placement.index.get(key)
+            chunk = self.placement.index.get(key)
             while chunk is not None and self.state.is_leaf(chunk) and self.is_idle(chunk):
-                seconds = idle_seconds(self._placement.policy, chunk)
+                seconds = idle_seconds(self.placement.policy, chunk)
                 if seconds is None or now - chunk.used_at < seconds:
                     break
                 # A guess is no reason to lose the last copy.
                 if chunk.tiers == self.state.bit:
-                    self._loader.demote(chunk)
+                    self.loader.demote(chunk)
                     break
                 self.remove(chunk)
                 chunk = chunk.parent

@@ -38,13 +38,13 @@ class CacheManager:
         loader: ChunkLoader,
         quotas: TierQuotas,
     ) -> None:
-        """`sources` are all tiers below the host tier, and `writers` those that are written to."""
+        """`sources` are all tiers but the host tier, and `writers` those that are written to."""
         self.placement = placement
         self.index = placement.index
         self.costs = costs
         self.counters = counters
         self.host = host
-        self.gpus = {gpu.handle.uuid: gpu for gpu in gpus}
+        self.gpus = {gpu.tier.handle.uuid: gpu for gpu in gpus}
         self.writers = writers
         self.loader = loader
         self.quotas = quotas

@@ -5,6 +5,7 @@ import logging
 import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 
 from kvtier.cache.backends.write_queue import WriteQueue
 from kvtier.cache.tenants.lease_shares import LeaseShares
@@ -29,35 +30,26 @@ class _NotWorthIt(Exception):
     """Room could be made only by losing something better."""
 
 
+@dataclass(eq=False)
 class Pool:
-    def __init__(
-        self,
-        tier: PooledTier,
-        state: TierState,
-        waiters: TenantWaitQueues,
-        placement: PlacementIndex,
-        counters: Counter[str],
-        queues: Sequence[WriteQueue],
-        lease_shares: LeaseShares | None,
-        *,
-        is_selective: bool,
-    ) -> None:
-        """`tier` wakes `waiters`. If `is_selective`, a victim must be the less valuable."""
-        self.tier = tier
-        self.state = state
-        self.waiters = waiters
-        self.lease_shares = lease_shares
-        self.batch_lock = asyncio.Lock()
-        """Held by the one move that may wait for pages while it holds others."""
-        self._placement = placement
-        self._counters = counters
-        self._queues = queues
-        self._is_selective = is_selective
-        self._has_warned = False
-        self._last_ancestor: tuple[Chunk | None, Chunk | None] = None, None
-        """A chunk, and an ancestor of it below which none is here."""
-        self._wanted_bytes: Counter[str] = Counter()
-        """By the tenants that are waiting."""
+    tier: PooledTier
+    state: TierState
+    waiters: TenantWaitQueues
+    """The tier wakes them."""
+    placement: PlacementIndex
+    counters: Counter[str]
+    queues: Sequence[WriteQueue]
+    lease_shares: LeaseShares | None
+    _: KW_ONLY
+    is_selective: bool = True
+    """Whether a chunk gets in only over one that is worth less."""
+    batch_lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    """Held by the one move that may wait for pages while it holds others."""
+    _has_warned: bool = False
+    _last_ancestor: tuple[Chunk | None, Chunk | None] = None, None
+    """A chunk, and an ancestor of it below which none is here."""
+    _wanted_bytes: Counter[str] = field(default_factory=Counter)
+    """By the tenants that are waiting."""
 
     def pin(self, chunk: Chunk) -> PageRef | None:
         """The chunk's pages, if it is here. It is not evicted until they are released."""
@@ -68,7 +60,7 @@ class Pool:
 
     def take(self, chunk: Chunk) -> PageRef | None:
         """Pages for the chunk, if they can be had at once and its tenant is not waiting."""
-        if self.waiters and self._placement.tenant_of(chunk) in self.waiters:
+        if self.waiters and self.placement.tenant_of(chunk) in self.waiters:
             return None
         try:
             return self._make_room(chunk)
@@ -79,9 +71,9 @@ class Pool:
         self, chunk: Chunk, deadline: Deadline, insist: bool = False
     ) -> PageRef | None:
         """Pages for the chunk, or None to do without. The caller holds no others meanwhile."""
-        tenant, timer = self._placement.tenant_of(chunk), None
+        tenant, timer = self.placement.tenant_of(chunk), None
         size_bytes = self.tier.footprint(chunk.info.size_bytes)
-        if self._placement.shares:
+        if self.placement.shares:
             timer = asyncio.get_running_loop().call_later(_RESPECT_SECONDS, self.waiters.wake)
 
         def attempt() -> PageRef | None:
@@ -108,26 +100,26 @@ class Pool:
         if not self.state.holds(chunk):
             self._last_ancestor = None, None
             self.tier.stored[chunk.info.key] = pages.share()
-            self._placement.add(chunk, self.state, self.tier.footprint(chunk.info.size_bytes))
+            self.placement.add(chunk, self.state, self.tier.footprint(chunk.info.size_bytes))
 
     def remove(self, chunk: Chunk) -> None:
-        """Whoever has pinned it can go on reading them."""
+        """Whoever has pinned it can go on reading its pages."""
         if self.state.holds(chunk):
             self.tier.delete([chunk.info.key])
-            self._placement.remove(chunk, self.state, self.tier.footprint(chunk.info.size_bytes))
+            self.placement.remove(chunk, self.state, self.tier.footprint(chunk.info.size_bytes))
 
     def evict(self, chunk: Chunk) -> bool:
         """Remove the chunk, unless a slower tier is about to take it. Says whether it did."""
         if chunk.tiers == self.state.bit and self._spill(chunk):
             return False
-        self._counters[f"evicted_chunks.{self.state.name}"] += 1
+        self.counters[f"evicted_chunks.{self.state.name}"] += 1
         self.remove(chunk)
         return True
 
     def _spill(self, chunk: Chunk) -> bool:
         """Have a slower tier take the chunk's last copy. Says whether to wait for that."""
         # Only the next tier is waited for. One beyond it catches up from there.
-        return bool(self._queues) and self._queues[0].expedite(chunk)
+        return bool(self.queues) and self.queues[0].expedite(chunk)
 
     def _make_room(
         self, chunk: Chunk, insist: bool = False, is_overdue: bool = False
@@ -151,9 +143,9 @@ class Pool:
             if victim is None:
                 return None
             if (
-                self._is_selective
+                self.is_selective
                 and not insist
-                and not self._placement.displaces(chunk, victim, state, now)
+                and not self.placement.displaces(chunk, victim, state, now)
             ):
                 raise _NotWorthIt
             if victim.tiers == state.bit and self._spill(victim):
@@ -161,13 +153,13 @@ class Pool:
             # A new tail is of no use without its head. A stored chunk only passes through.
             if victim.tiers == state.bit and not chunk.tiers and victim is self._ancestor(chunk):
                 raise _NotWorthIt
-            self._counters[f"evicted_chunks.{state.name}"] += 1
+            self.counters[f"evicted_chunks.{state.name}"] += 1
             self.remove(victim)
         return pages
 
     def _victim(self, chunk: Chunk, now: float, is_overdue: bool) -> Chunk | None:
         """The chunk's own prefix goes last, so that what was just saved can be restored."""
-        placement, ancestor = self._placement, self._ancestor(chunk)
+        placement, ancestor = self.placement, self._ancestor(chunk)
 
         def may_leave(leaf: Chunk) -> bool:
             return leaf is not ancestor and self.is_idle(leaf)
@@ -192,42 +184,20 @@ class Pool:
         return above
 
 
+@dataclass(eq=False)
 class HostPool(Pool):
-    def __init__(
-        self,
-        tier: HostTier,
-        state: TierState,
-        waiters: TenantWaitQueues,
-        placement: PlacementIndex,
-        counters: Counter[str],
-        queues: Sequence[WriteQueue],
-        lease_shares: LeaseShares | None,
-        *,
-        is_selective: bool,
-        keeps_chunks: bool,
-    ) -> None:
-        """Without `keeps_chunks`, its pages only carry chunks to and from the other tiers."""
-        super().__init__(
-            tier,
-            state,
-            waiters,
-            placement,
-            counters,
-            queues,
-            lease_shares,
-            is_selective=is_selective,
-        )
-        self.keeps_chunks = keeps_chunks
-        self._host_tier = tier
+    tier: HostTier
+    keeps_chunks: bool
+    """If not, its pages only carry chunks to and from the other tiers."""
 
     @property
     def arena(self) -> Arena:
-        return self._host_tier.arena
+        return self.tier.arena
 
     def release_written(self, chunks: Iterable[Chunk]) -> None:
         """Unless it `keeps_chunks`, remove those that wait for no write."""
         for chunk in () if self.keeps_chunks else chunks:
             # What the disk has declined, S3 can get only from here.
-            queues = self._queues if chunk.tiers < 2 * self.state.bit else self._queues[:1]
+            queues = self.queues if chunk.tiers < 2 * self.state.bit else self.queues[:1]
             if not any(queue.is_pending(chunk) for queue in queues):
                 self.remove(chunk)

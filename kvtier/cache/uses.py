@@ -20,9 +20,7 @@ class UseLog:
 
     async def write(self) -> None:
         tails, self._tails = self._tails, set()
-        for backend in (
-            backend for backend in self._backends if not backend.queue.breaker.is_tripped
-        ):
+        for backend in (one for one in self._backends if not one.queue.breaker.is_tripped):
             seen: set[Chunk] = set()
             by_second: dict[int, list[Chunk]] = {}
             async for tail in in_slices(tails):

@@ -1,7 +1,7 @@
 """Other daemons: histories through S3, chunks in S3 and on peers, and the fleet's directory.
 
-Nothing calls this package by name but the server's assembly and the fleet's services. It plugs in
-through interfaces of the layers below, so a daemon without S3 imports none of it.
+Only `server` imports this package. It plugs in through interfaces of the layers below, so a daemon
+without S3 loads neither boto3 nor valkey.
 
 | Folder      | Provides                          | For        |
 |-------------|-----------------------------------|------------|

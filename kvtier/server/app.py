@@ -12,12 +12,12 @@ from collections.abc import Callable
 from kvtier.core.errors import Error
 from kvtier.core.units import format_size
 from kvtier.memory.arena import Arena
+from kvtier.server.assembly.core import Core
 from kvtier.server.assembly.services import build_daemon
 from kvtier.server.config.security import load_security, parse_addresses
 from kvtier.server.config.settings import Settings
 from kvtier.server.locks import lock_folder, lock_socket
 from kvtier.server.maintenance import heap
-from kvtier.server.maintenance.upkeep import Upkeep
 from kvtier.wire.address import UnixAddress
 from kvtier.wire.deadline import Deadline
 
@@ -60,7 +60,7 @@ async def serve(settings: Settings, reread_settings: Callable[[], Settings]) -> 
         for on_stop in daemon.on_stop:
             await on_stop()
         await daemon.endpoints.stop(min(_GRACE_SECONDS, deadline.left_seconds / 2))
-        is_saved = await _save_state(core.upkeep, deadline)
+        is_saved = await _save_state(core, deadline)
         if failed or not is_saved:
             _exit_now(1 if failed else 0)
         for task in (*work, *cache.prefetcher.tasks):
@@ -84,12 +84,12 @@ def _allow_more_files() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
-async def _save_state(upkeep: Upkeep, deadline: Deadline) -> bool:
+async def _save_state(core: Core, deadline: Deadline) -> bool:
     try:
         async with asyncio.timeout_at(deadline.at):
-            await upkeep.flush()
+            await core.upkeep.flush()
     except (TimeoutError, Error) as error:
-        pending = sum(len(backend.queue) for backend in upkeep.cache.backends)
+        pending = sum(len(backend.queue) for backend in core.cache.backends)
         reason = str(error) or "shutdown_timeout has passed"
         log.warning("stopping with %d chunks unwritten: %s. Histories are safe", pending, reason)
         return False

@@ -1,4 +1,4 @@
-"""The interface of every tier.
+"""The interface of the tiers below host memory.
 
 A tier keeps bytes under keys and decides nothing. The cache does the accounting, picks what
 leaves, and calls these blocking methods from its threads. Every move has host pages at one end.
@@ -27,6 +27,10 @@ class ChunkLost(TierError):
     """The chunk is absent or damaged. It can be deleted, and written again."""
 
 
+StartedReads = Iterable[tuple[Sequence[int], Future[list[TierError | None]]]]
+"""The reads that end together, by their positions, with each one's failure."""
+
+
 class Tier(Protocol):
     name: str
     capacity_bytes: int
@@ -47,6 +51,9 @@ class Tier(Protocol):
     def read(self, chunk: ChunkInfo, into: Buffers) -> None:
         """Fill `into` with exactly what was written, or raise `TierError`."""
 
+    def start_reads(self, reads: Sequence[tuple[ChunkInfo, Buffers]]) -> StartedReads:
+        """As `read`, but it does not block. A tier is fast only with many reads under way."""
+
     def touch(self, keys: Sequence[bytes], used_at: float) -> None:
         """Record a later use, for `scan` to report. Absent keys are ignored."""
 
@@ -54,17 +61,6 @@ class Tier(Protocol):
         """Remove the chunks. Absent keys are ignored."""
 
     def close(self) -> None: ...
-
-
-StartedReads = Iterable[tuple[Sequence[int], Future[list[TierError | None]]]]
-"""The reads that end together, by their positions, with each one's failure."""
-
-
-class StorageTier(Tier, Protocol):
-    """A tier below host memory, which is fast only with many reads under way."""
-
-    def start_reads(self, reads: Sequence[tuple[ChunkInfo, Buffers]]) -> StartedReads:
-        """As `read`, but it does not block."""
 
 
 def read_on(

@@ -11,6 +11,8 @@ from kvtier.tiers.pooled import PooledTier
 
 
 class GpuTier(PooledTier):
+    """`fill` and `drain` may run on any thread."""
+
     name = "gpu"
 
     def __init__(

@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from kvtier.cache import CacheManager
@@ -58,33 +59,28 @@ def misses(
     return found
 
 
+@dataclass(eq=False)
 class RestoreStats:
     """One restore's account. Once it is closed, each token is a hit or has one reason."""
 
-    def __init__(
-        self,
-        counters: Counter[str],
-        observer: RestoreObserver,
-        target: Target,
-        requested_tokens: int,
-        missed: Counter[str],
-        began_at: float,
-    ) -> None:
-        self._counters = counters
-        self._observer = observer
-        self._target = target
-        self._requested_tokens = requested_tokens
-        self._missed = missed
-        self._began_at = self._ended_at = began_at
+    counters: Counter[str]
+    observer: RestoreObserver
+    target: Target
+    requested_tokens: int
+    missed: Counter[str]
+    began_at: float
+
+    def __post_init__(self) -> None:
+        self._ended_at = self.began_at
         self._loaded: Counter[str] = Counter()
         self._is_closed = False
 
     def loaded(self, piece: Piece, tier: str) -> None:
         self._loaded[tier] += piece.end - piece.first
-        self._counters[f"hit_tokens.{tier}"] += piece.end - piece.first
+        self.counters[f"hit_tokens.{tier}"] += piece.end - piece.first
 
     def unread(self, piece: Piece) -> None:
-        self._missed["unread"] += piece.end - piece.first
+        self.missed["unread"] += piece.end - piece.first
 
     def progressed(self) -> None:
         self._ended_at = time.monotonic()
@@ -94,15 +90,13 @@ class RestoreStats:
         if self._is_closed:
             return
         self._is_closed = True
-        missed, loaded = self._missed, self._loaded
-        missed[reason] += self._requested_tokens - loaded.total() - missed.total()
+        missed, loaded = self.missed, self._loaded
+        missed[reason] += self.requested_tokens - loaded.total() - missed.total()
         for name, tokens in missed.items():
             if tokens > 0:
-                self._counters[f"miss_tokens.{name}"] += tokens
-        seconds = self._ended_at - self._began_at
-        self._observer.restored(
-            RestoreOutcome(self._target, self._requested_tokens, loaded, seconds)
-        )
+                self.counters[f"miss_tokens.{name}"] += tokens
+        seconds = self._ended_at - self.began_at
+        self.observer.restored(RestoreOutcome(self.target, self.requested_tokens, loaded, seconds))
 
 
 class ReadMeter:

@@ -23,11 +23,11 @@ from kvtier.core.limits import (
 from kvtier.planning.models.config import read_config
 from kvtier.planning.planner.recorded import TraceOptions, from_trace
 from kvtier.planning.planner.workload import Turns
-from kvtier.server.auth.tokens import read_tokens
 from kvtier.server.config.settings import load_settings
 from kvtier.server.rpc.decoding import decode_request
 from kvtier.wire.v1 import admin_pb2, cache_pb2, capacity_pb2
 from tests.support.kv import SPEC
+from tests.support.tokens import read_tokens
 
 MIB = 2**20
 HEADER = b'{"format":"kvtier-histories","version":1}\n'

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from kvtier.memory.gpu.devices import device_uuids
-from kvtier.tiers.gpu import GpuTier
 from tests.tiers.contract import CAPACITY_BYTES, Contract
+from tests.tiers.pool import CopyingGpuTier
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -15,5 +15,5 @@ pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is 
 class TestContract(Contract):
     @pytest.fixture
     def tier(self):
-        with closing(GpuTier(device_uuids()[0], CAPACITY_BYTES)) as tier:
+        with closing(CopyingGpuTier(device_uuids()[0], CAPACITY_BYTES)) as tier:
             yield tier

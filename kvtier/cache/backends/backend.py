@@ -16,7 +16,7 @@ from kvtier.cache.base import ChunkRead, ReadGroup, default_read_ahead_chunks
 from kvtier.core.chunks import ChunkInfo
 from kvtier.policy.index import Chunk
 from kvtier.policy.placement import PlacementIndex
-from kvtier.tiers.base import ChunkLost, StorageTier, TierError
+from kvtier.tiers.base import ChunkLost, Tier, TierError
 
 log = logging.getLogger(__name__)
 
@@ -32,11 +32,11 @@ class Backend(ABC):
     """It reads at once. It only queues writes and deletes, which its `WriteBack` carries out."""
 
     is_shared = False
-    """Whether other daemons change the tier too, so that its state is only a belief."""
+    """Whether other daemons change the tier too, so that its state may be out of date."""
 
     def __init__(
         self,
-        tier: StorageTier,
+        tier: Tier,
         queue: WriteQueue,
         placement: PlacementIndex,
         counters: Counter[str],

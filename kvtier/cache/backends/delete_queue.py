@@ -123,8 +123,8 @@ class DeleteQueue:
                 self._failures, self._failure = self._failures + 1, str(error)
                 raise TierError(str(error)) from error
             finally:
-                progressed, self._progressed = self._progressed, asyncio.Event()
-                progressed.set()
+                self._progressed.set()
+                self._progressed.clear()
 
     async def _delete_batch(self, remove: Remove) -> None:
         keys = list(islice(self._due, _BATCH_KEYS))

@@ -106,8 +106,8 @@ class WriteBack:
             except TierError as error:
                 self._fail(error)
             queue.busy_since, self._step_ended_at = None, time.monotonic()
-            stepped, self._stepped = self._stepped, asyncio.Event()
-            stepped.set()
+            self._stepped.set()
+            self._stepped.clear()
             await asyncio.sleep(0)
 
     def _fail(self, error: TierError) -> None:

@@ -10,6 +10,8 @@ from io import BufferedReader
 from pathlib import Path
 from typing import IO
 
+from kvtier.files import sync_folder
+
 STANDARD = "-"
 _STDIN, _STDOUT = 0, 1
 
@@ -64,7 +66,9 @@ def open_output(name: str | Path, suffix: Callable[[], str]) -> Iterator[IO[byte
         except BaseException:
             Path(draft).unlink(missing_ok=True)
             raise
-        _sync_folder(path.parent)
+        # A drop folder can be written, but not opened.
+        with contextlib.suppress(PermissionError):
+            sync_folder(path.parent)
 
 
 def _inherit(descriptor: int, path: Path) -> None:
@@ -80,13 +84,3 @@ def _inherit(descriptor: int, path: Path) -> None:
     # What the old group was allowed is not meant for another.
     is_same_group = os.fstat(descriptor).st_gid == old.st_gid
     os.fchmod(descriptor, mode if is_same_group else mode & ~stat.S_IRWXG)
-
-
-def _sync_folder(path: Path) -> None:
-    # A drop folder can be written, but not opened.
-    with contextlib.suppress(PermissionError):
-        folder = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)

@@ -26,14 +26,6 @@ class Usage(NamedTuple):
     """What the file has of the disk, without the reserve for deletes."""
 
 
-def sync_folder(path: Path) -> None:
-    folder = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)
-
-
 class DataFile:
     """Raises `lmdb.Error`, `OSError` and `Damaged`."""
 

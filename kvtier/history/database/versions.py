@@ -14,8 +14,9 @@ import lmdb
 
 from kvtier.core.errors import StartupError
 from kvtier.core.units import format_size
+from kvtier.files import sync_folder
 from kvtier.history.database.changes import PlainTable, PutOwned, digest_of
-from kvtier.history.database.file import DATA_FILE, DataFile, sync_folder
+from kvtier.history.database.file import DATA_FILE, DataFile
 from kvtier.history.database.keys import KEY_FILE, KeyFile
 from kvtier.history.database.rows import put_record, put_segments
 from kvtier.history.database.sealing import Sealer, checked, with_checksum

@@ -113,8 +113,8 @@ class Announcer:
                 self._sessions, self._chunks = sessions | self._sessions, chunks | self._chunks
                 self._is_queued.set()
             self._sending = {}
-            ended, self._round_ended = self._round_ended, asyncio.Event()
-            ended.set()
+            self._round_ended.set()
+            self._round_ended.clear()
             await asyncio.sleep(_RETRY_SECONDS if self._directory.note else _PAUSE_SECONDS)
 
     def rebuild(self) -> None:

@@ -128,10 +128,10 @@ class RestoreForecast:
         at_peer = max(held, self._held(best))
         saved = max(at_peer, latest.saved_tokens if self._has_s3 else 0)
         # The peer must load it too, so fetching is never sooner than going there.
-        lending = best.load_seconds * (at_peer - held) / max(best.held_tokens, 1)
+        read_seconds = best.load_seconds * (at_peer - held) / max(best.held_tokens, 1)
         loads = (
             (0, held, own.load_seconds if own else 0.0),
-            (held, at_peer, lending + costs.load_seconds(PEER, self._bytes(at_peer - held))),
+            (held, at_peer, read_seconds + costs.load_seconds(PEER, self._bytes(at_peer - held))),
             (at_peer, saved, costs.load_seconds("s3", self._bytes(saved - at_peer))),
         )
         # As in a restore, only a measured prefill takes work from a tier.

@@ -5,6 +5,7 @@ import contextlib
 import heapq
 import time
 from collections import Counter
+from dataclasses import dataclass
 
 from kvtier.core.errors import Damaged, Unavailable
 from kvtier.history import records
@@ -24,27 +25,22 @@ _AT_ONCE = 8
 _MAKE_ROOM_SECONDS = 5.0
 
 
+@dataclass(eq=False)
 class HistoryEvictor:
-    def __init__(
-        self,
-        sessions: Sessions,
-        histories: HistoryReplicator,
-        outbox: Outbox,
-        calls: BucketCalls,
-        counters: Counter[str],
-    ) -> None:
-        self._sessions = sessions
-        self._histories = histories
-        self._outbox = outbox
-        self._calls = calls
-        self._counters = counters
+    sessions: Sessions
+    histories: HistoryReplicator
+    outbox: Outbox
+    calls: BucketCalls
+    counters: Counter[str]
+
+    def __post_init__(self) -> None:
         self._turn = asyncio.Lock()
         self._making_room: asyncio.Task[None] | None = None
         self._no_room = Deadline(0.0)
         """Until then saves are refused at once, since no history could leave a moment ago."""
 
     async def evict_if_due(self) -> None:
-        if self._is_above(_HIGH) and not self._calls.problem:
+        if self._is_above(_HIGH) and not self.calls.problem:
             began_at = time.monotonic()
             if not await self._evict_coldest():
                 # A scan that finds none to take is not worth repeating at once.
@@ -52,19 +48,19 @@ class HistoryEvictor:
 
     async def make_room(self, deadline: Deadline) -> bool:
         """For a history that was refused. Says whether there may be more room now."""
-        if self._calls.problem or not self._is_above(_HIGH) or self._no_room.left_seconds:
+        if self.calls.problem or not self._is_above(_HIGH) or self._no_room.left_seconds:
             return False
         with contextlib.suppress(Unavailable):
             # It scans all sessions, so the saves that are refused together share one.
             if self._making_room is None or self._making_room.done():
-                self._making_room = self._calls.start(self._send_and_evict())
+                self._making_room = self.calls.start(self._send_and_evict())
             seconds = min(_MAKE_ROOM_SECONDS, deadline.left_seconds / 2)
             await asyncio.wait([self._making_room], timeout=seconds)
         return True
 
     async def _send_and_evict(self) -> None:
-        await self._outbox.flush()
-        await self._sessions.write_hints()
+        await self.outbox.flush()
+        await self.sessions.write_hints()
         began_at = time.monotonic()
         if not await self._evict_coldest() and self._is_above(_HIGH):
             self._no_room = Deadline.after(4 * (time.monotonic() - began_at))
@@ -79,21 +75,21 @@ class HistoryEvictor:
                 count = min(_AT_ONCE, 1 + len(names) // 64)
                 batch, names[-count:] = names[-count:], []
                 evicted += sum(await asyncio.gather(*map(self._evict, batch)))
-        self._counters["evicted_histories"] += evicted
+        self.counters["evicted_histories"] += evicted
         return evicted
 
     def _is_above(self, share: float) -> bool:
-        return self._sessions.quota.fill > share
+        return self.sessions.quota.fill > share
 
     def _coldest(self) -> list[Name]:
         """The very coldest is the last."""
-        found = records.scan_records(self._sessions.database)
-        is_held = self._sessions.is_held
+        found = records.scan_records(self.sessions.database)
+        is_held = self.sessions.is_held
         rows = (row for key, row in found if not is_held(key, (row.tenant, row.id)))
         sent = ((r.used_at, r.tenant, r.id) for r in rows if not is_unsent(r.version, r.replica))
         return [(tenant, name) for _, tenant, name in reversed(heapq.nsmallest(_CANDIDATES, sent))]
 
     async def _evict(self, name: Name) -> bool:
         with contextlib.suppress(Damaged, TooNew):
-            return await self._histories.evict(*name)
+            return await self.histories.evict(*name)
         return False

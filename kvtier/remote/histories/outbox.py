@@ -169,8 +169,8 @@ class Outbox:
             self._queue[key] = entry._replace(name=name, failures=entry.failures + 1)
             self._wake.set()
         self._failures += bool(failed)
-        stepped, self._stepped = self._stepped, asyncio.Event()
-        stepped.set()
+        self._stepped.set()
+        self._stepped.clear()
 
     def _take(self) -> dict[bytes, Unsent]:
         due = time.time() - (0 if self._flushes else _DELAY_SECONDS)

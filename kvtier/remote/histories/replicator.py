@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import logging
 import math
 import secrets
 import time
 from collections import Counter
+from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from kvtier.core.errors import Damaged, Unavailable
@@ -49,30 +49,21 @@ def _carry(old: ReplicaRecord, new: ReplicaRecord, unsent: StampsRecord) -> None
         new.runs.extend(old.runs)
 
 
+@dataclass(eq=False)
 class HistoryReplicator:
     """A session's exchanges with the bucket take turns, and never hold up its saves."""
 
-    def __init__(
-        self,
-        sessions: Sessions,
-        namespaces: Namespaces,
-        chunks: SessionChunks,
-        counters: Counter[str],
-        calls: BucketCalls,
-        writer: int,
-        ttl_seconds: float | None,
-        *,
-        is_fleet: bool,
-    ) -> None:
-        self.heads = Heads(calls.bucket)
-        self._sessions = sessions
-        self._namespaces = namespaces
-        self._chunks = chunks
-        self._counters = counters
-        self._calls = calls
-        self._writer = writer
-        self._ttl_seconds = ttl_seconds
-        self._is_fleet = is_fleet
+    sessions: Sessions
+    namespaces: Namespaces
+    chunks: SessionChunks
+    counters: Counter[str]
+    calls: BucketCalls
+    writer: int
+    ttl_seconds: float | None
+    is_fleet: bool = field(kw_only=True)
+
+    def __post_init__(self) -> None:
+        self.heads = Heads(self.calls.bucket)
         self._turns: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
         self._confirmed_at: WeakKeyDictionary[Session, float] = WeakKeyDictionary()
         """When the last pull that succeeded began."""
@@ -87,7 +78,7 @@ class HistoryReplicator:
         """Take in what other daemons have written. The session may not exist afterwards."""
         asked_at = time.monotonic()
         async with self._turn(session_digest(tenant, session_id)):
-            session = await self._sessions.load(tenant, session_id)
+            session = await self.sessions.load(tenant, session_id)
             # The ranks of one model ask together, and one answer serves all who were waiting.
             if self._confirmed_at.get(session, asked_at) <= asked_at:
                 began_at = time.monotonic()
@@ -98,9 +89,9 @@ class HistoryReplicator:
     async def push(self, tenant: str, session_id: str) -> None:
         """Have the bucket hold the session as it is now, or else settle the difference."""
         async with self._turn(session_digest(tenant, session_id)):
-            session = await self._sessions.load(tenant, session_id)
+            session = await self.sessions.load(tenant, session_id)
             for _ in range(_ROUNDS):
-                if not session.history.version or session.digest in self._sessions.unsent.deletions:
+                if not session.history.version or session.digest in self.sessions.unsent.deletions:
                     return None
                 try:
                     return await self._push(session)
@@ -114,61 +105,61 @@ class HistoryReplicator:
     async def record(self, digest: bytes) -> SessionRecord | None:
         """The local row, once any exchange that may be making one has ended."""
         async with self._turn(digest):
-            return await asyncio.to_thread(records.record_of, self._sessions.database, digest)
+            return await asyncio.to_thread(records.record_of, self.sessions.database, digest)
 
     async def mend(self, tenant: str, session_id: str) -> bool:
         """Discard a damaged local copy if the bucket has all of it. Says whether it did."""
-        database, key = self._sessions.database, session_key(tenant, session_id)
+        database, key = self.sessions.database, session_key(tenant, session_id)
         record = await asyncio.to_thread(records.read_record, database, key)
         if record is None or is_unsent(record.version, record.replica):
             return False
-        head, _ = await self._calls.run(self.heads.read, tenant, session_id)
+        head, _ = await self.calls.run(self.heads.read, tenant, session_id)
         if head is None:
             return False
         if not head.deleted:
-            await self._calls.run(self.heads.history, head)
+            await self.calls.run(self.heads.history, head)
         log.warning("the history of session %r is damaged here; taking it from S3", session_id)
-        await self._sessions.discard_if_damaged(tenant, session_id)
+        await self.sessions.discard_if_damaged(tenant, session_id)
         return True
 
     async def write_tombstone(self, deletion: DeletionRecord) -> None:
         """Leave a tombstone in the session's place, and remove the rest of it."""
         async with self._turn(deletion.digest):
-            await self._calls.run(self._write_tombstone, deletion)
+            await self.calls.run(self._write_tombstone, deletion)
 
     async def evict(self, tenant: str, session_id: str) -> bool:
         """Remove the local copy, if the bucket gives all of it back. Says whether it did."""
         async with self._turn(session_digest(tenant, session_id)):
-            session = await self._sessions.load(tenant, session_id)
+            session = await self.sessions.load(tenant, session_id)
             history, before = session.history, (session.used_at, session.loads)
-            is_held = self._sessions.is_held(session.key, (tenant, session_id))
+            is_held = self.sessions.is_held(session.key, (tenant, session_id))
             if not history.version or session.is_unsent or is_held:
                 return False
             try:
-                head, _ = await self._calls.run(self.heads.read, tenant, session_id)
+                head, _ = await self.calls.run(self.heads.read, tenant, session_id)
                 is_live = head is not None and not head.deleted
-                theirs = await self._calls.run(self.heads.history, head) if is_live else History()
+                theirs = await self.calls.run(self.heads.history, head) if is_live else History()
             except Damaged:
                 theirs = History()
                 del session.replica.parts[:]  # So they are all uploaded again.
             # With the version, since a number must not come to mean another history here.
             if theirs != history:
-                self._sessions.changed(session)
+                self.sessions.changed(session)
                 return False
-            async with self._sessions.locked(tenant, session_id):
+            async with self.sessions.locked(tenant, session_id):
                 if session.history is not history or (session.used_at, session.loads) != before:
                     return False
-                await self._sessions.evict(session)
+                await self.sessions.evict(session)
             self._confirmed_at.pop(session, None)
-            self._sessions.settled.note([session.digest])
+            self.sessions.settled.note([session.digest])
             return True
 
     def _is_ours(self, head: HeadRecord, session: Session) -> bool:
-        runs = (0, self._sessions.run, *session.replica.runs)
-        return head.writer == self._writer and head.run in runs
+        runs = (0, self.sessions.run, *session.replica.runs)
+        return head.writer == self.writer and head.run in runs
 
     def _version_step(self) -> int:
-        return _VERSION_STEP + secrets.randbelow(256 * _VERSION_STEP) if self._is_fleet else 1
+        return _VERSION_STEP + secrets.randbelow(256 * _VERSION_STEP) if self.is_fleet else 1
 
     def _turn(self, digest: bytes) -> asyncio.Lock:
         return self._turns.setdefault(digest, asyncio.Lock())
@@ -179,35 +170,35 @@ class HistoryReplicator:
             tenant=session.tenant,
             id=session.id,
             life=base.life or secrets.randbits(63) + 1,
-            writer=self._writer,
-            run=self._sessions.run,
+            writer=self.writer,
+            run=self.sessions.run,
             version=history.version,
             tokenizer=history.tokenizer,
             created_at=session.created_at,
             changed_at=session.used_at,
             chains=records.encode_chains(session.chains),
-            namespaces=self._namespaces.records(session.chains),
+            namespaces=self.namespaces.records(session.chains),
             priority=session.priority,
             kv_ttl_seconds=session.kv_ttl_seconds,
             tokens=len(history.prompt),
             stamps=base.stamps,
             deleted_at=session.deleted_at,
-            history_ttl_seconds=self._ttl_seconds,
+            history_ttl_seconds=self.ttl_seconds,
         )
         sent = stamps.since(base.unsent, StampsRecord())
         stamps.advance(head.stamps, sent)
-        etag = await self._calls.run(self.heads.write, head, history, base.etag, base.parts)
+        etag = await self.calls.run(self.heads.write, head, history, base.etag, base.parts)
         # A delete meanwhile has given the session a new replica, and will replace this head.
         if session.replica is base:
             session.replica = self._replica(head, etag, history, history.version)
             _carry(base, session.replica, stamps.since(base.unsent, sent))
-            self._sessions.hint(session)
-            self._sessions.settled.note([session.digest])
+            self.sessions.hint(session)
+            self.sessions.settled.note([session.digest])
 
     def _replica(self, head: HeadRecord, etag: str, held: History, version: int) -> ReplicaRecord:
         """`version` is the local one that the head stands for, or 0 if it stands for none."""
         return ReplicaRecord(
-            bucket=self._calls.bucket.identity,
+            bucket=self.calls.bucket.identity,
             etag=etag,
             life=0 if head.deleted else head.life,
             version=version,
@@ -225,10 +216,10 @@ class HistoryReplicator:
         for _ in range(_ROUNDS):
             base = session.replica
             try:
-                head, etag = await self._calls.run(self.heads.read, session.tenant, session.id)
+                head, etag = await self.calls.run(self.heads.read, session.tenant, session.id)
             except DamagedObject as error:
                 return self._start_over(session, error.etag, error)
-            if etag == base.etag or session.digest in self._sessions.unsent.deletions:
+            if etag == base.etag or session.digest in self.sessions.unsent.deletions:
                 return None
             if head is None or etag == damaged_etag:
                 return self._start_over(session, etag, damage if head else None)
@@ -247,18 +238,18 @@ class HistoryReplicator:
         if damage is not None:
             log.warning("%s; writing it anew", damage)
         base = session.replica
-        session.replica = ReplicaRecord(bucket=self._calls.bucket.identity, etag=etag)
+        session.replica = ReplicaRecord(bucket=self.calls.bucket.identity, etag=etag)
         _carry(base, session.replica, base.unsent)
-        self._sessions.changed(session)
+        self.sessions.changed(session)
 
     async def _reconcile(self, session: Session, head: HeadRecord, etag: str) -> bool:
         """False if the session changed here meanwhile, so that all must be weighed again."""
-        namespaces = await self._namespaces.adopt(session.tenant, head.namespaces)
+        namespaces = await self.namespaces.adopt(session.tenant, head.namespaces)
         known_at = max(session.deleted_at, session.created_at if session.history.version else 0.0)
         if head.deleted_at > known_at and head.life != session.replica.life:
             # It has been deleted and made anew since this daemon last looked.
             if session.is_unsent and session.replica.life:
-                await self._calls.run(self.heads.remove_parts, session.digest, session.replica.life)
+                await self.calls.run(self.heads.remove_parts, session.digest, session.replica.life)
             missed = HeadRecord(deleted=True, changed_at=head.deleted_at)
             if not await self._settle(session, missed, ""):
                 return False
@@ -278,13 +269,13 @@ class HistoryReplicator:
             session.used_at = max(session.used_at, head.changed_at)
             for key, chain in records.decode_chains(head.chains).items():
                 if key in namespaces:
-                    self._chunks.adopt(namespaces[key], session, chain)
-            self._sessions.hint(session)
+                    self.chunks.adopt(namespaces[key], session, chain)
+            self.sessions.hint(session)
         return True
 
     async def _settle(self, session: Session, head: HeadRecord, etag: str) -> bool:
         """Decide between the session and a head that it does not build on. As `_reconcile`."""
-        theirs = History() if head.deleted else await self._calls.run(self.heads.history, head)
+        theirs = History() if head.deleted else await self.calls.run(self.heads.history, head)
         ours, unsent = session.history, stamps.since(session.replica.unsent, StampsRecord())
         resolution = (
             after_delete(session, head)
@@ -295,13 +286,13 @@ class HistoryReplicator:
         )
         if resolution.is_branch:
             kept = stamps.sent_after(ours, unsent, head.changed_at) if head.deleted else ours
-            branch = records.to_backup(dataclasses.replace(session, history=kept), is_branch=True)
-            await self._calls.run(self.heads.keep_branch, branch)
+            branch = records.to_backup(replace(session, history=kept), is_branch=True)
+            await self.calls.run(self.heads.keep_branch, branch)
         is_removed = ours.version and not resolution.history.version
         if is_removed and etag and (session.is_unsent or session.lost_versions):
             # What this daemon has uploaded may have arrived after the delete had looked.
             try:
-                etag = await self._calls.run(
+                etag = await self.calls.run(
                     self.heads.write_tombstone,
                     session.digest,
                     head,
@@ -311,9 +302,9 @@ class HistoryReplicator:
                 )
             except PreconditionFailed:
                 return False
-        async with self._sessions.locked(session.tenant, session.id):
+        async with self.sessions.locked(session.tenant, session.id):
             is_saved_since = session.history is not ours or session.replica.unsent != unsent
-            if is_saved_since or session.digest in self._sessions.unsent.deletions:
+            if is_saved_since or session.digest in self.sessions.unsent.deletions:
                 return False
             version = resolution.history.version if resolution.is_sent else 0
             replica = self._replica(head, etag, theirs, version)
@@ -335,14 +326,14 @@ class HistoryReplicator:
             # Its next head tells the daemons that still hold the deleted one to erase that.
             deleted_at = head.changed_at if head.deleted else head.deleted_at
             if deleted_at < session.created_at:
-                await self._sessions.note_delete(session, deleted_at)
-            await self._sessions.adopt(session, resolution.history, replica)
+                await self.sessions.note_delete(session, deleted_at)
+            await self.sessions.adopt(session, resolution.history, replica)
         else:
-            await self._sessions.remove(session, head.changed_at)
+            await self.sessions.remove(session, head.changed_at)
             session.replica = replica
-        self._sessions.settled.note([session.digest])
+        self.sessions.settled.note([session.digest])
         if resolution.is_branch:
-            self._counters["history_conflicts"] += 1
+            self.counters["history_conflicts"] += 1
             log.warning(
                 "another daemon wrote or deleted session %r first; the history saved here is kept "
                 "as a branch, which `kvtier-admin export` includes",

@@ -48,7 +48,7 @@ class PeerFinder:
     async def discover(
         self, target: Target, start: int, end: int, is_home: bool, deadline: Deadline
     ) -> None:
-        """Put on the peer tier what other nodes have of the tokens `start..end`."""
+        """Put in the peer tier what other nodes have of the tokens `start..end`."""
         is_home = is_home and not self.directory.note
         if not (wanted := self._wanted(target, start, end, is_home)) or self.source.is_full:
             return

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvtier.core.errors import Error
-from kvtier.history import Session
+from kvtier.history import Namespaces, Session
 from kvtier.policy.index import Chunk
 from kvtier.remote.fleet.announcer import Announcer
 from kvtier.remote.fleet.homes import HomeSessions
@@ -13,6 +13,8 @@ from kvtier.remote.fleet.notices import Notices
 from kvtier.remote.histories.outbox import Outbox
 from kvtier.remote.peers.client import ASK_SECONDS
 from kvtier.remote.peers.finder import PeerFinder
+from kvtier.remote.peers.source import PeerSource
+from kvtier.remote.s3.calls import BucketCalls
 from kvtier.remote.s3.locator import BucketLocator
 from kvtier.transfer import ChunkLocator, Target
 from kvtier.wire.deadline import Deadline
@@ -23,7 +25,10 @@ class FleetLocator(ChunkLocator):
     is_shared = True
 
     bucket: BucketLocator
+    calls: BucketCalls
+    namespaces: Namespaces
     finder: PeerFinder
+    source: PeerSource
     announcer: Announcer
     homes: HomeSessions
     notices: Notices
@@ -42,18 +47,18 @@ class FleetLocator(ChunkLocator):
         await self.bucket.survey(target, deadline)
 
     def used(self, target: Target, chain: Sequence[Chunk]) -> None:
-        self.finder.source.renew(chain)
+        self.source.renew(chain)
         self.announcer.used(target, chain)
 
     async def dropped(self, session: Session, deadline: Deadline) -> None:
         await self.notices.dropped(session, deadline)
-        if not self.bucket.calls.problem:
+        if not self.calls.problem:
             version, wait_deadline = session.history.version, deadline.within(ASK_SECONDS)
             with contextlib.suppress(Error):
                 await self.outbox.wait_for_history(session, version, wait_deadline, retries=False)
 
     async def sync_epochs(self, deadline: Deadline) -> bool:
-        has_news = not all(record.is_shared for record in self.bucket.namespaces.epoch_records())
+        has_news = not all(record.is_shared for record in self.namespaces.epoch_records())
         is_shared = await self.bucket.sync_epochs(deadline)
         if has_news and is_shared:
             await self.notices.invalidated(deadline)

@@ -14,8 +14,8 @@ from kvtier.tiers.base import Buffers
 from kvtier.wire.v1.nodes_pb2 import MemberRecord
 
 # Long enough to carry a lookup's answer to the restore that follows.
-_BELIEF_SECONDS = 30.0
-_MAX_BELIEFS = 2**18
+_ASSUMED_SECONDS = 30.0
+_MAX_ASSUMED = 2**18
 
 
 @dataclass(eq=False)
@@ -27,23 +27,18 @@ class _Search:
     settling: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
+@dataclass(eq=False)
 class PeerSource:
-    def __init__(
-        self,
-        state: TierState,
-        placement: PlacementIndex,
-        counters: Counter[str],
-        peers: PeerClient,
-        fall_back: Callable[[Sequence[Chunk]], Awaitable[None]],
-    ) -> None:
-        """`fall_back` looks elsewhere for chunks that no node will give after all."""
-        self.state = state
+    state: TierState
+    placement: PlacementIndex
+    counters: Counter[str]
+    peers: PeerClient
+    fall_back: Callable[[Sequence[Chunk]], Awaitable[None]]
+    """Looks elsewhere for chunks that no node will give after all."""
+
+    def __post_init__(self) -> None:
         self.served_reads = 0
         """How many chunks other nodes are reading from this one."""
-        self._placement = placement
-        self._counters = counters
-        self._peers = peers
-        self._fall_back = fall_back
         self._search_of: dict[Chunk, _Search] = {}
         self._searches: set[_Search] = set()
         self._reads: dict[asyncio.Task[list[bool]], int] = {}
@@ -54,7 +49,7 @@ class PeerSource:
 
     @property
     def is_full(self) -> bool:
-        return len(self._search_of) >= _MAX_BELIEFS
+        return len(self._search_of) >= _MAX_ASSUMED
 
     @property
     def queued_bytes(self) -> tuple[int, int]:
@@ -67,7 +62,7 @@ class PeerSource:
             if (earlier := self._search_of.get(chunk)) is not None:
                 del earlier.nodes[chunk]
             else:
-                self._placement.add(chunk, self.state, 0)
+                self.placement.add(chunk, self.state, 0)
             self._search_of[chunk] = search
 
     def renew(self, chain: Iterable[Chunk]) -> None:
@@ -78,10 +73,10 @@ class PeerSource:
     def drop(self, chunk: Chunk) -> None:
         if (search := self._search_of.pop(chunk, None)) is not None:
             del search.nodes[chunk]
-            self._placement.remove(chunk, self.state, 0)
+            self.placement.remove(chunk, self.state, 0)
 
     def age(self) -> None:
-        cutoff = time.monotonic() - _BELIEF_SECONDS
+        cutoff = time.monotonic() - _ASSUMED_SECONDS
         for search in [one for one in self._searches if one.used_at < cutoff or not one.nodes]:
             self._searches.remove(search)
             for chunk in reversed(list(search.nodes)):
@@ -100,10 +95,10 @@ class PeerSource:
         return groups
 
     async def _read(self, chunk: Chunk, into: Buffers) -> list[bool]:
-        counters = self._counters
+        counters = self.counters
         while (search := self._search_of.get(chunk)) is not None and search.nodes[chunk]:
             search.used_at, member = time.monotonic(), search.nodes[chunk][0]
-            answer = await self._peers.read(member, chunk.info, into)
+            answer = await self.peers.read(member, chunk.info, into)
             if answer is not None and not answer.refusal:
                 counters["fetched_bytes"] += chunk.info.size_bytes
                 return [True]
@@ -116,10 +111,10 @@ class PeerSource:
         return [False]
 
     async def _settle(self, search: _Search) -> None:
-        """The fall-back comes first, since a restore ends at a chunk that is on no tier."""
+        """The fall-back comes first, since a restore ends at a chunk that is in no tier."""
         async with search.settling:
             orphans = [chunk for chunk, nodes in search.nodes.items() if not nodes]
-            await self._fall_back([chunk for chunk in orphans if chunk.tiers == self.state.bit])
+            await self.fall_back([chunk for chunk in orphans if chunk.tiers == self.state.bit])
             for chunk in reversed(orphans):
                 if chunk in search.nodes:
                     self.drop(chunk)

@@ -1,4 +1,4 @@
-"""The S3 tier as a backend. Other daemons change it too, so its state is only a belief."""
+"""The S3 tier as a backend. Other daemons change it too, so its state may be out of date."""
 
 import asyncio
 import contextlib
@@ -21,9 +21,9 @@ from kvtier.tiers.s3.tier import Collected
 from kvtier.wire.deadline import Deadline
 
 MAX_PROBES = 64
-# After this long a belief is dropped. That bounds the index, and what a stale belief can cost.
-_BELIEF_SECONDS = 600.0
-_MAX_BELIEFS = 2**18
+# How long a chunk is assumed to be there. That bounds the index, and what a stale entry can cost.
+_ASSUMED_SECONDS = 600.0
+_MAX_ASSUMED = 2**18
 _MARK_SECONDS = 5.0
 # A save uses its chunks when it begins, and queues the last of them within about this long.
 _SAVE_SECONDS = 10.0
@@ -73,10 +73,10 @@ class S3Backend(Backend):
         super()._unindex(chunk)
 
     async def expire_assumed(self) -> None:
-        cutoff = time.monotonic() - _BELIEF_SECONDS
+        cutoff = time.monotonic() - _ASSUMED_SECONDS
         while self._assumed_at:
-            for chunk, believed_at in list(islice(self._assumed_at.items(), 1000)):
-                if believed_at > cutoff and len(self._assumed_at) <= _MAX_BELIEFS:
+            for chunk, assumed_at in list(islice(self._assumed_at.items(), 1000)):
+                if assumed_at > cutoff and len(self._assumed_at) <= _MAX_ASSUMED:
                     return
                 self.drop(chunk)
             await asyncio.sleep(0)

@@ -14,7 +14,7 @@ from kvtier.policy.admission.admission import Admission
 from kvtier.policy.admission.capacity import WorkerCapacity
 from kvtier.policy.admission.claim import Advice, ClaimState, SlotRequest
 from kvtier.policy.admission.rules import Rank
-from kvtier.server.admission.holders import Holder, Holders, IssuedTicket
+from kvtier.server.admission.tickets import IssuedTicket, TicketHolder, TicketRegistry
 from kvtier.server.auth.tokens import Role
 from kvtier.server.rpc.guard import Call
 from kvtier.wire.status import Stale
@@ -35,9 +35,9 @@ _RANKS = {rank.label: rank for rank in Rank}
 
 
 class AdmissionService:
-    def __init__(self, admission: Admission, holders: Holders, sync: HistorySync) -> None:
+    def __init__(self, admission: Admission, registry: TicketRegistry, sync: HistorySync) -> None:
         self._admission = admission
-        self._holders = holders
+        self._registry = registry
         self._sync = sync
         self.has_arrival = asyncio.Event()
 
@@ -48,12 +48,12 @@ class AdmissionService:
         was_held = last.state in (pb.Ticket.HELD, pb.Ticket.GROWING)
         wanted = wanted._replace(is_returning=was_held or await self._exists(wanted, call))
         now = time.monotonic()
-        holder = self._holders.heard_from(call.caller, request.holder, now)
+        holder = self._registry.heard_from(call.caller, request.holder, now)
         if (ticket := holder.tickets.get(request.number)) is not None:
             return ticket.message()
         self.has_arrival.set()
         version = check_count("the ticket's version", last.version) + 1
-        return self._holders.add(
+        return self._registry.add(
             holder,
             request.number,
             version,
@@ -66,7 +66,7 @@ class AdmissionService:
 
     async def change_ticket(self, request: pb.ChangeTicketRequest, call: Call) -> pb.Ticket:
         now, admission = time.monotonic(), self._admission
-        holder = self._holders.heard_from(call.caller, request.holder, now)
+        holder = self._registry.heard_from(call.caller, request.holder, now)
         if (ticket := holder.tickets.get(request.number)) is None:
             raise Stale("the daemon does not know this ticket")
         match request.WhichOneof("change"):
@@ -88,7 +88,7 @@ class AdmissionService:
         if len(request.numbers) != len(request.versions):
             raise InvalidArgument("numbers and versions must be of one length")
         now = time.monotonic()
-        holder = self._holders.heard_from(call.caller, request.holder, now)
+        holder = self._registry.heard_from(call.caller, request.holder, now)
         if request.is_closing:
             self._remove(holder, now)
             return pb.FollowResponse()
@@ -101,7 +101,7 @@ class AdmissionService:
         if request.may_wait and not (holder.updated or lost):
             await self._wait_for_updates(holder, call)
         tickets = [holder.tickets[number].message() for number in holder.updated]
-        rest_seconds = min(self._holders.timeout_seconds / 4, REJOIN_SECONDS)
+        rest_seconds = min(self._registry.timeout_seconds / 4, REJOIN_SECONDS)
         return pb.FollowResponse(
             tickets=tickets, lost=lost, offers=holder.offers, rest_seconds=rest_seconds
         )
@@ -120,13 +120,13 @@ class AdmissionService:
         if name not in models and sum(m.is_limited for m in models.values()) >= _MAX_OFFERED_MODELS:
             raise Overloaded(f"capacity has been reported for {_MAX_OFFERED_MODELS} models")
         now = time.monotonic()
-        holder = self._holders.heard_from(call.caller, request.holder, now)
+        holder = self._registry.heard_from(call.caller, request.holder, now)
         holder.offers.add(name)
         self._admission.offer(name, holder, offer if offer.slots and offer.tokens else None, now)
         return pb.OfferCapacityResponse()
 
     def expire_silent(self, now: float, stalled_seconds: float) -> None:
-        for holder in self._holders.silent(now, stalled_seconds):
+        for holder in self._registry.silent(now, stalled_seconds):
             if holder.tickets or holder.offers:
                 log.info(
                     "a client of tenant %r went silent; ending its %d tickets and %d offers",
@@ -137,10 +137,10 @@ class AdmissionService:
             self._remove(holder, now)
 
     def remove_revoked(self) -> None:
-        for holder in self._holders.revoked():
+        for holder in self._registry.revoked():
             self._remove(holder, time.monotonic())
 
-    async def _wait_for_updates(self, holder: Holder, call: Call) -> None:
+    async def _wait_for_updates(self, holder: TicketHolder, call: Call) -> None:
         holder.has_updates.clear()
         try:
             with contextlib.suppress(TimeoutError):
@@ -169,10 +169,10 @@ class AdmissionService:
         return False
 
     def _end(self, ticket: IssuedTicket, now: float, *, is_done: bool) -> None:
-        self._holders.remove(ticket)
+        self._registry.remove(ticket)
         self._admission.release(ticket.claim, now, is_done=is_done)
 
-    def _remove(self, holder: Holder, now: float) -> None:
+    def _remove(self, holder: TicketHolder, now: float) -> None:
         # Its capacity and its waiters go first, so that its slots pass to neither.
         for name in holder.offers:
             self._admission.offer(name, holder, None, now)
@@ -180,7 +180,7 @@ class AdmissionService:
             holder.tickets.values(), key=lambda it: it.claim.state is ClaimState.HELD
         ):
             self._end(ticket, now, is_done=False)
-        self._holders.forget(holder)
+        self._registry.forget(holder)
 
 
 def _check_trusted(call: Call, purpose: str) -> None:

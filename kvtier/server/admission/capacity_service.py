@@ -11,11 +11,11 @@ from typing import cast, get_args
 from kvtier.core.errors import Error, InvalidArgument, StartupError
 from kvtier.history.quota.limits import HistoryQuota
 from kvtier.policy.admission.admission import Admission, Gate
-from kvtier.server.admission.holders import Holders
 from kvtier.server.admission.settings import CapacitySettings
 from kvtier.server.admission.state import StateFile
 from kvtier.server.admission.status import capacity_status
 from kvtier.server.admission.tenants import QuotaEnforcer
+from kvtier.server.admission.tickets import TicketRegistry
 from kvtier.server.auth.access import Access
 from kvtier.server.config.settings import Settings
 from kvtier.server.rpc.guard import Call
@@ -31,7 +31,7 @@ class CapacityService:
     """Reads the config file again. Raises `StartupError`."""
     access: Access
     admission: Admission
-    holders: Holders
+    registry: TicketRegistry
     enforcer: QuotaEnforcer
     history_quota: HistoryQuota
     state: StateFile
@@ -95,7 +95,7 @@ class CapacityService:
             except StartupError as error:
                 raise InvalidArgument(f"nothing was reloaded: {error}") from None
             self.admission.change_rules(new.rules)
-            self.holders.timeout_seconds = new.ticket_timeout
+            self.registry.timeout_seconds = new.ticket_timeout
             self.enforcer.review()
         fixed = Settings.model_fields.keys() - CapacitySettings.model_fields.keys()
         changed = sorted(key for key in fixed if getattr(new, key) != getattr(self.settings, key))

@@ -12,9 +12,9 @@ from kvtier.policy.admission.admission import Admission
 from kvtier.policy.admission.claim import Claim
 from kvtier.policy.admission.rules import Rank, Rules, StepKind
 from kvtier.server.admission.admission_service import REJOIN_SECONDS, AdmissionService
-from kvtier.server.admission.holders import Holders
 from kvtier.server.admission.metrics import AdmissionCollector, queue_seconds
 from kvtier.server.admission.state import StateFile
+from kvtier.server.admission.tickets import TicketRegistry
 
 log = logging.getLogger(__name__)
 
@@ -23,9 +23,9 @@ _STALL_SECONDS = 0.5
 
 
 def resume_admission(
-    rules: Rules, holders: Holders, file: StateFile, metrics: CollectorRegistry
+    rules: Rules, registry: TicketRegistry, file: StateFile, metrics: CollectorRegistry
 ) -> Admission:
-    admission = Admission(rules, _Reporter(holders, metrics), time.time)
+    admission = Admission(rules, _Reporter(registry, metrics), time.time)
     admission.gate = file.state.gate
     if admission.gate != "auto":
         log.warning("the gate is still set to %s; see kvtier-admin gate", admission.gate)
@@ -36,12 +36,12 @@ def resume_admission(
 
 
 class _Reporter:
-    def __init__(self, holders: Holders, metrics: CollectorRegistry) -> None:
-        self._holders = holders
+    def __init__(self, registry: TicketRegistry, metrics: CollectorRegistry) -> None:
+        self._registry = registry
         self._waits = queue_seconds(metrics)
 
     def changed(self, claim: Claim) -> None:
-        self._holders.changed(claim)
+        self._registry.changed(claim)
 
     def waited(self, rank: Rank, seconds: float) -> None:
         self._waits[rank].observe(seconds)

@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-import os
 from pathlib import Path
 
 from pydantic import BaseModel, ValidationError
 
 from kvtier.core.errors import StartupError, Unavailable
+from kvtier.files import replace_file
 from kvtier.policy.admission.admission import Admission, Gate
 
 log = logging.getLogger(__name__)
@@ -57,12 +57,7 @@ class StateFile:
                 self.state, admission.gate = state, state.gate
 
     def _write(self, state: AdmissionState) -> None:
-        draft = self._path.with_suffix(".new")
         try:
-            with draft.open("w", encoding="utf-8") as file:
-                file.write(state.model_dump_json())
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self._path)
+            replace_file(self._path, state.model_dump_json())
         except OSError as error:
             raise Unavailable(f"can't write {self._path}: {error.strerror}") from None

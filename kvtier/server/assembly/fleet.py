@@ -43,6 +43,7 @@ class Fleet(NamedTuple):
 
     directory: Directory
     members: Members
+    estimator: Estimator
     ranker: Ranker
     handover: Handover
     server: PeerServer
@@ -97,7 +98,9 @@ class FleetLink:
         finder = PeerFinder(
             sessions, namespaces, cache, chunks, puller, directory, members, peers, source
         )
-        locator = FleetLocator(bucket, finder, announcer, homes, notices, outbox)
+        locator = FleetLocator(
+            bucket, calls, namespaces, finder, source, announcer, homes, notices, outbox
+        )
         estimator = Estimator(sync, namespaces, cache)
         ranker = Ranker(directory, members, peers, estimator, cache.costs)
         handover = Handover(
@@ -131,5 +134,5 @@ class FleetLink:
             locator,
             [check, *alone.starts, read_secret],
             [*alone.jobs, announcer.run, announcer.run_rebuilds, every(1.0, maintain)],
-            Fleet(directory, members, ranker, handover, server, on_forgotten),
+            Fleet(directory, members, estimator, ranker, handover, server, on_forgotten),
         )

@@ -2,9 +2,11 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Gauge
 
+from kvtier.remote.fleet.drain import drain
 from kvtier.remote.fleet.heartbeat import Heartbeat
 from kvtier.server.assembly.core import Core
 from kvtier.server.assembly.fleet import Fleet
@@ -43,5 +45,5 @@ def build_node(
     Gauge("kvtier_fleet_nodes", text, registry=metrics).set_function(lambda: heartbeat.count)
     text = "1 while the directory answers."
     Gauge("kvtier_directory_up", text, registry=metrics).set_function(lambda: not directory.note)
-    give, flush = fleet.handover.give, core.upkeep.flush
-    return NodeService(core.sync, directory, members, heartbeat, fleet.ranker, give, flush)
+    hand_over = partial(drain, core.sync, fleet.estimator, core.upkeep.flush, fleet.handover.give)
+    return NodeService(directory, members, heartbeat, fleet.ranker, hand_over)

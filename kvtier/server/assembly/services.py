@@ -19,9 +19,9 @@ from kvtier.remote.fleet.estimates import Estimator
 from kvtier.server.admission.admission_service import AdmissionService
 from kvtier.server.admission.capacity_service import CapacityService
 from kvtier.server.admission.controller import TICK_SECONDS, keep_ticking, resume_admission
-from kvtier.server.admission.holders import Holders
 from kvtier.server.admission.state import StateFile
 from kvtier.server.admission.tenants import PlanAllowances, QuotaEnforcer
+from kvtier.server.admission.tickets import TicketRegistry
 from kvtier.server.assembly.core import Core, build_core
 from kvtier.server.auth.access import Access
 from kvtier.server.config.settings import Settings
@@ -70,22 +70,22 @@ async def build_daemon(
     # They would add a series beside every counter and histogram, and nothing reads them.
     prometheus_client.disable_created_metrics()  # type: ignore[no-untyped-call]
     metrics = prometheus_client.CollectorRegistry()
-    holders, gate_file = Holders(settings.ticket_timeout), StateFile(settings.data_dir)
-    admission = resume_admission(settings.rules, holders, gate_file, metrics)
+    registry, gate_file = TicketRegistry(settings.ticket_timeout), StateFile(settings.data_dir)
+    admission = resume_admission(settings.rules, registry, gate_file, metrics)
     allowances = PlanAllowances(admission)
     with garbage.lasting():
         core = await build_core(settings, allowances, access.tls, cleanup)
     sync, cache, tiers = core.sync, core.cache, core.tiers
 
     enforcer = QuotaEnforcer(allowances, cache.quotas)
-    tickets = AdmissionService(admission, holders, sync)
+    tickets = AdmissionService(admission, registry, sync)
     access.on_revoked.append(tickets.remove_revoked)
     capacity = CapacityService(
         settings,
         reread_settings,
         access,
         admission,
-        holders,
+        registry,
         enforcer,
         core.sessions.quota,
         gate_file,
@@ -131,7 +131,8 @@ async def build_daemon(
     node: object
     if core.fleet is None:
         estimator = Estimator(sync, core.namespaces, cache)
-        node = AloneService(sync, estimator, partial(reporter.node, bound[0]), core.upkeep.flush)
+        describe = partial(reporter.node, bound[0])
+        node = AloneService(sync, estimator, cache.costs, describe, core.upkeep.flush)
     else:
         # Late, so that a single daemon needs no valkey package.
         from kvtier.server.assembly.node import build_node
@@ -174,7 +175,9 @@ def _admin_service(core: Core, reporter: StatusReporter) -> AdminService:
     catalog = Catalog(sync, namespaces, cache, lifecycle)
     deleter = BulkDeleter(sync, namespaces, cache, lifecycle)
     check = partial(verify, core.sessions, cache, core.leases, core.chunks.refs)
-    return AdminService(sync, namespaces, lifecycle, catalog, deleter, reporter, core.upkeep, check)
+    return AdminService(
+        sync, namespaces, cache, lifecycle, catalog, deleter, reporter, core.upkeep, check
+    )
 
 
 async def _watch_history_space(

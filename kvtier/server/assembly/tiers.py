@@ -34,7 +34,6 @@ from kvtier.policy.index import Chunk, TierState, make_tier_states
 from kvtier.policy.placement import PlacementIndex
 from kvtier.server.assembly.upgrade import migrate_disk
 from kvtier.server.config.settings import Settings
-from kvtier.tiers.base import Tier
 from kvtier.tiers.disk import DiskTier, migration
 from kvtier.tiers.gpu import GpuTier
 from kvtier.tiers.host import HostTier
@@ -127,8 +126,8 @@ def build_cache(
     cleanup: contextlib.ExitStack,
 ) -> CacheManager:
     host_tier, host_waiters = tiers.host
-    local: list[Tier] = [*(gpu for gpu, _ in tiers.gpus), host_tier, *filter(None, [tiers.disk])]
-    capacities = [(tier.name, tier.capacity_bytes) for tier in local]
+    local = [*(gpu for gpu, _ in tiers.gpus), host_tier, tiers.disk]
+    capacities = [(tier.name, tier.capacity_bytes) for tier in local if tier]
     states = make_tier_states(capacities + (bucket.capacities if bucket else []))
     named = {state.name: state for state in states}
     queues = {
@@ -159,7 +158,7 @@ def build_cache(
 
     activity = TenantActivity()
 
-    def lease_shares(state: TierState) -> LeaseShares | None:
+    def shares(state: TierState) -> LeaseShares | None:
         has_tenants = settings.tokens_file or settings.tls_client_roles
         return LeaseShares(state.capacity_bytes, activity) if has_tenants else None
 
@@ -170,15 +169,15 @@ def build_cache(
         placement,
         counters,
         below,
-        lease_shares(named["host"]),
+        shares(named["host"]),
         # Where nothing lies below the host tier, each newcomer there costs another chunk for good.
         is_selective=settings.policy == "learned" and len(states) == 1,
         keeps_chunks=settings.host_memory > 0 or not below,
     )
     loader = ChunkLoader(host, sources, below)
     gpus = [
-        GpuPool(copier, waiters, placement, counters, below, lease_shares(copier.state), loader)
-        for copier, (_, waiters) in zip(copiers, tiers.gpus, strict=True)
+        GpuPool(gpu, one.state, waiters, placement, counters, below, shares(one.state), one, loader)
+        for one, (gpu, waiters) in zip(copiers, tiers.gpus, strict=True)
     ]
 
     def on_settled(chunks: Iterable[Chunk]) -> None:

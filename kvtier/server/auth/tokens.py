@@ -162,10 +162,6 @@ def read_callers_file(setting: str, name: str) -> CallersFile:
     return CallersFile(setting, path, text, is_public)
 
 
-def read_tokens(name: str) -> Tokens:
-    return parse_tokens(read_callers_file("tokens_file", name))
-
-
 def parse_tokens(file: CallersFile) -> Tokens:
     """Each line is `TENANT ROLE TOKEN`, where the token may be given as `sha256:HEX`."""
     callers: dict[bytes, Caller] = {}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.limits import check_name
 from kvtier.history import HistorySync
+from kvtier.policy.costs.model import Costs
 from kvtier.remote.fleet.drain import drain
 from kvtier.remote.fleet.estimates import Estimator, RestoreForecast
 from kvtier.server.rpc.guard import Call
@@ -17,6 +18,7 @@ from kvtier.wire.v1.nodes_pb2 import Answer
 class AloneService:
     sync: HistorySync
     estimator: Estimator
+    costs: Costs
     describe: Callable[[], pb.Node]
     flush: Callable[[], Awaitable[None]]
 
@@ -24,7 +26,7 @@ class AloneService:
         estimator, name = self.estimator, (call.tenant, check_name("session id", request.session))
         found = await estimator.here(*name) or await estimator.in_s3(*name, call.deadline)
         by_node = {"": found} if found else {}
-        forecast = RestoreForecast(estimator.cache.costs, by_node, (), self.sync.has_bucket)
+        forecast = RestoreForecast(self.costs, by_node, (), self.sync.has_bucket)
         here = pb.Location(seconds=forecast.seconds(""), tokens=forecast.tokens(""))
         return pb.LocateResponse(locations=[here])
 

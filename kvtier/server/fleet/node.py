@@ -7,13 +7,12 @@ from dataclasses import dataclass
 
 from kvtier.core.errors import Unavailable
 from kvtier.core.limits import check_name
-from kvtier.history import HistorySync
 from kvtier.remote.fleet.directory import Directory
-from kvtier.remote.fleet.drain import HandOn, drain
 from kvtier.remote.fleet.heartbeat import Heartbeat
 from kvtier.remote.fleet.members import FRESH_SECONDS, Members
 from kvtier.remote.fleet.ranking import Ranker
 from kvtier.server.rpc.guard import Call
+from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1 import cluster_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -21,13 +20,11 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class NodeService:
-    sync: HistorySync
     directory: Directory
     members: Members
     heartbeat: Heartbeat
     ranker: Ranker
-    hand_on: HandOn
-    flush: Callable[[], Awaitable[None]]
+    hand_over: Callable[[Deadline], Awaitable[pb.DrainResponse]]
 
     async def locate(self, request: pb.LocateRequest, call: Call) -> pb.LocateResponse:
         session_id, own = check_name("session id", request.session), self.heartbeat.describe()
@@ -59,5 +56,4 @@ class NodeService:
         await asyncio.sleep(min(FRESH_SECONDS, call.deadline.left_seconds / 4))
         if request.cancel:
             return pb.DrainResponse()
-        estimator = self.ranker.estimator
-        return await drain(self.sync, estimator, self.flush, self.hand_on, call.deadline)
+        return await self.hand_over(call.deadline)

@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 import secrets
+from dataclasses import dataclass
 
 from google.protobuf.message import DecodeError
 
@@ -27,26 +28,21 @@ _MAX_SOCKETS = 8192
 _SEND_SECONDS = 5.0
 
 
+@dataclass(eq=False)
 class PeerServer:
-    def __init__(
-        self,
-        directory: Directory,
-        members: Members,
-        responder: Responder,
-        cache: CacheManager,
-        source: PeerSource,
-    ) -> None:
-        self._directory = directory
-        self._members = members
-        self._responder = responder
-        self._cache = cache
-        self._source = source
+    directory: Directory
+    members: Members
+    responder: Responder
+    cache: CacheManager
+    source: PeerSource
+
+    def __post_init__(self) -> None:
         self._sockets = 0
         # All other nodes together may hold what one worker may.
-        self._peer_reads = Connection(cache.host.tier.capacity_bytes // 4, is_remote=True)
+        self._peer_reads = Connection(self.cache.host.tier.capacity_bytes // 4, is_remote=True)
 
     async def greet(self, peer: AsyncSocket, node: int, nonce: bytes, fingerprint: bytes) -> None:
-        secret, our_id = self._directory.secret, self._members.id
+        secret, our_id = self.directory.secret, self.members.id
         if secret is None or node != int(our_id, 16) or self._sockets >= _MAX_SOCKETS:
             raise PermissionDenied("it is meant for another node, or too many sockets are open")
         our_nonce = secrets.token_bytes(protocol.NONCE_BYTES)
@@ -68,7 +64,7 @@ class PeerServer:
                 if question.HasField("read"):
                     await self._serve_read(peer, question.read)
                 else:
-                    await _send(peer, await self._responder.answer(question))
+                    await _send(peer, await self.responder.answer(question))
                 # A socket that always has a question waiting would keep the loop to itself.
                 await asyncio.sleep(0)
         except DecodeError:
@@ -77,27 +73,27 @@ class PeerServer:
             self._sockets -= 1
 
     async def _serve_read(self, peer: AsyncSocket, read: ReadQuestion) -> None:
-        chunk = self._cache.local(read.key)
+        chunk = self.cache.local(read.key)
         if chunk is None or chunk.info.size_bytes != read.size_bytes:
             return await _send(peer, Answer(refusal="the chunk is not here"))
         piece = Piece(chunk, chunk.info.start, chunk.info.start + chunk.info.tokens)
         if not (grant := await self._peer_reads.wait_to_claim(piece, Deadline.after(ASK_SECONDS))):
             return await _send(peer, Answer(refusal="too many chunks are being lent"))
-        self._source.served_reads += 1
+        self.source.served_reads += 1
         try:
-            grant.pages = await self._cache.loader.stage(chunk)
+            grant.pages = await self.cache.loader.stage(chunk)
             if grant.pages is None:
                 return await _send(peer, Answer(refusal="the chunk can't be read"))
             await _send(peer, Answer(size_bytes=read.size_bytes))
-            buffers = self._cache.loader.views(grant.pages)
+            buffers = self.cache.loader.views(grant.pages)
             async with asyncio.timeout(_SEND_SECONDS + read.size_bytes / SLOWEST_BYTES_PER_SECOND):
                 await peer.transfer(IoVector.over(buffers, receive=False))
                 # Meanwhile the other node works out its own.
                 digest = await asyncio.to_thread(checksum, read.key, buffers)
                 await peer.send(protocol.CHECKSUM.pack(digest))
-            self._cache.counters["lent_bytes"] += read.size_bytes
+            self.cache.counters["lent_bytes"] += read.size_bytes
         finally:
-            self._source.served_reads -= 1
+            self.source.served_reads -= 1
             grant.release()
 
 

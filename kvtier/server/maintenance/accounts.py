@@ -94,10 +94,10 @@ async def _recount(cache: CacheManager, findings: Findings) -> None:
     if placement.changes != changes:
         findings.skipped.append("the counts of chunks, since some came or went meanwhile")
         return
-    for holder in cache.tiers:
-        held = [(size, count) for (tiers, size), count in kinds.items() if tiers & holder.state.bit]
-        size_bytes = sum(holder.tier.footprint(size) * count for size, count in held)
-        findings.problems += _check_count(holder.state, sum(count for _, count in held), size_bytes)
+    for one in cache.tiers:
+        held = [(size, count) for (tiers, size), count in kinds.items() if tiers & one.state.bit]
+        size_bytes = sum(one.tier.footprint(size) * count for size, count in held)
+        findings.problems += _check_count(one.state, sum(count for _, count in held), size_bytes)
 
 
 def _check_count(state: TierState, chunks: int, size_bytes: int) -> Iterator[str]:
@@ -111,11 +111,11 @@ def _check_count(state: TierState, chunks: int, size_bytes: int) -> Iterator[str
 def _audit(cache: CacheManager, leases: Leases) -> Iterator[str]:
     chunks = list(cache.index)
     yield from _check_index(cache, leases, chunks)
-    for holder in cache.tiers:
-        held = [chunk for chunk in chunks if holder.state.holds(chunk)]
-        yield from _check_tier(cache, holder.state, held, holder.tier.footprint)
-        if isinstance(holder, Pool):
-            yield from _check_pages(cache, leases, holder, held)
+    for one in cache.tiers:
+        held = [chunk for chunk in chunks if one.state.holds(chunk)]
+        yield from _check_tier(cache, one.state, held, one.tier.footprint)
+        if isinstance(one, Pool):
+            yield from _check_pages(cache, leases, one, held)
 
 
 def _check_index(cache: CacheManager, leases: Leases, chunks: Sequence[Chunk]) -> Iterator[str]:

@@ -115,24 +115,24 @@ class Catalog:
             )
         return found
 
-    async def move(self, session: Session, tier: str, deadline: Deadline) -> None:
+    async def move(self, session: Session, name: str, deadline: Deadline) -> None:
         """Put the session's KV in the tier, and take it out of the faster ones."""
         cache = self.cache
-        holders = [one for one in cache.tiers if cache.host.keeps_chunks or one is not cache.host]
-        if not (named := [holder for holder in holders if holder.state.name == tier]):
-            names = ", ".join(dict.fromkeys(holder.state.name for holder in holders))
+        tiers = [one for one in cache.tiers if cache.host.keeps_chunks or one is not cache.host]
+        if not (named := [tier for tier in tiers if tier.state.name == name]):
+            names = ", ".join(dict.fromkeys(tier.state.name for tier in tiers))
             raise InvalidArgument(
-                f"tier {tier!r} is not on in this daemon; it has {names or 'none'}"
+                f"tier {name!r} is not on in this daemon; it has {names or 'none'}"
             )
         await self.lifecycle.survey(session, deadline)
         for found in self.placements(session):
             chunks = [piece.chunk for piece in found.pieces]
             # Among GPUs: the one that has most of it, and then the emptiest.
-            holder = max(
+            target = max(
                 named, key=lambda one: (sum(map(one.state.holds, chunks)), -one.state.used_bytes)
             )
-            await self._put(holder, chunks, deadline)
-            for faster in holders[: holders.index(named[0])]:
+            await self._put(target, chunks, deadline)
+            for faster in tiers[: tiers.index(named[0])]:
                 for chunk in reversed(chunks):
                     faster.remove(chunk)
                     if isinstance(faster, Backend):
@@ -142,19 +142,19 @@ class Catalog:
         if not named[0].state.bit & cache.local_tiers:
             await self.sync.wait_for_history(session, session.history.version, deadline)
 
-    async def _put(self, holder: Pool | Backend, chunks: list[Chunk], deadline: Deadline) -> None:
-        state = holder.state
-        size_bytes = sum(holder.tier.footprint(chunk.info.size_bytes) for chunk in chunks)
+    async def _put(self, target: Pool | Backend, chunks: list[Chunk], deadline: Deadline) -> None:
+        state = target.state
+        size_bytes = sum(target.tier.footprint(chunk.info.size_bytes) for chunk in chunks)
         if size_bytes > state.capacity_bytes:
             raise Overloaded(
                 f"the {state.name} tier has no room: the session's KV takes "
                 f"{format_size(size_bytes)}, and the tier holds {format_size(state.capacity_bytes)}"
             )
-        if isinstance(holder, Backend):
-            writer = self.cache.writers[self.cache.backends.index(holder)]
+        if isinstance(target, Backend):
+            writer = self.cache.writers[self.cache.backends.index(target)]
             await writer.write_through(chunks, Demand.NOBODY)
-        elif isinstance(holder, GpuPool):
-            await holder.promote(chunks, deadline, insist=True)
+        elif isinstance(target, GpuPool):
+            await target.promote(chunks, deadline, insist=True)
         else:
             await self.cache.loader.bring(chunks, deadline)
         if missing := sum(bool(chunk.tiers) and not state.holds(chunk) for chunk in chunks):

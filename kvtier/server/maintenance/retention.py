@@ -6,6 +6,7 @@ Scans are dear, so they are seldom, and look ahead to what will be due before th
 import asyncio
 import contextlib
 import time
+from dataclasses import dataclass
 
 from kvtier.cache import CacheManager
 from kvtier.core.errors import Damaged
@@ -28,31 +29,27 @@ _MAX_UNSENT = 128
 _PAUSE_SECONDS = 0.05
 
 
+@dataclass(eq=False)
 class Retention:
-    def __init__(
-        self,
-        sync: HistorySync,
-        cache: CacheManager,
-        lifecycle: SessionLifecycle,
-        ttl_seconds: float,
-    ) -> None:
-        self._sync = sync
-        self._cache = cache
-        self._lifecycle = lifecycle
-        self._ttl_seconds = ttl_seconds
+    sync: HistorySync
+    cache: CacheManager
+    lifecycle: SessionLifecycle
+    ttl_seconds: float
+
+    def __post_init__(self) -> None:
         self._due = Expiry()
         self._scan_at = self._list_at = 0.0
 
     def jobs(self) -> list[Job]:
-        seconds = min(max(self._ttl_seconds / 10, 0.05), 1.0)
+        seconds = min(max(self.ttl_seconds / 10, 0.05), 1.0)
         return [every(seconds, step) for step in (self._scan, self._list, self._expire)]
 
     async def _scan(self) -> None:
-        now, period_seconds = time.time(), min(self._ttl_seconds / 2, _SCAN_SECONDS)
+        now, period_seconds = time.time(), min(self.ttl_seconds / 2, _SCAN_SECONDS)
         if now < self._scan_at:
             return
-        cutoff = now + 2 * period_seconds - self._ttl_seconds
-        async for page in record_pages(self._sync.sessions.database, _PAGE_ROWS):
+        cutoff = now + 2 * period_seconds - self.ttl_seconds
+        async for page in record_pages(self.sync.sessions.database, _PAGE_ROWS):
             for row in page:
                 if row.used_at < cutoff:
                     await self._expect((row.tenant, row.id), row.used_at)
@@ -60,21 +57,21 @@ class Retention:
 
     async def _list(self) -> None:
         """The sessions of which no daemon may have a copy."""
-        now, period_seconds = time.time(), min(self._ttl_seconds / 2, _LISTING_SECONDS)
-        if now < self._list_at or self._sync.is_cut_off:
+        now, period_seconds = time.time(), min(self.ttl_seconds / 2, _LISTING_SECONDS)
+        if now < self._list_at or self.sync.is_cut_off:
             return
-        cutoff = now + 2 * period_seconds - self._ttl_seconds
-        async for name, used_at in self._sync.inventory.idle_sessions(cutoff):
+        cutoff = now + 2 * period_seconds - self.ttl_seconds
+        async for name, used_at in self.sync.inventory.idle_sessions(cutoff):
             await self._expect(name, used_at)
         self._list_at = now + period_seconds
 
     async def _expect(self, name: Name, used_at: float) -> None:
-        self._due.set(name, used_at, self._ttl_seconds)
-        if len(self._due) > _MAX_AHEAD and used_at + self._ttl_seconds < time.time():
+        self._due.set(name, used_at, self.ttl_seconds)
+        if len(self._due) > _MAX_AHEAD and used_at + self.ttl_seconds < time.time():
             await self._expire()
 
     async def _expire(self) -> None:
-        sync = self._sync
+        sync = self.sync
         while not sync.is_cut_off:
             if sync.has_bucket and len(sync.sessions.unsent.deletions) >= _MAX_UNSENT:
                 await asyncio.sleep(_PAUSE_SECONDS)
@@ -85,19 +82,19 @@ class Retention:
                 return
             await asyncio.gather(*(self._expire_one(name, now) for name in batch))
             # Or deletes would pile up, and every write would wait for them all.
-            for backend in self._cache.local_backends:
+            for backend in self.cache.local_backends:
                 if not backend.queue.breaker.is_tripped:
                     await backend.finish_deletes()
 
     async def _expire_one(self, name: Name, now: float) -> None:
-        cutoff = now - self._ttl_seconds
-        retry_as_of = cutoff + min(_RETRY_SECONDS, self._ttl_seconds / 10)
-        self._due.set(name, retry_as_of, self._ttl_seconds)
-        has_expired, session = await self._lifecycle.expire(*name, cutoff), None
-        self._cache.counters["expired_sessions"] += has_expired
+        cutoff = now - self.ttl_seconds
+        retry_as_of = cutoff + min(_RETRY_SECONDS, self.ttl_seconds / 10)
+        self._due.set(name, retry_as_of, self.ttl_seconds)
+        has_expired, session = await self.lifecycle.expire(*name, cutoff), None
+        self.cache.counters["expired_sessions"] += has_expired
         with contextlib.suppress(Damaged):
-            session = await self._sync.sessions.get(*name)
+            session = await self.sync.sessions.get(*name)
         if session is not None:
-            self._due.set(name, max(session.used_at, retry_as_of), self._ttl_seconds)
+            self._due.set(name, max(session.used_at, retry_as_of), self.ttl_seconds)
         if session is None or session.used_at > cutoff + 2 * _SCAN_SECONDS:
             self._due.set(name, 0.0, 0.0)

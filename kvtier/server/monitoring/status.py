@@ -39,7 +39,7 @@ class StatusReporter:
         cache, sessions = self.cache, self.sync.sessions
         backlog = self.sync.backlog()
         tiers: defaultdict[str, pb.TierStatus] = defaultdict(pb.TierStatus)
-        for tier in (holder.state for holder in cache.tiers):
+        for tier in (one.state for one in cache.tiers):
             tiers[tier.name].used_bytes += tier.used_bytes
             tiers[tier.name].capacity_bytes += tier.capacity_bytes
             tiers[tier.name].chunks += tier.chunks

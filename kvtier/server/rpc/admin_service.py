@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Protocol
 
+from kvtier.cache import CacheManager
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.limits import check_name, check_tenant
 from kvtier.eventloop.slices import in_slices
@@ -39,6 +40,7 @@ class _Named(Protocol):
 class AdminService:
     sync: HistorySync
     namespaces: Namespaces
+    cache: CacheManager
     lifecycle: SessionLifecycle
     catalog: Catalog
     deleter: BulkDeleter
@@ -186,7 +188,7 @@ class AdminService:
 
     async def flush(self, request: pb.FlushRequest, call: Call) -> pb.FlushResponse:
         await self.upkeep.flush()
-        await self.upkeep.cache.finish_deferred_deletes()
+        await self.cache.finish_deferred_deletes()
         return pb.FlushResponse()
 
     async def verify(self, request: pb.VerifyRequest, call: Call) -> pb.VerifyResponse:

@@ -192,7 +192,7 @@ class CacheService:
     ) -> pb.GetGpuPoolsResponse:
         if self.leases.connection_for(decode_lease(request.lease)).is_remote:
             raise PermissionDenied("only a worker that shares the daemon's memory may map its GPUs")
-        handles = (gpu.handle for gpu in self.cache.gpus.values())
+        handles = (gpu.tier.handle for gpu in self.cache.gpus.values())
         return pb.GetGpuPoolsResponse(pools=[pb.GpuPool(**handle._asdict()) for handle in handles])
 
     async def _target(self, request: ReadRequest, call: Call) -> Target:

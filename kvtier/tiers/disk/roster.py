@@ -2,9 +2,10 @@
 
 import json
 import logging
-import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
+
+from kvtier.files import replace_file
 
 log = logging.getLogger(__name__)
 
@@ -46,15 +47,5 @@ class Roster:
     def _save(self, is_current: dict[int, bool], mounts: dict[str, str]) -> None:
         if self._path and (is_current, mounts) != (self._is_current, self.mounts):
             current = {f"{one:016x}": is_so for one, is_so in is_current.items()}
-            draft = self._path.with_suffix(".new")
-            with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "w") as file:
-                json.dump({"current": current, "mounts": mounts}, file)
-                file.flush()
-                os.fsync(file.fileno())
-            draft.replace(self._path)
-            folder_fd = os.open(self._path.parent, os.O_RDONLY | os.O_DIRECTORY)
-            try:
-                os.fsync(folder_fd)
-            finally:
-                os.close(folder_fd)
+            replace_file(self._path, json.dumps({"current": current, "mounts": mounts}))
         self._is_current, self.mounts = is_current, mounts

@@ -13,9 +13,9 @@ from kvtier.planning.models.config import read_config
 from kvtier.planning.models.find import from_config
 from kvtier.planning.planner.recorded import TraceOptions, from_trace
 from kvtier.planning.planner.workload import Turns
-from kvtier.server.auth.tokens import read_tokens
 from kvtier.server.config.settings import load_settings
 from tests.fuzz.dice import target
+from tests.support.tokens import read_tokens
 
 _WORD = re.compile(r'"[^"\n]*"|\[[^][\n]*\]|\{[^{}\n]*\}|[\w.+-]+')
 _ODD = (

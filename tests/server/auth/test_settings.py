@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 import kvtier
 from kvtier.cli.serve import app
 from kvtier.core.errors import StartupError
-from kvtier.server.auth.tokens import ANYONE, Caller, Role, Tokens, read_tokens
+from kvtier.server.auth.tokens import ANYONE, Caller, Role, Tokens
 from kvtier.server.config.security import (
     SecuritySettings,
     check_exposure,
@@ -20,6 +20,7 @@ from kvtier.server.config.security import (
 from kvtier.server.config.settings import load_settings
 from kvtier.wire.address import parse_address
 from tests.support.tls import NetworkDaemon
+from tests.support.tokens import read_tokens
 
 SECRET = "s3cret-0123456789abcdef"
 HASH = hashlib.sha256(SECRET.encode()).hexdigest()

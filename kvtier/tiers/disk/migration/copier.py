@@ -19,6 +19,7 @@ import numpy as np
 
 from kvtier.core.errors import StartupError
 from kvtier.core.units import format_duration, format_size
+from kvtier.files import sync_folder
 from kvtier.tiers.base import TierError, TierFull
 from kvtier.tiers.disk.folder import Folder
 from kvtier.tiers.disk.migration.format_1 import READERS, OldFile, OldRecord, OldSlice
@@ -63,11 +64,7 @@ def migrate(path: Path, tier: DiskTier, on_progress: Callable[[], None]) -> None
         with closing(OldFile(path)) as old, ThreadPoolExecutor(READERS) as readers:
             _Copier(old, tier, readers, on_progress).run()
         path.unlink()
-        folder_fd = os.open(path.parent, os.O_RDONLY)
-        try:
-            os.fsync(folder_fd)
-        finally:
-            os.close(folder_fd)
+        sync_folder(path.parent)
 
 
 @contextmanager

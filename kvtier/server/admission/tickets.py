@@ -15,7 +15,7 @@ _MAX_TICKETS_PER_TENANT = 2**16
 
 
 @dataclass(eq=False)
-class Holder:
+class TicketHolder:
     caller: Caller
     id: int
     expires_at: float
@@ -27,7 +27,7 @@ class Holder:
 
 @dataclass(eq=False, slots=True)
 class IssuedTicket:
-    holder: Holder
+    holder: TicketHolder
     number: int
     claim: Claim
     version: int
@@ -56,15 +56,15 @@ class IssuedTicket:
         )
 
 
-class Holders:
+class TicketRegistry:
     def __init__(self, timeout_seconds: float) -> None:
         self.timeout_seconds = timeout_seconds
-        self._holders: dict[tuple[Caller, int], Holder] = {}
+        self._holders: dict[tuple[Caller, int], TicketHolder] = {}
         self._tickets: dict[Claim, IssuedTicket] = {}
         self._holder_counts: Counter[str] = Counter()
         self._ticket_counts: Counter[str] = Counter()
 
-    def heard_from(self, caller: Caller, holder_id: int, now: float) -> Holder:
+    def heard_from(self, caller: Caller, holder_id: int, now: float) -> TicketHolder:
         """Ids are per caller, so nobody can touch another's tickets."""
         if caller.is_revoked:
             raise Unavailable("the caller's rights have changed, so this call has ended")
@@ -73,14 +73,14 @@ class Holders:
             if self._holder_counts[caller.tenant] >= _MAX_HOLDERS_PER_TENANT:
                 raise Overloaded(f"{_MAX_HOLDERS_PER_TENANT} of this tenant's clients have tickets")
             self._holder_counts[caller.tenant] += 1
-            holder = self._holders[caller, holder_id] = Holder(caller, holder_id, now)
+            holder = self._holders[caller, holder_id] = TicketHolder(caller, holder_id, now)
         # A client that has gone over to a new token keeps its tickets when the old one ends.
         holder.caller = caller
         holder.expires_at = now + self.timeout_seconds
         return holder
 
     def add(
-        self, holder: Holder, number: int, version: int, make: Callable[[], Claim]
+        self, holder: TicketHolder, number: int, version: int, make: Callable[[], Claim]
     ) -> IssuedTicket:
         if self._ticket_counts[holder.caller.tenant] >= _MAX_TICKETS_PER_TENANT:
             raise Overloaded(f"this tenant has {_MAX_TICKETS_PER_TENANT} tickets; release some")
@@ -94,7 +94,7 @@ class Holders:
         del ticket.holder.tickets[ticket.number], self._tickets[ticket.claim]
         ticket.holder.updated.discard(ticket.number)
 
-    def forget(self, holder: Holder) -> None:
+    def forget(self, holder: TicketHolder) -> None:
         self._holder_counts[holder.caller.tenant] -= 1
         del self._holders[holder.caller, holder.id]
         holder.has_updates.set()
@@ -105,10 +105,10 @@ class Holders:
             ticket.holder.updated.add(ticket.number)
             ticket.holder.has_updates.set()
 
-    def revoked(self) -> list[Holder]:
+    def revoked(self) -> list[TicketHolder]:
         return [holder for holder in self._holders.values() if holder.caller.is_revoked]
 
-    def silent(self, now: float, stalled_seconds: float) -> list[Holder]:
+    def silent(self, now: float, stalled_seconds: float) -> list[TicketHolder]:
         """Time in which the daemon itself stood still is not held against anyone."""
         for holder in self._holders.values() if stalled_seconds else ():
             holder.expires_at += stalled_seconds

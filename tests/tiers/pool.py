@@ -1,0 +1,29 @@
+"""Workers copy to and from a GPU's pool for themselves. This does so for the tiers' contract."""
+
+from kvtier.tiers.base import ChunkLost, TierFull
+from kvtier.tiers.gpu import GpuTier
+
+
+class CopyingGpuTier(GpuTier):
+    def scan(self):
+        return ()
+
+    def write(self, chunks, used_at):
+        for chunk, source in chunks:
+            self.delete([chunk.key])
+            if (pages := self.allocator.allocate(chunk.size_bytes)) is None:
+                raise TierFull("no pages are free")
+            self.stored[chunk.key] = pages
+            self.fill(pages.runs, source)
+
+    def read(self, chunk, into):
+        pages = self.stored.get(chunk.key)
+        if pages is None or sum(run.size_bytes for run in pages.runs) != chunk.size_bytes:
+            raise ChunkLost(chunk.key.hex())
+        self.drain(pages.runs, into)
+
+    def touch(self, keys, used_at):
+        """A pool does not outlive the daemon, so there is nothing to record."""
+
+    def close(self):
+        self.stored.clear()
