@@ -27,7 +27,7 @@ _GRACE_SECONDS = 2.0
 
 
 async def serve(settings: Settings, reread_settings: Callable[[], Settings]) -> None:
-    heap.share()
+    heap.use_one_arena()
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)

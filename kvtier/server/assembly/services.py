@@ -73,7 +73,7 @@ async def build_daemon(
     registry, gate_file = TicketRegistry(settings.ticket_timeout), StateFile(settings.data_dir)
     admission = resume_admission(settings.rules, registry, gate_file, metrics)
     allowances = PlanAllowances(admission)
-    with garbage.lasting():
+    with garbage.long_lived():
         core = await build_core(settings, allowances, access.tls, cleanup)
     sync, cache, tiers = core.sync, core.cache, core.tiers
 

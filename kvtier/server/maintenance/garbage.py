@@ -17,7 +17,7 @@ _MAX_UNFROZEN = 20_000
 
 
 @contextlib.contextmanager
-def lasting() -> Iterator[None]:
+def long_lived() -> Iterator[None]:
     """For a block that makes many objects, nearly all of which stay."""
     gc.disable()
     try:

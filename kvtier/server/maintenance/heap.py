@@ -1,7 +1,7 @@
 """Keeps the daemon's resident memory close to what it uses, where malloc is glibc's.
 
-The disk tier has malloc keep a write's worth of freed memory. By default glibc gives nearly each
-of the daemon's threads a heap of its own, and each of them could come to keep that much.
+By default glibc gives nearly each thread a heap of its own, and each heap keeps the buffers that
+the codec, S3 and gRPC have freed in it. docs/scale.md has the figures.
 """
 
 import asyncio
@@ -19,8 +19,8 @@ _libc = ctypes.CDLL(None)
 _IS_GLIBC = hasattr(_libc, "gnu_get_libc_version")
 
 
-def share() -> None:
-    """Have all threads use one heap. It binds only those that start afterwards."""
+def use_one_arena() -> None:
+    """It binds only those that start afterwards."""
     if _IS_GLIBC and "MALLOC_ARENA_MAX" not in os.environ:
         _libc.mallopt(_M_ARENA_MAX, 1)
 
