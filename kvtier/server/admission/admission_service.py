@@ -15,6 +15,7 @@ from kvtier.policy.admission.capacity import WorkerCapacity
 from kvtier.policy.admission.claim import Advice, ClaimState, SlotRequest
 from kvtier.policy.admission.rules import Rank
 from kvtier.server.admission.tickets import IssuedTicket, TicketHolder, TicketRegistry
+from kvtier.server.auth.access import Access
 from kvtier.server.auth.tokens import Role
 from kvtier.server.rpc.guard import Call
 from kvtier.wire.status import Stale
@@ -35,11 +36,14 @@ _RANKS = {rank.label: rank for rank in Rank}
 
 
 class AdmissionService:
-    def __init__(self, admission: Admission, registry: TicketRegistry, sync: HistorySync) -> None:
+    def __init__(
+        self, admission: Admission, registry: TicketRegistry, sync: HistorySync, access: Access
+    ) -> None:
         self._admission = admission
         self._registry = registry
         self._sync = sync
         self.has_arrival = asyncio.Event()
+        access.on_revoked.append(self._remove_revoked)
 
     async def admit(self, request: pb.AdmitRequest, call: Call) -> pb.Ticket:
         wanted, last = _slot_request(request, call), request.rejoin
@@ -136,7 +140,7 @@ class AdmissionService:
                 )
             self._remove(holder, now)
 
-    def remove_revoked(self) -> None:
+    def _remove_revoked(self) -> None:
         for holder in self._registry.revoked():
             self._remove(holder, time.monotonic())
 

@@ -75,20 +75,12 @@ async def build_daemon(
     allowances = PlanAllowances(admission)
     with garbage.long_lived():
         core = await build_core(settings, allowances, access.tls, cleanup)
-    sync, cache, tiers = core.sync, core.cache, core.tiers
+    sync, cache, tiers, quota = core.sync, core.cache, core.tiers, core.sessions.quota
 
     enforcer = QuotaEnforcer(allowances, cache.quotas)
-    tickets = AdmissionService(admission, registry, sync)
-    access.on_revoked.append(tickets.remove_revoked)
+    tickets = AdmissionService(admission, registry, sync, access)
     capacity = CapacityService(
-        settings,
-        reread_settings,
-        access,
-        admission,
-        registry,
-        enforcer,
-        core.sessions.quota,
-        gate_file,
+        settings, reread_settings, access, admission, registry, enforcer, quota, gate_file
     )
     hung_up = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
@@ -97,7 +89,7 @@ async def build_daemon(
     reporter = StatusReporter(
         sync, cache, core.leases, settings.policy, tiers.off, tiers.gpu_notes, fallbacks, tiers.disk
     )
-    watch = WatchService(reporter, metrics, wants_gpu=settings.gpu_memory > 0)
+    watch = WatchService(reporter, cache.counters, quota, metrics, settings.gpu_memory > 0)
     workers = WorkerRegistry(
         core.leases, cache.host.arena, cache.counters, access, settings.lease_timeout
     )

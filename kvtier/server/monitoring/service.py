@@ -1,11 +1,13 @@
 """The Watch service, and the daemon's answer to a scrape."""
 
 import time
+from collections import Counter
 
 import prometheus_client as prometheus
 from prometheus_client.registry import Collector
 
 from kvtier.eventloop.periodic import pause
+from kvtier.history.quota.limits import HistoryQuota
 from kvtier.server.monitoring import readings
 from kvtier.server.monitoring.collector import StatusCollector
 from kvtier.server.monitoring.status import StatusReporter
@@ -20,9 +22,16 @@ _PROMETHEUS_TEXT = "text/plain; version=0.0.4; charset=utf-8"
 
 class WatchService:
     def __init__(
-        self, reporter: StatusReporter, metrics: prometheus.CollectorRegistry, wants_gpu: bool
+        self,
+        reporter: StatusReporter,
+        counters: Counter[str],
+        quota: HistoryQuota,
+        metrics: prometheus.CollectorRegistry,
+        wants_gpu: bool,
     ) -> None:
         self._reporter = reporter
+        self._counters = counters
+        self._quota = quota
         self._metrics = metrics
         self._tiers_on = reporter.tiers_on
         # A gpu tier that was asked for is off if no GPU could have a pool.
@@ -35,8 +44,7 @@ class WatchService:
         self.readings = readings.Readings(self.read())
 
     def read(self) -> readings.Reading:
-        counters = self._reporter.cache.counters
-        return readings.read(time.monotonic(), counters, self._metrics.collect())
+        return readings.read(time.monotonic(), self._counters, self._metrics.collect())
 
     async def keep_reading(self) -> None:
         while True:
@@ -69,4 +77,4 @@ class WatchService:
     def _state(self) -> StatusCollector:
         status = self._reporter.status()
         degraded = sorted(tier for tier in self._wanted_tiers if status.tiers[tier].note)
-        return StatusCollector(status, self._tiers_on, degraded, self._reporter.sync.sessions.quota)
+        return StatusCollector(status, self._tiers_on, degraded, self._quota)
