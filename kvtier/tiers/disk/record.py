@@ -23,7 +23,7 @@ SMALL_BYTES = BLOCK_BYTES - _MIN_HEADER_BYTES
 """A chunk of at most this size is small: it would have no block beyond its header."""
 
 _LOCATION_FIELDS = [
-    ("serial", ">u8"),  # Counts the tier's writes from 1. It is the record's key in the index.
+    ("serial", ">u8"),  # Counts the tier's writes from 1. The index is in this order.
     ("key", "V32"),
     ("checksum", "<u8"),  # Of the key and the stored bytes.
     ("stored_bytes", "<u8"),

@@ -85,7 +85,7 @@ def disk_file(folder):
         yield run
 
 
-@target(15, "none lost", "one lost")
+@target(15, "none lost", "some lost")
 def disk_records(folder):
     """Sound pages that hold a wrong row."""
 
@@ -93,10 +93,12 @@ def disk_records(folder):
         restore()
         options = {"subdir": False, "lock": False, "max_dbs": 3, "sync": False}
         with lmdb.open(str(folder / "index.mdb"), **options) as env, env.begin(write=True) as txn:
-            table = env.open_db(dice.pick(b"records", b"small"), txn)
+            table = env.open_db(name := dice.pick(b"records", b"small"), txn)
             key, value = dice.pick(*txn.cursor(table))
             txn.put(key, dice.damage(value), db=table)
-        return ["none lost", "one lost"][len(_use(folder, dice))]
+        lost = _use(folder, dice)
+        assert set(lost) <= set(_SMALL) and len(lost) <= (11 if name == b"records" else 1)
+        return "some lost" if lost else "none lost"
 
     with _sound_files(folder) as restore:
         yield run

@@ -4,8 +4,10 @@ from contextlib import closing
 
 import lmdb
 import lmdb.verify
+import numpy as np
 
 from kvtier.tiers.disk import DiskTier
+from kvtier.tiers.disk.record import RECORD
 from tests.tiers.contract import KIB, MIB, chunk
 
 PAGE = 4 * KIB
@@ -41,8 +43,9 @@ def stored_keys(path):
         records, extents, small = (
             dict(txn.cursor(env.open_db(name, txn))) for name in (b"records", b"extents", b"small")
         )
-    assert records.keys() >= extents.keys() | small.keys()
-    return {record[:32] for record in records.values()}
+    found = np.frombuffer(b"".join(records.values()), RECORD)
+    assert set(found["serial"].tolist()) >= set(map(int.from_bytes, extents | small))
+    return set(found["key"].tolist())
 
 
 def flip(file, offset, mask=0x10):

@@ -134,6 +134,17 @@ def test_a_large_chunk_fits_into_the_smallest_holes(tmp_path):
         assert not any(step.damaged for step in tier.verify())
 
 
+def test_scattered_survivors_do_not_fill_the_index(tmp_path):
+    with opened(tmp_path, 8 * MIB) as tier:
+        room, turn = tier.capacity_bytes // tier.footprint(2 * KIB), 0
+        while room > 800:
+            batch = [chunk((turn, n), 2 * KIB) for n in range(room)]
+            tier.write([(info, [memoryview(bytes(2 * KIB))]) for info in batch], 1.0)
+            tier.delete([info.key for at, info in enumerate(batch) if at % 11])
+            room, turn = room - len(batch[::11]), turn + 1
+        assert tier.status()[0].state == "ok"
+
+
 def test_a_chunk_may_span_extent_files(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "FILE_BLOCKS", 100)
     infos = [chunk(n, 300 * KIB * n + 5000) for n in range(5)]

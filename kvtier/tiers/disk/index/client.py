@@ -9,7 +9,7 @@ import os
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +23,7 @@ from kvtier.tiers.disk.record import BLOCK_BYTES, RECORD, Fragments, Rows
 
 MIN_INDEX_BYTES = 512 * 2**10
 _SERIAL_BYTES = 8
-_SCANNED_ROWS = 4096
+_SCANNED_ROWS = 512
 _MIN_SPARE_BYTES, _AMPLE_SPARE_BYTES = 128 * 2**10, 64 * 2**20
 
 
@@ -67,7 +67,7 @@ class Index:
         self._fd = os.open(self.path, os.O_RDWR)
         self._call("open", str(self.path), "salvage" if to_salvage else "use")
         if not to_salvage:
-            self._call("append", [])  # It checks the file's length.
+            self._call("append", b"", [])  # It checks the file's length.
 
     def _call(self, method: str, *arguments: Any) -> Any:
         request = marshal.dumps((method, arguments))
@@ -92,27 +92,26 @@ class Index:
 
     def records(self) -> Rows:
         """All of them, in the order of their serials, and not yet checked against their seals."""
-        count, size_bytes = self._call("usage")["records"]
-        if count * RECORD.itemsize > min(size_bytes, self.path.stat().st_size):
-            raise IndexDamaged("it counts more records than it has room for")
-        records, serial = np.empty(count, RECORD), 0
-        for at in range(0, count + 1, _SCANNED_ROWS):
-            part = records[at : at + _SCANNED_ROWS]
-            packed = self._call("packed_rows", "records", serial.to_bytes(8), _SCANNED_ROWS)
-            if len(packed) != part.nbytes:
+        rows_left, size_bytes = self._call("usage")["records"]
+        memory, end, row = np.empty(size_bytes, np.uint8), 0, 0
+        while True:
+            packed, rows, last_key = self._call("records", row.to_bytes(8), _SCANNED_ROWS)
+            rows_left, row = rows_left - rows, int.from_bytes(last_key) + 1
+            if rows_left < 0 or end + len(packed) > size_bytes or (rows_left and not rows):
                 raise IndexDamaged("its records do not add up")
-            part.view(np.uint8)[:] = np.frombuffer(packed, np.uint8)
-            serial = min(int(part["serial"].max(initial=0)) + 1, 2**64 - 1)
-        return records
+            if not rows:
+                return memory[:end].view(RECORD)
+            memory[end : end + len(packed)] = np.frombuffer(packed, np.uint8)
+            end += len(packed)
 
     def fragments(self, records: Rows) -> Fragments:
         rows = records[records["extents"] > 1]
         found = zip(rows["serial"].tolist(), self._call("get", "extents", _keys(rows)), strict=True)
         return {serial: packed for serial, packed in found if packed}
 
-    def rows(self, table: str, first_serial: int, limit: int) -> list[tuple[bytes, bytes]]:
+    def rows(self, table: str, first_key: int, limit: int) -> list[tuple[bytes, bytes]]:
         """Keys and values as they lie in the file, for recovery."""
-        return self._call("rows", table, first_serial.to_bytes(8), limit)  # type: ignore[no-any-return]
+        return self._call("rows", table, first_key.to_bytes(8), limit)  # type: ignore[no-any-return]
 
     def read_small(self, locations: Rows) -> list[bytes | None]:
         return self._call("get", "small", _keys(locations))  # type: ignore[no-any-return]
@@ -125,10 +124,12 @@ class Index:
         self, records: Rows, fragments: Fragments, small: Mapping[int, bytes], *, spare_room: bool
     ) -> None:
         """The records are sealed. After a failure, some of them may be there."""
-        changes = list(_rows_to_put(records, fragments, small))
-        size_bytes = sum(2 * len(value or b"") for table, _, value in changes if table != "small")
+        serials = records["serial"][records["extents"] > 1].tolist()
+        others: list[Change] = [("extents", one.to_bytes(8), fragments[one]) for one in serials]
+        size_bytes = 2 * (records.nbytes + sum(len(fragments[one]) for one in serials))
+        others += [("small", serial.to_bytes(8), value) for serial, value in small.items()]
         self._reserve(size_bytes + len(small) * BLOCK_BYTES, spare_room=spare_room)
-        self._call("append", changes)
+        self._call("append", records.tobytes(), others)
 
     def _reserve(self, size_bytes: int, *, spare_room: bool) -> None:
         """Allocate ahead of LMDB, so that a full file system refuses writes but never deletes."""
@@ -151,15 +152,16 @@ class Index:
 
     def delete(self, locations: Rows) -> None:
         """Durable when it returns."""
-        changes: list[Change] = []
-        for key, extents in sorted(
-            zip(_keys(locations), locations["extents"].tolist(), strict=True)
-        ):
-            changes.append(("records", key, None))
-            if extents != 1:
-                changes.append(("extents" if extents else "small", key, None))
+        others: list[Change] = [
+            (table, key, None)
+            for table, are_there in (
+                ("extents", locations["extents"] > 1),
+                ("small", locations["extents"] == 0),
+            )
+            for key in sorted(_keys(locations[are_there]))
+        ]
         try:
-            self._call("delete", changes)
+            self._call("delete", _keys(locations), others)
         except OSError as error:
             if error.errno != errno.ENOSPC:
                 raise
@@ -176,17 +178,3 @@ class Index:
         fd, self._fd = self._fd, None
         if fd is not None:
             os.close(fd)
-
-
-def _rows_to_put(
-    records: Rows, fragments: Fragments, small: Mapping[int, bytes]
-) -> Iterator[Change]:
-    """A record comes after the rows that it needs, since a commit may end between any two."""
-    packed: list[bytes] = records.view(f"V{RECORD.itemsize}").tolist()
-    for serial, row in zip(records["serial"].tolist(), packed, strict=True):
-        key = row[:_SERIAL_BYTES]
-        if serial in small:
-            yield "small", key, small[serial]
-        elif serial in fragments:
-            yield "extents", key, fragments[serial]
-        yield "records", key, row[_SERIAL_BYTES:]

@@ -9,19 +9,25 @@ and a failure: None, an errno, or a description of damage.
 
 import errno
 import fcntl
-import gc
 import marshal
 import os
 import resource
 import signal
+import struct
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
-from itertools import chain, islice
+from itertools import groupby, islice
 from typing import Any
 
 import lmdb
 
 TABLES = ("records", "extents", "small")
+RECORD_BYTES = 176
+"""A record begins with its serial, and ends with the time of its last use. Each has 8 bytes."""
+_ROW_SERIALS = 11
+"""So many share a row of `records`, which fills half a page. A start costs by the row."""
 _SYSTEM_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOMEM}
+_TIME = struct.Struct("<d")
 _CPU_SECONDS = 60
 """For one request. Damage can send LMDB round in circles."""
 _COPIED_PAGES = 2
@@ -29,6 +35,15 @@ _COPIED_PAGES = 2
 
 Change = tuple[str, bytes, bytes | None]
 """A table, a key, and the new value. None deletes."""
+
+
+def _row_key(serial: bytes) -> bytes:
+    return (int.from_bytes(serial[:8]) // _ROW_SERIALS).to_bytes(8)
+
+
+def split_records(packed: bytes) -> list[bytes]:
+    starts = range(0, len(packed) - RECORD_BYTES + 1, RECORD_BYTES)
+    return [packed[at : at + RECORD_BYTES] for at in starts]
 
 
 class Server:
@@ -71,29 +86,46 @@ class Server:
             cursor = txn.cursor()
             return list(islice(cursor.iternext(), limit)) if cursor.set_range(first_key) else []
 
-    def packed_rows(self, table: str, first_key: bytes, limit: int) -> bytes:
-        return b"".join(chain.from_iterable(self.rows(table, first_key, limit)))
+    def records(self, first_key: bytes, limit: int) -> tuple[bytes, int, bytes]:
+        """The records of so many rows end to end, the number of rows, and the last one's key."""
+        rows = self.rows("records", first_key, limit)
+        if any(len(row) % RECORD_BYTES or key != _row_key(row) for key, row in rows):
+            raise lmdb.CorruptedError("a row does not fit its key")
+        return b"".join([row for _, row in rows]), len(rows), rows[-1][0] if rows else first_key
 
     def get(self, table: str, keys: list[bytes]) -> list[bytes | None]:
         with self._env.begin(self._tables[table]) as txn:
             return list(map(txn.get, keys))
 
-    def touch(self, keys: list[bytes], used_at: float) -> None:
-        """A record ends with the time of its last use."""
-        stamp, changes = memoryview(bytearray(8)).cast("d"), list[Change]()
-        stamp[0] = used_at
-        for key, record in zip(keys, self.get("records", keys), strict=True):
-            if record and memoryview(record[-8:]).cast("d")[0] < used_at:
-                changes.append(("records", key, record[:-8] + stamp.tobytes()))
-        self._change(changes, self._safe_step())
+    def append(self, records: bytes, others: list[Change]) -> None:
+        """Records go in after the rows that they need. A loss of power may undo the last commit."""
+        new = {record[:8]: record for record in split_records(records)}
+        self._change(others + self._edit(new, lambda serial, _: new[serial]), None)
 
-    def append(self, changes: list[Change]) -> None:
-        """A loss of power may undo the last commit, until the next one."""
-        self._change(changes, None)
+    def touch(self, serials: list[bytes], used_at: float) -> None:
+        def touch(_: bytes, record: bytes | None) -> bytes | None:
+            is_older = record and _TIME.unpack(record[-8:])[0] < used_at
+            return record[:-8] + _TIME.pack(used_at) if record and is_older else record
 
-    def delete(self, changes: list[Change]) -> None:
-        self._change(changes, self._safe_step())
+        self._change(self._edit(serials, touch), self._safe_step())
+
+    def delete(self, serials: list[bytes], others: list[Change]) -> None:
+        self._change(self._edit(serials, lambda *_: None) + others, self._safe_step())
         self.sync()
+
+    def _edit(
+        self, serials: Iterable[bytes], edit: Callable[[bytes, bytes | None], bytes | None]
+    ) -> list[Change]:
+        """The changes that give each serial the record which `edit` makes of its present one."""
+        changes: list[Change] = []
+        with self._env.begin(self._tables["records"]) as txn:
+            for key, alike in groupby(sorted(serials), _row_key):
+                before = txn.get(key) or b""
+                held: dict[bytes, bytes | None] = {one[:8]: one for one in split_records(before)}
+                held |= {serial: edit(serial, held.get(serial)) for serial in alike}
+                if (after := b"".join(sorted(filter(None, held.values())))) != before:
+                    changes.append(("records", key, after or None))
+        return changes
 
     def sync(self) -> None:
         self._env.sync(True)
@@ -135,6 +167,9 @@ class Server:
                     txn.delete(key, db=table)
                 # An append fills its pages, where a split would leave them half empty.
                 elif not txn.put(key, value, append=True, db=table):
+                    # Only a delete merges pages that have become sparse.
+                    if len(value) < len(txn.get(key, db=table) or b""):
+                        txn.delete(key, db=table)
                     txn.put(key, value, db=table)
 
 
@@ -156,7 +191,6 @@ def _serve() -> None:
         signal.signal(number, signal.SIG_IGN)
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    gc.disable()  # There are no cycles, and a scan makes millions of tuples.
     server = Server()
     with open(0, "rb") as requests, open(0, "wb", closefd=False) as answers:
         while size_bytes := int.from_bytes(requests.read(8)):

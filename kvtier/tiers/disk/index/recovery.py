@@ -12,6 +12,7 @@ from kvtier.tiers.disk.extents import ExtentFiles
 from kvtier.tiers.disk.extents.allocator import gaps
 from kvtier.tiers.disk.folder import FULL_ERRNOS, Folder
 from kvtier.tiers.disk.index.client import Index, IndexDamaged
+from kvtier.tiers.disk.index.process import split_records
 from kvtier.tiers.disk.index.salvage import Salvage
 from kvtier.tiers.disk.record import (
     BLOCK_BYTES,
@@ -68,10 +69,10 @@ def _has_extents(records: Rows, fragments: Fragments) -> Rows:
 def mend(folder: Folder, extents: ExtentFiles, limit_bytes: int, live: Rows | None = None) -> int:
     """Replace the index, and give its number of records. If given, only `live` serials stay."""
     with closing(Salvage(folder.index)) as salvage:
-        rows = [key + row for key, row in salvage.rows("records")]
+        rows = [one for _, row in salvage.rows("records") for one in split_records(row)]
         fragments = {int.from_bytes(key): row for key, row in salvage.rows("extents")}
         small = {int.from_bytes(key): row for key, row in salvage.rows("small")}
-    records = np.frombuffer(b"".join(row for row in rows if len(row) == RECORD.itemsize), RECORD)
+    records = np.frombuffer(b"".join(rows), RECORD)
     records = records[records["seal"] == seals(records)]
     records = records[_has_extents(records, fragments) & _has_bytes(records, small)]
     # A second flaw may have brought back old rows, so those are held to each other too.

@@ -7,7 +7,7 @@ from pathlib import Path
 from kvtier.tiers.disk.index.client import Index, IndexDamaged
 
 _READ_ROWS = 4096
-_END_SERIAL = 2**40
+_END_KEY = 2**40
 _MAX_PROCESSES = 200
 """Some flaws kill LMDB each time that it meets them, and a start must end."""
 
@@ -22,8 +22,8 @@ class Salvage:
 
     def rows(self, table: str) -> Iterator[Row]:
         """Each key once. Any row may be wrong."""
-        serial, limit, leap, seen = 0, _READ_ROWS, 1, set[bytes]()
-        while serial < _END_SERIAL and (rows := self._read(table, serial, limit)) != []:
+        first, limit, leap, seen = 0, _READ_ROWS, 1, set[bytes]()
+        while first < _END_KEY and (rows := self._read(table, first, limit)) != []:
             if rows is not None:
                 new = {key: value for key, value in rows if key not in seen}
                 seen.update(new)
@@ -32,23 +32,23 @@ class Salvage:
                 # rows wherever one asks.
                 last = min(int.from_bytes(key) for key, _ in rows[-2:])
                 leap = 1 if new else 2 * leap
-                serial = max(serial + (leap + 1) // 2, last + 1)
+                first = max(first + (leap + 1) // 2, last + 1)
                 limit = min(2 * limit, _READ_ROWS)
             elif limit > 1:
                 limit //= 2
             else:
-                serial, limit = self._end_of_flaw(table, serial), 2
+                first, limit = self._end_of_flaw(table, first), 2
 
-    def _end_of_flaw(self, table: str, serial: int) -> int:
+    def _end_of_flaw(self, table: str, first: int) -> int:
         def is_readable(at: int) -> bool:
             return self._read(table, at, 1) is not None
 
         leap = 1
-        while serial + leap < _END_SERIAL and not is_readable(serial + leap):
+        while first + leap < _END_KEY and not is_readable(first + leap):
             leap *= 4
-        return bisect_left(range(serial + leap), True, serial + 1, key=is_readable)
+        return bisect_left(range(first + leap), True, first + 1, key=is_readable)
 
-    def _read(self, table: str, serial: int, limit: int) -> list[Row] | None:
+    def _read(self, table: str, first: int, limit: int) -> list[Row] | None:
         """None at a flaw. No rows at the end, and once nothing more can be had."""
         if self._index is None or not self._index.is_alive:
             self.close()
@@ -63,7 +63,7 @@ class Salvage:
                 self._processes_left = 0
                 return []
         try:
-            return self._index.rows(table, serial, limit)
+            return self._index.rows(table, first, limit)
         except IndexDamaged:
             return None
 
