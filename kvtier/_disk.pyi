@@ -44,7 +44,9 @@ def write(
     A checksum that is finished after `abandoned` was set raises ETIMEDOUT, and is in no header.
     """
 
-def zero_blocks(files: _Files, blocks: list[int], /) -> None: ...
+def wipe_headers(files: _Files, locations: NDArray[Any], /) -> None:
+    """Zero the record in each header, and leave the chunk's bytes readable."""
+
 def erase_range(fd: int, offset_bytes: int, size_bytes: int, /) -> None:
     """Have the file system give zeros for the range, without writing them."""
 

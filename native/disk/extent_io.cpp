@@ -300,11 +300,19 @@ int write_chunks(const ExtentFiles& files, const std::vector<ChunkIo>& chunks, R
     return requests.finish();
 }
 
-int zero_blocks(const ExtentFiles& files, const std::vector<uint64_t>& blocks) {
-    alignas(kBlockBytes) static char zeros[kBlockBytes];
-    Requests requests(files, true);
-    for (const uint64_t block : blocks) requests.add(block, zeros, 1);
-    return requests.finish();
+int wipe_headers(const ExtentFiles& files, const std::vector<Location>& chunks) {
+    char* const blocks = scratch.take(chunks.size() * kBlockBytes);
+    std::memset(blocks, 0, chunks.size() * kBlockBytes);
+    Requests reads(files, false), writes(files, true);
+    for (size_t at = 0; at < chunks.size(); ++at)
+        if (chunks[at].stored_bytes % kBlockBytes)
+            reads.add(chunks[at].first_block, blocks + at * kBlockBytes, 1);
+    reads.finish();  // A block that can't be read must be wiped all the same.
+    for (size_t at = 0; at < chunks.size(); ++at) {
+        std::memset(blocks + at * kBlockBytes, 0, sizeof(Record));
+        writes.add(chunks[at].first_block, blocks + at * kBlockBytes, 1);
+    }
+    return writes.finish();
 }
 
 }  // namespace kvtier

@@ -60,7 +60,7 @@ std::vector<int> read_chunks(const ExtentFiles& files, const std::vector<ChunkIo
 int write_chunks(const ExtentFiles& files, const std::vector<ChunkIo>& chunks, Record* records,
                  uint64_t seed, const std::atomic<bool>& is_abandoned);
 
-// Overwrites single blocks with zeros. Returns an errno, or 0.
-int zero_blocks(const ExtentFiles& files, const std::vector<uint64_t>& blocks);
+// Zeroes the record in each chunk's header. The chunks stay readable. Returns an errno, or 0.
+int wipe_headers(const ExtentFiles& files, const std::vector<Location>& chunks);
 
 }  // namespace kvtier

@@ -128,8 +128,10 @@ void write_batch(const Files& files, nb::handle records, nb::dict fragments,
         [&] { return write_chunks(unpack(files), batch.chunks, rows, seed, abandoned.is_set); });
 }
 
-void zero(const Files& files, std::vector<uint64_t> blocks) {
-    run_or_raise([&] { return zero_blocks(unpack(files), blocks); });
+void wipe(const Files& files, nb::handle locations) {
+    const View view(locations);
+    const std::vector chunks(view.rows<Location>(), view.rows<Location>() + view.count<Location>());
+    run_or_raise([&] { return wipe_headers(unpack(files), chunks); });
 }
 
 void erase_range(int fd, off_t offset_bytes, off_t size_bytes) {
@@ -187,7 +189,7 @@ nb::bytes rows_of(const LocationTable& table, size_t start, size_t count) {
 NB_MODULE(_disk, module) {
     module.def("read", &read_batch, nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
     module.def("write", &write_batch);
-    module.def("zero_blocks", &zero);
+    module.def("wipe_headers", &wipe);
     module.def("erase_range", &erase_range);
     module.def("seals", &seals);
     nb::class_<Flag>(module, "Flag")

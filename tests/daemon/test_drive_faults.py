@@ -33,7 +33,7 @@ def make_faulty(name):
         return real(files, *arguments)
     setattr(ExtentFiles, name, call)
 
-for name in ("read", "write", "sync", "zero_headers"):
+for name in ("read", "write", "sync", "wipe_headers"):
     make_faulty(name)
 queue._PAUSE_SECONDS = 0.2
 main()

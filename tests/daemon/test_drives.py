@@ -1,5 +1,6 @@
 """A daemon with several drives."""
 
+import os
 import shutil
 import sys
 import urllib.request
@@ -68,6 +69,8 @@ def test_chunks_past_gaps_are_evicted_like_any_others(make_daemon, drives):
     save(cache, "chat", TOKENS)
     daemon.restart(disk_dirs=joined(drives[1:]))
     assert daemon.status()["chunks"] == 6
+    is_on_root = drives[0].stat().st_dev == os.stat("/").st_dev
+    assert ("is its drive mounted?" in daemon.log) == is_on_root
     for seed in range(2, 9):
         save(cache, str(seed), tokens_for(seed, 9 * CHUNK))
         daemon.flush()

@@ -23,6 +23,7 @@ from kvtier.cache.pool import HostPool
 from kvtier.cache.tenants.activity import TenantActivity
 from kvtier.cache.tenants.lease_shares import LeaseShares
 from kvtier.cache.tenants.quotas import Allowances, TierQuotas
+from kvtier.core.units import format_size
 from kvtier.eventloop.wait_queue import TenantWaitQueues
 from kvtier.history import Namespaces
 from kvtier.memory.gpu.device import DeviceError
@@ -75,7 +76,8 @@ def open_tiers(settings: Settings, namespaces: Namespaces) -> Tiers:
             roster=settings.data_dir / "drives.json",
         )
         migrate_disk(settings.data_dir / "kv", disk)
-        _warn_if_unused(settings.data_dir / "kv", settings.drives)
+        if settings.disk_dirs:
+            _check_drives(settings, disk.paths)
     waiters, is_staged = TenantWaitQueues(), disk or settings.s3 or settings.gpu_memory
     host = HostTier(settings.host_memory or (_STAGING_BYTES if is_staged else 0), waiters.wake)
     gpus, gpu_notes = _open_gpus(settings.gpu_memory, host)
@@ -89,9 +91,16 @@ def open_tiers(settings: Settings, namespaces: Namespaces) -> Tiers:
     return Tiers(gpus, (host, waiters), disk, gpu_notes, off)
 
 
-def _warn_if_unused(folder: Path, drives: Iterable[Path]) -> None:
-    if any(folder.glob("extents.*")) and folder.resolve() not in map(Path.resolve, drives):
-        log.warning("%s holds KV but is not in disk_dirs; add it there, or delete it", folder)
+def _check_drives(settings: Settings, paths: list[Path]) -> None:
+    """Warn of `disk_dirs` that can't be what the operator meant."""
+    default = settings.data_dir / "kv"
+    if any(default.glob("extents.*")) and default.resolve() not in map(Path.resolve, paths):
+        log.warning("%s holds KV but is not in disk_dirs; add it there, or delete it", default)
+    for path in paths:
+        if path.stat().st_dev == Path("/").stat().st_dev and path != default:
+            log.warning("%s lies on the root file system; is its drive mounted?", path)
+        elif 0 < (total_bytes := shutil.disk_usage(path).total) < settings.disk_size:
+            log.warning("%s has only %s, less than disk_size", path, format_size(total_bytes))
 
 
 def _open_gpus(

@@ -211,6 +211,7 @@ class Drive:
     def commit_deletes(self) -> None:
         while self._deletes:
             locations, erase = self._deletes[0]
+            self._extents.wipe_headers(locations)
             self._with_index(partial(Index.delete, locations=locations))
             self._extents.release(locations, erase=erase)
             self._deletes.popleft()

@@ -40,6 +40,7 @@ def open_drives(
         for future in opening.values():
             stack.callback(future.add_done_callback, _close)
         drives, lost = _sort_out(opening)
+        _refuse_copies(drives)
         _fit(drives, lost)
         if not drives:
             path, reason = next(iter(lost.items()))
@@ -78,6 +79,16 @@ def _refuse_repeats(paths: Sequence[Path]) -> None:
             raise StartupError(
                 f"disk_dirs names the same folder twice, as {paths[first]} and {path}; "
                 "give each drive once"
+            )
+
+
+def _refuse_copies(drives: Sequence[Drive]) -> None:
+    """The roster could not tell which of the two has missed a delete."""
+    seen: dict[int, Drive] = {}
+    for drive in drives:
+        if (other := seen.setdefault(drive.id, drive)) is not drive:
+            raise StartupError(
+                f"{other.path} and {drive.path} are copies of one drive's folder; empty one of them"
             )
 
 

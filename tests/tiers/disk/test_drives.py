@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from kvtier.core.errors import StartupError
 from kvtier.tiers.base import TierError, TierFull
 from kvtier.tiers.disk import opening, queue
 from kvtier.tiers.disk.extents import ExtentFiles
@@ -183,7 +184,7 @@ def test_a_late_write_leaves_no_header_for_bytes_that_were_reused(paths, impatie
     buffers = [memoryview(bytearray(content(info))) for info in infos]
     with (
         before(ExtentFiles, "write", paths[0], resumed.wait),
-        before(ExtentFiles, "zero_headers", paths[0], failing(errno.EIO)),
+        before(ExtentFiles, "wipe_headers", paths[0], failing(errno.EIO)),
         opened(paths[:2]) as tier,
     ):
         tier.write([(info, [one]) for info, one in zip(infos, buffers, strict=True)], 1.0)
@@ -258,6 +259,36 @@ def test_a_drive_whose_mount_is_gone_is_not_made_anew_underneath(paths, roster, 
     away.rename(paths[0])
     with opened(paths, roster=roster) as tier:
         assert states(tier) == ["ok"] * 3
+
+
+def test_two_copies_of_one_folder_are_refused(paths):
+    with opened(paths[0]) as tier:
+        write(tier, *INFOS)
+    shutil.copytree(paths[0], paths[1])
+    with pytest.raises(StartupError, match="copies of one"):
+        opened(paths)
+    with opened(paths[1]) as tier:
+        assert all(is_exact(tier, info) for info in INFOS)
+
+
+def test_a_folder_that_is_removed_meanwhile_shows_and_gets_no_more_chunks(paths):
+    with opened(paths) as tier:
+        shutil.rmtree(paths[0])
+        write(tier, *INFOS)
+        assert states(tier)[0] == "failing" and counts(tier)[0] == 0
+
+
+def test_a_delete_that_is_cut_short_leaves_chunks_whole_but_none_to_recover(paths):
+    infos = conversation("chat", [64 * KIB, 64 * KIB + 100, 8 * KIB - 1])
+    with before(Index, "delete", None, failing(errno.EIO)), opened(paths[0]) as tier:
+        write(tier, *infos)
+        with pytest.raises(TierError):
+            tier.delete([info.key for info in infos])
+    with opened(paths[0]) as tier:
+        assert all(is_exact(tier, info) for info in infos)
+    (paths[0] / "index.mdb").unlink()
+    with opened(paths[0]) as tier:
+        assert listed(tier) == set()
 
 
 def test_a_chunk_that_two_drives_hold_is_listed_once(paths):

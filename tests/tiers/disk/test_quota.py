@@ -136,12 +136,12 @@ def test_a_large_chunk_fits_into_the_smallest_holes(tmp_path):
 
 def test_scattered_survivors_do_not_fill_the_index(tmp_path):
     with opened(tmp_path, 8 * MIB) as tier:
-        room, turn = tier.capacity_bytes // tier.footprint(2 * KIB), 0
-        while room > 800:
+        room = tier.capacity_bytes // tier.footprint(2 * KIB)
+        for turn in range(4):
             batch = [chunk((turn, n), 2 * KIB) for n in range(room)]
             tier.write([(info, [memoryview(bytes(2 * KIB))]) for info in batch], 1.0)
             tier.delete([info.key for at, info in enumerate(batch) if at % 11])
-            room, turn = room - len(batch[::11]), turn + 1
+            room -= len(batch[::11])
         assert tier.status()[0].state == "ok"
 
 

@@ -93,8 +93,8 @@ class ExtentFiles:
         os.posix_fadvise(fd, offset_bytes, size_bytes, os.POSIX_FADV_DONTNEED)
         return first_block, data.ljust(size_bytes, b"\0")
 
-    def zero_headers(self, blocks: list[int]) -> None:
-        _disk.zero_blocks(self._native, blocks)
+    def wipe_headers(self, locations: Rows) -> None:
+        _disk.wipe_headers(self._native, locations)
 
     def erase(self, first_block: int, blocks: int) -> None:
         for fd, offset_bytes, size_bytes in self._ranges(first_block, first_block + blocks):
@@ -102,6 +102,8 @@ class ExtentFiles:
 
     def sync(self) -> None:
         for _, fd in self._fds:
+            if not os.fstat(fd).st_nlink:
+                raise OSError(errno.ENOENT, "its files have been removed; restart the daemon")
             os.fdatasync(fd)
 
     def close(self) -> None:

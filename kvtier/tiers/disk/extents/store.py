@@ -13,6 +13,7 @@ from kvtier._disk import Flag
 from kvtier.tiers.base import Buffers
 from kvtier.tiers.disk.extents.allocator import Allocator, gaps
 from kvtier.tiers.disk.extents.files import ExtentFiles
+from kvtier.tiers.disk.folder import FULL_ERRNOS
 from kvtier.tiers.disk.record import (
     BLOCK_BYTES,
     Fragments,
@@ -122,27 +123,34 @@ class ExtentStore:
             future.result()
         return None
 
+    def wipe_headers(self, locations: Rows) -> None:
+        """Before the records go: a header without one would bring its chunk back in a recovery."""
+        is_there = (locations["extents"] > 0) & (locations["first_block"] < self._files.blocks)
+        headers = locations[is_there]
+        headers = headers[np.argsort(headers["first_block"])]
+        share = min(max(len(headers) // _WRITE_THREADS, 8), _GROUP_BLOCKS)
+        wipe = self._files.wipe_headers
+        try:
+            starts = range(0, len(headers), share)
+            self._in_parallel([partial(wipe, headers[at : at + share]) for at in starts])
+        except OSError as error:
+            # A full file system that copies on write refuses this, and needs the delete most.
+            if error.errno not in FULL_ERRNOS:
+                raise
+
     def release(self, locations: Rows, *, erase: bool) -> None:
         """Free the extents of chunks whose records are durably gone."""
         freed = _merged(extents_of(locations, self.fragments))
-        with suppress(OSError):  # The chunks are gone whether or not this works.
-            self._wipe(locations, freed if erase else [])
+        if erase and freed:
+            with suppress(OSError):  # The chunks are gone whether or not this works.
+                for first_block, blocks in freed:
+                    self._files.erase(first_block, blocks)
+                self._files.sync()
         for first_block, blocks in freed:
             if (blocks := min(blocks, self._end_block - first_block)) > 0:
                 self._allocator.free(first_block, blocks)
         for serial in locations["serial"][locations["extents"] > 1].tolist():
             del self.fragments[serial]
-
-    def _wipe(self, locations: Rows, erased: list[list[int]]) -> None:
-        """A header that stayed would bring its chunk back when the index is mended."""
-        headers = np.sort(locations["first_block"][locations["extents"] > 0])
-        headers = headers[headers < self._files.blocks]
-        shares = np.array_split(headers, _WRITE_THREADS if len(headers) > 8 else 1)
-        self._in_parallel([partial(self._files.zero_headers, one.tolist()) for one in shares])
-        for first_block, blocks in erased:
-            self._files.erase(first_block, blocks)
-        if erased:
-            self._files.sync()
 
     def close(self) -> None:
         self._writers.close()

@@ -117,8 +117,11 @@ class Index:
         return self._call("get", "small", _keys(locations))  # type: ignore[no-any-return]
 
     def small_room(self) -> int:
-        """How many more small chunks it takes. They get a third, and the rest is for records."""
-        return max(0, self._limit_bytes // 3 - int(self._call("usage")["small"][1])) // BLOCK_BYTES
+        """How many more small chunks it takes. Once a third full, it takes only records."""
+        return max(0, self._limit_bytes // 3 - self._used_bytes()) // BLOCK_BYTES
+
+    def _used_bytes(self) -> int:
+        return sum(used for _, used in self._call("usage").values())
 
     def put(
         self, records: Rows, fragments: Fragments, small: Mapping[int, bytes], *, spare_room: bool
@@ -126,7 +129,7 @@ class Index:
         """The records are sealed. After a failure, some of them may be there."""
         serials = records["serial"][records["extents"] > 1].tolist()
         others: list[Change] = [("extents", one.to_bytes(8), fragments[one]) for one in serials]
-        size_bytes = 2 * (records.nbytes + sum(len(fragments[one]) for one in serials))
+        size_bytes = records.nbytes * 9 // 8 + 2 * sum(len(fragments[one]) for one in serials)
         others += [("small", serial.to_bytes(8), value) for serial, value in small.items()]
         self._reserve(size_bytes + len(small) * BLOCK_BYTES, spare_room=spare_room)
         self._call("append", records.tobytes(), others)
@@ -134,7 +137,7 @@ class Index:
     def _reserve(self, size_bytes: int, *, spare_room: bool) -> None:
         """Allocate ahead of LMDB, so that a full file system refuses writes but never deletes."""
         assert self._fd is not None
-        used_bytes = size_bytes + sum(used for _, used in self._call("usage").values())
+        used_bytes = size_bytes + self._used_bytes()
         least_bytes = used_bytes + max(_MIN_SPARE_BYTES, used_bytes // 16)
         ample_bytes = least_bytes + min(4 * least_bytes, _AMPLE_SPARE_BYTES)
         length_bytes = os.fstat(self._fd).st_size
