@@ -5,6 +5,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from kvtier.core.chunks import ChunkInfo
+
 class Flag:
     """One that native code can test without the GIL."""
 
@@ -52,6 +54,11 @@ def erase_range(fd: int, offset_bytes: int, size_bytes: int, /) -> None:
 
 def seals(records: NDArray[Any], seed: int, /) -> bytes:
     """The seal that each record should have, as a uint64."""
+
+def chunk_infos(
+    records: NDArray[Any], kind: type[ChunkInfo], /
+) -> tuple[list[ChunkInfo], list[float]]:
+    """Each record's chunk, and its last use. Neighbours share the objects of equal values."""
 
 class LocationTable:
     """Locations by key. Each call holds the GIL throughout, so threads need no lock."""

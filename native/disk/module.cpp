@@ -151,6 +151,35 @@ nb::bytes seals(nb::handle records, uint64_t seed) {
     return bytes;
 }
 
+nb::tuple chunk_infos(nb::handle records, nb::type_object kind) {
+    auto* const type = reinterpret_cast<PyTypeObject*>(kind.ptr());
+    if (!PyType_IsSubtype(type, &PyTuple_Type)) throw nb::type_error("kind must be a NamedTuple");
+    const auto bytes = [](const Key& key) { return nb::bytes(key.data(), key.size()); };
+    const View view(records);
+    nb::list infos, used_ats;
+    nb::object key, name_space, tokens, size_bytes, used_at;
+    const Record* last = nullptr;
+    for (size_t at = 0; at < view.count<Record>(); ++at) {
+        const Record& row = view.rows<Record>()[at];
+        const auto parent = last && last->location.key == row.parent ? key : bytes(row.parent);
+        key = bytes(row.location.key);
+        if (!last || last->name_space != row.name_space) name_space = bytes(row.name_space);
+        if (!last || last->tokens != row.tokens) tokens = nb::int_(row.tokens);
+        if (!last || last->size_bytes != row.size_bytes) size_bytes = nb::int_(row.size_bytes);
+        if (!last || last->used_at != row.used_at) used_at = nb::float_(row.used_at);
+        const nb::int_ start(row.start);
+        const nb::handle fields[] = {key, parent, name_space, start, tokens, size_bytes};
+        const auto info = nb::steal(type->tp_alloc(type, std::size(fields)));
+        if (!info) throw nb::python_error();
+        for (size_t field = 0; field < std::size(fields); ++field)
+            PyTuple_SET_ITEM(info.ptr(), field, fields[field].inc_ref().ptr());
+        infos.append(info);
+        used_ats.append(used_at);
+        last = &row;
+    }
+    return nb::make_tuple(infos, used_ats);
+}
+
 void put(LocationTable& table, nb::handle records) {
     constexpr size_t kAhead = 8;
     const View view(records);
@@ -192,6 +221,7 @@ NB_MODULE(_disk, module) {
     module.def("wipe_headers", &wipe);
     module.def("erase_range", &erase_range);
     module.def("seals", &seals);
+    module.def("chunk_infos", &chunk_infos);
     nb::class_<Flag>(module, "Flag")
         .def(nb::init<>())
         .def("set", [](Flag& flag) { flag.is_set = true; })

@@ -1,15 +1,15 @@
 """The records of all drives as the chains that they form."""
 
 from collections.abc import Iterator, Sequence
-from itertools import chain, repeat
-from typing import Any
+from itertools import chain
 
 import numpy as np
 
+from kvtier._disk import chunk_infos
 from kvtier.core.chunks import ChunkInfo
 from kvtier.tiers.disk.record import RECORD, Rows
 
-_LISTED_ROWS = 4096
+_LISTED_ROWS = 1024
 
 
 def _prefixes(keys: Rows) -> Rows:
@@ -32,24 +32,7 @@ def parents_first(parts: Sequence[Rows]) -> Iterator[tuple[ChunkInfo, float]]:
     blocks = (
         records.take(order[at : at + _LISTED_ROWS]) for at in range(0, len(order), _LISTED_ROWS)
     )
-    return chain.from_iterable(map(_chunks, blocks))
-
-
-def _chunks(records: Rows) -> Iterator[tuple[ChunkInfo, float]]:
-    """Neighbours share the objects of their equal values, which saves both time and memory."""
-    keys = records["key"].astype(object)
-    parents, is_head = np.roll(keys, 1), records["parent"] != np.roll(records["key"], 1)
-    parents[is_head] = records["parent"][is_head].astype(object)
-    rest = (_shared(records[name]) for name in ChunkInfo._fields[2:])
-    infos = map(
-        tuple.__new__, repeat(ChunkInfo), zip(keys.tolist(), parents.tolist(), *rest, strict=True)
-    )
-    return zip(infos, _shared(records["used_at"]), strict=True)
-
-
-def _shared(column: Rows) -> list[Any]:
-    is_new = np.append(True, column[1:] != column[:-1])
-    return column[is_new].astype(object)[is_new.cumsum() - 1].tolist()  # type: ignore[no-any-return]
+    return chain.from_iterable(zip(*chunk_infos(one, ChunkInfo), strict=True) for one in blocks)
 
 
 def repeated_keys(parts: Sequence[Rows]) -> set[bytes]:
