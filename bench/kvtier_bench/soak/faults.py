@@ -279,20 +279,25 @@ def _fill_disk_for_kv(hand: Hand) -> bool:
 
 
 def _fill_disk_for_histories(hand: Hand) -> bool:
-    """Histories have room in reserve, so ballast uses that up."""
+    """Histories have room in reserve, so ballast uses that up. The bucket may take it instead."""
     rig, names, refusals = hand.rig, [], 0
     address = rig.workers[0].route.address
     with kvtier.Client(address, timeout=CALL_SECONDS) as client:
         cache = client.cache(SPECS["small"])
         with filled(rig.disk):
             with rig.node.turn:
+                evicted = rig.node.status().counters["evicted_histories"]
                 for size_bytes in _BALLAST_BYTES:
+                    give_up_at = time.monotonic() + _BITE_SECONDS / 2
                     try:
-                        while True:
+                        while time.monotonic() < give_up_at:
                             names.append(f"ballast-{hand.rng.getrandbits(64):x}")
                             cache.save(names[-1], [1], metadata=bytes(size_bytes))
                     except kvtier.Unavailable as error:
                         refusals += "could not be written" in str(error)
+                    except kvtier.Overloaded:
+                        refusals += 1
+                has_evicted = rig.node.status().counters["evicted_histories"] > evicted
             hand.hold()
 
         def delete(name: str) -> None:
@@ -300,7 +305,7 @@ def _fill_disk_for_histories(hand: Hand) -> bool:
 
         with ThreadPoolExecutor(8) as threads:
             list(threads.map(delete, names))
-    return refusals > 0
+    return refusals > 0 or has_evicted
 
 
 def lose_disk(hand: Hand) -> bool:
