@@ -87,7 +87,8 @@ class Snapshot:
 
 
 class Database:
-    def __init__(self, path: Path, quota_bytes: int | None = None) -> None:
+    def __init__(self, path: Path, quota_bytes: int | None = None, *, recover: bool = True) -> None:
+        """Without `recover`, only plain tables may be read until the caller has called that."""
         self.path = path
         if not path.exists():
             create(path)
@@ -106,7 +107,8 @@ class Database:
                 self._keys = KeyFile(path)
                 cleanup.callback(self._keys.close)
                 self._sealer = Sealer(self._keys)
-                self._index = self._read_index()
+                if recover:
+                    self.recover()
             except BlockingIOError:
                 raise StartupError(f"another process has {path} open; stop it") from None
             except (lmdb.Error, OSError, Damaged) as error:
@@ -138,7 +140,8 @@ class Database:
         file.open_tables(TABLES)
         return file
 
-    def _read_index(self) -> SessionIndex:
+    def recover(self) -> None:
+        """Decrypt each session's record, to index it by name. Raises `Damaged`."""
         entries: dict[bytes, bytes] = {}
         taken: set[int] = set()
         for digest, opened in self.scan_owned("sessions"):
@@ -152,7 +155,7 @@ class Database:
                 taken.add(slot)
         # Any other key may be that of a delete, or of a commit, that a crash cut short.
         self._spent.extend((0, slot) for slot in self._keys.others(taken))
-        return SessionIndex(entries)
+        self._index = SessionIndex(entries)
 
     def take_first_records(self) -> Iterator[bytes | None]:
         """Each session's row as it was at the opening, or None where that is damaged. Once only.

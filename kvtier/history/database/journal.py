@@ -27,6 +27,11 @@ class Journal:
         self._destroying: asyncio.Task[None] | None = None
         self._destroy_soon()
 
+    def recover(self) -> None:
+        """For a database that was opened without `recover`. Blocks, and raises `Damaged`."""
+        self.database.recover()
+        self._destroy_soon()
+
     @property
     def mark(self) -> int | None:
         """Stays the same for as long as the database does. None while a commit is under way."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -17,7 +18,7 @@ from kvtier.history.database.journal import Journal
 from kvtier.history.database.state import StateTable
 from kvtier.history.quota.limits import HistoryQuota
 from kvtier.history.sync import Inventory
-from kvtier.server.assembly.tiers import Tiers, build_cache, open_tiers
+from kvtier.server.assembly.tiers import Tiers, build_cache, open_disk, open_tiers
 from kvtier.server.auth.tls import ServerTls
 from kvtier.server.config.settings import Settings
 from kvtier.server.fleet.joining import check_fleet
@@ -58,12 +59,13 @@ async def build_core(
 ) -> Core:
     check_fleet(settings)
     # Histories come first: if they are damaged, nothing else is touched.
-    journal = Journal(Database(settings.data_dir / "sessions", settings.history_size))
+    database = Database(settings.data_dir / "sessions", settings.history_size, recover=False)
+    journal = Journal(database)
     cleanup.callback(journal.close)
     try:
         return await _build(settings, journal, allowances, tls, cleanup)
     except Damaged as error:
-        raise journal.database.refusal(error) from None
+        raise database.refusal(error) from None
 
 
 async def _build(
@@ -74,7 +76,11 @@ async def _build(
     cleanup: contextlib.ExitStack,
 ) -> Core:
     namespaces, store, refs = Namespaces(journal), StateTable(journal), SessionRefs()
-    tiers, bucket = open_tiers(settings, namespaces), None
+    # The drives' indexes are read by other processes, while this one decrypts the sessions.
+    with ThreadPoolExecutor(1, "kvtier-disk-open") as thread:
+        disk = thread.submit(open_disk, settings, namespaces)
+        journal.recover()
+    tiers, bucket = open_tiers(settings, disk.result()), None
     if settings.s3:
         # Late, because boto3 costs a daemon without S3 some 30 MiB and a second.
         from kvtier.server.assembly.bucket import BucketLink

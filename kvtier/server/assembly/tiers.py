@@ -64,17 +64,21 @@ class Tiers(NamedTuple):
     """The reason for each tier that is off."""
 
 
-def open_tiers(settings: Settings, namespaces: Namespaces) -> Tiers:
-    disk = None
-    if settings.disk_size:
-        migration.prepare(settings.data_dir / "kv")
-        disk = DiskTier(
-            settings.drives,
-            settings.disk_size,
-            compression=settings.disk_compression,
-            specs=namespaces.spec,
-            roster=settings.data_dir / "drives.json",
-        )
+def open_disk(settings: Settings, namespaces: Namespaces) -> DiskTier | None:
+    if not settings.disk_size:
+        return None
+    migration.prepare(settings.data_dir / "kv")
+    return DiskTier(
+        settings.drives,
+        settings.disk_size,
+        compression=settings.disk_compression,
+        specs=namespaces.spec,
+        roster=settings.data_dir / "drives.json",
+    )
+
+
+def open_tiers(settings: Settings, disk: DiskTier | None) -> Tiers:
+    if disk:
         migrate_disk(settings.data_dir / "kv", disk)
         if settings.disk_dirs:
             _check_drives(settings, disk.paths)
