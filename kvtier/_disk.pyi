@@ -13,12 +13,14 @@ class Flag:
     def set(self) -> None: ...
     def is_set(self) -> bool: ...
 
-class ReadPriority:
-    def grant(self, seconds: float, /) -> None:
+class Scheduler:
+    """Keeps a drive's reads in order, with about 32 MiB under way."""
+
+    def favour_reads(self, seconds: float, /) -> None:
         """For so long, writes to these files pause whenever a read is under way."""
 
-_Files = tuple[Sequence[tuple[int, int]], int, ReadPriority]
-"""Each file with O_DIRECT and without, the blocks that one file holds, and the drive's priority."""
+_Files = tuple[Sequence[tuple[int, int]], int, Scheduler]
+"""Each file with O_DIRECT and without, the blocks that one file holds, and the scheduler."""
 
 def read(
     files: _Files,

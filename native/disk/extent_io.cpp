@@ -6,12 +6,16 @@
 #include <cerrno>
 #include <future>
 #include <new>
+#include <optional>
 
 namespace kvtier {
 namespace {
 
 // A chunk of more than this is large. It has a call to itself.
 constexpr size_t kLargeBytes = 4 << 20;
+
+// The scheduler can act only between two calls. The kernel cuts each into many requests.
+constexpr uint64_t kCallBlocks = (8 << 20) / kBlockBytes;
 
 // Aligned memory for headers, and for chunks whose own memory O_DIRECT can't use.
 class Scratch {
@@ -64,14 +68,17 @@ class Requests {
 public:
     Requests(const ExtentFiles& files, bool is_write) : files_(files), is_write_(is_write) {}
 
+    // For reads of so many bytes in all. It waits until the drive has room for them.
+    void take_turn(size_t size_bytes) { turn_.emplace(files_.scheduler, size_bytes); }
+
     void add(uint64_t block, char* data, uint64_t blocks) {
         while (blocks) {
             const uint64_t in_file = block % files_.file_blocks;
-            const bool is_full = vectors_.size() == IOV_MAX || block - first_block_ >= max_blocks_;
+            const bool is_full = vectors_.size() == IOV_MAX || block - first_block_ >= kCallBlocks;
             if (block != end_block_ || !in_file || is_full) finish();
             if (vectors_.empty()) first_block_ = block;
             const uint64_t count = std::min(
-                {blocks, files_.file_blocks - in_file, max_blocks_ - (block - first_block_)});
+                {blocks, files_.file_blocks - in_file, kCallBlocks - (block - first_block_)});
             vectors_.push_back({data, count * kBlockBytes});
             end_block_ = block += count;
             data += count * kBlockBytes;
@@ -82,6 +89,7 @@ public:
     // Returns the first errno so far, or 0.
     int finish() {
         if (!vectors_.empty() && !error_) error_ = transfer();
+        if (turn_ && !vectors_.empty()) turn_->done((end_block_ - first_block_) * kBlockBytes);
         vectors_.clear();
         return error_;
     }
@@ -90,7 +98,7 @@ private:
     int transfer() {
         const size_t file = first_block_ / files_.file_blocks;
         if (file >= files_.fds.size()) return ENODATA;
-        if (is_write_) files_.priority.wait_for_reads();
+        if (is_write_) files_.scheduler.wait_for_reads();
         auto [fd, buffered_fd] = files_.fds[file];
         off_t offset = first_block_ % files_.file_blocks * kBlockBytes;
         for (iovec *at = vectors_.data(), *end = at + vectors_.size(); at < end;) {
@@ -112,8 +120,7 @@ private:
 
     const ExtentFiles& files_;
     const bool is_write_;
-    // A read can get ahead only between two of a write's calls.
-    const uint64_t max_blocks_ = is_write_ ? kLargeBytes / kBlockBytes : UINT64_MAX;
+    std::optional<Scheduler::Turn> turn_;
     std::vector<iovec> vectors_;
     uint64_t first_block_ = 0, end_block_ = 0;
     int error_ = 0;
@@ -172,11 +179,12 @@ public:
     int check(const ExtentFiles& files) {
         place(scratch.take(header_bytes_ + kLargeBytes));
         char* const window = header_ + header_bytes_;
-        Requests requests(files, false);
-        add_header(requests);
         Hash hash = start_hash();
         for (size_t at = 0; at < body_bytes_; at += kLargeBytes) {
             const size_t size_bytes = std::min(kLargeBytes, body_bytes_ - at);
+            Requests requests(files, false);
+            requests.take_turn(size_bytes + (at ? 0 : header_bytes_));
+            if (!at) add_header(requests);
             add_range(requests, header_bytes_ + at, window, size_bytes);
             if (const int error = requests.finish()) return error;
             hash.add(window, size_bytes);
@@ -240,15 +248,6 @@ std::vector<Blocks> lay_out(const std::vector<ChunkIo>& chunks) {
     return all;
 }
 
-class Counted {
-public:
-    explicit Counted(std::atomic<int>& count) : count_(count) { ++count_; }
-    ~Counted() { --count_; }
-
-private:
-    std::atomic<int>& count_;
-};
-
 bool is_large(const std::vector<ChunkIo>& chunks) {
     return chunks.size() == 1 && chunks[0].location.stored_bytes > kLargeBytes;
 }
@@ -256,10 +255,12 @@ bool is_large(const std::vector<ChunkIo>& chunks) {
 }  // namespace
 
 std::vector<int> read_chunks(const ExtentFiles& files, const std::vector<ChunkIo>& chunks) {
-    const Counted counted(files.priority.reads);
     if (is_large(chunks) && chunks[0].pieces.empty()) return {Blocks(chunks[0]).check(files)};
     std::vector<Blocks> all = lay_out(chunks);
+    size_t size_bytes = 0;
+    for (const ChunkIo& chunk : chunks) size_bytes += chunk.location.blocks() * kBlockBytes;
     Requests together(files, false);
+    together.take_turn(size_bytes);
     for (Blocks& blocks : all) blocks.add_to(together);
     std::vector<int> errors(all.size(), together.finish());
     for (size_t at = 0; at < all.size(); ++at) {

@@ -8,42 +8,19 @@
 #include <sys/uio.h>
 
 #include <atomic>
-#include <chrono>
-#include <thread>
 #include <utility>
 #include <vector>
 
 #include "record.h"
+#include "scheduler.h"
 
 namespace kvtier {
-
-// Lets a drive's reads go ahead of its writes, which nobody is usually waiting for.
-class ReadPriority {
-public:
-    std::atomic<int> reads = 0;
-
-    // Writes wait for reads until this time is over, so that they are never starved.
-    void grant(double seconds) { ends_at_ = now() + seconds; }
-
-    void wait_for_reads() const {
-        while (reads && now() < ends_at_) std::this_thread::sleep_for(kPoll);
-    }
-
-private:
-    static constexpr std::chrono::microseconds kPoll{500};
-    static double now() {
-        using namespace std::chrono;
-        return duration<double>(steady_clock::now().time_since_epoch()).count();
-    }
-
-    std::atomic<double> ends_at_ = 0;
-};
 
 // One range of blocks, cut into files of `file_blocks` each.
 struct ExtentFiles {
     std::vector<std::pair<int, int>> fds;  // Of each file, with O_DIRECT and without.
     uint64_t file_blocks;
-    ReadPriority& priority;
+    Scheduler& scheduler;
 };
 
 struct ChunkIo {

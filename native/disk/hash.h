@@ -49,7 +49,7 @@ public:
     }
 
 private:
-    static constexpr size_t kStripe = 32, kPrefetchBytes = 1024;
+    static constexpr size_t kStripe = 32, kPrefetchBytes = 4096;
     static constexpr uint64_t kP1 = 0x9E3779B185EBCA87, kP2 = 0xC2B2AE3D27D4EB4F,
                               kP3 = 0x165667B19E3779F9, kP4 = 0x85EBCA77C2B2AE63,
                               kP5 = 0x27D4EB2F165667C5;
@@ -67,7 +67,7 @@ private:
         auto [a, b, c, d] = lanes_;
         for (const char* const end = at + size_bytes; at < end; at += kStripe) {
             // What a drive has just delivered is in no cache, and the CPU stops at a page's end.
-            if (size_t(end - at) > kPrefetchBytes) __builtin_prefetch(at + kPrefetchBytes);
+            __builtin_prefetch(reinterpret_cast<char*>(uintptr_t(at) + kPrefetchBytes));
             a = mix(a, load<uint64_t>(at));
             b = mix(b, load<uint64_t>(at + 8));
             c = mix(c, load<uint64_t>(at + 16));

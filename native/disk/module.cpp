@@ -15,7 +15,7 @@ using namespace kvtier;
 
 namespace {
 
-using Files = std::tuple<decltype(ExtentFiles::fds), uint64_t, ReadPriority*>;
+using Files = std::tuple<decltype(ExtentFiles::fds), uint64_t, Scheduler*>;
 
 ExtentFiles unpack(const Files& files) {
     return {std::get<0>(files), std::get<1>(files), *std::get<2>(files)};
@@ -226,9 +226,9 @@ NB_MODULE(_disk, module) {
         .def(nb::init<>())
         .def("set", [](Flag& flag) { flag.is_set = true; })
         .def("is_set", [](const Flag& flag) { return flag.is_set.load(); });
-    nb::class_<ReadPriority>(module, "ReadPriority")
+    nb::class_<Scheduler>(module, "Scheduler")
         .def(nb::init<>())
-        .def("grant", &ReadPriority::grant);
+        .def("favour_reads", &Scheduler::favour_reads);
     nb::class_<LocationTable>(module, "LocationTable")
         .def(nb::init<>())
         .def("__len__", [](const LocationTable& table) { return table.rows().size(); })

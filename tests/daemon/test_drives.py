@@ -1,6 +1,7 @@
 """A daemon with several drives."""
 
 import os
+import re
 import shutil
 import sys
 import urllib.request
@@ -136,6 +137,28 @@ def test_a_drive_that_hangs_holds_up_no_restore_and_its_late_reads_damage_nothin
     assert restore(cache, "other", other).by_tier == {"host": len(other)}
     assert restore(cache, "chat", TOKENS).loaded == len(TOKENS)
     daemon.assert_sound()
+
+
+COUNTING_DAEMON = """
+from kvtier.cli.serve import main
+from kvtier.tiers.disk import DiskTier
+
+def write(tier, chunks, used_at, real=DiskTier.write):
+    print("a batch of", len(chunks), flush=True)
+    real(tier, chunks, used_at)
+
+DiskTier.write = write
+main()
+"""
+
+
+def test_a_batch_gives_each_drive_as_many_chunks_as_the_others(make_daemon, drives):
+    """A quarter of this host tier holds seven chunks."""
+    daemon = make_daemon(disk_dirs=joined(drives), host_memory="2MiB", write_delay="1h")
+    daemon.command = [sys.executable, "-c", COUNTING_DAEMON, "serve"]
+    save(daemon.start().cache(SPEC), "chat", tokens_for(1, 14 * CHUNK))
+    daemon.flush()
+    assert re.findall(r"a batch of (\d+)", daemon.log) == ["6", "6", "2"]
 
 
 def test_the_write_budget_is_for_each_drive(make_daemon, drives):

@@ -178,6 +178,10 @@ class Backend(ABC):
         """A shared tier settles `is_known_absent` for the head of its queue, and gives the rest."""
         return ()
 
+    def ends_batch(self, chunks: int, batch_bytes: int, size_bytes: int) -> bool:
+        """Whether to stop at so many chunks. One more of `size_bytes` makes `batch_bytes`."""
+        return batch_bytes > self.queue.batch_bytes
+
     async def after_batch(self) -> None:  # noqa: B027
         pass
 

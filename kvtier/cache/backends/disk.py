@@ -16,9 +16,11 @@ from kvtier.tiers.base import TierError
 from kvtier.tiers.disk import DiskTier
 
 # Both are for each drive.
-_READ_AHEAD_BYTES = 32 * 2**20
+_READ_AHEAD_BYTES = 64 * 2**20
 _READ_AHEAD_CHUNKS = 1024
 _WATCH_SECONDS = 0.25
+# The drives idle for some milliseconds between two batches.
+_BATCH_SECONDS = 0.15
 
 
 class DiskBackend(Backend):
@@ -27,6 +29,7 @@ class DiskBackend(Backend):
     def __init__(
         self,
         tier: DiskTier,
+        max_batch_bytes: int,
         queue: WriteQueue,
         placement: PlacementIndex,
         counters: Counter[str],
@@ -34,6 +37,7 @@ class DiskBackend(Backend):
         super().__init__(tier, queue, placement, counters)
         self.disk = tier
         self._drives = len(tier.paths)
+        self._min_batch_bytes, self._max_batch_bytes = queue.batch_bytes, max_batch_bytes
 
     def read_ahead_chunks(self, size_bytes: int) -> int:
         chunks = min(_READ_AHEAD_CHUNKS, _READ_AHEAD_BYTES // size_bytes)
@@ -57,6 +61,19 @@ class DiskBackend(Backend):
         """The keys that are `known` are those that a session has given up."""
         await self._reads_over(keys)
         await self.in_order(self.disk.delete, keys, [info.key for info in known])
+
+    def ends_batch(self, chunks: int, batch_bytes: int, size_bytes: int) -> bool:
+        """Each drive gets as many chunks as the others, or the batch would wait for one."""
+        if chunks % self._drives == 0:
+            batch_bytes += (self._drives - 1) * size_bytes
+        return batch_bytes > self.queue.batch_bytes
+
+    async def after_batch(self) -> None:
+        """Fast drives get longer batches."""
+        timely_bytes = int(_BATCH_SECONDS * self.disk.write_bytes_per_second)
+        self.queue.batch_bytes = min(
+            max(timely_bytes, self._min_batch_bytes), self._max_batch_bytes
+        )
 
     def make_room(self, chunk: Chunk, batch_bytes: int) -> bool:
         return self._fit_quota(chunk) and self._fit_tier(chunk, batch_bytes)

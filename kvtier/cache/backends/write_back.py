@@ -149,9 +149,10 @@ class WriteBack:
         queue, batch, batch_bytes = self._queue, dict[Chunk, PageRef](), 0
         while len(taken) < BATCH_CHUNKS and self._write_due_at() <= time.monotonic():
             chunk, write = next(iter(queue.queued.items()))
-            with_it = batch_bytes + self._tier.footprint(chunk.info.size_bytes)
+            size_bytes = self._tier.footprint(chunk.info.size_bytes)
+            with_it = batch_bytes + size_bytes
             is_unchecked = self.backend.is_shared and not write.is_known_absent
-            if is_unchecked or (batch and with_it > queue.batch_bytes):
+            if is_unchecked or (batch and self.backend.ends_batch(len(batch), with_it, size_bytes)):
                 break
             queue.begin(chunk)
             taken.append(chunk)

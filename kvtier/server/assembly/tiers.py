@@ -160,7 +160,8 @@ def build_cache(
     copiers = [GpuCopier(gpu, states[at], placement) for at, (gpu, _) in enumerate(tiers.gpus)]
     backends: list[Backend] = []
     if tiers.disk:
-        backends.append(DiskBackend(tiers.disk, queues["disk"], placement, counters))
+        most_bytes = _max_batch_bytes(tiers)
+        backends.append(DiskBackend(tiers.disk, most_bytes, queues["disk"], placement, counters))
     sources: list[ChunkSource] = [*copiers, *backends]
     if bucket:
         s3, peers = bucket.open(queues["s3"], named.get(PEER), placement, counters)
@@ -208,6 +209,11 @@ def build_cache(
     return CacheManager(placement, costs, counters, host, gpus, writers, sources, loader, quotas)
 
 
+def _max_batch_bytes(tiers: Tiers) -> int:
+    """A batch pins its pages."""
+    return tiers.host[0].capacity_bytes // 4
+
+
 def _write_queue(
     settings: Settings, tier: TierState, tiers: Tiers, store: StateStore
 ) -> WriteQueue:
@@ -215,7 +221,7 @@ def _write_queue(
     log = PendingDeleteLog(store, name)
     deletes = DeleteQueue(name, log, has_work.set, _MAX_QUEUED_DELETES.get(name))
     drives = len(tiers.disk.paths) if tiers.disk and name == "disk" else 1
-    batch_bytes = min(_BATCH_BYTES[name] * drives, tiers.host[0].capacity_bytes // 4)
+    batch_bytes = min(_BATCH_BYTES[name] * drives, _max_batch_bytes(tiers))
     if name == "s3":
         # A collection frees a tenth of the quota, and a batch must fit into that.
         batch_bytes = min(batch_bytes, tier.capacity_bytes // 16)

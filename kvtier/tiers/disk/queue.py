@@ -24,7 +24,7 @@ from kvtier.tiers.disk.workers import Workers
 
 log = logging.getLogger(__name__)
 
-READ_THREADS = 8
+READ_THREADS = 16
 READ_PATIENCE_SECONDS = 3.0
 CHANGE_PATIENCE_SECONDS = 5.0
 _SLOWEST_BYTES_PER_SECOND = 8 * 2**20

@@ -82,6 +82,11 @@ class DiskTier:
         """Of the drives that are open."""
         return [queue.drive.path for queue in self._queues]
 
+    @property
+    def write_bytes_per_second(self) -> float:
+        """Of late, and 0 until it has been measured."""
+        return 1 / (self._codec.writes.seconds_per_byte or math.inf)
+
     def status(self) -> list[DriveStatus]:
         known = {queue.drive.path: queue.status() for queue in self._queues}
         return [known.get(at) or DriveStatus(at, "lost", self._lost[at]) for at in self._paths]

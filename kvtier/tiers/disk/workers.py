@@ -1,5 +1,6 @@
 """A pool of threads that tells when one of its jobs hangs, and that no exit waits for."""
 
+import math
 import queue
 import threading
 import time
@@ -23,16 +24,16 @@ class Workers:
         self._lock = threading.Lock()
         self._unfinished = 0
         self._threads: set[threading.Thread] = set()
-        self._due_at: dict[Future[Any], float] = {}
-        """When each job that is running should be over."""
+        self._running: dict[Future[Any], float] = {}
+        """With the patience of each, oldest first. The others may be waiting behind the oldest."""
+        self._due_at = math.inf
 
     @property
     def is_stalled(self) -> bool:
-        now = time.monotonic()
-        return any(due_at < now for due_at in list(self._due_at.values()))
+        return self._due_at < time.monotonic()
 
     def submit(self, work: Callable[[], _Result], patience_seconds: float) -> Future[_Result]:
-        """The pool is stalled while the job has run for longer than its patience."""
+        """The pool is stalled while the job has been its oldest for longer than its patience."""
         future: Future[_Result] = Future()
         with self._lock:
             if len(self._threads) <= min(self._unfinished, self._limit - 1):
@@ -61,18 +62,27 @@ class Workers:
     def _run(self, future: Future[Any], work: Callable[[], Any], patience_seconds: float) -> None:
         result, failure = None, None
         if is_wanted := future.set_running_or_notify_cancel():
-            self._due_at[future] = time.monotonic() + patience_seconds
+            with self._lock:
+                self._running[future] = patience_seconds
+                if len(self._running) == 1:
+                    self._watch_oldest()
             try:
                 result = work()
             except Exception as error:  # noqa: BLE001
                 failure = error
-            del self._due_at[future]
         with self._lock:
             self._unfinished -= 1
+            was_oldest = next(iter(self._running), None) is future
+            self._running.pop(future, None)
+            if was_oldest:
+                self._watch_oldest()
         if failure:
             future.set_exception(failure)
         elif is_wanted:
             future.set_result(result)
+
+    def _watch_oldest(self) -> None:
+        self._due_at = time.monotonic() + next(iter(self._running.values()), math.inf)
 
     def close(self) -> bool:
         """Wait for the jobs, unless one hangs. Says whether all are over."""

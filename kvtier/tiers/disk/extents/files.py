@@ -24,8 +24,8 @@ class ExtentFiles:
         self.blocks = 0
         self._fds: list[tuple[int, int]] = []
         """Of each file, with O_DIRECT and without."""
-        self.read_priority = _disk.ReadPriority()
-        self._native = self._fds, FILE_BLOCKS, self.read_priority
+        self.scheduler = _disk.Scheduler()
+        self._native = self._fds, FILE_BLOCKS, self.scheduler
 
     def open(self) -> None:
         numbers = [file.suffix[1:] for file in self.folder.glob("extents.*")]

@@ -108,7 +108,7 @@ class ExtentStore:
         def write(part: slice) -> None:
             self._files.write(records[part], self.fragments, stored[part], abandoned)
 
-        self._files.read_priority.grant(_GIVE_WAY_SECONDS)
+        self._files.scheduler.favour_reads(_GIVE_WAY_SECONDS)
         self._in_parallel([partial(write, part) for part in groups(records)])
         if len(records):
             self._files.sync()
