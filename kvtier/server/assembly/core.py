@@ -18,7 +18,7 @@ from kvtier.history.database.journal import Journal
 from kvtier.history.database.state import StateTable
 from kvtier.history.quota.limits import HistoryQuota
 from kvtier.history.sync import Inventory
-from kvtier.server.assembly.tiers import Tiers, build_cache, open_disk, open_tiers
+from kvtier.server.assembly.tiers import Tiers, build_cache, open_disk, open_host, open_tiers
 from kvtier.server.auth.tls import ServerTls
 from kvtier.server.config.settings import Settings
 from kvtier.server.fleet.joining import check_fleet
@@ -76,11 +76,13 @@ async def _build(
     cleanup: contextlib.ExitStack,
 ) -> Core:
     namespaces, store, refs = Namespaces(journal), StateTable(journal), SessionRefs()
-    # The drives' indexes are read by other processes, while this one decrypts the sessions.
+    # The kernel clears the arena, and other processes read the drives' indexes, while this one
+    # decrypts the sessions.
+    host = open_host(settings)
     with ThreadPoolExecutor(1, "kvtier-disk-open") as thread:
         disk = thread.submit(open_disk, settings, namespaces)
         journal.recover()
-    tiers, bucket = open_tiers(settings, disk.result()), None
+    tiers, bucket = open_tiers(settings, host, disk.result()), None
     if settings.s3:
         # Late, because boto3 costs a daemon without S3 some 30 MiB and a second.
         from kvtier.server.assembly.bucket import BucketLink

@@ -64,6 +64,15 @@ class Tiers(NamedTuple):
     """The reason for each tier that is off."""
 
 
+def open_host(settings: Settings) -> tuple[HostTier, TenantWaitQueues]:
+    waiters, is_staged = (
+        TenantWaitQueues(),
+        settings.disk_size or settings.s3 or settings.gpu_memory,
+    )
+    size_bytes = settings.host_memory or (_STAGING_BYTES if is_staged else 0)
+    return HostTier(size_bytes, waiters.wake), waiters
+
+
 def open_disk(settings: Settings, namespaces: Namespaces) -> DiskTier | None:
     if not settings.disk_size:
         return None
@@ -77,14 +86,14 @@ def open_disk(settings: Settings, namespaces: Namespaces) -> DiskTier | None:
     )
 
 
-def open_tiers(settings: Settings, disk: DiskTier | None) -> Tiers:
+def open_tiers(
+    settings: Settings, host: tuple[HostTier, TenantWaitQueues], disk: DiskTier | None
+) -> Tiers:
     if disk:
         migrate_disk(settings.data_dir / "kv", disk)
         if settings.disk_dirs:
             _check_drives(settings, disk.paths)
-    waiters, is_staged = TenantWaitQueues(), disk or settings.s3 or settings.gpu_memory
-    host = HostTier(settings.host_memory or (_STAGING_BYTES if is_staged else 0), waiters.wake)
-    gpus, gpu_notes = _open_gpus(settings.gpu_memory, host)
+    gpus, gpu_notes = _open_gpus(settings.gpu_memory, host[0])
     reasons = (
         ("disk", disk, "disk_size is 0"),
         ("s3", settings.s3, "s3 is not set"),
@@ -92,7 +101,7 @@ def open_tiers(settings: Settings, disk: DiskTier | None) -> Tiers:
         ("gpu", gpus, "; ".join(gpu_notes)),
     )
     off = {name: f"off: {reason}" for name, is_on, reason in reasons if not is_on}
-    return Tiers(gpus, (host, waiters), disk, gpu_notes, off)
+    return Tiers(gpus, host, disk, gpu_notes, off)
 
 
 def _check_drives(settings: Settings, paths: list[Path]) -> None:

@@ -23,7 +23,7 @@ from kvtier.tiers.disk.record import BLOCK_BYTES, RECORD, Fragments, Rows
 
 MIN_INDEX_BYTES = 512 * 2**10
 _SERIAL_BYTES = 8
-_SCANNED_ROWS = 512
+_SCANNED_ROWS = 2048
 _MIN_SPARE_BYTES, _AMPLE_SPARE_BYTES = 128 * 2**10, 64 * 2**20
 
 
