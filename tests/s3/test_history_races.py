@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 
+from kvtier import Conflict
 from kvtier.history.session import Edit, SentPrompt
 from kvtier.history.sync import Need
 from kvtier.memory.tokens import pack_tokens
@@ -149,3 +150,19 @@ def test_a_read_after_a_gap_in_the_log_does_not_revive_what_has_expired(run, nee
 
     with mock.patch("kvtier.remote.s3.calls.BEST_EFFORT_SECONDS", 20):
         run(test)
+
+
+def test_an_eviction_does_not_pass_for_an_earlier_delete(run):
+    async def test(core):
+        await save(core, "chat", [1])
+        await core.sessions.delete("default", "chat", None)
+        session = await save(core, "chat", [2])
+        await core.sync.flush()
+        assert await core.sync.puller.histories.evict("default", "chat")
+        await core.sync.wait_for_history(session, 1, Deadline.after(30))
+
+        assert await core.lifecycle.delete("default", "chat", Deadline.after(30))
+        with pytest.raises(Conflict):
+            await core.sync.wait_for_history(session, 1, Deadline.after(30))
+
+    run(test)

@@ -78,7 +78,7 @@ class Outbox:
                 f"the history of session {session.id!r} is durable in this daemon, but has not yet "
                 f"reached S3{self.note and ': ' + self.note}"
             )
-        is_deleted = not session.history.version and session.deleted_at > 0
+        is_deleted = await self._histories.is_deleted(session, version, deadline)
         if is_deleted or any(version in lost for lost in session.lost_versions):
             raise Conflict(
                 f"another daemon wrote or deleted session {session.id!r} first; a save that loses "

@@ -26,6 +26,7 @@ from kvtier.remote.s3.calls import BucketCalls
 from kvtier.remote.s3.objects import DamagedObject
 from kvtier.tiers.bucket import PreconditionFailed
 from kvtier.transfer.session_chunks import SessionChunks
+from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1.records_pb2 import (
     DeletionRecord,
     HeadRecord,
@@ -101,6 +102,14 @@ class HistoryReplicator:
                     if session.history is not before and not session.is_unsent:
                         return None
             raise Unavailable(f"other daemons keep writing session {session_id!r}")
+
+    async def is_deleted(self, session: Session, version: int, deadline: Deadline) -> bool:
+        """Here, one that was deleted, made anew and then evicted looks just the same."""
+        if session.history.version or not session.deleted_at:
+            return False
+        reading = self.calls.run(self.heads.read, session.tenant, session.id)
+        head, _ = await self.calls.need(reading, deadline)
+        return not head or head.deleted or head.writer != self.writer or head.version < version
 
     async def record(self, digest: bytes) -> SessionRecord | None:
         """The local row, once any exchange that may be making one has ended."""
