@@ -198,7 +198,7 @@ def test_a_delete_does_not_wait_for_all_that_has_expired(restarted):
         own = {info.key for info in own_chunks(target)}
         await expire_all(core)
         deleted, delete = [], disk.tier.delete
-        disk.tier.delete = lambda keys: (delete(keys), deleted.extend(keys))
+        disk.tier.delete = lambda keys, erased: (delete(keys, erased), deleted.extend(keys))
         assert await core.sessions.delete("default", "0", None)
         writer = asyncio.create_task(core.cache.writers[0].run())
         await core.cache.finish_deletes()

@@ -33,8 +33,8 @@ def numbered_lines(path: Path) -> Iterator[tuple[int, str]]:
                 yield line, row.replace("\ufeff", "").replace("\x1a", "")
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise TraceError(f"{path}, line {line + 1}: the gzip data is damaged: {error}") from None
-    except UnicodeError as error:
-        raise TraceError(f"{path} is damaged or cut short: {error}") from None
+    except UnicodeDecodeError as error:
+        raise TraceError(f"{path} is {error.encoding} text that is damaged or cut short") from None
     except TraceError:
         raise
     except ValueError as error:
