@@ -8,13 +8,15 @@
 #include <new>
 #include <optional>
 
+#include "deep_queue.h"
+
 namespace kvtier {
 namespace {
 
 // A chunk of more than this is large. It has a call to itself.
 constexpr size_t kLargeBytes = 4 << 20;
 
-// The scheduler can act only between two calls. The kernel cuts each into many requests.
+// The scheduler can act only between two calls. Each is cut into many requests.
 constexpr uint64_t kCallBlocks = (8 << 20) / kBlockBytes;
 
 // Aligned memory for headers, and for chunks whose own memory O_DIRECT can't use.
@@ -51,6 +53,7 @@ private:
 };
 
 thread_local Scratch scratch;
+thread_local DeepQueue deep_queue;
 
 // Calls `visit(data, size_bytes)` for each stretch of the bytes `start..end` of the pieces.
 template <class Visit>
@@ -101,6 +104,8 @@ private:
         if (is_write_) files_.scheduler.wait_for_reads();
         auto [fd, buffered_fd] = files_.fds[file];
         off_t offset = first_block_ % files_.file_blocks * kBlockBytes;
+        if (deep_queue.transfer(fd, is_write_, vectors_, offset)) return 0;
+        // What is short goes in one call. So does what has failed, which finds the reason.
         for (iovec *at = vectors_.data(), *end = at + vectors_.size(); at < end;) {
             ssize_t moved = (is_write_ ? pwritev : preadv)(fd, at, end - at, offset);
             if (moved == 0) return ENODATA;
