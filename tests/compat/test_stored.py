@@ -60,7 +60,10 @@ def check_engines(daemon, tier):
 
 def check_log(daemon):
     """What a daemon can't read and does without, it only warns of."""
-    assert re.findall(r"(?:WARNING|ERROR) (?!the gate is still|.* root file system).*", daemon.log) == []
+    assert (
+        re.findall(r"(?:WARNING|ERROR) (?!the gate is still|.* root file system).*", daemon.log)
+        == []
+    )
 
 
 def write_on(daemon, sessions):

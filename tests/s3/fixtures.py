@@ -1,8 +1,9 @@
 """Daemons on one bucket. The `endpoint` fixture decides which server holds it."""
 
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
+from botocore.exceptions import ClientError
 
 from tests.support import s3
 
@@ -16,6 +17,12 @@ class Prefix:
         self._root = self.url.removeprefix(f"s3://{s3.BUCKET}/") + "/"
 
     def sizes(self, prefix=""):
+        # moto's listing can fail if it meets a delete.
+        with suppress(ClientError):
+            return self._sizes(prefix)
+        return self._sizes(prefix)
+
+    def _sizes(self, prefix):
         pages = self._client.get_paginator("list_objects_v2").paginate(
             Bucket=s3.BUCKET, Prefix=self._root + prefix
         )
