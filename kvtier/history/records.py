@@ -13,6 +13,7 @@ from kvtier.history.database import (
     Database,
     Delete,
     Erase,
+    Put,
     PutOwned,
     Snapshot,
     digest_of,
@@ -33,6 +34,7 @@ from kvtier.wire.v1.records_pb2 import AttachmentsRecord, ChainRecord, ReplicaRe
 log = logging.getLogger(__name__)
 
 _LAST_SEGMENT = 2**32 - 1
+_EVICTED = b"evicted/"
 _DAMAGED = "the record of a session is damaged; run `kvtier-admin verify`"
 
 
@@ -190,6 +192,16 @@ def scan_records(
             yield key, SessionRecord.FromString(row)
         else:
             log.error(_DAMAGED)
+
+
+def mark_evicted(digest: bytes, is_evicted: bool) -> Change:
+    key = _EVICTED + digest
+    return Put("state", key, b"") if is_evicted else Delete("state", key, key)
+
+
+def is_evicted(database: Database, digest: bytes) -> bool:
+    with database.snapshot() as snapshot:
+        return snapshot.raw("state", _EVICTED + digest) is not None
 
 
 def first_records(database: Database) -> Iterator[SessionRecord]:

@@ -87,6 +87,8 @@ class Session:
     """When the bucket was last asked for a newer history, on the monotonic clock."""
     lost_versions: tuple[range, ...] = ()
     """Those that lately lost to another daemon's writes."""
+    is_evicted: bool = False
+    """Whether it is absent here only because this daemon has left it to the bucket."""
     loads: int = 0
     """How often it has been asked for. One that is asked for during its eviction stays."""
 

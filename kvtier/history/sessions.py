@@ -322,6 +322,8 @@ class Sessions:
             self._observer.rewriting(session, kept)
             self.hint(session)
         changes = records.changes(session, new, replica, namespace)
+        if session.is_evicted:
+            changes.append(records.mark_evicted(session.digest, False))
         with self.replaced.keeping(session, new, is_save=is_save) as kept_rows:
             self.quota.charge(session.tenant, growth_bytes)
             try:
@@ -336,7 +338,7 @@ class Sessions:
             self._observer.rewriting(session, kept)
             self.hint(session)
             session.lineage = new_lineage()
-        session.history = new
+        session.history, session.is_evicted = new, False
         self._cache.keep(session)
 
     async def _delete(self, tenant: str, session_id: str, used_before: float | None) -> bool:
@@ -387,10 +389,12 @@ class Sessions:
     ) -> None:
         changes: list[Change] = records.deletion(session.key)
         changes += self.tombstones.move(session.digest, session.deleted_at, deleted_at)
+        changes.append(records.mark_evicted(session.digest, not deleted_at))
         if deletion is not None:
             changes.append(Put("deletions", session.digest, deletion.SerializeToString()))
         await self.journal.commit(changes)
         self.replaced.erased(session.key)
+        session.is_evicted = not deleted_at
         session.deleted_at = max(session.deleted_at, deleted_at)
         self.count -= size_bytes > 0
         self.quota.charge(session.tenant, -size_bytes)
@@ -409,4 +413,6 @@ class Sessions:
     def _read(self, tenant: str, session_id: str) -> Session:
         session = records.read_session(self.database, tenant, session_id)
         session.deleted_at = self.tombstones.read(session.digest)
+        if not session.history.version:
+            session.is_evicted = records.is_evicted(self.database, session.digest)
         return session

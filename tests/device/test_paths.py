@@ -99,9 +99,8 @@ def test_a_prefetch_goes_to_the_gpu_that_the_cache_last_used(daemon, connect, ri
     cache, device = connect(PAGED), len(device_uuids()[:2]) - 1
     save(rig, cache, session, TOKENS, device)
     daemon.move(session, "disk")
-    before = daemon.status()["tiers"]["gpu"]["chunks"]
     assert cache.prefetch(session) == COUNT
-    wait_until(lambda: daemon.status()["tiers"]["gpu"]["chunks"] == before + 4)
+    wait_until(lambda: daemon.show(session)["kv"][0]["tiers"].get("gpu") == COUNT)
     assert restore(rig, cache, session, TOKENS, device) == {"gpu": COUNT}
 
 

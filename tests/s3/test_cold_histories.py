@@ -3,6 +3,7 @@
 import pytest
 
 import kvtier
+from tests.s3.test_outages import flushes
 from tests.support.daemon import wait_until
 from tests.support.kv import SPEC, restore, save, tokens_for
 
@@ -58,3 +59,28 @@ def test_during_an_outage_the_quota_refuses_and_loses_nothing(node, proxy):
     with pytest.raises(kvtier.Overloaded):
         cache.save("3", tokens_for(3, 2400))
     assert [cache.history(str(n)) for n in range(3)] == [tokens_for(n, 2400) for n in range(3)]
+
+
+def test_during_an_outage_a_cold_history_does_not_start_over(node, proxy):
+    daemon, tokens = node(s3_endpoint=proxy.endpoint, history_size="32KiB"), tokens_for(99, 2000)
+    cache = daemon.cache(SPEC)
+    for name in ("cold", "deleted"):
+        cache.save(name, tokens[:1000], metadata=b"kept")
+        cache.save(name, tokens, wait_for_s3=True)
+    for number in range(3):
+        cache.save(str(number), tokens_for(number, 2000), wait_for_s3=True)
+    wait_until(lambda: daemon.counter("evicted_histories") >= 3)
+    assert cache.delete("deleted")
+    for is_restarted in (False, True):
+        if is_restarted:
+            daemon.kill()
+            proxy.heal()
+            cache = daemon.start().cache(SPEC)
+        proxy.fail("403")
+        with pytest.raises(kvtier.Overloaded, match="only in S3"):
+            cache.save("cold", [*tokens, 7])
+    assert cache.save("new", [1]) == cache.save("deleted", [1]) == 1
+    proxy.heal()
+    wait_until(lambda: flushes(daemon))
+    assert cache.save("cold", [*tokens, 7]) == 3
+    assert cache.session("cold").metadata == b"kept"

@@ -2,7 +2,7 @@
 
 import contextlib
 
-from kvtier.core.errors import Conflict, Damaged, Overloaded
+from kvtier.core.errors import Conflict, Damaged, Overloaded, Unavailable
 from kvtier.history import HistorySync, Need, Session, Sessions
 from kvtier.history.session import Edit
 from kvtier.history.sessions import Accepted
@@ -11,6 +11,8 @@ from kvtier.remote.histories.consistency import Consistency, Puller
 from kvtier.remote.histories.eviction import HistoryEvictor
 from kvtier.remote.histories.outbox import Outbox
 from kvtier.wire.deadline import Deadline
+
+_RETRY_SECONDS = 5.0
 
 
 def _may_undo(session: Session, edit: Edit) -> bool:
@@ -76,6 +78,8 @@ class BucketSync(HistorySync):
             with contextlib.suppress(Damaged):
                 # Kept, so that the save builds on what this learned.
                 session = await self.session(tenant, session_id, need, deadline)
+                if session.is_evicted:
+                    await self._bring_back(session, deadline)
                 if need is Need.TO_SAVE and not self.is_fleet and _may_undo(session, edit):
                     await self.session(tenant, session_id, Need.LATEST, deadline)
             return await self.sessions.save(tenant, session_id, edit, namespace)
@@ -93,6 +97,19 @@ class BucketSync(HistorySync):
             with contextlib.suppress(Conflict):
                 return await attempt(Need.TO_SAVE)
         return await attempt(Need.LATEST)
+
+    async def _bring_back(self, session: Session, deadline: Deadline) -> None:
+        """A save on top of nothing would hide what this daemon has acknowledged."""
+        if not (problem := self._calls.problem):
+            try:
+                return await self.puller.require(session, deadline)
+            except Unavailable as error:
+                problem = str(error)
+        # As for a full quota, which is why it left. Engines then go on caching KV.
+        raise Overloaded(
+            f"the history of session {session.id!r} is only in S3, which fails: {problem}",
+            retry_after=_RETRY_SECONDS,
+        )
 
     async def wait_for_history(self, session: Session, version: int, deadline: Deadline) -> None:
         await self._consistency.wait_for_history(session, version, deadline)
