@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -130,15 +131,18 @@ def _measure(
         context = worker.fresh()
         worker.save(context)
         worker.restore(context, "host")
-        before = daemon.counters()
         for _ in range(repeats):
             context = worker.fresh()
             kv, into = worker.kv(context), worker.poisoned(context)
             series[SAVE].add(worker.save(context, kv).seconds, limit())
             limit_seconds = limit()
             series[RESTORE].add(worker.restore(context, "host", into).seconds, limit_seconds)
-        moved_bytes = (daemon.counters() - before)["bulk_bytes" if is_bulk else "stream_bytes"]
-        due_bytes = 2 * repeats * case.size_bytes
+        counter = "bulk_bytes" if is_bulk else "stream_bytes"
+        due_bytes = 2 * (repeats + 1) * case.size_bytes
+        # The worker can have a restore's bytes before the daemon has counted them.
+        until = time.monotonic() + 5
+        while (moved_bytes := daemon.counters()[counter]) < due_bytes and time.monotonic() < until:
+            time.sleep(0.01)
         require(moved_bytes == due_bytes, f"{transport} moved {moved_bytes} of {due_bytes} bytes")
     return series
 
