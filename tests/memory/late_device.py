@@ -141,15 +141,17 @@ class LateDevice:
     def __init__(self, platform, index):
         self.platform, self.index, self.uuid = platform, index, platform.uuids()[index]
         self._local = threading.local()
+        self._default_stream = LateStream(self, is_compute=True)
 
     def stream(self):
         return LateStream(self)
 
     def compute_stream(self, library=None):
-        """Each thread has its own."""
-        if not hasattr(self._local, "stream"):
-            self._local.stream = LateStream(self, is_compute=True)
-        return self._local.stream
+        """As in torch and CuPy, all threads share the default stream until they pick another."""
+        return getattr(self._local, "stream", self._default_stream)
+
+    def pick_new_stream(self):
+        self._local.stream = LateStream(self, is_compute=True)
 
     def empty(self, shape, dtype=np.uint8):
         array = np.empty(shape, dtype).view(DeviceArray)

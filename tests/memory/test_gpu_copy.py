@@ -146,11 +146,11 @@ def test_each_layer_is_saved_after_its_compute(platform, kind):
     transfer = LayerGather(view_of(kv, SPEC, name="kv", writable=False), pool, SLOTS)
 
     def compute(layer):
+        platform.device(0).pick_new_stream()
         platform.device(0).compute_stream().enqueue(lambda: np.copyto(kv[layer], values[layer]))
         transfer.layer_computed(layer)
 
     for layer in (1, 0, 2, 3):
-        # Each on a stream of its own.
         with ThreadPoolExecutor(1) as thread:
             thread.submit(compute, layer).result()
     transfer.wait()

@@ -14,7 +14,8 @@ from kvtier.wire.v1 import cache_pb2 as pb
 
 def try_copy(cache: Cache, kv: Kv) -> None:
     """Copy the first block out and back, without the daemon, and raise what a transfer would."""
-    view = cache._binding.view(kv, "the KV cache", writable=True)
+    # The engine may have queued the zeroing of its new pool.
+    view = cache._binding.view(kv, "the KV cache", writable=True).refreshed()
     tokens, size_bytes = cache.spec.block_tokens, block_bytes(cache.spec)
     pool = BufferPool(bytearray(size_bytes))
     slots = [Slot(0, tokens, 0, tokens, (Run(0, size_bytes),))]

@@ -30,6 +30,10 @@ class Paged:
     `start` says that earlier tokens have no blocks, as when they have left a sliding window. Their
     ids are ignored. A save stores the chunks from there on, and a restore may start no earlier.
 
+    On a GPU, a copy waits for all that the calling thread's current stream has queued. Pass
+    `idle=True` if no queued work writes these blocks, nor reads those of a restore. Then it waits
+    for nothing, and overlaps with forward passes over other blocks.
+
     A block is opaque: its bytes are taken in the order in which they lie in memory, one tensor
     after the other. The spec's `layout` names that order.
     """
@@ -42,7 +46,11 @@ class Paged:
         block_axis: int = 0,
         tokens: int | None = None,
         start: int = 0,
+        idle: bool = False,
     ) -> None:
+        if not isinstance(idle, bool):
+            raise InvalidArgument(f"idle must be True or False, not {idle!r:.80}")
+        self._is_idle = idle
         self._layers = layers
         # A copy, since an engine goes on changing its tables.
         self._tables = _read_tables(block_table)

@@ -58,7 +58,8 @@ def view_of(kv: object, spec: ModelSpec, *, name: str, writable: bool) -> View:
         _check_destination(builder, layout)
     device = None if builder.gpu is None else device_at(builder.gpu)
     tokens = builder.blocks * spec.block_tokens
-    return View(tokens, device, writable, layout, builder.tensors, builder.libraries).refreshed()
+    view = View(tokens, device, writable, layout, builder.tensors, builder.libraries)
+    return view if isinstance(kv, Paged) and kv._is_idle else view.refreshed()
 
 
 def _check_destination(builder: ViewBuilder, layout: Layout) -> None:

@@ -29,8 +29,12 @@ class Shard:
     """For each of the spec's layer groups, the KV cache group whose block table it uses."""
 
     def paged(self, tables: Tables, start: int, end: int) -> Paged:
+        """The caller has waited for the step that last used these blocks.
+
+        A copy thread's current stream is the default one, on which later steps may be queued.
+        """
         ours = [tables[number] for number in self.table_numbers]
-        return Paged(self.layers, ours, tokens=end, start=start)
+        return Paged(self.layers, ours, tokens=end, start=start, idle=True)
 
 
 def is_writer(kv_cache_config: Any) -> bool:
