@@ -22,6 +22,7 @@ from kvtier_bench import (
     remote,
     replay,
     scale,
+    server,
     split,
     swap,
     targets,
@@ -235,7 +236,7 @@ def _replay(
     report.finish({"rows": rows}, replay.table(rows))
 
 
-for module in (chat, peers, overload, fleet, scale, soak):
+for module in (chat, peers, overload, fleet, scale, server, soak):
     app.add_typer(module.app)
 
 

@@ -234,10 +234,16 @@ def measure(run: Run) -> list[dict[str, Any]]:
     return rows
 
 
+def _duration(seconds: float) -> str:
+    if seconds >= 0.01:
+        return f"{seconds:.3g} s"
+    return f"{seconds * 1e3:.3g} ms" if seconds >= 0.001 else f"{seconds * 1e6:.3g} µs"
+
+
 def table(rows: Sequence[dict[str, Any]], note: str) -> Table:
     def show(row: dict[str, Any], key: str) -> str:
         if row["unit"] == "seconds":
-            return f"{row[key]:.3g} s" if row[key] >= 0.01 else f"{row[key] * 1e6:.0f} µs"
+            return _duration(row[key])
         return f"{row[key]:.2f}x" if row["unit"] == "ratio" else format_size(row[key])
 
     return Table(

@@ -110,7 +110,7 @@ def spawn(
                 stderr=file,
                 cwd=folder,
                 env={**inherited, **_NO_TELEMETRY, "TMPDIR": folder, **(env or {})},
-                start_new_session=True,
+                process_group=0,
             )
         with process:
             try:
