@@ -1,6 +1,6 @@
 """The peers command."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Annotated
@@ -8,9 +8,10 @@ from typing import Annotated
 import typer
 
 from kvtier import ModelSpec
+from kvtier.core.units import format_size, parse_size
 from kvtier_bench.geometries import find_geometry
 from kvtier_bench.options import Folder, Json, Out, one_of, parse_list, token_count
-from kvtier_bench.peers import engines, reach, serving, stores, transfers
+from kvtier_bench.peers import engines, reach, serving, small, stores, transfers
 from kvtier_bench.peers.drivers.pool import CHUNK_TOKENS, FUSED, SPLIT, WHOLE, Work
 from kvtier_bench.peers.environments import Environments
 from kvtier_bench.peers.isolation import isolate
@@ -21,6 +22,7 @@ from kvtier_bench.peers.reach import (
     PARTS,
     REMOTE,
     RETURNING,
+    SMALL,
     Row,
     judge,
 )
@@ -28,7 +30,7 @@ from kvtier_bench.report import Progress, Report
 
 _PACKAGES = {
     PAGED: ("lmcache", "torch"),
-    REMOTE: ("mooncake-transfer-engine-non-cuda",),
+    **dict.fromkeys((REMOTE, SMALL), ("mooncake-transfer-engine-non-cuda",)),
     **dict.fromkeys((RETURNING, NEVER_HITS, OVERHEAD), ("lmcache", "torch", "vllm")),
 }
 # First the layout that suits the peer best. Over TCP, Mooncake fails a batch of 8,192 blocks.
@@ -53,6 +55,12 @@ def _peers(
     tokens: Annotated[
         str, typer.Option(metavar="LIST", help="Their context lengths, in multiples of 256.")
     ] = "4096",
+    object_sizes: Annotated[
+        str, typer.Option(metavar="LIST", help="Of small, in multiples of 4KiB.")
+    ] = "64KiB,1MiB",
+    batches: Annotated[str, typer.Option(metavar="LIST", help="Of small.")] = ",".join(
+        small.BATCHES
+    ),
     repeats: Annotated[int, typer.Option(min=1, help="Rounds that count.")] = 12,
     environments: Annotated[
         Path, typer.Option(metavar="DIR", help="What scripts/install-peers.sh has built.")
@@ -65,6 +73,10 @@ def _peers(
     parts = PARTS if only is None else parse_list("--only", only, one_of(PARTS))
     specs = parse_list("--geometries", geometries, find_geometry)
     cases = list(product(specs, parse_list("--tokens", tokens, _whole_chunks)))
+    small_cases = product(
+        parse_list("--object-sizes", object_sizes, _object_size),
+        parse_list("--batches", batches, one_of(small.BATCHES)),
+    )
     installed = Environments(environments)
     versions = {name: installed.version(name) for part in parts for name in _PACKAGES[part]}
     isolate()
@@ -72,6 +84,8 @@ def _peers(
     rows: list[Row] = []
     is_complete = False
     try:
+        if SMALL in parts:
+            rows.extend(_measure_small(small_cases, repeats, installed, folder, report.progress))
         rows.extend(_measure(parts, cases, repeats, installed, folder, report.progress))
         is_complete = True
     finally:
@@ -85,6 +99,26 @@ def _whole_chunks(text: str) -> int:
     if (count := token_count(text)) % CHUNK_TOKENS:
         raise ValueError(f"the stores keep whole chunks, so give a multiple of {CHUNK_TOKENS}")
     return count
+
+
+def _object_size(text: str) -> int:
+    if (size_bytes := parse_size(text)) % small.OBJECT_STEP_BYTES or not size_bytes:
+        raise ValueError(f"give a multiple of {format_size(small.OBJECT_STEP_BYTES)}, not {text}")
+    return size_bytes
+
+
+def _measure_small(
+    cases: Iterable[tuple[int, str]],
+    repeats: int,
+    environments: Environments,
+    folder: Path,
+    progress: Progress,
+) -> Iterator[Row]:
+    for object_bytes, batch in cases:
+        progress(f"{SMALL}: starting the stores for {small.describe(batch, object_bytes)}")
+        setup = stores.Setup(small.work(batch, object_bytes), environments, folder)
+        for row in transfers.measure(setup, stores.REMOTE, repeats, progress):
+            yield judge(SMALL, {"object_bytes": object_bytes, "batch": batch, **row})
 
 
 def _measure(

@@ -5,10 +5,11 @@ from typing import Any
 
 from kvtier_bench.peers import engines
 from kvtier_bench.peers.drivers.rounds import RESTORE, SAVE
+from kvtier_bench.peers.small import describe
 from kvtier_bench.report import Table, milliseconds
 
-PARTS = "paged", "remote", "returning", "never-hits", "overhead"
-PAGED, REMOTE, RETURNING, NEVER_HITS, OVERHEAD = PARTS
+PARTS = "paged", "remote", "small", "returning", "never-hits", "overhead"
+PAGED, REMOTE, SMALL, RETURNING, NEVER_HITS, OVERHEAD = PARTS
 
 Row = dict[str, Any]
 
@@ -17,15 +18,18 @@ _SPEED_UPS = {
     (PAGED, RESTORE): ("LMCache", 2.0),
     (PAGED, SAVE): ("LMCache", 3.0),
     (REMOTE, RESTORE): ("Mooncake", 1.3),
+    (SMALL, RESTORE): ("Mooncake", 1.0),
+    (SMALL, SAVE): ("Mooncake", 1.0),
 }
 _IN_VLLM = {
     RETURNING: ("at most", 1.0),
-    NEVER_HITS: ("at least", 0.97),
-    OVERHEAD: ("at least", 0.97),
+    NEVER_HITS: ("at least", 0.99),
+    OVERHEAD: ("at least", 0.99),
 }
 _NOTE = """\
 These are CPU and TCP paths. A ratio is the median of the rounds' own, with its 95% interval.
-paged, remote: how many times faster kvtier is. returning: time to first token, over LMCache's.
+paged, remote, small: how many times faster kvtier is.
+returning: time to first token, over LMCache's.
 never-hits: throughput, over that of vLLM alone. overhead: the same, per second of processor time.
 "unclear" means that the target lies within the interval."""
 
@@ -54,7 +58,11 @@ def table(rows: Sequence[Row], versions: Mapping[str, str]) -> Table:
 
 def _cells(row: Row) -> Iterator[str]:
     yield row["part"]
-    if "path" in row:
+    if row["part"] == SMALL:
+        yield f"{row['path']}, {describe(row['batch'], row['object_bytes'])}"
+        yield row["store"]
+        yield f"{milliseconds(row['p50_seconds'])} ms, {row['gb_per_second']:.2f} GB/s"
+    elif "path" in row:
         yield f"{row['path']}, {row['geometry']}, {row['tokens']} tokens, {row['layout']}"
         yield row["store"]
         yield f"{row['gb_per_second']:.2f} GB/s"

@@ -82,7 +82,7 @@ def _median(samples: Sequence[Cpu]) -> Cpu:
 
 def media(rig: Rig) -> Iterator[Row]:
     """Two conversations of one length, of which each turn brings one new item."""
-    sizes, turns = rig.sizes, 1 + 2 * rig.sizes.repeats
+    sizes, turns = rig.sizes, 1 + rig.sizes.repeats
     first_tokens = -(-sizes.media_items // TURN_TOKENS) * TURN_TOKENS
     tokens = first_tokens + turns * TURN_TOKENS
     cpu, wall = Series(), Series()

@@ -45,7 +45,7 @@ def through_vllm(rig: Rig) -> Iterator[Row]:
             actors.start(Engine, [(daemon.address, sizes, ranks)]) as engines,
         ):
             # These turns take longer, so fewer fill the time.
-            found[count] = _measure(sizes, -(-sizes.repeats // 2), daemon, meter, engines)
+            found[count] = _measure(sizes, -(-sizes.repeats // 3), daemon, meter, engines)
             steps = engines[0].call("count_steps")
             found[count]["turns_per_step"] = found[count]["turns"] / steps
     one, many = found[1], found[sizes.ranks]

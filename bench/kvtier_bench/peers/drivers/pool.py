@@ -28,6 +28,10 @@ class Work(NamedTuple):
     kv_heads: int
     head_dim: int
     tokens: int
+    prompts: int = 1
+    """The tokens are so many prompts of equal length, which have nothing to do with each other."""
+    samples: int = 1
+    """A round gives the median of so many."""
 
     @property
     def block_tokens(self) -> int:

@@ -1,8 +1,9 @@
-"""A worker's life: it saves and restores one context for each line of its input."""
+"""A worker's life: it saves and restores for a round with each line of its input."""
 
 import contextlib
 import json
 import os
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -42,6 +43,15 @@ def one_round(store: Store, pool: Pool, seed: int) -> dict[str, Any]:
     return answer if pool.is_copied(context) else {"error": "a restore gave wrong bytes"}
 
 
+def sampled_round(store: Store, pool: Pool, number: int) -> dict[str, Any]:
+    answers = []
+    for seed in range(number * pool.work.samples, (number + 1) * pool.work.samples):
+        answers.append(one_round(store, pool, seed))
+        if "error" in answers[-1]:
+            return answers[-1]
+    return {path: statistics.median(it[path] for it in answers) for path in (SAVE, RESTORE)}
+
+
 def serve(make: Callable[..., Store]) -> None:
     """`make` gets the pool, and the settings that follow the work on the command line."""
     # The stores log to stdout, also from native code.
@@ -52,4 +62,4 @@ def serve(make: Callable[..., Store]) -> None:
     with contextlib.closing(make(pool, **settings)) as store:
         print("{}", file=answers)
         for line in sys.stdin:
-            print(json.dumps(one_round(store, pool, int(line))), file=answers)
+            print(json.dumps(sampled_round(store, pool, int(line))), file=answers)
