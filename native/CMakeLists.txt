@@ -9,7 +9,7 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE
-  host_copy.cpp layout.cpp mapping.cpp module.cpp overlap.cpp plan.cpp)
+  host_copy.cpp layout.cpp mapping.cpp module.cpp numa.cpp overlap.cpp plan.cpp)
 # NVRTC compiles the kernel on the machine that has the GPU, so the module carries its source.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS piece.h kernel.cu)
 file(READ piece.h PIECE_SOURCE)

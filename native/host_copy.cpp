@@ -100,12 +100,22 @@ void finish_streaming() {}
 
 #endif
 
+// A process maps a shared pool's pages as it first touches them. A write maps one small page, but
+// a read maps all that lie in its 64 KiB, which is several times as fast.
+void map_by_reading(i64 address, i64 size_bytes) {
+    constexpr i64 kFaultAroundBytes = 64 << 10;
+    for (i64 at = address + (-address & (kFaultAroundBytes - 1)); at < address + size_bytes;
+         at += kFaultAroundBytes)
+        (void)*reinterpret_cast<volatile char*>(at);
+}
+
 void copy_piece(const Piece& piece, bool to_pool, bool stream) {
     auto orient = [&](i64 tensor, i64 pool, i64 stride, i64 count, i64 size) {
         char *ours = reinterpret_cast<char*>(tensor), *theirs = reinterpret_cast<char*>(pool);
         return to_pool ? Rows{theirs, ours, size, stride, count, size}
                        : Rows{ours, theirs, stride, size, count, size};
     };
+    if (to_pool) map_by_reading(piece.pool, i64(piece.rows) * piece.row_bytes);
     if (piece.item_bytes == piece.row_bytes) {
         Rows rows = orient(piece.tensor, piece.pool, piece.row_stride, piece.rows, piece.row_bytes);
         return stream ? stream_rows(rows) : copy_rows(rows);

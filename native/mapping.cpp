@@ -3,10 +3,12 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <system_error>
 
 #include "layout.h"
+#include "numa.h"
 
 namespace kvtier {
 namespace {
@@ -14,8 +16,20 @@ namespace {
 constexpr i64 kHugePageBytes = 2 << 20;
 // Older C libraries lack these names, and older kernels answer EINVAL.
 constexpr int kPopulateWrite = 23, kCollapse = 25;
-// Past this many in a row, the system has no huge pages to give.
-constexpr int kCollapseFailures = 8;
+// Small, because the kernel holds up this process's mmap calls while it faults one in.
+constexpr i64 kPopulateBytes = 8 << 20;
+
+// Of huge pages that have been touched at their first byte alone: the bytes that are there.
+i64 whole_bytes(char* low, char* high) {
+    const i64 page = getpagesize();
+    i64 found = 0;
+    for (char* at = low; at < high; at += kHugePageBytes) {
+        unsigned char resident = 0;
+        if (mincore(at + kHugePageBytes - page, page, &resident) == 0 && resident & 1)
+            found += kHugePageBytes;
+    }
+    return found;
+}
 
 }  // namespace
 
@@ -46,26 +60,44 @@ Mapping::~Mapping() {
 
 bool Mapping::mapped() const { return getpid() == owner_; }
 
-void Mapping::populate(i64 offset, i64 size) const {
+char* Mapping::checked(i64 offset, i64 size) const {
     require(mapped(), "the mapping belongs to the parent process");
     require(offset >= 0 && size >= 0 && offset <= size_bytes && size <= size_bytes - offset,
             "the range lies outside the mapping");
-    if (madvise(address + offset, size, kPopulateWrite) == 0 || errno != EINVAL) return;
-    const i64 page = getpagesize();
-    for (i64 at = offset; at < offset + size; at += page)
-        (void)*static_cast<volatile char*>(address + at);
+    require(offset % kHugePageBytes == 0, "the range starts inside a huge page");
+    return address + offset;
 }
 
-void Mapping::take_huge_pages() const {
-    require(mapped(), "the mapping belongs to the parent process");
-    int failures = 0;
-    for (i64 at = 0; at + kHugePageBytes <= size_bytes && failures < kCollapseFailures;
-         at += kHugePageBytes) {
-        // The kernel collapses only a range that has a page, and then fills in the rest.
-        const bool taken = madvise(address + at, getpagesize(), kPopulateWrite) == 0 &&
-                           madvise(address + at, kHugePageBytes, kCollapse) == 0;
-        failures = taken ? 0 : failures + 1;
-    }
+void Mapping::populate(i64 offset, i64 size) const {
+    char* low = checked(offset, size);
+    for (i64 at = 0; at < size; at += kPopulateBytes)
+        if (madvise(low + at, std::min(kPopulateBytes, size - at), kPopulateWrite)) return;
+}
+
+i64 Mapping::take_huge_pages(i64 offset, i64 size) const {
+    char *low = checked(offset, size), *high = low + size / kHugePageBytes * kHugePageBytes;
+    // Where shmem_enabled allows it, this takes huge pages. Elsewhere it takes a small one of each,
+    // around which the kernel can then collapse the rest, on the same node.
+    for (char* at = low; at < high; at += kHugePageBytes) madvise(at, 1, kPopulateWrite);
+    for (int tries = 0; tries < 2 && whole_bytes(low, high) < high - low; ++tries)
+        if (madvise(low, high - low, kCollapse) == 0 || errno != EAGAIN) break;
+    return whole_bytes(low, high);
+}
+
+void Mapping::refuse_huge_pages() const {
+    madvise(checked(0, size_bytes), size_bytes, MADV_NOHUGEPAGE);
+}
+
+void Mapping::prefer_node(i64 offset, i64 size, int node) const {
+    set_preferred_node(checked(offset, size), size, node);
+}
+
+i64 Mapping::bytes_off_node(i64 offset, i64 size, int node) const {
+    char* low = checked(offset, size);
+    i64 found = 0;
+    for (i64 at = 0; at < size; at += kHugePageBytes)
+        if (node_at(low + at) != node) found += std::min(kHugePageBytes, size - at);
+    return found;
 }
 
 }  // namespace kvtier

@@ -10,6 +10,7 @@
 
 #include "host_copy.h"
 #include "mapping.h"
+#include "numa.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -60,11 +61,13 @@ void make_layout(Layout* self, const std::vector<PartTuple>& tuples, std::vector
 }
 
 void copy(const Layout& layout, nb::handle pool, const std::vector<SlotTuple>& tuples,
-          i64 first_layer, i64 end_layer, bool to_pool, int threads, bool stream, bool portable) {
+          i64 first_layer, i64 end_layer, bool to_pool, int threads, bool stream, bool portable,
+          const std::vector<int>& cpus) {
     const Buffer buffer(pool, to_pool ? PyBUF_WRITABLE : PyBUF_SIMPLE);
     check_layers(layout, first_layer, end_layer);
     const std::vector<Slot> slots = check_slots(layout, tuples, buffer.len);
     nb::gil_scoped_release released;
+    const ScopedAffinity affinity(cpus);
     copy_on_host(layout, slots, buffer.address(), first_layer, end_layer,
                  {to_pool, threads, stream, portable});
 }
@@ -149,9 +152,11 @@ NB_MODULE(_native, m) {
 
     m.def("pack_ids", &pack_ids);
     m.def("has_avx2", &has_avx2);
+    m.def("policy_nodes", &policy_nodes);
     m.def("address_of", [](nb::handle array) { return Buffer(array, PyBUF_STRIDES).address(); });
     m.def("copy", &copy, "layout"_a, "pool"_a, "slots"_a, "first_layer"_a, "end_layer"_a,
-          nb::kw_only(), "to_pool"_a, "threads"_a, "stream"_a, "portable"_a);
+          nb::kw_only(), "to_pool"_a, "threads"_a, "stream"_a, "portable"_a,
+          "cpus"_a = std::vector<int>());
 
     m.def("cut_direct", &cut_direct);
     m.def("cut_staged", &cut_staged);
@@ -180,5 +185,8 @@ NB_MODULE(_native, m) {
     nb::class_<Mapping>(m, "Mapping", nb::type_slots(mapping_slots))
         .def(nb::init<int, i64>(), "fd"_a, "size_bytes"_a)
         .def("populate", &Mapping::populate, released())
-        .def("take_huge_pages", &Mapping::take_huge_pages, released());
+        .def("take_huge_pages", &Mapping::take_huge_pages, released())
+        .def("refuse_huge_pages", &Mapping::refuse_huge_pages, released())
+        .def("prefer_node", &Mapping::prefer_node, released())
+        .def("bytes_off_node", &Mapping::bytes_off_node, released());
 }

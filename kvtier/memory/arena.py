@@ -1,21 +1,28 @@
 """The host tier's memory: one sealed memfd that the daemon and its local workers all map."""
 
+import contextlib
 import fcntl
 import os
-import threading
 import weakref
 from collections.abc import Iterable
-from pathlib import Path
+from typing import Literal
 
 from kvtier import _native
 from kvtier.core.chunks import Run
 from kvtier.core.errors import StartupError, Unavailable
 from kvtier.core.units import format_size
-from kvtier.memory.available import available_memory
+from kvtier.memory.available import available_hugetlb_bytes, available_memory
+from kvtier.memory.kernel_files import MACHINE, KernelFiles
+from kvtier.memory.numa.nodes import HUGE_PAGE_BYTES
 from kvtier.memory.pool import slice_runs
 
-# Small, because the kernel holds up this process's mmap calls while it faults one in.
-_PREFAULT_BYTES = 8 * 2**20
+HugePages = Literal["auto", "transparent", "off"]
+"""`auto` takes reserved hugetlb pages if they can hold all of it, and else transparent ones."""
+
+SEGMENT_BYTES = 256 * 2**20
+"""A large arena gets its memory this much at a time. A worker may pin up to this far past a run
+that it was granted, and must touch nothing beyond: a page is charged to whoever touches it first.
+"""
 
 _arenas: "weakref.WeakSet[Arena]" = weakref.WeakSet()
 
@@ -40,27 +47,36 @@ class Arena:
             raise
 
     @classmethod
-    def create(
-        cls, size_bytes: int, *, proc_root: Path = Path("/proc"), sys_root: Path = Path("/sys")
-    ) -> "Arena":
+    def create(cls, size_bytes: int, files: KernelFiles = MACHINE) -> "Arena":
         """Take the memory now, so that no later write can fail for the lack of it."""
+        arena = cls.reserve(size_bytes, "transparent", files)
+        try:
+            arena.back(Run(0, size_bytes), "transparent")
+        except OSError as error:
+            raise refusal(size_bytes, error) from error
+        return arena
+
+    @classmethod
+    def reserve(cls, size_bytes: int, huge_pages: HugePages, files: KernelFiles) -> "Arena":
+        """Check that there is room, but take none. Nothing may touch a run before `back`."""
         if size_bytes <= 0:
             raise StartupError(f"host_memory is {size_bytes} bytes; it must be more than 0")
-        needs = f"the host tier needs {format_size(size_bytes)} ({size_bytes} bytes)"
-        available = available_memory(proc_root, sys_root)
+        if huge_pages == "auto" and size_bytes <= available_hugetlb_bytes(files):
+            whole_bytes = -(-size_bytes // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES
+            # Another process may have been quicker.
+            with contextlib.suppress(OSError):
+                return cls(_sealed_file(whole_bytes, os.MFD_HUGETLB | os.MFD_HUGE_2MB))
+        available = available_memory(files)
         if available and size_bytes > available.size_bytes:
             raise StartupError(
-                f"{needs}, but there is room for {format_size(available.size_bytes)} "
+                f"{_needs(size_bytes)}, but there is room for {format_size(available.size_bytes)} "
                 f"({available.size_bytes} bytes), going by {available.bound_by}. "
                 "Lower host_memory (--host-memory), or give the daemon more memory."
             )
         try:
-            return cls(_allocate(size_bytes))
+            return cls(_sealed_file(size_bytes))
         except OSError as error:
-            raise StartupError(
-                f"{needs}, but the kernel refused: {error}. Lower host_memory (--host-memory), "
-                "or raise the process's limits."
-            ) from error
+            raise refusal(size_bytes, error) from error
 
     @classmethod
     def attach(cls, fd: int) -> "Arena":
@@ -80,29 +96,53 @@ class Arena:
     def views(self, runs: Iterable[Run]) -> list[memoryview]:
         return slice_runs(self.buffer, runs)
 
-    def prefault(self, stop: threading.Event) -> None:
-        """Map every page, lowest first, since a first touch costs many times a copy.
+    @property
+    def is_hugetlb(self) -> bool:
+        return os.fstatvfs(self.fd).f_bsize == HUGE_PAGE_BYTES
 
-        Blocks until that is done or `stop` is set. Others may use the arena meanwhile.
-        """
-        self._check_process()
-        for offset in range(0, self.size_bytes, _PREFAULT_BYTES):
-            if stop.is_set():
-                return
-            self._mapping.populate(offset, min(_PREFAULT_BYTES, self.size_bytes - offset))
+    def prefer_node(self, run: Run, node: int) -> None:
+        """Have `back` take the run's memory from this node, and from others once it is full."""
+        offset, size_bytes = run
+        whole_bytes = -(-size_bytes // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES
+        self._mapping.prefer_node(offset, min(whole_bytes, self.size_bytes - offset), node)
+
+    def back(self, run: Run, huge_pages: HugePages) -> int:
+        """Take memory for a run that nothing has touched. Returns how much is in huge pages."""
+        huge_bytes = run.size_bytes if self.is_hugetlb else 0
+        if huge_pages == "off":
+            self._mapping.refuse_huge_pages()
+        elif not self.is_hugetlb:
+            # A disk reads into huge pages faster, and a worker maps each with one fault.
+            huge_bytes = self._mapping.take_huge_pages(*run)
+        self._mapping.populate(*run)
+        # That was only advice. This takes what is still missing, or says why it can't.
+        os.posix_fallocate(self.fd, *run)
+        return huge_bytes
+
+    def bytes_off_node(self, run: Run, node: int) -> int:
+        """How much of a backed run lies on other nodes, going by one page in each 2 MiB."""
+        return self._mapping.bytes_off_node(*run, node)
 
     def _check_process(self) -> None:
         if not self._close_fd.alive:
             raise Unavailable("this arena was mapped before a fork; the child must connect anew")
 
 
-def _allocate(size_bytes: int) -> int:
-    fd = os.memfd_create("kvtier-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+def refusal(size_bytes: int, error: OSError) -> StartupError:
+    return StartupError(
+        f"{_needs(size_bytes)}, but the kernel refused: {error}. Lower host_memory "
+        "(--host-memory), or raise the process's limits."
+    )
+
+
+def _needs(size_bytes: int) -> str:
+    return f"the host tier needs {format_size(size_bytes)} ({size_bytes} bytes)"
+
+
+def _sealed_file(size_bytes: int, flags: int = 0) -> int:
+    fd = os.memfd_create("kvtier-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING | flags)
     try:
         os.ftruncate(fd, size_bytes)
-        # A disk reads into huge pages over twice as fast, and a worker maps them at once.
-        _native.Mapping(fd, size_bytes).take_huge_pages()
-        os.posix_fallocate(fd, 0, size_bytes)
         seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
         fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals)
     except OSError:

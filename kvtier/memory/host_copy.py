@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from kvtier import _native
 from kvtier.core.chunks import Slot
 from kvtier.core.errors import InvalidArgument
+from kvtier.memory.numa.locality import locality
 
 # Past this many, threads take cores from the model and add little bandwidth.
 _MAX_THREADS = 8
@@ -33,6 +34,8 @@ def copy_on_host(
 ) -> None:
     blocks = sum(slot.end - slot.first for slot in slots) // layout.block_tokens
     size_bytes = blocks * layout.block_bytes(layers.start, layers.stop)
+    # A small copy is over before a thread could move.
+    cpus = locality().copy_cpus() if size_bytes >= _BYTES_PER_THREAD else []
     _native.copy(
         layout,
         pool,
@@ -43,4 +46,5 @@ def copy_on_host(
         threads=max(min(copy_threads(), size_bytes // _BYTES_PER_THREAD), 1),
         stream=size_bytes >= _STREAM_BYTES,
         portable=False,
+        cpus=cpus,
     )

@@ -6,12 +6,10 @@ import logging
 import os
 import resource
 import signal
-import threading
 from collections.abc import Callable
 
 from kvtier.core.errors import Error
 from kvtier.core.units import format_size
-from kvtier.memory.arena import Arena
 from kvtier.server.assembly.core import Core
 from kvtier.server.assembly.services import build_daemon
 from kvtier.server.config.security import load_security, parse_addresses
@@ -43,7 +41,6 @@ async def serve(settings: Settings, reread_settings: Callable[[], Settings]) -> 
                 cleanup.enter_context(lock_socket(address, 0o710 if is_shared else 0o700))
         daemon = await build_daemon(settings, reread_settings, addresses, access, cleanup)
         core, cache = daemon.core, daemon.core.cache
-        _prefault(cache.host.arena, cleanup)
         work = [asyncio.ensure_future(job()) for job in daemon.jobs]
         states = (tier.state for tier in cache.tiers if tier.state.name not in core.tiers.off)
         tiers = ", ".join(f"{one.name} {format_size(one.capacity_bytes)}" for one in states)
@@ -67,14 +64,6 @@ async def serve(settings: Settings, reread_settings: Callable[[], Settings]) -> 
             task.cancel()
         await asyncio.wait(work)
     log.info("stopped")
-
-
-def _prefault(arena: Arena, cleanup: contextlib.ExitStack) -> None:
-    stop = threading.Event()
-    thread = threading.Thread(target=arena.prefault, args=(stop,), daemon=True)
-    thread.start()
-    cleanup.callback(thread.join)
-    cleanup.callback(stop.set)
 
 
 def _allow_more_files() -> None:

@@ -19,7 +19,7 @@ def connect_and_leave(address, session, closes):
 
 
 @pytest.mark.parametrize("closes", [True, False])
-def test_an_exit_while_the_arena_is_being_mapped_finishes_pending_saves(make_daemon, closes):
-    daemon = make_daemon(host_memory="512MiB").start()
+def test_an_exit_right_after_connecting_finishes_pending_saves(make_daemon, closes):
+    daemon = make_daemon().start()
     run(connect_and_leave, daemon.address, "chat", closes)
     assert daemon.cache(SPEC).lookup(TOKENS, session_id="chat") == 600

@@ -37,7 +37,7 @@ def together(work):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_callers_share_a_layout_an_arena_and_the_copy_threads_while_it_is_prefaulted(stream):
+def test_callers_share_a_layout_an_arena_and_the_copy_threads(stream):
     kv = np.random.default_rng(0).integers(0, 256, (4, 2, 2, 64 * CALLERS, 64), np.uint8)
     into, arena = ~kv, Arena.attach(os.dup((owner := Arena.create(2**22)).fd))
     source, target = (view_of(it, SPEC, name="kv", writable=True).layout for it in (kv, into))
@@ -48,7 +48,6 @@ def test_callers_share_a_layout_an_arena_and_the_copy_threads_while_it_is_prefau
         slots = [Slot(start, 64, start, start + 64, (Run(offset, CHUNK_BYTES),))]
         pieces = set()
         for _ in range(10):
-            arena.prefault(threading.Event())
             _native.copy(source, arena.buffer, slots, 0, 4, to_pool=True, **options)
             _native.copy(target, owner.buffer, slots, 0, 4, to_pool=False, **options)
             pieces.add(_native.cut_direct(source, slots, 0, 2**22, 0, 4))

@@ -1,15 +1,20 @@
 import os
-import threading
+import re
+import resource
 from pathlib import Path
 
 import numpy as np
-import psutil
 import pytest
 
-from kvtier.core.chunks import Run
+from kvtier._native import address_of
+from kvtier.core.chunks import Run, Slot
 from kvtier.core.errors import StartupError, Unavailable
 from kvtier.memory.arena import Arena
 from kvtier.memory.available import HEADROOM_BYTES
+from kvtier.memory.copy import gather
+from kvtier.memory.kernel_files import MACHINE, KernelFiles
+from kvtier.memory.views.view import view_of
+from tests.support.kv import SPEC
 
 MIB = 2**20
 
@@ -53,17 +58,34 @@ def test_a_failed_attach_closes_the_fd():
     assert not os.path.exists(f"/proc/self/fd/{fd}")
 
 
-def test_prefault_maps_every_page_changes_none_and_stops_when_told():
-    daemon, data = Arena.create(33 * MIB), np.random.default_rng(0).bytes(20 * MIB)
-    daemon.buffer[: len(data)] = data
-    worker, stop, process = Arena.attach(os.dup(daemon.fd)), threading.Event(), psutil.Process()
-    before = process.memory_info().shared
-    stop.set()
-    worker.prefault(stop)
-    assert process.memory_info().shared - before < 4 * MIB
-    worker.prefault(threading.Event())
-    assert process.memory_info().shared - before > 30 * MIB
-    assert worker.buffer.tobytes() == data + bytes(13 * MIB)
+def test_a_reserved_arena_takes_memory_only_for_the_runs_that_are_backed():
+    arena = Arena.reserve(64 * MIB, "transparent", MACHINE)
+    worker = Arena.attach(os.dup(arena.fd))
+    assert os.fstat(arena.fd).st_blocks == 0
+    arena.back(Run(8 * MIB, 6 * MIB), "transparent")
+    assert os.fstat(worker.fd).st_blocks * 512 == 6 * MIB
+
+
+@pytest.mark.parametrize("huge_pages", ["transparent", "off"])
+def test_the_huge_pages_that_it_reports_are_those_that_a_worker_maps(huge_pages):
+    arena = Arena.reserve(9 * MIB, huge_pages, MACHINE)
+    huge_bytes = arena.back(Run(0, 9 * MIB), huge_pages)
+    worker = Arena.attach(os.dup(arena.fd))
+    assert worker.buffer.tobytes() == bytes(9 * MIB)
+    after = Path("/proc/self/smaps").read_text().split(f"{address_of(worker.buffer):x}-")[1]
+    assert huge_bytes == 1024 * int(re.search(r"ShmemPmdMapped: *(\d+)", after)[1])
+    assert huge_pages == "transparent" or huge_bytes == 0
+
+
+def test_a_save_into_small_pages_maps_many_with_each_fault():
+    arena = Arena.reserve(16 * MIB, "off", MACHINE)
+    arena.back(Run(0, 16 * MIB), "off")
+    worker, kv = Arena.attach(os.dup(arena.fd)), np.ones((2, 2, 2, 2**16, 16), np.float16)
+    view = view_of(kv, SPEC, name="kv", writable=False)
+    before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+    gather(view, worker, [Slot(0, 2**16, 0, 2**16, (Run(0, 16 * MIB),))])
+    assert resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before < 16 * MIB // 4096 // 4
+    assert arena.buffer.tobytes() == kv.tobytes()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
@@ -113,11 +135,11 @@ def test_a_pool_above_the_tightest_bound_fails_at_once(tmp_path, bound):
     for name, text in ({"proc/meminfo": "MemAvailable: 9999999 kB"} | MACHINES[bound]).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    roots = {"proc_root": tmp_path / "proc", "sys_root": tmp_path / "sys"}
-    assert Arena.create(2 * MIB, **roots).size_bytes == 2 * MIB
+    files = KernelFiles(tmp_path / "proc", tmp_path / "sys")
+    assert Arena.create(2 * MIB, files).size_bytes == 2 * MIB
     with pytest.raises(StartupError, match=f"2097153 bytes.*2097152 bytes.*{bound}.*host_memory"):
-        Arena.create(2 * MIB + 1, **roots)
+        Arena.create(2 * MIB + 1, files)
 
 
 def test_unreadable_bounds_do_not_stop_the_daemon(tmp_path):
-    assert Arena.create(MIB, proc_root=tmp_path, sys_root=tmp_path).size_bytes == MIB
+    assert Arena.create(MIB, KernelFiles(tmp_path, tmp_path)).size_bytes == MIB

@@ -95,6 +95,7 @@ async def build_daemon(
     )
     jobs: list[Job] = [
         *core.jobs,
+        cache.host.tier.grow,
         *access.jobs(),
         await _watch_history_space(settings, core.sessions, tiers.disk, access),
         partial(keep_ticking, admission, tickets, gate_file.state.models),

@@ -70,7 +70,7 @@ def open_host(settings: Settings) -> tuple[HostTier, TenantWaitQueues]:
         settings.disk_size or settings.s3 or settings.gpu_memory,
     )
     size_bytes = settings.host_memory or (_STAGING_BYTES if is_staged else 0)
-    return HostTier(size_bytes, waiters.wake), waiters
+    return HostTier(size_bytes, waiters.wake, settings.huge_pages), waiters
 
 
 def open_disk(settings: Settings, namespaces: Namespaces) -> DiskTier | None:

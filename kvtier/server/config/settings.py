@@ -20,6 +20,7 @@ from pydantic_settings import BaseSettings, EnvSettingsSource, SettingsConfigDic
 
 from kvtier.core.errors import StartupError
 from kvtier.core.text import decode_text
+from kvtier.memory.arena import HugePages
 from kvtier.policy.costs.profiles import GPUS
 from kvtier.policy.eviction.settings import PolicySettings
 from kvtier.server.admission.settings import CapacitySettings
@@ -67,6 +68,7 @@ class Settings(BaseSettings, SecuritySettings, CapacitySettings, FleetSettings):
     socket_mode: Literal["user", "group"] = "user"
     gpu_memory: PoolSize = 0
     host_memory: PoolSize = 2 * 2**30
+    huge_pages: HugePages = "auto"
     disk_size: Size = 16 * 2**30
     disk_dirs: Folders = ()
     history_size: Annotated[Size, Field(gt=0, le=2**44)] | None = None

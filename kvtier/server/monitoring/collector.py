@@ -9,6 +9,7 @@ from typing import get_args
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoMetricFamily, Metric
 
 from kvtier.history.quota.limits import HistoryQuota
+from kvtier.server.monitoring.host_memory import host_memory_metrics
 from kvtier.server.monitoring.keys import labelled
 from kvtier.tiers.disk import DriveState
 from kvtier.transfer.outcomes import MATCH_REASONS, MISS_REASONS
@@ -75,6 +76,7 @@ class StatusCollector:
         ):
             yield GaugeMetricFamily(f"kvtier_{name}", description, value)
         yield from self._tiers()
+        yield from host_memory_metrics(status.tiers["host"].memory)
         yield from self._drives()
         yield from self._counters()
 

@@ -10,6 +10,7 @@ from importlib.metadata import version
 from kvtier.cache import CacheManager
 from kvtier.history import HistorySync
 from kvtier.memory.gpu.pinning import pinning_failure
+from kvtier.server.monitoring.host_memory import host_memory_status
 from kvtier.tiers.disk import DiskTier
 from kvtier.transfer import Leases
 from kvtier.wire.v1 import admin_pb2 as pb
@@ -47,6 +48,8 @@ class StatusReporter:
             notes = [*self.gpu_notes, *(gpu.copier.failure for gpu in cache.gpus.values())]
             tiers["gpu"].note = "; ".join(filter(None, notes))
             tiers["host"].note = pinning_failure(cache.host.arena) or ""
+        tiers["host"].note = cache.host.tier.note or tiers["host"].note
+        tiers["host"].memory.CopyFrom(host_memory_status(cache.host.tier))
         for backend in cache.backends:
             shown, note = tiers[backend.state.name], backlog.note if backend.is_shared else ""
             shown.pending_writes, shown.used_bytes = len(backend.queue), backend.used_bytes

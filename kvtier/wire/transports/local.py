@@ -1,6 +1,5 @@
 """The worker's end of the local transport: it maps the daemon's arena and copies for itself."""
 
-import atexit
 import os
 import select
 import socket
@@ -55,11 +54,6 @@ class LocalTransport:
                 f"no kvtier daemon answers at {address}; is `kvtier serve` running? ({error})"
             ) from None
         self._arena = arena
-        prefault = threading.Thread(
-            target=arena.prefault, args=(self._stop,), name="kvtier-prefault", daemon=True
-        )
-        prefault.start()
-        _prefaults[prefault] = self._stop
         threading.Thread(target=self._watch, name="kvtier-watch", daemon=True).start()
 
     def _greet(self, address: UnixAddress, token: str, deadline: Deadline) -> tuple[int, Arena]:
@@ -198,21 +192,7 @@ class LocalTransport:
 _open_transports: weakref.WeakSet[LocalTransport] = weakref.WeakSet()
 
 
-_prefaults: weakref.WeakKeyDictionary[threading.Thread, threading.Event] = (
-    weakref.WeakKeyDictionary()
-)
-
-
-@atexit.register
-def _end_prefaults() -> None:
-    """A thread that returns from native code while Python shuts down aborts the process."""
-    for thread, stop in list(_prefaults.items()):
-        stop.set()
-        thread.join()
-
-
 def _abandon_all() -> None:
-    _prefaults.clear()
     for transport in list(_open_transports):
         transport._abandon()
 

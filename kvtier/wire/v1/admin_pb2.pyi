@@ -11,7 +11,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class TierStatus(_message.Message):
-    __slots__ = ("used_bytes", "capacity_bytes", "chunks", "pending_writes", "note", "write_budget", "drives")
+    __slots__ = ("used_bytes", "capacity_bytes", "chunks", "pending_writes", "note", "write_budget", "drives", "memory")
     USED_BYTES_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
@@ -19,6 +19,7 @@ class TierStatus(_message.Message):
     NOTE_FIELD_NUMBER: _ClassVar[int]
     WRITE_BUDGET_FIELD_NUMBER: _ClassVar[int]
     DRIVES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
     used_bytes: int
     capacity_bytes: int
     chunks: int
@@ -26,7 +27,18 @@ class TierStatus(_message.Message):
     note: str
     write_budget: WriteBudgetStatus
     drives: _containers.RepeatedCompositeFieldContainer[DriveStatus]
-    def __init__(self, used_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., chunks: _Optional[int] = ..., pending_writes: _Optional[int] = ..., note: _Optional[str] = ..., write_budget: _Optional[_Union[WriteBudgetStatus, _Mapping]] = ..., drives: _Optional[_Iterable[_Union[DriveStatus, _Mapping]]] = ...) -> None: ...
+    memory: HostMemoryStatus
+    def __init__(self, used_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., chunks: _Optional[int] = ..., pending_writes: _Optional[int] = ..., note: _Optional[str] = ..., write_budget: _Optional[_Union[WriteBudgetStatus, _Mapping]] = ..., drives: _Optional[_Iterable[_Union[DriveStatus, _Mapping]]] = ..., memory: _Optional[_Union[HostMemoryStatus, _Mapping]] = ...) -> None: ...
+
+class HostMemoryStatus(_message.Message):
+    __slots__ = ("unready_bytes", "huge_page_bytes", "is_hugetlb")
+    UNREADY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HUGE_PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    IS_HUGETLB_FIELD_NUMBER: _ClassVar[int]
+    unready_bytes: int
+    huge_page_bytes: int
+    is_hugetlb: bool
+    def __init__(self, unready_bytes: _Optional[int] = ..., huge_page_bytes: _Optional[int] = ..., is_hugetlb: bool = ...) -> None: ...
 
 class DriveStatus(_message.Message):
     __slots__ = ("path", "state", "note", "chunks", "used_bytes", "capacity_bytes")
