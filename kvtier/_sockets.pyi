@@ -1,10 +1,50 @@
-"""The extension built from native/sockets.cpp. The caller vouches for every address."""
+"""The extension built from native/sockets. The caller vouches for every address.
+
+With a `TlsSession`, bytes that a send did not count must be offered again, unchanged.
+"""
 
 import numpy as np
 from numpy.typing import NDArray
 
+class TlsError(OSError): ...
+
+class TlsContext:
+    def __init__(
+        self,
+        is_server: bool,
+        certificate: str,
+        key: str,
+        authorities: str,
+        admits_anonymous: bool,
+        rekey_bytes: int,
+    ) -> None:
+        """The strings are paths of PEM files, or empty. Without authorities, nothing is checked."""
+
+class TlsSession:
+    def __init__(self, context: TlsContext, host: str = "", host_is_ip: bool = False) -> None:
+        """A client that has authorities needs the host that the certificate must name."""
+
+    def handshake(self, fd: int, /) -> int:
+        """Go on without blocking. Returns the poll events to wait for, or 0 once it is over."""
+
+    @property
+    def has_buffered(self) -> bool: ...
+    @property
+    def cipher(self) -> str: ...
+    @property
+    def certificate(self) -> bytes:
+        """The other end's, as DER. Empty if it has shown none."""
+
+    @property
+    def certificate_names(self) -> list[str]: ...
+
 def pump(
-    fd: int, spans: NDArray[np.int64], receive: bool, wait_ms: int, turn_ms: int, /
+    fd: int,
+    spans: NDArray[np.int64],
+    receive: bool,
+    wait_ms: int,
+    turn_ms: int,
+    tls: TlsSession | None = None,
 ) -> tuple[int, int]:
     """Move rows of (address, size), until the socket is idle for `wait_ms` or the turn is over.
 
@@ -12,4 +52,13 @@ def pump(
     shortened in place. An end of file raises `ConnectionResetError`.
     """
 
-def memory_at(address: int, size_bytes: int, /) -> memoryview: ...
+def send_now(
+    fd: int, data: bytes | bytearray | memoryview, tls: TlsSession | None = None
+) -> int: ...
+def receive_some(
+    fd: int, limit_bytes: int, wait_ms: int, tls: TlsSession | None = None
+) -> bytes | None:
+    """None if nothing has come, which may be sooner than `wait_ms`. Empty at an end of file."""
+
+def has_ended(fd: int, /) -> bool:
+    """Whether it is closed, at either end."""

@@ -22,5 +22,5 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 install(TARGETS _native LIBRARY DESTINATION kvtier)
 
 include(${CMAKE_CURRENT_LIST_DIR}/planes.cmake OPTIONAL)
-include(${CMAKE_CURRENT_LIST_DIR}/sockets.cmake)
+include(${CMAKE_CURRENT_LIST_DIR}/sockets/sockets.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/disk/disk.cmake)

@@ -116,9 +116,9 @@ def _remote(
     out: Out = None,
     as_json: Json = False,
 ) -> None:
-    """Save and restore over loopback, on each remote transport, as a ratio to bare TCP."""
+    """Save and restore over loopback, on each remote transport, as a ratio to a bare one."""
     case, report = _case(geometry, tokens), Report("remote", as_json, out)
-    transports = remote.TRANSPORTS if tls else (remote.BULK, remote.STREAMS)
+    transports = remote.TRANSPORTS if tls else remote.WITHOUT_TLS
     rows = remote.run(case, repeats, folder, report.progress, transports)
     report.finish({"rows": rows}, remote.table(rows))
 

@@ -1,19 +1,19 @@
-"""Saves and restores over loopback, each timed beside a bare TCP transfer of as many bytes."""
+"""Saves and restores over loopback, each timed beside a bare transfer of as many bytes."""
 
 import contextlib
 import shutil
 import socket
 import subprocess
-import sys
 import tempfile
+import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 import kvtier
+from kvtier_bench.bare import Limit, tcp_limit, tls_limit
 from kvtier_bench.daemon import TIMEOUT_SECONDS, launch, private_folder
 from kvtier_bench.errors import require
 from kvtier_bench.report import Progress, Table, milliseconds
@@ -22,44 +22,11 @@ from kvtier_bench.swap import Case
 from kvtier_bench.worker import Worker
 
 BULK, STREAMS, BULK_TLS, STREAMS_TLS = "bulk", "streams", "bulk with TLS", "streams with TLS"
-TRANSPORTS = (BULK, STREAMS, BULK_TLS, STREAMS_TLS)
+BUSY_TLS = "bulk with TLS, GIL busy"
+WITHOUT_TLS, WITH_TLS = (BULK, STREAMS), (BULK_TLS, BUSY_TLS, STREAMS_TLS)
+TRANSPORTS = WITHOUT_TLS + WITH_TLS
 RESTORE, SAVE = "restore", "save"
-LIMIT = "TCP recv_into"
-
-_SENDER = """
-import socket, sys
-data = bytearray(b"x") * int(sys.argv[2])
-with socket.create_connection(("127.0.0.1", int(sys.argv[1]))) as peer:
-    peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    while peer.recv(1):
-        peer.sendall(data)
-"""
-
-
-@contextlib.contextmanager
-def tcp_limit(size_bytes: int) -> Iterator[Callable[[], float]]:
-    """Seconds for another process's one `sendall` to arrive in a touched, contiguous buffer."""
-    target = np.full(size_bytes, 1, np.uint8).data
-    with contextlib.ExitStack() as cleanup:
-        listener = cleanup.enter_context(socket.create_server(("127.0.0.1", 0)))
-        listener.settimeout(TIMEOUT_SECONDS)
-        arguments = map(str, (listener.getsockname()[1], size_bytes))
-        sender = cleanup.enter_context(
-            subprocess.Popen([sys.executable, "-c", _SENDER, *arguments])
-        )
-        cleanup.callback(sender.kill)
-        peer = cleanup.enter_context(listener.accept()[0])
-
-        def transfer() -> None:
-            peer.sendall(b"?")
-            rest = target
-            while rest:
-                received_bytes = peer.recv_into(rest)
-                require(received_bytes > 0, "the sender of the bare TCP transfer has died")
-                rest = rest[received_bytes:]
-
-        transfer()
-        yield lambda: timed(transfer)[1].seconds
+TCP_LIMIT, TLS_LIMIT = "TCP recv_into", "one native TLS stream"
 
 
 def run(
@@ -71,21 +38,29 @@ def run(
 ) -> list[dict[str, Any]]:
     """A row for each transport and path, from and to the host tier."""
     rows = []
-    with tcp_limit(case.size_bytes) as limit, private_folder(folder) as secrets:
-        for transport in transports:
-            if transport in (BULK_TLS, STREAMS_TLS) and not shutil.which("openssl"):
-                progress(f"{transport}: skipped, since a certificate takes the openssl command")
-                continue
-            progress(f"{transport}: {repeats} rounds")
-            for path, series in _measure(case, transport, repeats, secrets, limit).items():
-                row = {"transport": transport, "path": path, "limit": LIMIT}
-                rows.append(row | series.throughput(case.size_bytes))
+    for transport in transports:
+        if transport in WITH_TLS and not shutil.which("openssl"):
+            progress(f"{transport}: skipped, since a certificate takes the openssl command")
+            continue
+        progress(f"{transport}: {repeats} rounds")
+        with private_folder(folder) as secrets:
+            tls = _self_signed(secrets) if transport in WITH_TLS else {}
+            name, bare = (
+                (TLS_LIMIT, tls_limit(case.size_bytes, tls["tls_cert"], tls["tls_key"]))
+                if tls
+                else (TCP_LIMIT, tcp_limit(case.size_bytes))
+            )
+            with bare as limit:
+                measured = _measure(case, transport, repeats, secrets, tls, limit)
+        for path, series in measured.items():
+            row = {"transport": transport, "path": path, "limit": name}
+            rows.append(row | series.throughput(case.size_bytes))
     return rows
 
 
 def table(rows: Sequence[dict[str, Any]]) -> Table:
     return Table(
-        ("transport", "path", "samples", "p50 ms", "GB/s", f"{LIMIT} GB/s", "ratio"),
+        ("transport", "path", "samples", "p50 ms", "GB/s", "limit GB/s", "ratio", "limit"),
         [
             (
                 row["transport"],
@@ -93,18 +68,20 @@ def table(rows: Sequence[dict[str, Any]]) -> Table:
                 row["samples"],
                 milliseconds(row["p50_seconds"]),
                 *(f"{row[key]:.2f}" for key in ("gb_per_second", "limit_gb_per_second", "ratio")),
+                row["limit"],
             )
             for row in rows
         ],
-        "On loopback. The limit is never encrypted. The ratio is the median of each sample's own.",
+        "On loopback. The ratio is the median of each sample's own. With the GIL busy, a thread "
+        "runs Python without a pause during the transfer and during its limit.",
     )
 
 
 def _measure(
-    case: Case, transport: str, repeats: int, folder: Path, limit: Callable[[], float]
+    case: Case, transport: str, repeats: int, folder: Path, tls: dict[str, str], limit: Limit
 ) -> dict[str, Series]:
-    is_bulk = transport in (BULK, BULK_TLS)
-    tls = _self_signed(folder) if transport in (BULK_TLS, STREAMS_TLS) else {}
+    is_bulk = transport not in (STREAMS, STREAMS_TLS)
+    load = _busy_gil if transport == BUSY_TLS else contextlib.nullcontext
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
     series = {RESTORE: Series(), SAVE: Series()}
@@ -134,9 +111,13 @@ def _measure(
         for _ in range(repeats):
             context = worker.fresh()
             kv, into = worker.kv(context), worker.poisoned(context)
-            series[SAVE].add(worker.save(context, kv).seconds, limit())
-            limit_seconds = limit()
-            series[RESTORE].add(worker.restore(context, "host", into).seconds, limit_seconds)
+            with load():
+                series[SAVE].add(worker.save(context, kv).seconds, limit())
+                limit_seconds = limit()
+                got, span = timed(partial(worker.cache.restore, context.session_id, into=into))
+            require(got.by_tier == {"host": case.tokens}, f"a restore loaded {got.by_tier}")
+            worker.check(context, got)
+            series[RESTORE].add(span.seconds, limit_seconds)
         counter = "bulk_bytes" if is_bulk else "stream_bytes"
         due_bytes = 2 * (repeats + 1) * case.size_bytes
         # The worker can have a restore's bytes before the daemon has counted them.
@@ -145,6 +126,23 @@ def _measure(
             time.sleep(0.01)
         require(moved_bytes == due_bytes, f"{transport} moved {moved_bytes} of {due_bytes} bytes")
     return series
+
+
+@contextlib.contextmanager
+def _busy_gil() -> Iterator[None]:
+    """As in an engine whose scheduler never rests."""
+    stop = threading.Event()
+
+    def spin() -> None:
+        while not stop.is_set():
+            pass
+
+    (thread := threading.Thread(target=spin)).start()
+    try:
+        yield
+    finally:
+        stop.set()
+        thread.join()
 
 
 def _self_signed(folder: Path) -> dict[str, str]:

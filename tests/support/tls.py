@@ -20,6 +20,7 @@ from kvtier.wire.deadline import Deadline
 from kvtier.wire.messages import to_json
 from kvtier.wire.rpc.channel import Channel
 from kvtier.wire.security.credentials import find_credentials
+from kvtier.wire.security.tls import check_identity, read_pem
 from tests.support.daemon import Daemon
 
 
@@ -92,6 +93,10 @@ class Authority:
         )
         files.key.write_bytes(key.private_bytes(pem, serialization.PrivateFormat.PKCS8, lock))
         return files
+
+
+def read_identity(files):
+    return check_identity(read_pem("cert", files.cert), read_pem("key", files.key))
 
 
 def context_for(authority, identity=None):

@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import queue
-import ssl
+import random
+import select
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -13,12 +15,13 @@ import pytest
 
 from kvtier.wire.address import TcpAddress
 from kvtier.wire.deadline import Deadline
+from kvtier.wire.security.tls import read_pem, socket_context
 from kvtier.wire.sockets.base import IoVector
 from kvtier.wire.sockets.blocking import connect, connect_unix, try_addresses
 from kvtier.wire.sockets.listen import Acceptor, listen_tcp, listen_unix
 from kvtier.wire.sockets.pool import SocketPool
 from tests.support.daemon import wait_until
-from tests.support.tls import Authority
+from tests.support.tls import Authority, read_identity
 from tests.support.workers import within
 
 # More than a socket holds.
@@ -32,10 +35,11 @@ def later():
 @pytest.fixture(scope="module")
 def contexts(tmp_path_factory):
     authority = Authority(tmp_path_factory.mktemp("tls"))
-    server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    server.num_tickets = 0
-    server.load_cert_chain(*authority.issue("daemon"))
-    return server, ssl.create_default_context(cafile=authority.cert)
+    # So that a large transfer crosses many changes of key.
+    server = socket_context(
+        is_server=True, identity=read_identity(authority.issue("daemon")), rekey_bytes=2**20
+    )
+    return server, socket_context(is_server=False, authorities=read_pem("ca", authority.cert))
 
 
 @pytest.fixture(params=["tcp", "tls", "unix"])
@@ -99,6 +103,28 @@ def test_every_byte_arrives_at_any_size(serving):
     socket = serving(echo)()
     for size_bytes in (0, 1, 2**14 + 1, 2**17, 2**17 + 1, len(LARGE)):
         exchange(socket, LARGE[:size_bytes])
+
+
+def test_stretches_of_any_length_arrive_in_order(serving):
+    socket, draw = serving(echo)(), random.Random(1)
+
+    def cut(memory):
+        steps = (draw.choice((1, 700, 2**14 - 1, 2**14, 40_000)) for _ in range(400))
+        edges = [0, *itertools.accumulate(steps), len(memory)]
+        return [memory[low:high] for low, high in itertools.pairwise(edges)]
+
+    sent, received = memoryview(LARGE)[: 2**23], memoryview(bytearray(2**23))
+    socket.transfer(IoVector.over([len(sent).to_bytes(4), *cut(sent)], receive=False), later())
+    socket.transfer(IoVector.over(cut(received), receive=True), later())
+    assert received == sent
+
+
+def test_bytes_that_came_with_earlier_ones_need_no_wake_up(serving):
+    socket = serving(echo)()
+    assert socket.receive_now(9) == b""
+    assert socket.ask(b"\0\0\0\3abc\0\0\0\1d", 1, later()) == b"a"
+    assert socket.poll(select.POLLIN, 0) and socket.receive(3, later()) == b"bcd"
+    assert not socket.poll(select.POLLIN, 0)
 
 
 def test_waits_end_at_the_deadline(serving):

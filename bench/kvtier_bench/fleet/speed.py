@@ -3,10 +3,10 @@
 import contextlib
 from typing import Any
 
+from kvtier_bench.bare import tcp_limit
 from kvtier_bench.daemon import launch
 from kvtier_bench.errors import require
 from kvtier_bench.fleet.rig import Rig
-from kvtier_bench.remote import tcp_limit
 from kvtier_bench.stats import Series, timed
 from kvtier_bench.swap import Case
 from kvtier_bench.worker import Context, Worker

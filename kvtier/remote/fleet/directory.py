@@ -53,11 +53,10 @@ def _tls_options(url: DirectoryUrl) -> dict[str, Any]:
     """The files are checked here, since the client would read them only as it connects."""
     try:
         files = {name: tls.read_pem(name, path) for name, path in url.files.items()}
-        context = tls.new_context(is_server=False)
         if "ssl_ca_certs" in files:
-            tls.trust(context, files["ssl_ca_certs"])
+            tls.check_authorities(files["ssl_ca_certs"])
         if "ssl_certfile" in files:
-            tls.identify(context, files["ssl_certfile"], files["ssl_keyfile"])
+            tls.check_identity(files["ssl_certfile"], files["ssl_keyfile"])
     except InvalidArgument as error:
         raise StartupError(f"directory: {error}") from None
     paths = {name: str(file.path) for name, file in files.items()}

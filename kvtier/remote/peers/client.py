@@ -5,13 +5,13 @@ import hashlib
 import hmac
 import logging
 import secrets
-import ssl
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from google.protobuf.message import DecodeError
 
+from kvtier._sockets import TlsContext, TlsError
 from kvtier.core.chunks import ChunkInfo
 from kvtier.remote.fleet.secret import MAC_BYTES, Secret
 from kvtier.remote.peers import protocol
@@ -42,7 +42,7 @@ class PeerClient:
     """Each call gives None if the node fails. One that hangs is left alone for a while."""
 
     def __init__(
-        self, secret: Callable[[], Secret | None], context: Callable[[], ssl.SSLContext]
+        self, secret: Callable[[], Secret | None], context: Callable[[], TlsContext]
     ) -> None:
         """`context` is for nodes with TLS. It checks nothing: their records name a certificate."""
         self._secret = secret
@@ -139,8 +139,8 @@ def _soon() -> Deadline:
 
 def _authenticate(socket: BlockingSocket, member: MemberRecord, secret: Secret) -> None:
     unlisted = b""
-    if isinstance(socket.raw, ssl.SSLSocket):
-        shown = hashlib.sha256(socket.raw.getpeercert(binary_form=True) or b"").digest()
+    if socket.tls is not None:
+        shown = hashlib.sha256(socket.tls.certificate).digest()
         unlisted = b"" if shown == member.certificate else shown
     socket.expect(bulk_frames.MAGIC, "something other than kvtier answers", _soon())
     node, nonce = member.node.id, secrets.token_bytes(protocol.NONCE_BYTES)
@@ -167,7 +167,7 @@ def _exchange(question: Question, into: Buffers, seconds: float, socket: Blockin
 
 
 def _explain(error: Exception) -> str:
-    if isinstance(error, ssl.SSLError):
+    if isinstance(error, TlsError):
         return f"{error}; under mutual TLS, its tls_client_ca must accept this node's tls_cert"
     if isinstance(error, ConnectionRefusedError | TimeoutError):
         return f"{error}; if it is running, check its advertise and bulk_port"

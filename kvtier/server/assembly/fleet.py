@@ -29,12 +29,13 @@ from kvtier.remote.peers.source import PeerSource
 from kvtier.remote.s3.backend import S3Backend
 from kvtier.remote.s3.locator import BucketLocator
 from kvtier.server.assembly.bucket import RemoteParts
-from kvtier.server.auth.tls import ServerTls, peer_context
+from kvtier.server.auth.tls import ServerTls
 from kvtier.server.config.settings import Settings
 from kvtier.server.fleet.joining import directory_url
 from kvtier.server.fleet.peer_server import PeerServer
 from kvtier.transfer.session_chunks import SessionChunks
 from kvtier.wire.deadline import Deadline
+from kvtier.wire.security.tls import socket_context
 from kvtier.wire.security.watched import Watched
 
 
@@ -55,9 +56,9 @@ class FleetLink:
         self, settings: Settings, tls: Watched[ServerTls] | None, cleanup: contextlib.ExitStack
     ) -> None:
         self._directory = directory = Directory(directory_url(settings))
-        anonymous = peer_context()
         self._peers = PeerClient(
-            lambda: directory.secret, lambda: tls.value.peer if tls else anonymous
+            lambda: directory.secret,
+            lambda: tls.value.peer if tls else socket_context(is_server=False),
         )
         cleanup.callback(self._peers.close)
 

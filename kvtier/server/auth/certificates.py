@@ -3,7 +3,6 @@
 import logging
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from kvtier.core.errors import StartupError
 from kvtier.core.namespace import DEFAULT_TENANT
@@ -28,16 +27,6 @@ _GRPC_PROPERTIES = ("x509_common_name", "peer_dns", "peer_uri")
 def names_in_grpc(auth_context: Mapping[str, Sequence[bytes]]) -> Names:
     found = (name for key in _GRPC_PROPERTIES for name in auth_context.get(key, ()))
     return frozenset(name.decode(errors="replace") for name in found)
-
-
-def names_in_ssl(certificate: Mapping[str, Any]) -> Names:
-    subject = (pair for part in certificate.get("subject", ()) for pair in part)
-    # As in gRPC, only the first common name counts.
-    common = [value for key, value in subject if key == "commonName"][:1]
-    others = [
-        name for kind, name in certificate.get("subjectAltName", ()) if kind in ("DNS", "URI")
-    ]
-    return frozenset(common + others)
 
 
 class Certificates:

@@ -4,9 +4,11 @@ import hashlib
 import re
 import ssl
 from dataclasses import dataclass
+from functools import partial
 
 import grpc
 
+from kvtier._sockets import TlsContext
 from kvtier.core.errors import InvalidArgument, StartupError
 from kvtier.wire.security import tls
 from kvtier.wire.security.watched import Watched
@@ -19,11 +21,11 @@ class ServerTls:
     """The files as they were at one moment."""
 
     grpc: grpc.ServerCertificateConfiguration
-    bulk: ssl.SSLContext
-    http: ssl.SSLContext
+    bulk: TlsContext
+    http: TlsContext
     """Asks for a client's certificate but goes on without, since a health probe has none."""
-    peer: ssl.SSLContext
-    """For sockets to the other nodes of a fleet."""
+    peer: TlsContext
+    """For sockets to other nodes. It checks no certificate: the fleet's secret vouches for one."""
     fingerprint: bytes
     client_authorities: frozenset[bytes]
     """Their fingerprints. Empty unless TLS is mutual."""
@@ -34,7 +36,7 @@ def watch_server_tls(certificate: str, key: str, client_ca: str | None) -> Watch
     paths = filter(None, (certificate, key, client_ca))
     try:
         return Watched(paths, lambda: _read(certificate, key, client_ca))
-    except InvalidArgument as error:
+    except (InvalidArgument, OSError) as error:
         raise StartupError(str(error)) from None
 
 
@@ -52,27 +54,15 @@ def grpc_credentials(files: Watched[ServerTls]) -> grpc.ServerCredentials:
     return grpc.dynamic_ssl_server_credentials(given.grpc, fetch, is_mutual)  # type: ignore[arg-type]
 
 
-def peer_context() -> ssl.SSLContext:
-    """It checks no certificate: the fleet's secret vouches for a node's."""
-    context = tls.new_context(is_server=False)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    return context
-
-
 def _read(certificate_path: str, key_path: str, client_ca: str | None) -> ServerTls:
     certificate, key = tls.read_pem("tls_cert", certificate_path), tls.read_pem("tls_key", key_path)
     authority = None if client_ca is None else tls.read_pem("tls_client_ca", client_ca)
-
-    def context(verify_mode: ssl.VerifyMode) -> ssl.SSLContext:
-        made = tls.new_context(is_server=True)
-        tls.identify(made, certificate, key)
-        if authority is not None:
-            tls.trust(made, authority)
-            made.verify_mode = verify_mode
-        return made
-
-    bulk, http, peer = context(ssl.CERT_REQUIRED), context(ssl.CERT_OPTIONAL), peer_context()
-    tls.identify(peer, certificate, key)
+    identity = tls.check_identity(certificate, key)
+    if authority is not None:
+        tls.check_authorities(authority)
+    serving = partial(tls.socket_context, is_server=True, identity=identity, authorities=authority)
+    bulk, http = serving(), serving(admits_anonymous=True)
+    peer = tls.socket_context(is_server=False, identity=identity)
     for_grpc = grpc.ssl_server_certificate_configuration(
         [(key.data, certificate.data)], authority.data if authority else None
     )

@@ -4,7 +4,6 @@ import asyncio
 import ipaddress
 import json
 import re
-import ssl
 from collections.abc import Awaitable, Callable, Mapping
 from http import HTTPStatus
 from typing import NamedTuple
@@ -12,7 +11,6 @@ from typing import NamedTuple
 import h11
 
 from kvtier.server.auth.access import Access
-from kvtier.server.auth.certificates import names_in_ssl
 from kvtier.server.auth.tokens import Role
 from kvtier.server.config.security import resolve
 from kvtier.wire.address import TcpAddress
@@ -112,16 +110,16 @@ class HttpServer:
         if self._is_private and not self._is_own(headers.get("host", "localhost")):
             advice = "without tokens_file, ask for localhost or an IP address, not another name"
             return text_reply(advice, HTTPStatus.FORBIDDEN)
-        certificate = peer.raw.getpeercert() if isinstance(peer.raw, ssl.SSLSocket) else None
-        if self._access.is_mutual and not certificate:
+        names = peer.certificate_names
+        if self._access.is_mutual and names is None:
             return text_reply("this needs a client certificate", HTTPStatus.FORBIDDEN)
         roles = (Role.MONITOR, Role.ADMIN) if route.is_for_monitors else (Role.ADMIN,)
         needed = f"with the {' or '.join(role.name.lower() for role in roles)} role"
-        if certificate and (certificates := self._access.certificates) is not None:
+        if names is not None and (certificates := self._access.certificates) is not None:
             # Until a file names any, every holder is of one tenant, so the figures are its own.
             if route.is_for_monitors and not certificates.are_named:
                 return None
-            if certificates.find(names_in_ssl(certificate)).role in roles:
+            if certificates.find(names).role in roles:
                 return None
             advice = f"this needs a certificate that tls_client_roles names {needed}"
             return text_reply(advice, HTTPStatus.FORBIDDEN)

@@ -180,7 +180,7 @@ class Channel:
             advice = ""
         elif tls is None:
             advice = "If it uses TLS, give tls_ca. "
-        elif tls.certificate is None:
+        elif tls.identity is None:
             advice = "Does it use TLS, and does it need tls_client_cert? "
         else:
             advice = "Does it use TLS, and did its tls_client_ca sign this certificate? "

@@ -2,13 +2,13 @@
 
 import os
 import re
-import ssl
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
 import grpc
 
+from kvtier._sockets import TlsContext
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.text import decode_text
 from kvtier.wire.security import tls
@@ -26,13 +26,18 @@ File = str | os.PathLike[str]
 class ClientTls:
     """The TLS files as they were at one moment."""
 
-    context: ssl.SSLContext
     authority: tls.PemFile
-    certificate: tls.PemFile | None
-    key: tls.PemFile | None
+    identity: tls.Identity | None
+
+    @cached_property
+    def context(self) -> TlsContext:
+        """Raises `OSError` on a host without OpenSSL 3, where gRPC's own TLS still works."""
+        return tls.socket_context(
+            is_server=False, identity=self.identity, authorities=self.authority
+        )
 
     def for_grpc(self) -> grpc.ChannelCredentials:
-        key, certificate = (file.data if file else None for file in (self.key, self.certificate))
+        certificate, key = (file.data for file in self.identity) if self.identity else (None, None)
         return grpc.ssl_channel_credentials(self.authority.data, key, certificate)
 
 
@@ -119,16 +124,11 @@ def _read_token(path: Path) -> str:
 
 
 def _read_tls(authority: Path, certificate: Path | None, key: Path | None) -> ClientTls:
-    files = ClientTls(
-        tls.new_context(is_server=False),
-        tls.read_pem("tls_ca", authority),
-        tls.read_pem("tls_client_cert", certificate) if certificate else None,
-        tls.read_pem("tls_client_key", key) if key else None,
-    )
-    tls.trust(files.context, files.authority)
-    if files.certificate and files.key:
-        tls.identify(files.context, files.certificate, files.key)
-    return files
+    tls.check_authorities(trusted := tls.read_pem("tls_ca", authority))
+    if certificate is None or key is None:
+        return ClientTls(trusted, None)
+    shown = tls.read_pem("tls_client_cert", certificate), tls.read_pem("tls_client_key", key)
+    return ClientTls(trusted, tls.check_identity(*shown))
 
 
 def _given(name: str, value: object) -> object:

@@ -7,11 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from kvtier._sockets import TlsContext
 from kvtier.core.errors import InvalidArgument
 
 _MAX_FILE_BYTES = 16 * 2**20
 _MAX_PATH_CHARACTERS = 1024
 _NOT_YET_VALID, _EXPIRED = 9, 10
+# RFC 8446 allows an AES-GCM key about 360 GiB, which one socket can carry in minutes.
+_REKEY_BYTES = 16 * 2**30
 
 
 class PemFile(NamedTuple):
@@ -42,39 +45,59 @@ def read_pem(setting: str, given: object) -> PemFile:
     return PemFile(setting, path, data)
 
 
-def new_context(*, is_server: bool) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if is_server else ssl.PROTOCOL_TLS_CLIENT)
-    context.minimum_version = ssl.TLSVersion.TLSv1_2
-    # As in gRPC, an authority need not be a root.
+class Identity(NamedTuple):
+    certificate: PemFile
+    key: PemFile
+
+
+def socket_context(
+    *,
+    is_server: bool,
+    identity: Identity | None = None,
+    authorities: PemFile | None = None,
+    admits_anonymous: bool = False,
+    rekey_bytes: int = _REKEY_BYTES,
+) -> TlsContext:
+    """For the socket layer, from files that have been checked. Raises `OSError`.
+
+    Without authorities, it checks no certificate of the other end.
+    """
+    with contextlib.ExitStack() as copies:
+        certificate, key, trusted = (
+            copies.enter_context(_copy_of(file)) if file else ""
+            for file in (*(identity or (None, None)), authorities)
+        )
+        return TlsContext(is_server, certificate, key, trusted, admits_anonymous, rekey_bytes)
+
+
+def check_authorities(certificates: PemFile) -> None:
+    _verifier(certificates)
+
+
+def _verifier(certificates: PemFile) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.check_hostname = False
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    if is_server:
-        context.num_tickets = 0
-    return context
-
-
-def trust(context: ssl.SSLContext, certificates: PemFile) -> None:
     try:
-        context.load_verify_locations(cadata=certificates.data.decode("ascii", errors="ignore"))
+        context.load_verify_locations(cadata=_ascii(certificates).decode())
     except (ssl.SSLError, ValueError):
         raise InvalidArgument(
             f"{certificates!r} holds no readable certificate; expected PEM, which starts with "
             "-----BEGIN CERTIFICATE-----"
         ) from None
+    return context
 
 
-def identify(context: ssl.SSLContext, certificate: PemFile, key: PemFile) -> None:
-    """Have `context` present the certificate, if it is in date and belongs to the key."""
-    verifier = new_context(is_server=False)
-    trust(verifier, certificate)
-    presenter = new_context(is_server=True)
+def check_identity(certificate: PemFile, key: PemFile) -> Identity:
+    """The certificate must be in date, and belong to the key."""
+    verifier, presenter = _verifier(certificate), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
 
     def refuse_password() -> str:
         raise InvalidArgument(f"{key!r} is encrypted; decrypt it with `openssl pkey`")
 
     try:
         with _copy_of(certificate) as certificate_path, _copy_of(key) as key_path:
-            for each in (context, presenter):
-                each.load_cert_chain(certificate_path, key_path, refuse_password)
+            presenter.load_cert_chain(certificate_path, key_path, refuse_password)
     except ssl.SSLError as error:
         if error.reason in ("KEY_VALUES_MISMATCH", "KEY_TYPE_MISMATCH", "NO_CERTIFICATE_ASSIGNED"):
             raise InvalidArgument(
@@ -87,20 +110,25 @@ def identify(context: ssl.SSLContext, certificate: PemFile, key: PemFile) -> Non
         ) from None
     if problem := _date_problem(presenter, verifier):
         raise InvalidArgument(f"{certificate!r}: {problem}; renew it, or check this host's clock")
+    return Identity(certificate, key)
+
+
+def _ascii(file: PemFile) -> bytes:
+    """Without byte order marks, which files that were joined have in their middle too."""
+    return file.data.decode("ascii", errors="ignore").encode()
 
 
 @contextlib.contextmanager
 def _copy_of(file: PemFile) -> Iterator[str]:
-    """The ssl module takes only a path, and the file may have been replaced since it was read."""
+    """OpenSSL takes a path, and the file may have been replaced since it was read."""
     with open(os.memfd_create("kvtier-pem"), "wb") as copy:
-        copy.write(file.data)
+        copy.write(_ascii(file))
         copy.flush()
         yield f"/proc/self/fd/{copy.fileno()}"
 
 
 def _date_problem(presenter: ssl.SSLContext, verifier: ssl.SSLContext) -> str | None:
     """The ssl module shows a certificate's dates only in a handshake, so hold one in memory."""
-    verifier.check_hostname = False
     up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
     client, server = verifier.wrap_bio(down, up), presenter.wrap_bio(up, down, server_side=True)
     try:

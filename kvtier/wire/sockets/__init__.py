@@ -6,6 +6,8 @@
     aio       `AsyncSocket`: an accepted socket on the daemon's loop
     listen    binds addresses; `Acceptor` serves each socket in a task
 
+TLS runs in native code, on the system's OpenSSL. `wire/security/tls.py` makes its contexts.
+
 Sends and receives are exact: they move every byte or raise `OSError`, also at an end of file.
 After an error, a cancellation or an interrupt, a socket may be in mid-frame and must be closed.
 One thread or task uses a socket at a time, but any may call `shut_down`.

@@ -2,24 +2,20 @@
 
 import asyncio
 import contextlib
+import select
 import socket
-import ssl
 from collections.abc import Callable
 from concurrent.futures import Executor
-from typing import Any, TypeVar
 
-from kvtier.wire.sockets.base import END_OF_FILE, IoVector, Socket
-
-Result = TypeVar("Result")
+from kvtier._sockets import TlsContext, TlsSession
+from kvtier.wire.sockets.base import IoVector, Socket
 
 # A thread leaves a socket that is idle this long, so stalled callers can't take them all.
 _WAIT_SECONDS = 0.005
 _TURN_SECONDS = 0.05
 # Less is moved on the loop, where it costs less than the way to a thread and back.
 _INLINE_BYTES = 128 * 2**10
-# A whole TLS record, or OpenSSL would keep a rest that no poll announces.
-_RECORD_BYTES = 16 * 2**10
-_BLOCKED = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
+_MESSAGES_BYTES = 16 * 2**10
 
 
 class AsyncSocket(Socket):
@@ -29,13 +25,14 @@ class AsyncSocket(Socket):
         super().__init__(raw)
         self._threads = threads
 
-    async def start_tls(self, context: ssl.SSLContext) -> None:
-        self.raw = context.wrap_socket(self.raw, server_side=True, do_handshake_on_connect=False)
-        await self._retry(True, self.raw.do_handshake)
+    async def start_tls(self, context: TlsContext) -> None:
+        self.tls = TlsSession(context)
+        while events := self.tls.handshake(self.raw.fileno()):
+            await self._ready(events == select.POLLIN)
 
-    async def send(self, data: bytes) -> None:
-        while data:
-            data = data[await self._retry(False, self.raw.send, data) :]
+    async def send(self, data: bytes | memoryview) -> None:
+        while data and (data := data[self.send_now(data) :]):
+            await self._ready(False)
 
     async def receive(self, size_bytes: int) -> bytes:
         data = bytearray()
@@ -44,25 +41,24 @@ class AsyncSocket(Socket):
         return bytes(data)
 
     async def receive_some(self, limit_bytes: int) -> bytes:
-        if data := await self._retry(True, self.raw.recv, limit_bytes):
-            return data
-        raise ConnectionResetError(END_OF_FILE)
+        while not (data := self.receive_now(limit_bytes)):
+            await self._ready(True)
+        return data
 
     async def receive_until_closed(self, on_data: Callable[[bytes], None]) -> None:
         """For a stream of small messages, which then cost no switch of tasks. Raises no error."""
         loop, fd, ended = asyncio.get_running_loop(), self.raw.fileno(), asyncio.Event()
 
         def read() -> None:
-            try:
-                data = self.raw.recv(_RECORD_BYTES)
-            except _BLOCKED:
-                return
-            except OSError:
-                data = b""
-            if data:
-                on_data(data)
-            else:
-                ended.set()
+            while True:
+                try:
+                    data = self.receive_now(_MESSAGES_BYTES)
+                except OSError:
+                    return ended.set()
+                if data:
+                    on_data(data)
+                if not self.has_buffered:
+                    return None
 
         read()
         loop.add_reader(fd, read)
@@ -85,7 +81,7 @@ class AsyncSocket(Socket):
             on_progress(moved_bytes)
             if vector.is_done:
                 return
-            await self._ready(vector.wants_read)
+            await self._ready(vector.is_receive)
 
     async def _pump_on_thread(self, vector: IoVector) -> int:
         work = asyncio.get_running_loop().run_in_executor(
@@ -101,17 +97,10 @@ class AsyncSocket(Socket):
             work.exception()
             raise
 
-    async def _retry(self, is_read: bool, call: Callable[..., Result], *arguments: Any) -> Result:
-        while True:
-            try:
-                return call(*arguments)
-            except BlockingIOError:
-                wants_read = is_read
-            except (ssl.SSLWantReadError, ssl.SSLWantWriteError) as blocked:
-                wants_read = isinstance(blocked, ssl.SSLWantReadError)
-            await self._ready(wants_read)
-
     async def _ready(self, to_read: bool) -> None:
+        if to_read and self.has_buffered:
+            await asyncio.sleep(0)
+            return
         loop, fd, event = asyncio.get_running_loop(), self.raw.fileno(), asyncio.Event()
         (loop.add_reader if to_read else loop.add_writer)(fd, event.set)
         try:

@@ -4,8 +4,6 @@ import contextlib
 import os
 import select
 import socket
-import ssl
-import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Self
@@ -25,8 +23,6 @@ class IoVector:
         self.spans = spans
         """What has yet to move."""
         self.is_receive = receive
-        self.wants_read = receive
-        """What the socket must be ready for. TLS may have to read in order to write."""
         self._buffers: list[object] = []
 
     @classmethod
@@ -45,6 +41,8 @@ class IoVector:
 class Socket:
     def __init__(self, raw: socket.socket) -> None:
         self.raw = raw
+        """Under TLS it carries records, so only `tls` reads and writes it."""
+        self.tls: _sockets.TlsSession | None = None
 
     def configure(self) -> None:
         """Call it once the socket is connected."""
@@ -61,9 +59,34 @@ class Socket:
     @property
     def is_closed(self) -> bool:
         """At either end. Does not block."""
-        return self.raw.fileno() < 0 or self.poll(select.POLLRDHUP, 0)
+        return _sockets.has_ended(self.raw.fileno())
+
+    @property
+    def has_buffered(self) -> bool:
+        """Whether TLS holds received bytes, which the kernel will not announce again."""
+        return self.tls is not None and self.tls.has_buffered
+
+    @property
+    def certificate_names(self) -> frozenset[str] | None:
+        """The common name, and the DNS and URI alternative names, if the other end showed any."""
+        tls = self.tls
+        return frozenset(tls.certificate_names) if tls and tls.certificate else None
+
+    def send_now(self, data: bytes | bytearray | memoryview) -> int:
+        """Returns how many bytes there was room for. Offer the rest again, unchanged."""
+        return _sockets.send_now(self.raw.fileno(), data, self.tls)
+
+    def receive_now(self, limit_bytes: int, wait_seconds: float = 0.0) -> bytes:
+        """Empty if nothing has come."""
+        wait_ms = round(1000 * wait_seconds)
+        data = _sockets.receive_some(self.raw.fileno(), limit_bytes, wait_ms, self.tls)
+        if data == b"":
+            raise ConnectionResetError(END_OF_FILE)
+        return data or b""
 
     def poll(self, events: int, wait_seconds: float | None) -> bool:
+        if events & select.POLLIN and self.has_buffered:
+            return True
         poller = select.poll()
         poller.register(self.raw, events)
         return bool(poller.poll(None if wait_seconds is None else 1000 * wait_seconds))
@@ -73,51 +96,17 @@ class Socket:
 
         Returns how many moved.
         """
-        if isinstance(raw := self.raw, ssl.SSLSocket):
-            # Uncorked, each record of 16 KiB would be a packet, and wake the other end.
-            raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, not vector.is_receive)
-            try:
-                return self._pump_tls(raw, vector, wait_seconds, time.monotonic() + turn_seconds)
-            finally:
-                raw.setsockopt(socket.IPPROTO_TCP, socket.TCP_CORK, False)
         wait_ms, turn_ms = round(1000 * wait_seconds), round(1000 * turn_seconds)
         done, moved_bytes = _sockets.pump(
-            raw.fileno(), vector.spans, vector.is_receive, wait_ms, turn_ms
+            self.raw.fileno(), vector.spans, vector.is_receive, wait_ms, turn_ms, self.tls
         )
         vector.spans = vector.spans[done:]
-        return moved_bytes
-
-    def _pump_tls(
-        self, raw: ssl.SSLSocket, vector: IoVector, wait_seconds: float, ends_at: float
-    ) -> int:
-        move = raw.recv_into if vector.is_receive else raw.send
-        moved_bytes = 0
-        while not vector.is_done:
-            address, size_bytes = vector.spans[0].tolist()
-            memory, at = _sockets.memory_at(address, size_bytes), 0
-            try:
-                while at < size_bytes:
-                    if not (step := move(memory[at:])):
-                        raise ConnectionResetError(END_OF_FILE)
-                    at += step
-                vector.spans = vector.spans[1:]
-            except (ssl.SSLWantReadError, ssl.SSLWantWriteError) as blocked:
-                vector.spans[0] = address + at, size_bytes - at
-                vector.wants_read = isinstance(blocked, ssl.SSLWantReadError)
-            moved_bytes += at
-            events = select.POLLIN if vector.wants_read else select.POLLOUT
-            if at < size_bytes and not self.poll(events, wait_seconds):
-                break
-            # OpenSSL may hold the rest of a record, which no poll would announce.
-            if time.monotonic() >= ends_at and not (vector.is_receive and raw.pending()):
-                break
         return moved_bytes
 
     def shut_down(self) -> None:
         """Wakes all that wait on it, at both ends. It may be closed already."""
         try:
-            # Not SSLSocket's own, after which another thread would go on in plain text.
-            socket.socket.shutdown(self.raw, socket.SHUT_RDWR)
+            self.raw.shutdown(socket.SHUT_RDWR)
         except OSError as error:
             if error.errno is None:  # From a signal handler.
                 raise

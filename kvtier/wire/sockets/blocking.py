@@ -1,15 +1,16 @@
 """The calling end of a socket. Every wait ends at a deadline, and no forked child keeps a copy."""
 
+import ipaddress
 import math
 import os
 import socket
-import ssl
 import time
 import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
+from kvtier._sockets import TlsContext, TlsSession
 from kvtier.wire.address import TcpAddress
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.forks import no_fork
@@ -19,6 +20,7 @@ Result = TypeVar("Result")
 
 # A caller comes up from native code this often, so that it sees signals.
 _TURN_SECONDS = 0.25
+_SHORT_BYTES = 64 * 2**10
 
 _open_sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -41,8 +43,27 @@ class SocketAddress(NamedTuple):
 class BlockingSocket(Socket):
     """Its waits raise `TimeoutError` at the deadline."""
 
+    def start_tls(self, context: TlsContext, host: str, deadline: Deadline) -> None:
+        """If the context has authorities, the other end's certificate must name the host."""
+        self.tls = TlsSession(context, host.encode("idna").decode(), _is_ip(host))
+        while events := self.tls.handshake(self.raw.fileno()):
+            self.poll(events, _turn_seconds(deadline.at))
+
     def send(self, data: bytes | memoryview, deadline: Deadline) -> None:
-        self.transfer(IoVector.over([data], receive=False), deadline)
+        if len(data) <= _SHORT_BYTES and deadline.left_seconds:
+            data = data[self.send_now(data) :]
+        if data:
+            self.transfer(IoVector.over([data], receive=False), deadline)
+
+    def receive_some(self, limit_bytes: int, deadline: Deadline) -> bytes:
+        while not (data := self.receive_now(limit_bytes, _turn_seconds(deadline.at))):
+            pass
+        return data
+
+    def ask(self, request: bytes, limit_bytes: int, deadline: Deadline) -> bytes:
+        """Send, and return the first bytes of the answer."""
+        self.send(request, deadline)
+        return self.receive_some(limit_bytes, deadline)
 
     def receive(self, size_bytes: int, deadline: Deadline) -> bytes:
         data = bytearray(size_bytes)
@@ -59,33 +80,42 @@ class BlockingSocket(Socket):
         """Bytes that move put the deadline off at this rate, never further than it was at first."""
         ends_at, silence_seconds = deadline.at, deadline.left_seconds
         while not vector.is_done:
-            if (left_seconds := ends_at - time.monotonic()) <= 0:
-                raise TimeoutError("timed out")
-            turn_seconds = min(left_seconds + 0.001, _TURN_SECONDS)
+            turn_seconds = _turn_seconds(ends_at)
             ends_at += self.pump(vector, turn_seconds, turn_seconds) / min_bytes_per_second
             ends_at = min(ends_at, time.monotonic() + silence_seconds)
 
     def try_send(self, frame: bytes) -> bool:
         """Send without waiting. False if the socket is closed, or has no room for all of it."""
-        flags = 0 if isinstance(self.raw, ssl.SSLSocket) else socket.MSG_NOSIGNAL
         try:
-            return self.raw.send(frame, flags) == len(frame)
+            return self.send_now(frame) == len(frame)
         except OSError as error:
             if error.errno is None:  # From a signal handler.
                 raise
             return False
 
 
+def _turn_seconds(ends_at: float) -> float:
+    if (left_seconds := ends_at - time.monotonic()) <= 0:
+        raise TimeoutError("timed out")
+    return min(left_seconds + 0.001, _TURN_SECONDS)
+
+
+def _is_ip(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True
+
+
 def connect(
     address: SocketAddress,
     deadline: Deadline,
-    tls: ssl.SSLContext | None = None,
-    server_name: str | None = None,
+    tls: TlsContext | None = None,
+    server_name: str = "",
 ) -> BlockingSocket:
     def create() -> BlockingSocket:
         raw = socket.socket(address.family)
-        if tls is not None:
-            raw = tls.wrap_socket(raw, server_hostname=server_name)
         _open_sockets.add(raw)
         return BlockingSocket(raw)
 
@@ -94,6 +124,8 @@ def connect(
         created.raw.settimeout(max(deadline.left_seconds, 0.001))
         created.raw.connect(address.name)
         created.configure()
+        if tls is not None:
+            created.start_tls(tls, server_name, deadline)
     except BaseException:
         created.close()
         raise

@@ -149,6 +149,6 @@ def test_no_repr_shows_a_secret(mutual, tokens_file):
     credentials = find_credentials(**mutual.options)
     key = mutual.options["tls_client_key"].read_text().split("\n")[1]
     security = load_security(SecuritySettings(tokens_file=str(tokens_file)), [])
-    shown = f"{credentials!r} {credentials.tls.key} {mutual.client()!r} {vars(security.tokens)}"
+    shown = f"{credentials!r} {credentials.tls} {mutual.client()!r} {vars(security.tokens)}"
     assert "worker.key" in shown
     assert mutual.options["token"] not in shown and key not in shown
