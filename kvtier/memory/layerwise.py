@@ -15,8 +15,10 @@ from kvtier.core.chunks import Slot
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.limits import check_count
 from kvtier.memory import copy
+from kvtier.memory.arena import Arena
 from kvtier.memory.gpu import pipelines
 from kvtier.memory.gpu.device import DeviceEvent
+from kvtier.memory.gpu.pinning import pinning_of
 from kvtier.memory.gpu.pool import DevicePool
 from kvtier.memory.views.view import View
 from kvtier.threads.executor import Executor
@@ -33,6 +35,9 @@ class _Transfer:
         copy.check_copy(view, pool, slots, to_pool=to_pool)
         self._view, self._pool, self._slots, self._to_pool = view, pool, list(slots), to_pool
         self._pipeline = pipelines.pipeline_for(view, pool, to_pool=to_pool)
+        if view.device is not None and isinstance(pool, Arena):
+            # A copy of pageable memory would block the model's thread until its layer is computed.
+            pinning_of(pool, view.device).pin_now(run for slot in slots for run in slot.runs)
         self._group_of = self._group_layers()
         self._thread = Executor("kvtier-layers", 1)
         self._futures: dict[range, Future[None]] = {}

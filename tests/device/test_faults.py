@@ -12,7 +12,7 @@ import pytest
 
 import kvtier
 from kvtier.memory import copy
-from kvtier.memory.gpu import devices, pipelines
+from kvtier.memory.gpu import devices, pinning, pipelines
 from kvtier.memory.gpu.device import DeviceError
 from kvtier.memory.layerwise import LayerScatter
 from tests.device.models import PAGED, Kv, named, restore, save
@@ -136,8 +136,9 @@ def test_without_pinning_copies_still_work(daemon, connect, rig, session, caplog
     cache = connect(PAGED)
     save(HostRig(), cache, session, TOKENS)
     with refused(type(devices.device_at(0)), "register"):
-        for _ in range(2):
-            assert restore(rig, cache, session, TOKENS) == {"host": COUNT}
+        assert restore(rig, cache, session, TOKENS) == {"host": COUNT}
+        wait_until(lambda: all(one.is_settled for one in pinning.pinnings()))
+        assert restore(rig, cache, session, TOKENS) == {"host": COUNT}
     (line,) = warnings_of(caplog)
     assert "could be pinned" in line and line in daemon.status()["fallbacks"]
 

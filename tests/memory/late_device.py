@@ -4,6 +4,9 @@ Nothing runs until some thread synchronizes. Then streams take turns in a random
 events constrain, and stop as soon as that thread's event is done. Device memory is a memfd, so
 IPC works between real processes. The kernel is the real one, compiled for the host.
 
+It keeps CUDA's rules on what else waits. Threads share one default stream. A copy of pageable
+memory blocks its thread. Calls that can stall a whole device are listed in `stalls`.
+
 In a test:    with installed() as platform: kv = platform.device(0).empty(shape, dtype)
 In a daemon:  python -m tests.memory.late_device kvtier.cli.serve:main serve --gpu-memory 8MiB
 """
@@ -108,11 +111,14 @@ class LateStream:
 
         def work():
             for address, kind in zip((from_address, to_address), ends, strict=True):
+                # Pageable memory may have been registered since.
                 if kind != "pageable":
                     assert platform.kind_of(address, size_bytes) == kind, "freed before its copy"
             ctypes.memmove(to_address, from_address, size_bytes)
 
         self.enqueue(work)
+        if "pageable" in ends:
+            self.synchronize()
 
     def launch(self, pieces_address, count, to_pool, blocks):
         platform = self.device.platform
@@ -140,6 +146,7 @@ class LateStream:
 class LateDevice:
     def __init__(self, platform, index):
         self.platform, self.index, self.uuid = platform, index, platform.uuids()[index]
+        self.pci_address = ""
         self._local = threading.local()
         self._default_stream = LateStream(self, is_compute=True)
 
@@ -163,9 +170,15 @@ class LateDevice:
         mapped = Range(_native.address_of(memory), len(memory), memory)
         mapped.fd = fd
         weakref.finalize(mapped, os.close, fd)
+        return self._track(mapped, kind)
+
+    def _track(self, memory, kind):
+        stalls = self.platform.stalls
+        stalls.append(f"take {kind}")
+        weakref.finalize(memory, stalls.append, f"give back {kind}")
         with self.platform.lock:
-            self.platform.ranges[mapped] = kind
-        return mapped
+            self.platform.ranges[memory] = kind
+        return memory
 
     def _allocate(self, size_bytes, kind):
         fd = os.memfd_create("late-device")
@@ -184,9 +197,7 @@ class LateDevice:
         with self.platform.lock:
             self.platform.fail_if_asked("register")
             assert self.platform.kind_of(address, size_bytes) == "pageable", "registered twice"
-            registered = Range(address, size_bytes)
-            self.platform.ranges[registered] = "registered"
-        return registered
+            return self._track(Range(address, size_bytes), "registered")
 
     def export(self, memory):
         self.platform.fail_if_asked("export")
@@ -210,6 +221,8 @@ class LatePlatform:
         self.contexts = {}
         self.copies = []
         """(from, to, size_bytes). An end is device, pinned, registered or pageable."""
+        self.stalls = []
+        """What was taken or given back: device, pinned or registered memory."""
         self.fail_after = {}
         """Calls that succeed before all fail, by name: copy, launch, register, export, open."""
         self.largest_allocation_bytes = 2**40

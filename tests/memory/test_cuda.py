@@ -1,5 +1,7 @@
 """What can be checked of the CUDA code where there is no GPU."""
 
+import contextlib
+import ctypes.util
 import subprocess
 import sys
 from collections import Counter
@@ -10,6 +12,8 @@ import pytest
 from kvtier import _native
 from kvtier.memory.gpu import cuda
 from kvtier.memory.gpu.device import BLOCK_THREADS, DeviceError
+
+CONTEXT, OTHER_CONTEXT = 2**40 + 1, 2**40 + 2
 
 
 @pytest.mark.parametrize("architecture", [80, 90])
@@ -30,43 +34,58 @@ def test_a_compiler_error_is_reported(monkeypatch):
         cuda.compile_kernel(90)
 
 
-class CheckedModule:
-    """One of CuPy's modules. A call is checked against the real signature, and is not made."""
+class Driver:
+    """libcuda's state for one thread, which begins in another device's context."""
 
-    def __init__(self, module, called):
-        self._module, self._called = module, called
+    def __init__(self):
+        self.context, self.capture_mode, self.called = OTHER_CONTEXT, 0, Counter()
 
-    def __getattr__(self, name):
-        real = getattr(self._module, name)
-        return checked(real, self._called) if callable(real) else real
+    def cuCtxGetCurrent(self, context):
+        context._obj.value = self.context
+
+    def cuCtxSetCurrent(self, context):
+        self.context = context.value
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        self.capture_mode, mode._obj.value = mode._obj.value, self.capture_mode
+
+    def checked(self, real):
+        """CuPy checks the number and the types of the arguments, and then finds no driver."""
+        answers = {
+            "ipcGetMemHandle": bytes(64),
+            "get_current_stream": SimpleNamespace(ptr=7),
+            "deviceGetAttribute": 8,
+            "deviceGetPCIBusId": "0000:3B:00.0",
+        }
+
+        def call(*arguments):
+            with contextlib.suppress(RuntimeError):
+                real(*arguments)
+            if real.__name__ == "setDevice":
+                self.context = CONTEXT
+            assert (self.context, self.capture_mode) == (CONTEXT, cuda._CAPTURE_MODE_RELAXED)
+            self.called[real.__name__] += 1
+            return answers.get(real.__name__, 7)
+
+        return call
 
 
-def checked(real, called):
-    # Cython puts the signature in the docstring.
-    listed = real.__doc__.partition("(")[2].partition(")")[0]
-    parameters = listed.split(",") if listed else []
-    required = sum("=" not in parameter for parameter in parameters)
-    answers = {
-        "ipcGetMemHandle": bytes(64),
-        "get_current_stream": SimpleNamespace(ptr=7),
-        "deviceGetAttribute": 8,
-    }
-
-    def call(*arguments):
-        assert required <= len(arguments) <= len(parameters), real.__doc__
-        called[real.__name__] += 1
-        return answers.get(real.__name__, 7)
-
-    return call
-
-
-def test_cupy_takes_every_call_that_we_make_and_all_that_is_made_is_freed(monkeypatch):
-    called = Counter()
+@pytest.fixture
+def driver(monkeypatch):
+    if ctypes.util.find_library("cuda"):
+        pytest.skip("a real driver would follow these made-up addresses")
+    driver = Driver()
     for name in ("driver", "runtime"):
-        monkeypatch.setattr(cuda, name, CheckedModule(getattr(cuda, name), called))
-    monkeypatch.setattr(cuda, "get_current_stream", checked(cuda.get_current_stream, called))
+        items = vars(getattr(cuda, name)).items()
+        checked = {key: driver.checked(item) if callable(item) else item for key, item in items}
+        monkeypatch.setattr(cuda, name, SimpleNamespace(**checked))
+    monkeypatch.setattr(cuda, "get_current_stream", driver.checked(cuda.get_current_stream))
     monkeypatch.setattr(cuda, "compile_kernel", lambda architecture: b"")
+    monkeypatch.setattr(cuda, "_libcuda", lambda: driver)
+    return driver
 
+
+def test_cupy_takes_every_call_that_we_make_and_all_that_is_made_is_freed(driver):
     def use(device):
         memory, stream = device.allocate(64), device.stream()
         pinned, registered = device.allocate_pinned(64), device.register(4096, 64)
@@ -74,24 +93,45 @@ def test_cupy_takes_every_call_that_we_make_and_all_that_is_made_is_freed(monkey
         stream.launch(registered.address, 1, True, 1)
         device.compute_stream("cupy").wait(event := stream.record())
         event.synchronize()
+        assert device.pci_address == "0000:3b:00.0"
 
     use(cuda.CudaDevice(0, "GPU-0"))
+    called = driver.called
     assert called["launchKernel"] == called["memcpyAsync"] == called["streamWaitEvent"] == 1
-    assert called["free"] == called["malloc"] + 1  # One makes the context.
     for made, freed in [
+        ("malloc", "free"),
         ("hostAlloc", "freeHost"),
         ("hostRegister", "hostUnregister"),
         ("ipcOpenMemHandle", "ipcCloseMemHandle"),
         ("streamCreateWithPriority", "streamDestroy"),
-        ("eventCreateWithFlags", "eventDestroy"),
     ]:
         assert called[made] == called[freed] == 1
+    assert (driver.context, driver.capture_mode) == (OTHER_CONTEXT, 0)
+
+
+def test_a_refused_call_leaves_the_thread_as_it_was(driver):
+    def refuse():
+        raise RuntimeError("out of memory")
+
+    with pytest.raises(DeviceError, match="refuse failed on GPU-0: out of memory"):
+        cuda.CudaDevice(0, "GPU-0").call(refuse)
+    assert (driver.context, driver.capture_mode) == (OTHER_CONTEXT, 0)
+
+
+def test_an_event_is_used_again_only_once_it_is_garbage(driver):
+    stream = cuda.CudaDevice(0, "GPU-0").stream()
+    for _ in range(3):
+        held = [stream.record(), stream.record()]
+        held.clear()
+    assert driver.called["eventCreateWithFlags"] == 2
 
 
 def test_the_attribute_numbers_are_cudas():
     attribute = pytest.importorskip("cuda.bindings.runtime").cudaDeviceAttr
     assert attribute.cudaDevAttrComputeCapabilityMajor == cuda._COMPUTE_CAPABILITY_MAJOR
     assert attribute.cudaDevAttrComputeCapabilityMinor == cuda._COMPUTE_CAPABILITY_MINOR
+    mode = pytest.importorskip("cuda.bindings.driver").CUstreamCaptureMode
+    assert mode.CU_STREAM_CAPTURE_MODE_RELAXED == cuda._CAPTURE_MODE_RELAXED
 
 
 def test_nothing_loads_cupy_until_asked_and_a_missing_gpu_has_a_reason():

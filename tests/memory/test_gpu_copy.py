@@ -4,8 +4,6 @@ import json
 import random
 import subprocess
 import sys
-import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,6 +12,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from kvtier import _native
 from kvtier.core.chunks import Run, Slot
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.spec import ModelSpec
@@ -21,6 +20,7 @@ from kvtier.memory.arena import Arena
 from kvtier.memory.copy import gather, scatter
 from kvtier.memory.gpu import pinning, pipelines, tables
 from kvtier.memory.gpu.device import DeviceError
+from kvtier.memory.gpu.devices import device_at
 from kvtier.memory.gpu.pool import DevicePool, PoolHandle
 from kvtier.memory.layerwise import LayerGather, LayerScatter
 from kvtier.memory.pool import BufferPool
@@ -54,9 +54,11 @@ def platform(request):
 
 
 def make_pool(kind, size_bytes):
-    """A pool, and its bytes as an array."""
-    if kind in ("arena", "buffer"):
-        pool = Arena.create(size_bytes) if kind == "arena" else BufferPool(bytearray(size_bytes))
+    """A pool, and its bytes as an array. Pinned copies run late, so an arena is pinned."""
+    if kind in ("arena", "new arena", "buffer"):
+        pool = BufferPool(bytearray(size_bytes)) if kind == "buffer" else Arena.create(size_bytes)
+        if kind == "arena":
+            pinning.pinning_of(pool, device_at(0)).pin_now([Run(0, size_bytes)])
         return pool, np.frombuffer(pool.buffer, np.uint8)
     pool = DevicePool.create(UUIDS[kind == "other gpu"], size_bytes)
     return pool, np.frombuffer(pool._memory.owner, np.uint8)
@@ -78,7 +80,10 @@ def on_device(platform, values):
 
 @pytest.mark.parametrize(
     ("on_gpu", "kind"),
-    [(True, "arena"), (True, "buffer"), (True, "gpu"), (True, "other gpu"), (False, "gpu")],
+    [
+        *((True, kind) for kind in ("arena", "new arena", "buffer", "gpu", "other gpu")),
+        (False, "gpu"),
+    ],
 )
 @settings(deadline=None, max_examples=60, database=None)
 @given(st.integers(0, 2**32), st.booleans(), st.booleans())
@@ -121,7 +126,7 @@ def test_a_restore_waits_for_compute_that_still_reads_its_blocks(platform, kind)
     assert np.array_equal(read[0], ~values)
 
 
-@pytest.mark.parametrize("kind", ["arena", "gpu"])
+@pytest.mark.parametrize("kind", ["new arena", "gpu"])
 def test_each_layer_computes_after_its_restore_and_the_host_never_blocks(
     platform, kind, monkeypatch
 ):
@@ -205,53 +210,21 @@ def test_a_failure_leaves_nothing_queued_and_the_next_copy_works(platform, copy,
     assert np.array_equal(data, chunks_of(kv))
 
 
-@pytest.mark.parametrize("segments", [0, 1, 3])
-def test_pinning_that_fails_is_said_once_and_the_copies_go_on(segments, caplog):
-    values, (arena, data) = random_kv(), make_pool("arena", POOL_BYTES)
-    with installed() as platform:
-        platform.fail_after["register"] = segments
-        view = view_of(on_device(platform, values), SPEC, name="kv", writable=False)
-        gather(view, arena, SLOTS)
-        gather(view, arena, SLOTS)
-    assert np.array_equal(data, chunks_of(values))
-    pinned_bytes = sum(size for _, to, size in platform.copies if to == "registered")
-    assert pinned_bytes == 2 * segments * pinning.SEGMENT_BYTES
-    reason = pinning.pinning_failure(arena)
-    assert caplog.messages == ([] if segments == 3 else [reason])
-    assert reason is None if segments == 3 else "register was refused" in reason
-
-
-def test_no_copy_learns_of_a_failed_pinning_before_it_is_said(monkeypatch):
-    is_saying, said = threading.Event(), []
-
-    def say_slowly(_, reason):
-        is_saying.set()
-        time.sleep(0.1)
-        said.append(reason)
-
-    monkeypatch.setattr(pinning._log, "warning", say_slowly)
-    arena = Arena.create(POOL_BYTES)
-    with installed() as platform:
-        platform.fail_after["register"] = 0
-        pinning.pinning_of(arena, platform.device(0))
-        assert is_saying.wait(60)
-        gather(
-            view_of(on_device(platform, random_kv()), SPEC, name="kv", writable=False), arena, SLOTS
-        )
-    assert said == [pinning.pinning_failure(arena)]
-
-
-def test_all_of_an_arena_gets_pinned_and_is_unpinned_when_it_is_garbage():
-    with installed() as platform:
-        arena = Arena.create(POOL_BYTES)
-        view = view_of(on_device(platform, random_kv()), SPEC, name="kv", writable=False)
-        gather(view, arena, SLOTS[:1])
-        for thread in threading.enumerate():
-            if thread.name == "kvtier-pin":
-                thread.join()
-        assert list(platform.ranges.values()).count("registered") == 3
-        del arena
-        assert "registered" not in platform.ranges.values()
+def test_only_the_first_copy_on_a_device_takes_memory_and_none_gives_any_back(
+    platform, monkeypatch
+):
+    values, pools = random_kv(), [make_pool(kind, POOL_BYTES) for kind in ("arena", "gpu")]
+    monkeypatch.setattr(tables, "TABLE_BYTES", 3 * _native.PIECE_BYTES)
+    kv = on_device(platform, values)
+    view = view_of(kv, SPEC, name="kv", writable=True)
+    gather(view, make_pool("buffer", POOL_BYTES)[0], SLOTS[:1], range(1))
+    platform.stalls.clear()
+    for pool, data in pools:
+        gather(view, pool, SLOTS)
+        kv[...] = 0
+        scatter(view, pool, SLOTS)
+        assert np.array_equal(data, chunks_of(values)) and np.array_equal(kv, values)
+    assert platform.stalls == []
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
@@ -295,7 +268,7 @@ def test_no_copy_outlasts_an_interrupt(is_layerwise, monkeypatch):
 
 
 def test_a_nearly_full_gpu_gets_smaller_staging_buffers():
-    values, (pool, data) = random_kv(), make_pool("arena", POOL_BYTES)
+    values, (pool, data) = random_kv(), make_pool("new arena", POOL_BYTES)
     with installed() as platform:
         platform.largest_allocation_bytes = pipelines.BUS_COPY_BYTES
         gather(view_of(on_device(platform, values), SPEC, name="kv", writable=False), pool, SLOTS)
@@ -305,8 +278,9 @@ def test_a_nearly_full_gpu_gets_smaller_staging_buffers():
 
 
 def test_a_pool_fills_from_and_drains_to_pinned_and_plain_memory(platform):
-    arena, data = make_pool("arena", POOL_BYTES)
+    arena, data = make_pool("new arena", POOL_BYTES)
     data[:] = chunks_of(random_kv())
+    pinning.pinning_of(arena, device_at(1)).pin_now([Run(0, POOL_BYTES)])
     pool, runs = DevicePool.create(UUIDS[1], 2**16, arena), [Run(40_000, 10_001), Run(0, 19_999)]
     pool.fill(runs, arena.views([Run(10_000, 25_000), Run(0, 5_000)]))
     assert {source for source, _, _ in platform.copies} == {"registered"}

@@ -7,7 +7,7 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 from uuid import UUID
 
@@ -20,6 +20,39 @@ _REGISTER_PORTABLE = 1
 # CUDA clamps this to its highest priority, so that a copy's kernel gets the next free SMs.
 _PRIORITY = -100
 _COMPUTE_CAPABILITY_MAJOR, _COMPUTE_CAPABILITY_MINOR = 75, 76
+_CAPTURE_MODE_RELAXED = 2
+
+
+@cache
+def _libcuda() -> ctypes.PyDLL:
+    """For what CuPy lacks, and for calls too short to give up the GIL, which it does in each."""
+    return ctypes.PyDLL("libcuda.so.1")
+
+
+def _call_driver(name: str, *arguments: object) -> None:
+    if status := getattr(_libcuda(), name)(*arguments):
+        raise RuntimeError(f"{name} gave CUDA error {status}")
+
+
+def _current_context() -> int | None:
+    context = ctypes.c_void_p()
+    _call_driver("cuCtxGetCurrent", ctypes.byref(context))
+    return context.value
+
+
+def _swap_context(context: int | None) -> int | None:
+    if (before := _current_context()) != context:
+        _call_driver("cuCtxSetCurrent", ctypes.c_void_p(context))
+    return before
+
+
+def _relaxed(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    mode = ctypes.byref(ctypes.c_int(_CAPTURE_MODE_RELAXED))
+    _call_driver("cuThreadExchangeStreamCaptureMode", mode)
+    try:
+        return function(*arguments)
+    finally:
+        _call_driver("cuThreadExchangeStreamCaptureMode", mode)
 
 
 def compile_kernel(architecture: int) -> bytes:
@@ -45,11 +78,16 @@ class CudaMemory:
 
 
 class CudaEvent:
+    """Its handle is used again: a wait that is already queued keeps to the earlier record."""
+
     def __init__(self, device: "CudaDevice") -> None:
         self._device = device
-        flags = runtime.eventDisableTiming | runtime.eventBlockingSync
-        self.handle = device.call(runtime.eventCreateWithFlags, flags)
-        device.release_with(self, runtime.eventDestroy, self.handle)
+        try:
+            self.handle = device.spare_events.pop()
+        except IndexError:
+            flags = runtime.eventDisableTiming | runtime.eventBlockingSync
+            self.handle = device.call(runtime.eventCreateWithFlags, flags)
+        weakref.finalize(self, device.spare_events.append, self.handle).atexit = False
 
     def synchronize(self) -> None:
         self._device.call(runtime.eventSynchronize, self.handle)
@@ -88,34 +126,29 @@ class CudaDevice:
         self.uuid = uuid
         self._index = index
         self._pid = os.getpid()
-        self._context = 0
+        self.spare_events: list[int] = []
+        self._context: int | None = None
         self._context = self.call(self._primary_context)
+        self.pci_address: str = self.call(runtime.deviceGetPCIBusId, index).lower()
 
-    def _primary_context(self) -> int:
-        before = driver.ctxGetCurrent()
-        try:
-            runtime.setDevice(self._index)
-            runtime.free(0)
-            return int(driver.ctxGetCurrent())
-        finally:
-            driver.ctxSetCurrent(before)
+    def _primary_context(self) -> int | None:
+        runtime.setDevice(self._index)
+        return _current_context()
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call into CUDA on this device, and leave the thread's current device as it was.
 
-        This swaps contexts, since going back with `setDevice` would create one on device 0.
+        This swaps contexts, since going back with `setDevice` would create one on device 0. In
+        the default capture mode, a wait or an allocation would ruin another thread's graph capture.
         """
         if os.getpid() != self._pid:
             raise DeviceError("CUDA does not work after a fork; start workers with spawn")
         try:
-            before = driver.ctxGetCurrent()
-            if before == self._context:
-                return function(*arguments)
-            driver.ctxSetCurrent(self._context)
+            before = _swap_context(self._context)
             try:
-                return function(*arguments)
+                return _relaxed(function, arguments)
             finally:
-                driver.ctxSetCurrent(before)
+                _swap_context(before)
         except RuntimeError as error:  # The base of CuPy's errors, and of a missing library's.
             raise DeviceError(f"{function.__name__} failed on {self.uuid}: {error}") from error
 
@@ -169,6 +202,15 @@ class CudaDevice:
         return CudaMemory(self, address, runtime.ipcCloseMemHandle)
 
 
+def _uuid_of(index: int) -> str:
+    """CuPy does not bind the call that tells the MIG instances of one GPU apart."""
+    device, raw = ctypes.c_int(), ctypes.create_string_buffer(16)
+    _call_driver("cuInit", 0)
+    _call_driver("cuDeviceGet", ctypes.byref(device), index)
+    _call_driver("cuDeviceGetUuid_v2", raw, device)
+    return f"GPU-{UUID(bytes=raw.raw)}"
+
+
 class Cuda:
     def __init__(self) -> None:
         self._devices: dict[int, CudaDevice] = {}
@@ -176,22 +218,9 @@ class Cuda:
 
     def uuids(self) -> list[str]:
         try:
-            count = runtime.getDeviceCount()
-            # CuPy does not bind the call that tells the MIG instances of one GPU apart.
-            library = ctypes.CDLL("libcuda.so.1")
+            return [_uuid_of(index) for index in range(runtime.getDeviceCount())]
         except (RuntimeError, OSError) as error:
             raise DeviceError(f"CUDA finds no GPU: {error}") from error
-        uuids = []
-        for index in range(count):
-            device, raw = ctypes.c_int(), ctypes.create_string_buffer(16)
-            if status := (
-                library.cuInit(0)
-                or library.cuDeviceGet(ctypes.byref(device), index)
-                or library.cuDeviceGetUuid_v2(raw, device)
-            ):
-                raise DeviceError(f"can't read the UUID of GPU {index}: CUDA error {status}")
-            uuids.append(f"GPU-{UUID(bytes=raw.raw)}")
-        return uuids
 
     def device(self, index: int) -> CudaDevice:
         if index not in self._devices:

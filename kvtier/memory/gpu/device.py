@@ -1,4 +1,8 @@
-"""All that kvtier asks of a GPU. Any thread may call anything, and a failure is `DeviceError`."""
+"""All that kvtier asks of a GPU. Any thread may call anything, and a failure is `DeviceError`.
+
+Work on streams and events disturbs no other thread. To allocate, register, open or give back memory
+can stall all of them, and wait for all work on the device. No call breaks another's graph capture.
+"""
 
 from typing import Protocol
 
@@ -27,7 +31,10 @@ class Stream(Protocol):
     """A queue of work. It keeps no order with the host or another stream, except by events."""
 
     def copy(self, to_address: int, from_address: int, size_bytes: int) -> None:
-        """The host's side lies within one registered range, or outside all of them."""
+        """The host's side lies within one registered range, or outside all of them.
+
+        Outside, the call may block until the copy is done.
+        """
 
     def launch(self, pieces_address: int, count: int, to_pool: bool, blocks: int) -> None:
         """Run native/kernel.cu over pieces that are in the device's memory."""
@@ -41,8 +48,11 @@ class Stream(Protocol):
 class Device(Protocol):
     uuid: str
     """The same in every process, unlike a device's index."""
+    pci_address: str
+    """As in /sys/bus/pci/devices, such as 0000:3b:00.0."""
 
-    def stream(self) -> Stream: ...
+    def stream(self) -> Stream:
+        """A new one, which the default stream neither waits for nor holds up."""
 
     def compute_stream(self, library: str) -> Stream:
         """The stream on which `library` now queues the calling thread's work."""

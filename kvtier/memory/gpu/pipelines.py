@@ -2,10 +2,12 @@
 
 A device has one pipeline for each direction and kind of pool, which all threads share. That
 bounds the GPU memory that kvtier takes from an engine, and a lock is held only to queue work.
+All four are made at the device's first copy, so that no later one allocates beside a running model.
 """
 
 import threading
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 from kvtier import _native
 from kvtier.core.chunks import Slot
@@ -27,7 +29,7 @@ DIRECT_BLOCKS = 256
 # The host cuts the next launch's pieces while this many bytes are copied.
 DIRECT_LAUNCH_BYTES = 128 * 2**20
 
-_pipelines: dict[tuple[Device, bool, bool], "CopyPipeline"] = {}
+_pipelines: dict[Device, dict[tuple[bool, bool], "CopyPipeline"]] = {}
 _pipelines_lock = threading.Lock()
 
 
@@ -42,8 +44,9 @@ class CopyPipeline:
         self._device = device
         self._to_pool = to_pool
         self._lock = threading.Lock()
-        self._kernels, self._bus = device.stream(), device.stream()
-        self._tables = PieceTables(device)
+        self._kernels = device.stream()
+        self._bus = device.stream() if staged else self._kernels
+        self._tables = PieceTables(device, self._kernels, to_pool=to_pool)
         self._staging: list[_Staging] = []
         self._staging_bytes = 0
         if staged:
@@ -95,8 +98,7 @@ class CopyPipeline:
             if pieces := _native.cut_direct(
                 layout, some, pool.address, pool.size_bytes, layers.start, layers.stop
             ):
-                self._tables.upload(self._kernels, pieces)
-                self._tables.launch(self._kernels, self._to_pool, DIRECT_BLOCKS)
+                self._tables.launch(pieces, DIRECT_BLOCKS, self._kernels)
 
     def _copy_staged(
         self, layout: _native.Layout, pool: HostMemory, batch: list[Slice], layers: range
@@ -112,9 +114,8 @@ class CopyPipeline:
         filler = kernels if self._to_pool else bus
         if staging.emptied:
             filler.wait(staging.emptied)
-        self._tables.upload(filler, pieces)
         if self._to_pool:
-            bus.wait(self._tables.launch(kernels, True, STAGED_BLOCKS))
+            bus.wait(self._tables.launch(pieces, STAGED_BLOCKS, kernels))
             for host, size in self._host_ranges(pool, batch):
                 bus.copy(host, address, size)
                 address += size
@@ -123,8 +124,8 @@ class CopyPipeline:
             for host, size in self._host_ranges(pool, batch):
                 bus.copy(address, host, size)
                 address += size
-            kernels.wait(bus.record())
-            staging.emptied = self._tables.launch(kernels, False, STAGED_BLOCKS)
+            # On another stream, the table could queue behind the next batch on the bus.
+            staging.emptied = self._tables.launch(pieces, STAGED_BLOCKS, bus)
 
     def _host_ranges(self, pool: HostMemory, batch: list[Slice]) -> Iterator[tuple[int, int]]:
         base = _native.address_of(pool.buffer)
@@ -141,8 +142,10 @@ def pipeline_for(
     device, staged = view.device, not isinstance(pool, DevicePool)
     if device is None or (isinstance(pool, DevicePool) and pool.device.uuid != device.uuid):
         return None
-    key = device, to_pool, staged
     with _pipelines_lock:
-        if key not in _pipelines:
-            _pipelines[key] = CopyPipeline(device, to_pool=to_pool, staged=staged)
-        return _pipelines[key]
+        if device not in _pipelines:
+            _pipelines[device] = {
+                kind: CopyPipeline(device, to_pool=kind[0], staged=kind[1])
+                for kind in product((False, True), repeat=2)
+            }
+        return _pipelines[device][to_pool, staged]

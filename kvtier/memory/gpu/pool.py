@@ -36,7 +36,7 @@ class DevicePool:
 
     @classmethod
     def create(cls, uuid: str, size_bytes: int, arena: Arena | None = None) -> "DevicePool":
-        """`arena` gets pinned. Name it if `fill` and `drain` will be given views of it."""
+        """Name `arena` if `fill` and `drain` will be given views of it, so that they get pinned."""
         device = find_device(uuid)
         try:
             memory = device.allocate(size_bytes)
