@@ -16,10 +16,12 @@ import numpy as np
 from kvtier._disk import Flag, LocationTable
 from kvtier.tiers.base import Buffers
 from kvtier.tiers.disk import record
+from kvtier.tiers.disk.delete_count import DeleteCount, read_count
 from kvtier.tiers.disk.extents import ExtentFiles, ExtentStore
 from kvtier.tiers.disk.folder import Folder
 from kvtier.tiers.disk.index import MIN_INDEX_BYTES, Index, RecoveringIndex, load
 from kvtier.tiers.disk.record import BLOCK_BYTES, LOCATION, Rows, blocks_for
+from kvtier.tiers.disk.roster import Roster
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +46,7 @@ class Quota:
 class Drive:
     """`write`, `touch` and `commit_deletes` are for one thread at a time. The rest is for any."""
 
-    def __init__(self, path: Path, quota: Quota, is_stale: Callable[[int], bool]) -> None:
+    def __init__(self, path: Path, quota: Quota, roster: Roster) -> None:
         self.path = path
         self.quota = quota
         self._table = LocationTable()
@@ -55,10 +57,11 @@ class Drive:
         with ExitStack() as stack:
             self._folder = stack.enter_context(closing(Folder(path)))
             self._folder.prepare()
-            if is_stale(self._folder.identify()):
-                log.warning("%s has missed deletes of KV, so it starts empty", path)
-                self._folder.empty()
-            self.id = self._folder.identify()
+            self.id, deletes = self._identify(roster)
+            self._delete_count = DeleteCount(
+                self._folder.delete_count, deletes, partial(roster.note_deletes, self.id)
+            )
+            stack.callback(self._delete_count.close)
             self._files = stack.enter_context(closing(ExtentFiles(path, self.id)))
             self._files.open()
             self._index = RecoveringIndex(self._folder, self._files, quota.index_bytes)
@@ -77,6 +80,21 @@ class Drive:
                 self.forget(records["key"][is_cut_off].tobytes())
                 self.commit_deletes()
             self._stack = stack.pop_all()
+
+    def _identify(self, roster: Roster) -> tuple[int, int]:
+        """Its id and its count of deletes. If it could bring deleted KV back, it starts anew."""
+        drive_id, deletes = self._folder.identify(), read_count(self._folder.delete_count)
+        if deletes is None:
+            log.warning("%s is damaged, so the drive is taken as it is", self._folder.delete_count)
+            deletes = max(roster.deletes(drive_id), 1)
+        if roster.is_stale(drive_id):
+            log.warning("%s has missed deletes of KV, so it starts empty", self.path)
+        elif deletes < roster.deletes(drive_id):
+            log.warning("%s is an old copy of a drive's folder, so it starts empty", self.path)
+        else:
+            return drive_id, deletes
+        self._folder.empty()
+        return self._folder.identify(), deletes
 
     def _with_index(self, call: Callable[[Index], _Result]) -> _Result:
         return self._index.call(call, lambda: self.locations()["serial"])
@@ -214,6 +232,7 @@ class Drive:
             self._extents.wipe_headers(locations)
             self._with_index(partial(Index.delete, locations=locations))
             self._extents.release(locations, erase=erase)
+            self._delete_count.add()
             self._deletes.popleft()
 
     # For a quota that has shrunk

@@ -55,6 +55,7 @@ class Folder:
         self.index = path / "index.mdb"
         self.draft = path / "index.new"
         """An index that is being built. It takes the place of `index` by a rename."""
+        self.delete_count = path / "deletes"
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
         try:

@@ -69,7 +69,7 @@ def _open(path: Path, quota: Quota, roster: Roster) -> Drive:
     mount = roster.mounts.get(str(path))
     if mount and not os.path.ismount(mount) and not (path / "id").exists():
         raise FileNotFoundError(f"nothing is mounted at {mount}, where it was")
-    return Drive(path, quota, roster.is_stale)
+    return Drive(path, quota, roster)
 
 
 def _refuse_repeats(paths: Sequence[Path]) -> None:

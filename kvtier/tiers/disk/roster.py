@@ -2,50 +2,92 @@
 
 import json
 import logging
+import threading
 from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from kvtier.files import replace_file
 
 log = logging.getLogger(__name__)
 
 
+class _Entries(NamedTuple):
+    """As the file has them, with each drive's id in hex."""
+
+    current: dict[str, bool]
+    mounts: dict[str, str]
+    deletes: dict[str, int]
+
+
+def _name(drive_id: int) -> str:
+    return f"{drive_id:016x}"
+
+
 class Roster:
-    """A small file beside the histories. A drive that it does not name is taken as it is."""
+    """A small file beside the histories. A drive that it does not name is taken as it is.
+
+    A change is durable when it returns. `note_deletes` is for any thread, the others for one.
+    """
 
     def __init__(self, path: Path | None) -> None:
         """Without a path, nothing outlasts the run."""
         self._path = path
-        self._is_current: dict[int, bool] = {}
-        self.mounts: dict[str, str] = {}
-        """By each drive's folder, the mount point that it last lay under."""
+        self._entries = _Entries({}, {}, {})
+        self._saving = threading.Lock()
         if path and path.exists():
             try:
                 saved = json.loads(path.read_bytes())
-                self._is_current = {int(one, 16): is_so for one, is_so in saved["current"].items()}
-                self.mounts = {folder: str(mount) for folder, mount in saved["mounts"].items()}
-            except (ValueError, AttributeError, LookupError, TypeError):
+                self._entries = _Entries(
+                    {_name(int(one, 16)): is_so for one, is_so in saved["current"].items()},
+                    {folder: str(mount) for folder, mount in saved["mounts"].items()},
+                    {one: int(count) for one, count in saved.get("deletes", {}).items()},
+                )
+            except (ValueError, AttributeError, LookupError, TypeError, OverflowError):
                 log.warning("%s is damaged, so every drive is taken as it is", path)
+
+    @property
+    def mounts(self) -> Mapping[str, str]:
+        """By each drive's folder, the mount point that it last lay under."""
+        return self._entries.mounts
 
     def is_stale(self, drive_id: int) -> bool:
         """A stale drive could bring deleted KV back."""
-        return not self._is_current.get(drive_id, True)
+        return not self._entries.current.get(_name(drive_id), True)
+
+    def deletes(self, drive_id: int) -> int:
+        """The drive has committed at least so many."""
+        return self._entries.deletes.get(_name(drive_id), 0)
 
     def has_others(self, drive_ids: Collection[int]) -> bool:
         """Whether any drive but these is current."""
-        return any(is_so and one not in drive_ids for one, is_so in self._is_current.items())
+        names = set(map(_name, drive_ids))
+        return any(is_so and one not in names for one, is_so in self._entries.current.items())
 
     def add(self, drive_ids: Collection[int], mounts: Mapping[str, str] | None = None) -> None:
-        is_current = self._is_current | dict.fromkeys(drive_ids, True)
-        self._save(is_current, self.mounts if mounts is None else dict(mounts))
+        self._set_current(self._entries.current, drive_ids)
+        if mounts is not None:
+            with self._saving:
+                self._save(self._entries._replace(mounts=dict(mounts)))
 
     def keep_only(self, drive_ids: Collection[int]) -> None:
-        """All other drives have missed a delete. Durable when it returns."""
-        is_current = dict.fromkeys(self._is_current, False) | dict.fromkeys(drive_ids, True)
-        self._save(is_current, self.mounts)
+        """All other drives have missed a delete."""
+        self._set_current(dict.fromkeys(self._entries.current, False), drive_ids)
 
-    def _save(self, is_current: dict[int, bool], mounts: dict[str, str]) -> None:
-        if self._path and (is_current, mounts) != (self._is_current, self.mounts):
-            current = {f"{one:016x}": is_so for one, is_so in is_current.items()}
-            replace_file(self._path, json.dumps({"current": current, "mounts": mounts}))
-        self._is_current, self.mounts = is_current, mounts
+    def note_deletes(self, drive_id: int, count: int) -> None:
+        with self._saving:
+            self._save(
+                self._entries._replace(deletes=self._entries.deletes | {_name(drive_id): count})
+            )
+
+    def _set_current(self, others: dict[str, bool], drive_ids: Collection[int]) -> None:
+        """Every change of the tier comes here, and must not wait for `note_deletes`."""
+        current = others | dict.fromkeys(map(_name, drive_ids), True)
+        if current != self._entries.current:
+            with self._saving:
+                self._save(self._entries._replace(current=current))
+
+    def _save(self, entries: _Entries) -> None:
+        if self._path and entries != self._entries:
+            replace_file(self._path, json.dumps(entries._asdict()))
+        self._entries = entries

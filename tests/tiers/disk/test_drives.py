@@ -18,7 +18,7 @@ from kvtier.tiers.disk.extents import ExtentFiles
 from kvtier.tiers.disk.index import Index
 from tests.support.daemon import wait_until
 from tests.tiers.contract import KIB, MIB, content, is_exact, is_lost, write
-from tests.tiers.disk.files import conversation, listed, opened, stored_keys
+from tests.tiers.disk.files import conversation, flip, listed, opened, stored_keys
 
 INFOS = conversation("chat", [64 * KIB] * 12)
 MORE = conversation("more", [64 * KIB] * 12)
@@ -243,6 +243,82 @@ def test_a_drive_that_fails_a_delete_never_brings_erased_chunks_back(
             fault.close()
     with opened(paths, roster=roster) as tier:
         assert counts(tier) == [kept, 4, 4]
+
+
+def put_back(copy, path):
+    shutil.rmtree(path)
+    copy.rename(path)
+
+
+@pytest.mark.parametrize("deletes_before", [0, 2])
+@pytest.mark.parametrize("is_erased", [True, False])
+def test_an_old_copy_of_a_folder_starts_empty(paths, roster, caplog, deletes_before, is_erased):
+    """What was only evicted may be deleted later, when the tier is no longer told of it."""
+    path, copy, _ = paths
+    with opened(path, roster=roster) as tier:
+        write(tier, *INFOS, *MORE)
+        for one in MORE[:deletes_before]:
+            tier.delete([one.key])
+    shutil.copytree(path, copy)
+    with opened(path, roster=roster) as tier:
+        keys = [INFOS[-1].key]
+        tier.delete(keys, keys if is_erased else [])
+    put_back(copy, path)
+    with opened(path, roster=roster) as tier:
+        assert not listed(tier)
+        assert "is an old copy" in caplog.text
+        write(tier, *MORE)
+    with opened(path, roster=roster) as tier:
+        assert listed(tier) == set(MORE)
+
+
+def test_an_old_copy_is_known_after_a_crash_too(paths, roster):
+    path, copy, _ = paths
+    with opened(path, roster=roster) as tier:
+        write(tier, *INFOS)
+        shutil.copytree(path, copy)
+        earlier = roster.read_bytes()
+        tier.delete([INFOS[-1].key])
+        wait_until(lambda: roster.read_bytes() != earlier)
+        at_crash = roster.read_bytes()
+    roster.write_bytes(at_crash)
+    put_back(copy, path)
+    with opened(path, roster=roster) as tier:
+        assert not listed(tier)
+
+
+@pytest.mark.parametrize("change", ["copied", "power cut", "old roster", "damaged", "no index"])
+def test_a_sound_drive_is_not_taken_for_an_old_copy(paths, roster, change, monkeypatch):
+    path, copy, _ = paths
+    with opened(path, roster=roster) as tier:
+        write(tier, *INFOS)
+        tier.delete([INFOS[-1].key])
+    synced_count, earlier = (path / "deletes").read_bytes(), roster.read_bytes()
+    sync, may_sync = os.fdatasync, threading.Event()
+
+    def sync_late(fd):
+        assert not os.readlink(f"/proc/self/fd/{fd}").endswith("deletes") or may_sync.wait(30)
+        sync(fd)
+
+    monkeypatch.setattr(os, "fdatasync", sync_late)
+    with opened(path, roster=roster) as tier:
+        tier.delete([INFOS[-2].key])
+        unsynced = roster.read_bytes()
+        may_sync.set()
+    assert unsynced == earlier != roster.read_bytes()
+    if change in ("power cut", "old roster"):
+        roster.write_bytes(unsynced)
+    if change == "power cut":
+        (path / "deletes").write_bytes(synced_count)
+    elif change == "copied":
+        put_back(shutil.copytree(path, copy), path)
+    elif change == "damaged":
+        flip(path / "deletes", 15, 0x02)
+    elif change == "no index":
+        (path / "index.mdb").unlink()
+    for _ in range(2):
+        with opened(path, roster=roster) as tier:
+            assert listed(tier) == set(INFOS[:-2])
 
 
 def test_a_drive_whose_mount_is_gone_is_not_made_anew_underneath(paths, roster, monkeypatch):
