@@ -14,7 +14,7 @@ from kvtier.wire.address import find_address
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.rpc.channel import Channel
 from kvtier.wire.security.credentials import File, find_credentials
-from kvtier.wire.transports.connector import Choice
+from kvtier.wire.transports.connector import Choice, find_choice
 from kvtier.wire.v1.cluster_pb2 import LocateRequest, LocateResponse
 
 DEFAULT_TIMEOUT_SECONDS = 30.0
@@ -39,12 +39,15 @@ class Client:
 
         `timeout` is the seconds that a call may take, unless it is given its own. `token` is the
         bearer token. `tls_ca` turns TLS on: it is the PEM file of the authority that signed the
-        daemon's certificate. `transport="streams"` keeps all traffic on gRPC. Each of the last
+        daemon's certificate. `transport="streams"` keeps all traffic on gRPC, and `"sockets"` maps
+        none of the daemon's memory, which suits a process that copies no KV. Each of the last
         five defaults to its variable: `KVTIER_TOKEN`, `KVTIER_TLS_CA` and so on.
         """
         Deadline.after(timeout)
         credentials = find_credentials(token, tls_ca, tls_client_cert, tls_client_key)
-        self._link = DaemonLink(Channel(find_address(address), credentials), transport, timeout)
+        choice = find_choice(transport)
+        channel = Channel(find_address(address), credentials, has_call_sockets=choice != "streams")
+        self._link = DaemonLink(channel, choice, timeout)
 
     def cache(self, spec: ModelSpec, *, timeout: float | None = None) -> Cache:
         """The cache of the weights that this worker has now. It works with the daemon down."""

@@ -4,7 +4,7 @@
     messages, status    kvtier's types and errors as protobuf messages and gRPC statuses
     forks               holds a fork back while a thread is where that would harm the child
     v1/                 the generated stubs
-    rpc/                the caller's end of gRPC, which decides what moves
+    rpc/                the caller's end of the calls, which decide what moves
     transports/         the worker's end of each way that KV moves, and what travels on it
     sockets/            the one socket layer under the transports and the daemon's servers
     security/           tokens and TLS files, for both ends

@@ -7,7 +7,7 @@ from numbers import Real
 
 from kvtier.core.errors import InvalidArgument
 
-_LONGEST_SECONDS = 30 * 86400.0
+LONGEST_SECONDS = 30 * 86400.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,7 +21,7 @@ class Deadline:
             raise InvalidArgument(f"timeout must be a number of seconds, not {seconds!r}")
         if seconds < 0:
             raise InvalidArgument(f"timeout must not be negative, but is {seconds}")
-        return cls(time.monotonic() + min(float(seconds), _LONGEST_SECONDS))
+        return cls(time.monotonic() + min(float(seconds), LONGEST_SECONDS))
 
     @property
     def left_seconds(self) -> float:

@@ -40,6 +40,7 @@ _CODES: dict[type[errors.Error], grpc.StatusCode] = {
 _KINDS = {code: kind for kind, code in _CODES.items()} | {
     grpc.StatusCode.UNAUTHENTICATED: errors.PermissionDenied
 }
+CODES_BY_NUMBER = {code.value[0]: code for code in grpc.StatusCode}
 _LOST = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED)
 # A status travels in a header, and gRPC drops headers of more than 8 KiB.
 _MAX_MESSAGE_CHARACTERS = 500
@@ -53,6 +54,12 @@ def to_status(error: errors.Error) -> tuple[grpc.StatusCode, str, tuple[tuple[st
         half = _MAX_MESSAGE_CHARACTERS // 2
         message = f"{message[:half]}...{message[-half:]}"
     return code, message, ((_RETRY_AFTER, str(getattr(error, "retry_after", 0))),)
+
+
+def status_of(number: int, details: str, retry_seconds: float) -> Status:
+    """What the daemon has answered on a call socket."""
+    code = CODES_BY_NUMBER.get(number, grpc.StatusCode.UNKNOWN)
+    return Status(code, details, {_RETRY_AFTER: str(retry_seconds)})
 
 
 def too_late(address: object) -> errors.Unavailable:

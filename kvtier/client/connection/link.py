@@ -27,7 +27,7 @@ _POLL_SECONDS = 0.02
 
 
 class DaemonLink:
-    def __init__(self, channel: Channel, transport: Choice | None, timeout_seconds: float) -> None:
+    def __init__(self, channel: Channel, transport: Choice, timeout_seconds: float) -> None:
         self.channel = channel
         self._connector = Connector(channel, transport)
         self._timeout_seconds = timeout_seconds

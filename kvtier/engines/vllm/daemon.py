@@ -27,7 +27,7 @@ class DaemonClient:
     ) -> None:
         # A process that copies no KV has no use for a mapping of the whole host tier.
         self._client = Client(
-            settings.address, timeout=settings.timeout, transport=None if copies else "streams"
+            settings.address, timeout=settings.timeout, transport=None if copies else "sockets"
         )
         self._patience_seconds = settings.lookup_timeout
         self._specs = specs

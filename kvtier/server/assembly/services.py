@@ -137,7 +137,7 @@ async def build_daemon(
         on_stop.append(node.heartbeat.leave)
     services = _worker_services(core, watch.timings, fallbacks) | {
         "Admin": _admin_service(core, reporter),
-        "Transfer": TransferService(workers, bulk_port),
+        "Transfer": TransferService(workers, bulk_port, endpoints.calls.key),
         "Admission": tickets,
         "Capacity": capacity,
         "Watch": watch,

@@ -6,6 +6,7 @@ likes, and by then they may hold another tenant's KV.
 """
 
 import asyncio
+import hmac
 import logging
 import os
 from collections.abc import Awaitable, Callable, Sequence
@@ -14,8 +15,10 @@ from typing import Protocol
 
 from kvtier.core.errors import Error, InvalidArgument
 from kvtier.server.auth.tls import ServerTls
+from kvtier.server.net.calls import CallServer
 from kvtier.server.net.workers import RemoteWorker, WorkerRegistry
 from kvtier.transfer.leases import LeaseId
+from kvtier.wire.rpc import call_frames
 from kvtier.wire.security.watched import Watched
 from kvtier.wire.sockets.aio import AsyncSocket
 from kvtier.wire.sockets.base import IoVector
@@ -50,8 +53,10 @@ class BulkServer:
         port: int,
         tls: Watched[ServerTls] | None,
         workers: WorkerRegistry,
+        calls: CallServer,
         nodes: NodeServer | None = None,
     ) -> None:
+        self._calls = calls
         self._nodes = nodes
         self._tls = tls
         self._workers = workers
@@ -89,6 +94,12 @@ class BulkServer:
         if magic == bulk_frames.NODE_MAGIC and (nodes := self._nodes) is not None:
             await nodes.greet(peer, connection, key, fingerprint)
             return lambda: nodes.serve_requests(peer)
+        if magic == call_frames.MAGIC and hmac.compare_digest(key, self._calls.key):
+            await peer.send(bulk_frames.OK)
+            caller = self._calls.identify(peer, await peer.receive(call_frames.HELLO.size))
+            if caller is None:
+                raise InvalidArgument("its caller is no worker")
+            return lambda: self._calls.serve(peer, caller)
         remote = self._workers.authenticate(connection, key) if magic == bulk_frames.MAGIC else None
         if (
             remote is None

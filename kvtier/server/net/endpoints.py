@@ -1,5 +1,6 @@
-"""All that the daemon listens on: gRPC, shared memory, the bulk socket and HTTP."""
+"""All that the daemon listens on: gRPC, call sockets, shared memory, the bulk socket and HTTP."""
 
+import asyncio
 import contextlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,10 +15,11 @@ from kvtier.server.auth.tls import grpc_credentials
 from kvtier.server.config.security import resolve
 from kvtier.server.config.settings import Settings
 from kvtier.server.net.bulk import BulkServer, NodeServer
+from kvtier.server.net.calls import CallServer
 from kvtier.server.net.http import HttpServer, Route
 from kvtier.server.net.local import LocalServer
 from kvtier.server.net.workers import WorkerRegistry
-from kvtier.server.rpc.guard import GuardedService, OnCall
+from kvtier.server.rpc.guard import GuardedMethods, Method, OnCall
 from kvtier.wire.address import Address, TcpAddress, UnixAddress, parse_address
 from kvtier.wire.rpc.channel import MESSAGE_OPTIONS, SERVICES
 from kvtier.wire.sockets.listen import shut_down_accepted
@@ -49,6 +51,7 @@ class Endpoints:
         self._settings = settings
         self._access = access
         self._workers = workers
+        self.calls = CallServer(access)
         self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS)
         self._listeners: list[BulkServer | HttpServer] = []
@@ -59,7 +62,8 @@ class Endpoints:
         """Returns the address with the port that it got."""
         with _listening(address, "listen"):
             if isinstance(address, UnixAddress):
-                cleanup.callback(LocalServer(address, self._access, self._workers).close)
+                local = LocalServer(address, self._access, self._workers, self.calls)
+                cleanup.callback(local.close)
                 self._server.add_insecure_port(address.target)
                 for path in (address.path, memory_socket(address)):
                     path.chmod(0o660 if self._settings.socket_mode == "group" else 0o600)
@@ -89,7 +93,7 @@ class Endpoints:
         ips = list(dict.fromkeys(ip for host in hosts for ip in resolve(host, "listen")))
         with _listening(f"port {port}", "bulk_port"):
             # Without a TCP address, a fleet is one of daemons on this machine.
-            server = BulkServer(ips or ["127.0.0.1"], port, tls, self._workers, nodes)
+            server = BulkServer(ips or ["127.0.0.1"], port, tls, self._workers, self.calls, nodes)
         self._tls_ports.add(server.port)
         self._listeners.append(server)
         log.info("the bulk socket is on port %d", server.port)
@@ -97,12 +101,13 @@ class Endpoints:
 
     async def start(self, services: Mapping[str, object], on_call: OnCall) -> None:
         """`services` are by their gRPC names."""
-        self._server.add_generic_rpc_handlers(
-            [
-                GuardedService(one, services[one.name], self._access, self._workers, on_call)
-                for one in SERVICES
-            ]
-        )
+        methods = [
+            Method(method, services[service.name], self._workers, on_call)
+            for service in SERVICES
+            for method in service.methods
+        ]
+        self.calls.start(methods)
+        self._server.add_generic_rpc_handlers([GuardedMethods(methods, self._access)])
         names = [service.full_name for service in SERVICES]
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflection.enable_server_reflection(
@@ -114,6 +119,6 @@ class Endpoints:
 
     async def stop(self, grace_seconds: float) -> None:
         await self._health.enter_graceful_shutdown()
-        await self._server.stop(grace_seconds)
+        await asyncio.gather(self._server.stop(grace_seconds), self.calls.stop(grace_seconds))
         for listener in self._listeners:
             await listener.close()

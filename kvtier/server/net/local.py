@@ -11,6 +11,7 @@ from functools import partial
 from kvtier.memory.pages import PageRef
 from kvtier.server.auth.access import Access
 from kvtier.server.auth.tokens import Role
+from kvtier.server.net.calls import CallServer
 from kvtier.server.net.workers import WorkerRegistry
 from kvtier.wire.address import UnixAddress
 from kvtier.wire.sockets.aio import AsyncSocket
@@ -38,7 +39,10 @@ class _LocalWorker:
 
 
 class LocalServer:
-    def __init__(self, address: UnixAddress, access: Access, workers: WorkerRegistry) -> None:
+    def __init__(
+        self, address: UnixAddress, access: Access, workers: WorkerRegistry, calls: CallServer
+    ) -> None:
+        self._calls = calls
         self._path = memory_socket(address)
         self._arena = workers.arena
         self._tokens = access.tokens
@@ -49,12 +53,20 @@ class LocalServer:
 
     async def _serve(self, peer: AsyncSocket) -> None:
         async with asyncio.timeout(_HELLO_SECONDS):
-            magic, token = frames.HELLO.unpack(await peer.receive(frames.HELLO.size))
-            caller = self._tokens.find(token.rstrip(b"\0")) if magic == frames.MAGIC else None
-            # Shared memory shows every tenant's KV, so it takes a trusted worker.
-            if caller is None or caller.role < Role.TRUSTED:
-                await peer.send(frames.REFUSAL)
-                return
+            hello = await peer.receive(frames.HELLO.size)
+        if (caller := self._calls.identify(peer, hello)) is not None:
+            self._acceptor.mark_authenticated(peer)
+            await self._calls.serve(peer, caller)
+        else:
+            await self._share_memory(peer, hello)
+
+    async def _share_memory(self, peer: AsyncSocket, hello: bytes) -> None:
+        magic, token = frames.HELLO.unpack(hello)
+        caller = self._tokens.find(token.rstrip(b"\0")) if magic == frames.MAGIC else None
+        # Shared memory shows every tenant's KV, so it takes a trusted worker.
+        if caller is None or caller.role < Role.TRUSTED:
+            await peer.send(frames.REFUSAL)
+            return
         self._acceptor.mark_authenticated(peer)
         connection = self._connections.connect_local(caller)
         worker = self._workers[connection] = _LocalWorker(peer, connection)

@@ -8,12 +8,12 @@ import asyncio
 import contextlib
 import re
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import grpc
-from google.protobuf.descriptor import MethodDescriptor, ServiceDescriptor
+from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 
 from kvtier.core.errors import Error, PermissionDenied, Unavailable
@@ -22,7 +22,7 @@ from kvtier.server.auth.certificates import names_in_grpc
 from kvtier.server.auth.tokens import ANYONE, Caller, Role
 from kvtier.server.net.workers import WorkerRegistry
 from kvtier.server.rpc.decoding import decode_request
-from kvtier.wire.deadline import Deadline
+from kvtier.wire.deadline import LONGEST_SECONDS, Deadline
 from kvtier.wire.status import to_status
 
 _DEFAULT_SECONDS = 3600.0
@@ -44,6 +44,41 @@ class Call(NamedTuple):
         return self.caller.tenant
 
 
+def deadline_within(left_seconds: float) -> Deadline:
+    """A call's, whose caller waits this long."""
+    return Deadline(time.monotonic() + max(0.0, 0.8 * left_seconds, left_seconds - 0.5))
+
+
+class Method:
+    """One method of a service, as gRPC and the call sockets both serve it."""
+
+    def __init__(
+        self, descriptor: MethodDescriptor, service: Any, workers: WorkerRegistry, on_call: OnCall
+    ) -> None:
+        self.path = f"/{descriptor.containing_service.full_name}/{descriptor.name}"
+        is_open = descriptor.containing_service.name in _OPEN_TO_WORKERS
+        self.role = Role.WORKER if is_open else Role.ADMIN
+        self.takes_stream: bool = descriptor.client_streaming
+        self.gives_stream: bool = descriptor.server_streaming
+        self.serve = getattr(service, re.sub(r"(?<=.)([A-Z])", r"_\1", descriptor.name).lower())
+        self.on_end = partial(on_call, self.path)
+        self._input = descriptor.input_type
+        self._names_lease = "lease" in self._input.fields_by_name
+        self._workers = workers
+
+    def decode(self, data: bytes, caller: Caller) -> Message:
+        request: Any = decode_request(self._input, data)
+        if self._names_lease:
+            lease = request.lease
+            lease.connection = self._workers.own(caller, lease.connection)
+        return request  # type: ignore[no-any-return]
+
+    async def answer(self, data: bytes, call: Call) -> bytes:
+        """For a method without streams."""
+        response: Message = await self.serve(self.decode(data, call.caller), call)
+        return response.SerializeToString()
+
+
 def _fail(context: Any, error: Error) -> str:
     """Returns the name of the status code."""
     # Not `abort`, whose exception would keep the call's tokens alive until a collection.
@@ -54,11 +89,11 @@ def _fail(context: Any, error: Error) -> str:
     return code.name
 
 
-def _refusal(error: Error, path: str, on_call: OnCall) -> Any:
+def _refusal(error: Error, method: Method) -> Any:
     """Answers without reading the request, so that a stranger can't fill the daemon's memory."""
 
     async def refuse(_: object, context: Any) -> None:
-        on_call(path, _fail(context, error), 0.0)
+        method.on_end(_fail(context, error), 0.0)
 
     return grpc.stream_stream_rpc_method_handler(refuse)
 
@@ -80,48 +115,35 @@ async def _until_revoked(caller: Caller) -> AsyncIterator[None]:
         raise Unavailable("the caller's rights have changed, so this call has ended") from None
 
 
-def _handler(
-    descriptor: MethodDescriptor,
-    method: Callable[..., Any],
-    identify: Callable[[Any], Caller],
-    workers: WorkerRegistry,
-    on_end: Callable[[str, float], None],
-) -> Any:
+def _handler(method: Method, identify: Callable[[Any], Caller]) -> Any:
     """`identify` takes a call's context, and raises unless its caller may make the call."""
-    names_lease = "lease" in descriptor.input_type.fields_by_name
-    takes_stream, gives_stream = descriptor.client_streaming, descriptor.server_streaming
-
-    def decode(data: bytes, caller: Caller) -> Message:
-        request: Any = decode_request(descriptor.input_type, data)
-        if names_lease:
-            request.lease.connection = workers.own(caller, request.lease.connection)
-        return request  # type: ignore[no-any-return]
+    takes_stream, gives_stream = method.takes_stream, method.gives_stream
 
     async def decode_all(stream: AsyncIterator[bytes], caller: Caller) -> AsyncIterator[Message]:
         async for data in stream:
-            yield decode(data, caller)
+            yield method.decode(data, caller)
 
     async def answer(data: Any, context: Any, call: Call) -> bytes | None:
-        request = (decode_all if takes_stream else decode)(data, call.caller)
+        request = (decode_all if takes_stream else method.decode)(data, call.caller)
         if not gives_stream:
-            response: Message = await method(request, call)
+            response: Message = await method.serve(request, call)
             return response.SerializeToString()
         # If these went with a first message that stalls, gRPC could never send a status.
         with contextlib.suppress(grpc.aio.InternalError):  # The caller has gone.
             await context.send_initial_metadata(())
-            await method(request, call, context.write)
+            await method.serve(request, call, context.write)
         return None
 
     async def handle(data: Any, context: Any) -> bytes | None:
         left_seconds = context.time_remaining()
         if left_seconds is None:
             left_seconds = _DEFAULT_SECONDS
-        deadline = Deadline.after(max(0.0, 0.8 * left_seconds, left_seconds - 0.5))
+        deadline = deadline_within(min(left_seconds, LONGEST_SECONDS))
         began_at, code = time.monotonic(), "OK"
         try:
             call = Call(identify(context), deadline)
             if not (takes_stream or gives_stream):
-                return await answer(data, context, call)
+                return await method.answer(data, call)
             async with _until_revoked(call.caller):
                 return await answer(data, context, call)
         except Error as error:
@@ -130,71 +152,58 @@ def _handler(
             code = "UNKNOWN" if isinstance(error, Exception) else "CANCELLED"
             raise
         finally:
-            on_end(code, time.monotonic() - began_at)
+            method.on_end(code, time.monotonic() - began_at)
         return None if gives_stream else b""
 
     kinds = ("stream" if is_stream else "unary" for is_stream in (takes_stream, gives_stream))
     return getattr(grpc, f"{'_'.join(kinds)}_rpc_method_handler")(handle)
 
 
-class GuardedService(grpc.GenericRpcHandler):
-    def __init__(
-        self,
-        descriptor: ServiceDescriptor,
-        service: object,
-        access: Access,
-        workers: WorkerRegistry,
-        on_call: OnCall,
-    ) -> None:
+class GuardedMethods(grpc.GenericRpcHandler):
+    def __init__(self, methods: Iterable[Method], access: Access) -> None:
         self._access = access
-        self._workers = workers
-        self._on_call = on_call
-        self._role = Role.WORKER if descriptor.name in _OPEN_TO_WORKERS else Role.ADMIN
-        self._methods = {
-            f"/{descriptor.full_name}/{method.name}": (
-                method,
-                getattr(service, re.sub(r"(?<=.)([A-Z])", r"_\1", method.name).lower()),
-            )
-            for method in descriptor.methods
-        }
+        self._methods = {method.path: method for method in methods}
         self._handler = lru_cache(_CACHED_HANDLERS)(self._make_handler)
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
-        if (path := handler_call_details.method) not in self._methods:
+        if (method := self._methods.get(handler_call_details.method)) is None:
             return None
         try:
-            caller = self._by_token(handler_call_details.invocation_metadata)
+            caller = self._by_token(method.role, handler_call_details.invocation_metadata)
         except PermissionDenied as error:
-            return _refusal(error, path, self._on_call)
-        return self._handler(path, caller, id(caller))
+            return _refusal(error, method)
+        return self._handler(method, caller, id(caller))
 
-    def _make_handler(self, path: str, caller: Caller, _: int) -> Any:
+    def _make_handler(self, method: Method, caller: Caller, _: int) -> Any:
         """Cached by the caller's id too, since equal callers are revoked one by one."""
 
         def confirm(context: Any) -> Caller:
             # A request may come long after its headers.
-            return self._by_token(context.invocation_metadata()) if caller.is_revoked else caller
+            if caller.is_revoked:
+                return self._by_token(method.role, context.invocation_metadata())
+            return caller
 
-        identify = confirm if self._access.certificates is None else self._by_certificate
-        return _handler(*self._methods[path], identify, self._workers, partial(self._on_call, path))
+        if self._access.certificates is None:
+            return _handler(method, confirm)
+        return _handler(method, partial(self._by_certificate, method.role))
 
-    def _by_token(self, metadata: Any) -> Caller:
+    def _by_token(self, role: Role, metadata: Any) -> Caller:
         authorization = str(dict(metadata or ()).get("authorization", ""))
         caller = self._access.tokens.authenticate(authorization)
-        if caller.role < self._role:
-            needed = "a worker's" if self._role is Role.WORKER else "an admin's"
-            role = caller.role.name.lower()
-            raise PermissionDenied(f"this needs {needed} token, not a {role} token")
+        if caller.role < role:
+            needed = "a worker's" if role is Role.WORKER else "an admin's"
+            held = caller.role.name.lower()
+            raise PermissionDenied(f"this needs {needed} token, not a {held} token")
         return caller
 
-    def _by_certificate(self, context: Any) -> Caller:
+    def _by_certificate(self, role: Role, context: Any) -> Caller:
         if context.peer().startswith("unix:"):
             return ANYONE
         assert self._access.certificates is not None
         caller = self._access.certificates.find(names_in_grpc(context.auth_context()))
-        if caller.role < self._role:
+        if caller.role < role:
             raise PermissionDenied(
-                f"this needs the {self._role.name.lower()} role, and this certificate has the "
+                f"this needs the {role.name.lower()} role, and this certificate has the "
                 f"{caller.role.name.lower()} role; name it in the daemon's tls_client_roles"
             )
         return caller

@@ -29,9 +29,15 @@ def _take(buffers: deque[memoryview], size_bytes: int) -> list[memoryview]:
 
 
 class TransferService:
-    def __init__(self, workers: WorkerRegistry, bulk_port: int) -> None:
+    def __init__(self, workers: WorkerRegistry, bulk_port: int, call_key: bytes) -> None:
         self._workers = workers
         self._bulk_port = bulk_port
+        self._call_key = call_key
+
+    async def get_call_port(
+        self, request: pb.GetCallPortRequest, call: Call
+    ) -> pb.GetCallPortResponse:
+        return pb.GetCallPortResponse(port=self._bulk_port, key=self._call_key)
 
     async def connect(self, request: pb.ConnectRequest, call: Call) -> pb.ConnectResponse:
         connection, remote = self._workers.connect_remote(call.caller)

@@ -20,12 +20,11 @@ from kvtier.threads.interrupts import unlock
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.forks import no_fork
 from kvtier.wire.rpc.reaper import reaper
-from kvtier.wire.status import Status
+from kvtier.wire.status import CODES_BY_NUMBER, Status
 
 Result = TypeVar("Result")
 Metadata = tuple[tuple[str, str], ...] | None
 
-_CODES = {code.value[0]: code for code in grpc.StatusCode}
 # What a child inherited belongs to the parent: it is kept, so that nothing closes it.
 _inherited: list[object] = []
 
@@ -114,7 +113,8 @@ class ClientCall:
         """Wait for the end of the call."""
         self._guarded(self._wait, _Batch.STATUS)
         status = self._status
-        if (code := _CODES.get(status.code(), grpc.StatusCode.UNKNOWN)) is grpc.StatusCode.OK:
+        code = CODES_BY_NUMBER.get(status.code(), grpc.StatusCode.UNKNOWN)
+        if code is grpc.StatusCode.OK:
             return None
         return Status(code, status.details() or "", dict(status.trailing_metadata() or ()))
 

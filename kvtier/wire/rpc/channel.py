@@ -1,4 +1,4 @@
-"""The caller's end of gRPC: typed calls that reconnect, and raise kvtier's errors."""
+"""Typed calls that reconnect, and raise kvtier's errors. gRPC makes those that no socket takes."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -15,6 +15,8 @@ from kvtier.wire.address import Address, TcpAddress, check_private
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.forks import no_fork
 from kvtier.wire.rpc.call import ClientCall, GrpcConnection, Result
+from kvtier.wire.rpc.call_route import CallRoute
+from kvtier.wire.rpc.call_sockets import CallSockets
 from kvtier.wire.security.credentials import NO_CREDENTIALS, Credentials
 from kvtier.wire.status import Status, from_status, is_lost, too_late
 from kvtier.wire.v1 import (
@@ -65,9 +67,19 @@ _CLOSED = "this kvtier client is closed"
 class Channel:
     """Safe across threads, fork and interrupts. Every call ends at its deadline."""
 
-    def __init__(self, address: Address, credentials: Credentials = NO_CREDENTIALS) -> None:
+    def __init__(
+        self,
+        address: Address,
+        credentials: Credentials = NO_CREDENTIALS,
+        *,
+        has_call_sockets: bool = False,
+    ) -> None:
+        """Call sockets serve only the methods that are open to workers."""
         self.address = address
         self.credentials = credentials
+        self._sockets: CallSockets | None = None
+        if has_call_sockets:
+            self._sockets = CallSockets(CallRoute(address, credentials), credentials)
         self._connection: GrpcConnection | None = None
         self._calls: set[ClientCall] = set()
         self._pid = os.getpid()
@@ -75,7 +87,27 @@ class Channel:
 
     def call(self, request: Message, response: type[Response], deadline: Deadline) -> Response:
         """Make the call that takes this type of request. Every call may be sent twice."""
-        attempt = partial(self._attempt, request.SerializeToString())
+        data, sockets = request.SerializeToString(), self._sockets
+        if sockets is None:
+            return self._call_grpc(request, data, response, deadline)
+        self._check_open(deadline)
+        reply = sockets.call(_PATHS[request.DESCRIPTOR.full_name], data, deadline)
+        if isinstance(reply, bytes):
+            return response.FromString(reply)
+        if reply is not None:
+            raise self._error(reply)
+        answer = self._call_grpc(request, data, response, deadline)
+        sockets.route.seek(self._get_call_port)
+        return answer
+
+    def _get_call_port(self, deadline: Deadline) -> transfer_pb2.GetCallPortResponse:
+        request = transfer_pb2.GetCallPortRequest()
+        return self._call_grpc(request, b"", transfer_pb2.GetCallPortResponse, deadline)
+
+    def _call_grpc(
+        self, request: Message, data: bytes, response: type[Response], deadline: Deadline
+    ) -> Response:
+        attempt = partial(self._attempt, data)
         while True:
             # Only a connection that an earlier call made can have been lost before this one.
             is_new = self._current() is None
@@ -117,23 +149,30 @@ class Channel:
 
     @property
     def is_busy(self) -> bool:
-        return bool(self._calls)
+        return bool(self._calls or (self._sockets and self._sockets.is_busy))
 
     def close(self) -> None:
         """Calls that are under way go on, until `cancel`."""
         self._is_closed = True
         self._connection = None
+        if self._sockets is not None:
+            self._sockets.close()
 
     def cancel(self) -> None:
         """End the calls that are under way."""
         for call in self._calls.copy() if self._pid == os.getpid() else ():
             no_fork.run(call.cancel)
+        if self._sockets is not None:
+            self._sockets.cancel()
 
-    def _new_call(self, kind: Message | type[Message], deadline: Deadline) -> ClientCall:
+    def _check_open(self, deadline: Deadline) -> None:
         if self._is_closed:
             raise Unavailable(_CLOSED)
         if not deadline.left_seconds:
             raise too_late(self.address)
+
+    def _new_call(self, kind: Message | type[Message], deadline: Deadline) -> ClientCall:
+        self._check_open(deadline)
         if self._pid != os.getpid():
             self._calls, self._pid = set(), os.getpid()
         path = _PATHS[kind.DESCRIPTOR.full_name]

@@ -12,6 +12,7 @@ from kvtier.threads.interrupts import undoing
 from kvtier.threads.primitives import Future, spawn, stop
 from kvtier.wire.address import TcpAddress
 from kvtier.wire.deadline import Deadline
+from kvtier.wire.rpc.call_route import is_interrupt
 from kvtier.wire.security.credentials import Credentials
 from kvtier.wire.sockets.base import IoVector
 from kvtier.wire.sockets.blocking import BlockingSocket, SocketAddress, connect, try_addresses
@@ -74,9 +75,7 @@ class BulkSockets:
         tls = self._credentials.tls_to_connect()
         opened = connect(resolved, deadline, tls.context if tls else None, self._address.host)
         try:
-            opened.expect(bulk_frames.MAGIC, "something other than kvtier answers", deadline)
-            opened.send(self._hello, deadline)
-            opened.expect(bulk_frames.OK, "the daemon there refused this connection", deadline)
+            bulk_frames.greet(opened, self._hello, deadline)
         except BaseException:
             opened.close()
             raise
@@ -137,8 +136,8 @@ class BulkSockets:
         try:
             self._pool.run(None, partial(self._open_another, deadline), work, deadline, lease)
         except OSError as error:
-            if type(error) is TimeoutError and error.errno is None and deadline.left_seconds:
-                raise  # From a signal handler.
+            if is_interrupt(error, deadline):
+                raise
             raise Unavailable(f"the bulk socket at {self._address} failed: {error}") from None
 
     def release(self, lease: int) -> None:

@@ -12,11 +12,15 @@ a HEADER and, for READ and WRITE, the `start` of each slot as a uint32:
 After any status but OK, and after anything malformed, the daemon closes the socket.
 
 Another daemon of a fleet puts NODE_MAGIC in its HELLO, and goes on as in remote/peers/protocol.py.
+A call socket has a magic of its own too, and goes on as in wire/rpc/call_frames.py.
 """
 
 import enum
 import struct
 from collections.abc import Sequence
+
+from kvtier.wire.deadline import Deadline
+from kvtier.wire.sockets.blocking import BlockingSocket
 
 MAGIC = b"kvbulk01"
 NODE_MAGIC = b"kvnode01"
@@ -35,6 +39,12 @@ class Operation(enum.IntEnum):
     RELEASE = 2
     READ = 3
     WRITE = 4
+
+
+def greet(socket: BlockingSocket, hello: bytes, deadline: Deadline) -> None:
+    socket.expect(MAGIC, "something other than kvtier answers", deadline)
+    socket.send(hello, deadline)
+    socket.expect(OK, "the daemon there refused this connection", deadline)
 
 
 def encode_request(

@@ -3,7 +3,7 @@
 import logging
 import os
 import weakref
-from typing import Literal, get_args
+from typing import Literal, cast, get_args
 
 from kvtier.core.errors import InvalidArgument
 from kvtier.wire.address import UnixAddress
@@ -15,27 +15,34 @@ from kvtier.wire.transports.remote import RemoteTransport
 
 log = logging.getLogger(__name__)
 
-Choice = Literal["auto", "streams"]
+Choice = Literal["auto", "sockets", "streams"]
+
+
+def find_choice(given: Choice | None) -> Choice:
+    """The choice given, or else `KVTIER_TRANSPORT`, or else "auto"."""
+    found = (os.environ.get("KVTIER_TRANSPORT") or "auto") if given is None else given
+    if found not in get_args(Choice):
+        raise InvalidArgument(f"transport must be 'auto', 'sockets' or 'streams', not {found!r}")
+    return cast(Choice, found)
 
 
 class Connector:
-    def __init__(self, channel: Channel, choice: Choice | None) -> None:
-        found = (os.environ.get("KVTIER_TRANSPORT") or "auto") if choice is None else choice
-        if found not in get_args(Choice):
-            raise InvalidArgument(f"transport must be 'auto' or 'streams', not {found!r}")
+    def __init__(self, channel: Channel, choice: Choice) -> None:
         self._channel = channel
-        self._is_auto = found == "auto"
+        self._choice = choice
         self._has_warned = False
         self._remotes: weakref.WeakSet[RemoteTransport] = weakref.WeakSet()
 
     def open(self, deadline: Deadline) -> Transport:
         channel = self._channel
-        if self._is_auto and isinstance(channel.address, UnixAddress):
+        if self._choice == "auto" and isinstance(channel.address, UnixAddress):
             try:
                 return LocalTransport(channel.address, deadline, channel.credentials.token)
             except NotTrusted:
                 log.debug("this worker is not trusted with shared memory, so KV is copied")
-        remote = RemoteTransport(channel, deadline, self._warn if self._is_auto else None)
+        remote = RemoteTransport(
+            channel, deadline, None if self._choice == "streams" else self._warn
+        )
         self._remotes.add(remote)
         return remote
 

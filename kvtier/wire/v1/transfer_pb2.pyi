@@ -57,3 +57,15 @@ class WriteRequest(_message.Message):
 class WriteResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
+
+class GetCallPortRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class GetCallPortResponse(_message.Message):
+    __slots__ = ("port", "key")
+    PORT_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    port: int
+    key: bytes
+    def __init__(self, port: _Optional[int] = ..., key: _Optional[bytes] = ...) -> None: ...
