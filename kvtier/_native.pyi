@@ -7,6 +7,11 @@ from kvtier.core.chunks import Slot
 def pack_ids(ids: list[object] | tuple[object, ...], /) -> bytes | None:
     """Little-endian uint32s, or None unless every id is a plain int that fits one."""
 
+def pack_media(
+    media: object, tokens: int, max_hash_bytes: int, block_items: int, /
+) -> list[bytes] | None:
+    """The blocks of a `PackedMedia`, or None unless all items are plain, valid and in order."""
+
 def has_avx2() -> bool: ...
 def policy_nodes() -> list[int]:
     """The NUMA nodes that the calling thread's memory policy names."""

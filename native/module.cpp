@@ -11,6 +11,7 @@
 #include "host_copy.h"
 #include "mapping.h"
 #include "numa.h"
+#include "media.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -151,6 +152,7 @@ NB_MODULE(_native, m) {
     using released = nb::call_guard<nb::gil_scoped_release>;
 
     m.def("pack_ids", &pack_ids);
+    m.def("pack_media", &pack_media);
     m.def("has_avx2", &has_avx2);
     m.def("policy_nodes", &policy_nodes);
     m.def("address_of", [](nb::handle array) { return Buffer(array, PyBUF_STRIDES).address(); });

@@ -11,8 +11,8 @@ from kvtier.client.transfer.restore import Prefill, RestoreCall
 from kvtier.client.transfer.save import SaveCall
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.limits import MAX_TOKENS, check_count, check_metadata, check_name, check_number
-from kvtier.core.prompt import TOKEN_BYTES, Prompt, check_media
-from kvtier.memory.tokens import pack_tokens
+from kvtier.core.prompt import TOKEN_BYTES, Prompt
+from kvtier.memory.tokens import pack_media, pack_tokens
 from kvtier.memory.views.paged import Paged
 from kvtier.wire.v1 import cache_pb2 as pb
 
@@ -51,7 +51,7 @@ def check_session(session_id: object) -> str | None:
 
 def check_prompt(tokens: Tokens, media: MediaList | None) -> Prompt:
     ids = pack_tokens(tokens)
-    return Prompt(ids, () if media is None else check_media(media, len(ids) // TOKEN_BYTES))
+    return Prompt(ids) if media is None else Prompt(ids, pack_media(media, len(ids) // TOKEN_BYTES))
 
 
 def check_optional_prompt(

@@ -31,7 +31,7 @@ from kvtier.core.errors import Conflict, Unavailable
 from kvtier.core.limits import MAX_TOKENS, check_count, check_name, check_number
 from kvtier.core.prompt import Prompt
 from kvtier.core.spec import ModelSpec
-from kvtier.memory.tokens import unpack_tokens
+from kvtier.memory.tokens import pack_media, unpack_tokens
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1 import cache_pb2 as pb
 
@@ -161,11 +161,10 @@ class Cache:
         self._binding.message(deadline)
         request = pb.GetHistoryRequest(session=session_id, tokenizer=self._tokenizer)
         found = self._link.channel.call(request, pb.GetHistoryResponse, deadline)
-        tokens = None
+        tokens, media = None, [(item.start, item.end, item.hash) for item in found.prompt.media]
         if found.tokenizer == self._tokenizer:
-            self._link.prompts.learn(session_id, found.lineage, found.prompt.ids)
-            tokens = unpack_tokens(found.prompt.ids)
-        media = [(item.start, item.end, item.hash) for item in found.prompt.media]
+            tokens = unpack_tokens(ids := found.prompt.ids)
+            self._link.prompts.learn(session_id, found, Prompt(ids, pack_media(media, len(tokens))))
         return SessionInfo(found.version, found.tokenizer, tokens, media, found.metadata)
 
     def lookup(

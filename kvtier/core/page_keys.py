@@ -1,7 +1,6 @@
 """Keys of pages that an engine names by hashes of its own."""
 
 import hashlib
-from dataclasses import dataclass
 
 from kvtier.core.prompt import Prompt
 
@@ -19,15 +18,21 @@ def is_page_key(key: bytes) -> bool:
     return key.endswith(_MARK)
 
 
-@dataclass(frozen=True, slots=True)
 class PagePrompt(Prompt):
     """A prompt of which only the chunks' keys are known."""
 
-    keys: tuple[bytes, ...] = ()
-    page_tokens: int = 1
+    __slots__ = ("keys", "page_tokens")
+
+    def __init__(self, keys: tuple[bytes, ...], page_tokens: int) -> None:
+        super().__init__()
+        self.keys = keys
+        self.page_tokens = page_tokens
 
     def __len__(self) -> int:
         return len(self.keys) * self.page_tokens
 
     def key(self, parent: bytes, start: int, end: int) -> bytes:
         return self.keys[start // self.page_tokens]
+
+    def extend_keys(self, keys: list[bytes], root: bytes, chunk_tokens: int, end: int) -> None:
+        keys += self.keys[len(keys) : end // self.page_tokens]

@@ -1,4 +1,4 @@
-"""Sessions as rows of the database. An append rewrites one segment, and not the history."""
+"""Sessions as rows of the database. An append rewrites only the last row of each kind."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,9 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
 from itertools import islice
 
 from kvtier.core.errors import Damaged
-from kvtier.core.prompt import TOKEN_BYTES, Prompt, common_tokens
+from kvtier.core.media import NO_MEDIA, PackedMedia
+from kvtier.core.prompt import TOKEN_BYTES, Prompt
+from kvtier.core.rope import Rope, common_blocks
 from kvtier.history.database import (
     Change,
     Database,
@@ -21,10 +23,11 @@ from kvtier.history.database import (
 from kvtier.history.database.index import UNNAMED
 from kvtier.history.database.rows import (
     SEGMENT_BYTES,
+    delete_parts,
+    put_media,
     put_record,
     put_segments,
     segment_count,
-    segment_part,
 )
 from kvtier.history.session import Chain, History, Session
 from kvtier.wire.messages import decode_media, encode_media
@@ -33,13 +36,15 @@ from kvtier.wire.v1.records_pb2 import AttachmentsRecord, ChainRecord, ReplicaRe
 
 log = logging.getLogger(__name__)
 
-_LAST_SEGMENT = 2**32 - 1
 _EVICTED = b"evicted/"
 _DAMAGED = "the record of a session is damaged; run `kvtier-admin verify`"
 
 
 def encode_chains(chains: Mapping[bytes, Chain]) -> list[ChainRecord]:
-    return [ChainRecord(namespace=key, **chain._asdict()) for key, chain in chains.items()]
+    return [
+        ChainRecord(namespace=key, tokens=tokens, tail=tail, proof=proof, tail_tokens=tail_tokens)
+        for key, (tokens, tail, proof, tail_tokens) in chains.items()
+    ]
 
 
 def decode_chains(chains: Iterable[ChainRecord]) -> dict[bytes, Chain]:
@@ -53,6 +58,7 @@ def to_record(session: Session, history: History, replica: ReplicaRecord) -> Ses
         version=history.version,
         tokenizer=history.tokenizer,
         tokens=len(history.prompt),
+        media=len(history.prompt.media),
         chains=encode_chains(session.chains),
         created_at=session.created_at,
         used_at=session.used_at,
@@ -102,17 +108,31 @@ def changes(
     found.append(put_record(key, record))
     if new is old:
         return found
-    ids = new.prompt.ids
-    found += put_segments(
-        key, ids, common_tokens(old.prompt.ids, ids) * TOKEN_BYTES // SEGMENT_BYTES
-    )
-    if (count := segment_count(len(ids))) < segment_count(len(old.prompt.ids)):
-        first, last = (digest_of(key) + segment_part(at) for at in (count, _LAST_SEGMENT))
-        found.append(Delete("tokens", first, last))
-    if not old.version or (new.prompt.media, new.metadata) != (old.prompt.media, old.metadata):
-        attachments = AttachmentsRecord(media=encode_media(new.prompt.media), metadata=new.metadata)
-        found.append(PutOwned("attachments", key, attachments.SerializeToString()))
+    ours, theirs = new.prompt.tokens, old.prompt.tokens
+    if (same_bytes := ours.common(theirs)) < max(ours.size_bytes, theirs.size_bytes):
+        found.append(put_segments(key, ours, same_bytes // SEGMENT_BYTES))
+    if (count := segment_count(ours.size_bytes)) < segment_count(theirs.size_bytes):
+        found.append(delete_parts("tokens", session.digest, count))
+    if not has_same_attachments(old, new):
+        found += _attachments(session, new)
     return found
+
+
+def has_same_attachments(old: History, new: History) -> bool:
+    """Whether a commit of `new` leaves the rows of the media and the metadata as they are."""
+    return old.version > 0 and old.metadata == new.metadata and old.prompt.media == new.prompt.media
+
+
+def _attachments(session: Session, new: History) -> Iterator[Change]:
+    old, media = session.history, new.prompt.media
+    if not old.version or old.metadata != new.metadata or session.has_attached_media:
+        row = AttachmentsRecord(metadata=new.metadata).SerializeToString()
+        yield PutOwned("attachments", session.key, row)
+    stored = () if session.has_attached_media else old.prompt.media.blocks
+    if (first := common_blocks(stored, media.blocks)) < len(media.blocks):
+        yield put_media(session.key, media, first)
+    if len(media.blocks) < len(stored):
+        yield delete_parts("attachments", session.digest, len(media.blocks))
 
 
 def read_session(database: Database, tenant: str, session_id: str) -> Session:
@@ -131,23 +151,31 @@ def session_in(snapshot: Snapshot, tenant: str, session_id: str) -> Session:
         if not row or attached is None:
             raise Damaged("a part of it is missing")
         record = SessionRecord.FromString(row)
-        parts = map(segment_part, range(segment_count(record.tokens * TOKEN_BYTES)))
-        ids = b"".join(snapshot.owned("tokens", digest, part) or b"" for part in parts)
-        if len(ids) != record.tokens * TOKEN_BYTES:
+        tokens = Rope.of(b"".join(snapshot.parts("tokens", digest)))
+        if tokens.size_bytes != record.tokens * TOKEN_BYTES:
             raise Damaged("some of its tokens are missing")
+        attachments = AttachmentsRecord.FromString(attached)
+        media = _attached_media(attachments)
+        if not media and record.media:
+            media = PackedMedia(tuple(snapshot.parts("attachments", digest)))
+            if len(media) != record.media:
+                raise Damaged("some of its media are missing")
     except Damaged as error:
         raise Damaged(
             f"the history of session {session_id!r} is damaged ({error}); "
             "delete it, or save it again with replace=True"
         ) from None
-    attachments = AttachmentsRecord.FromString(attached)
-    prompt = Prompt(ids, decode_media(attachments.media))
+    prompt, session.has_attached_media = Prompt(tokens, media), bool(attachments.media)
     session.history = History(record.version, record.tokenizer, prompt, attachments.metadata)
     session.chains = decode_chains(record.chains)
     session.replica.CopyFrom(record.replica)
     session.priority, session.kv_ttl_seconds = record.priority, record.kv_ttl_seconds
     session.created_at, session.used_at = record.created_at, record.used_at
     return session
+
+
+def _attached_media(attachments: AttachmentsRecord) -> PackedMedia:
+    return PackedMedia.of(decode_media(attachments.media)) if attachments.media else NO_MEDIA
 
 
 def read_record(database: Database, key: bytes) -> SessionRecord | None:
@@ -172,15 +200,18 @@ def salvage_record(database: Database, key: bytes) -> SessionRecord | None:
 
 
 def salvage_prompt(database: Database, key: bytes) -> Prompt:
-    """As much as reads of a damaged session: its leading tokens, and its media or none."""
-    segments: list[bytes] = []
+    """As much as reads of a damaged session: its leading tokens, and its leading media."""
+    segments, blocks = list[bytes](), list[bytes]()
     digest, attached = digest_of(key), b""
+    # What a list has been given before an error stays in it.
     with contextlib.suppress(Damaged), database.snapshot() as snapshot:
-        while segment := snapshot.owned("tokens", digest, segment_part(len(segments))):
-            segments.append(segment)
+        segments.extend(snapshot.parts("tokens", digest))
+    with contextlib.suppress(Damaged), database.snapshot() as snapshot:
+        blocks.extend(snapshot.parts("attachments", digest))
     with contextlib.suppress(Damaged), database.snapshot() as snapshot:
         attached = snapshot.owned("attachments", digest) or b""
-    return Prompt(b"".join(segments), decode_media(AttachmentsRecord.FromString(attached).media))
+    media = _attached_media(AttachmentsRecord.FromString(attached)) or PackedMedia(tuple(blocks))
+    return Prompt(b"".join(segments), media)
 
 
 def scan_records(

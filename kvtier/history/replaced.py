@@ -43,6 +43,9 @@ class _Totals(NamedTuple):
     """Whether the newest row leaves its metadata to the session's history."""
 
 
+_NONE = _Totals()
+
+
 def _tenant(key: bytes) -> str:
     return key.partition(b"\0")[0].decode()
 
@@ -100,10 +103,11 @@ class ReplacedHistories:
             self._always_kept.remove(session)
 
     @contextlib.contextmanager
-    def keeping(self, session: Session, new: History, *, is_save: bool) -> Iterator[list[Change]]:
+    def keeping(
+        self, session: Session, new: History, is_replaced: bool, *, is_save: bool
+    ) -> Iterator[list[Change]]:
         """Gives what must be committed with `new`, inside the block. The caller holds the lock."""
         key, old, before = session.key, session.history, self._get(session.key)
-        is_replaced = new is not old and delta.kept_tokens(old, new) < len(old.prompt)
         loses_metadata = before.needs_metadata and old.metadata != new.metadata
         is_insisted = new is not old and old.version > 0 and session in self._always_kept
         if not self.ttl_seconds or not (is_replaced or loses_metadata or is_insisted):
@@ -158,7 +162,7 @@ class ReplacedHistories:
 
     def _get(self, key: bytes) -> _Totals:
         packed = self._totals.get(key)
-        return _Totals(*_TOTALS.unpack(packed)) if packed else _Totals()
+        return _Totals(*_TOTALS.unpack(packed)) if packed else _NONE
 
     def _set(self, key: bytes, totals: _Totals) -> None:
         before = self._get(key)

@@ -6,14 +6,18 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvtier.core.errors import Conflict, InvalidArgument
-from kvtier.core.limits import check_token_count
-from kvtier.core.prompt import TOKEN_BYTES, Media, Prompt, check_media
+from kvtier.core.limits import check_count, check_token_count
+from kvtier.core.media import NO_MEDIA, Media, PackedMedia, check_apart, check_media_count
+from kvtier.core.prompt import TOKEN_BYTES, Prompt
+from kvtier.core.rope import BLOCK_BYTES, Buffer, Rope
+from kvtier.memory.tokens import pack_media
 from kvtier.wire.status import Stale
 from kvtier.wire.v1.records_pb2 import ReplicaRecord
 
 # LMDB's keys hold 511 bytes. A longer name keeps its head, and so its place in a listing.
 _KEY_HEAD_BYTES = 400
 _OVERHEAD_BYTES = 256
+_MEDIA_OVERHEAD_BYTES = 4
 
 
 def key_head(tenant: str, session_id: str) -> bytes:
@@ -59,6 +63,9 @@ class History(NamedTuple):
     metadata: bytes = b""
 
 
+_NO_HISTORY = History()
+
+
 def is_unsent(version: int, replica: ReplicaRecord) -> bool:
     return version != replica.version or replica.unsent.saved_at > 0
 
@@ -89,6 +96,8 @@ class Session:
     """Those that lately lost to another daemon's writes."""
     is_evicted: bool = False
     """Whether it is absent here only because this daemon has left it to the bucket."""
+    has_attached_media: bool = False
+    """Whether its stored media lie in its attachments, as they did before they had rows."""
     loads: int = 0
     """How often it has been asked for. One that is asked for during its eviction stays."""
 
@@ -105,37 +114,52 @@ class Session:
         """What the session would count against the history quota with this history."""
         if not history.version:
             return 0
-        media_bytes = sum(16 + len(item.hash) for item in history.prompt.media)
-        content_bytes = len(history.prompt.ids) + len(history.metadata) + media_bytes
+        tokens, media = history.prompt.tokens, history.prompt.media
+        media_bytes = media.size_bytes + _MEDIA_OVERHEAD_BYTES * len(media)
+        content_bytes = tokens.size_bytes + len(history.metadata) + media_bytes
         return _OVERHEAD_BYTES + 2 * len(self.key) + content_bytes
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class SentPrompt:
     """A prompt as a worker sends it: perhaps only what follows a part of the session's history."""
 
-    ids: bytes
+    ids: Buffer
     media: tuple[Media, ...] = ()
     base_lineage: int = 0
     base_tokens: int = 0
+    base_media: int = 0
 
     def __len__(self) -> int:
         return self.base_tokens + len(self.ids) // TOKEN_BYTES
 
     def resolve(self, session: Session | None) -> Prompt:
+        """The whole prompt. It shares its blocks with the history as far as the two agree."""
         if len(self.ids) % TOKEN_BYTES:
             raise InvalidArgument(f"the token ids have {len(self.ids)} bytes: no whole uint32s")
         check_token_count(len(self))
-        ids = self.ids
-        if self.base_tokens:
-            if (
-                session is None
-                or session.lineage != self.base_lineage
-                or len(session.history.prompt) < self.base_tokens
-            ):
-                raise Stale("the prompt builds on a history that has changed; send all of it")
-            ids = session.history.prompt.ids[: self.base_tokens * TOKEN_BYTES] + ids
-        return Prompt(ids, check_media(self.media, len(self)))
+        base = (session.history if session else _NO_HISTORY).prompt
+        if (self.base_tokens or self.base_media) and (
+            session is None
+            or session.lineage != self.base_lineage
+            or len(base) < self.base_tokens
+            or len(base.media) < self.base_media
+        ):
+            raise Stale("the prompt builds on a history that has changed; send all of it")
+        media, kept_bytes = self._media_after(base.media), self.base_tokens * TOKEN_BYTES
+        kept = base.tokens.blocks[: kept_bytes // BLOCK_BYTES]
+        return Prompt(Rope((*kept, *base.tokens.splice(kept_bytes, self.ids))), media)
+
+    def _media_after(self, base: PackedMedia) -> PackedMedia:
+        more = pack_media(self.media, len(self)) if self.media else NO_MEDIA
+        if not self.base_media:
+            return more
+        check_media_count(self.base_media + len(more))
+        last = base[self.base_media - 1]
+        check_count("media end", last.end, 0, len(self))
+        if more:
+            check_apart(last, more[0])
+        return base.spliced(self.base_media, more)
 
 
 class Hints(NamedTuple):
@@ -167,8 +191,7 @@ def revise(session: Session, prompt: Prompt, edit: Edit) -> History:
     """The history after a save: the session's own object if nothing changes."""
     old = session.history
     metadata = old.metadata if edit.metadata is None else edit.metadata
-    new = History(old.version, edit.tokenizer, prompt, metadata)
-    if new == old:
+    if (edit.tokenizer, prompt, metadata) == old[1:]:
         return old
     if edit.if_version is not None and edit.if_version != old.version:
         raise Conflict(
@@ -190,4 +213,4 @@ def revise(session: Session, prompt: Prompt, edit: Edit) -> History:
             )
         if len(prompt) < len(old.prompt):
             return old
-    return new._replace(version=max(old.version + 1, edit.least_version))
+    return History(max(old.version + 1, edit.least_version), edit.tokenizer, prompt, metadata)

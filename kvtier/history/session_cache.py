@@ -34,6 +34,13 @@ class SessionCache:
         while self._recent_bytes > _CAPACITY_BYTES and len(self._recent) > 1:
             self._recent_bytes -= self._recent.popitem(last=False)[1]
 
+    def renew(self, session: Session) -> None:
+        """`keep`, for a history that has not changed since."""
+        if session in self._recent:
+            self._recent.move_to_end(session)
+        else:
+            self.keep(session)
+
     def release(self, session: Session) -> None:
         self._recent_bytes -= self._recent.pop(session, 0)
 

@@ -11,7 +11,8 @@ from typing import NamedTuple, Protocol
 from kvtier.core.errors import Damaged, SessionNotFound, Unavailable
 from kvtier.core.prompt import Prompt
 from kvtier.eventloop.key_watch import KeyWatch
-from kvtier.history import records, stamps
+from kvtier.eventloop.slices import in_slices
+from kvtier.history import delta, records, stamps
 from kvtier.history.database import Change, Delete, Put
 from kvtier.history.database.journal import Journal
 from kvtier.history.expiry import Expiry, Name
@@ -129,8 +130,8 @@ class Sessions:
     def touch(self, session: Session) -> None:
         """Note a use of the session."""
         session.used_at = time.time()
-        self.hint(session)
-        self._cache.keep(session)
+        self._hinted.add(session)
+        self._cache.renew(session)
         self.kv_expiry.set((session.tenant, session.id), session.used_at, session.kv_ttl_seconds)
         if session.used_at - session.replica.used_at > self.unsent.resend_seconds:
             self.changed(session)
@@ -228,20 +229,18 @@ class Sessions:
         return bool(self._hinted)
 
     async def write_hints(self) -> None:
-        # A locked session may have a commit under way, which this must not undo.
-        ready = {session for session in self._hinted if not self._cache.is_locked(session.digest)}
-        self._hinted -= ready
-        changes = [
-            change
-            for session in ready
-            if session.history.version
-            for change in records.changes(session, session.history, session.replica)
-        ]
+        commits: dict[Session, asyncio.Future[None]] = {}
+        async for session in in_slices(list(self._hinted)):
+            # A locked session may have a commit under way, which this must not undo.
+            if session in self._hinted and not self._cache.is_locked(session.digest):
+                self._hinted.remove(session)
+                if session.history.version:
+                    changes = records.changes(session, session.history, session.replica)
+                    commits[session] = self.journal.commit(changes)
         try:
-            if changes:
-                await self.journal.commit(changes)
+            await asyncio.gather(*commits.values())
         except Unavailable:
-            self._hinted |= ready
+            self._hinted.update(commits)
             raise
 
     @contextlib.asynccontextmanager
@@ -253,9 +252,10 @@ class Sessions:
         self, tenant: str, session_id: str, edit: Edit, namespace: bytes | None
     ) -> Accepted:
         began_at = time.time() if edit.began_at is None else edit.began_at
-        async with self._cache.lock(session_digest(tenant, session_id)):
+        digest = session_digest(tenant, session_id)
+        async with self._cache.lock(digest):
             try:
-                session = await self._load(tenant, session_id)
+                session = self._cache.get(digest) or await self._load(tenant, session_id)
                 if edit.began_at is not None and began_at < session.deleted_at:
                     raise SessionNotFound(
                         f"session {session_id!r} was deleted during this turn, which is not saved"
@@ -274,27 +274,39 @@ class Sessions:
             began_at = max(began_at, math.nextafter(session.deleted_at, math.inf))
             if not session.history.version:
                 session.created_at = began_at
-            is_shared = self._is_shared(session)
-            asked = stamps.stamps_of(edit, new, began_at) if is_shared else StampsRecord()
-            is_news = not stamps.covers(session.replica.unsent, asked)
-            if new is not session.history or is_new_namespace or is_news:
+            needs_commit = new is not session.history or is_new_namespace
+            if self._is_shared(session):
+                asked = stamps.stamps_of(edit, new, began_at)
+                await self._save_shared(session, new, asked, namespace, needs_commit)
+            elif needs_commit:
                 session.used_at = time.time()
-                stored = ReplicaRecord()
-                stored.CopyFrom(session.replica)
-                self._stamp(stored, asked)
-                await self._commit(session, new, stored, namespace, is_save=True)
-            # An upload may have ended during the commit, and given the session another replica.
-            self._stamp(session.replica, asked)
-            if is_shared:
-                self.changed(session)
-                # After a delete, versions start again, and this one has not lost.
-                lost = session.lost_versions
-                session.lost_versions = tuple(one for one in lost if new.version not in one)
+                await self._commit(session, new, session.replica, namespace, is_save=True)
             self.touch(session)
             return Accepted(session, new.version, prompt, session.lineage)
 
     def _is_shared(self, session: Session) -> bool:
         return bool(self.unsent.bucket or session.replica.etag)
+
+    async def _save_shared(
+        self,
+        session: Session,
+        new: History,
+        asked: StampsRecord,
+        namespace: bytes | None,
+        needs_commit: bool,
+    ) -> None:
+        if needs_commit or not stamps.covers(session.replica.unsent, asked):
+            session.used_at = time.time()
+            stored = ReplicaRecord()
+            stored.CopyFrom(session.replica)
+            self._stamp(stored, asked)
+            await self._commit(session, new, stored, namespace, is_save=True)
+        # An upload may have ended during the commit, and given the session another replica.
+        self._stamp(session.replica, asked)
+        self.changed(session)
+        # After a delete, versions start again, and this one has not lost.
+        lost = session.lost_versions
+        session.lost_versions = tuple(one for one in lost if new.version not in one)
 
     def _stamp(self, replica: ReplicaRecord, asked: StampsRecord) -> None:
         if asked.saved_at:
@@ -316,28 +328,30 @@ class Sessions:
         growth_bytes = session.size_bytes(new) - session.size_bytes(old)
         if growth_bytes > 0:
             self.quota.check(session.tenant, growth_bytes, is_save=is_save)
-        kept = old.prompt.common(new.prompt) if old.tokenizer == new.tokenizer else 0
-        if kept < len(old.prompt):
+        kept = delta.kept_tokens(old, new)
+        if is_replaced := kept < len(old.prompt):
             # Before the commit too, so that no crash finds the KV without the tokens.
             self._observer.rewriting(session, kept)
             self.hint(session)
         changes = records.changes(session, new, replica, namespace)
         if session.is_evicted:
             changes.append(records.mark_evicted(session.digest, False))
-        with self.replaced.keeping(session, new, is_save=is_save) as kept_rows:
+        with self.replaced.keeping(session, new, is_replaced, is_save=is_save) as kept_rows:
             self.quota.charge(session.tenant, growth_bytes)
             try:
-                await self.journal.commit(changes + kept_rows)
+                await self.journal.commit(changes + kept_rows, is_save=is_save)
             except Unavailable:
                 self.quota.charge(session.tenant, -growth_bytes)
                 raise
         self.count += not old.version
         if namespace is not None:
             session.chains.setdefault(namespace, Chain())
-        if kept < len(old.prompt):
+        if is_replaced:
             self._observer.rewriting(session, kept)
             self.hint(session)
             session.lineage = new_lineage()
+        if session.has_attached_media:
+            session.has_attached_media = records.has_same_attachments(old, new)
         session.history, session.is_evicted = new, False
         self._cache.keep(session)
 

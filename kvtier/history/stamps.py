@@ -56,10 +56,10 @@ def sent_after(history: History, stamps: StampsRecord, deleted_at: float) -> His
     """As much of a stale copy as saves have sent again since its delete."""
     if not stamps.saved_at:
         return history
-    ids, media = history.prompt.ids, history.prompt.media
+    ids, media = history.prompt.ids, list(history.prompt.media)
     if stamps.whole_at <= deleted_at:
         ids = ids[: stamps.prefix_tokens * TOKEN_BYTES]
-        media = tuple(item for item in media if item.end <= stamps.prefix_tokens)
+        media = [item for item in media if item.end <= stamps.prefix_tokens]
     metadata = history.metadata if stamps.metadata_at > deleted_at else b""
     return history._replace(prompt=Prompt(ids, media), metadata=metadata)
 

@@ -10,7 +10,7 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 
 from kvtier.core.chunks import Run, Slot
 from kvtier.core.errors import InvalidArgument
-from kvtier.core.prompt import Media
+from kvtier.core.media import Media
 from kvtier.core.spec import LayerGroup, ModelSpec
 from kvtier.wire.v1 import cache_pb2, model_pb2
 

@@ -5,8 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvtier import LayerGroup, ModelSpec
+from kvtier.core.media import Media, check_media
 from kvtier.core.namespace import Namespace, hash_fields
-from kvtier.core.prompt import Media, Prompt, check_media
+from kvtier.core.prompt import Prompt
 
 SPEC = ModelSpec("org/model", layers=32, kv_heads=8, head_dim=128, dtype="bfloat16", ranks=2)
 

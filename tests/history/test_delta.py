@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from kvtier.core.prompt import Media, Prompt
+from kvtier.core.media import Media
+from kvtier.core.prompt import Prompt
 from kvtier.history import delta
 from kvtier.history.session import History
 

@@ -25,7 +25,8 @@ from kvtier.core.limits import (
     check_number,
     check_tenant,
 )
-from kvtier.core.prompt import TOKEN_BYTES, check_media
+from kvtier.core.media import check_media
+from kvtier.core.prompt import TOKEN_BYTES
 from kvtier.core.text import bounded_lines, json_object, open_text
 from kvtier.memory.tokens import pack_tokens, unpack_tokens
 from kvtier.wire.messages import encode_media

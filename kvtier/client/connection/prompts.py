@@ -1,9 +1,10 @@
-"""Remembers what the daemon has of each history, so that a call sends only the new tokens."""
+"""Remembers what the daemon has of each history, so that a call sends only what is new."""
 
 import threading
 from collections import OrderedDict
+from typing import NamedTuple
 
-from kvtier.core.prompt import TOKEN_BYTES, Prompt, common_tokens
+from kvtier.core.prompt import TOKEN_BYTES, Prompt
 from kvtier.wire.messages import encode_media
 from kvtier.wire.v1 import cache_pb2 as pb
 
@@ -11,29 +12,47 @@ _CAPACITY_BYTES = 64 * 2**20
 _OVERHEAD_BYTES = 512
 
 
+class _Known(NamedTuple):
+    lineage: int = 0
+    prompt: Prompt = Prompt()
+    size_bytes: int = 0
+
+
+_UNKNOWN = _Known()
+
+
 class KnownPrompts:
     def __init__(self) -> None:
-        self._known: OrderedDict[str, tuple[int, bytes]] = OrderedDict()
+        self._known: OrderedDict[str, _Known] = OrderedDict()
         self._size_bytes = 0
         self._lock = threading.RLock()
 
     def encode(self, session_id: str | None, prompt: Prompt) -> pb.Prompt:
-        lineage, known = self._known.get(session_id or "", (0, b""))
-        base = common_tokens(known, prompt.ids)
-        return pb.Prompt(
-            ids=prompt.ids[base * TOKEN_BYTES :],
-            media=encode_media(prompt.media),
-            base_lineage=lineage,
-            base_tokens=base,
+        lineage, known, _ = self._known.get(session_id or "", _UNKNOWN)
+        base = known.tokens.common(prompt.tokens) // TOKEN_BYTES
+        message = pb.Prompt(
+            ids=prompt.cut(base, len(prompt)), base_lineage=lineage, base_tokens=base
         )
+        if prompt.media:
+            # A daemon that ignores base_media checks the lineage only where there are base_tokens.
+            # It then refuses the call, since this lineage is another process's.
+            message.base_media = known.media.common(prompt.media) if base else 0
+            message.media.extend(encode_media(prompt.media.items_from(message.base_media)))
+        return message
 
-    def learn(self, session_id: str, lineage: int, ids: bytes) -> None:
-        """Under this lineage, the session's history starts with these ids."""
+    def learn(
+        self, session_id: str, answer: pb.SaveResponse | pb.GetHistoryResponse, prompt: Prompt
+    ) -> None:
+        """Under the answer's lineage, the session's history starts with this prompt."""
+        if not answer.takes_base_media:
+            prompt = Prompt(prompt.tokens)
+        size_bytes = prompt.tokens.size_bytes + prompt.media.size_bytes + _OVERHEAD_BYTES
+        known = _Known(answer.lineage, prompt, size_bytes)
         with self._lock:
             self._discard(session_id)
             # Here and below, no call lies between the two changes, so no interrupt does.
-            self._size_bytes += len(ids) + _OVERHEAD_BYTES
-            self._known[session_id] = lineage, ids
+            self._size_bytes += size_bytes
+            self._known[session_id] = known
             while self._size_bytes > _CAPACITY_BYTES:
                 self._discard(next(iter(self._known)))
 
@@ -43,5 +62,5 @@ class KnownPrompts:
 
     def _discard(self, session_id: str) -> None:
         if (known := self._known.get(session_id)) is not None:
-            self._size_bytes -= len(known[1]) + _OVERHEAD_BYTES
+            self._size_bytes -= known.size_bytes
             del self._known[session_id]

@@ -72,7 +72,7 @@ class SaveCall:
             request.turn_seconds = time.monotonic() - self.began_at
         response = link.channel.call(request, pb.SaveResponse, self.deadline)
         if self.session_id is not None:
-            link.prompts.learn(self.session_id, response.lineage, self.prompt.ids)
+            link.prompts.learn(self.session_id, response, self.prompt)
             if response.advises_s3 and not self.options.HasField("needs_s3"):
                 self.options.needs_s3 = True
         self.binding.note(response.epoch_retired)

@@ -1,6 +1,7 @@
 """The database's tables, and the changes that a commit can make to them."""
 
 import hashlib
+from collections.abc import Callable
 from typing import Literal, NamedTuple, get_args
 
 OwnedTable = Literal["sessions", "tokens", "attachments", "replaced", "replaced_totals"]
@@ -21,6 +22,10 @@ def digest_of(session_key: bytes) -> bytes:
     return hashlib.sha256(session_key).digest()
 
 
+def numbered_part(number: int) -> bytes:
+    return number.to_bytes(4, "big")
+
+
 class Put(NamedTuple):
     table: PlainTable
     key: bytes
@@ -37,6 +42,17 @@ class PutOwned(NamedTuple):
     """For a row of `sessions`: what `Database.summary` gives, even once the row is damaged."""
 
 
+class PutParts(NamedTuple):
+    """Numbered rows of a session. Their values are cut on the journal's thread, one by one."""
+
+    table: OwnedTable
+    session_key: bytes
+    numbers: range
+    value_of: Callable[[int], bytes]
+    size_bytes: int
+    """Of all the values."""
+
+
 class Delete(NamedTuple):
     """Removes the keys from `first` to `last`, both included."""
 
@@ -51,4 +67,4 @@ class Erase(NamedTuple):
     session_key: bytes
 
 
-Change = Put | PutOwned | Delete | Erase
+Change = Put | PutOwned | PutParts | Delete | Erase

@@ -1,6 +1,7 @@
 """Reads and commits. Every call blocks, and a write is durable."""
 
 import contextlib
+import itertools
 import shutil
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -12,31 +13,26 @@ import lmdb
 
 from kvtier.core.errors import Damaged, StartupError, Unavailable
 from kvtier.history.database.changes import (
-    ERASED_TABLES,
     TABLES,
     Change,
-    Delete,
-    Erase,
     OwnedTable,
     PlainTable,
-    Put,
-    PutOwned,
     Table,
     digest_of,
+    numbered_part,
 )
 from kvtier.history.database.file import DATA_FILE, DataFile, Usage
-from kvtier.history.database.index import UNNAMED, SessionIndex, entry, slot_in
+from kvtier.history.database.index import UNNAMED, SessionIndex, entry
 from kvtier.history.database.keys import KeyFile
-from kvtier.history.database.sealing import Opened, Sealer, checked, slot_of, with_checksum
+from kvtier.history.database.sealing import Opened, Sealer, checked, slot_of
 from kvtier.history.database.versions import FORMAT_VERSION, create, remove_draft, upgrade
+from kvtier.history.database.writing import Writer, growth_of
 
 SessionsTable = Literal["sessions"]
 _Table = TypeVar("_Table", bound=Table)
 _Value = TypeVar("_Value")
 
 _SCAN_ROWS = 512
-_CONTENT_TABLES = ("tokens", "attachments", "replaced")
-_LAST_PART = b"\xff" * 16
 _MAX_MAP_BYTES = 2**45
 
 
@@ -64,6 +60,13 @@ class Snapshot:
             )
             raise Damaged(f"a value in {table} {what}")
         return opened.value
+
+    def parts(self, table: OwnedTable, digest: bytes) -> Iterator[bytes]:
+        """The session's numbered rows, up to the first that is missing."""
+        for number in itertools.count():
+            if not (value := self.owned(table, digest, numbered_part(number))):
+                return
+            yield value
 
     def rows(self, table: PlainTable, first: bytes, count: int) -> list[tuple[bytes, bytes | None]]:
         return [(key, checked(key, row)) for key, row in self.raw_rows(table, first, count)]
@@ -252,59 +255,19 @@ class Database:
 
     def apply(self, changes: Sequence[Change]) -> None:
         """Make all the changes or none."""
-        entries: dict[bytes, bytes | None] = {}
-        taken: list[int] = []
-        freed: list[int] = []
+        writer = Writer(self._file.tables, self._index, self._sealer, self._take_slot)
+        rows, size_bytes, has_content = growth_of(changes)
         try:
-            puts = [change for change in changes if isinstance(change, Put | PutOwned)]
-            self._file.grow(
-                len(changes),
-                sum(len(put.value) for put in puts),
-                may_use_reserve=not any(put.table in _CONTENT_TABLES for put in puts),
-            )
+            self._file.grow(rows, size_bytes, may_use_reserve=not has_content)
             with self._file.env.begin(write=True) as transaction:
-                for change in changes:
-                    self._apply(transaction, change, entries, taken, freed)
+                writer.write(transaction, changes)
         except (lmdb.Error, OSError) as error:
             # Some of its pages may have reached the file.
-            self._spent.extend((self._commits, slot) for slot in taken)
+            self._spent.extend((self._commits, slot) for slot in writer.taken_slots)
             raise Unavailable(f"the history could not be written to {self.path}: {error}") from None
-        self._index.update(entries)
+        self._index.update(writer.entries)
         self._commits += 1
-        self._spent.extend((self._commits, slot) for slot in freed)
-
-    def _apply(
-        self,
-        transaction: Any,
-        change: Change,
-        entries: dict[bytes, bytes | None],
-        taken: list[int],
-        freed: list[int],
-    ) -> None:
-        tables = self._file.tables
-        if isinstance(change, Put):
-            row = with_checksum(change.key, change.value)
-            transaction.put(change.key, row, db=tables[change.table])
-            return
-        if isinstance(change, Delete):
-            _delete(transaction.cursor(tables[change.table]), change.first, change.last)
-            return
-        name, digest = change.session_key, digest_of(change.session_key)
-        known = slot_in(entries[name] if name in entries else self._index.get(name))
-        if isinstance(change, Erase):
-            for table in ERASED_TABLES:
-                _delete(transaction.cursor(tables[table]), digest, digest + _LAST_PART)
-            entries[name] = None
-            if known is not None:
-                freed.append(known)
-            return
-        if known is None:
-            taken.append(self._take_slot())
-        slot = taken[-1] if known is None else known
-        if known is None or change.table == "sessions":
-            entries[name] = entry(slot, change.summary)
-        key = digest + change.part
-        transaction.put(key, self._sealer.seal(slot, key, change), db=tables[change.table])
+        self._spent.extend((self._commits, slot) for slot in writer.freed_slots)
 
     def _take_slot(self) -> int:
         if not self._keys.has_ready:
@@ -345,8 +308,3 @@ class Database:
             self.destroy_keys()
         self._keys.close()
         self._file.close()
-
-
-def _delete(cursor: Any, first: bytes, last: bytes) -> None:
-    while cursor.set_range(first) and cursor.key() <= last:
-        cursor.delete()

@@ -1,4 +1,8 @@
-"""Group commit: changes that arrive during one fsync share the next."""
+"""Group commit: changes that arrive during one fsync share the next.
+
+A commit costs several times the processor time of one save in it, and a good drive is so quick
+that few saves would ever meet. So where saves have lately overlapped, they wait for each other.
+"""
 
 import asyncio
 import logging
@@ -13,6 +17,8 @@ log = logging.getLogger(__name__)
 _Waiting = tuple[Sequence[Change], asyncio.Future[None]]
 # The deletes of this long share the key file's fsync.
 _DESTROY_SECONDS = 1.0
+# Counted from the end of the last commit.
+_GATHER_SECONDS = 0.008
 
 
 class Journal:
@@ -24,6 +30,12 @@ class Journal:
         self._waiting: list[_Waiting] = []
         self._busy = False
         self._groups = 0
+        self._saves = 0
+        """How many of those that wait are saves."""
+        self._expected_saves = 0
+        """As many as were in the last group, or came during it. A lone writer thus never waits."""
+        self._gather_until = 0.0
+        self._timer: asyncio.Handle | None = None
         self._destroying: asyncio.Task[None] | None = None
         self._destroy_soon()
 
@@ -35,26 +47,41 @@ class Journal:
     @property
     def mark(self) -> int | None:
         """Stays the same for as long as the database does. None while a commit is under way."""
-        return None if self._busy else self._groups
+        return None if self._busy or self._waiting else self._groups
 
-    def commit(self, changes: Sequence[Change]) -> asyncio.Future[None]:
+    def commit(self, changes: Sequence[Change], *, is_save: bool = False) -> asyncio.Future[None]:
         """Done once the changes, and all before them, are durable. Cancelling stops nothing."""
         done = asyncio.get_running_loop().create_future()
         self._waiting.append((changes, done))
-        self._start()
+        self._saves += is_save
+        self._schedule()
         return done
 
     def mend_keys(self) -> asyncio.Future[bool]:
         return asyncio.get_running_loop().run_in_executor(self._thread, self.database.mend_keys)
 
-    def _start(self) -> None:
+    def _schedule(self) -> None:
         if self._busy or not self._waiting:
             return
-        group, self._waiting, self._busy = self._waiting, [], True
-        self._groups += 1
         loop = asyncio.get_running_loop()
-        written = loop.run_in_executor(self._thread, self._write, [one for one, _ in group])
-        written.add_done_callback(lambda _: self._finish(group, written.result()))
+        if len(self._waiting) == self._saves < self._expected_saves:
+            self._timer = self._timer or loop.call_at(self._gather_until, self._start)
+            return
+        if self._timer is not None:
+            self._timer.cancel()
+        # What else comes in this turn of the loop goes along.
+        self._timer = loop.call_soon(self._start)
+
+    def _start(self) -> None:
+        loop, group, saves = asyncio.get_running_loop(), self._waiting, self._saves
+        self._waiting, self._saves, self._timer, self._busy = [], 0, None, True
+        self._groups += 1
+
+        def write() -> None:
+            errors = self._write([changes for changes, _ in group])
+            loop.call_soon_threadsafe(self._finish, group, saves, errors)
+
+        self._thread.submit(write)
 
     def _write(self, commits: list[Sequence[Change]]) -> list[Exception | None]:
         try:
@@ -66,9 +93,12 @@ class Journal:
             return [self._write([changes])[0] for changes in commits]
         return [None] * len(commits)
 
-    def _finish(self, group: list[_Waiting], errors: list[Exception | None]) -> None:
+    def _finish(self, group: list[_Waiting], saves: int, errors: list[Exception | None]) -> None:
         self._busy = False
-        self._start()
+        if saves:
+            self._expected_saves = saves + self._saves
+            self._gather_until = asyncio.get_running_loop().time() + _GATHER_SECONDS
+        self._schedule()
         self._destroy_soon()
         for (_, done), error in zip(group, errors, strict=True):
             if done.cancelled():
@@ -96,5 +126,8 @@ class Journal:
     def close(self) -> None:
         if self._destroying is not None:
             self._destroying.cancel()
+        if self._timer is not None:
+            self._timer.cancel()
+            self._start()
         self._thread.shutdown()
         self.database.close()

@@ -1,27 +1,39 @@
 """How a history is cut into rows."""
 
-from collections.abc import Iterator
-
+from kvtier.core.media import PackedMedia
 from kvtier.core.prompt import TOKEN_BYTES
-from kvtier.history.database.changes import PutOwned
+from kvtier.core.rope import Rope
+from kvtier.history.database.changes import Delete, OwnedTable, PutOwned, PutParts, numbered_part
 from kvtier.wire.v1.records_pb2 import SessionRecord
 
 # Sealed, and with LMDB's header, a segment fills one page of 4 KiB.
 SEGMENT_BYTES = 1008 * TOKEN_BYTES
-
-
-def segment_part(number: int) -> bytes:
-    return number.to_bytes(4, "big")
+_LAST_NUMBER = 2**32 - 1
 
 
 def segment_count(size_bytes: int) -> int:
     return -(-size_bytes // SEGMENT_BYTES)
 
 
-def put_segments(session_key: bytes, ids: bytes, first: int = 0) -> Iterator[PutOwned]:
-    for number in range(first, segment_count(len(ids))):
-        segment = ids[number * SEGMENT_BYTES : (number + 1) * SEGMENT_BYTES]
-        yield PutOwned("tokens", session_key, segment, segment_part(number))
+def put_segments(session_key: bytes, tokens: Rope, first: int = 0) -> PutParts:
+    return PutParts(
+        "tokens",
+        session_key,
+        range(first, segment_count(tokens.size_bytes)),
+        lambda number: tokens.cut(number * SEGMENT_BYTES, (number + 1) * SEGMENT_BYTES),
+        tokens.size_bytes - first * SEGMENT_BYTES,
+    )
+
+
+def put_media(session_key: bytes, media: PackedMedia, first: int = 0) -> PutParts:
+    blocks, numbers = media.blocks, range(first, len(media.blocks))
+    size_bytes = sum(map(len, blocks[first:]))
+    return PutParts("attachments", session_key, numbers, blocks.__getitem__, size_bytes)
+
+
+def delete_parts(table: OwnedTable, digest: bytes, first: int) -> Delete:
+    """The session's numbered rows from `first` on."""
+    return Delete(table, digest + numbered_part(first), digest + numbered_part(_LAST_NUMBER))
 
 
 def put_record(session_key: bytes, record: SessionRecord) -> PutOwned:

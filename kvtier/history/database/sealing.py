@@ -3,13 +3,14 @@
 import itertools
 import secrets
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import xxhash
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
-from kvtier.history.database.changes import PutOwned
+from kvtier.history.database.changes import digest_of
 from kvtier.history.database.keys import KeyFile
 
 _CHECKSUM_BYTES = 8
@@ -45,17 +46,34 @@ def slot_of(key: bytes, row: bytes) -> int | None:
     return None if sealed is None else _HEAD.unpack_from(sealed)[0]
 
 
+class Owner:
+    """Seals one session's rows. It holds the session's key, so it must not outlast a commit."""
+
+    def __init__(self, slot: int, cipher: AESGCM, name: bytes, nonces: Iterator[int]) -> None:
+        self.slot = slot
+        self._cipher = cipher
+        self._name = name
+        self._digest = digest_of(name)
+        self._nonces = nonces
+
+    def seal(
+        self, table: str, part: bytes, value: bytes, summary: bytes = b""
+    ) -> tuple[bytes, bytes]:
+        """The row's key, and its bytes."""
+        key, name = self._digest + part, b"" if part else self._name
+        plain = _LENGTHS.pack(len(name), len(summary)) + name + summary + value
+        nonce = next(self._nonces).to_bytes(_NONCE_BYTES, "little")
+        sealed = self._cipher.encrypt(nonce, plain, table.encode() + key)
+        return key, with_checksum(key, _HEAD.pack(self.slot, nonce) + sealed)
+
+
 class Sealer:
     def __init__(self, keys: KeyFile) -> None:
         self._keys = keys
         self._nonces = itertools.count(secrets.randbits(8 * _NONCE_BYTES - 1))
 
-    def seal(self, slot: int, key: bytes, put: PutOwned) -> bytes:
-        name = b"" if put.part else put.session_key
-        plain = _LENGTHS.pack(len(name), len(put.summary)) + name + put.summary + put.value
-        nonce = next(self._nonces).to_bytes(_NONCE_BYTES, "little")
-        sealed = AESGCM(self._keys.key(slot)).encrypt(nonce, plain, put.table.encode() + key)
-        return with_checksum(key, _HEAD.pack(slot, nonce) + sealed)
+    def owner(self, slot: int, session_key: bytes) -> Owner:
+        return Owner(slot, AESGCM(self._keys.key(slot)), session_key, self._nonces)
 
     def open(self, table: str, key: bytes, row: bytes) -> Opened | None:
         """None if the row or its key is damaged."""

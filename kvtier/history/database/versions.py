@@ -13,9 +13,10 @@ from typing import Any
 import lmdb
 
 from kvtier.core.errors import StartupError
+from kvtier.core.rope import Rope
 from kvtier.core.units import format_size
 from kvtier.files import sync_folder
-from kvtier.history.database.changes import PlainTable, PutOwned, digest_of
+from kvtier.history.database.changes import PlainTable, PutOwned, digest_of, numbered_part
 from kvtier.history.database.file import DATA_FILE, DataFile
 from kvtier.history.database.keys import KEY_FILE, KeyFile
 from kvtier.history.database.rows import put_record, put_segments
@@ -114,7 +115,9 @@ class _OldRows:
         head, segments = digest_of(key)[:20], list[bytes]()
         while segment := self._get("tokens", head + len(segments).to_bytes(4, "big")):
             segments.append(segment)
-        yield from put_segments(key, b"".join(segments))
+        parts = put_segments(key, Rope.of(b"".join(segments)))
+        for number in parts.numbers:
+            yield PutOwned("tokens", key, parts.value_of(number), numbered_part(number))
 
 
 def _copy(old: _OldRows, new: DataFile, keys: KeyFile) -> None:
@@ -129,9 +132,9 @@ def _copy(old: _OldRows, new: DataFile, keys: KeyFile) -> None:
         names, sealer = old.session_keys(), Sealer(keys)
         keys.extend(len(names))
         for name in names:
-            slot, digest = keys.take(), digest_of(name)
+            owner = sealer.owner(keys.take(), name)
             for put in old.of_session(name):
-                yield put.table, digest + put.part, sealer.seal(slot, digest + put.part, put)
+                yield put.table, *owner.seal(put.table, put.part, put.value, put.summary)
 
     rows, has_more = new_rows(), True
     while has_more:

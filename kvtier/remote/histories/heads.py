@@ -17,10 +17,11 @@ from kvtier.core.limits import (
     check_name,
     check_number,
 )
-from kvtier.core.prompt import TOKEN_BYTES, Prompt, check_media
+from kvtier.core.prompt import TOKEN_BYTES, Prompt
 from kvtier.history.expiry import Name
 from kvtier.history.records import to_backup
 from kvtier.history.session import History, Session, session_digest
+from kvtier.memory.tokens import pack_media
 from kvtier.remote.s3 import objects
 from kvtier.tiers.bucket import Bucket, BucketError, Listed, ObjectMissing
 from kvtier.wire.messages import decode_media, encode_media
@@ -117,7 +118,7 @@ class Heads:
             raise self._damaged(head)
         try:
             attachments = AttachmentsRecord.FromString(attached)
-            media = check_media(decode_media(attachments.media[: MAX_MEDIA + 1]), head.tokens)
+            media = pack_media(decode_media(attachments.media[: MAX_MEDIA + 1]), head.tokens)
         except (DecodeError, InvalidArgument):
             raise self._damaged(head) from None
         prompt = Prompt(b"".join(ids), media)

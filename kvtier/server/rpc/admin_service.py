@@ -146,7 +146,10 @@ class AdminService:
         sessions, began_at = self.sync.sessions, time.time()
         session = await self._find(request, call)
         old = await sessions.replaced.read(session.tenant, session.id, request.version)
-        before, prompt = session.history.version, SentPrompt(old.prompt.ids, old.prompt.media)
+        before, prompt = (
+            session.history.version,
+            SentPrompt(old.prompt.ids, tuple(old.prompt.media)),
+        )
         edit = Edit(prompt, old.tokenizer, old.metadata, if_version=before, began_at=began_at)
         with sessions.replaced.always_keeping(session):
             await sessions.save(session.tenant, session.id, edit, None)

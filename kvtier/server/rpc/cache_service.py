@@ -81,6 +81,7 @@ class CacheService:
             window=encode_window(window),
             epoch_retired=self._is_retired(namespace),
             advises_s3=self.sync.is_fleet,
+            takes_base_media=True,
         )
 
     async def await_s3(self, request: pb.AwaitS3Request, call: Call) -> pb.AwaitS3Response:
@@ -140,7 +141,7 @@ class CacheService:
         if tokenizer == request.tokenizer:
             response.prompt.ids = prompt.ids
             response.prompt.media.extend(encode_media(prompt.media))
-            response.lineage = session.lineage
+            response.lineage, response.takes_base_media = session.lineage, True
         return response
 
     async def forget(self, request: pb.ForgetRequest, call: Call) -> pb.ForgetResponse:

@@ -40,7 +40,9 @@ def decode_session(request: ReadRequest | pb.SaveRequest) -> str | None:
 
 def decode_prompt(message: pb.Prompt) -> SentPrompt:
     media = decode_media(message.media)
-    return SentPrompt(message.ids, media, message.base_lineage, message.base_tokens)
+    return SentPrompt(
+        message.ids, media, message.base_lineage, message.base_tokens, message.base_media
+    )
 
 
 def decode_lease(message: pb.LeaseId) -> LeaseId:

@@ -15,16 +15,18 @@ class Binding(_message.Message):
     def __init__(self, spec: _Optional[_Union[_model_pb2.ModelSpec, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
 
 class Prompt(_message.Message):
-    __slots__ = ("ids", "media", "base_lineage", "base_tokens")
+    __slots__ = ("ids", "media", "base_lineage", "base_tokens", "base_media")
     IDS_FIELD_NUMBER: _ClassVar[int]
     MEDIA_FIELD_NUMBER: _ClassVar[int]
     BASE_LINEAGE_FIELD_NUMBER: _ClassVar[int]
     BASE_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BASE_MEDIA_FIELD_NUMBER: _ClassVar[int]
     ids: bytes
     media: _containers.RepeatedCompositeFieldContainer[_model_pb2.Media]
     base_lineage: int
     base_tokens: int
-    def __init__(self, ids: _Optional[bytes] = ..., media: _Optional[_Iterable[_Union[_model_pb2.Media, _Mapping]]] = ..., base_lineage: _Optional[int] = ..., base_tokens: _Optional[int] = ...) -> None: ...
+    base_media: int
+    def __init__(self, ids: _Optional[bytes] = ..., media: _Optional[_Iterable[_Union[_model_pb2.Media, _Mapping]]] = ..., base_lineage: _Optional[int] = ..., base_tokens: _Optional[int] = ..., base_media: _Optional[int] = ...) -> None: ...
 
 class LeaseId(_message.Message):
     __slots__ = ("connection", "number")
@@ -135,18 +137,20 @@ class Hints(_message.Message):
     def __init__(self, output_tokens: _Optional[int] = ..., stop: _Optional[str] = ..., expected_return_seconds: _Optional[float] = ..., priority: _Optional[float] = ..., kv_ttl_seconds: _Optional[float] = ...) -> None: ...
 
 class SaveResponse(_message.Message):
-    __slots__ = ("version", "lineage", "window", "epoch_retired", "advises_s3")
+    __slots__ = ("version", "lineage", "window", "epoch_retired", "advises_s3", "takes_base_media")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
     WINDOW_FIELD_NUMBER: _ClassVar[int]
     EPOCH_RETIRED_FIELD_NUMBER: _ClassVar[int]
     ADVISES_S3_FIELD_NUMBER: _ClassVar[int]
+    TAKES_BASE_MEDIA_FIELD_NUMBER: _ClassVar[int]
     version: int
     lineage: int
     window: Window
     epoch_retired: bool
     advises_s3: bool
-    def __init__(self, version: _Optional[int] = ..., lineage: _Optional[int] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., epoch_retired: bool = ..., advises_s3: bool = ...) -> None: ...
+    takes_base_media: bool
+    def __init__(self, version: _Optional[int] = ..., lineage: _Optional[int] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., epoch_retired: bool = ..., advises_s3: bool = ..., takes_base_media: bool = ...) -> None: ...
 
 class AwaitS3Request(_message.Message):
     __slots__ = ("session", "version")
@@ -269,18 +273,20 @@ class GetHistoryRequest(_message.Message):
     def __init__(self, session: _Optional[str] = ..., tokenizer: _Optional[str] = ...) -> None: ...
 
 class GetHistoryResponse(_message.Message):
-    __slots__ = ("prompt", "version", "lineage", "tokenizer", "metadata")
+    __slots__ = ("prompt", "version", "lineage", "tokenizer", "metadata", "takes_base_media")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     LINEAGE_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     METADATA_FIELD_NUMBER: _ClassVar[int]
+    TAKES_BASE_MEDIA_FIELD_NUMBER: _ClassVar[int]
     prompt: Prompt
     version: int
     lineage: int
     tokenizer: str
     metadata: bytes
-    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., version: _Optional[int] = ..., lineage: _Optional[int] = ..., tokenizer: _Optional[str] = ..., metadata: _Optional[bytes] = ...) -> None: ...
+    takes_base_media: bool
+    def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., version: _Optional[int] = ..., lineage: _Optional[int] = ..., tokenizer: _Optional[str] = ..., metadata: _Optional[bytes] = ..., takes_base_media: bool = ...) -> None: ...
 
 class PrefetchRequest(_message.Message):
     __slots__ = ("binding", "session", "prompt", "gpu")

@@ -21,7 +21,7 @@ class ChainRecord(_message.Message):
     def __init__(self, namespace: _Optional[bytes] = ..., tokens: _Optional[int] = ..., tail: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., tail_tokens: _Optional[int] = ...) -> None: ...
 
 class SessionRecord(_message.Message):
-    __slots__ = ("tenant", "id", "version", "tokenizer", "tokens", "chains", "created_at", "used_at", "size_bytes", "replica", "priority", "kv_ttl_seconds")
+    __slots__ = ("tenant", "id", "version", "tokenizer", "tokens", "chains", "created_at", "used_at", "size_bytes", "replica", "priority", "kv_ttl_seconds", "media")
     TENANT_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +34,7 @@ class SessionRecord(_message.Message):
     REPLICA_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     KV_TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     id: str
     version: int
@@ -46,7 +47,8 @@ class SessionRecord(_message.Message):
     replica: ReplicaRecord
     priority: float
     kv_ttl_seconds: float
-    def __init__(self, tenant: _Optional[str] = ..., id: _Optional[str] = ..., version: _Optional[int] = ..., tokenizer: _Optional[str] = ..., tokens: _Optional[int] = ..., chains: _Optional[_Iterable[_Union[ChainRecord, _Mapping]]] = ..., created_at: _Optional[float] = ..., used_at: _Optional[float] = ..., size_bytes: _Optional[int] = ..., replica: _Optional[_Union[ReplicaRecord, _Mapping]] = ..., priority: _Optional[float] = ..., kv_ttl_seconds: _Optional[float] = ...) -> None: ...
+    media: int
+    def __init__(self, tenant: _Optional[str] = ..., id: _Optional[str] = ..., version: _Optional[int] = ..., tokenizer: _Optional[str] = ..., tokens: _Optional[int] = ..., chains: _Optional[_Iterable[_Union[ChainRecord, _Mapping]]] = ..., created_at: _Optional[float] = ..., used_at: _Optional[float] = ..., size_bytes: _Optional[int] = ..., replica: _Optional[_Union[ReplicaRecord, _Mapping]] = ..., priority: _Optional[float] = ..., kv_ttl_seconds: _Optional[float] = ..., media: _Optional[int] = ...) -> None: ...
 
 class StampsRecord(_message.Message):
     __slots__ = ("saved_at", "replaced_at", "metadata_at", "whole_at", "prefix_tokens")

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from kvtier.wire.v1 import model_pb2 as kvtier_dot_v1_dot_model__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvtier/v1/replaced.proto\x12\tkvtier.v1\x1a\x15kvtier/v1/model.proto\"9\n\x0bPieceRecord\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0e\n\x06tokens\x18\x02 \x01(\r\x12\x0b\n\x03ids\x18\x03 \x01(\x0c\"\x96\x02\n\x0eReplacedRecord\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\x13\n\x0breplaced_at\x18\x02 \x01(\x01\x12\x11\n\ttokenizer\x18\x03 \x01(\t\x12\x0e\n\x06tokens\x18\x04 \x01(\r\x12\x13\n\x0bkept_tokens\x18\x05 \x01(\r\x12&\n\x06pieces\x18\x06 \x03(\x0b\x32\x16.kvtier.v1.PieceRecord\x12\x12\n\nkept_media\x18\x07 \x01(\r\x12\x1f\n\x05media\x18\x08 \x03(\x0b\x32\x10.kvtier.v1.Media\x12\x15\n\x08metadata\x18\t \x01(\x0cH\x00\x88\x01\x01\x12\x10\n\x08\x63hecksum\x18\n \x01(\x06\x12\x13\n\x0bis_insisted\x18\x0b \x01(\x08\x42\x0b\n\t_metadatab\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvtier/v1/replaced.proto\x12\tkvtier.v1\x1a\x15kvtier/v1/model.proto\"9\n\x0bPieceRecord\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0e\n\x06tokens\x18\x02 \x01(\r\x12\x0b\n\x03ids\x18\x03 \x01(\x0c\"\xb1\x02\n\x0eReplacedRecord\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\x13\n\x0breplaced_at\x18\x02 \x01(\x01\x12\x11\n\ttokenizer\x18\x03 \x01(\t\x12\x0e\n\x06tokens\x18\x04 \x01(\r\x12\x13\n\x0bkept_tokens\x18\x05 \x01(\r\x12&\n\x06pieces\x18\x06 \x03(\x0b\x32\x16.kvtier.v1.PieceRecord\x12\x12\n\nkept_media\x18\x07 \x01(\r\x12\x1f\n\x05media\x18\x08 \x03(\x0b\x32\x10.kvtier.v1.Media\x12\x15\n\x08metadata\x18\t \x01(\x0cH\x00\x88\x01\x01\x12\x10\n\x08\x63hecksum\x18\n \x01(\x06\x12\x13\n\x0bis_insisted\x18\x0b \x01(\x08\x12\x19\n\x11sums_packed_media\x18\x0c \x01(\x08\x42\x0b\n\t_metadatab\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,5 +25,5 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_PIECERECORD']._serialized_start=62
   _globals['_PIECERECORD']._serialized_end=119
   _globals['_REPLACEDRECORD']._serialized_start=122
-  _globals['_REPLACEDRECORD']._serialized_end=400
+  _globals['_REPLACEDRECORD']._serialized_end=427
 # @@protoc_insertion_point(module_scope)

@@ -17,7 +17,7 @@ class PieceRecord(_message.Message):
     def __init__(self, start: _Optional[int] = ..., tokens: _Optional[int] = ..., ids: _Optional[bytes] = ...) -> None: ...
 
 class ReplacedRecord(_message.Message):
-    __slots__ = ("version", "replaced_at", "tokenizer", "tokens", "kept_tokens", "pieces", "kept_media", "media", "metadata", "checksum", "is_insisted")
+    __slots__ = ("version", "replaced_at", "tokenizer", "tokens", "kept_tokens", "pieces", "kept_media", "media", "metadata", "checksum", "is_insisted", "sums_packed_media")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     REPLACED_AT_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
@@ -29,6 +29,7 @@ class ReplacedRecord(_message.Message):
     METADATA_FIELD_NUMBER: _ClassVar[int]
     CHECKSUM_FIELD_NUMBER: _ClassVar[int]
     IS_INSISTED_FIELD_NUMBER: _ClassVar[int]
+    SUMS_PACKED_MEDIA_FIELD_NUMBER: _ClassVar[int]
     version: int
     replaced_at: float
     tokenizer: str
@@ -40,4 +41,5 @@ class ReplacedRecord(_message.Message):
     metadata: bytes
     checksum: int
     is_insisted: bool
-    def __init__(self, version: _Optional[int] = ..., replaced_at: _Optional[float] = ..., tokenizer: _Optional[str] = ..., tokens: _Optional[int] = ..., kept_tokens: _Optional[int] = ..., pieces: _Optional[_Iterable[_Union[PieceRecord, _Mapping]]] = ..., kept_media: _Optional[int] = ..., media: _Optional[_Iterable[_Union[_model_pb2.Media, _Mapping]]] = ..., metadata: _Optional[bytes] = ..., checksum: _Optional[int] = ..., is_insisted: bool = ...) -> None: ...
+    sums_packed_media: bool
+    def __init__(self, version: _Optional[int] = ..., replaced_at: _Optional[float] = ..., tokenizer: _Optional[str] = ..., tokens: _Optional[int] = ..., kept_tokens: _Optional[int] = ..., pieces: _Optional[_Iterable[_Union[PieceRecord, _Mapping]]] = ..., kept_media: _Optional[int] = ..., media: _Optional[_Iterable[_Union[_model_pb2.Media, _Mapping]]] = ..., metadata: _Optional[bytes] = ..., checksum: _Optional[int] = ..., is_insisted: bool = ..., sums_packed_media: bool = ...) -> None: ...

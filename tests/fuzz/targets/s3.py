@@ -9,7 +9,8 @@ from xxhash import xxh3_64_digest
 from kvtier.core.chunks import ChunkInfo
 from kvtier.core.errors import Damaged
 from kvtier.core.limits import check_name
-from kvtier.core.prompt import TOKEN_BYTES, Media, Prompt, check_media
+from kvtier.core.media import Media, check_media
+from kvtier.core.prompt import TOKEN_BYTES, Prompt
 from kvtier.history.session import History
 from kvtier.remote.histories.heads import Heads, folder
 from kvtier.remote.s3 import objects as records
