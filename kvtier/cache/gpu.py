@@ -52,7 +52,8 @@ class GpuCopier:
         return [ReadGroup((at,), self._start_read(*read)) for at, read in enumerate(reads)]
 
     def _start_read(self, chunk: Chunk, into: Buffers) -> asyncio.Task[list[bool]]:
-        pages = self.tier.stored[chunk.info.key].share()
+        pages = self.tier.stored.pin([chunk.info.key])
+        assert pages is not None
         # The release wakes those who wait to evict the chunk. It comes in the turn in which the
         # loader puts the chunk in the host tier: any sooner, and they would find it still unsaved.
         return self._start(self._read(chunk, pages, into), pages)
@@ -87,8 +88,9 @@ class GpuCopier:
     async def _copy(
         self, copy: Callable[[Sequence[Run], Buffers], None], pages: PageRef, host: Buffers
     ) -> bool:
+        runs = list(map(Run._make, pages.runs))
         try:
-            await asyncio.get_running_loop().run_in_executor(self._threads, copy, pages.runs, host)
+            await asyncio.get_running_loop().run_in_executor(self._threads, copy, runs, host)
         except TierError as error:
             if not self.failure:
                 log.error("a copy on %s failed: %s", self.tier.handle.uuid, error)
@@ -108,6 +110,10 @@ class GpuPool(Pool):
     tier: GpuTier
     copier: GpuCopier
     loader: ChunkLoader
+
+    @property
+    def _can_spill(self) -> bool:
+        return True
 
     def _spill(self, chunk: Chunk) -> bool:
         return self.loader.demote(chunk) or super()._spill(chunk)
@@ -133,13 +139,13 @@ class GpuPool(Pool):
         with staged:
             if not await self.copier.fill(pages, staged, self.loader.views(staged)):
                 return False
-        if chunk.tiers:
-            self.publish(chunk, pages)
+        if chunk.tiers and not self.state.holds(chunk):
+            self.publish((chunk,), pages)
         return bool(chunk.tiers)
 
     async def evict_idle(self, now: float) -> None:
         """Take out, tails first, the chunks whose idle time-outs have passed."""
-        async for key in in_slices(self.tier.stored):
+        async for key in in_slices(self.tier.keys()):
             chunk = self.placement.index.get(key)
             while chunk is not None and self.state.is_leaf(chunk) and self.is_idle(chunk):
                 seconds = idle_seconds(self.placement.policy, chunk)

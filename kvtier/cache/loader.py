@@ -80,7 +80,7 @@ class ChunkLoader:
     def views(self, pages: PageRef) -> Buffers:
         if isinstance(pages, Scratch):
             return [pages.buffer]
-        return [self._arena[offset : offset + size_bytes] for offset, size_bytes in pages.pairs()]
+        return [self._arena[offset : offset + size_bytes] for offset, size_bytes in pages.runs]
 
     @cached_property
     def _arena(self) -> memoryview:
@@ -147,7 +147,8 @@ class ChunkLoader:
             del self._loads[chunk]
             # If it was dropped meanwhile, those who wait still get it, and nobody else.
             if source is not None and source.holds(chunk) and self._host.keeps_chunks:
-                self._host.publish(chunk, load.pages)
+                if not self._host.state.holds(chunk):
+                    self._host.publish((chunk,), load.pages)
                 for queue in self._queues:
                     if queue.tier.bit < source.bit:
                         queue.offer(chunk)

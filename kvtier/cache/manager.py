@@ -78,16 +78,22 @@ class CacheManager:
         for source in self.sources:
             self.costs.observe_queue(source.state.name, *source.queued_bytes)
 
-    def commit(self, chunk: Chunk, pages: PageRef, gpu: GpuPool | None) -> None:
-        """A worker has filled the pages, in `gpu` or else on the host, with a new chunk."""
-        if not chunk.tiers & self.local_tiers:
-            (gpu or self.host).publish(chunk, pages)
-            self.counters["saved_bytes"] += chunk.info.size_bytes
-            if gpu is not None:
-                # At once, so that it can later leave the GPU without a wait.
-                self.loader.demote(chunk)
-            for backend in self.backends:
-                backend.queue.offer(chunk)
+    def commit(self, run: Sequence[Chunk], pages: PageRef, gpu: GpuPool | None) -> None:
+        """A worker has filled the pages, in `gpu` or else on the host, with new chunks."""
+        local = self.local_tiers
+        places = [at for at, chunk in enumerate(run) if not chunk.tiers & local]
+        if len(places) < len(run):  # The first writer wins.
+            for at in places:
+                with pages.select([at]) as own:
+                    self.commit((run[at],), own, gpu)
+            return
+        (gpu or self.host).publish(run, pages)
+        self.counters["saved_bytes"] += run[0].info.size_bytes * len(run)
+        # At once, so that they can later leave the GPU without a wait.
+        for chunk in run if gpu is not None else ():
+            self.loader.demote(chunk)
+        for backend in self.backends:
+            backend.queue.offer_run(run)
 
     def catch_up(self, chain: Iterable[Chunk]) -> None:
         """Send the shared tiers what they lack of a saved chain, as after a restart."""
@@ -111,12 +117,21 @@ class CacheManager:
         return dropped
 
     def erase(self, info: ChunkInfo) -> None:
-        """Take a chunk out of every tier, whether or not the index has it."""
-        if (chunk := self.index.get(info.key)) is not None:
-            self.drop(chunk)
-            info = chunk.info
+        """Take a chunk that the index lacks out of every tier."""
         for backend in self.backends:
             backend.erase(info)
+
+    def erase_run(self, run: Sequence[Chunk]) -> None:
+        """Take chunks out of every tier. They are in the same ones, and have no other children."""
+        for pool in self.pools:
+            pool.remove_run(run)
+        for backend in self.backends:
+            backend.drop_run(run)
+        for chunk in reversed(run) if run[0].tiers else ():
+            self.drop(chunk)
+        for backend in self.backends:
+            for chunk in reversed(run):
+                backend.erase(chunk.info)
 
     def log_erased(self) -> None:
         """Make what was erased durable, ahead of any history that is saved later."""
@@ -149,7 +164,7 @@ class CacheManager:
         lacking: list[tuple[bool, float, int, bytes]] = []
         for at, pool in enumerate(self.pools):
             earlier = sum(other.state.bit for other in self.pools[:at])
-            async for key in in_slices(pool.tier.stored):
+            async for key in in_slices(pool.tier.keys()):
                 chunk = index.get(key)
                 if chunk is not None and not chunk.tiers & (state.bit | earlier):
                     # Those that are queued anyway come first.

@@ -6,14 +6,15 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, field
+from itertools import takewhile
 
 from kvtier.cache.backends.write_queue import WriteQueue
 from kvtier.cache.tenants.lease_shares import LeaseShares
 from kvtier.core.units import format_size
 from kvtier.eventloop.wait_queue import TenantWaitQueues
 from kvtier.memory.arena import Arena
-from kvtier.memory.pages import PageRef
-from kvtier.policy.index import Chunk, TierState
+from kvtier.memory.pages import Nodes, PageRef
+from kvtier.policy.index import Chunk, TierState, keys_of
 from kvtier.policy.placement import PlacementIndex
 from kvtier.tiers.host import HostTier
 from kvtier.tiers.pooled import PooledTier
@@ -53,22 +54,30 @@ class Pool:
 
     def pin(self, chunk: Chunk) -> PageRef | None:
         """The chunk's pages, if it is here. It is not evicted until they are released."""
-        return self.tier.stored[chunk.info.key].share() if self.state.holds(chunk) else None
+        return self.tier.stored.pin([chunk.info.key])
+
+    def pin_run(self, run: Sequence[Chunk]) -> PageRef | None:
+        """The same for the leading chunks that are here."""
+        return self.tier.stored.pin(keys_of(run))
 
     def is_idle(self, chunk: Chunk) -> bool:
-        return not self.tier.stored[chunk.info.key].is_shared
+        return self.tier.stored.count_idle([chunk.info.key]) == 1
 
-    def take(self, chunk: Chunk) -> PageRef | None:
+    def take(self, chunk: Chunk, nodes: Nodes = ()) -> PageRef | None:
         """Pages for the chunk, if they can be had at once and its tenant is not waiting."""
-        if self.waiters and self.placement.tenant_of(chunk) in self.waiters:
+        return self.take_run((chunk,), nodes)
+
+    def take_run(self, run: Sequence[Chunk], nodes: Nodes = ()) -> PageRef | None:
+        """The same for as many leading chunks as can have them."""
+        if self.waiters and self.placement.tenant_of(run[0]) in self.waiters:
             return None
         try:
-            return self._make_room(chunk)
+            return self._allocate(run, nodes)
         except _NotWorthIt:
             return None
 
     async def reserve(
-        self, chunk: Chunk, deadline: Deadline, insist: bool = False
+        self, chunk: Chunk, deadline: Deadline, insist: bool = False, nodes: Nodes = ()
     ) -> PageRef | None:
         """Pages for the chunk, or None to do without. The caller holds no others meanwhile."""
         tenant, timer = self.placement.tenant_of(chunk), None
@@ -78,7 +87,8 @@ class Pool:
 
         def attempt() -> PageRef | None:
             is_overdue = timer is not None and time.monotonic() > timer.when() - 0.001
-            return self._make_room(chunk, insist, is_overdue and not self._has_leased(tenant))
+            is_overdue = is_overdue and not self._has_leased(tenant)
+            return self._allocate((chunk,), nodes, insist, is_overdue)
 
         self._wanted_bytes[tenant] += size_bytes
         try:
@@ -95,18 +105,20 @@ class Pool:
         shares = self.lease_shares
         return shares is not None and shares.held_bytes.get(tenant, 0) > self._wanted_bytes[tenant]
 
-    def publish(self, chunk: Chunk, pages: PageRef) -> None:
-        """The pages now hold the chunk. If it is here already, the first writer has won."""
-        if not self.state.holds(chunk):
-            self._last_ancestor = None, None
-            self.tier.stored[chunk.info.key] = pages.share()
-            self.placement.add(chunk, self.state, self.tier.footprint(chunk.info.size_bytes))
+    def publish(self, run: Sequence[Chunk], pages: PageRef) -> None:
+        """The pages now hold these chunks, none of which was here."""
+        self._last_ancestor = None, None
+        self.tier.stored.put(keys_of(run), pages)
+        self.placement.add_run(run, self.state, self.tier.footprint(run[0].info.size_bytes))
 
     def remove(self, chunk: Chunk) -> None:
         """Whoever has pinned it can go on reading its pages."""
-        if self.state.holds(chunk):
-            self.tier.delete([chunk.info.key])
-            self.placement.remove(chunk, self.state, self.tier.footprint(chunk.info.size_bytes))
+        self.remove_run((chunk,))
+
+    def remove_run(self, run: Sequence[Chunk]) -> None:
+        if self.state.holds(run[0]):
+            self.tier.stored.delete(keys_of(run))
+            self.placement.remove_run(run, self.state, self.tier.footprint(run[0].info.size_bytes))
 
     def evict(self, chunk: Chunk) -> bool:
         """Remove the chunk, unless a slower tier is about to take it. Says whether it did."""
@@ -121,10 +133,27 @@ class Pool:
         # Only the next tier is waited for. One beyond it catches up from there.
         return bool(self.queues) and self.queues[0].expedite(chunk)
 
-    def _make_room(
-        self, chunk: Chunk, insist: bool = False, is_overdue: bool = False
+    @property
+    def _can_spill(self) -> bool:
+        return bool(self.queues)
+
+    def _allocate(
+        self, run: Sequence[Chunk], nodes: Nodes, insist: bool = False, is_overdue: bool = False
     ) -> PageRef | None:
-        size_bytes, state = chunk.info.size_bytes, self.state
+        size_bytes, allocator = run[0].info.size_bytes, self.tier.allocator
+        footprint_bytes = self.tier.footprint(size_bytes)
+        if footprint_bytes * len(run) > allocator.free_bytes:
+            try:
+                self._make_room(run, insist, is_overdue)
+            except _NotWorthIt:
+                if footprint_bytes > allocator.free_bytes:
+                    raise
+        return allocator.allocate(size_bytes, nodes, len(run))
+
+    def _make_room(self, run: Sequence[Chunk], insist: bool, is_overdue: bool) -> None:
+        """Evict for the run, as far as that can be done without a wait."""
+        chunk, state = run[0], self.state
+        size_bytes = chunk.info.size_bytes
         if size_bytes > self.tier.capacity_bytes:
             if self.tier.capacity_bytes > 0 and not self._has_warned:
                 self._has_warned = True
@@ -137,25 +166,39 @@ class Pool:
                     state.name,
                 )
             raise _NotWorthIt
-        now = time.time()
-        while (pages := self.tier.allocator.allocate(size_bytes)) is None:
-            victim = self._victim(chunk, now, is_overdue)
-            if victim is None:
-                return None
-            if (
-                self.is_selective
-                and not insist
-                and not self.placement.displaces(chunk, victim, state, now)
-            ):
-                raise _NotWorthIt
-            if victim.tiers == state.bit and self._spill(victim):
-                return None
+        is_selective, now = self.is_selective and not insist, time.time()
+        if is_selective and run[-1].state is not chunk.state:
+            # The first chunk bids only for those that the policy can't tell from it.
+            run = list(takewhile(lambda other: other.state is chunk.state, run))
+        wanted_bytes = self.tier.footprint(size_bytes) * len(run)
+        while (lacking_bytes := wanted_bytes - self.tier.allocator.free_bytes) > 0:
+            if (victim := self._victim(chunk, now, is_overdue)) is None:
+                return
+            if is_selective and not self.placement.displaces(run[-1], victim, state, now):
+                if len(run) == 1:
+                    raise _NotWorthIt
+                run, wanted_bytes = run[:1], self.tier.footprint(size_bytes)
+                continue
+            is_last_copy = victim.tiers == state.bit
+            if is_last_copy and self._spill(victim):
+                return
             # A new tail is of no use without its head. A stored chunk only passes through.
-            if victim.tiers == state.bit and not chunk.tiers and victim is self._ancestor(chunk):
+            if is_last_copy and not chunk.tiers and victim is self._ancestor(chunk):
                 raise _NotWorthIt
-            self.counters[f"evicted_chunks.{state.name}"] += 1
-            self.remove(victim)
-        return pages
+            if (is_last_copy and self._can_spill) or (is_selective and victim.state is chunk.state):
+                lacking_bytes = 1  # Each of its ancestors needs a decision of its own.
+            leaving = self._run_to(victim, chunk, lacking_bytes)
+            self.counters[f"evicted_chunks.{state.name}"] += len(leaving)
+            self.remove_run(leaving)
+
+    def _run_to(self, victim: Chunk, chunk: Chunk, lacking_bytes: int) -> Sequence[Chunk]:
+        """The victim, and the ancestors that would be the next to make room for the chunk."""
+        most_bytes = min(lacking_bytes, self.placement.spare_bytes(chunk, victim, self.state))
+        count = -(-int(most_bytes) // self.tier.footprint(victim.info.size_bytes))
+        if count <= 1:
+            return (victim,)
+        run = self.state.run_to(victim, count, self._ancestor(chunk))
+        return run[len(run) - self.tier.stored.count_idle(keys_of(run)) :]
 
     def _victim(self, chunk: Chunk, now: float, is_overdue: bool) -> Chunk | None:
         """The chunk's own prefix goes last, so that what was just saved can be restored."""

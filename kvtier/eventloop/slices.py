@@ -29,3 +29,16 @@ def in_batches(items: Iterable[_Item]) -> AsyncIterator[list[_Item]]:
     """As `in_slices`, for work on each item that would take less time than a look at the clock."""
     rest = iter(items)
     return in_slices(iter(lambda: list(islice(rest, _BATCH_ITEMS)), []))
+
+
+class Pacer:
+    """For work that a caller waits for. It gives the loop a turn after every so many items."""
+
+    def __init__(self, items: int) -> None:
+        self._items = self._left = items
+
+    async def did(self, items: int) -> None:
+        self._left -= items
+        if self._left <= 0:
+            self._left = self._items
+            await asyncio.sleep(0)

@@ -7,6 +7,9 @@ from typing import Any
 from kvtier.core.chunks import ChunkInfo
 from kvtier.core.sharded import Sharded
 
+RUN_CHUNKS = 256
+"""The longest run. The daemon does a run's bookkeeping in one piece, and serves calls between."""
+
 _info = partial(tuple.__new__, ChunkInfo)
 
 
@@ -36,10 +39,29 @@ class Chunk:
 def ancestry(chunk: Chunk) -> list[Chunk]:
     """The chain that ends in this chunk, head first."""
     chain = [chunk]
-    while (parent := chain[-1].parent) is not None and not parent.is_gap:
-        chain.append(parent)
+    while (parent := chunk.parent) is not None and parent.info.tokens:  # A gap has none.
+        chain.append(chunk := parent)
     chain.reverse()
     return chain
+
+
+def keys_of(chunks: Iterable[Chunk]) -> list[bytes]:
+    return [chunk.info.key for chunk in chunks]
+
+
+def runs_of(chunks: Iterable[Chunk]) -> list[list[Chunk]]:
+    """Cut into runs: chunks of one length and in the same tiers, each the parent of the next."""
+    runs: list[list[Chunk]] = []
+    last, tiers, tokens, room = None, 0, 0, 0
+    for chunk in chunks:
+        if room and chunk.parent is last and chunk.tiers == tiers and chunk.info.tokens == tokens:
+            runs[-1].append(chunk)
+            room -= 1
+        else:
+            runs.append([chunk])
+            tiers, tokens, room = chunk.tiers, chunk.info.tokens, RUN_CHUNKS - 1
+        last = chunk
+    return runs
 
 
 class TierState:
@@ -61,19 +83,6 @@ class TierState:
         """Whether the tier holds this chunk and none of its children."""
         return bool(chunk.tiers & self.bit) and not chunk.continued & self.bit
 
-    def add(self, chunk: Chunk, footprint_bytes: int) -> None:
-        self.add_run((chunk,), footprint_bytes)
-
-    def remove(self, chunk: Chunk, footprint_bytes: int) -> None:
-        chunk.tiers &= ~self.bit
-        self.used_bytes -= footprint_bytes
-        self.chunks -= 1
-        if (parent := chunk.parent) is not None:
-            if (forks := self._forks.pop(parent, 0)) > 1:
-                self._forks[parent] = forks - 1
-            elif not forks:
-                parent.continued &= ~self.bit
-
     def add_run(self, run: Sequence[Chunk], footprint_bytes: int) -> None:
         """Each chunk takes `footprint_bytes`."""
         bit = self.bit
@@ -89,15 +98,19 @@ class TierState:
         self.chunks += len(run)
 
     def remove_run(self, run: Sequence[Chunk], footprint_bytes: int) -> None:
-        """For what `run_to` gave, or an end of it."""
+        """No chunk but the last has a child here outside the run."""
         others = ~self.bit
-        for chunk in run[1:]:
+        for chunk in run:
             chunk.tiers &= others
         for chunk in run[:-1]:
             chunk.continued &= others
-        self.used_bytes -= footprint_bytes * (len(run) - 1)
-        self.chunks -= len(run) - 1
-        self.remove(run[0], footprint_bytes)
+        self.used_bytes -= footprint_bytes * len(run)
+        self.chunks -= len(run)
+        if (parent := run[0].parent) is not None:
+            if (forks := self._forks.pop(parent, 0)) > 1:
+                self._forks[parent] = forks - 1
+            elif not forks:
+                parent.continued &= others
 
     def run_to(self, leaf: Chunk, limit: int, spared: Chunk | None) -> list[Chunk]:
         """The leaf, and the ancestors that are like it and would each be a leaf next. Head first.
@@ -142,6 +155,28 @@ class PrefixIndex:
         """The chunk, if some tier holds it."""
         chunk = self._shards[key[:1]].get(key)
         return chunk if chunk is not None and chunk.tiers else None
+
+    def stored_among(self, keys: Iterable[bytes]) -> list[Chunk]:
+        shards = self._shards
+        return [chunk for key in keys if (chunk := shards[key[:1]].get(key)) and chunk.tiers]
+
+    def insert_chain(self, keys: Iterable[bytes], first: ChunkInfo, now: float) -> list[Chunk]:
+        """As `insert`, for `first` and the chunks like it that follow it. `keys` has them all."""
+        _, parent_key, namespace, start, tokens, size_bytes = first
+        shards, has_gaps, parent = self._shards, bool(self._gaps), self.get(parent_key)
+        chain = []
+        for key in keys:
+            shard = shards[key[:1]]
+            if (chunk := shard.get(key)) is None:
+                info = _info((key, parent_key, namespace, start, tokens, size_bytes))
+                if parent is None or has_gaps:
+                    chunk = self.insert(info, now)
+                else:
+                    chunk = shard[key] = Chunk(info, parent, now)
+                    parent.children += 1
+            chain.append(parent := chunk)
+            parent_key, start = key, start + tokens
+        return chain
 
     def insert(self, info: ChunkInfo, now: float) -> Chunk:
         """The chunk under `info.key`, added in no tier if it is new. Add parents first."""

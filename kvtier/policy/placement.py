@@ -1,5 +1,6 @@
 """The index, the tiers and the policy, kept in step with each other."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
@@ -19,22 +20,22 @@ class PlacementIndex:
         tier_states: Sequence[TierState],
         policy: Policy,
         tenant_of: Callable[[Chunk], str] = lambda chunk: "",
-        on_lost: Sequence[Callable[[Chunk], None]] = (),
+        on_lost: Sequence[Callable[[Sequence[Chunk]], None]] = (),
         budgets: Mapping[TierState, WriteBudget] | None = None,
     ) -> None:
-        """Each of `on_lost` is told when `remove` takes a chunk from its last tier."""
+        """Each of `on_lost` is told of a run that has left its last tier."""
         self.index = PrefixIndex()
         self.tiers = tier_states
         self.policy = policy
         self.shares: dict[TierState, Shares] = {}
-        """Empty unless tenants have plans or compete. The simulators' runs are not counted."""
+        """Empty unless tenants have plans or compete."""
         self.budgets = dict(budgets or {})
         self.tenant_of = tenant_of
         self._on_lost = on_lost
         self.changes = 0
-        """How often `add` and `remove` were called."""
+        """How often chunks have come or gone."""
         self.namespace_bytes = {tier: Counter[bytes]() for tier in tier_states}
-        """What lets `shares` be opened without a walk. Runs are not counted here either."""
+        """What lets `shares` be opened without a walk."""
 
     def use(self, chain: Sequence[Chunk], use: Use) -> None:
         self.policy.used(chain, use)
@@ -46,35 +47,36 @@ class PlacementIndex:
                 shares.used(chain[-1])
 
     def add(self, chunk: Chunk, tier: TierState, footprint_bytes: int) -> None:
-        self.changes += 1
-        tier.add(chunk, footprint_bytes)
-        self.policy.added(chunk, tier)
-        self.namespace_bytes[tier][chunk.info.namespace] += footprint_bytes
-        if tier in self.shares:
-            self.shares[tier].added(chunk, footprint_bytes)
+        self.add_run((chunk,), tier, footprint_bytes)
 
     def remove(self, chunk: Chunk, tier: TierState, footprint_bytes: int) -> None:
-        self.changes += 1
-        tier.remove(chunk, footprint_bytes)
-        self.policy.removed(chunk, tier)
-        sizes, namespace = self.namespace_bytes[tier], chunk.info.namespace
-        if left_bytes := sizes.pop(namespace, footprint_bytes) - footprint_bytes:
-            sizes[namespace] = left_bytes
-        if tier in self.shares:
-            self.shares[tier].removed(chunk, footprint_bytes)
-        self.prune(chunk)
-        if not chunk.tiers:
-            for listener in self._on_lost:
-                listener(chunk)
+        self.remove_run((chunk,), tier, footprint_bytes)
 
     def add_run(self, run: Sequence[Chunk], tier: TierState, footprint_bytes: int) -> None:
+        """Each chunk is the parent of the next, and takes `footprint_bytes`."""
+        self.changes += 1
         tier.add_run(run, footprint_bytes)
-        self.policy.added_run(run, tier)
+        self.policy.added(run, tier)
+        size_bytes = footprint_bytes * len(run)
+        self.namespace_bytes[tier][run[0].info.namespace] += size_bytes
+        if tier in self.shares:
+            self.shares[tier].added(run, size_bytes)
 
     def remove_run(self, run: Sequence[Chunk], tier: TierState, footprint_bytes: int) -> None:
+        """One chunk, or a run that ends in a leaf and has no other branch on the tier."""
+        self.changes += 1
         tier.remove_run(run, footprint_bytes)
-        self.policy.removed_run(run, tier)
-        self.prune(run[-1])
+        self.policy.removed(run, tier)
+        size_bytes, last = footprint_bytes * len(run), run[-1]
+        sizes, namespace = self.namespace_bytes[tier], last.info.namespace
+        if left_bytes := sizes.pop(namespace, size_bytes) - size_bytes:
+            sizes[namespace] = left_bytes
+        if tier in self.shares:
+            self.shares[tier].removed(run, size_bytes)
+        if not last.tiers:
+            self.prune(last)
+            for listener in self._on_lost:
+                listener(run)
 
     def recover(
         self, chunks: Sequence[Chunk], tier: TierState, footprint: Callable[[int], int]
@@ -97,6 +99,10 @@ class PlacementIndex:
         if tier in self.shares:
             return self.shares[tier].victim(chunk, now, may_leave)
         return self.policy.victim(tier, now, may_leave)
+
+    def spare_bytes(self, chunk: Chunk, victim: Chunk, tier: TierState) -> float:
+        """How much the victim's tenant may lose to the chunk's before `victim` is asked again."""
+        return self.shares[tier].spare_bytes(chunk, victim) if tier in self.shares else math.inf
 
     def displaces(self, chunk: Chunk, victim: Chunk, tier: TierState, now: float) -> bool:
         is_owed = tier in self.shares and self.shares[tier].is_owed(chunk, victim)
@@ -124,7 +130,7 @@ class PlacementIndex:
         self.prune(chunk)
 
     def prune(self, chunk: Chunk) -> None:
-        for pruned in self.index.prune(chunk):
+        if pruned := self.index.prune(chunk):
             self.policy.forgotten(pruned)
 
     def fastest(self, chunk: Chunk) -> TierState | None:

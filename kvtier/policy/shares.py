@@ -55,19 +55,19 @@ class Account:
         else:
             self._order.recovered(leaves, self._tier)
 
-    def added(self, chunk: Chunk, footprint_bytes: int) -> None:
-        self.used_bytes += footprint_bytes
+    def added(self, run: Sequence[Chunk], size_bytes: int) -> None:
+        self.used_bytes += size_bytes
         if isinstance(self._order, Leaves):
-            self._order.added(chunk, chunk)
+            self._order.added(run[0], run[-1])
         else:
-            self._order.added(chunk, self._tier)
+            self._order.added(run, self._tier)
 
-    def removed(self, chunk: Chunk, footprint_bytes: int) -> None:
-        self.used_bytes -= footprint_bytes
+    def removed(self, run: Sequence[Chunk], size_bytes: int) -> None:
+        self.used_bytes -= size_bytes
         if isinstance(self._order, Leaves):
-            self._order.removed(chunk, chunk)
+            self._order.removed(run[0], run[-1])
         else:
-            self._order.removed(chunk, self._tier)
+            self._order.removed(run, self._tier)
 
     def used(self, last: Chunk) -> None:
         if isinstance(self._order, Leaves):
@@ -130,14 +130,14 @@ class Shares:
             account.is_away = False
             self._promise(account)
 
-    def added(self, chunk: Chunk, footprint_bytes: int) -> None:
-        account = self.account(chunk)
-        account.added(chunk, footprint_bytes)
+    def added(self, run: Sequence[Chunk], size_bytes: int) -> None:
+        account = self.account(run[0])
+        account.added(run, size_bytes)
         if account.used_bytes > account.quota_bytes:
             self._over_quota.add(account)
 
-    def removed(self, chunk: Chunk, footprint_bytes: int) -> None:
-        self.account(chunk).removed(chunk, footprint_bytes)
+    def removed(self, run: Sequence[Chunk], size_bytes: int) -> None:
+        self.account(run[0]).removed(run, size_bytes)
 
     def used(self, last: Chunk) -> None:
         if (account := self.accounts.get(self._tenant_of(last))) is not None:
@@ -159,6 +159,15 @@ class Shares:
     def is_owed(self, chunk: Chunk, victim: Chunk) -> bool:
         """Whether the chunk gets the victim's room by right, whatever each is worth."""
         return self._is_within(chunk) and self.account(chunk) is not self.account(victim)
+
+    def spare_bytes(self, chunk: Chunk, victim: Chunk) -> float:
+        """What the victim's tenant holds beyond its share.
+
+        Within its share, a tenant evicts its own KV only since nobody else has any to spare.
+        """
+        its = self.account(victim)
+        excess_bytes = its.used_bytes - self.share_bytes(its)
+        return math.inf if its is self.account(chunk) and excess_bytes <= 0 else excess_bytes
 
     def skips_threshold(self, chunk: Chunk) -> bool:
         """Whether it is written although the learned policy has evicted better chunks."""

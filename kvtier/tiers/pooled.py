@@ -1,9 +1,9 @@
 """Tiers that are a pool of pages which workers map, and so copy to and from for themselves."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain
 
-from kvtier.core.sharded import Sharded
-from kvtier.memory.pages import PageAllocator, PageRef, whole_pages
+from kvtier.memory.pages import PageAllocator, PageTable, whole_pages
 
 
 class PooledTier:
@@ -11,16 +11,20 @@ class PooledTier:
 
     name: str
 
-    def __init__(self, size_bytes: int, on_release: Callable[[], None]) -> None:
+    def __init__(
+        self, size_bytes: int, on_release: Callable[[], None], parts: Sequence[tuple[int, int]] = ()
+    ) -> None:
         """`on_release` is called whenever some pages lose a reference."""
-        self.allocator = PageAllocator(size_bytes, on_release)
+        self.allocator = PageAllocator(size_bytes, on_release, parts)
         self.capacity_bytes = self.allocator.capacity_bytes
-        self.stored: Sharded[PageRef] = Sharded()
+        self.stored = PageTable(self.allocator)
 
     def footprint(self, size_bytes: int) -> int:
         return whole_pages(size_bytes)
 
+    def keys(self) -> Iterator[bytes]:
+        """In no order. The tier may change meanwhile, and a key given may have just left it."""
+        return chain.from_iterable(map(self.stored.keys_from, range(256)))
+
     def delete(self, keys: Sequence[bytes]) -> None:
-        for key in keys:
-            if (pages := self.stored.take(key)) is not None:
-                pages.release()
+        self.stored.delete(list(keys))

@@ -1,6 +1,7 @@
 """What a transfer is about, and what it asks of other daemons."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from kvtier.core.namespace import Namespace
@@ -11,11 +12,53 @@ from kvtier.wire.deadline import Deadline
 
 
 class Piece(NamedTuple):
-    """The tokens `first..end` of a prompt, whose KV a chunk holds."""
+    """The tokens `first..end` of a prompt, whose KV one run of chunks holds."""
 
-    chunk: Chunk
+    chunks: Sequence[Chunk]
     first: int
     end: int
+
+    @classmethod
+    def whole(cls, run: Sequence[Chunk]) -> "Piece":
+        first = run[0].info
+        return cls(run, first.start, first.start + first.tokens * len(run))
+
+    @property
+    def tiers(self) -> int:
+        """Of its first chunk. The others' were the same when the piece was made."""
+        return self.chunks[0].tiers
+
+    @property
+    def size_bytes(self) -> int:
+        return self.chunks[0].info.size_bytes * len(self.chunks)
+
+    def head(self, count: int) -> "Piece":
+        if count >= len(self.chunks):
+            return self
+        return Piece(self.chunks[:count], self.first, self.chunks[count].info.start)
+
+    def after(self, count: int) -> "Piece | None":
+        if count >= len(self.chunks):
+            return None
+        return Piece(self.chunks[count:], self.chunks[count].info.start, self.end)
+
+    def parts(self, count: int) -> Iterator["Piece"]:
+        """Pieces of `count` chunks."""
+        rest: Piece | None = self
+        while rest is not None:
+            yield rest.head(count)
+            rest = rest.after(count)
+
+
+class PieceQueue(deque[Piece]):
+    def skip(self, count: int) -> None:
+        """Take so many chunks off the first piece."""
+        if (rest := self.popleft().after(count)) is not None:
+            self.appendleft(rest)
+
+
+def chunks_of(pieces: Iterable[Piece]) -> list[Chunk]:
+    return [chunk for piece in pieces for chunk in piece.chunks]
 
 
 class Target(NamedTuple):

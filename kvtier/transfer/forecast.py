@@ -13,6 +13,8 @@ from kvtier.transfer.base import Piece
 
 _MEMORY_TIERS = ("gpu", "host")
 _PATIENCE_SECONDS = (0.5, 5.0)
+# A plan can divide a run at so many places.
+_PARTS = 32
 
 
 class Span(NamedTuple):
@@ -31,7 +33,7 @@ class Split(NamedTuple):
 
 
 def _tier(cache: CacheManager, piece: Piece) -> str:
-    state = cache.placement.fastest(piece.chunk)
+    state = cache.placement.fastest(piece.chunks[0])
     return state.name if state else ""
 
 
@@ -42,8 +44,8 @@ def forecast(
     infos: list[ChunkInfo] = []
     tiers: list[str | None] = []
     at = start
-    for piece in pieces:
-        info = piece.chunk.info
+    for piece in (part for run in pieces for part in run.parts(-(-len(run.chunks) // _PARTS))):
+        info = piece.chunks[0].info._replace(size_bytes=piece.size_bytes)
         if piece.first > at:
             infos.append(info._replace(start=at, tokens=piece.first - at))
             tiers.append(None)
@@ -60,23 +62,23 @@ def split(
     """Also gives the pieces in the order in which to load them."""
     costs = cache.costs
     is_measured = costs.is_measured(namespace.key)
-    tiers = [_tier(cache, piece) for piece in pieces]
-    slower = set(tiers).difference(_MEMORY_TIERS)
+    slower = {_tier(cache, piece) for piece in pieces}.difference(_MEMORY_TIERS)
     # A prior can be wrong many times over, so only a measured prefill takes work from a tier.
     slow: set[str] = set()
     if slower and is_measured:
         slow = slower - forecast(cache, namespace, pieces, start, end).fast_tiers
 
+    if slower:
+        # The worker computes toward the loads, which come backward a chunk at a time.
+        pieces = [part for run in pieces for part in run.parts(1)]
+    tiers = [_tier(cache, piece) for piece in pieces]
     spans: list[Span] = []
     gaps_before: list[int] = []
     gaps = 0
     for piece, tier in zip(pieces, tiers, strict=True):
         gaps += bool(spans) and spans[-1].end < piece.first
         gaps_before.append(gaps)
-        first, seconds = (
-            piece.first,
-            piece.chunk.info.size_bytes / costs.link(tier).bytes_per_second,
-        )
+        first, seconds = piece.first, piece.size_bytes / costs.link(tier).bytes_per_second
         if spans and (spans[-1].end, spans[-1].tier) == (first, tier):
             first, seconds = spans[-1].first, seconds + spans.pop().seconds
         spans.append(Span(first, piece.end, tier, tier in slow, seconds))

@@ -1,6 +1,6 @@
 """The chunks that would hold a prompt, stored or not. A session remembers its history's keys."""
 
-from itertools import pairwise
+from itertools import count, repeat
 
 from kvtier.core.chunks import ChunkInfo
 from kvtier.core.errors import InvalidArgument
@@ -34,10 +34,16 @@ def history_keys(namespace: Namespace, session: Session, end: int) -> list[bytes
 
 def prompt_keys(target: Target, common: int, end: int) -> list[bytes]:
     """The same for the prompt, given its `common_tokens`."""
-    namespace, prompt, session = target
-    keys = history_keys(namespace, session, min(common, end)) if session else []
-    prompt.extend_keys(keys, namespace.key, namespace.spec.chunk_tokens, min(end, len(prompt)))
+    extend_keys(keys := list[bytes](), target, common, end)
     return keys
+
+
+def extend_keys(keys: list[bytes], target: Target, common: int, end: int) -> None:
+    """Make the leading keys of the prompt reach to `end`."""
+    namespace, prompt, session = target
+    if session is not None:
+        keys += history_keys(namespace, session, min(common, end))[len(keys) :]
+    prompt.extend_keys(keys, namespace.key, namespace.spec.chunk_tokens, min(end, len(prompt)))
 
 
 def exact_key(namespace: Namespace, session: Session, end: int) -> bytes:
@@ -63,10 +69,14 @@ def chunk_info(namespace: Namespace, key: bytes, parent: bytes, at: int, tokens:
     return ChunkInfo(key, parent, namespace.key, start, tokens, namespace.size_bytes(tokens))
 
 
-def whole_infos(namespace: Namespace, keys: list[bytes], first: int = 0) -> list[ChunkInfo]:
+def whole_infos(
+    namespace: Namespace, keys: list[bytes], first: int = 0, end: int | None = None
+) -> list[ChunkInfo]:
     size = namespace.spec.chunk_tokens
-    pairs = enumerate(pairwise([namespace.key, *keys][first:]), first)
-    return [chunk_info(namespace, key, parent, at, size) for at, (parent, key) in pairs]
+    parents = keys[first - 1 : end] if first else [namespace.key, *keys[:end]]
+    alike = repeat(size), repeat(namespace.size_bytes(size))
+    starts = count(first * size, size)
+    return list(map(ChunkInfo, keys[first:end], parents, repeat(namespace.key), starts, *alike))
 
 
 def tail_info(namespace: Namespace, keys: list[bytes], chain: Chain) -> ChunkInfo:

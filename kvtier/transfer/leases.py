@@ -6,14 +6,16 @@ from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 from kvtier.cache.gpu import GpuPool
 from kvtier.cache.pool import HostPool
 from kvtier.cache.tenants.lease_shares import LeaseShares
-from kvtier.core.errors import Overloaded, Unavailable
+from kvtier.core.errors import InvalidArgument, Overloaded, Unavailable
 from kvtier.eventloop.wait_queue import WaitQueue
-from kvtier.memory.pages import PageRef, whole_pages
+from kvtier.memory.pages import Nodes, PageRef, whole_pages
 from kvtier.transfer.base import Piece, Target
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.status import Stale
@@ -54,15 +56,11 @@ class Connection:
         self._waiters = WaitQueue()
 
     def claim(self, piece: Piece) -> "Grant | None":
-        """Room under the cap and the tenant's share for one more chunk, if nobody waits for it."""
+        """Room under the cap and the tenant's share for the piece's head, if nobody waits."""
         shares = self.shares
         if not self._waiters.is_empty or (shares and self.tenant in shares.waiters):
             return None
-        grant = self._claim(piece)
-        if grant and shares and not grant.take_share(shares, self.tenant):
-            grant.release()
-            return None
-        return grant
+        return self._within_share(self._claim(piece), shares)
 
     async def wait_to_claim(self, piece: Piece, deadline: Deadline) -> "Grant | None":
         grant = await self._waiters.wait(lambda: self._claim(piece), deadline)
@@ -77,71 +75,92 @@ class Connection:
                 grant.release()
         return claimed
 
-    def _claim(self, piece: Piece) -> "Grant | None":
-        size_bytes = whole_pages(piece.chunk.info.size_bytes)
-        if self.held_bytes and self.held_bytes + size_bytes > self.cap_bytes:
+    def claim_gpu(self, piece: Piece, pool: GpuPool) -> "Grant | None":
+        """The same for a gpu pool. Nobody waits for that, since the host tier can serve instead."""
+        cap_bytes = int(_GPU_SHARE * pool.tier.capacity_bytes)
+        if (fitting := _fitting(piece, self.gpu_bytes, cap_bytes)) is None:
             return None
-        self.held_bytes += size_bytes
-        return Grant(piece, size_bytes, self._give_back)
+        grant = Grant(fitting, self._give_back_gpu, on_gpu=True)
+        self.gpu_bytes += grant.size_bytes
+        return self._within_share(grant, pool.lease_shares)
+
+    def _claim(self, piece: Piece) -> "Grant | None":
+        if (fitting := _fitting(piece, self.held_bytes, self.cap_bytes)) is None:
+            return None
+        grant = Grant(fitting, self._give_back)
+        self.held_bytes += grant.size_bytes
+        return grant
+
+    def _within_share(self, grant: "Grant | None", shares: LeaseShares | None) -> "Grant | None":
+        if grant and shares and not grant.take_share(shares, self.tenant):
+            grant.release()
+            return None
+        return grant
 
     def _give_back(self, size_bytes: int) -> None:
         self.held_bytes -= size_bytes
         self._waiters.wake()
 
-    def claim_gpu(self, piece: Piece, pool: GpuPool) -> "Grant | None":
-        """The same for a gpu pool. Nobody waits for that, since the host tier can serve instead."""
-        size_bytes = whole_pages(piece.chunk.info.size_bytes)
-        if self.gpu_bytes + size_bytes > _GPU_SHARE * pool.tier.capacity_bytes and self.gpu_bytes:
-            return None
-        self.gpu_bytes += size_bytes
-        grant = Grant(piece, size_bytes, self._give_back_gpu, on_gpu=True)
-        if pool.lease_shares and not grant.take_share(pool.lease_shares, self.tenant):
-            grant.release()
-            return None
-        return grant
-
     def _give_back_gpu(self, size_bytes: int) -> None:
         self.gpu_bytes -= size_bytes
 
 
+def _fitting(piece: Piece, held_bytes: int, cap_bytes: int) -> Piece | None:
+    """The head that fits under the cap. One chunk always does, if nothing is held."""
+    count = (cap_bytes - held_bytes) // whole_pages(piece.chunks[0].info.size_bytes)
+    return piece.head(max(count, 1)) if count > 0 or not held_bytes else None
+
+
 class Grant:
-    """One chunk of a lease: its share of the connection's cap, and then its pages."""
+    """One run of a lease: its share of the connection's cap, and then its pages."""
 
     def __init__(
-        self, piece: Piece, size_bytes: int, give_back: Callable[[int], None], on_gpu: bool = False
+        self, piece: Piece, give_back: Callable[[int], None], on_gpu: bool = False
     ) -> None:
+        self.piece = piece
         self.on_gpu = on_gpu
         self.tier = ""
-        """Where a restored chunk came from."""
-        self.piece = piece
+        """Where restored chunks came from."""
         self.pages: PageRef | None = None
-        # A remote save fills its pages once, so that nothing writes to a committed chunk.
-        self.is_filling = False
-        self.is_filled = False
+        self._chunk_bytes = whole_pages(piece.chunks[0].info.size_bytes)
+        self.size_bytes = self._chunk_bytes * len(piece.chunks)
         self._give_back = give_back
-        self._size_bytes = size_bytes
         self._share: tuple[LeaseShares, str] | None = None
 
     def take_share(self, shares: LeaseShares, tenant: str) -> "Grant | None":
-        """The grant, once the tenant's share has been charged for it."""
-        if not shares.take(tenant, self._size_bytes):
+        """The grant, cut to what the tenant's share could be charged for."""
+        if not (count := shares.take(tenant, self._chunk_bytes, len(self.piece.chunks))):
             return None
+        self._keep(count)
         self._share = shares, tenant
         return self
+
+    def hold(self, pages: PageRef | None) -> bool:
+        """Take over the pages, and give up the chunks that they are too few for."""
+        self.pages = pages
+        self._keep(pages.chunks if pages else 0)
+        return pages is not None
 
     def release(self) -> None:
         """Harmless if repeated."""
         if self.pages is not None:
             self.pages.release()
-        self._give_back(self._size_bytes)
-        if self._share is not None:
-            (shares, tenant), self._share = self._share, None
-            shares.give_back(tenant, self._size_bytes)
-        self._size_bytes = 0
+        self._keep(0)
+
+    def _keep(self, count: int) -> None:
+        if (spare_bytes := self.size_bytes - count * self._chunk_bytes) > 0:
+            self.size_bytes -= spare_bytes
+            self._give_back(spare_bytes)
+            if self._share is not None:
+                self._share[0].give_back(self._share[1], spare_bytes)
+            if count:
+                self.piece = self.piece.head(count)
 
 
 class Lease(ABC):
     """A save or restore in progress. The worker may touch the pages of `window`, and no others."""
+
+    is_save = False
 
     def __init__(self, connection: Connection, target: Target) -> None:
         self.connection = connection
@@ -166,6 +185,27 @@ class Lease(ABC):
         self.is_closed = True
         self._release_window()
 
+    def pin_window(self) -> list[PageRef]:
+        """All pages that the worker may be touching."""
+        return [grant.pages.share() for grant in self.window if grant.pages]
+
+    def note_copied(self, slots: int) -> None:  # noqa: B027
+        """All bytes of so many slots from `pin_slots` have moved."""
+
+    def pin_slots(self, starts: Sequence[int]) -> list[PageRef]:
+        """The pages of these slots of the window, in order, for a copy that the daemon makes."""
+        slots = {
+            chunk.info.start: (grant.pages, place)
+            for grant in self.window
+            for place, chunk in enumerate(grant.piece.chunks)
+        }
+        try:
+            wanted = [slots.pop(start) for start in starts]
+        except KeyError:
+            raise InvalidArgument("starts must name slots of the window, each once") from None
+        runs = groupby(wanted, itemgetter(0))
+        return [pages.select([place for _, place in run]) for pages, run in runs if pages]
+
     def _release_window(self) -> None:
         for grant in self.window:
             grant.release()
@@ -185,6 +225,8 @@ class Lessee(NamedTuple):
     """The UUID of the device that its KV is on."""
     has_pool: bool = False
     is_layerwise: bool = False
+    nodes: Nodes = ()
+    """Where it copies."""
 
 
 class Leases:
@@ -274,7 +316,7 @@ class Leases:
         window = Window([], last=True)
         try:
             window = await lease.advance(deadline)
-            return window._replace(number=lease.window_number)
+            return Window(window.grants, window.last, window.stored_tokens, lease.window_number)
         finally:
             lease.is_advancing = False
             # Whatever went wrong, the worker has not been told of any new pages.

@@ -2,6 +2,7 @@
 
 import contextlib
 from dataclasses import dataclass
+from functools import partial
 
 from kvtier.cache import CacheManager
 from kvtier.core.errors import Damaged, Overloaded
@@ -35,20 +36,26 @@ class SessionLifecycle:
         if not session.history.version:
             return False
         await self.survey(session, deadline)
-        self.drop_kv(session)
+        async with self._sweeping(session):
+            self.drop_kv(session)
         await self.cache.finish_deletes()
         await self.locator.dropped(session, deadline)
         return True
 
     async def delete(self, tenant: str, session_id: str, deadline: Deadline) -> bool:
         # A full quota may leave no room for the latest history, and a delete is the remedy.
-        with contextlib.suppress(Damaged, Overloaded):
-            session = await self.sync.session(tenant, session_id, Need.LATEST, deadline)
-            await self.survey(session, deadline)
-        existed = await self.sync.sessions.delete(tenant, session_id, None)
+        async with contextlib.AsyncExitStack() as stack:
+            with contextlib.suppress(Damaged, Overloaded):
+                session = await self.sync.session(tenant, session_id, Need.LATEST, deadline)
+                await self.survey(session, deadline)
+                await stack.enter_async_context(self._sweeping(session))
+            existed = await self.sync.sessions.delete(tenant, session_id, None)
         await self.cache.finish_deletes()
         await self.sync.wait_for_delete(tenant, session_id, deadline)
         return existed
+
+    def _sweeping(self, session: Session) -> contextlib.AbstractAsyncContextManager[None]:
+        return self.chunks.sweeping(session, partial(self.sync.sessions.changed, session))
 
     async def expire(self, tenant: str, session_id: str, used_before: float) -> bool:
         """Delete the session if no daemon has used it since then, as far as can be known."""

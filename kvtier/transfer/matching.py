@@ -1,17 +1,21 @@
 """Matches a prompt against the index: whole chunks by key, and a session's own to the token."""
 
 import time
+from bisect import insort
+from collections.abc import Iterator
+from operator import attrgetter
 
 from kvtier.core.chunks import ChunkInfo
 from kvtier.core.namespace import Namespace
 from kvtier.history.session import Chain, Session
-from kvtier.policy.index import Chunk, PrefixIndex
+from kvtier.policy.index import RUN_CHUNKS, Chunk, PrefixIndex, runs_of
 from kvtier.transfer.base import Piece, Target
 from kvtier.transfer.keys import (
     check_chunk_count,
     chunk_info,
     common_tokens,
     exact_key,
+    extend_keys,
     history_keys,
     prompt_keys,
     proven_chain,
@@ -29,18 +33,30 @@ def match(
     end -= end % block
     common = common_tokens(target)
     keys = prompt_keys(target, common, end + -end % size)
-    pieces = []
-    for at in range(start // size, -(-end // size) if start < end else 0):
-        chunk = index.stored(keys[at]) if at < len(keys) else None
-        first, wanted = max(start, at * size), min(end, (at + 1) * size)
-        reach = wanted
-        if chunk is None and session is not None and common > first:
-            chunk, reach = _own_chunk(index, namespace, session, at)
-            reach = min(reach, common - common % block, wanted)
-        if chunk is not None and reach > first:
-            pieces.append(Piece(chunk, first, reach))
-        if (chunk is None or reach < wanted) and not past_gaps:
-            break
+    low, high = start // size, -(-end // size) if start < end else 0
+    pieces = [
+        Piece(run, max(start, run[0].info.start), min(end, run[-1].info.start + size))
+        for run in runs_of(index.stored_among(keys[low:high]))
+    ]
+    if session is not None:
+        # Where the prompt leaves the history, and where the session's KV ends.
+        saved = session.chains.get(namespace.key, Chain()).tokens
+        for at in {common // size, (saved - 1) // size}:
+            first = max(start, at * size)
+            if low <= at < high and common > first and not index.stored_among(keys[at : at + 1]):
+                chunk, reach = _own_chunk(index, namespace, session, at)
+                reach = min(reach, common - common % block, end, (at + 1) * size)
+                if chunk is not None and reach > first:
+                    insort(pieces, Piece((chunk,), first, reach), key=attrgetter("first"))
+    return pieces if past_gaps else leading(pieces, start)
+
+
+def leading(pieces: list[Piece], start: int) -> list[Piece]:
+    """Those that follow `start` without a gap."""
+    for at, piece in enumerate(pieces):
+        if piece.first != start:
+            return pieces[:at]
+        start = piece.end
     return pieces
 
 
@@ -48,29 +64,28 @@ def stored_prefix(index: PrefixIndex, target: Target) -> list[Piece]:
     return match(index, target, 0, len(target.prompt), past_gaps=False)
 
 
-def plan_save(index: PrefixIndex, target: Target, kv_tokens: int) -> list[Chunk]:
-    """The chunks that would hold the first `kv_tokens` tokens, entered into the index.
+def plan_save(index: PrefixIndex, target: Target, kv_tokens: int) -> Iterator[list[Chunk]]:
+    """Enters the chunks that would hold the first `kv_tokens` tokens into the index, in steps.
 
-    The caller pins the last one at once. Only a session gets a short chunk.
+    The caller pins the last of each step at once. Only a session gets a short chunk.
     """
     namespace, _, session = target
-    size, now, common = namespace.spec.chunk_tokens, time.time(), common_tokens(target)
+    size, now, parent = namespace.spec.chunk_tokens, time.time(), namespace.key
     kv_tokens -= kv_tokens % namespace.spec.block_tokens
-    chain: list[Chunk] = []
-
-    def insert(key: bytes, tokens: int) -> Chunk:
-        parent = chain[-1].info.key if chain else namespace.key
-        return index.insert(chunk_info(namespace, key, parent, len(chain), tokens), now)
-
-    for key in prompt_keys(target, common, kv_tokens):
-        chain.append(index.get(key) or insert(key, size))
-    if session is not None and kv_tokens % size and common >= kv_tokens:
-        own, reach = _own_chunk(index, namespace, session, len(chain))
+    keys: list[bytes] = []
+    for at in range(0, kv_tokens // size, RUN_CHUNKS):
+        extend_keys(keys, target, common_tokens(target), min(kv_tokens, (at + RUN_CHUNKS) * size))
+        step = keys[at:]
+        yield index.insert_chain(step, chunk_info(namespace, step[0], parent, at, size), now)
+        parent = step[-1]
+    if session is not None and kv_tokens % size and common_tokens(target) >= kv_tokens:
+        own, reach = _own_chunk(index, namespace, session, len(keys))
         if own is not None and reach >= kv_tokens:
-            chain.append(own)
+            yield [own]
         elif saved_tokens(index, namespace, session) < kv_tokens:
-            chain.append(insert(exact_key(namespace, session, kv_tokens), kv_tokens % size))
-    return chain
+            key = exact_key(namespace, session, kv_tokens)
+            info = chunk_info(namespace, key, parent, len(keys), kv_tokens % size)
+            yield [index.insert(info, now)]
 
 
 def enter(index: PrefixIndex, target: Target, info: ChunkInfo) -> Chunk:

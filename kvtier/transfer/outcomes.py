@@ -112,7 +112,7 @@ class ReadMeter:
 
     def copied(self, window: Sequence[Grant]) -> None:
         for grant in window:
-            self._bytes[grant.tier] += grant.piece.chunk.info.size_bytes
+            self._bytes[grant.tier] += grant.piece.size_bytes
         if window:
             self._last_at = time.monotonic()
 

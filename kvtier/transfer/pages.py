@@ -16,13 +16,13 @@ from kvtier.core.namespace import Namespace
 from kvtier.core.page_keys import PagePrompt
 from kvtier.history import Namespaces
 from kvtier.history.session import Hints
-from kvtier.policy.index import Chunk, ancestry
+from kvtier.policy.index import Chunk, ancestry, keys_of, runs_of
 from kvtier.transfer.base import ChunkLocator, Piece, Target
 from kvtier.transfer.keys import MAX_CHUNKS
-from kvtier.transfer.leases import LeaseId, Leases, Window
+from kvtier.transfer.leases import LeaseId, Leases, Lessee, Window
 from kvtier.transfer.outcomes import misses
 from kvtier.transfer.restore import RestoreLease, Restores
-from kvtier.transfer.save import SaveLease, SaveRange
+from kvtier.transfer.save import SaveLease, SavePlan, SaveRange
 from kvtier.transfer.uses import UseRecorder
 from kvtier.wire.deadline import Deadline
 
@@ -81,7 +81,7 @@ class PageTransfers:
         await self._search(pages, search_from, deadline)
         is_live, size = self.restores.may_serve(pages.namespace), pages.namespace.spec.chunk_tokens
         found = [self.cache.index.stored(key) if is_live else None for key in pages.keys]
-        pieces = [Piece(c, at * size, (at + 1) * size) for at, c in enumerate(found) if c]
+        pieces = [Piece((c,), at * size, (at + 1) * size) for at, c in enumerate(found) if c]
         self.restores.count_lookup(_target(pages.namespace, pages.keys), pieces, 0)
         return [chunk is not None for chunk in found]
 
@@ -94,12 +94,16 @@ class PageTransfers:
             return PageLease()
         connection, run = self.leases.connection_for(lease_id), self._enter(pages)
         chain, start = _lineage(run[-1]), run[0].info.start
-        target = _target(namespace, [chunk.info.key for chunk in chain])
+        target = _target(namespace, keys_of(chain))
         # A request's pages come in several saves, and none says that it is the last.
         kv = SaveRange(start, start + len(run) * namespace.spec.chunk_tokens, is_interim=True)
-        lease = SaveLease(connection, self.cache, target, run, kv)
+
+        def on_planned(_: list[Chunk]) -> None:
+            self.uses.saved(target, chain, Hints(), is_interim=True, is_traced=True)
+
+        plan = SavePlan([run], on_planned)
+        lease = SaveLease(connection, self.cache, target, plan, kv, Lessee(lease_id))
         self.cache.counters["saves"] += 1
-        self.uses.saved(target, chain, Hints(), is_interim=True, is_traced=True)
         return PageLease(len(run), start, await self.leases.open(lease_id, lease, deadline))
 
     async def restore(self, pages: PageRun, lease_id: LeaseId, deadline: Deadline) -> PageLease:
@@ -117,11 +121,11 @@ class PageTransfers:
                 break
             run.append(chunk)
         chain = _lineage(run[-1]) if run else []
-        target = _target(namespace, [chunk.info.key for chunk in chain])
+        target = _target(namespace, keys_of(chain))
         self.uses.loaded(target, chain)
         missed = misses(target, [], len(run) * size, wanted * size, is_live)
         stats = self.restores.count_restore(target, wanted * size, missed, began_at)
-        pieces = [Piece(chunk, chunk.info.start, chunk.info.start + size) for chunk in run]
+        pieces = list(map(Piece.whole, runs_of(run)))
         lease = RestoreLease(
             connection, self.cache, target, pieces, None, stats, can_prefill=False, is_timed=True
         )

@@ -12,15 +12,16 @@ from kvtier.cache import CacheManager
 from kvtier.cache.base import MIN_READ_AHEAD_CHUNKS
 from kvtier.cache.gpu import GpuPool
 from kvtier.cache.loader import Load
+from kvtier.cache.pool import Pool
 from kvtier.core.errors import Conflict, Damaged, InvalidArgument
 from kvtier.core.namespace import Namespace
 from kvtier.history import HistorySync, Namespaces, Need
 from kvtier.history.session import SentPrompt
-from kvtier.memory.pages import PageRef
+from kvtier.memory.pages import Nodes, PageRef
 from kvtier.policy.costs.restore import RestoreEstimate
 from kvtier.policy.index import Chunk, ancestry
 from kvtier.transfer import matching
-from kvtier.transfer.base import ChunkLocator, Piece, Target
+from kvtier.transfer.base import ChunkLocator, Piece, PieceQueue, Target, chunks_of
 from kvtier.transfer.forecast import Split, forecast, split
 from kvtier.transfer.leases import WINDOW_SLOTS, Connection, Grant, Lease, Leases, Lessee, Window
 from kvtier.transfer.outcomes import ReadMeter, RestoreObserver, RestoreStats, misses
@@ -80,7 +81,7 @@ class Restores:
         connection, gpu = self.leases.route(worker)
         if target.session is not None and target.session.history.version:
             self.sync.sessions.touch(target.session)
-        self.uses.loaded(target, ancestry(pieces[-1].chunk) if pieces else [])
+        self.uses.loaded(target, ancestry(pieces[-1].chunks[-1]) if pieces else [])
         missed = misses(target, pieces, start, end, self.namespaces.is_live(target.namespace))
         stats = self.count_restore(target, max(0, end - start), missed, began_at)
         sharing = None
@@ -95,6 +96,7 @@ class Restores:
             stats,
             can_prefill=wanted.can_prefill,
             is_timed=not worker.is_layerwise,
+            nodes=worker.nodes,
         )
         return await self.leases.open(worker.lease, lease, deadline), sharing
 
@@ -110,15 +112,13 @@ class Restores:
         end = len(target.prompt)
         pieces = await self._match(target, start, end, True, deadline)
         self.count_lookup(target, pieces, start)
-        stored = start
-        for piece in pieces:
-            stored = piece.end if piece.first == stored else stored
+        stored = head[-1].end if (head := matching.leading(pieces, start)) else start
         return forecast(self.cache, target.namespace, pieces, start, end), stored
 
     async def prefetch(self, target: Target, gpu: str, deadline: Deadline) -> int:
         """Start to bring the stored prefix into memory. Returns its length."""
         pieces = await self._match(target, 0, len(target.prompt), False, deadline)
-        if chunks := [piece.chunk for piece in pieces]:
+        if chunks := chunks_of(pieces):
             self.uses.loaded(target, chunks)
             self.cache.prefetcher.prefetch(chunks, self.cache.gpus.get(gpu))
         return pieces[-1].end if pieces else 0
@@ -159,7 +159,7 @@ class Restores:
 
         pieces = match()
         # What S3 is known to have, another node may have nearer.
-        local = (piece for piece in pieces if piece.chunk.tiers & self.cache.local_tiers)
+        local = (piece for piece in pieces if piece.tiers & self.cache.local_tiers)
         if self.locator.is_shared and sum(piece.end - piece.first for piece in local) < end - start:
             await self.locator.discover(target, start, end, deadline)
             pieces = match()
@@ -180,6 +180,7 @@ class RestoreLease(Lease):
         *,
         can_prefill: bool,
         is_timed: bool,
+        nodes: Nodes = (),
     ) -> None:
         super().__init__(connection, target)
         self._cache = cache
@@ -187,10 +188,11 @@ class RestoreLease(Lease):
         self._stats = stats
         self._can_prefill = can_prefill
         self._meter = ReadMeter(cache) if is_timed else None
-        self._pending = deque(pieces)
+        self._nodes = nodes
+        self._pending = PieceQueue(pieces)
         self._ahead: deque[tuple[Grant, Load | None]] = deque()
         """Each has its pages, which are pinned or being read into."""
-        self._reads = 0
+        self._ahead_slots = self._reads = 0
         self._is_refill_due = False
         self._is_void = False
         self._changed = asyncio.Event()
@@ -214,6 +216,7 @@ class RestoreLease(Lease):
         self._pending.clear()
         while self._ahead:
             self._ahead.pop()[0].release()
+        self._ahead_slots = 0
         self._is_void = True
         self._changed.set()
 
@@ -245,12 +248,14 @@ class RestoreLease(Lease):
         return load is None or load.is_done
 
     def _fill_window(self) -> None:
-        while self._ahead and len(self.window) < WINDOW_SLOTS:
+        """The window is empty, and all that is ahead fits into one."""
+        while self._ahead:
             grant, load = self._ahead[0]
             is_wanted = grant.piece.end > self.computed
             if is_wanted and load and not load.is_done:
                 return
             self._ahead.popleft()
+            self._ahead_slots -= len(grant.piece.chunks)
             if is_wanted and (tier := load.tier if load else grant.tier):
                 grant.tier = tier
                 self.window.append(grant)
@@ -266,32 +271,43 @@ class RestoreLease(Lease):
         """The next piece that is still wanted and stored. Any may have left since the match."""
         while self._pending:
             piece = self._pending[0]
-            if piece.chunk.tiers and piece.end > self.computed:
+            if piece.tiers and piece.end > self.computed:
                 return piece
             if self._can_prefill:
-                self._pending.popleft()
+                self._pending.skip(1)
             else:
                 self._pending.clear()
         return None
 
     def _read_ahead(self) -> None:
         max_reads: float = MIN_READ_AHEAD_CHUNKS
-        tiers = 0
-        while (piece := self._next_piece()) and len(self._ahead) < WINDOW_SLOTS:
-            if self._gpu and self._join_gpu(piece, self._gpu):
-                continue
-            if piece.chunk.tiers != tiers:
-                tiers = piece.chunk.tiers
-                max_reads = max(MIN_READ_AHEAD_CHUNKS, self._max_reads(piece.chunk))
-            if self._reads >= max_reads:
-                return
-            if (grant := self.connection.claim(piece)) is None:
-                return
-            if not self._join(grant):
-                if (pages := self._cache.host.take(piece.chunk)) is None:
-                    grant.release()
+        tiers, host, gpu = 0, self._cache.host, self._gpu
+        while (piece := self._next_piece()) and (room := WINDOW_SLOTS - self._ahead_slots):
+            chunk = piece.chunks[0]
+            is_on_gpu = gpu is not None and gpu.state.holds(chunk)
+            if gpu and is_on_gpu and (grant := self.connection.claim_gpu(piece.head(room), gpu)):
+                self._pin(grant, gpu)
+            elif host.state.holds(chunk):
+                if (grant := self.connection.claim(piece.head(room))) is None:
                     return
-                self._follow(grant, self._cache.loader.load(piece.chunk, pages), pages)
+                self._pin(grant, host)
+            else:
+                if chunk.tiers != tiers:
+                    tiers = chunk.tiers
+                    max_reads = max(MIN_READ_AHEAD_CHUNKS, self._max_reads(chunk))
+                if self._reads >= max_reads or not self._read(piece.head(1)):
+                    return
+
+    def _read(self, piece: Piece) -> bool:
+        """Start to load one chunk, if that needs no wait."""
+        if (grant := self.connection.claim(piece)) is None:
+            return False
+        if not self._join(grant):
+            if (pages := self._cache.host.take(piece.chunks[0], self._nodes)) is None:
+                grant.release()
+                return False
+            self._follow(grant, self._cache.loader.load(piece.chunks[0], pages), pages)
+        return True
 
     def _max_reads(self, chunk: Chunk) -> float:
         reads = self._cache.loader.read_ahead_chunks(chunk)
@@ -302,34 +318,30 @@ class RestoreLease(Lease):
         return min(reads, ahead_bytes // chunk.info.size_bytes)
 
     async def _wait_for_pages(self, deadline: Deadline) -> bool:
-        piece = self._pending[0]
+        piece = self._pending[0].head(1)
         if not (grant := await self.connection.wait_to_claim(piece, deadline)):
             return False
         if self._pending and self._join(grant):
             return True
         try:
-            grant.pages = await self._cache.host.reserve(piece.chunk, deadline)
+            grant.pages = await self._cache.host.reserve(
+                piece.chunks[0], deadline, nodes=self._nodes
+            )
         finally:
             is_started = self._start(grant)
         return is_started
 
-    def _join_gpu(self, piece: Piece, gpu: GpuPool) -> bool:
-        if not gpu.state.holds(piece.chunk):
-            return False
-        if (grant := self.connection.claim_gpu(piece, gpu)) is None:
-            return False
-        grant.pages, grant.tier = gpu.pin(piece.chunk), gpu.state.name
-        self._ahead.append((grant, None))
-        self._pending.popleft()
-        return True
+    def _pin(self, grant: Grant, pool: Pool) -> None:
+        """The pool holds at least the grant's first chunk."""
+        grant.hold(pool.pin_run(grant.piece.chunks))
+        grant.tier = pool.state.name
+        self._put_ahead(grant, None)
 
     def _join(self, grant: Grant) -> bool:
-        """Share the chunk's pages, if it is in the host tier or on its way there."""
-        chunk, host = grant.piece.chunk, self._cache.host
-        if (pages := host.pin(chunk)) is not None:
-            grant.pages, grant.tier = pages, host.state.name
-            self._ahead.append((grant, None))
-            self._pending.popleft()
+        """Share one chunk's pages, if it is in the host tier or on its way there."""
+        chunk, host = grant.piece.chunks[0], self._cache.host
+        if host.state.holds(chunk):
+            self._pin(grant, host)
         elif (load := self._cache.loader.loading(chunk)) is not None:
             self._follow(grant, load, load.pages.share())
         else:
@@ -343,17 +355,21 @@ class RestoreLease(Lease):
             return False
         with grant.pages as reserved:
             if not self._join(grant):
-                load = self._cache.loader.load(grant.piece.chunk, reserved)
+                load = self._cache.loader.load(grant.piece.chunks[0], reserved)
                 self._follow(grant, load, reserved.share())
         return True
 
     def _follow(self, grant: Grant, load: Load, pages: PageRef) -> None:
         """`pages` is the grant's own reference to those of the load."""
         grant.pages = pages
-        self._ahead.append((grant, load))
-        self._pending.popleft()
+        self._put_ahead(grant, load)
         self._reads += 1
         load.listeners.append(self._on_read)
+
+    def _put_ahead(self, grant: Grant, load: Load | None) -> None:
+        self._ahead.append((grant, load))
+        self._ahead_slots += len(grant.piece.chunks)
+        self._pending.skip(len(grant.piece.chunks))
 
     def _on_read(self) -> None:
         self._reads -= 1

@@ -1,9 +1,10 @@
 """A save: commit the history, then reserve, let the worker copy and commit, a window at a time."""
 
 import contextlib
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import filterfalse
+from operator import attrgetter
 from typing import NamedTuple
 
 from kvtier.cache import CacheManager
@@ -11,16 +12,20 @@ from kvtier.cache.backends.write_queue import Demand
 from kvtier.cache.gpu import GpuPool
 from kvtier.core.errors import InvalidArgument, Unavailable
 from kvtier.core.namespace import Namespace
+from kvtier.eventloop.slices import Pacer
 from kvtier.history import HistorySync, Namespaces
 from kvtier.history.session import Edit
-from kvtier.policy.index import Chunk, ancestry
-from kvtier.transfer.base import Piece, Target
+from kvtier.memory.pages import PageRef
+from kvtier.policy.index import RUN_CHUNKS, Chunk, ancestry, runs_of
+from kvtier.transfer.base import Piece, PieceQueue, Target, chunks_of
 from kvtier.transfer.keys import check_chunk_count
 from kvtier.transfer.leases import WINDOW_SLOTS, Connection, Grant, Lease, Leases, Lessee, Window
 from kvtier.transfer.matching import plan_save
 from kvtier.transfer.session_chunks import SessionChunks
 from kvtier.transfer.uses import UseRecorder
 from kvtier.wire.deadline import Deadline
+
+_tiers = attrgetter("tiers")
 
 
 class SaveRange(NamedTuple):
@@ -30,6 +35,14 @@ class SaveRange(NamedTuple):
     end: int
     is_interim: bool
     """Its request will save again, which must not pass for a conversation that returns."""
+
+
+class SavePlan(NamedTuple):
+    steps: Iterable[list[Chunk]]
+    """The chain, head first. Each step is in the index once it is given."""
+    on_planned: Callable[[list[Chunk]], None]
+    on_stored: Callable[[Chunk, int], None] = lambda tail, tokens: None
+    """Is told the last chunk that is stored, and how far its tokens count."""
 
 
 class SaveOutcome(NamedTuple):
@@ -74,8 +87,12 @@ class Saves:
         if not has_kv or not self.namespaces.is_live(namespace):
             return SaveOutcome(version, lineage)
         connection, gpu = self.leases.route(worker)
-        if not (chain := plan_save(self.cache.index, target, kv.end)):
-            return SaveOutcome(version, lineage)
+
+        def on_planned(chain: list[Chunk]) -> None:
+            is_interim = kv.is_interim
+            self.uses.saved(
+                target, chain, edit.hints, is_interim=is_interim, is_traced=not is_interim
+            )
 
         def on_stored(tail: Chunk, tokens: int) -> None:
             if self.chunks.extend(target, tail, tokens) and target.session is not None:
@@ -83,130 +100,182 @@ class Saves:
             if gpu is not None:
                 self.cache.prefetcher.promote(ancestry(tail), gpu)
 
-        lease = SaveLease(
-            connection, self.cache, target, chain, kv, gpu, on_stored, worker.is_layerwise
-        )
-        is_interim = kv.is_interim
-        self.uses.saved(target, chain, edit.hints, is_interim=is_interim, is_traced=not is_interim)
+        plan = SavePlan(plan_save(self.cache.index, target, kv.end), on_planned, on_stored)
+        lease = SaveLease(connection, self.cache, target, plan, kv, worker, gpu)
         return SaveOutcome(version, lineage, await self.leases.open(worker.lease, lease, deadline))
 
 
 class SaveLease(Lease):
+    """A long save lets the loop serve other calls after each run's worth of bookkeeping."""
+
+    is_save = True
+
     def __init__(
         self,
         connection: Connection,
         cache: CacheManager,
         target: Target,
-        chain: list[Chunk],
+        plan: SavePlan,
         kv: SaveRange,
+        worker: Lessee,
         gpu: GpuPool | None = None,
-        on_stored: Callable[[Chunk, int], None] = lambda tail, tokens: None,
-        is_layerwise: bool = False,
     ) -> None:
-        """`on_stored` is told the last chunk that is stored, and how far its tokens count."""
         super().__init__(connection, target)
         self._cache = cache
+        self._plan = plan
+        self._kv = kv
+        self._worker = worker
         self._gpu = gpu
-        self._is_layerwise = is_layerwise
-        self._chain = chain
-        self._kv_tokens = kv.end
-        self._on_stored = on_stored
-        self._missing = deque(
-            chunk
-            for chunk in chain
-            if not chunk.tiers & cache.local_tiers
-            and kv.start <= chunk.info.start <= kv.end - chunk.info.tokens
-        )
-        cache.placement.pin(chain[-1])
+        self._chain: list[Chunk] = []
+        self._missing = PieceQueue()
+        self._is_void = False
+        self._pacer = Pacer(RUN_CHUNKS)
+        # A remote worker fills each slot once, so that nothing writes to a committed chunk.
+        self._filling: set[int] = set()
+        self._filled = 0
 
     @property
     def tail(self) -> Chunk | None:
         """The chunk that it pins in the index."""
         return self._chain[-1] if self._chain else None
 
+    @property
+    def has_more(self) -> bool:
+        """Whether chunks are missing beyond the window."""
+        return self._next_piece() is not None
+
+    def pin_slots(self, starts: Sequence[int]) -> list[PageRef]:
+        if not self._filling.isdisjoint(starts):
+            raise InvalidArgument("a slot is written only once")
+        pins = super().pin_slots(starts)
+        self._filling.update(starts)
+        return pins
+
+    def note_copied(self, slots: int) -> None:
+        self._filled += slots
+
     async def advance(self, deadline: Deadline) -> Window:
-        if self.connection.is_remote and not all(grant.is_filled for grant in self.window):
+        if self.window_number == 1:
+            await self._enter_chain()
+        elif self.connection.is_remote and self._filled != self._slots:
             raise Unavailable("not all bytes of the window have arrived, so none of it is stored")
-        if self._chain:
-            for grant in self.window:
-                if grant.pages is not None:
-                    self._cache.commit(
-                        grant.piece.chunk, grant.pages, self._gpu if grant.on_gpu else None
-                    )
-        self._release_window()
+        await self._commit()
         self._take_gpu_pages()
-        if self._is_layerwise and self.window_number == 1 and (self.window or self._next_piece()):
-            self._take_more(self.connection.cap_bytes // 2)
+        is_first = self.window_number == 1
+        if self._worker.is_layerwise and is_first and (self.window or self._next_piece()):
+            await self._take_more(self.connection.cap_bytes // 2)
             return Window(self.window, last=False)
-        if self.window or await self._wait_for_first(deadline):
-            self._take_more(self.connection.cap_bytes)
+        await self._take_more(self.connection.cap_bytes)
+        if not self.window and await self._wait_for_first(deadline):
+            await self._take_more(self.connection.cap_bytes)
+        if self.window:
             return Window(self.window, last=False)
         if not self._cache.host.keeps_chunks:
             with contextlib.suppress(Unavailable):
                 stored_chunks = [chunk for chunk in self._chain if chunk.tiers]
                 await self._cache.writers[0].write_through(stored_chunks, Demand.BUDGET)
-        gap = next((chunk for chunk in self._chain if not chunk.tiers), None)
+        gap = next(filterfalse(_tiers, self._chain), None)
         stored = gap.info.start if gap else self._end(self._chain[-1]) if self._chain else 0
         return Window([], last=True, stored_tokens=stored)
 
     def void(self) -> None:
-        chain, self._chain = self._chain, []
+        chain, self._chain, self._is_void = self._chain, [], True
         self._missing.clear()
         if chain:
             self._cache.placement.unpin(chain[-1])
 
     def close(self) -> None:
         super().close()
-        unstored = sum(chunk.info.tokens for chunk in self._missing if not chunk.tiers)
+        unstored = sum(chunk.info.tokens for chunk in chunks_of(self._missing) if not chunk.tiers)
         self._cache.counters["unstored_tokens"] += unstored
-        tail = next((chunk for chunk in reversed(self._chain) if chunk.tiers), None)
+        tail = next(filter(_tiers, reversed(self._chain)), None)
         self._cache.catch_up(self._chain)
         self.void()
         if tail is not None:
-            self._on_stored(tail, self._end(tail))
+            self._plan.on_stored(tail, self._end(tail))
+
+    @property
+    def _slots(self) -> int:
+        return sum(len(grant.piece.chunks) for grant in self.window)
 
     def _end(self, chunk: Chunk) -> int:
-        return min(self._kv_tokens, chunk.info.start + chunk.info.tokens)
+        return min(self._kv.end, chunk.info.start + chunk.info.tokens)
+
+    async def _enter_chain(self) -> None:
+        placement, local, (start, end, _) = self._cache.placement, self._cache.local_tiers, self._kv
+        for step in self._plan.steps:
+            placement.pin(step[-1])
+            if self._chain:
+                placement.unpin(self._chain[-1])
+            self._chain += step
+            lacking = [chunk for chunk in step if not chunk.tiers & local]
+            first, last = step[0].info, step[-1].info
+            if first.start < start or last.start + last.tokens > end:
+                lacking = [c for c in lacking if start <= c.info.start <= end - c.info.tokens]
+            self._missing += map(Piece.whole, runs_of(lacking))
+            await self._pacer.did(len(step))
+            if self._is_void:
+                return
+        if self._chain:
+            self._plan.on_planned(self._chain)
+
+    async def _commit(self) -> None:
+        self._filling.clear()
+        self._filled = 0
+        self.window = self.window[::-1]
+        while self.window:
+            grant = self.window.pop()
+            if grant.pages is not None and not self._is_void:
+                gpu = self._gpu if grant.on_gpu else None
+                self._cache.commit(grant.piece.chunks, grant.pages, gpu)
+            grant.release()
+            await self._pacer.did(len(grant.piece.chunks))
 
     def _next_piece(self) -> Piece | None:
+        """Another save may have stored some chunks meanwhile."""
         while self._missing and self._missing[0].tiers & self._cache.local_tiers:
-            self._missing.popleft()
-        if not self._missing:
-            return None
-        info = self._missing[0].info
-        return Piece(self._missing[0], info.start, info.start + info.tokens)
+            self._missing.skip(1)
+        return self._missing[0] if self._missing else None
 
     async def _wait_for_first(self, deadline: Deadline) -> bool:
-        piece = self._next_piece()
-        if piece is None or not (grant := await self.connection.wait_to_claim(piece, deadline)):
+        if (piece := self._next_piece()) is None:
             return False
+        if not (grant := await self.connection.wait_to_claim(piece.head(1), deadline)):
+            return False
+        pages = None
         try:
-            grant.pages = await self._cache.host.reserve(piece.chunk, deadline)
+            pages = await self._cache.host.reserve(
+                piece.chunks[0], deadline, nodes=self._worker.nodes
+            )
         finally:
-            is_granted = self._accept(grant)
+            is_granted = self._accept(grant, pages)
         return is_granted
 
     def _take_gpu_pages(self) -> None:
-        while self._gpu and len(self.window) < WINDOW_SLOTS and (piece := self._next_piece()):
-            if (grant := self.connection.claim_gpu(piece, self._gpu)) is None:
+        room = WINDOW_SLOTS
+        while self._gpu and room and (piece := self._next_piece()):
+            if (grant := self.connection.claim_gpu(piece.head(room), self._gpu)) is None:
                 return
-            grant.pages = self._gpu.take(piece.chunk)
-            if not self._accept(grant):
+            if not self._accept(grant, self._gpu.take_run(grant.piece.chunks)):
                 return
+            room -= len(grant.piece.chunks)
 
-    def _take_more(self, cap_bytes: int) -> None:
-        while len(self.window) < WINDOW_SLOTS and (piece := self._next_piece()):
-            fits = self.connection.held_bytes + piece.chunk.info.size_bytes <= cap_bytes
-            if not fits or (grant := self.connection.claim(piece)) is None:
+    async def _take_more(self, cap_bytes: int) -> None:
+        connection, host, room = self.connection, self._cache.host, WINDOW_SLOTS - self._slots
+        while piece := self._next_piece():
+            fitting = (cap_bytes - connection.held_bytes) // piece.chunks[0].info.size_bytes
+            count = min(room, fitting)
+            if count <= 0 or (grant := connection.claim(piece.head(count))) is None:
                 return
-            grant.pages = self._cache.host.take(piece.chunk)
-            if not self._accept(grant):
+            if not self._accept(grant, host.take_run(grant.piece.chunks, self._worker.nodes)):
                 return
+            room -= len(grant.piece.chunks)
+            await self._pacer.did(len(grant.piece.chunks))
 
-    def _accept(self, grant: Grant) -> bool:
-        if grant.pages is None or not self._missing:
+    def _accept(self, grant: Grant, pages: PageRef | None) -> bool:
+        if not grant.hold(pages) or not self._missing:
             grant.release()
             return False
-        self._missing.popleft()
+        self._missing.skip(len(grant.piece.chunks))
         self.window.append(grant)
         return True

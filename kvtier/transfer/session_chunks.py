@@ -1,6 +1,8 @@
 """Ties chunks to the sessions that end in them, and erases those that no session shares."""
 
-from collections.abc import Iterable
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Callable, Iterable
 
 from kvtier.cache import CacheManager
 from kvtier.core.chunks import ChunkInfo
@@ -26,6 +28,8 @@ from kvtier.transfer.matching import saved_tokens
 from kvtier.transfer.session_refs import SessionRefs
 from kvtier.wire.v1.records_pb2 import SessionRecord
 
+_SWEPT_CHUNKS = 64
+
 
 class SessionChunks:
     """The sessions' `SessionObserver`."""
@@ -38,6 +42,8 @@ class SessionChunks:
         self._index = cache.index
         self._namespaces = namespaces
         self._leases = leases
+        self._swept: dict[tuple[bytes, bytes], tuple[Prompt, int]] = {}
+        """By session and namespace: a history, and the chunk from which on `sweeping` erased it."""
 
     def recover(self, record: SessionRecord) -> None:
         policy = self._cache.placement.policy
@@ -76,7 +82,7 @@ class SessionChunks:
             if (namespace := self._namespaces.get(key)) is None:
                 self.refs.remove(session.chains.pop(key).tail)
             else:
-                self._trim(namespace, session, kept_tokens)
+                self._trim(namespace, session, kept_tokens, self._unswept(namespace, session))
         session.chunk_keys.clear()
         self._cache.log_erased()
 
@@ -84,6 +90,40 @@ class SessionChunks:
         """The same for all of it, and its saves and restores end."""
         self._leases.void_where(lambda target: target.session is session)
         self.rewriting(session, 0)
+
+    @contextlib.asynccontextmanager
+    async def sweeping(
+        self, session: Session, on_change: Callable[[], None]
+    ) -> AsyncIterator[None]:
+        """Erase a long session's KV in slices, which leaves little for a `deleting` inside."""
+        prompt, names = session.history.prompt, list[tuple[bytes, bytes]]()
+        try:
+            for namespace in list(filter(None, map(self._namespaces.get, session.chains))):
+                size, end = namespace.spec.chunk_tokens, MAX_CHUNKS
+                top = min(len(prompt) // size, MAX_CHUNKS) - _SWEPT_CHUNKS
+                for first in range(top, 0, -_SWEPT_CHUNKS):
+                    if session.history.prompt is not prompt:
+                        break
+                    self._leases.void_where(lambda target: target.session is session)
+                    self._trim(namespace, session, first * size, end)
+                    self._cache.log_erased()
+                    on_change()
+                    names.append((session.key, namespace.key))
+                    self._swept[names[-1]], end = (prompt, first), first
+                    await asyncio.sleep(0)
+            yield
+        finally:
+            for name in names:
+                self._swept.pop(name, None)
+
+    def _unswept(self, namespace: Namespace, session: Session) -> int:
+        """The number of the chunk from which on nothing is left to erase."""
+        prompt, first = self._swept.get((session.key, namespace.key), (None, MAX_CHUNKS))
+        if prompt is not session.history.prompt:
+            return MAX_CHUNKS
+        # Another session may have shared some, or a save may have stored them again.
+        left = self._index.stored_among(history_keys(namespace, session, len(prompt))[first:])
+        return left[-1].info.start // namespace.spec.chunk_tokens + 1 if left else first
 
     def erased(self, tenant: str, chains: dict[bytes, Chain] | None, prompt: Prompt | None) -> None:
         for namespace in self._namespaces.of_tenant(tenant):
@@ -121,11 +161,12 @@ class SessionChunks:
         self._erase([*reversed(found), *reversed(whole_infos(namespace, keys))])
         self._cache.log_erased()
 
-    def _trim(self, namespace: Namespace, session: Session, kept_tokens: int) -> None:
+    def _trim(self, namespace: Namespace, session: Session, kept_tokens: int, end: int) -> None:
+        """Leaves alone the whole chunks from number `end` on."""
         size = namespace.spec.chunk_tokens
         kept_tokens -= kept_tokens % namespace.spec.block_tokens
         keys = history_keys(namespace, session, len(session.history.prompt))
-        leaving = _infos_from(namespace, session, keys, kept_tokens // size)
+        leaving = _infos_from(namespace, session, keys, kept_tokens // size, end)
         chain = proven_chain(namespace, session)
         at = (kept_tokens - 1) // size
         if not kept_tokens or not chain.tokens:
@@ -157,17 +198,35 @@ class SessionChunks:
             session.chains[namespace.key] = Chain(tokens, tail, proof, tail_tokens)
 
     def _erase(self, tails_first: Iterable[ChunkInfo]) -> None:
+        find, refs, run = self._index.get, self.refs, list[Chunk]()
         for info in tails_first:
-            chunk = self._index.get(info.key)
-            if info.key not in self.refs and not (chunk and chunk.children):
+            is_unshared = info.key not in refs
+            if run:
+                last, chunk = run[-1], find(info.key)
+                if is_unshared and chunk and chunk is last.parent and _is_like(chunk, last):
+                    run.append(chunk)
+                    continue
+                self._cache.erase_run(run[::-1])
+                run = []
+            if is_unshared and (chunk := find(info.key)) is None:
                 self._cache.erase(info)
+            elif is_unshared and chunk and not chunk.children:
+                run.append(chunk)
+        if run:
+            self._cache.erase_run(run[::-1])
+
+
+def _is_like(parent: Chunk, child: Chunk) -> bool:
+    """Whether it can leave in one run with its child."""
+    is_alike = parent.tiers == child.tiers and parent.info.tokens == child.info.tokens
+    return is_alike and parent.children == 1
 
 
 def _infos_from(
-    namespace: Namespace, session: Session, keys: list[bytes], first: int
+    namespace: Namespace, session: Session, keys: list[bytes], first: int, end: int
 ) -> list[ChunkInfo]:
-    """All chunks from number `first` on that may hold the session's KV, heads first."""
-    infos = whole_infos(namespace, keys, first)
+    """The whole chunks numbered `first..end`, and a short one from `first` on. Heads first."""
+    infos = whole_infos(namespace, keys, first, end)
     chain = session.chains.get(namespace.key, Chain())
     at = (chain.tokens - 1) // namespace.spec.chunk_tokens
     if chain.tail and at >= first and keys[at : at + 1] != [chain.tail]:

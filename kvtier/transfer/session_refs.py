@@ -1,6 +1,7 @@
 """Where sessions end. A chunk in which someone ends is shared, like one that has children."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from kvtier.policy.index import Chunk
 
@@ -39,8 +40,13 @@ class SessionRefs:
             del self._counts[tail]
             self._detach(tail)
 
-    def lost(self, chunk: Chunk) -> None:
-        """No tier holds the chunk any more."""
+    def lost(self, run: Sequence[Chunk]) -> None:
+        """No tier holds these chunks any more."""
+        for chunk in reversed(run):
+            if (key := chunk.info.key) in self._counts or key in self._lost_at:
+                self._move_up(chunk)
+
+    def _move_up(self, chunk: Chunk) -> None:
         key = chunk.info.key
         tails = self._lost_at.pop(key, set())
         for tail in tails:

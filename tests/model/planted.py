@@ -45,9 +45,9 @@ def _leak(release, grant):
     release(grant)
 
 
-def _miscount(add, state, chunk, footprint_bytes):
+def _miscount(add, state, run, footprint_bytes):
     accounts._AUDIT_CHUNKS = 0
-    add(state, chunk, footprint_bytes + (state.name == "disk"))
+    add(state, run, footprint_bytes + (state.name == "disk"))
 
 
 async def _nothing(*_):
@@ -72,7 +72,7 @@ BUGS = {
         "are counted",
     ),
     "leaks pages": Bug(Grant, "release", _leak, "no lease is open|have no owner"),
-    "miscounts a large store": Bug(TierState, "add", _miscount, "disk tier counts"),
+    "miscounts a large store": Bug(TierState, "add_run", _miscount, "disk tier counts"),
 }
 # Only two daemons on one bucket can show these.
 PAIR_BUGS = {

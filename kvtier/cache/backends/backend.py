@@ -136,9 +136,12 @@ class Backend(ABC):
 
     def drop(self, chunk: Chunk) -> None:
         """A shared tier keeps its copy, for the others."""
-        if self.state.holds(chunk):
-            self._unindex(chunk)
-            if not self.is_shared:
+        self.drop_run((chunk,))
+
+    def drop_run(self, run: Sequence[Chunk]) -> None:
+        if self.state.holds(run[0]):
+            self._placement.remove_run(run, self.state, self.tier.footprint(run[0].info.size_bytes))
+            for chunk in () if self.is_shared else reversed(run):
                 self.discard(chunk.info)
 
     def discard(self, info: ChunkInfo) -> None:

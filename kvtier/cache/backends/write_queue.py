@@ -14,6 +14,7 @@ import asyncio
 import math
 import time
 from collections import OrderedDict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 
@@ -82,7 +83,7 @@ class WriteQueue:
         """Whether someone waits for pages that the next write will free."""
         self._delay_seconds = delay_seconds
         self._writes: dict[Chunk, Write] = {}
-        # Views of `_writes` by state, which `_set` alone changes.
+        # Views of `_writes` by state, which only `_set` and `offer_run` change.
         self.queued: OrderedDict[Chunk, Write] = OrderedDict()
         self.writing: dict[Chunk, Write] = {}
 
@@ -123,6 +124,17 @@ class WriteQueue:
                 self._set(node, ChunkState.QUEUED).due_at = time.monotonic() + self._delay_seconds
         if was_empty and self.queued:
             self.has_work.set()
+
+    def offer_run(self, run: Sequence[Chunk]) -> None:
+        """As `offer`, for chunks of which each is the parent of the next."""
+        self.offer(run[0])
+        writes, queued, bit = self._writes, self.queued, self.tier.bit
+        fields = ChunkState.QUEUED, Demand.POLICY, time.monotonic() + self._delay_seconds
+        for chunk in run[1:]:
+            if chunk in writes or chunk.tiers & bit or not queued:
+                self.offer(chunk)
+            else:
+                writes[chunk] = queued[chunk] = Write(*fields)
 
     def put_last(self, chunk: Chunk) -> None:
         """Make it due at once, behind the others."""
@@ -166,11 +178,11 @@ class WriteQueue:
     def evicted(self, chunk: Chunk) -> None:
         self._set(chunk, ChunkState.DECLINED).prospects = chunk.used_at, False
 
-    def cancel(self, chunk: Chunk) -> None:
-        """Do not write the chunk, or undo the write that is under way."""
-        if chunk in self.writing:
-            self.deletes.add(chunk.info.key)
-        if chunk in self._writes:
+    def cancel(self, chunks: Sequence[Chunk]) -> None:
+        """Do not write the chunks, or undo the writes that are under way."""
+        for chunk in filter(self._writes.__contains__, chunks):
+            if chunk in self.writing:
+                self.deletes.add(chunk.info.key)
             self._set(chunk, ChunkState.ABSENT)
 
     def declined_parent(self, chunk: Chunk) -> Chunk | None:

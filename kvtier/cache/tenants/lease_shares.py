@@ -19,16 +19,17 @@ class LeaseShares:
         self._capacity_bytes = self._free_bytes = capacity_bytes
         self._activity = activity
 
-    def take(self, tenant: str, size_bytes: int) -> bool:
+    def take(self, tenant: str, size_bytes: int, count: int = 1) -> int:
+        """Charges the tenant for as many of `count` chunks as it may hold, and says how many."""
         held_bytes = self.held_bytes.get(tenant, 0)
-        limit_bytes = _HELD_PER_FREE * (self._free_bytes - size_bytes)
+        room_bytes = (_HELD_PER_FREE * self._free_bytes - held_bytes) // (_HELD_PER_FREE + 1)
         if self._activity.has_several(MEMORY_SECONDS):
-            limit_bytes = min(limit_bytes, self._capacity_bytes // max(len(self.held_bytes), 2))
-        if held_bytes and held_bytes + size_bytes > limit_bytes:
-            return False
-        self.held_bytes[tenant] = held_bytes + size_bytes
-        self._free_bytes -= size_bytes
-        return True
+            part_bytes = self._capacity_bytes // max(len(self.held_bytes) + (not held_bytes), 2)
+            room_bytes = min(room_bytes, part_bytes - held_bytes)
+        if count := min(count, max(room_bytes // size_bytes, 0 if held_bytes else 1)):
+            self.held_bytes[tenant] = held_bytes + size_bytes * count
+            self._free_bytes -= size_bytes * count
+        return count
 
     def give_back(self, tenant: str, size_bytes: int) -> None:
         if held_bytes := self.held_bytes.pop(tenant, 0) - size_bytes:

@@ -36,8 +36,8 @@ class Policy(Protocol):
         The caller sets their `used_at` afterwards, so it still tells the previous use.
         """
 
-    def added(self, chunk: Chunk, tier: TierState) -> None:
-        """The tier now holds the chunk."""
+    def added(self, run: Sequence[Chunk], tier: TierState) -> None:
+        """The tier now holds these chunks, each of which is the parent of the next."""
 
     def recovered(self, chunks: Sequence[Chunk], tier: TierState) -> None:
         """The tier now holds all these, which an earlier run left. Parents come first."""
@@ -45,17 +45,11 @@ class Policy(Protocol):
     def leaves(self, tier: TierState) -> Sequence[Chunk]:
         """Each leaf of the tier, once."""
 
-    def removed(self, chunk: Chunk, tier: TierState) -> None:
-        """The tier no longer holds the chunk."""
+    def removed(self, run: Sequence[Chunk], tier: TierState) -> None:
+        """The tier has lost one chunk, or a run that ended in a leaf and had no other branch."""
 
-    def added_run(self, run: Sequence[Chunk], tier: TierState) -> None:
-        """As `added`, for a run: alike chunks, head first, each the parent of the next."""
-
-    def removed_run(self, run: Sequence[Chunk], tier: TierState) -> None:
-        """As `removed`, for a run that ended in a leaf and had no other branch on the tier."""
-
-    def forgotten(self, chunk: Chunk) -> None:
-        """The chunk has left the index."""
+    def forgotten(self, chunks: Sequence[Chunk]) -> None:
+        """The chunks have left the index, tails first."""
 
     def victim(
         self, tier: TierState, now: float, may_leave: Callable[[Chunk], bool]

@@ -77,8 +77,8 @@ class LruPolicy:
     def _stamp(self, chain: Sequence[Chunk], use: Use) -> Stamp:
         return Stamp(next(self._serial))
 
-    def added(self, chunk: Chunk, tier: TierState) -> None:
-        self._offer(chunk, tier)
+    def added(self, run: Sequence[Chunk], tier: TierState) -> None:
+        self._offer(run[-1], tier)
 
     def recovered(self, chunks: Sequence[Chunk], tier: TierState) -> None:
         for chunk in filter(tier.is_leaf, chunks):
@@ -88,17 +88,11 @@ class LruPolicy:
         heaps = self._heaps[tier]
         return list(filter(tier.is_leaf, dict.fromkeys(it[2] for it in heaps.new + heaps.old)))
 
-    def removed(self, chunk: Chunk, tier: TierState) -> None:
-        if chunk.parent is not None:
-            self._offer(chunk.parent, tier)
+    def removed(self, run: Sequence[Chunk], tier: TierState) -> None:
+        if (parent := run[0].parent) is not None:
+            self._offer(parent, tier)
 
-    def added_run(self, run: Sequence[Chunk], tier: TierState) -> None:
-        self.added(run[-1], tier)
-
-    def removed_run(self, run: Sequence[Chunk], tier: TierState) -> None:
-        self.removed(run[0], tier)
-
-    def forgotten(self, chunk: Chunk) -> None:
+    def forgotten(self, chunks: Sequence[Chunk]) -> None:
         """Heap entries of a forgotten chunk are dropped as they surface."""
 
     def victim(

@@ -48,9 +48,9 @@ class Estimator:
             whole = whole_chunks(target, estimate.saved_tokens)
             estimate.marks = b"".join(info.key[:_MARK_BYTES] for info in whole)
             sizes, pieces = Counter[str](), stored_prefix(cache.index, target)
-            for piece in takewhile(lambda one: one.chunk.tiers & cache.local_tiers, pieces):
-                if tier := cache.placement.fastest(piece.chunk):
-                    sizes[tier.name] += piece.chunk.info.size_bytes
+            for piece in takewhile(lambda one: one.tiers & cache.local_tiers, pieces):
+                if tier := cache.placement.fastest(piece.chunks[0]):
+                    sizes[tier.name] += piece.size_bytes
                 estimate.held_tokens = piece.end
             cache.note_queues()
             estimate.load_seconds = sum(cache.costs.load_seconds(*one) for one in sizes.items())

@@ -15,7 +15,7 @@ from kvtier.remote.fleet.ranking import Ranker
 from kvtier.remote.peers.client import PeerClient
 from kvtier.remote.peers.finder import PeerFinder
 from kvtier.remote.peers.source import PeerSource
-from kvtier.transfer.base import Target, targets
+from kvtier.transfer.base import Target, chunks_of, targets
 from kvtier.transfer.matching import stored_prefix
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1.nodes_pb2 import Answer, MemberRecord, Question, TakeQuestion
@@ -78,7 +78,7 @@ class Handover:
         assert session is not None
         if not givers or not await self.finder.discover_at(target, givers[0], deadline):
             return Answer(refusal="the other node can't reach this one")
-        chain = [piece.chunk for piece in stored_prefix(cache.index, target)]
+        chain = chunks_of(stored_prefix(cache.index, target))
         remote = (chunk for chunk in chain if not chunk.tiers & cache.local_tiers)
         wanted = list(filter(self.source.state.holds, remote))
         size_bytes = sum(chunk.info.size_bytes for chunk in wanted)

@@ -17,6 +17,7 @@ from kvtier.policy.index import Chunk, TierState
 from kvtier.policy.shares import MayLeave
 from kvtier.tiers.base import TierError
 from kvtier.transfer import Leases
+from kvtier.transfer.base import chunks_of
 from kvtier.transfer.save import SaveLease
 
 # The books agree only at one instant, and the loop serves no call while it reads them all.
@@ -135,12 +136,13 @@ def _check_index(cache: CacheManager, leases: Leases, chunks: Sequence[Chunk]) -
 def _check_leases(leases: Leases) -> Iterator[str]:
     for connection in leases.connections.values():
         grants = [grant for lease in connection.leases.values() for grant in lease.window]
-        granted_bytes = sum(whole_pages(grant.piece.chunk.info.size_bytes) for grant in grants)
+        granted = chunks_of(grant.piece for grant in grants)
+        granted_bytes = sum(whole_pages(chunk.info.size_bytes) for chunk in granted)
         counted_bytes = connection.held_bytes + connection.gpu_bytes
         # A lease may also hold what it reads ahead.
         if counted_bytes < granted_bytes or (counted_bytes and not connection.leases):
             yield f"a worker is charged {counted_bytes} bytes, but its leases hold {granted_bytes}"
-        if not all(grant.pages and grant.pages.runs for grant in grants):
+        if not all(one.pages and one.pages.chunks == len(one.piece.chunks) for one in grants):
             yield "a worker may copy to or from pages that its lease does not hold"
 
 
@@ -180,17 +182,15 @@ def _candidates(victim: Callable[[float, MayLeave], Chunk | None]) -> set[Chunk]
 def _check_pages(
     cache: CacheManager, leases: Leases, pool: Pool, held: Sequence[Chunk]
 ) -> Iterator[str]:
-    tier, name = pool.tier, f"the {pool.tier.name} tier"
-    refs = [tier.stored.get(chunk.info.key) for chunk in held]
-    if any(
-        ref is None or sum(run.size_bytes for run in ref.runs) != chunk.info.size_bytes
-        for chunk, ref in zip(held, refs, strict=True)
-    ):
+    name, found = f"the {pool.tier.name} tier", dict[Chunk, list[tuple[int, int]]]()
+    for chunk in held:
+        if (pages := pool.pin(chunk)) is not None:
+            with pages:
+                found[chunk] = pages.runs
+    if any(sum(size for _, size in found.get(one, ())) != one.info.size_bytes for one in held):
         yield f"the pages of {name} do not match the chunks that it holds"
-    runs = sorted(run for ref in refs if ref for run in ref.runs)
+    runs = sorted(run for some in found.values() for run in some)
     if any(start + size_bytes > after for (start, size_bytes), (after, _) in pairwise(runs)):
         yield f"two chunks in {name} have the same pages"
-    if _is_at_rest(cache, leases) and not all(
-        pool.is_idle(c) for c in held if c.info.key in tier.stored
-    ):
+    if _is_at_rest(cache, leases) and not all(map(pool.is_idle, found)):
         yield f"pages of {name} are held, and can't be evicted, though no lease is open"

@@ -20,7 +20,7 @@ from kvtier.history.session import Session, key_head
 from kvtier.policy.explain import Explanation, explain
 from kvtier.policy.index import Chunk, ancestry
 from kvtier.transfer import SessionLifecycle
-from kvtier.transfer.base import Piece, targets
+from kvtier.transfer.base import Piece, chunks_of, targets
 from kvtier.transfer.matching import match, stored_prefix
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1.records_pb2 import SessionRecord
@@ -89,7 +89,7 @@ class Catalog:
             pieces = match(self.cache.index, target, 0, len(target.prompt), past_gaps=True)
             leading = stored_prefix(self.cache.index, target)
             by_tier: Counter[str] = Counter()
-            for chunk, first, end in pieces:
+            for (chunk, *_), first, end in pieces:
                 for name in {tier.name for tier in self.cache.placement.tiers if tier.holds(chunk)}:
                     by_tier[name] += end - first
             if pieces:
@@ -105,7 +105,7 @@ class Catalog:
         for target in targets(self.namespaces, session):
             namespace, tokens = target.namespace, len(target.prompt)
             pieces = match(self.cache.index, target, 0, tokens, past_gaps=True)
-            chain = ancestry(pieces[-1].chunk) if pieces else []
+            chain = ancestry(pieces[-1].chunks[-1]) if pieces else []
             cache.bind(namespace)
             found.append(
                 (
@@ -126,7 +126,7 @@ class Catalog:
             )
         await self.lifecycle.survey(session, deadline)
         for found in self.placements(session):
-            chunks = [piece.chunk for piece in found.pieces]
+            chunks = chunks_of(found.pieces)
             # Among GPUs: the one that has most of it, and then the emptiest.
             target = max(
                 named, key=lambda one: (sum(map(one.state.holds, chunks)), -one.state.used_bytes)
@@ -136,7 +136,7 @@ class Catalog:
                 for chunk in reversed(chunks):
                     faster.remove(chunk)
                     if isinstance(faster, Backend):
-                        faster.queue.cancel(chunk)
+                        faster.queue.cancel((chunk,))
         await cache.finish_deletes()
         await self.sync.sessions.write_hints()
         if not named[0].state.bit & cache.local_tiers:

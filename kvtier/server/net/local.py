@@ -109,8 +109,8 @@ class LocalServer:
         worker.uses_gpu = connection.uses_gpu
         for number, lease in list(connection.leases.items()):
             # In `advance`, the worker is done with one window and has not heard of the next.
-            if lease.window and not lease.is_advancing:
-                worker.windows[number] = [one.pages.share() for one in lease.window if one.pages]
+            if not lease.is_advancing and (pins := lease.pin_window()):
+                worker.windows[number] = pins
             self._connections.release(worker.connection, number)
         self._connections.disconnect(worker.connection)
         found = worker.socket.raw.getsockopt(

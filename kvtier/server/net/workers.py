@@ -9,14 +9,13 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from kvtier.core.chunks import Run
 from kvtier.core.errors import InvalidArgument, Overloaded, Unavailable
 from kvtier.eventloop.periodic import REST_SECONDS, pause
 from kvtier.memory.arena import Arena
-from kvtier.memory.pages import PageRef
 from kvtier.server.auth.access import Access
 from kvtier.server.auth.tokens import Caller
-from kvtier.transfer.leases import Grant, Lease, LeaseId, Leases
-from kvtier.transfer.save import SaveLease
+from kvtier.transfer.leases import Lease, LeaseId, Leases
 from kvtier.wire.transports.bulk_frames import KEY_BYTES
 
 log = logging.getLogger(__name__)
@@ -43,14 +42,15 @@ class WindowCopy:
     """
 
     def __init__(
-        self, workers: "WorkerRegistry", lease_id: LeaseId, grants: list[Grant], counter: str
+        self, workers: "WorkerRegistry", lease_id: LeaseId, starts: Sequence[int], counter: str
     ) -> None:
         self._workers = workers
         self._lease_id = lease_id
-        self._grants = grants
+        self._lease = workers.leases.get(lease_id)
         self._counter = counter
-        self._pins: list[PageRef] = [grant.pages.share() for grant in grants if grant.pages]
-        runs = [run for pin in self._pins for run in pin.runs]
+        self._pins = self._lease.pin_slots(starts)
+        self._slots = len(starts)
+        runs = [Run(*run) for pin in self._pins for run in pin.runs]
         self.buffers = workers.arena.views(runs)
         self.size_bytes = self.left_bytes = sum(size for _, size in runs)
         self._unreported_bytes = 0
@@ -69,8 +69,7 @@ class WindowCopy:
     def complete(self) -> None:
         """Every byte has moved, and nothing touches the pages any more."""
         self._is_complete = True
-        for grant in self._grants:
-            grant.is_filled = True
+        self._lease.note_copied(self._slots)
 
     async def __aenter__(self) -> "WindowCopy":
         await self.timeout.__aenter__()
@@ -175,19 +174,9 @@ class WorkerRegistry:
         if not lease.connection.is_remote:
             raise InvalidArgument("this connection shares memory, so its worker copies for itself")
         # A save's pages still hold what they held before, and a restore's are stored chunks.
-        if isinstance(lease, SaveLease) != is_write:
+        if lease.is_save != is_write:
             raise InvalidArgument("a save's lease is only written, and a restore's only read")
-        window = {grant.piece.chunk.info.start: grant for grant in lease.window}
-        try:
-            grants = [window.pop(start) for start in starts]
-        except KeyError:
-            raise InvalidArgument("starts must name slots of the window, each once") from None
-        if is_write:
-            if any(grant.is_filling for grant in grants):
-                raise InvalidArgument("a slot is written only once")
-            for grant in grants:
-                grant.is_filling = True
-        return WindowCopy(self, lease_id, grants, counter)
+        return WindowCopy(self, lease_id, starts, counter)
 
     def note_progress(self, lease_id: LeaseId) -> None:
         self._progress.pop(lease_id, None)

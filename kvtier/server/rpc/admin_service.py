@@ -270,7 +270,7 @@ class AdminService:
                     rank=found.namespace.spec.rank,
                     namespace=found.namespace.key.hex(),
                     tokens=found.leading_tokens,
-                    size_bytes=sum(piece.chunk.info.size_bytes for piece in found.pieces),
+                    size_bytes=sum(piece.size_bytes for piece in found.pieces),
                     tiers=found.tokens_by_tier,
                 )
                 for found in self.catalog.placements(session)

@@ -77,15 +77,12 @@ def decode_began_at(request: pb.SaveRequest) -> float | None:
 
 def encode_window(window: Window) -> pb.Window:
     message = pb.Window(last=window.last, stored_tokens=window.stored_tokens, number=window.number)
-    add_slot = message.slots.add
     for grant in window.grants:
-        chunk, first, end = grant.piece
-        # Fields are set faster than they are passed.
-        slot = add_slot()
-        slot.start, slot.tokens = chunk.info.start, chunk.info.tokens
-        slot.first, slot.end, slot.tier, slot.on_gpu = first, end, grant.tier, grant.on_gpu
-        for run in grant.pages.pairs() if grant.pages else ():
-            slot.runs.extend(run)
+        assert grant.pages is not None
+        chunks, first, end = grant.piece
+        _, _, _, start, tokens, _ = chunks[0].info
+        slots = grant.pages.encode_slots(start, tokens, first, end, grant.tier, grant.on_gpu)
+        message.MergeFromString(slots)
     return message
 
 

@@ -77,10 +77,11 @@ class LearnedPolicy:
                     session if priority > 1 else None,
                 )
 
-    def added(self, chunk: Chunk, tier: TierState) -> None:
-        if chunk.state is None:
-            self.reuse.adopt(chunk)
-        self._leaves[tier].added(chunk, chunk)
+    def added(self, run: Sequence[Chunk], tier: TierState) -> None:
+        if run[0].state is None or run[-1].state is None:
+            for chunk in run:
+                self.reuse.adopt(chunk)
+        self._leaves[tier].added(run[0], run[-1])
 
     def recovered(self, chunks: Sequence[Chunk], tier: TierState) -> None:
         self.reuse.adopt_all(chunks)
@@ -90,29 +91,18 @@ class LearnedPolicy:
     def leaves(self, tier: TierState) -> Sequence[Chunk]:
         return self._leaves[tier].chunks
 
-    def removed(self, chunk: Chunk, tier: TierState) -> None:
-        self._leaves[tier].removed(chunk, chunk)
-
-    def added_run(self, run: Sequence[Chunk], tier: TierState) -> None:
-        if run[0].state is None:
-            for chunk in run:
-                self.added(chunk, tier)
-        else:
-            self._leaves[tier].added(run[0], run[-1])
-
-    def removed_run(self, run: Sequence[Chunk], tier: TierState) -> None:
+    def removed(self, run: Sequence[Chunk], tier: TierState) -> None:
         self._leaves[tier].removed(run[0], run[-1])
 
-    def forgotten(self, chunk: Chunk) -> None:
-        cohort: Cohort | None = chunk.state
-        if cohort is None:
-            return
-        info = chunk.info
-        after = (cohort.end - info.start) // info.tokens - 1
-        if info.start >= cohort.end:
-            self.reuse.short_forgotten(chunk)
-        elif after in MARKS or info.start == cohort.start:
-            self.reuse.ghosts.remember(info.key, cohort, self._chunks, self._now)
+    def forgotten(self, chunks: Sequence[Chunk]) -> None:
+        for chunk in chunks:
+            if (cohort := chunk.state) is None:
+                continue
+            info = chunk.info
+            if (start := info.start) >= cohort.end:
+                self.reuse.short_forgotten(chunk)
+            elif (cohort.end - start) // info.tokens - 1 in MARKS or start == cohort.start:
+                self.reuse.ghosts.remember(info.key, cohort, self._chunks, self._now)
 
     def victim(
         self, tier: TierState, now: float, may_leave: Callable[[Chunk], bool]
