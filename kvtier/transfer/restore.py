@@ -318,15 +318,13 @@ class RestoreLease(Lease):
         return min(reads, ahead_bytes // chunk.info.size_bytes)
 
     async def _wait_for_pages(self, deadline: Deadline) -> bool:
-        piece = self._pending[0].head(1)
+        piece, host = self._pending[0].head(1), self._cache.host
         if not (grant := await self.connection.wait_to_claim(piece, deadline)):
             return False
         if self._pending and self._join(grant):
             return True
         try:
-            grant.pages = await self._cache.host.reserve(
-                piece.chunks[0], deadline, nodes=self._nodes
-            )
+            grant.pages = await host.reserve(piece.chunks[0], deadline, nodes=self._nodes)
         finally:
             is_started = self._start(grant)
         return is_started

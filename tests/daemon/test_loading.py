@@ -29,7 +29,7 @@ def test_a_wait_for_gpu_pages_ends_when_the_victim_reaches_the_host_tier(tmp_pat
         cache, gpu = core.cache, next(iter(core.cache.gpus.values()))
         for number in range(2):
             with gpu.take(chunk := new_chunk(cache, number)) as pages:
-                gpu.publish(chunk, pages)
+                gpu.publish([chunk], pages)
         with cache.host.take(wanted := new_chunk(cache, 2)) as pages:
             cache.host.publish(wanted, pages)
         await gpu.promote([wanted], Deadline.after(10), insist=True)
@@ -50,7 +50,7 @@ def test_a_tier_that_cannot_start_a_read_costs_only_that_load(tmp_path, monkeypa
         cache, (writer,) = core.cache, core.cache.writers
         writing = asyncio.create_task(writer.run())
         with cache.host.take(chunk := new_chunk(cache, 0)) as pages:
-            cache.commit(chunk, pages, None)
+            cache.commit([chunk], pages, None)
         await writer.write_through([chunk], Demand.NOBODY)
         writing.cancel()
         cache.host.remove(chunk)
