@@ -31,6 +31,7 @@ from kvtier.core.errors import Conflict, Unavailable
 from kvtier.core.limits import MAX_TOKENS, check_count, check_name, check_number
 from kvtier.core.prompt import Prompt
 from kvtier.core.spec import ModelSpec
+from kvtier.memory.numa.locality import worker_nodes
 from kvtier.memory.tokens import pack_media, unpack_tokens
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1 import cache_pb2 as pb
@@ -189,7 +190,8 @@ class Cache:
     ) -> int:
         """Start to move stored KV into memory. Returns at once, with how many tokens are stored."""
         prompt = check_optional_prompt(check_session(session_id), tokens, media)
-        request = pb.PrefetchRequest(gpu=self._binding.last_gpu)
+        nodes = self._binding.last_numa_nodes or worker_nodes(None)
+        request = pb.PrefetchRequest(gpu=self._binding.last_gpu, numa_nodes=nodes)
         return self._ask(request, pb.PrefetchResponse, session_id, prompt, timeout).tokens
 
     def plan(

@@ -7,6 +7,7 @@ from typing import TypeVar
 from kvtier.client.connection.link import DaemonLink
 from kvtier.client.connection.prefill_reporter import PrefillReporter
 from kvtier.core.spec import ModelSpec
+from kvtier.memory.numa.locality import worker_nodes
 from kvtier.memory.views.view import View, view_of
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.messages import encode_spec
@@ -28,11 +29,13 @@ class Binding:
         self.timings = PrefillReporter(link)
         self.last_gpu: pb.Gpu | None = None
         """The GPU that this cache's KV was last on, which a prefetch names."""
+        self.last_numa_nodes: list[int] = []
 
     def view(self, kv: object, name: str, *, writable: bool) -> View:
         view = view_of(kv, self.spec, name=name, writable=writable)
         if view.device is not None:
             self.last_gpu = pb.Gpu(uuid=view.device.uuid)
+            self.last_numa_nodes = worker_nodes(view.device)
         return view
 
     def message(self, deadline: Deadline) -> pb.Binding:

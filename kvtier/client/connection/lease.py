@@ -9,6 +9,7 @@ from kvtier.client.connection.transports import Transports
 from kvtier.core.chunks import Slot
 from kvtier.memory.gpu.device import DeviceError
 from kvtier.memory.layerwise import LayerGather, LayerScatter
+from kvtier.memory.numa.locality import worker_nodes
 from kvtier.memory.views.view import View
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.messages import decode_slot
@@ -70,6 +71,10 @@ class ClientLease:
         if isinstance(transport, LocalTransport):
             return pb.Gpu(uuid=uuid, has_pool=self.gpus.has_pool(transport, uuid, deadline))
         return pb.Gpu(uuid=uuid)
+
+    def numa_nodes(self, view: View | None) -> list[int]:
+        """Its `numa_nodes`."""
+        return worker_nodes(view.device if view else None) if self.is_local else []
 
     def send(self, view: View, slots: Iterable[pb.Slot], deadline: Deadline) -> None:
         """Copy the worker's KV into a window. After `Unavailable`, none of it counts."""

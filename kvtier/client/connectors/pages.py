@@ -108,6 +108,7 @@ class PageClient:
 
         def move(lease: ClientLease) -> tuple[int, bool]:
             request = kind(pages=self._message(spec, keys.part(done), deadline), lease=lease.id)
+            request.numa_nodes.extend(lease.numa_nodes(None))
             opened = self._link.channel.call(request, pb.PageLease, deadline)
             self.is_retired = opened.epoch_retired
             if not opened.pages:

@@ -205,6 +205,7 @@ class LayerRestore(_Handle):
             limit=restore.limit,
             lease=lease.id,
             gpu=lease.gpu(restore.view, restore.deadline),
+            numa_nodes=lease.numa_nodes(restore.view),
             is_layerwise=True,
         )
         if restore.prompt is not None:

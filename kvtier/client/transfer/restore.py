@@ -80,6 +80,7 @@ class RestoreCall:
             lease=lease.id,
             can_prefill=self.prefill is not None,
             gpu=lease.gpu(self.view, self.deadline),
+            numa_nodes=lease.numa_nodes(self.view),
         )
         if self.prompt is not None:
             request.prompt.CopyFrom(link.prompts.encode(self.session_id, self.prompt))

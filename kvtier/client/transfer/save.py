@@ -65,6 +65,7 @@ class SaveCall:
             lease=lease.id if lease else None,
             gpu=lease.gpu(self.view, self.deadline) if lease and self.view else None,
             is_layerwise=is_layerwise,
+            numa_nodes=lease.numa_nodes(self.view) if lease else None,
         )
         request.MergeFrom(self.options)
         if self.began_at is not None and self.session_id is not None:

@@ -3,6 +3,7 @@
 import os
 from functools import cache
 
+from kvtier.memory.gpu.device import Device
 from kvtier.memory.kernel_files import MACHINE, KernelFiles, read_number
 from kvtier.memory.numa.nodes import allowed_nodes, policy_nodes, read_nodes
 
@@ -48,3 +49,9 @@ class Locality:
 @cache
 def locality() -> Locality:
     return Locality(MACHINE)
+
+
+def worker_nodes(device: Device | None) -> list[int]:
+    """As a request names them, for KV on this GPU or on the host."""
+    node = locality().node(device.pci_address if device else None)
+    return [] if node is None else [node]

@@ -79,7 +79,7 @@ class BindResponse(_message.Message):
     def __init__(self, epoch: _Optional[int] = ...) -> None: ...
 
 class SaveRequest(_message.Message):
-    __slots__ = ("binding", "session", "prompt", "kv_tokens", "lease", "if_version", "replace", "metadata", "needs_s3", "gpu", "hints", "is_layerwise", "kv_start", "is_interim", "turn_seconds", "sent_at")
+    __slots__ = ("binding", "session", "prompt", "kv_tokens", "lease", "if_version", "replace", "metadata", "needs_s3", "gpu", "hints", "is_layerwise", "kv_start", "is_interim", "turn_seconds", "sent_at", "numa_nodes")
     BINDING_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -96,6 +96,7 @@ class SaveRequest(_message.Message):
     IS_INTERIM_FIELD_NUMBER: _ClassVar[int]
     TURN_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SENT_AT_FIELD_NUMBER: _ClassVar[int]
+    NUMA_NODES_FIELD_NUMBER: _ClassVar[int]
     binding: Binding
     session: str
     prompt: Prompt
@@ -112,7 +113,8 @@ class SaveRequest(_message.Message):
     is_interim: bool
     turn_seconds: float
     sent_at: float
-    def __init__(self, binding: _Optional[_Union[Binding, _Mapping]] = ..., session: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., kv_tokens: _Optional[int] = ..., lease: _Optional[_Union[LeaseId, _Mapping]] = ..., if_version: _Optional[int] = ..., replace: bool = ..., metadata: _Optional[bytes] = ..., needs_s3: bool = ..., gpu: _Optional[_Union[Gpu, _Mapping]] = ..., hints: _Optional[_Union[Hints, _Mapping]] = ..., is_layerwise: bool = ..., kv_start: _Optional[int] = ..., is_interim: bool = ..., turn_seconds: _Optional[float] = ..., sent_at: _Optional[float] = ...) -> None: ...
+    numa_nodes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, binding: _Optional[_Union[Binding, _Mapping]] = ..., session: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., kv_tokens: _Optional[int] = ..., lease: _Optional[_Union[LeaseId, _Mapping]] = ..., if_version: _Optional[int] = ..., replace: bool = ..., metadata: _Optional[bytes] = ..., needs_s3: bool = ..., gpu: _Optional[_Union[Gpu, _Mapping]] = ..., hints: _Optional[_Union[Hints, _Mapping]] = ..., is_layerwise: bool = ..., kv_start: _Optional[int] = ..., is_interim: bool = ..., turn_seconds: _Optional[float] = ..., sent_at: _Optional[float] = ..., numa_nodes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Gpu(_message.Message):
     __slots__ = ("uuid", "has_pool")
@@ -165,7 +167,7 @@ class AwaitS3Response(_message.Message):
     def __init__(self) -> None: ...
 
 class RestoreRequest(_message.Message):
-    __slots__ = ("binding", "session", "prompt", "start", "limit", "lease", "can_prefill", "gpu", "is_layerwise")
+    __slots__ = ("binding", "session", "prompt", "start", "limit", "lease", "can_prefill", "gpu", "is_layerwise", "numa_nodes")
     BINDING_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -175,6 +177,7 @@ class RestoreRequest(_message.Message):
     CAN_PREFILL_FIELD_NUMBER: _ClassVar[int]
     GPU_FIELD_NUMBER: _ClassVar[int]
     IS_LAYERWISE_FIELD_NUMBER: _ClassVar[int]
+    NUMA_NODES_FIELD_NUMBER: _ClassVar[int]
     binding: Binding
     session: str
     prompt: Prompt
@@ -184,7 +187,8 @@ class RestoreRequest(_message.Message):
     can_prefill: bool
     gpu: Gpu
     is_layerwise: bool
-    def __init__(self, binding: _Optional[_Union[Binding, _Mapping]] = ..., session: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., start: _Optional[int] = ..., limit: _Optional[int] = ..., lease: _Optional[_Union[LeaseId, _Mapping]] = ..., can_prefill: bool = ..., gpu: _Optional[_Union[Gpu, _Mapping]] = ..., is_layerwise: bool = ...) -> None: ...
+    numa_nodes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, binding: _Optional[_Union[Binding, _Mapping]] = ..., session: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., start: _Optional[int] = ..., limit: _Optional[int] = ..., lease: _Optional[_Union[LeaseId, _Mapping]] = ..., can_prefill: bool = ..., gpu: _Optional[_Union[Gpu, _Mapping]] = ..., is_layerwise: bool = ..., numa_nodes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Span(_message.Message):
     __slots__ = ("first", "end", "tier", "is_slow", "seconds")
@@ -289,16 +293,18 @@ class GetHistoryResponse(_message.Message):
     def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., version: _Optional[int] = ..., lineage: _Optional[int] = ..., tokenizer: _Optional[str] = ..., metadata: _Optional[bytes] = ..., takes_base_media: bool = ...) -> None: ...
 
 class PrefetchRequest(_message.Message):
-    __slots__ = ("binding", "session", "prompt", "gpu")
+    __slots__ = ("binding", "session", "prompt", "gpu", "numa_nodes")
     BINDING_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     GPU_FIELD_NUMBER: _ClassVar[int]
+    NUMA_NODES_FIELD_NUMBER: _ClassVar[int]
     binding: Binding
     session: str
     prompt: Prompt
     gpu: Gpu
-    def __init__(self, binding: _Optional[_Union[Binding, _Mapping]] = ..., session: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., gpu: _Optional[_Union[Gpu, _Mapping]] = ...) -> None: ...
+    numa_nodes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, binding: _Optional[_Union[Binding, _Mapping]] = ..., session: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., gpu: _Optional[_Union[Gpu, _Mapping]] = ..., numa_nodes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PrefetchResponse(_message.Message):
     __slots__ = ("tokens", "epoch_retired")

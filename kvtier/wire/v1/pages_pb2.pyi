@@ -33,20 +33,24 @@ class FindPagesResponse(_message.Message):
     def __init__(self, stored: _Optional[_Iterable[bool]] = ..., epoch_retired: bool = ...) -> None: ...
 
 class SavePagesRequest(_message.Message):
-    __slots__ = ("pages", "lease")
+    __slots__ = ("pages", "lease", "numa_nodes")
     PAGES_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
+    NUMA_NODES_FIELD_NUMBER: _ClassVar[int]
     pages: PageKeys
     lease: _cache_pb2.LeaseId
-    def __init__(self, pages: _Optional[_Union[PageKeys, _Mapping]] = ..., lease: _Optional[_Union[_cache_pb2.LeaseId, _Mapping]] = ...) -> None: ...
+    numa_nodes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, pages: _Optional[_Union[PageKeys, _Mapping]] = ..., lease: _Optional[_Union[_cache_pb2.LeaseId, _Mapping]] = ..., numa_nodes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class RestorePagesRequest(_message.Message):
-    __slots__ = ("pages", "lease")
+    __slots__ = ("pages", "lease", "numa_nodes")
     PAGES_FIELD_NUMBER: _ClassVar[int]
     LEASE_FIELD_NUMBER: _ClassVar[int]
+    NUMA_NODES_FIELD_NUMBER: _ClassVar[int]
     pages: PageKeys
     lease: _cache_pb2.LeaseId
-    def __init__(self, pages: _Optional[_Union[PageKeys, _Mapping]] = ..., lease: _Optional[_Union[_cache_pb2.LeaseId, _Mapping]] = ...) -> None: ...
+    numa_nodes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, pages: _Optional[_Union[PageKeys, _Mapping]] = ..., lease: _Optional[_Union[_cache_pb2.LeaseId, _Mapping]] = ..., numa_nodes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PageLease(_message.Message):
     __slots__ = ("pages", "start", "window", "epoch_retired")
