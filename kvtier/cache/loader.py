@@ -48,7 +48,7 @@ class ChunkLoader:
     def __init__(
         self, host: HostPool, sources: Sequence[ChunkSource], queues: Sequence[WriteQueue]
     ) -> None:
-        self._host = host
+        self.host = host
         self._sources = {source.state.bit: source for source in sources}
         self._source_bits = sum(self._sources)
         self._queues = queues
@@ -84,7 +84,7 @@ class ChunkLoader:
 
     @cached_property
     def _arena(self) -> memoryview:
-        return self._host.arena.buffer
+        return self.host.arena.buffer
 
     def _send(self, load: Load) -> Load:
         if not self._unsent:
@@ -146,9 +146,9 @@ class ChunkLoader:
         if self._loads.get(chunk) is load:
             del self._loads[chunk]
             # If it was dropped meanwhile, those who wait still get it, and nobody else.
-            if source is not None and source.holds(chunk) and self._host.keeps_chunks:
-                if not self._host.state.holds(chunk):
-                    self._host.publish((chunk,), load.pages)
+            if source is not None and source.holds(chunk) and self.host.keeps_chunks:
+                if not self.host.state.holds(chunk):
+                    self.host.publish((chunk,), load.pages)
                 for queue in self._queues:
                     if queue.tier.bit < source.bit:
                         queue.offer(chunk)
@@ -159,7 +159,7 @@ class ChunkLoader:
 
     def demote(self, chunk: Chunk) -> bool:
         """Start to copy a chunk from a GPU to the host tier. Says whether that is under way."""
-        host = self._host
+        host = self.host
         is_due = host.keeps_chunks and chunk not in self._loads and not host.state.holds(chunk)
         if is_due and (pages := host.take(chunk)) is not None:
             with pages:
@@ -168,7 +168,7 @@ class ChunkLoader:
 
     async def bring(self, chunks: Sequence[Chunk], deadline: Deadline) -> None:
         """Load the chunks into the host tier, as far as there is room for all of them at once."""
-        host, loads = self._host, deque[Load]()
+        host, loads = self.host, deque[Load]()
         async with host.batch_lock, contextlib.AsyncExitStack() as pins:
             for pages in filter(None, map(host.pin, chunks)):
                 pins.enter_context(pages)
@@ -187,9 +187,9 @@ class ChunkLoader:
 
         It never waits for pages, since those who are waiting may be waiting for its caller.
         """
-        if (pages := self._host.pin(chunk)) is not None:
+        if (pages := self.host.pin(chunk)) is not None:
             return pages
-        with self._host.take(chunk) or Scratch(chunk.info.size_bytes) as pages:
+        with self.host.take(chunk) or Scratch(chunk.info.size_bytes) as pages:
             return pages.share() if await self.read(chunk, pages, self._source_bits) else None
 
     async def read(self, chunk: Chunk, pages: PageRef, tier_bits: int) -> bool:

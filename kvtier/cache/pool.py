@@ -193,11 +193,9 @@ class Pool:
 
     def _run_to(self, victim: Chunk, chunk: Chunk, lacking_bytes: int) -> Sequence[Chunk]:
         """The victim, and the ancestors that would be the next to make room for the chunk."""
-        most_bytes = min(lacking_bytes, self.placement.spare_bytes(chunk, victim, self.state))
-        count = -(-int(most_bytes) // self.tier.footprint(victim.info.size_bytes))
-        if count <= 1:
+        if (count := -(-lacking_bytes // self.tier.footprint(victim.info.size_bytes))) == 1:
             return (victim,)
-        run = self.state.run_to(victim, count, self._ancestor(chunk))
+        run = self.placement.victims(chunk, victim, self.state, count, self._ancestor(chunk))
         return run[len(run) - self.tier.stored.count_idle(keys_of(run)) :]
 
     def _victim(self, chunk: Chunk, now: float, is_overdue: bool) -> Chunk | None:

@@ -1,6 +1,5 @@
 """The index, the tiers and the policy, kept in step with each other."""
 
-import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
@@ -8,7 +7,7 @@ from operator import attrgetter
 
 from kvtier.policy.budget import WriteBudget
 from kvtier.policy.eviction.base import Policy, Use
-from kvtier.policy.index import Chunk, PrefixIndex, TierState
+from kvtier.policy.index import RUN_CHUNKS, Chunk, PrefixIndex, TierState
 from kvtier.policy.shares import MayLeave, Shares
 
 
@@ -100,9 +99,16 @@ class PlacementIndex:
             return self.shares[tier].victim(chunk, now, may_leave)
         return self.policy.victim(tier, now, may_leave)
 
-    def spare_bytes(self, chunk: Chunk, victim: Chunk, tier: TierState) -> float:
-        """How much the victim's tenant may lose to the chunk's before `victim` is asked again."""
-        return self.shares[tier].spare_bytes(chunk, victim) if tier in self.shares else math.inf
+    def victims(
+        self, chunk: Chunk, victim: Chunk, tier: TierState, limit: int, spared: Chunk | None = None
+    ) -> list[Chunk]:
+        """The victim, after the ancestors that would lose to the chunk next. At most `limit`."""
+        if victim.state is chunk.state:
+            limit = 1  # Within one use, the positions decide.
+        elif tier in self.shares:
+            spare_bytes = self.shares[tier].spare_bytes(chunk, victim)
+            limit = int(min(limit, spare_bytes / victim.info.size_bytes))
+        return tier.run_to(victim, min(limit, RUN_CHUNKS), spared)
 
     def displaces(self, chunk: Chunk, victim: Chunk, tier: TierState, now: float) -> bool:
         is_owed = tier in self.shares and self.shares[tier].is_owed(chunk, victim)

@@ -31,7 +31,7 @@ def test_a_wait_for_gpu_pages_ends_when_the_victim_reaches_the_host_tier(tmp_pat
             with gpu.take(chunk := new_chunk(cache, number)) as pages:
                 gpu.publish([chunk], pages)
         with cache.host.take(wanted := new_chunk(cache, 2)) as pages:
-            cache.host.publish(wanted, pages)
+            cache.host.publish([wanted], pages)
         await gpu.promote([wanted], Deadline.after(10), insist=True)
         assert gpu.state.holds(wanted)
         assert all(chunk.tiers for chunk in cache.index) and len(cache.index) == 3

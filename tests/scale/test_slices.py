@@ -162,7 +162,7 @@ def test_a_long_flush_writes_heads_first(restarted, monkeypatch):
         chunks = sorted(cache.index, key=lambda chunk: chunk.info.start)
         for chunk in chunks:
             with cache.host.take(chunk) as pages:
-                cache.host.publish(chunk, pages)
+                cache.host.publish([chunk], pages)
             disk.remove(chunk)
         starts = []
         disk.tier.write = lambda items, _: starts.extend(info.start for info, _ in items)
@@ -181,7 +181,7 @@ def test_a_flush_offers_what_is_only_in_memory_in_slices(restarted):
         cache, disk = core.cache, core.cache.backends[0]
         for chunk in list(cache.index):
             with cache.host.take(chunk) as pages:
-                cache.host.publish(chunk, pages)
+                cache.host.publish([chunk], pages)
             disk.remove(chunk)
         steps = await steps_of(cache._offer_pooled(disk), lambda: len(disk.queue))
         assert sum(steps) == CHUNKS
@@ -229,7 +229,7 @@ def test_a_write_waits_only_for_the_deletes_that_make_its_room(restarted, room_c
         # Their old copies went last, and so are among the deferred.
         for chunk in heads:
             with cache.host.take(chunk) as pages:
-                cache.commit(chunk, pages, None)
+                cache.commit([chunk], pages, None)
         writer = asyncio.create_task(core.cache.writers[0].run())
         await core.cache.writers[0].write_through(heads, Demand.NOBODY)
         (held,) = held_at_write

@@ -33,6 +33,7 @@ class Backend(ABC):
 
     is_shared = False
     """Whether other daemons change the tier too, so that its state may be out of date."""
+    drives = 1
 
     def __init__(
         self,
@@ -109,17 +110,17 @@ class Backend(ABC):
     ) -> list[TierError | None]:
         return await reading
 
-    def add(self, chunk: Chunk) -> None:
-        """The tier now holds the chunk."""
-        self.queue.stored(chunk)
-        self._placement.add(chunk, self.state, self.tier.footprint(chunk.info.size_bytes))
+    def add(self, run: Sequence[Chunk]) -> None:
+        """The tier now holds the chunks."""
+        self.queue.stored(run)
+        self._placement.add_run(run, self.state, self.tier.footprint(run[0].info.size_bytes))
 
-    def _unindex(self, chunk: Chunk) -> None:
-        self._placement.remove(chunk, self.state, self.tier.footprint(chunk.info.size_bytes))
+    def _unindex(self, run: Sequence[Chunk]) -> None:
+        self._placement.remove_run(run, self.state, self.tier.footprint(run[0].info.size_bytes))
 
     def remove(self, chunk: Chunk) -> None:
         if self.state.holds(chunk):
-            self._unindex(chunk)
+            self._unindex((chunk,))
             self.deletes.add(chunk.info.key)
 
     def is_idle(self, chunk: Chunk) -> bool:
@@ -128,11 +129,16 @@ class Backend(ABC):
 
     def evict(self, chunk: Chunk) -> bool:
         """As `Pool.evict`. There is never anything to wait for."""
-        self._counters[f"evicted_chunks.{self.state.name}"] += 1
-        self.remove(chunk)
-        if chunk.tiers:
-            self.queue.evicted(chunk)
+        self._evict_run((chunk,))
         return True
+
+    def _evict_run(self, run: Sequence[Chunk]) -> None:
+        self._counters[f"evicted_chunks.{self.state.name}"] += len(run)
+        self._unindex(run)
+        for chunk in reversed(run):
+            self.deletes.add(chunk.info.key)
+            if chunk.tiers:
+                self.queue.evicted(chunk)
 
     def drop(self, chunk: Chunk) -> None:
         """A shared tier keeps its copy, for the others."""
@@ -140,7 +146,7 @@ class Backend(ABC):
 
     def drop_run(self, run: Sequence[Chunk]) -> None:
         if self.state.holds(run[0]):
-            self._placement.remove_run(run, self.state, self.tier.footprint(run[0].info.size_bytes))
+            self._unindex(run)
             for chunk in () if self.is_shared else reversed(run):
                 self.discard(chunk.info)
 

@@ -5,6 +5,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Sequence
+from itertools import takewhile
 
 from kvtier.cache.backends.backend import Backend, Reading
 from kvtier.cache.backends.write_queue import Demand, WriteQueue
@@ -36,12 +37,12 @@ class DiskBackend(Backend):
     ) -> None:
         super().__init__(tier, queue, placement, counters)
         self.disk = tier
-        self._drives = len(tier.paths)
+        self.drives = len(tier.paths)
         self._min_batch_bytes, self._max_batch_bytes = queue.batch_bytes, max_batch_bytes
 
     def read_ahead_chunks(self, size_bytes: int) -> int:
         chunks = min(_READ_AHEAD_CHUNKS, _READ_AHEAD_BYTES // size_bytes)
-        return self._drives * max(MIN_READ_AHEAD_CHUNKS, chunks)
+        return self.drives * max(MIN_READ_AHEAD_CHUNKS, chunks)
 
     async def _await_reads(
         self, reading: Reading, chunks: Sequence[Chunk]
@@ -64,8 +65,8 @@ class DiskBackend(Backend):
 
     def ends_batch(self, chunks: int, batch_bytes: int, size_bytes: int) -> bool:
         """Each drive gets as many chunks as the others, or the batch would wait for one."""
-        if chunks % self._drives == 0:
-            batch_bytes += (self._drives - 1) * size_bytes
+        if chunks % self.drives == 0:
+            batch_bytes += (self.drives - 1) * size_bytes
         return batch_bytes > self.queue.batch_bytes
 
     async def after_batch(self) -> None:
@@ -98,8 +99,14 @@ class DiskBackend(Backend):
         parents = {other.parent for other in self.queue.writing}
         while state.used_bytes + size_bytes > state.capacity_bytes:
             victim = self._placement.victim(chunk, state, now, lambda leaf: leaf not in parents)
-            if not self._displace(chunk, victim, now):
+            if victim is None or not self._displaces(chunk, victim, now):
                 return False
+            lacking_bytes = state.used_bytes + size_bytes - state.capacity_bytes
+            footprint_bytes = self.tier.footprint(victim.info.size_bytes)
+            run = self._placement.victims(
+                chunk, victim, state, -(-lacking_bytes // footprint_bytes)
+            )
+            self._evict_run([*takewhile(lambda one: one not in parents, reversed(run))][::-1])
         return True
 
     def _fit_quota(self, chunk: Chunk) -> bool:
@@ -113,13 +120,14 @@ class DiskBackend(Backend):
             return False
         parents = {other.parent for other in batch}
         while own.used_bytes + size_bytes > own.quota_bytes:
-            if not self._displace(chunk, own.victim(now, lambda leaf: leaf not in parents), now):
+            victim = own.victim(now, lambda leaf: leaf not in parents)
+            if victim is None or not self._displaces(chunk, victim, now):
                 return False
+            self.evict(victim)
         return True
 
-    def _displace(self, chunk: Chunk, victim: Chunk | None, now: float) -> bool:
-        if victim is None or (write := self.queue.writing.get(chunk)) is None:
+    def _displaces(self, chunk: Chunk, victim: Chunk, now: float) -> bool:
+        if (write := self.queue.writing.get(chunk)) is None:
             return False
         is_demanded = write.demand > Demand.POLICY
-        is_better = is_demanded or self._placement.displaces(chunk, victim, self.state, now)
-        return is_better and self.evict(victim)
+        return is_demanded or self._placement.displaces(chunk, victim, self.state, now)

@@ -7,16 +7,18 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import cast
 
 from kvtier.cache.backends.backend import Backend
 from kvtier.cache.backends.write_limit import WriteLimit
 from kvtier.cache.backends.write_queue import BATCH_CHUNKS, Demand, Write
 from kvtier.cache.loader import ChunkLoader
 from kvtier.core.errors import Unavailable
-from kvtier.eventloop.slices import in_slices
+from kvtier.eventloop.slices import Pacer, in_slices
 from kvtier.memory.pages import PageRef
 from kvtier.policy.costs.model import Costs
-from kvtier.policy.index import Chunk
+from kvtier.policy.index import Chunk, runs_of
 from kvtier.policy.placement import PlacementIndex
 from kvtier.tiers.base import TierError, TierFull
 
@@ -26,6 +28,16 @@ _FLUSH_CHUNKS = 4096
 _FULL_RETRIES = 3
 # How long a write that somebody waits for gives way to reads. It is well within their patience.
 _URGENT_COURTESY_SECONDS = 0.5
+# The loop serves calls after so many chunks. One that the policy is asked about counts as several.
+_SLICE_COST, _DECISION_COST = 128, 8
+
+
+@dataclass
+class _Batch:
+    taken: list[Chunk] = field(default_factory=list)
+    """Those that were declined too."""
+    pages: dict[Chunk, PageRef] = field(default_factory=dict)
+    size_bytes: int = 0
 
 
 class WriteBack:
@@ -134,37 +146,62 @@ class WriteBack:
         await self._deletes.drain(self.backend.delete)
         if found := await self.backend.before_batch():
             self._on_settled(found)
-        taken: list[Chunk] = []
+        batch = _Batch()
         try:
-            with contextlib.ExitStack() as pins:
-                if batch := await self._take_batch(taken, pins):
-                    await self._write(batch)
+            await self._take_batch(batch)
+            if batch.pages:
+                await self._write(batch)
         finally:
-            self._on_settled(taken)
+            for pages in batch.pages.values():
+                pages.release()
+            self._on_settled(batch.taken)
         await self.backend.after_batch()
 
-    async def _take_batch(
-        self, taken: list[Chunk], pins: contextlib.ExitStack
-    ) -> dict[Chunk, PageRef]:
-        queue, batch, batch_bytes = self._queue, dict[Chunk, PageRef](), 0
-        while len(taken) < BATCH_CHUNKS and self._write_due_at() <= time.monotonic():
+    async def _take_batch(self, batch: _Batch) -> None:
+        queue, pacer, has_room = self._queue, Pacer(_SLICE_COST), True
+        while len(batch.taken) < BATCH_CHUNKS and self._write_due_at() <= time.monotonic():
             chunk, write = next(iter(queue.queued.items()))
-            size_bytes = self._tier.footprint(chunk.info.size_bytes)
-            with_it = batch_bytes + size_bytes
+            size_bytes, count = self._tier.footprint(chunk.info.size_bytes), len(batch.pages)
+            with_it = batch.size_bytes + size_bytes
             is_unchecked = self.backend.is_shared and not write.is_known_absent
-            if is_unchecked or (batch and self.backend.ends_batch(len(batch), with_it, size_bytes)):
+            if is_unchecked or (count and self.backend.ends_batch(count, with_it, size_bytes)):
                 break
             queue.begin(chunk)
-            taken.append(chunk)
+            batch.taken.append(chunk)
             pages = None
-            if self._wants(chunk, write, batch_bytes) and self.backend.make_room(chunk, with_it):
+            is_wanted = self._wants(chunk, write, batch.size_bytes)
+            if is_wanted and self.backend.make_room(chunk, with_it):
                 pages = await self._loader.stage(chunk)
             if pages is not None:
-                batch[chunk], batch_bytes = pins.enter_context(pages), with_it
+                batch.pages[chunk], batch.size_bytes = pages, with_it
+                has_room = has_room and self._take_followers(chunk, batch)
             elif chunk in queue.writing:
                 queue.decline(chunk)
                 self._counters[f"declined_chunks.{self._tier.name}"] += 1
-        return batch
+            await pacer.did(_DECISION_COST + len(batch.pages) - count)
+
+    def _take_followers(self, leader: Chunk, batch: _Batch) -> bool:
+        """Add those that need no decision of their own. False if the tier had no room for them."""
+        queue, backend, host = self._queue, self.backend, self._loader.host
+        if backend.is_shared or leader not in queue.writing or not host.state.holds(leader):
+            return True
+        size_bytes = self._tier.footprint(leader.info.size_bytes)
+        # The batch's last few chunks are left to `ends_batch`.
+        count = min(_SLICE_COST, BATCH_CHUNKS - len(batch.taken))
+        count = min(count, (queue.batch_bytes - batch.size_bytes) // size_bytes - backend.drives)
+        most_bytes = batch.size_bytes + count * size_bytes
+        if count <= 0 or (self._limit and not self._limit.has_plenty(most_bytes)):
+            return True
+        if not (run := queue.begin_followers(leader, count)):
+            return True
+        if not backend.make_room(run[-1], batch.size_bytes + len(run) * size_bytes):
+            for chunk in reversed(run):
+                queue.put_first(chunk)
+            return False
+        batch.taken += run
+        batch.size_bytes += len(run) * size_bytes
+        batch.pages.update(zip(run, cast("Iterable[PageRef]", map(host.pin, run)), strict=True))
+        return True
 
     def _wants(self, chunk: Chunk, write: Write, batch_bytes: int) -> bool:
         if write.demand is Demand.NOBODY:
@@ -178,13 +215,12 @@ class WriteBack:
         )
         return is_wanted and (not limit or limit.allows(chunk, write, batch_bytes))
 
-    async def _write(self, batch: dict[Chunk, PageRef]) -> None:
-        queue = self._queue
-        size_bytes = sum(self._tier.footprint(chunk.info.size_bytes) for chunk in batch)
+    async def _write(self, batch: _Batch) -> None:
+        queue, size_bytes = self._queue, batch.size_bytes
         if self._limit:
             await self._limit.reserve(size_bytes)
         try:
-            await self._write_evicting(batch, size_bytes)
+            await self._write_evicting(batch.pages, size_bytes)
         except TierError as error:
             # Some of them may be there. A full tier is not tried again, or it would be emptied.
             is_full = isinstance(error, TierFull)
@@ -195,9 +231,9 @@ class WriteBack:
             raise
         if self._limit:
             self._limit.spend(size_bytes)
-        for chunk in [*queue.writing]:
-            self.backend.add(chunk)
-            self._counters[f"written_bytes.{self._tier.name}"] += chunk.info.size_bytes
+        for run in runs_of(queue.writing):
+            self.backend.add(run)
+            self._counters[f"written_bytes.{self._tier.name}"] += run[0].info.size_bytes * len(run)
 
     async def _write_evicting(self, batch: dict[Chunk, PageRef], footprint_bytes: int) -> None:
         for attempt in range(_FULL_RETRIES + 1):
@@ -221,7 +257,7 @@ class WriteBack:
         """Delete what stands in the way: the batch's own keys, and what takes up its room."""
         tier, deletes = self._queue.tier, self._deletes
         while True:
-            for chunk in batch:
+            for chunk in batch if deletes.deferred_bytes else ():
                 deletes.expedite(chunk.info.key)
             await deletes.drain(self.backend.delete)
             if deletes.deferred_bytes <= max(tier.capacity_bytes - tier.used_bytes - size_bytes, 0):

@@ -73,6 +73,11 @@ class WriteLimit:
         self._decline(chunk, write)
         return False
 
+    def has_plenty(self, size_bytes: int) -> bool:
+        """Whether writes of so many bytes would all be allowed, whatever they are worth."""
+        now = time.time()
+        return not self.budget.is_short(now) and self.budget.left_bytes(now) > size_bytes
+
     def decline_with_parent(self, chunk: Chunk, write: Write) -> None:
         self.budget.offer_more(chunk.info.size_bytes)
         self._decline(chunk, write)

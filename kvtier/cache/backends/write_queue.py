@@ -17,15 +17,17 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
+from itertools import islice
 
 from kvtier.cache.backends.delete_queue import DeleteQueue
 from kvtier.eventloop.wait_queue import PATIENCE_SECONDS
 from kvtier.policy.index import Chunk, TierState
 from kvtier.threads.breaker import Breaker
 
-BATCH_CHUNKS = 256
+BATCH_CHUNKS = 1024
 _RETRY_SECONDS = 1.0
 _AT_ONCE = 0.0
+_MAX_STEP_SECONDS = 0.25
 # How long a write gives way to reads, so that endless restores can't starve it.
 _COURTESY_SECONDS = 5.0
 
@@ -83,7 +85,7 @@ class WriteQueue:
         """Whether someone waits for pages that the next write will free."""
         self._delay_seconds = delay_seconds
         self._writes: dict[Chunk, Write] = {}
-        # Views of `_writes` by state, which only `_set` and `offer_run` change.
+        # Views of `_writes` by state.
         self.queued: OrderedDict[Chunk, Write] = OrderedDict()
         self.writing: dict[Chunk, Write] = {}
 
@@ -121,7 +123,7 @@ class WriteQueue:
             run.append(parent)
         for node in reversed(run):
             if not self.tier.holds(node) and not self.is_pending(node):
-                self._set(node, ChunkState.QUEUED).due_at = time.monotonic() + self._delay_seconds
+                self._set(node, ChunkState.QUEUED).due_at = self._next_due_at()
         if was_empty and self.queued:
             self.has_work.set()
 
@@ -129,12 +131,18 @@ class WriteQueue:
         """As `offer`, for chunks of which each is the parent of the next."""
         self.offer(run[0])
         writes, queued, bit = self._writes, self.queued, self.tier.bit
-        fields = ChunkState.QUEUED, Demand.POLICY, time.monotonic() + self._delay_seconds
+        fields = ChunkState.QUEUED, Demand.POLICY, self._next_due_at()
         for chunk in run[1:]:
             if chunk in writes or chunk.tiers & bit or not queued:
                 self.offer(chunk)
             else:
                 writes[chunk] = queued[chunk] = Write(*fields)
+
+    def _next_due_at(self) -> float:
+        """On a grid, so that a trickle of saves makes a few batches and not one each."""
+        due_at = time.monotonic() + self._delay_seconds
+        step_seconds = min(self._delay_seconds / 2, _MAX_STEP_SECONDS)
+        return due_at + -due_at % step_seconds if step_seconds else due_at
 
     def put_last(self, chunk: Chunk) -> None:
         """Make it due at once, behind the others."""
@@ -168,8 +176,26 @@ class WriteQueue:
         write.is_known_absent = False
         return write
 
-    def stored(self, chunk: Chunk) -> None:
-        self._set(chunk, ChunkState.STORED)
+    def begin_followers(self, leader: Chunk, limit: int) -> list[Chunk]:
+        """Begin the chunks that are next, continue `leader`, and to the policy are just like it."""
+        run, last, ours = list[Chunk](), leader, self.writing[leader]
+        likeness = leader.state, leader.tiers, leader.info.tokens, ours.demand
+        latest_at = max(time.monotonic(), ours.due_at)
+        for chunk, write in islice(self.queued.items(), limit):
+            if chunk.parent is not last or write.due_at > latest_at or write.is_over_budget:
+                break
+            if (chunk.state, chunk.tiers, chunk.info.tokens, write.demand) != likeness:
+                break
+            run.append(last := chunk)
+        for chunk in run:
+            write = self.writing[chunk] = self.queued.pop(chunk)
+            write.state = ChunkState.WRITING
+        return run
+
+    def stored(self, chunks: Sequence[Chunk]) -> None:
+        for chunk in chunks:
+            if self._writes.pop(chunk, None) and not self.writing.pop(chunk, None):
+                self.queued.pop(chunk, None)
 
     def decline(self, chunk: Chunk) -> None:
         write = self._set(chunk, ChunkState.DECLINED)
@@ -214,7 +240,7 @@ class WriteQueue:
         """How long ago the oldest in the queue was offered, or infinity if that is not known."""
         if (due_at := self.due_at(is_reading=False)) == _AT_ONCE:
             return math.inf
-        return max(0.0, time.monotonic() - due_at + self._delay_seconds)
+        return max(0.0, time.monotonic() - due_at + self._delay_seconds + _MAX_STEP_SECONDS)
 
     def _stays_declined(self, chunk: Chunk) -> bool:
         """A declined chunk gets another try after a later use, or once there is ample room."""

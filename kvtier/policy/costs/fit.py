@@ -16,15 +16,22 @@ _SUCCESSORS = 4
 
 
 class Fit:
+    # A fit costs as much as several restores, so it stands until this share of the timings is new.
+    _STALE_SHARE = 0.25
+
     def __init__(self) -> None:
         self.timings: deque[tuple[float, float, float]] = deque(maxlen=_WINDOW)
         self._solved: dict[tuple[float, float], tuple[float, float]] = {}
+        self._unfitted = 0
 
     def observe(self, x: float, y: float, seconds: float) -> None:
         """A timing that no clock could have given is ignored."""
         if 1e-9 < seconds < 1e6 and 0 < x < 1e20 and 0 < y < 1e20:
             self.timings.append((x, y, seconds))
-            self._solved.clear()
+            self._unfitted += 1
+            if self._unfitted > self._STALE_SHARE * len(self.timings):
+                self._unfitted = 0
+                self._solved.clear()
 
     def terms(self, prior: tuple[float, float]) -> tuple[float, float]:
         if not self.timings:
@@ -59,6 +66,8 @@ class Fit:
 
 class PrefillFit(Fit):
     """x is a prefill's tokens. A chat's many short ones are mostly the overhead of a call."""
+
+    _STALE_SHARE = 0.0
 
     def observe(self, x: float, y: float, seconds: float) -> None:
         timings = self.timings

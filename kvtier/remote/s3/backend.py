@@ -58,19 +58,20 @@ class S3Backend(Backend):
     def used_bytes(self) -> int:
         return self.s3.used_bytes
 
-    def add(self, chunk: Chunk) -> None:
-        if not self.state.holds(chunk):
-            super().add(chunk)
-            self._assumed_at[chunk] = time.monotonic()
+    def add(self, run: Sequence[Chunk]) -> None:
+        if not self.state.holds(run[0]):
+            super().add(run)
+            self._assumed_at.update(dict.fromkeys(run, time.monotonic()))
 
     def assume_present(self, chunk: Chunk) -> None:
         """The bucket holds the chunk. One that is being written is added when that ends."""
         if chunk not in self.queue.writing:
-            self.add(chunk)
+            self.add((chunk,))
 
-    def _unindex(self, chunk: Chunk) -> None:
-        del self._assumed_at[chunk]
-        super()._unindex(chunk)
+    def _unindex(self, run: Sequence[Chunk]) -> None:
+        for chunk in run:
+            del self._assumed_at[chunk]
+        super()._unindex(run)
 
     async def expire_assumed(self) -> None:
         cutoff = time.monotonic() - _ASSUMED_SECONDS
@@ -123,7 +124,7 @@ class S3Backend(Backend):
         found = await self._unless_deleted(infos, self.in_order(self.s3.find, infos))
         for chunk in unasked:
             if chunk in queued and found.get(chunk.info):
-                self.add(chunk)
+                self.add((chunk,))
             elif chunk in queued:
                 queued[chunk].is_known_absent = True
         return [chunk for chunk in unasked if self.state.holds(chunk)]

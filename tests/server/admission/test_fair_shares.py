@@ -137,7 +137,7 @@ def test_a_tenant_that_stays_away_loses_its_share_until_it_returns(tmp_path, mon
                 info = ChunkInfo(b"%032d" % number, namespace.key, namespace.key, 0, CHUNK, 2**16)
                 chunk = cache.placement.index.insert(info, number)
                 with cache.host.take(chunk) as pages:
-                    cache.commit(chunk, pages, None)
+                    cache.commit([chunk], pages, None)
             return cache.placement.namespace_bytes[cache.host.state][namespace.key]
 
         assert await flood("ann", 0) == MIB and not cache.placement.shares
