@@ -185,8 +185,8 @@ class Pool:
             # A new tail is of no use without its head. A stored chunk only passes through.
             if is_last_copy and not chunk.tiers and victim is self._ancestor(chunk):
                 raise _NotWorthIt
-            if (is_last_copy and self._can_spill) or (is_selective and victim.state is chunk.state):
-                lacking_bytes = 1  # Each of its ancestors needs a decision of its own.
+            if is_last_copy and self._can_spill:
+                lacking_bytes = 1  # A slower tier may yet take its ancestors.
             leaving = self._run_to(victim, chunk, lacking_bytes)
             self.counters[f"evicted_chunks.{state.name}"] += len(leaving)
             self.remove_run(leaving)

@@ -44,13 +44,16 @@ def forecast(
     infos: list[ChunkInfo] = []
     tiers: list[str | None] = []
     at = start
-    for piece in (part for run in pieces for part in run.parts(-(-len(run.chunks) // _PARTS))):
-        info = piece.chunks[0].info._replace(size_bytes=piece.size_bytes)
+    for piece in pieces:
+        tier, info = _tier(cache, piece), piece.chunks[0].info
         if piece.first > at:
             infos.append(info._replace(start=at, tokens=piece.first - at))
             tiers.append(None)
-        infos.append(info._replace(start=piece.first, tokens=piece.end - piece.first))
-        tiers.append(_tier(cache, piece))
+        # What is in memory is loaded whole or not at all.
+        parts = 1 if tier in _MEMORY_TIERS else _PARTS
+        for part in piece.parts(-(-len(piece.chunks) // parts)):
+            infos.append(ChunkInfo(*info[:3], part.first, part.end - part.first, part.size_bytes))
+            tiers.append(tier)
         at = piece.end
     cache.note_queues()
     return plan_restore(cache.costs, namespace.key, infos, tiers, time.time(), start=start, end=end)

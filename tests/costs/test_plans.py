@@ -88,7 +88,7 @@ def test_reports_and_transfers_calibrate_the_costs_for_good(own_ruled):
     plan, before = cache.plan("chat"), own_ruled.predicted("chat")
     assert plan.load_seconds > before["load"] > 0.15
     assert plan.recompute_seconds == pytest.approx(1e-4 * 2048 + 1e-8 * 2048**2, rel=0.02)
-    assert before["split"] <= min(before["load"], before["recompute"])
+    assert before["split"] <= min(before["load"], before["recompute"]) + 1e-12
     own_ruled.restart()
     assert own_ruled.predicted("chat") == pytest.approx(before)
 

@@ -102,10 +102,8 @@ class DiskBackend(Backend):
             if victim is None or not self._displaces(chunk, victim, now):
                 return False
             lacking_bytes = state.used_bytes + size_bytes - state.capacity_bytes
-            footprint_bytes = self.tier.footprint(victim.info.size_bytes)
-            run = self._placement.victims(
-                chunk, victim, state, -(-lacking_bytes // footprint_bytes)
-            )
+            count = -(-lacking_bytes // self.tier.footprint(victim.info.size_bytes))
+            run = self._placement.victims(chunk, victim, state, count)
             self._evict_run([*takewhile(lambda one: one not in parents, reversed(run))][::-1])
         return True
 

@@ -1,13 +1,12 @@
 """The restore plan: what to load and what to compute, and how long each way should take."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import numpy as np
+from itertools import accumulate, pairwise
 
 from kvtier.core.chunks import ChunkInfo
 from kvtier.policy.costs.model import Costs
-from kvtier.policy.eviction.ages import Floats
 
 # A split could gain a sixth at most over loading from a tier this many times faster than prefill.
 FAST = 5.0
@@ -52,60 +51,67 @@ def plan_restore(
     edges.append(chunks[-1].start + chunks[-1].tokens if chunks else start)
     end = max(edges[-1] if end is None else end, start)
     # A missing stretch on either side, which may be empty, makes the parts cover `start..end`.
-    positions = np.array([start, *edges, end], np.float64).clip(start, end)
-    tokens = np.diff(positions)
-    sizes = np.array([0, *(chunk.size_bytes for chunk in chunks), 0], np.float64)
-    names = [name for name in dict.fromkeys(tiers) if name is not None]
-    numbers = {None: -1} | {name: at for at, name in enumerate(names)}
-    sources = np.array([-1, *map(numbers.__getitem__, tiers), -1])
-    curve = costs.prefill(namespace)
-    compute = tokens * (curve.a + curve.b * (positions[1:] + positions[:-1]))
-    compute *= costs.pressure(namespace, now)
+    positions = [min(max(at, start), end) for at in (start, *edges, end)]
+    sources, sizes = [None, *tiers, None], [0, *(chunk.size_bytes for chunk in chunks), 0]
+    (a, b, *_), pressure = costs.prefill(namespace), costs.pressure(namespace, now)
+    compute = [(e - s) * (a + b * (e + s)) * pressure for s, e in pairwise(positions)]
+    places: defaultdict[str | None, list[int]] = defaultdict(list)
+    for at, (first, last) in enumerate(pairwise(positions)):
+        if first < last:
+            places[sources[at]].append(at)
+    missing = places.pop(None, [])
 
-    # Each of these is indexed by position: the seconds for what lies before it, or after it.
-    loaded_before, slow_after = np.zeros(len(positions)), np.zeros(len(positions))
-    fast_seconds, fast_tiers = 0.0, set()
-    is_slow, is_missing = np.zeros(len(tokens), bool), (sources < 0) & (tokens > 0)
-    for at, name in enumerate(names):
-        is_here = (sources == at) & (tokens > 0)
-        if not is_here.any():
-            continue
+    # The seconds of each part: loaded on the way forward, loaded backward, and so on.
+    loading, backward, lacking = ([0.0] * len(compute) for _ in range(3))
+    for at in missing:
+        lacking[at] = compute[at]
+    forward, fast_seconds, fast_tiers = lacking.copy(), 0.0, set()
+    for name, here in places.items():
+        assert name is not None
         link = costs.link(name)
         delay = costs.queue_seconds(name) + link.latency_seconds
-        moving = sizes * is_here / link.bytes_per_second
-        before = _before(moving)
-        loaded_before += before + delay * (before > 0)
-        if (before[-1] + delay) * FAST <= compute[is_here].sum():
+        for at in here:
+            loading[at] = sizes[at] / link.bytes_per_second
+        seconds = sum(map(loading.__getitem__, here)) + delay
+        if seconds * FAST <= sum(map(compute.__getitem__, here)):
             fast_tiers.add(name)
-            fast_seconds += before[-1] + delay
+            fast_seconds += seconds
         else:
-            after = _before(moving[::-1])[::-1]
-            slow_after += after + delay * (after > 0)
-            is_slow |= is_here
+            for at in here:
+                backward[at], forward[at] = loading[at], compute[at]
+            backward[here[-1]] += delay
+        loading[here[0]] += delay
 
-    def worker(ready: Floats | float, seconds: Floats) -> Floats:
-        return np.where(seconds > 0, np.maximum(ready, wait_seconds), ready) + seconds
+    def worker(ready: float, seconds: float) -> float:
+        return max(ready, wait_seconds) + seconds if seconds > 0 else ready
 
-    computed_after = _before(compute[::-1])[::-1]
-    missing_after = _before((compute * is_missing)[::-1])[::-1]
-    reach = int(is_missing.argmax()) if is_missing.any() else len(tokens)
-    by_prefix = worker(loaded_before, computed_after)[: reach + 1]
-    forward = _before(compute * (is_slow | is_missing))
-    by_meet = worker(
-        np.maximum(worker(fast_seconds, forward), slow_after + fast_seconds), missing_after
-    )
-    prefix, meet = int(by_prefix.argmin()), int(by_meet.argmin())
+    loaded_before, missing_after = _before(loading), _after(lacking)
+    computed_before = _before(forward)
+    reach = missing[0] if missing else len(compute)
+    by_prefix = list(map(worker, loaded_before[: reach + 1], _after(compute)))
+    by_meet = [
+        worker(max(worker(fast_seconds, computing), slow + fast_seconds), rest)
+        for computing, slow, rest in zip(
+            computed_before, _after(backward), missing_after, strict=True
+        )
+    ]
+    prefix, meet = by_prefix.index(min(by_prefix)), by_meet.index(min(by_meet))
     return RestoreEstimate(
-        recompute_seconds=float(by_prefix[0]),
-        load_seconds=float(worker(loaded_before[-1], missing_after[:1])[0]),
-        prefix_end=int(positions[prefix]),
-        prefix_seconds=float(by_prefix[prefix]),
-        meet=int(positions[meet]),
-        split_seconds=float(by_meet[meet]),
+        recompute_seconds=by_prefix[0],
+        load_seconds=worker(loaded_before[-1], missing_after[0]),
+        prefix_end=positions[prefix],
+        prefix_seconds=by_prefix[prefix],
+        meet=positions[meet],
+        split_seconds=by_meet[meet],
         fast_tiers=frozenset(fast_tiers),
-        split_compute_seconds=float(forward[meet] + missing_after[meet]),
+        split_compute_seconds=computed_before[meet] + missing_after[meet],
     )
 
 
-def _before(seconds: Floats) -> Floats:
-    return np.concatenate(([0.0], seconds.cumsum()))
+def _before(seconds: list[float]) -> list[float]:
+    """For each position, the sum of the parts before it."""
+    return list(accumulate(seconds, initial=0.0))
+
+
+def _after(seconds: list[float]) -> list[float]:
+    return _before(seconds[::-1])[::-1]
