@@ -1,8 +1,10 @@
 """The worker's end of a lease. Every copy of a window goes through it."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Self, TypeVar
+
+from google.protobuf.message import Message
 
 from kvtier.client.connection.gpu_pools import GpuPoolMapper
 from kvtier.client.connection.transports import Transports
@@ -13,11 +15,17 @@ from kvtier.memory.numa.locality import worker_nodes
 from kvtier.memory.views.view import View
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.messages import decode_slot
+from kvtier.wire.rpc.call_frames import MAX_KV_BYTES
+from kvtier.wire.rpc.channel import Channel
 from kvtier.wire.transports.base import Transport
+from kvtier.wire.transports.inline import InlineWindow
 from kvtier.wire.transports.local import LocalTransport
+from kvtier.wire.transports.remote import RemoteTransport
 from kvtier.wire.v1 import cache_pb2 as pb
+from kvtier.wire.v1.pages_pb2 import PageLease
 
 _Transfer = TypeVar("_Transfer", LayerGather, LayerScatter)
+_Answer = TypeVar("_Answer", pb.RestoreResponse, PageLease, pb.Window)
 
 
 class ClientLease:
@@ -29,10 +37,20 @@ class ClientLease:
     transport: Transport
 
     def __init__(
-        self, number: int, transports: Transports, connect: Callable[[], None], gpus: GpuPoolMapper
+        self,
+        number: int,
+        channel: Channel,
+        transports: Transports,
+        connect: Callable[[], None],
+        gpus: GpuPoolMapper,
     ) -> None:
         self.number = number
         self.gpus = gpus
+        self.has_ended = False
+        """The daemon has said so, and needs no release."""
+        self._channel = channel
+        self._arrived: tuple[InlineWindow, memoryview] | None = None
+        """The current window's KV, if it came with the answer."""
         self._transports = transports
         self._connect = connect
 
@@ -46,7 +64,7 @@ class ClientLease:
 
     def close(self) -> None:
         """When no copy is under way. Any thread may, and more than once."""
-        self._transports.leave(self.number)
+        self._transports.leave(self.number, has_ended=self.has_ended)
 
     def __enter__(self) -> Self:
         return self.open()
@@ -76,6 +94,39 @@ class ClientLease:
         """Its `numa_nodes`."""
         return worker_nodes(view.device if view else None) if self.is_local else []
 
+    @property
+    def _takes_inline(self) -> bool:
+        return isinstance(self.transport, RemoteTransport) and self.transport.has_bulk_sockets
+
+    def read(self, request: Message, response: type[_Answer], deadline: Deadline) -> _Answer:
+        """Make the call that opens or advances a restore. `receive` copies its window."""
+        self._arrived, channel = None, self._channel
+        inline = None
+        if self._takes_inline:
+            inline = channel.call_inline(request, response, deadline, room_bytes=MAX_KV_BYTES)
+        answer, kv = inline or (channel.call(request, response, deadline), None)
+        window = answer if isinstance(answer, pb.Window) else answer.window
+        if kv:
+            self._arrived = InlineWindow(window), kv
+        self.has_ended = window.last and (bool(kv) or not window.slots)
+        return answer
+
+    def write(self, view: View, window: pb.Window, deadline: Deadline) -> pb.Window:
+        """`send` all of a save's window, and `commit` it."""
+        if self._takes_inline and (inline := InlineWindow(window)).size_bytes <= MAX_KV_BYTES:
+            with self.reporting(view, deadline):
+                kv = inline.gather(view, window.slots)
+            request = pb.AdvanceRequest(lease=self.id, window=window.number)
+            if answer := self._channel.call_inline(request, pb.Window, deadline, kv):
+                return answer[0]
+        self.send(view, window.slots, deadline)
+        return self.commit(window, deadline)
+
+    def commit(self, window: pb.Window, deadline: Deadline) -> pb.Window:
+        """Store a save's window that has been sent. Returns the next."""
+        request = pb.AdvanceRequest(lease=self.id, window=window.number)
+        return self._channel.call(request, pb.Window, deadline)
+
     def send(self, view: View, slots: Iterable[pb.Slot], deadline: Deadline) -> None:
         """Copy the worker's KV into a window. After `Unavailable`, none of it counts."""
         on_host, on_gpu = _by_pool(slots)
@@ -85,8 +136,13 @@ class ClientLease:
             else:
                 self.transport.send(self.number, view, on_host, deadline)
 
-    def receive(self, view: View, slots: Iterable[pb.Slot], deadline: Deadline) -> None:
+    def receive(self, view: View, slots: Sequence[pb.Slot], deadline: Deadline) -> None:
         """Copy a window into the worker's KV. After `Unavailable`, none of it counts."""
+        if self._arrived is not None:
+            inline, kv = self._arrived
+            with self.reporting(view, deadline):
+                inline.scatter(kv, view, slots)
+            return
         on_host, on_gpu = _by_pool(slots)
         with self.reporting(view, deadline):
             if isinstance(self.transport, LocalTransport):

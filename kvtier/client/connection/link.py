@@ -53,7 +53,7 @@ class DaemonLink:
 
     def lease(self, deadline: Deadline) -> ClientLease:
         connect = partial(self.connect, deadline)
-        return ClientLease(next(self._numbers), self._transports, connect, self._gpus)
+        return ClientLease(next(self._numbers), self.channel, self._transports, connect, self._gpus)
 
     def connect(self, deadline: Deadline) -> None:
         if self._is_closed:

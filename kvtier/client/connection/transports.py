@@ -35,11 +35,12 @@ class Transports:
                 self._by_lease[lease] = self.current
             return self.current
 
-    def leave(self, lease: int) -> None:
-        """Release the lease, if it has entered."""
+    def leave(self, lease: int, *, has_ended: bool = False) -> None:
+        """Release the lease, if it has entered and the daemon has not ended it."""
         if (transport := self._by_lease.get(lease)) is None:
             return
-        transport.release(lease)
+        if not has_ended:
+            transport.release(lease)
         with self._lock:
             if transport is not self.current and self._leases_of(transport) == [lease]:
                 transport.close()

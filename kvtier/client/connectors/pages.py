@@ -109,7 +109,8 @@ class PageClient:
         def move(lease: ClientLease) -> tuple[int, bool]:
             request = kind(pages=self._message(spec, keys.part(done), deadline), lease=lease.id)
             request.numa_nodes.extend(lease.numa_nodes(None))
-            opened = self._link.channel.call(request, pb.PageLease, deadline)
+            call = self._link.channel.call if is_save else lease.read
+            opened = call(request, pb.PageLease, deadline)
             self.is_retired = opened.epoch_retired
             if not opened.pages:
                 return 0, False
@@ -133,9 +134,13 @@ class PageClient:
         """Returns the position up to which the pages are stored."""
         window = opened.window
         while window.slots or not window.last:
+            if len(views) == 1:
+                window = lease.write(views[0], window, deadline)
+                continue
             for view, slots in _by_view(views, window):
                 lease.send(view, slots, deadline)
-            window = self._advance(lease, window, deadline)
+            window = lease.commit(window, deadline)
+        lease.has_ended = True
         return window.stored_tokens
 
     def _receive(
@@ -150,13 +155,8 @@ class PageClient:
                 ready = slot.end if slot.first == ready else ready
             if window.last:
                 return ready
-            window = self._advance(lease, window, deadline)
-
-    def _advance(
-        self, lease: ClientLease, window: cache_pb2.Window, deadline: Deadline
-    ) -> cache_pb2.Window:
-        request = cache_pb2.AdvanceRequest(lease=lease.id, window=window.number)
-        return self._link.channel.call(request, cache_pb2.Window, deadline)
+            request = cache_pb2.AdvanceRequest(lease=lease.id, window=window.number)
+            window = lease.read(request, cache_pb2.Window, deadline)
 
     def _message(self, spec: ModelSpec, keys: PageKeys, deadline: Deadline) -> pb.PageKeys:
         return pb.PageKeys(binding=self._bound(spec, deadline), keys=keys.keys, after=keys.after)

@@ -7,7 +7,6 @@ from typing import NamedTuple
 from kvtier.client.connection.lease import ClientLease
 from kvtier.memory.views.view import View
 from kvtier.wire.deadline import Deadline
-from kvtier.wire.rpc.channel import Channel
 from kvtier.wire.v1 import cache_pb2 as pb
 
 
@@ -19,7 +18,6 @@ class LoadedSpan(NamedTuple):
 
 @dataclass
 class WindowLoader:
-    channel: Channel
     lease: ClientLease
     view: View
     response: pb.RestoreResponse
@@ -35,7 +33,7 @@ class WindowLoader:
             request = pb.AdvanceRequest(
                 lease=self.lease.id, window=window.number, computed=computed()
             )
-            window = self.channel.call(request, pb.Window, self.deadline)
+            window = self.lease.read(request, pb.Window, self.deadline)
 
     def copy(
         self, slots: Sequence[pb.Slot], within_seconds: float | None = None

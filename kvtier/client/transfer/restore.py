@@ -84,8 +84,8 @@ class RestoreCall:
         )
         if self.prompt is not None:
             request.prompt.CopyFrom(link.prompts.encode(self.session_id, self.prompt))
-        response = link.channel.call(request, pb.RestoreResponse, self.deadline)
-        return WindowLoader(link.channel, lease, self.view, response, self.deadline)
+        response = lease.read(request, pb.RestoreResponse, self.deadline)
+        return WindowLoader(lease, self.view, response, self.deadline)
 
     def _release(self) -> None:
         if self._lease is not None:

@@ -85,15 +85,14 @@ class SaveCall:
         `is_copied` says that the caller has filled this first window.
         """
         assert self.view is not None
-        channel = self.binding.link.channel
         try:
             while window.slots or not window.last:
-                if not is_copied:
-                    lease.send(self.view, window.slots, self.deadline)
-                is_copied = False
-                request = pb.AdvanceRequest(lease=lease.id, window=window.number)
-                window = channel.call(request, pb.Window, self.deadline)
+                if is_copied:
+                    window, is_copied = lease.commit(window, self.deadline), False
+                else:
+                    window = lease.write(self.view, window, self.deadline)
         except Unavailable as error:
             log.info("a save stored its history, but not all of its KV: %s", error)
             return 0
+        lease.has_ended = True
         return window.stored_tokens

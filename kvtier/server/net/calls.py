@@ -5,41 +5,57 @@ import logging
 import secrets
 import time
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import grpc
+from google.protobuf.message import Message
 
 from kvtier.core.errors import Error
 from kvtier.core.limits import MAX_MESSAGE_BYTES
 from kvtier.server.auth.access import Access
 from kvtier.server.auth.tokens import Caller, Role
+from kvtier.server.net.inline import InlineCopies
 from kvtier.server.rpc.guard import Call, Method, deadline_within
 from kvtier.wire.rpc import call_frames as frames
 from kvtier.wire.sockets.aio import AsyncSocket
+from kvtier.wire.sockets.base import IoVector
 from kvtier.wire.status import to_status
 from kvtier.wire.transports.bulk_frames import KEY_BYTES
 
 log = logging.getLogger(__name__)
 
 MAX_SOCKETS = 4096
-_READ_BYTES = 64 * 2**10
-# After so much, the loop turns to the other sockets.
-_TURN_BYTES = 256 * 2**10
+_OK = grpc.StatusCode.OK
+
+
+class _Frame(NamedTuple):
+    method: Method
+    message: memoryview
+    kv: memoryview
+    room_bytes: int
+    timeout_seconds: float
 
 
 class _CallSocket:
     """Serves one socket's calls in the task that it is made in, so a call costs no task."""
 
-    def __init__(self, peer: AsyncSocket, caller: Caller, methods: dict[bytes, Method]) -> None:
+    def __init__(
+        self, peer: AsyncSocket, caller: Caller, methods: dict[bytes, Method], inline: InlineCopies
+    ) -> None:
         self.caller = caller
         self._peer = peer
         self._methods = methods
+        self._inline = inline
         self._loop = asyncio.get_running_loop()
         task = asyncio.current_task()
         assert task is not None
         self.task = task
-        self._unread = bytearray()
-        self._next: asyncio.Future[tuple[Method, bytes, float]] = self._loop.create_future()
+        self._head = b""
+        """The start of a call, until its path has come."""
+        self._filling: tuple[_Frame, IoVector] | None = None
+        self._next: asyncio.Future[_Frame] = self._loop.create_future()
         """Done for as long as its call is under way."""
+        self._is_paused = False
         self._is_ending = False
 
     async def serve(self) -> None:
@@ -51,8 +67,11 @@ class _CallSocket:
                 await self._next
                 if self.caller.is_revoked:
                     return
-                await self._answer(*self._next.result())
+                await self._answer(self._next.result())
                 self._next = self._loop.create_future()
+                if self._is_paused:
+                    self._is_paused = False
+                    self._loop.add_reader(fd, self._read)
         finally:
             self._loop.remove_reader(fd)
 
@@ -67,61 +86,101 @@ class _CallSocket:
         self.task.cancel()
 
     def _read(self) -> None:
-        """It reads on past a call, so one that its worker has given up already is never begun."""
         try:
-            turn_end = len(self._unread) + _TURN_BYTES
-            while data := self._peer.receive_now(_READ_BYTES):
-                if self._next.done():
-                    raise ConnectionError("the worker did not await its answer")
-                self._unread += data
-                if len(self._unread) >= turn_end and not self._peer.has_buffered:
+            if self._next.done():
+                return self._read_too_soon()
+            if self._filling is None:
+                self._read_head()
+            while self._filling is not None:
+                frame, rest = self._filling
+                moved_bytes = self._peer.pump(rest, 0, 0)
+                if rest.is_done:
+                    self._filling = None
+                    self._take(frame)
+                elif not (moved_bytes and self._peer.has_buffered):
                     break
-            self._take_call()
         except OSError as error:
             log.debug("closed a call socket: %r", error)
             self._hang_up()
 
-    def _take_call(self) -> None:
-        unread = self._unread
-        if len(unread) < frames.CALL.size:
-            return
-        size_bytes, milliseconds, path_bytes = frames.CALL.unpack_from(unread)
-        start = frames.CALL.size + path_bytes
-        if size_bytes > MAX_MESSAGE_BYTES or len(unread) > start + size_bytes:
-            raise ConnectionError("a call has the wrong size")
-        if len(unread) == start + size_bytes:
-            if (method := self._methods.get(bytes(unread[frames.CALL.size : start]))) is None:
-                raise ConnectionError("a call names no method that is served here")
-            self._next.set_result((method, bytes(memoryview(unread)[start:]), milliseconds / 1000))
-            unread.clear()
+    def _read_too_soon(self) -> None:
+        if self._peer.is_closed:
+            raise ConnectionResetError("the worker has given its call up")
+        # A thread may have sent the end of the answer, and the loop has yet to hear of it.
+        self._is_paused = True
+        self._loop.remove_reader(self._peer.raw.fileno())
 
-    async def _answer(self, method: Method, request: bytes, seconds: float) -> None:
-        began_at, code, retry_seconds = time.monotonic(), grpc.StatusCode.CANCELLED, 0.0
+    def _read_head(self) -> None:
+        data = self._head = self._head + self._peer.receive_now(frames.FIRST_READ_BYTES)
+        if len(data) < frames.CALL.size:
+            return
+        message_bytes, kv_bytes, room_bytes, timeout_ms, path_bytes = frames.CALL.unpack_from(data)
+        message_at = frames.CALL.size + path_bytes
+        if len(data) < message_at:
+            return
+        if (method := self._methods.get(data[frames.CALL.size : message_at])) is None:
+            raise ConnectionError("a call names no method that is served here")
+        kv_at, end = message_at + message_bytes, message_at + message_bytes + kv_bytes
+        if message_bytes > MAX_MESSAGE_BYTES or kv_bytes > frames.MAX_KV_BYTES or len(data) > end:
+            raise ConnectionError("a call has the wrong size")
+        self._head, whole, rest = b"", memoryview(data), None
+        if len(data) < end:
+            whole, rest = IoVector.completing(data, end)
+        frame = _Frame(
+            method, whole[message_at:kv_at], whole[kv_at:], room_bytes, timeout_ms / 1000
+        )
+        if rest is None:
+            self._take(frame)
+        else:
+            self._filling = frame, rest
+
+    def _take(self, frame: _Frame) -> None:
+        # After a stall, it could otherwise undo a later call that came on another socket.
+        if self._peer.is_closed:
+            raise ConnectionResetError("the worker has given its call up")
+        self._next.set_result(frame)
+
+    async def _answer(self, frame: _Frame) -> None:
+        method, began_at = frame.method, time.monotonic()
+        code, text, retry_seconds = grpc.StatusCode.CANCELLED, "", 0.0
         try:
-            message = await method.answer(request, Call(self.caller, deadline_within(seconds)))
-            code = grpc.StatusCode.OK
+            request = method.decode(frame.message, self.caller)
+            if frame.kv:
+                await self._inline.write(request, frame.kv)
+            call = Call(self.caller, deadline_within(frame.timeout_seconds))
+            response: Message = await method.serve(request, call)
+            code = _OK
         except Error as error:
-            code, details, _ = to_status(error)
-            message = details.encode(errors="replace")
+            code, text, _ = to_status(error)
             retry_seconds = getattr(error, "retry_after", 0.0)
         except Exception as error:
             log.exception("%s failed", method.path)
-            code, message = grpc.StatusCode.UNKNOWN, f"Unexpected {type(error)}".encode()
+            code, text = grpc.StatusCode.UNKNOWN, f"Unexpected {type(error)}"
         finally:
-            method.on_end(code.name, time.monotonic() - began_at)
-        answer = frames.ANSWER.pack(len(message), code.value[0], retry_seconds) + message
+            method.on_end("OK" if code is _OK else code.name, time.monotonic() - began_at)
+        if code is not _OK:
+            message = text.encode(errors="replace")
+            answer = frames.ANSWER.pack(len(message), 0, code.value[0], retry_seconds) + message
+        elif frame.room_bytes and await self._inline.answer(
+            self._peer, request, response, frame.room_bytes
+        ):
+            return
+        else:
+            message = response.SerializeToString()
+            answer = frames.ANSWER.pack(len(message), 0, 0, 0.0) + message
         if (sent_bytes := self._peer.send_now(answer)) < len(answer):
-            async with asyncio.timeout_at(began_at + seconds):
+            async with asyncio.timeout_at(began_at + frame.timeout_seconds):
                 await self._peer.send(memoryview(answer)[sent_bytes:])
 
 
 class CallServer:
     """Takes over sockets of the memory socket's and the bulk port's listeners."""
 
-    def __init__(self, access: Access) -> None:
+    def __init__(self, access: Access, inline: InlineCopies) -> None:
         self.key = secrets.token_bytes(KEY_BYTES)
         """Tells this daemon from another that a worker may find on the bulk port."""
         self._access = access
+        self._inline = inline
         self._methods: dict[bytes, Method] = {}
         self._sockets: set[_CallSocket] = set()
         access.on_revoked.append(self._end_revoked)
@@ -155,10 +214,12 @@ class CallServer:
 
     async def serve(self, peer: AsyncSocket, caller: Caller) -> None:
         if self._methods and len(self._sockets) < MAX_SOCKETS and not caller.is_revoked:
-            socket = _CallSocket(peer, caller, self._methods)
+            socket = _CallSocket(peer, caller, self._methods, self._inline)
             self._sockets.add(socket)
             try:
                 await socket.serve()
+            except Error as error:
+                log.debug("closed a call socket: %s", error)
             finally:
                 self._sockets.remove(socket)
 

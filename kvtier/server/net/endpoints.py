@@ -17,6 +17,7 @@ from kvtier.server.config.settings import Settings
 from kvtier.server.net.bulk import BulkServer, NodeServer
 from kvtier.server.net.calls import CallServer
 from kvtier.server.net.http import HttpServer, Route
+from kvtier.server.net.inline import InlineCopies
 from kvtier.server.net.local import LocalServer
 from kvtier.server.net.workers import WorkerRegistry
 from kvtier.server.rpc.guard import GuardedMethods, Method, OnCall
@@ -51,7 +52,7 @@ class Endpoints:
         self._settings = settings
         self._access = access
         self._workers = workers
-        self.calls = CallServer(access)
+        self.calls = CallServer(access, InlineCopies(workers))
         self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS)
         self._listeners: list[BulkServer | HttpServer] = []

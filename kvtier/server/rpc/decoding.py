@@ -19,7 +19,7 @@ from kvtier.core.limits import MAX_MESSAGE_ITEMS, MAX_MESSAGE_LIST_BYTES
 _without_lists = DescriptorPool()
 
 
-def decode_request(kind: Descriptor, data: bytes) -> Message:
+def decode_request(kind: Descriptor, data: bytes | memoryview) -> Message:
     """Raises `InvalidArgument`."""
     try:
         if len(data) > MAX_MESSAGE_LIST_BYTES and _list_bytes(kind, data) > MAX_MESSAGE_LIST_BYTES:
@@ -37,7 +37,7 @@ def decode_request(kind: Descriptor, data: bytes) -> Message:
     return request
 
 
-def _list_bytes(kind: Descriptor, data: bytes) -> int:
+def _list_bytes(kind: Descriptor, data: bytes | memoryview) -> int:
     """Told that a list is a single field, protobuf keeps only its last item. This is the rest."""
     _declare_without_lists(kind.file)
     flat = GetMessageClass(_without_lists.FindMessageTypeByName(kind.full_name)).FromString(data)

@@ -66,17 +66,12 @@ class Method:
         self._names_lease = "lease" in self._input.fields_by_name
         self._workers = workers
 
-    def decode(self, data: bytes, caller: Caller) -> Message:
+    def decode(self, data: bytes | memoryview, caller: Caller) -> Message:
         request: Any = decode_request(self._input, data)
         if self._names_lease:
             lease = request.lease
             lease.connection = self._workers.own(caller, lease.connection)
         return request  # type: ignore[no-any-return]
-
-    async def answer(self, data: bytes, call: Call) -> bytes:
-        """For a method without streams."""
-        response: Message = await self.serve(self.decode(data, call.caller), call)
-        return response.SerializeToString()
 
 
 def _fail(context: Any, error: Error) -> str:
@@ -143,7 +138,7 @@ def _handler(method: Method, identify: Callable[[Any], Caller]) -> Any:
         try:
             call = Call(identify(context), deadline)
             if not (takes_stream or gives_stream):
-                return await method.answer(data, call)
+                return await answer(data, context, call)
             async with _until_revoked(call.caller):
                 return await answer(data, context, call)
         except Error as error:

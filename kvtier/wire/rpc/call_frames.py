@@ -8,8 +8,12 @@ Numbers are little-endian. A call socket begins on one of the daemon's other lis
 
 The daemon answers with OK. After that the worker sends one call at a time, and awaits its answer:
 
-    call     CALL, the method's gRPC path, and the request message
-    answer   ANSWER, and the response message, or after any code but 0 the error's text
+    call     CALL, the method's gRPC path, the request message, and any KV
+    answer   ANSWER, the response message, and any KV. After a code but 0, the message is a text.
+
+A small window of a remote worker's lease travels inline: its slots' chunks, end to end. An Advance
+may bring those of the save's window that it commits. An answer brings those of a restore's window
+if the call has room for them, and if that window is the last, the lease then ends.
 
 To give a call up, the worker closes the socket. The daemon closes it for all that it refuses to
 read: an unknown or revoked caller, an unknown method, a message that is too large. The worker then
@@ -24,7 +28,11 @@ MAGIC = b"kvcall01"
 HELLO = struct.Struct(f"<8s{MAX_TOKEN_BYTES}s")
 """MAGIC, and the token padded with zeros."""
 OK = b"\0"
-CALL = struct.Struct("<IIB")
-"""The size of the message, the milliseconds that the worker will wait, and the size of the path."""
-ANSWER = struct.Struct("<IBd")
-"""The size of the message, the gRPC status code, and the seconds after which to try again."""
+CALL = struct.Struct("<IIIIB")
+"""The sizes of the message, the KV and the room for KV; the timeout in ms; the path's size."""
+ANSWER = struct.Struct("<IIBd")
+"""The sizes of the message and the KV, the gRPC status code, and the seconds until a retry."""
+# The daemon moves inline KV on its loop. More is worth a round trip, and a thread.
+MAX_KV_BYTES = 2 * 2**20
+FIRST_READ_BYTES = 96 * 2**10
+NO_KV = memoryview(b"")

@@ -11,6 +11,7 @@ import threading
 import weakref
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 from kvtier.core.limits import MAX_MESSAGE_BYTES
 from kvtier.threads.interrupts import finishing
@@ -18,11 +19,24 @@ from kvtier.wire.deadline import Deadline
 from kvtier.wire.rpc import call_frames as frames
 from kvtier.wire.rpc.call_route import CallRoute, is_interrupt
 from kvtier.wire.security.credentials import Credentials
+from kvtier.wire.sockets.base import IoVector
 from kvtier.wire.sockets.blocking import BlockingSocket
 from kvtier.wire.status import Status, status_of
 
 _MAX_SOCKETS = 128
-_FIRST_READ_BYTES = 64 * 2**10
+
+
+class Request(NamedTuple):
+    path: bytes
+    message: bytes
+    kv: memoryview
+    room_bytes: int
+    """For KV that comes with the answer."""
+
+
+class Answer(NamedTuple):
+    message: bytes
+    kv: memoryview
 
 
 @dataclass(eq=False, slots=True)
@@ -51,17 +65,17 @@ class CallSockets:
     def is_busy(self) -> bool:
         return bool(self._busy)
 
-    def call(self, path: bytes, request: bytes, deadline: Deadline) -> bytes | Status | None:
+    def call(self, request: Request, deadline: Deadline) -> Answer | Status | None:
         """None leaves the call to gRPC. The daemon may have had it even so."""
-        if len(self._busy) >= _MAX_SOCKETS or len(request) > MAX_MESSAGE_BYTES:
+        if len(self._busy) >= _MAX_SOCKETS or len(request.message) > MAX_MESSAGE_BYTES:
             return None
         checkout = _Checkout()
-        attempt = partial(self._attempt, checkout, path, request, deadline)
+        attempt = partial(self._attempt, checkout, request, deadline)
         return finishing(attempt, partial(self._check_in, checkout))
 
     def _attempt(
-        self, checkout: _Checkout, path: bytes, request: bytes, deadline: Deadline
-    ) -> bytes | Status | None:
+        self, checkout: _Checkout, request: Request, deadline: Deadline
+    ) -> Answer | Status | None:
         self._busy.add(checkout)
         token = self._credentials.token
         shown = token, self._credentials.tls
@@ -70,7 +84,7 @@ class CallSockets:
         if socket is None or self._is_closed:
             return None
         try:
-            answer = _exchange(socket, path, request, deadline)
+            answer = _exchange(socket, request, deadline)
         except OSError as error:
             if is_interrupt(error, deadline):
                 raise
@@ -124,20 +138,29 @@ class CallSockets:
             self._close_idle()
 
 
-def _exchange(
-    socket: BlockingSocket, path: bytes, request: bytes, deadline: Deadline
-) -> bytes | Status:
-    header = frames.CALL.pack(len(request), math.ceil(1000 * deadline.left_seconds), len(path))
-    data = socket.ask(header + path + request, _FIRST_READ_BYTES, deadline)
+def _exchange(socket: BlockingSocket, request: Request, deadline: Deadline) -> Answer | Status:
+    path, message, kv, room_bytes = request
+    timeout_ms = math.ceil(1000 * deadline.left_seconds)
+    head = frames.CALL.pack(len(message), len(kv), room_bytes, timeout_ms, len(path)) + path
+    if len(message) + len(kv) <= frames.FIRST_READ_BYTES:
+        socket.send(b"".join((head, message, kv)), deadline)
+    else:
+        socket.transfer(IoVector.over((head, message, kv), receive=False), deadline)
+    data = socket.receive_some(frames.FIRST_READ_BYTES, deadline)
     if len(data) < frames.ANSWER.size:
         data += socket.receive(frames.ANSWER.size - len(data), deadline)
-    size_bytes, code, retry_seconds = frames.ANSWER.unpack_from(data)
-    message = data[frames.ANSWER.size :]
-    if not len(message) <= size_bytes <= MAX_MESSAGE_BYTES:
+    message_bytes, kv_bytes, code, retry_seconds = frames.ANSWER.unpack_from(data)
+    kv_at = frames.ANSWER.size + message_bytes
+    if message_bytes > MAX_MESSAGE_BYTES or kv_bytes > room_bytes or len(data) > kv_at + kv_bytes:
         raise ConnectionError("an answer is malformed")
-    if len(message) < size_bytes:
-        message += socket.receive(size_bytes - len(message), deadline)
-    return status_of(code, message.decode(errors="replace"), retry_seconds) if code else message
+    whole = memoryview(data)
+    if len(data) < kv_at + kv_bytes:
+        whole, rest = IoVector.completing(data, kv_at + kv_bytes)
+        socket.transfer(rest, deadline)
+    reply = bytes(whole[frames.ANSWER.size : kv_at])
+    if code:
+        return status_of(code, reply.decode(errors="replace"), retry_seconds)
+    return Answer(reply, whole[kv_at:])
 
 
 _pools: weakref.WeakSet[CallSockets] = weakref.WeakSet()

@@ -15,8 +15,9 @@ from kvtier.wire.address import Address, TcpAddress, check_private
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.forks import no_fork
 from kvtier.wire.rpc.call import ClientCall, GrpcConnection, Result
+from kvtier.wire.rpc.call_frames import NO_KV
 from kvtier.wire.rpc.call_route import CallRoute
-from kvtier.wire.rpc.call_sockets import CallSockets
+from kvtier.wire.rpc.call_sockets import CallSockets, Request
 from kvtier.wire.security.credentials import NO_CREDENTIALS, Credentials
 from kvtier.wire.status import Status, from_status, is_lost, too_late
 from kvtier.wire.v1 import (
@@ -87,27 +88,39 @@ class Channel:
 
     def call(self, request: Message, response: type[Response], deadline: Deadline) -> Response:
         """Make the call that takes this type of request. Every call may be sent twice."""
-        data, sockets = request.SerializeToString(), self._sockets
-        if sockets is None:
-            return self._call_grpc(request, data, response, deadline)
+        if (answer := self.call_inline(request, response, deadline)) is not None:
+            return answer[0]
+        reply = self._call_grpc(request, response, deadline)
+        if self._sockets is not None:
+            self._sockets.route.seek(self._get_call_port)
+        return reply
+
+    def call_inline(
+        self,
+        request: Message,
+        response: type[Response],
+        deadline: Deadline,
+        kv: memoryview = NO_KV,
+        room_bytes: int = 0,
+    ) -> tuple[Response, memoryview] | None:
+        """On a call socket, where KV may go with the call or its answer. None if none took it."""
+        if self._sockets is None:
+            return None
         self._check_open(deadline)
-        reply = sockets.call(_PATHS[request.DESCRIPTOR.full_name], data, deadline)
-        if isinstance(reply, bytes):
-            return response.FromString(reply)
-        if reply is not None:
-            raise self._error(reply)
-        answer = self._call_grpc(request, data, response, deadline)
-        sockets.route.seek(self._get_call_port)
-        return answer
+        path, message = _PATHS[request.DESCRIPTOR.full_name], request.SerializeToString()
+        answer = self._sockets.call(Request(path, message, kv, room_bytes), deadline)
+        if isinstance(answer, Status):
+            raise self._error(answer)
+        return None if answer is None else (response.FromString(answer.message), answer.kv)
 
     def _get_call_port(self, deadline: Deadline) -> transfer_pb2.GetCallPortResponse:
         request = transfer_pb2.GetCallPortRequest()
-        return self._call_grpc(request, b"", transfer_pb2.GetCallPortResponse, deadline)
+        return self._call_grpc(request, transfer_pb2.GetCallPortResponse, deadline)
 
     def _call_grpc(
-        self, request: Message, data: bytes, response: type[Response], deadline: Deadline
+        self, request: Message, response: type[Response], deadline: Deadline
     ) -> Response:
-        attempt = partial(self._attempt, data)
+        attempt = partial(self._attempt, request.SerializeToString())
         while True:
             # Only a connection that an earlier call made can have been lost before this one.
             is_new = self._current() is None

@@ -33,6 +33,13 @@ class IoVector:
         vector._buffers += kept
         return vector
 
+    @classmethod
+    def completing(cls, head: bytes, size_bytes: int) -> tuple[memoryview, Self]:
+        """A buffer that starts with `head`, and the vector that receives its rest."""
+        buffer = np.empty(size_bytes, np.uint8).data
+        buffer[: len(head)] = head
+        return buffer, cls.over([buffer[len(head) :]], receive=True)
+
     @property
     def is_done(self) -> bool:
         return not len(self.spans)

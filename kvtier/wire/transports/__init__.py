@@ -5,4 +5,5 @@ remote    the daemon copies for the worker, by one of:
   bulk      TCP or TLS sockets (`bulk_frames`)
   streams   gRPC streams, where no bulk socket can be reached
 staging   cuts a window into what these two send at once
+inline    a small window of a worker with bulk sockets, which travels with a call
 """

@@ -67,6 +67,10 @@ class RemoteTransport:
     def alive(self) -> bool:
         return not self._is_closed and (self._bulk is None or self._bulk.alive)
 
+    @property
+    def has_bulk_sockets(self) -> bool:
+        return self._bulk is not None
+
     def send(self, lease: int, view: View, slots: Sequence[Slot], deadline: Deadline) -> None:
         check_slots(view, slots)
         if self._bulk is not None:
