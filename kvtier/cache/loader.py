@@ -10,7 +10,7 @@ from functools import cached_property, partial
 from kvtier.cache.backends.write_queue import WriteQueue
 from kvtier.cache.base import MIN_READ_AHEAD_CHUNKS, ChunkSource, ReadsHang
 from kvtier.cache.pool import HostPool
-from kvtier.memory.pages import PageRef, Scratch
+from kvtier.memory.pages import Nodes, PageRef, Scratch
 from kvtier.policy.index import Chunk, TierState
 from kvtier.tiers.base import Buffers
 from kvtier.wire.deadline import Deadline
@@ -166,7 +166,7 @@ class ChunkLoader:
                 self.load(chunk, pages)
         return chunk in self._loads
 
-    async def bring(self, chunks: Sequence[Chunk], deadline: Deadline) -> None:
+    async def bring(self, chunks: Sequence[Chunk], deadline: Deadline, nodes: Nodes = ()) -> None:
         """Load the chunks into the host tier, as far as there is room for all of them at once."""
         host, loads = self.host, deque[Load]()
         async with host.batch_lock, contextlib.AsyncExitStack() as pins:
@@ -174,7 +174,7 @@ class ChunkLoader:
                 pins.enter_context(pages)
             for chunk in chunks:
                 if chunk.tiers and not host.state.holds(chunk):
-                    if (reserved := await host.reserve(chunk, deadline)) is None:
+                    if (reserved := await host.reserve(chunk, deadline, nodes=nodes)) is None:
                         break
                     loads.append(self.load(chunk, pins.enter_context(reserved)))
                     while len(loads) >= self.read_ahead_chunks(chunk):

@@ -142,15 +142,17 @@ class Pool:
     ) -> PageRef | None:
         size_bytes, allocator = run[0].info.size_bytes, self.tier.allocator
         footprint_bytes = self.tier.footprint(size_bytes)
-        if footprint_bytes * len(run) > allocator.free_bytes:
+        if self.tier.bytes_to_evict(footprint_bytes * len(run), nodes) > 0:
             try:
-                self._make_room(run, insist, is_overdue)
+                self._make_room(run, nodes, insist, is_overdue)
             except _NotWorthIt:
                 if footprint_bytes > allocator.free_bytes:
                     raise
-        return allocator.allocate(size_bytes, nodes, len(run))
+        return self.tier.allocate(size_bytes, nodes, len(run))
 
-    def _make_room(self, run: Sequence[Chunk], insist: bool, is_overdue: bool) -> None:
+    def _make_room(
+        self, run: Sequence[Chunk], nodes: Nodes, insist: bool, is_overdue: bool
+    ) -> None:
         """Evict for the run, as far as that can be done without a wait."""
         chunk, state = run[0], self.state
         size_bytes = chunk.info.size_bytes
@@ -171,7 +173,7 @@ class Pool:
             # The first chunk bids only for those that the policy can't tell from it.
             run = list(takewhile(lambda other: other.state is chunk.state, run))
         wanted_bytes = self.tier.footprint(size_bytes) * len(run)
-        while (lacking_bytes := wanted_bytes - self.tier.allocator.free_bytes) > 0:
+        while (lacking_bytes := self.tier.bytes_to_evict(wanted_bytes, nodes)) > 0:
             if (victim := self._victim(chunk, now, is_overdue)) is None:
                 return
             if is_selective and not self.placement.displaces(run[-1], victim, state, now):

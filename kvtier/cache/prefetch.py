@@ -7,6 +7,7 @@ from typing import Any
 from kvtier.cache.gpu import GpuPool
 from kvtier.cache.loader import ChunkLoader
 from kvtier.cache.pool import HostPool
+from kvtier.memory.pages import Nodes
 from kvtier.policy.index import Chunk
 from kvtier.wire.deadline import Deadline
 
@@ -23,16 +24,16 @@ class Prefetcher:
     def promote(self, chunks: list[Chunk], gpu: GpuPool) -> None:
         self._start(gpu.promote(chunks, Deadline.after(_MOVE_SECONDS)))
 
-    def prefetch(self, chunks: list[Chunk], gpu: GpuPool | None) -> None:
-        self._start(self._fetch(chunks, gpu))
+    def prefetch(self, chunks: list[Chunk], gpu: GpuPool | None, nodes: Nodes) -> None:
+        self._start(self._fetch(chunks, gpu, nodes))
 
-    async def _fetch(self, chunks: list[Chunk], gpu: GpuPool | None) -> None:
+    async def _fetch(self, chunks: list[Chunk], gpu: GpuPool | None, nodes: Nodes) -> None:
         tier, deadline = self._host.tier, Deadline.after(_MOVE_SECONDS)
         if self._host.keeps_chunks:
             # A guess about one conversation does not get the whole tier.
             fitting = tier.capacity_bytes // 2 // tier.footprint(chunks[0].info.size_bytes)
             await self._loader.bring(
-                [c for c in chunks[:fitting] if not (gpu and gpu.state.holds(c))], deadline
+                [c for c in chunks[:fitting] if not (gpu and gpu.state.holds(c))], deadline, nodes
             )
         if gpu is not None:
             await gpu.promote(chunks, deadline)

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable, Mapping
 
+from kvtier.cli.host_memory import show_host_memory
 from kvtier.cli.output import print_table, printable
 from kvtier.core.units import format_duration, format_size
 from kvtier.policy.budget import BURST_SECONDS, DAY_SECONDS
@@ -77,6 +78,8 @@ def show_status(status: pb.Status) -> None:
     note = "; ".join(filter(None, (history.note, lag, replaced)))
     rows.append(["history", *fill, "", history.s3_pending, note])
     print_table(["tier", "used", "capacity", "full", "chunks", "to write", "note"], rows)
+    if (host := status.tiers.get("host")) and host.HasField("memory"):
+        show_host_memory(host)
     disk = status.tiers.get("disk") or pb.TierStatus()
     if len(disk.drives) > 1 or any(drive.note for drive in disk.drives):
         print()

@@ -13,7 +13,8 @@ from kvtier.memory.kernel_files import MACHINE, KernelFiles
 from kvtier.memory.numa.backing import PartBacker
 from kvtier.memory.numa.nodes import HUGE_PAGE_BYTES, allowed_nodes, policy_nodes, read_nodes
 from kvtier.memory.numa.parts import choose_nodes, nearest_parts, split
-from kvtier.memory.pages import PAGE_BYTES, PageRef
+from kvtier.memory.numa.traffic import NodeTraffic
+from kvtier.memory.pages import PAGE_BYTES, Nodes, PageRef
 from kvtier.tiers.pooled import PooledTier
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,8 @@ log = logging.getLogger(__name__)
 FIRST_BYTES = 2 * 2**30
 """Of each part, what is backed before the daemon serves. `grow` backs the rest."""
 _RETRY_SECONDS = 10.0
+# Of the tier: what may lie free on other nodes before a chunk goes there.
+_SLACK_SHARE = 1 / 32
 
 
 class HostTier(PooledTier):
@@ -40,11 +43,10 @@ class HostTier(PooledTier):
         chosen = choose_nodes(allowed_nodes(files), policy, cpus)
         unit_bytes = SEGMENT_BYTES if size_bytes > FIRST_BYTES else HUGE_PAGE_BYTES
         parts = split(size_bytes, chosen, unit_bytes, arena.is_hugetlb)
-        super().__init__(size_bytes, on_release)
-        self.nearest = nearest_parts(nodes, parts)
-        """For each of the machine's nodes, the node whose part serves its workers."""
+        super().__init__(size_bytes, on_release, [(part.node, part.size_bytes) for part in parts])
+        self._nearest = nearest_parts(nodes, parts) if len(parts) > 1 else {}
+        self.traffic = NodeTraffic([node.number for node in nodes], parts)
         self.may_set_policy = policy is not None
-        self.is_whole = asyncio.Event()
         self._on_release = on_release
         near = {node.number: node.cpus & cpus for node in nodes}
         sets_policy = self.may_set_policy and len(nodes) > 1
@@ -60,8 +62,8 @@ class HostTier(PooledTier):
         for backer in self.backers:
             self._release_below(backer, FIRST_BYTES)
             backer.start(FIRST_BYTES)
-        if not self.unready_bytes.total():
-            self.is_whole.set()
+        self.is_whole = not self.unready_bytes.total()
+        """Whether all of the arena may be touched."""
 
     @cached_property
     def arena(self) -> Arena:
@@ -76,10 +78,32 @@ class HostTier(PooledTier):
             raise refusal(self.capacity_bytes, error) from error
         return self._arena
 
-    @property
-    def is_growing(self) -> bool:
-        """Whether more pages are about to come free, with no eviction."""
-        return any(one.unbacked and not one.failure for one in self.backers)
+    def allocate(self, size_bytes: int, nodes: Nodes, count: int) -> PageRef | None:
+        return self.allocator.allocate(size_bytes, self._homes(nodes), count)
+
+    def bytes_to_evict(self, wanted_bytes: int, nodes: Nodes) -> int:
+        """Also for want of room on the nodes, until the slack lies free on the others.
+
+        The policy knows nothing of nodes. So without the slack, a full tier would put each chunk
+        wherever the last one left, and without the bound one busy node could empty the others.
+        """
+        if not self.is_whole and any(one.unbacked and not one.failure for one in self.backers):
+            return 0  # More pages are about to come.
+        lacking_bytes = wanted_bytes - self.allocator.free_bytes
+        if not (homes := self._homes(nodes)):
+            return lacking_bytes
+        free_bytes = self.allocator.free_bytes_by_node
+        lacking_there_bytes = sum(
+            max(wanted_bytes * homes.count(home) // len(homes) - free_bytes[home], 0)
+            for home in set(homes)
+        )
+        slack_bytes = int(self.capacity_bytes * _SLACK_SHARE)
+        return max(lacking_bytes, min(lacking_there_bytes, lacking_bytes + slack_bytes))
+
+    def _homes(self, nodes: Nodes) -> list[int]:
+        """The nodes whose parts serve these. None with a single part, or for an unknown node."""
+        homes = [self._nearest[node] for node in nodes if node in self._nearest]
+        return homes if len(homes) == len(nodes) else []
 
     @property
     def note(self) -> str:
@@ -90,9 +114,9 @@ class HostTier(PooledTier):
 
     async def grow(self) -> None:
         """A job of the daemon's, which starts after the first use of `arena`."""
-        if not self.is_whole.is_set():
+        if not self.is_whole:
             await asyncio.gather(*map(self._grow, self.backers))
-            self.is_whole.set()
+            self.is_whole = True
             log.info("the host tier has all of its %s", format_size(self.capacity_bytes))
         await asyncio.Future()
 
@@ -111,8 +135,9 @@ class HostTier(PooledTier):
 
     def _withhold(self, backer: PartBacker) -> deque[PageRef]:
         """Allocate each of the part's segments, so that nobody else gets them."""
-        taken = [self.allocator.allocate(run.size_bytes) for run in backer.unbacked]
-        self.unready_bytes[backer.part.node] = backer.part.size_bytes
+        node = backer.part.node
+        taken = [self.allocator.allocate(run.size_bytes, [node]) for run in backer.unbacked]
+        self.unready_bytes[node] = backer.part.size_bytes
         return deque(filter(None, taken))
 
     def _release_below(self, backer: PartBacker, backed_bytes: int) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from itertools import chain
 
-from kvtier.memory.pages import PageAllocator, PageTable, whole_pages
+from kvtier.memory.pages import Nodes, PageAllocator, PageRef, PageTable, whole_pages
 
 
 class PooledTier:
@@ -21,6 +21,14 @@ class PooledTier:
 
     def footprint(self, size_bytes: int) -> int:
         return whole_pages(size_bytes)
+
+    def allocate(self, size_bytes: int, nodes: Nodes, count: int) -> PageRef | None:
+        """Pages for as many of `count` chunks as fit."""
+        return self.allocator.allocate(size_bytes, nodes, count)
+
+    def bytes_to_evict(self, wanted_bytes: int, nodes: Nodes) -> int:
+        """Before so many are allocated. Unless it is more than 0, nothing should leave."""
+        return wanted_bytes - self.allocator.free_bytes
 
     def keys(self) -> Iterator[bytes]:
         """In no order. The tier may change meanwhile, and a key given may have just left it."""

@@ -19,7 +19,7 @@ from kvtier.history.session import Hints
 from kvtier.policy.index import Chunk, ancestry, keys_of, runs_of
 from kvtier.transfer.base import ChunkLocator, Piece, Target
 from kvtier.transfer.keys import MAX_CHUNKS
-from kvtier.transfer.leases import LeaseId, Leases, Lessee, Window
+from kvtier.transfer.leases import Leases, Lessee, Window
 from kvtier.transfer.outcomes import misses
 from kvtier.transfer.restore import RestoreLease, Restores
 from kvtier.transfer.save import SaveLease, SavePlan, SaveRange
@@ -85,8 +85,8 @@ class PageTransfers:
         self.restores.count_lookup(_target(pages.namespace, pages.keys), pieces, 0)
         return [chunk is not None for chunk in found]
 
-    async def save(self, pages: PageRun, lease_id: LeaseId, deadline: Deadline) -> PageLease:
-        namespace = pages.namespace
+    async def save(self, pages: PageRun, worker: Lessee, deadline: Deadline) -> PageLease:
+        namespace, lease_id = pages.namespace, worker.lease
         if self.namespaces.is_live(namespace):
             self.leases.connection_for(lease_id)
             await self.namespaces.register(namespace)
@@ -102,14 +102,14 @@ class PageTransfers:
             self.uses.saved(target, chain, Hints(), is_interim=True, is_traced=True)
 
         plan = SavePlan([run], on_planned)
-        lease = SaveLease(connection, self.cache, target, plan, kv, Lessee(lease_id))
+        lease = SaveLease(connection, self.cache, target, plan, kv, worker)
         self.cache.counters["saves"] += 1
         return PageLease(len(run), start, await self.leases.open(lease_id, lease, deadline))
 
-    async def restore(self, pages: PageRun, lease_id: LeaseId, deadline: Deadline) -> PageLease:
+    async def restore(self, pages: PageRun, worker: Lessee, deadline: Deadline) -> PageLease:
         namespace, began_at = pages.namespace, time.monotonic()
         await self._search(pages, 0, deadline)
-        connection, size = self.leases.connection_for(lease_id), namespace.spec.chunk_tokens
+        connection, size = self.leases.connection_for(worker.lease), namespace.spec.chunk_tokens
         is_live, wanted = self.restores.may_serve(namespace), len(pages.keys)
         run: list[Chunk] = []
         for key in pages.keys if is_live else ():
@@ -127,9 +127,17 @@ class PageTransfers:
         stats = self.restores.count_restore(target, wanted * size, missed, began_at)
         pieces = list(map(Piece.whole, runs_of(run)))
         lease = RestoreLease(
-            connection, self.cache, target, pieces, None, stats, can_prefill=False, is_timed=True
+            connection,
+            self.cache,
+            target,
+            pieces,
+            None,
+            stats,
+            can_prefill=False,
+            is_timed=True,
+            nodes=worker.nodes,
         )
-        window = await self.leases.open(lease_id, lease, deadline)
+        window = await self.leases.open(worker.lease, lease, deadline)
         return PageLease(len(run), pieces[0].first if pieces else 0, window)
 
     def _enter(self, pages: PageRun) -> list[Chunk]:

@@ -115,12 +115,12 @@ class Restores:
         stored = head[-1].end if (head := matching.leading(pieces, start)) else start
         return forecast(self.cache, target.namespace, pieces, start, end), stored
 
-    async def prefetch(self, target: Target, gpu: str, deadline: Deadline) -> int:
+    async def prefetch(self, target: Target, gpu: str, nodes: Nodes, deadline: Deadline) -> int:
         """Start to bring the stored prefix into memory. Returns its length."""
         pieces = await self._match(target, 0, len(target.prompt), False, deadline)
         if chunks := chunks_of(pieces):
             self.uses.loaded(target, chunks)
-            self.cache.prefetcher.prefetch(chunks, self.cache.gpus.get(gpu))
+            self.cache.prefetcher.prefetch(chunks, self.cache.gpus.get(gpu), nodes)
         return pieces[-1].end if pieces else 0
 
     def may_serve(self, namespace: Namespace) -> bool:
@@ -260,6 +260,8 @@ class RestoreLease(Lease):
                 grant.tier = tier
                 self.window.append(grant)
                 self._stats.loaded(grant.piece, tier)
+                if grant.pages is not None and not (grant.on_gpu or self.connection.is_remote):
+                    self._cache.host.tier.traffic.count("restore", self._nodes, grant.pages)
             else:
                 if is_wanted:
                     self._stats.unread(grant.piece)

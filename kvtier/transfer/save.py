@@ -278,4 +278,6 @@ class SaveLease(Lease):
             return False
         self._missing.skip(len(grant.piece.chunks))
         self.window.append(grant)
+        if pages is not None and not (grant.on_gpu or self.connection.is_remote):
+            self._cache.host.tier.traffic.count("save", self._worker.nodes, pages)
         return True

@@ -91,7 +91,7 @@ async def build_daemon(
     )
     watch = WatchService(reporter, cache.counters, quota, metrics, settings.gpu_memory > 0)
     workers = WorkerRegistry(
-        core.leases, cache.host.arena, cache.counters, access, settings.lease_timeout
+        core.leases, cache.host.tier, cache.counters, access, settings.lease_timeout
     )
     jobs: list[Job] = [
         *core.jobs,

@@ -44,7 +44,7 @@ class LocalServer:
     ) -> None:
         self._calls = calls
         self._path = memory_socket(address)
-        self._arena = workers.arena
+        self._host = workers.host
         self._tokens = access.tokens
         self._connections = workers
         self._workers: dict[int, _LocalWorker] = {}
@@ -70,9 +70,10 @@ class LocalServer:
         self._acceptor.mark_authenticated(peer)
         connection = self._connections.connect_local(caller)
         worker = self._workers[connection] = _LocalWorker(peer, connection)
+        magic = frames.MAGIC if self._host.is_whole else frames.GROWING_MAGIC
         with contextlib.suppress(OSError):
             socket.send_fds(
-                peer.raw, [frames.GREETING.pack(frames.MAGIC, connection)], [self._arena.fd]
+                peer.raw, [frames.GREETING.pack(magic, connection)], [self._host.arena.fd]
             )
         await peer.receive_until_closed(partial(self._on_releases, worker))
         # Not in a `finally`: when the daemon stops, the worker may still be copying.

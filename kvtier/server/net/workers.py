@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from kvtier.core.chunks import Run
 from kvtier.core.errors import InvalidArgument, Overloaded, Unavailable
 from kvtier.eventloop.periodic import REST_SECONDS, pause
-from kvtier.memory.arena import Arena
 from kvtier.server.auth.access import Access
 from kvtier.server.auth.tokens import Caller
+from kvtier.tiers.host import HostTier
 from kvtier.transfer.leases import Lease, LeaseId, Leases
 from kvtier.wire.transports.bulk_frames import KEY_BYTES
 
@@ -51,7 +51,7 @@ class WindowCopy:
         self._pins = self._lease.pin_slots(starts)
         self._slots = len(starts)
         runs = [Run(*run) for pin in self._pins for run in pin.runs]
-        self.buffers = workers.arena.views(runs)
+        self.buffers = workers.host.arena.views(runs)
         self.size_bytes = self.left_bytes = sum(size for _, size in runs)
         self._unreported_bytes = 0
         self._is_complete = False
@@ -92,13 +92,13 @@ class WorkerRegistry:
     def __init__(
         self,
         leases: Leases,
-        arena: Arena,
+        host: HostTier,
         counters: Counter[str],
         access: Access,
         timeout_seconds: float,
     ) -> None:
         self.leases = leases
-        self.arena = arena
+        self.host = host
         self.counters = counters
         self.timeout_seconds = timeout_seconds
         self._owners: dict[int, Caller] = {}

@@ -25,6 +25,7 @@ from kvtier.server.rpc.messages import (
     decode_hints,
     decode_lease,
     decode_namespace,
+    decode_nodes,
     decode_prompt,
     decode_session,
     decode_worker,
@@ -126,8 +127,9 @@ class CacheService:
 
     async def prefetch(self, request: pb.PrefetchRequest, call: Call) -> pb.PrefetchResponse:
         target = await self._target(request, call)
+        nodes = decode_nodes(request.numa_nodes)
         return pb.PrefetchResponse(
-            tokens=await self.restores.prefetch(target, request.gpu.uuid, call.deadline),
+            tokens=await self.restores.prefetch(target, request.gpu.uuid, nodes, call.deadline),
             epoch_retired=self._is_retired(target.namespace),
         )
 

@@ -1,6 +1,7 @@
 """Checks what a worker sent and turns it into the daemon's own types, and the other way round."""
 
 import time
+from collections.abc import Sequence
 from functools import lru_cache
 
 from kvtier.core.errors import InvalidArgument
@@ -10,6 +11,7 @@ from kvtier.core.limits import (
 )
 from kvtier.core.namespace import Namespace
 from kvtier.history.session import Hints, SentPrompt
+from kvtier.memory.pages import Nodes
 from kvtier.server.rpc.guard import Call
 from kvtier.transfer.forecast import Split
 from kvtier.transfer.leases import LeaseId, Lessee, Window
@@ -20,6 +22,8 @@ ReadRequest = pb.RestoreRequest | pb.LookupRequest | pb.PrefetchRequest | pb.Pla
 _MAX_BINDING_BYTES = 64 * 1024
 # Any more is taken for a difference of the clocks.
 _MAX_WAY_SECONDS = 2.0
+
+_MAX_STRIPES = 1024
 
 
 @lru_cache(maxsize=256)
@@ -50,9 +54,14 @@ def decode_lease(message: pb.LeaseId) -> LeaseId:
 
 
 def decode_worker(request: pb.SaveRequest | pb.RestoreRequest) -> Lessee:
-    return Lessee(
-        decode_lease(request.lease), request.gpu.uuid, request.gpu.has_pool, request.is_layerwise
-    )
+    lease, gpu, nodes = decode_lease(request.lease), request.gpu, decode_nodes(request.numa_nodes)
+    return Lessee(lease, gpu.uuid, gpu.has_pool, request.is_layerwise, nodes)
+
+
+def decode_nodes(nodes: Sequence[int]) -> Nodes:
+    if len(nodes) > _MAX_STRIPES:
+        raise InvalidArgument(f"numa_nodes has {len(nodes)} nodes; the limit is {_MAX_STRIPES}")
+    return tuple(nodes)
 
 
 def decode_hints(message: pb.Hints) -> Hints:

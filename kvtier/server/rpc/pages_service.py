@@ -9,9 +9,10 @@ from kvtier.core.page_keys import MAX_PAGE_KEY_BYTES, page_key
 from kvtier.history import Namespaces
 from kvtier.server.auth.tokens import Role
 from kvtier.server.rpc.guard import Call
-from kvtier.server.rpc.messages import decode_lease, decode_namespace, encode_window
+from kvtier.server.rpc.messages import decode_lease, decode_namespace, decode_nodes, encode_window
 from kvtier.transfer import ChunkLocator, SessionLifecycle
 from kvtier.transfer.keys import MAX_CHUNKS
+from kvtier.transfer.leases import Lessee
 from kvtier.transfer.pages import PageLease, PageRun, PageTransfers
 from kvtier.wire.v1 import pages_pb2 as pb
 
@@ -28,6 +29,10 @@ def _pages(namespaces: Namespaces, message: pb.PageKeys, call: Call) -> PageRun:
     return PageRun(namespace, keys, page_key(namespace.key, message.after))
 
 
+def _worker(request: pb.SavePagesRequest | pb.RestorePagesRequest) -> Lessee:
+    return Lessee(decode_lease(request.lease), nodes=decode_nodes(request.numa_nodes))
+
+
 @dataclass
 class PagesService:
     namespaces: Namespaces
@@ -42,12 +47,12 @@ class PagesService:
         return pb.FindPagesResponse(stored=stored, epoch_retired=self._is_retired(pages))
 
     async def save(self, request: pb.SavePagesRequest, call: Call) -> pb.PageLease:
-        pages, lease = _pages(self.namespaces, request.pages, call), decode_lease(request.lease)
-        return self._reply(pages, await self.transfers.save(pages, lease, call.deadline))
+        pages, worker = _pages(self.namespaces, request.pages, call), _worker(request)
+        return self._reply(pages, await self.transfers.save(pages, worker, call.deadline))
 
     async def restore(self, request: pb.RestorePagesRequest, call: Call) -> pb.PageLease:
-        pages, lease = _pages(self.namespaces, request.pages, call), decode_lease(request.lease)
-        return self._reply(pages, await self.transfers.restore(pages, lease, call.deadline))
+        pages, worker = _pages(self.namespaces, request.pages, call), _worker(request)
+        return self._reply(pages, await self.transfers.restore(pages, worker, call.deadline))
 
     async def retire(self, request: pb.RetirePagesRequest, call: Call) -> pb.RetirePagesResponse:
         """All ranks of an engine ask, and must end up in the same epoch."""

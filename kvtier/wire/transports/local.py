@@ -67,7 +67,8 @@ class LocalTransport:
         data, fds, _, _ = socket.recv_fds(self._socket.raw, frames.GREETING.size, 1)
         if data == frames.REFUSAL:
             raise NotTrusted(f"the kvtier daemon at {address} shares no memory with this worker")
-        if len(data) != frames.GREETING.size or not data.startswith(frames.MAGIC) or not fds:
+        is_known = data.startswith((frames.MAGIC, frames.GROWING_MAGIC))
+        if len(data) != frames.GREETING.size or not is_known or not fds:
             for fd in fds:
                 os.close(fd)
             raise Unavailable(f"the kvtier daemon at {address} did not share its memory")

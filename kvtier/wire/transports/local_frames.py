@@ -15,6 +15,11 @@ from kvtier.wire.address import UnixAddress
 from kvtier.wire.security.credentials import MAX_TOKEN_BYTES
 
 MAGIC = b"kvtier01"
+GROWING_MAGIC = b"kvtier02"
+"""In a greeting: not all of the arena is backed yet, so touch only the pages that are granted.
+
+A worker of 0.1.0 would touch them all, and be charged for them. It refuses this, and tries again.
+"""
 HELLO = struct.Struct(f"<8s{MAX_TOKEN_BYTES}s")
 GREETING = struct.Struct("<8sQ")
 REFUSAL = GREETING.pack(MAGIC, 0)

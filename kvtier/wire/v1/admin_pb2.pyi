@@ -31,14 +31,40 @@ class TierStatus(_message.Message):
     def __init__(self, used_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., chunks: _Optional[int] = ..., pending_writes: _Optional[int] = ..., note: _Optional[str] = ..., write_budget: _Optional[_Union[WriteBudgetStatus, _Mapping]] = ..., drives: _Optional[_Iterable[_Union[DriveStatus, _Mapping]]] = ..., memory: _Optional[_Union[HostMemoryStatus, _Mapping]] = ...) -> None: ...
 
 class HostMemoryStatus(_message.Message):
-    __slots__ = ("unready_bytes", "huge_page_bytes", "is_hugetlb")
+    __slots__ = ("unready_bytes", "huge_page_bytes", "is_hugetlb", "numa_nodes", "unbound_bytes", "is_policy_forbidden")
     UNREADY_BYTES_FIELD_NUMBER: _ClassVar[int]
     HUGE_PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     IS_HUGETLB_FIELD_NUMBER: _ClassVar[int]
+    NUMA_NODES_FIELD_NUMBER: _ClassVar[int]
+    UNBOUND_BYTES_FIELD_NUMBER: _ClassVar[int]
+    IS_POLICY_FORBIDDEN_FIELD_NUMBER: _ClassVar[int]
     unready_bytes: int
     huge_page_bytes: int
     is_hugetlb: bool
-    def __init__(self, unready_bytes: _Optional[int] = ..., huge_page_bytes: _Optional[int] = ..., is_hugetlb: bool = ...) -> None: ...
+    numa_nodes: _containers.RepeatedCompositeFieldContainer[NumaNodeStatus]
+    unbound_bytes: int
+    is_policy_forbidden: bool
+    def __init__(self, unready_bytes: _Optional[int] = ..., huge_page_bytes: _Optional[int] = ..., is_hugetlb: bool = ..., numa_nodes: _Optional[_Iterable[_Union[NumaNodeStatus, _Mapping]]] = ..., unbound_bytes: _Optional[int] = ..., is_policy_forbidden: bool = ...) -> None: ...
+
+class NumaNodeStatus(_message.Message):
+    __slots__ = ("node", "used_bytes", "capacity_bytes", "misplaced_bytes", "saved_bytes", "restored_bytes", "crossed_saved_bytes", "crossed_restored_bytes")
+    NODE_FIELD_NUMBER: _ClassVar[int]
+    USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MISPLACED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    SAVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RESTORED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CROSSED_SAVED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    CROSSED_RESTORED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    node: int
+    used_bytes: int
+    capacity_bytes: int
+    misplaced_bytes: int
+    saved_bytes: int
+    restored_bytes: int
+    crossed_saved_bytes: int
+    crossed_restored_bytes: int
+    def __init__(self, node: _Optional[int] = ..., used_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., misplaced_bytes: _Optional[int] = ..., saved_bytes: _Optional[int] = ..., restored_bytes: _Optional[int] = ..., crossed_saved_bytes: _Optional[int] = ..., crossed_restored_bytes: _Optional[int] = ...) -> None: ...
 
 class DriveStatus(_message.Message):
     __slots__ = ("path", "state", "note", "chunks", "used_bytes", "capacity_bytes")
