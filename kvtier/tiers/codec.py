@@ -132,14 +132,16 @@ class Codec:
             if spec and spec.lossy:
                 coded = codec_blocks.encode_int8(buffers, spec, chunk.tokens)
             elif self._compression == "on" or (
-                self._compression == "auto" and self._pays(buffers, dtype)
+                self._compression == "auto"
+                and chunk.size_bytes >= _SAMPLE_BYTES
+                and self._pays(buffers, dtype)
             ):
                 coded = codec_blocks.encode_planes(buffers, DTYPE_BYTES[dtype])
         return (BLOCKS, coded) if coded else (RAW, buffers)
 
     def _pays(self, buffers: Buffers, dtype: str) -> bool:
         size_bytes, write_seconds = total_bytes(buffers), self.writes.seconds_per_byte
-        if size_bytes < _SAMPLE_BYTES or write_seconds is None:
+        if write_seconds is None:
             return False
         with self._lock:
             sample, left_bytes = self._samples.get(dtype, (None, 0))

@@ -1,4 +1,4 @@
-// One long read or write as many short requests, all under way at once, through Linux's AIO.
+// Many short reads or writes, all under way at once, through Linux's AIO.
 #pragma once
 
 #include <linux/aio_abi.h>
@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 namespace kvtier {
@@ -26,6 +27,22 @@ public:
     // Says whether every byte was moved. Either way, no request is under way afterwards.
     bool transfer(int fd, bool is_write, const std::vector<iovec>& vectors, off_t offset) {
         cut(vectors);
+        return run(fd, is_write, offset);
+    }
+
+    // As `transfer`, for short pieces that each have an offset of their own.
+    bool scatter(int fd, bool is_write, const std::vector<std::pair<iovec, off_t>>& pieces) {
+        pieces_.clear();
+        requests_.clear();
+        for (const auto& [piece, offset] : pieces) {
+            begin_request(offset);
+            add_piece(piece);
+        }
+        return run(fd, is_write, 0);
+    }
+
+private:
+    bool run(int fd, bool is_write, off_t offset) {
         if (requests_.size() < 2 || !is_open()) return false;
         std::vector<iocb*> waiting;
         for (iocb& request : requests_) {
@@ -57,26 +74,31 @@ public:
         return is_whole;
     }
 
-private:
     // A sandbox may forbid AIO, and a machine has only so many contexts.
     bool is_open() { return context_ || !syscall(SYS_io_setup, kDepth, &context_); }
 
     // Each request gets its first piece's number, its pieces' count, and its size as its tag.
+    void begin_request(off_t offset) {
+        iocb& request = requests_.emplace_back();
+        request.aio_buf = pieces_.size();
+        request.aio_offset = offset;
+    }
+
+    void add_piece(iovec piece) {
+        pieces_.push_back(piece);
+        ++requests_.back().aio_nbytes;
+        requests_.back().aio_data += piece.iov_len;
+    }
+
     void cut(const std::vector<iovec>& vectors) {
         pieces_.clear();
         requests_.clear();
         size_t at = 0;
         for (iovec rest : vectors) {
             while (rest.iov_len) {
-                if (at % kRequestBytes == 0) {
-                    iocb& request = requests_.emplace_back();
-                    request.aio_buf = pieces_.size();
-                    request.aio_offset = at;
-                }
+                if (at % kRequestBytes == 0) begin_request(at);
                 const size_t taken = std::min(rest.iov_len, kRequestBytes - at % kRequestBytes);
-                pieces_.push_back({rest.iov_base, taken});
-                ++requests_.back().aio_nbytes;
-                requests_.back().aio_data += taken;
+                add_piece({rest.iov_base, taken});
                 rest = {static_cast<char*>(rest.iov_base) + taken, rest.iov_len - taken};
                 at += taken;
             }

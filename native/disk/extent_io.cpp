@@ -5,6 +5,7 @@
 
 #include <cerrno>
 #include <future>
+#include <map>
 #include <new>
 #include <optional>
 
@@ -253,6 +254,24 @@ std::vector<Blocks> lay_out(const std::vector<ChunkIo>& chunks) {
     return all;
 }
 
+// Single blocks that lie apart, each with its memory. The drive gets many at a time.
+int move_blocks(const ExtentFiles& files, bool is_write,
+                const std::vector<std::pair<uint64_t, char*>>& blocks) {
+    std::map<size_t, std::vector<std::pair<iovec, off_t>>> by_file;
+    for (const auto& [block, data] : blocks)
+        by_file[block / files.file_blocks].emplace_back(iovec{data, kBlockBytes},
+                                                        block % files.file_blocks * kBlockBytes);
+    if (is_write) files.scheduler.wait_for_reads();
+    bool is_done = true;
+    for (const auto& [file, pieces] : by_file)
+        is_done = is_done && file < files.fds.size() &&
+                  deep_queue.scatter(files.fds[file].first, is_write, pieces);
+    if (is_done) return 0;
+    Requests requests(files, is_write);
+    for (const auto& [block, data] : blocks) requests.add(block, data, 1);
+    return requests.finish();
+}
+
 bool is_large(const std::vector<ChunkIo>& chunks) {
     return chunks.size() == 1 && chunks[0].location.stored_bytes > kLargeBytes;
 }
@@ -309,16 +328,14 @@ int write_chunks(const ExtentFiles& files, const std::vector<ChunkIo>& chunks, R
 int wipe_headers(const ExtentFiles& files, const std::vector<Location>& chunks) {
     char* const blocks = scratch.take(chunks.size() * kBlockBytes);
     std::memset(blocks, 0, chunks.size() * kBlockBytes);
-    Requests reads(files, false), writes(files, true);
-    for (size_t at = 0; at < chunks.size(); ++at)
-        if (chunks[at].stored_bytes % kBlockBytes)
-            reads.add(chunks[at].first_block, blocks + at * kBlockBytes, 1);
-    reads.finish();  // A block that can't be read must be wiped all the same.
+    std::vector<std::pair<uint64_t, char*>> headers, with_bytes;
     for (size_t at = 0; at < chunks.size(); ++at) {
-        std::memset(blocks + at * kBlockBytes, 0, sizeof(Record));
-        writes.add(chunks[at].first_block, blocks + at * kBlockBytes, 1);
+        headers.emplace_back(chunks[at].first_block, blocks + at * kBlockBytes);
+        if (chunks[at].stored_bytes % kBlockBytes) with_bytes.push_back(headers.back());
     }
-    return writes.finish();
+    move_blocks(files, false, with_bytes);  // A block that can't be read is wiped all the same.
+    for (const auto& [block, data] : headers) std::memset(data, 0, sizeof(Record));
+    return move_blocks(files, true, headers);
 }
 
 }  // namespace kvtier

@@ -177,12 +177,13 @@ class Drive:
         if int(blocks_for(records["stored_bytes"]).sum()) > self.free_blocks:
             raise OSError(errno.ENOSPC, "it has filled its disk_size")
         small = self._take_small(records, stored)
-        large = np.flatnonzero(~np.isin(records["serial"], list(small)))
+        large: Rows | slice = slice(None)  # A choice among records is a slow copy.
+        if small:
+            large = np.flatnonzero(~np.isin(records["serial"], list(small)))
+            stored = [stored[at] for at in large.tolist()]
         records[large] = placed = self._extents.place(records[large], spare_room=spare_room)
         try:
-            records[large] = self._extents.write(
-                placed, [stored[at] for at in large.tolist()], abandoned
-            )
+            records[large] = self._extents.write(placed, stored, abandoned)
             if abandoned.is_set():
                 raise OSError(errno.ETIMEDOUT, "a write took too long")
             records["seal"], fragments = record.seals(records), self._extents.fragments

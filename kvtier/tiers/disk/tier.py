@@ -200,7 +200,7 @@ class DiskTier:
         self, records: Rows, positions: Rows, usable: Sequence[DriveQueue]
     ) -> dict[DriveQueue, list[int]] | None:
         """Each chunk goes to the next drive after its parent's that has room. None if none has."""
-        records, queues = records[positions], self._queues
+        records, queues = records.take(positions), self._queues
         free = [queue.drive.free_blocks if queue in usable else 0 for queue in queues]
         counts = blocks_for(records["stored_bytes"]).tolist()
         if len(queues) == 1:
@@ -235,7 +235,7 @@ class DiskTier:
         for queue, share in shares.items():
             write = partial(
                 queue.drive.write,
-                records[share],
+                records.take(share),
                 [entries[at].stored for at in share],
                 abandoned,
                 spare_room=spare_room,

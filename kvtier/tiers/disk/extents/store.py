@@ -30,6 +30,8 @@ _WRITE_THREADS = 4
 _GIVE_WAY_SECONDS = 0.2
 """How long a batch lets restores go first. It is less than what makes a drive count as slow."""
 _GROUP_BLOCKS = 4 * 2**20 // BLOCK_BYTES
+_LEAST_WIPES = 256
+"""Fewer headers are not worth another thread."""
 _SEEK_BLOCKS = 32
 """A request of its own costs about as much as so many blocks more in another."""
 
@@ -77,11 +79,16 @@ class ExtentStore:
         """Give each chunk its extents."""
         if not len(records):
             return records
-        counts = blocks_for(records["stored_bytes"]).tolist()
-        self._grow(sum(counts), spare_room)
-        if sum(counts) > self._allocator.free_blocks:
+        counts = blocks_for(records["stored_bytes"])
+        self._grow(total := int(counts.sum()), spare_room)
+        if total > self._allocator.free_blocks:
             raise OSError(errno.ENOSPC, "its file system is full")
-        placed = self._allocator.allocate(counts)
+        if total <= self._allocator.longest_blocks:
+            ((extent,),) = self._allocator.allocate([total])
+            records["first_block"] = counts.cumsum() - counts + np.uint64(extent.first_block)
+            records["extents"] = 1
+            return records
+        placed = self._allocator.allocate(counts.tolist())
         records["first_block"] = [extents[0].first_block for extents in placed]
         records["extents"] = list(map(len, placed))
         for at in np.flatnonzero(records["extents"] > 1):
@@ -128,7 +135,7 @@ class ExtentStore:
         is_there = (locations["extents"] > 0) & (locations["first_block"] < self._files.blocks)
         headers = locations[is_there]
         headers = headers[np.argsort(headers["first_block"])]
-        share = min(max(len(headers) // _WRITE_THREADS, 8), _GROUP_BLOCKS)
+        share = min(max(len(headers) // _WRITE_THREADS, _LEAST_WIPES), _GROUP_BLOCKS)
         wipe = self._files.wipe_headers
         try:
             starts = range(0, len(headers), share)

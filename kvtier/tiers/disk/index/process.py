@@ -14,7 +14,7 @@ import os
 import resource
 import signal
 import struct
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from itertools import groupby, islice
 from typing import Any
@@ -99,31 +99,39 @@ class Server:
 
     def append(self, records: bytes, others: list[Change]) -> None:
         """Records go in after the rows that they need. A loss of power may undo the last commit."""
-        new = {record[:8]: record for record in split_records(records)}
-        self._change(others + self._edit(new, lambda serial, _: new[serial]), None)
+
+        def append(held: list[bytes], new: list[bytes]) -> list[bytes]:
+            return sorted({one[:8]: one for one in held + new}.values()) if held else new
+
+        self._change(others + self._edit(split_records(records), append), None)
 
     def touch(self, serials: list[bytes], used_at: float) -> None:
-        def touch(_: bytes, record: bytes | None) -> bytes | None:
-            is_older = record and _TIME.unpack(record[-8:])[0] < used_at
-            return record[:-8] + _TIME.pack(used_at) if record and is_older else record
+        def touch(held: list[bytes], used: list[bytes]) -> list[bytes]:
+            return [
+                one[:-8] + _TIME.pack(used_at)
+                if one[:8] in used and _TIME.unpack(one[-8:])[0] < used_at
+                else one
+                for one in held
+            ]
 
         self._change(self._edit(serials, touch), self._safe_step())
 
     def delete(self, serials: list[bytes], others: list[Change]) -> None:
-        self._change(self._edit(serials, lambda *_: None) + others, self._safe_step())
+        def delete(held: list[bytes], gone: list[bytes]) -> list[bytes]:
+            return [one for one in held if one[:8] not in gone]
+
+        self._change(self._edit(serials, delete) + others, self._safe_step())
         self.sync()
 
     def _edit(
-        self, serials: Iterable[bytes], edit: Callable[[bytes, bytes | None], bytes | None]
+        self, items: list[bytes], edit: Callable[[list[bytes], list[bytes]], list[bytes]]
     ) -> list[Change]:
-        """The changes that give each serial the record which `edit` makes of its present one."""
+        """Each item begins with a serial. `edit` takes a row's records and its items."""
         changes: list[Change] = []
         with self._env.begin(self._tables["records"]) as txn:
-            for key, alike in groupby(sorted(serials), _row_key):
+            for key, alike in groupby(sorted(items), _row_key):
                 before = txn.get(key) or b""
-                held: dict[bytes, bytes | None] = {one[:8]: one for one in split_records(before)}
-                held |= {serial: edit(serial, held.get(serial)) for serial in alike}
-                if (after := b"".join(sorted(filter(None, held.values())))) != before:
+                if (after := b"".join(edit(split_records(before), list(alike)))) != before:
                     changes.append(("records", key, after or None))
         return changes
 
