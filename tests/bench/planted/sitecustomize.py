@@ -4,6 +4,7 @@ import functools
 import os
 import signal
 import sys
+from pathlib import Path
 
 
 def wrong_byte():
@@ -76,6 +77,41 @@ def leaked_memory():
 
 def leaked_descriptors():
     _with_each_status(lambda: [os.dup(1) for _ in range(20)])
+
+
+def _after_each_flush(effect):
+    from kvtier.server.rpc.admin_service import AdminService
+
+    flush = AdminService.flush
+
+    @functools.wraps(flush)
+    async def wrapped(service, *arguments):
+        answer = await flush(service, *arguments)
+        await effect(service, *arguments[1:])
+        return answer
+
+    AdminService.flush = wrapped
+
+
+def changed_arena():
+    async def change(*_):
+        for link in Path("/proc/self/fd").iterdir():
+            if link.exists() and "kvtier-arena" in os.readlink(link):
+                for offset in range(0, link.stat().st_size, 2**14):
+                    os.pwrite(int(link.name), b"planted", offset)
+
+    _after_each_flush(change)
+
+
+def lost_kv():
+    """Histories stay."""
+    from kvtier.wire.v1 import admin_pb2 as pb
+
+    async def lose(service, *context):
+        for one in (await service.list_sessions(pb.ListSessionsRequest(), *context)).sessions:
+            await service.forget_session(pb.ForgetSessionRequest(session=one.id), *context)
+
+    _after_each_flush(lose)
 
 
 def _hurry_the_soak():
