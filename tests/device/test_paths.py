@@ -1,11 +1,13 @@
 """Exact bytes between a device and every tier, through a real daemon."""
 
+import asyncio
+
 import pytest
 
 import kvtier
 from kvtier.memory.gpu.devices import device_uuids
-from tests.device.models import BLOCK, DENSE, GROUPED, MLA, PAGED, Kv, restore, save
-from tests.device.rigs import HostRig
+from tests.device.models import BLOCK, DENSE, GROUPED, MLA, PAGED, Kv, named, restore, save
+from tests.device.rigs import IS_REAL, HostRig
 from tests.support.daemon import wait_until
 from tests.support.identities import assert_only_its_own_identity_hits
 from tests.support.kv import CHUNK, tokens_for
@@ -134,6 +136,24 @@ def test_a_restore_waits_for_a_kernel_that_reads_its_blocks(daemon, connect, rig
         assert cache.restore(session, into.arg).by_tier == {tier: COUNT}
         into.assert_holds(0, COUNT)
         into.assert_holds(0, 0, seen)
+
+
+@pytest.mark.skipif(IS_REAL, reason="it looks at the stand-in's streams")
+def test_an_async_prefill_is_awaited_on_the_loops_stream_alone(daemon, rig, spec):
+    device, ran = rig.platform.device(0), []
+    device.compute_stream().enqueue(lambda: ran.append("another's work"))
+    device.pick_new_stream()
+
+    def prefill(start, end):
+        device.compute_stream().enqueue(lambda: ran.append("prefill"))
+
+    async def turn():
+        async with kvtier.AsyncClient(daemon.address) as client:
+            cache = client.cache(named(DENSE, spec.name))
+            await cache.restore(None, Kv(rig, cache.spec, TOKENS).arg, TOKENS, prefill)
+
+    asyncio.run(turn())
+    assert ran == ["prefill"]
 
 
 def test_a_block_without_the_last_tokens_kv_is_never_stored(connect, any_rig, session):

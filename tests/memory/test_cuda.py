@@ -63,6 +63,7 @@ class Driver:
                 real(*arguments)
             if real.__name__ == "setDevice":
                 self.context = CONTEXT
+                return None
             assert (self.context, self.capture_mode) == (CONTEXT, cuda._CAPTURE_MODE_RELAXED)
             self.called[real.__name__] += 1
             return answers.get(real.__name__, 7)

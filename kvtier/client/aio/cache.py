@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Unpack
 
@@ -76,6 +77,8 @@ class AsyncCache:
             self._cache._binding, session_id, into, tokens, media, prefill, start, limit, timeout
         )
         restore.prefill = bridge = PrefillOnLoop(prefill, restore.view) if prefill else None
+        # The bridge waits for the loop's stream. That of the restore's thread holds others' work.
+        restore.view = replace(restore.view, libraries=set())
 
         def cancel() -> None:
             restore.is_cancelled = True

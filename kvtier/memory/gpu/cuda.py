@@ -41,6 +41,7 @@ def _current_context() -> int | None:
 
 
 def _swap_context(context: int | None) -> int | None:
+    """Gives the one that was current."""
     if (before := _current_context()) != context:
         _call_driver("cuCtxSetCurrent", ctypes.c_void_p(context))
     return before
@@ -127,13 +128,13 @@ class CudaDevice:
         self._index = index
         self._pid = os.getpid()
         self.spare_events: list[int] = []
-        self._context: int | None = None
-        self._context = self.call(self._primary_context)
+        try:
+            before = _current_context()
+            runtime.setDevice(index)
+            self._context = _swap_context(before)
+        except RuntimeError as error:
+            raise DeviceError(f"CUDA can't make a context on {uuid}: {error}") from error
         self.pci_address: str = self.call(runtime.deviceGetPCIBusId, index).lower()
-
-    def _primary_context(self) -> int | None:
-        runtime.setDevice(self._index)
-        return _current_context()
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call into CUDA on this device, and leave the thread's current device as it was.

@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator
 from kvtier import _native
 from kvtier.core.chunks import Run
 from kvtier.core.units import format_size
+from kvtier.memory.arena import SEGMENT_BYTES as BACKED_AHEAD_BYTES
 from kvtier.memory.arena import Arena
 from kvtier.memory.gpu.device import Device, DeviceError, Memory
 from kvtier.threads.primitives import start_thread
@@ -24,8 +25,8 @@ SEGMENT_BYTES = 64 * 2**20
 # So the thread rests this many times as long afterwards, and the engine's calls get the time.
 REST_RATIO = 9
 _MAX_REST_SECONDS = 1.0
-# New pages are granted in rising order. The daemon has backed only 256 MiB past the last of them.
-SEGMENTS_AHEAD = 3
+# New pages are granted in rising order. The daemon has backed only so far past the last of them.
+SEGMENTS_AHEAD = BACKED_AHEAD_BYTES // SEGMENT_BYTES - 1
 
 _log = logging.getLogger("kvtier")
 _pinnings: "weakref.WeakKeyDictionary[Arena, Pinning]" = weakref.WeakKeyDictionary()

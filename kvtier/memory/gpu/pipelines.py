@@ -145,7 +145,7 @@ def pipeline_for(
     with _pipelines_lock:
         if device not in _pipelines:
             _pipelines[device] = {
-                kind: CopyPipeline(device, to_pool=kind[0], staged=kind[1])
-                for kind in product((False, True), repeat=2)
+                (is_save, is_staged): CopyPipeline(device, to_pool=is_save, staged=is_staged)
+                for is_save, is_staged in product((False, True), repeat=2)
             }
         return _pipelines[device][to_pool, staged]
