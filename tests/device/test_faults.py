@@ -174,8 +174,9 @@ def test_a_gpu_that_the_daemon_does_not_see_is_served_by_the_host(make_daemon, r
 
 
 def test_a_daemon_with_the_tier_off_loads_no_cuda(make_daemon, rig, caplog):
-    daemon = make_daemon().start()
-    cache = daemon.cache(PAGED)
+    daemon = make_daemon()
+    daemon.command = [sys.executable, "-m", "kvtier", "serve"]
+    cache = daemon.start().cache(PAGED)
     save(rig, cache, "s", TOKENS)
     assert restore(rig, cache, "s", TOKENS) == {"host": COUNT}
     maps = Path(f"/proc/{daemon.process.pid}/maps").read_text()

@@ -1,6 +1,8 @@
 """The copy engine on a real GPU."""
 
+import gc
 import multiprocessing
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -10,14 +12,15 @@ from kvtier.core.chunks import Run, Slot
 from kvtier.core.spec import ModelSpec
 from kvtier.memory.arena import Arena
 from kvtier.memory.copy import gather, scatter
-from kvtier.memory.gpu.devices import device_uuids
-from kvtier.memory.gpu.pinning import pinning_failure
+from kvtier.memory.gpu.devices import device_at, device_uuids
+from kvtier.memory.gpu.pinning import pinning_failure, pinning_of, pinnings
 from kvtier.memory.gpu.pool import DevicePool
 from kvtier.memory.layerwise import LayerGather, LayerScatter
 from kvtier.memory.pool import BufferPool
 from kvtier.memory.views.paged import Paged
 from kvtier.memory.views.view import view_of
 from tests.memory import reference
+from tests.support.daemon import wait_until
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -33,18 +36,30 @@ TABLE = np.random.default_rng(0).permutation(BLOCKS).tolist()
 SLOW_CYCLES = 200_000_000
 
 
+@pytest.fixture
+def nothing_left_to_free():
+    """To give an earlier test's memory back can wait for the device."""
+    gc.collect()
+    wait_until(lambda: not any(one._is_closed for one in pinnings()))
+
+
 def make_pool(kind, size_bytes=POOL_BYTES):
     if kind == "gpu":
         return DevicePool.create(device_uuids()[0], size_bytes)
-    return Arena.create(size_bytes) if kind == "arena" else BufferPool(bytearray(size_bytes))
+    if kind == "buffer":
+        return BufferPool(bytearray(size_bytes))
+    arena = Arena.create(size_bytes)
+    if kind == "arena":
+        pinning_of(arena, device_at(0)).pin_now([Run(0, size_bytes)])
+    return arena
 
 
 def random_blocks():
     return torch.randint(256, (32, 2, BLOCKS, 16, 8, 128), dtype=torch.uint8, device="cuda")
 
 
-def view(blocks):
-    return view_of(Paged(blocks, TABLE, block_axis=1), SPEC, name="kv", writable=True)
+def view(blocks, idle=False):
+    return view_of(Paged(blocks, TABLE, block_axis=1, idle=idle), SPEC, name="kv", writable=True)
 
 
 def mirrored(value, pairs, cupy):
@@ -84,13 +99,54 @@ def test_copies_of_cupy_arrays_match_numpy(kind, seed):
     reference.check_copy(rng, case, data, slots, layers, to_pool, copy)
 
 
-def test_the_arena_is_pinned_and_holds_what_the_host_would_have_written():
-    blocks, arena, expected = random_blocks(), make_pool("arena"), make_pool("buffer")
-    ours = view(blocks)
-    assert ours.device.uuid == f"GPU-{torch.cuda.get_device_properties(0).uuid}"
-    gather(ours, arena, SLOTS)
-    gather(view(blocks.cpu()), expected, SLOTS)
-    assert np.array_equal(arena.buffer, expected.buffer)
+def test_the_device_is_the_one_that_torch_names():
+    device, properties = device_at(0), torch.cuda.get_device_properties(0)
+    assert device.uuid == f"GPU-{properties.uuid}"
+    assert f":{properties.pci_bus_id:02x}:{properties.pci_device_id:02x}." in device.pci_address
+
+
+def test_an_arena_holds_what_the_host_would_have_written_at_every_stage_of_pinning():
+    arena, expected = make_pool("new arena"), make_pool("buffer")
+    for is_last in (False, False, False, True):
+        if is_last:
+            wait_until(lambda: pinning_of(arena, device_at(0)).is_settled)
+        blocks, into = random_blocks(), random_blocks()
+        gather(view(blocks), arena, SLOTS)
+        scatter(view(into), arena, SLOTS)
+        gather(view(blocks.cpu()), expected, SLOTS)
+        assert np.array_equal(arena.buffer, expected.buffer) and torch.equal(into, blocks)
+    assert pinning_failure(arena) is None
+
+
+def round_trip_of_idle_blocks(blocks, into, pool):
+    gather(view(blocks, idle=True), pool, SLOTS)
+    scatter(view(into, idle=True), pool, SLOTS)
+
+
+@pytest.mark.parametrize("kind", ["arena", "new arena", "gpu"])
+def test_copies_of_idle_blocks_end_while_the_default_stream_is_busy(kind, nothing_left_to_free):
+    blocks, into, pool = random_blocks(), random_blocks(), make_pool(kind)
+    # A device's first copy loads the kernel, which waits for the device.
+    gather(view(blocks), make_pool("buffer"), SLOTS[:1])
+    torch.cuda._sleep(30 * SLOW_CYCLES)
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(round_trip_of_idle_blocks, blocks, into, pool).result()
+    assert not torch.cuda.default_stream().query()
+    assert torch.equal(into, blocks)
+
+
+def test_copies_and_pinning_leave_another_threads_graph_capture_whole(nothing_left_to_free):
+    blocks, into, arena = random_blocks(), random_blocks(), make_pool("new arena")
+    gather(view(blocks), make_pool("buffer"), SLOTS[:1])
+    counter, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
+    counter += 1
+    with ThreadPoolExecutor(1) as thread, torch.cuda.graph(graph):
+        counter += 1
+        thread.submit(round_trip_of_idle_blocks, blocks, into, arena).result()
+        wait_until(lambda: pinning_of(arena, device_at(0)).is_settled)
+        counter += 1
+    graph.replay()
+    assert counter.item() == 3 and torch.equal(into, blocks)
     assert pinning_failure(arena) is None
 
 
@@ -139,7 +195,7 @@ def invert_pool(handle):
 
 
 def test_another_process_reads_and_writes_the_pool():
-    arena, runs = make_pool("arena"), [Run(4096, POOL_BYTES - 4096)]
+    arena, runs = make_pool("new arena"), [Run(4096, POOL_BYTES - 4096)]
     pool = DevicePool.create(device_uuids()[0], POOL_BYTES, arena)
     data = reference.random_bytes(np.random.default_rng(0), POOL_BYTES - 4096)
     pool.fill(runs, [data.data])
