@@ -10,8 +10,8 @@
 
 #include "host_copy.h"
 #include "mapping.h"
-#include "numa.h"
 #include "media.h"
+#include "numa.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -46,6 +46,11 @@ nb::object pack_ids(nb::handle ids) {
         for (int byte = 0; byte < 4; ++byte) *out++ = static_cast<unsigned char>(id >> 8 * byte);
     }
     return packed;
+}
+
+void untrack(const nb::list& objects) {
+    for (const nb::handle object : objects)
+        if (PyObject_IS_GC(object.ptr())) PyObject_GC_UnTrack(object.ptr());
 }
 
 using PartTuple = std::tuple<i64, i64, i64, const Shape*>;
@@ -153,6 +158,7 @@ NB_MODULE(_native, m) {
 
     m.def("pack_ids", &pack_ids);
     m.def("pack_media", &pack_media);
+    m.def("untrack", &untrack);
     m.def("has_avx2", &has_avx2);
     m.def("policy_nodes", &policy_nodes);
     m.def("address_of", [](nb::handle array) { return Buffer(array, PyBUF_STRIDES).address(); });

@@ -33,6 +33,9 @@ class Prompt:
             return NotImplemented
         return self.tokens == other.tokens and self.media == other.media
 
+    def __hash__(self) -> int:
+        return hash((self.tokens.blocks, self.media.blocks))
+
     @property
     def ids(self) -> bytes:
         """A copy of all the token ids."""

@@ -10,6 +10,7 @@ from kvtier.core.limits import check_count, check_token_count
 from kvtier.core.media import NO_MEDIA, Media, PackedMedia, check_apart, check_media_count
 from kvtier.core.prompt import TOKEN_BYTES, Prompt
 from kvtier.core.rope import BLOCK_BYTES, Buffer, Rope
+from kvtier.eventloop.slices import Pacer
 from kvtier.memory.tokens import pack_media
 from kvtier.wire.status import Stale
 from kvtier.wire.v1.records_pb2 import ReplicaRecord
@@ -18,6 +19,7 @@ from kvtier.wire.v1.records_pb2 import ReplicaRecord
 _KEY_HEAD_BYTES = 400
 _OVERHEAD_BYTES = 256
 _MEDIA_OVERHEAD_BYTES = 4
+_BLOCKS_AT_ONCE = 3
 
 
 def key_head(tenant: str, session_id: str) -> bytes:
@@ -133,8 +135,18 @@ class SentPrompt:
     def __len__(self) -> int:
         return self.base_tokens + len(self.ids) // TOKEN_BYTES
 
-    def resolve(self, session: Session | None) -> Prompt:
+    async def resolve(self, session: Session | None) -> Prompt:
         """The whole prompt. It shares its blocks with the history as far as the two agree."""
+        base, media = self.check(session)
+        kept_bytes, pacer = self.base_tokens * TOKEN_BYTES, Pacer(_BLOCKS_AT_ONCE)
+        blocks = list(base.blocks[: kept_bytes // BLOCK_BYTES])
+        for block in base.splice(kept_bytes, self.ids):
+            blocks.append(block)
+            await pacer.did(1)
+        return Prompt(Rope(tuple(blocks)), media)
+
+    def check(self, session: Session | None) -> tuple[Rope, PackedMedia]:
+        """Gives the tokens that it builds on, and all of its media."""
         if len(self.ids) % TOKEN_BYTES:
             raise InvalidArgument(f"the token ids have {len(self.ids)} bytes: no whole uint32s")
         check_token_count(len(self))
@@ -146,9 +158,7 @@ class SentPrompt:
             or len(base.media) < self.base_media
         ):
             raise Stale("the prompt builds on a history that has changed; send all of it")
-        media, kept_bytes = self._media_after(base.media), self.base_tokens * TOKEN_BYTES
-        kept = base.tokens.blocks[: kept_bytes // BLOCK_BYTES]
-        return Prompt(Rope((*kept, *base.tokens.splice(kept_bytes, self.ids))), media)
+        return base.tokens, self._media_after(base.media)
 
     def _media_after(self, base: PackedMedia) -> PackedMedia:
         more = pack_media(self.media, len(self)) if self.media else NO_MEDIA

@@ -263,10 +263,10 @@ class Sessions:
             except Damaged:
                 if not edit.replace or edit.if_version is not None:
                     raise
-                edit.prompt.resolve(None)
+                edit.prompt.check(None)
                 await self._erase_damaged(tenant, session_id)
                 session = await self._load(tenant, session_id)
-            prompt = edit.prompt.resolve(session)
+            prompt = await edit.prompt.resolve(session)
             new = revise(session, prompt, edit)
             session.priority = edit.hints.priority or session.priority
             session.kv_ttl_seconds = edit.hints.kv_ttl_seconds or session.kv_ttl_seconds

@@ -6,6 +6,7 @@ import logging
 import os
 import resource
 import signal
+import sys
 from collections.abc import Callable
 
 from kvtier.core.errors import Error
@@ -22,10 +23,14 @@ from kvtier.wire.deadline import Deadline
 log = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 2.0
+# After each system call, the loop may wait this long for a thread that runs Python. The default is
+# 5 ms, and a call makes several.
+_SWITCH_SECONDS = 0.0002
 
 
 async def serve(settings: Settings, reread_settings: Callable[[], Settings]) -> None:
     heap.use_one_arena()
+    sys.setswitchinterval(_SWITCH_SECONDS)
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)

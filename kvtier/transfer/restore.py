@@ -71,7 +71,7 @@ class Restores:
             with contextlib.suppress(Damaged):
                 own = await self.sync.session(namespace.tenant, session_id, Need.IF_ANY, deadline)
         own = own if own and own.history.version else None
-        return Target(namespace, sent.resolve(own), own)
+        return Target(namespace, await sent.resolve(own), own)
 
     async def restore(
         self, target: Target, wanted: RestoreRange, worker: Lessee, deadline: Deadline

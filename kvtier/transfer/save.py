@@ -7,6 +7,7 @@ from itertools import filterfalse
 from operator import attrgetter
 from typing import NamedTuple
 
+from kvtier import _native
 from kvtier.cache import CacheManager
 from kvtier.cache.backends.write_queue import Demand
 from kvtier.cache.gpu import GpuPool
@@ -76,7 +77,8 @@ class Saves:
             self.leases.connection_for(worker.lease)
             await self.namespaces.register(namespace)
         if session_id is None:
-            target, version, lineage = Target(namespace, edit.prompt.resolve(None), None), 0, 0
+            prompt, version, lineage = await edit.prompt.resolve(None), 0, 0
+            target = Target(namespace, prompt, None)
         else:
             session, version, prompt, lineage = await self.sync.save(
                 namespace.tenant, session_id, edit, namespace.key if has_kv else None, deadline
@@ -204,6 +206,8 @@ class SaveLease(Lease):
     async def _enter_chain(self) -> None:
         placement, local, (start, end, _) = self._cache.placement, self._cache.local_tiers, self._kv
         for step in self._plan.steps:
+            # None is a part of a cycle, and each would lengthen the garbage collector's pauses.
+            _native.untrack(step + [chunk.info for chunk in step])
             placement.pin(step[-1])
             if self._chain:
                 placement.unpin(self._chain[-1])

@@ -73,9 +73,9 @@ def test_media_that_do_not_fit_their_base_are_refused(base_tokens, base_media, m
     session = mock.Mock(lineage=7)
     session.history.prompt = Prompt(ids(0, MAX_MEDIA + 1), media(MAX_MEDIA))
     with pytest.raises(error, match=text):
-        SentPrompt(b"", more, 7, base_tokens, base_media).resolve(session)
+        SentPrompt(b"", more, 7, base_tokens, base_media).check(session)
     with pytest.raises(Stale):
-        SentPrompt(ids(0, 9), (), 8, 0, 1).resolve(session)
+        SentPrompt(ids(0, 9), (), 8, 0, 1).check(session)
 
 
 def test_media_that_are_cut_changed_or_lost_leave_the_right_rows(run):

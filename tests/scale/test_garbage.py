@@ -42,15 +42,17 @@ main()
 """
 
 
-def test_a_sweep_hides_what_lasts_only_once_there_is_much_of_it():
+def test_a_sweep_hides_what_lasts_only_once_there_is_much_of_it(monkeypatch):
     try:
         gc.freeze()
         few = [[] for _ in range(1000)]
-        garbage.sweep()
+        with monkeypatch.context() as patch:
+            patch.setattr(garbage, "_MAX_PAUSE_SECONDS", 1.0)
+            garbage.sweep()
         assert any(it is few for it in gc.get_objects())
-        many = [[] for _ in range(50_000)]
+        many = [few] * 5_000_000
         garbage.sweep()
-        assert len(gc.get_objects()) < 1000 < len(many)
+        assert not any(it is many for it in gc.get_objects())
     finally:
         gc.unfreeze()
 

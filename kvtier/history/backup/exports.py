@@ -123,6 +123,6 @@ def check_stored(stored: StoredHistory) -> Edit:
     check_number("created_at", stored.created_at, high=MAX_UNIX_TIME)
     check_number("used_at", stored.used_at, high=MAX_UNIX_TIME)
     prompt = SentPrompt(stored.ids, decode_media(stored.media))
-    prompt.resolve(None)
+    prompt.check(None)
     tokenizer = check_name("tokenizer", stored.tokenizer)
     return Edit(prompt, tokenizer, check_metadata(stored.metadata), least_version=stored.version)

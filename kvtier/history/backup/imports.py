@@ -80,7 +80,8 @@ async def _merge(
         origin = await asyncio.to_thread(
             origins.read, sync.sessions.database, session.key, ours.version, session.created_at
         )
-    theirs = History(stored.version, edit.tokenizer, edit.prompt.resolve(None), stored.metadata)
+    prompt = await edit.prompt.resolve(None)
+    theirs = History(stored.version, edit.tokenizer, prompt, stored.metadata)
     is_deleted = await _is_deleted_since(sync, stored, deadline)
     is_later = not is_deleted and _is_later(stored, theirs, ours, used_at, origin)
     # Both are then states of one session, with no save of this daemon's at stake.

@@ -110,6 +110,9 @@ class Writer:
 
     def _delete(self, transaction: Any, table: Table, first: bytes, last: bytes) -> None:
         self._flush(transaction, table)
+        if first == last:
+            transaction.delete(first, db=self._tables[table])
+            return
         cursor = transaction.cursor(self._tables[table])
         while cursor.set_range(first) and cursor.key() <= last:
             cursor.delete()

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from kvtier.eventloop.periodic import REST_SECONDS, pause
 
 _CPU_SECONDS = 0.5
-_MAX_UNFROZEN = 20_000
+_MAX_PAUSE_SECONDS = 0.001
 
 
 @contextlib.contextmanager
@@ -41,6 +41,8 @@ async def keep_sweeping() -> None:
 
 
 def sweep() -> None:
+    """It goes by the time that it takes, since one dict may have a million entries to visit."""
+    began_at = time.thread_time()
     gc.collect()
-    if len(gc.get_objects()) > _MAX_UNFROZEN:
+    if time.thread_time() - began_at > _MAX_PAUSE_SECONDS:
         gc.freeze()

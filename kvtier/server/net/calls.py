@@ -144,10 +144,10 @@ class _CallSocket:
         method, began_at = frame.method, time.monotonic()
         code, text, retry_seconds = grpc.StatusCode.CANCELLED, "", 0.0
         try:
-            request = method.decode(frame.message, self.caller)
+            call = Call(self.caller, deadline_within(frame.timeout_seconds))
+            request, call = method.decode_call(frame.message, call)
             if frame.kv:
                 await self._inline.write(request, frame.kv)
-            call = Call(self.caller, deadline_within(frame.timeout_seconds))
             response: Message = await method.serve(request, call)
             code = _OK
         except Error as error:

@@ -64,7 +64,7 @@ class CacheService:
             raise InvalidArgument("wait_for_s3 is set, but this daemon runs without --s3")
         namespace = self._bound(request.binding, call)
         edit = Edit(
-            decode_prompt(request.prompt),
+            decode_prompt(request.prompt, call.ids),
             namespace.tokenizer,
             check_metadata(request.metadata) if request.HasField("metadata") else None,
             request.if_version if request.HasField("if_version") else None,
@@ -199,7 +199,7 @@ class CacheService:
         return pb.GetGpuPoolsResponse(pools=[pb.GpuPool(**handle._asdict()) for handle in handles])
 
     async def _target(self, request: ReadRequest, call: Call) -> Target:
-        sent = decode_prompt(request.prompt) if request.HasField("prompt") else None
+        sent = decode_prompt(request.prompt, call.ids) if request.HasField("prompt") else None
         return await self.restores.target(
             self._bound(request.binding, call), decode_session(request), sent, call.deadline
         )

@@ -17,11 +17,13 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 
 from kvtier.core.errors import Error, PermissionDenied, Unavailable
+from kvtier.core.rope import Buffer
 from kvtier.server.auth.access import Access
 from kvtier.server.auth.certificates import names_in_grpc
 from kvtier.server.auth.tokens import ANYONE, Caller, Role
 from kvtier.server.net.workers import WorkerRegistry
 from kvtier.server.rpc.decoding import decode_request
+from kvtier.server.rpc.long_prompts import has_prompt, split_ids
 from kvtier.wire.deadline import LONGEST_SECONDS, Deadline
 from kvtier.wire.status import to_status
 
@@ -38,6 +40,8 @@ class Call(NamedTuple):
     caller: Caller
     deadline: Deadline
     """A little before the caller's, so that a shorter answer still reaches it."""
+    ids: Buffer = b""
+    """Those of a long prompt, which its request then lacks."""
 
     @property
     def tenant(self) -> str:
@@ -64,6 +68,7 @@ class Method:
         self.on_end = partial(on_call, self.path)
         self._input = descriptor.input_type
         self._names_lease = "lease" in self._input.fields_by_name
+        self._has_prompt = has_prompt(self._input)
         self._workers = workers
 
     def decode(self, data: bytes | memoryview, caller: Caller) -> Message:
@@ -72,6 +77,13 @@ class Method:
             lease = request.lease
             lease.connection = self._workers.own(caller, lease.connection)
         return request  # type: ignore[no-any-return]
+
+    def decode_call(self, data: Buffer, call: Call) -> tuple[Message, Call]:
+        """`decode` for a call's only request. A long prompt's ids move to the call."""
+        if self._has_prompt:
+            data, ids = split_ids(data)
+            call = call._replace(ids=ids) if ids else call
+        return self.decode(data, call.caller), call
 
 
 def _fail(context: Any, error: Error) -> str:
@@ -119,7 +131,11 @@ def _handler(method: Method, identify: Callable[[Any], Caller]) -> Any:
             yield method.decode(data, caller)
 
     async def answer(data: Any, context: Any, call: Call) -> bytes | None:
-        request = (decode_all if takes_stream else method.decode)(data, call.caller)
+        request, call = (
+            (decode_all(data, call.caller), call)
+            if takes_stream
+            else method.decode_call(data, call)
+        )
         if not gives_stream:
             response: Message = await method.serve(request, call)
             return response.SerializeToString()

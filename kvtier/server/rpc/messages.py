@@ -10,6 +10,7 @@ from kvtier.core.limits import (
     check_number,
 )
 from kvtier.core.namespace import Namespace
+from kvtier.core.rope import Buffer
 from kvtier.history.session import Hints, SentPrompt
 from kvtier.memory.pages import Nodes
 from kvtier.server.rpc.guard import Call
@@ -42,10 +43,11 @@ def decode_session(request: ReadRequest | pb.SaveRequest) -> str | None:
     return check_name("session id", request.session) if request.HasField("session") else None
 
 
-def decode_prompt(message: pb.Prompt) -> SentPrompt:
+def decode_prompt(message: pb.Prompt, ids: Buffer = b"") -> SentPrompt:
+    """`ids` are those that were taken out of the message, if any were."""
     media = decode_media(message.media)
     return SentPrompt(
-        message.ids, media, message.base_lineage, message.base_tokens, message.base_media
+        message.ids or ids, media, message.base_lineage, message.base_tokens, message.base_media
     )
 
 
