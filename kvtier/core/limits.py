@@ -9,6 +9,8 @@ MAX_TOKEN_ID = 2**32 - 1
 MAX_NAME_CHARACTERS = 1024
 MAX_TENANT_BYTES = 64
 MAX_METADATA_BYTES = 16 * 2**20
+MAX_RANKS = 1024
+MAX_STEP_JOBS = 64
 MAX_MEDIA = 2**16
 MAX_MEDIA_HASH_BYTES = 128
 # Holds a request that is at all of these limits at once.

@@ -62,6 +62,7 @@ class Namespace:
             ]
         if spec.lossy:
             fields.append(("lossy", spec.lossy))
+        fields += [("stripe", layers) for layers in spec.stripes]
         return hash_fields(fields)
 
     @property

@@ -85,6 +85,8 @@ class ModelSpec:
     rank: int = 0
     ranks: int = 1
     """This worker holds shard `rank` of `ranks`. The geometry describes that shard."""
+    stripes: Sequence[int] = ()
+    """Where a chunk holds all ranks: each one's count of layers. The geometry lists them all."""
     groups: Sequence[LayerGroup] = ()
     """For layers that differ in shape. It then takes the place of `kv_heads` and `head_dim`."""
     layout: str = ""
@@ -111,6 +113,7 @@ class ModelSpec:
         grouped = sum(group.layers for group in layer_groups(self))
         if grouped != self.layers:
             raise InvalidArgument(f"groups hold {grouped} layers, but layers is {self.layers}")
+        self._check_stripes()
         if self.chunk_tokens % self.block_tokens:
             raise InvalidArgument(
                 f"chunk_tokens ({self.chunk_tokens}) must be a multiple of "
@@ -124,6 +127,17 @@ class ModelSpec:
             )
         if self.lossy and DTYPE_BYTES[self.dtype] == 1:
             raise InvalidArgument(f"lossy can't shrink {self.dtype}; leave it empty")
+
+    def _check_stripes(self) -> None:
+        if not isinstance(self.stripes, Sequence):
+            raise InvalidArgument("stripes must be a sequence of layer counts, one for each rank")
+        stripes = tuple(check_count("a stripe", one, 1, _MAX_DIMENSION) for one in self.stripes)
+        object.__setattr__(self, "stripes", stripes)
+        if stripes and (sum(stripes), len(stripes), 0) != (self.layers, self.ranks, self.rank):
+            raise InvalidArgument(
+                f"stripes hold {sum(stripes)} layers of {len(stripes)} ranks, so layers and ranks "
+                f"must be those, and rank 0; they are {self.layers}, {self.ranks} and {self.rank}"
+            )
 
 
 def layer_groups(spec: ModelSpec) -> tuple[LayerGroup, ...]:

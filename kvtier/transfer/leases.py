@@ -4,15 +4,16 @@ import asyncio
 import secrets
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import groupby, starmap
 from operator import itemgetter
 from typing import NamedTuple
 
 from kvtier.cache.gpu import GpuPool
 from kvtier.cache.pool import HostPool
 from kvtier.cache.tenants.lease_shares import LeaseShares
+from kvtier.core.chunks import Run
 from kvtier.core.errors import InvalidArgument, Overloaded, Unavailable
 from kvtier.eventloop.wait_queue import WaitQueue
 from kvtier.memory.pages import Nodes, PageRef, whole_pages
@@ -171,6 +172,9 @@ class Lease(ABC):
         """In a restore: the worker needs nothing before this position."""
         self.is_closed = False
         self.is_advancing = False
+        # A remote worker fills each slot once, so that nothing writes to a committed chunk.
+        self._filling: set[int] = set()
+        self._copied_slots = 0
 
     @abstractmethod
     async def advance(self, deadline: Deadline) -> Window:
@@ -185,26 +189,49 @@ class Lease(ABC):
         self.is_closed = True
         self._release_window()
 
-    def pin_window(self) -> list[PageRef]:
-        """All pages that the worker may be touching."""
-        return [grant.pages.share() for grant in self.window if grant.pages]
+    @property
+    def granted(self) -> Sequence[Grant]:
+        """All that the worker may be touching."""
+        return self.window
 
-    def note_copied(self, slots: int) -> None:  # noqa: B027
+    @property
+    def is_filled(self) -> bool:
+        """Whether a save's window has all its bytes. A local worker's word is taken for that."""
+        slots = (len(grant.piece.chunks) for grant in self.granted)
+        return not self.connection.is_remote or self._copied_slots == sum(slots)
+
+    def pin_window(self) -> list[PageRef]:
+        return [grant.pages.share() for grant in self.granted if grant.pages]
+
+    def note_copied(self, slots: int) -> None:
         """All bytes of so many slots from `pin_slots` have moved."""
+        self._copied_slots += slots
+
+    def copied_runs(self, pages: PageRef) -> Iterable[Run]:
+        """What the worker sends or gets of some pages from `pin_slots`."""
+        return starmap(Run, pages.runs)
 
     def pin_slots(self, starts: Sequence[int]) -> list[PageRef]:
         """The pages of these slots of the window, in order, for a copy that the daemon makes."""
+        if not self._filling.isdisjoint(starts):
+            raise InvalidArgument("a slot is written only once")
         slots = {
             chunk.info.start: (grant.pages, place)
-            for grant in self.window
+            for grant in self.granted
             for place, chunk in enumerate(grant.piece.chunks)
         }
         try:
             wanted = [slots.pop(start) for start in starts]
         except KeyError:
             raise InvalidArgument("starts must name slots of the window, each once") from None
+        if self.is_save:
+            self._filling.update(starts)
         runs = groupby(wanted, itemgetter(0))
         return [pages.select([place for _, place in run]) for pages, run in runs if pages]
+
+    def _forget_copies(self) -> None:
+        self._filling.clear()
+        self._copied_slots = 0
 
     def _release_window(self) -> None:
         for grant in self.window:

@@ -220,6 +220,10 @@ class RestoreLease(Lease):
         self._is_void = True
         self._changed.set()
 
+    def forget_timing(self) -> None:
+        """The worker is held up by something other than its tiers and its copies."""
+        self._meter = None
+
     def close(self) -> None:
         super().close()
         is_outrun = self._can_prefill and not self._is_void

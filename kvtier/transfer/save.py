@@ -1,7 +1,7 @@
 """A save: commit the history, then reserve, let the worker copy and commit, a window at a time."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import filterfalse
 from operator import attrgetter
@@ -132,9 +132,6 @@ class SaveLease(Lease):
         self._missing = PieceQueue()
         self._is_void = False
         self._pacer = Pacer(RUN_CHUNKS)
-        # A remote worker fills each slot once, so that nothing writes to a committed chunk.
-        self._filling: set[int] = set()
-        self._filled = 0
 
     @property
     def tail(self) -> Chunk | None:
@@ -146,20 +143,10 @@ class SaveLease(Lease):
         """Whether chunks are missing beyond the window."""
         return self._next_piece() is not None
 
-    def pin_slots(self, starts: Sequence[int]) -> list[PageRef]:
-        if not self._filling.isdisjoint(starts):
-            raise InvalidArgument("a slot is written only once")
-        pins = super().pin_slots(starts)
-        self._filling.update(starts)
-        return pins
-
-    def note_copied(self, slots: int) -> None:
-        self._filled += slots
-
     async def advance(self, deadline: Deadline) -> Window:
         if self.window_number == 1:
             await self._enter_chain()
-        elif self.connection.is_remote and self._filled != self._slots:
+        elif not self.is_filled:
             raise Unavailable("not all bytes of the window have arrived, so none of it is stored")
         await self._commit()
         self._take_gpu_pages()
@@ -224,8 +211,7 @@ class SaveLease(Lease):
             self._plan.on_planned(self._chain)
 
     async def _commit(self) -> None:
-        self._filling.clear()
-        self._filled = 0
+        self._forget_copies()
         self.window = self.window[::-1]
         while self.window:
             grant = self.window.pop()

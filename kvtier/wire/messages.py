@@ -28,6 +28,7 @@ def decode_spec(message: model_pb2.ModelSpec) -> ModelSpec:
         raise InvalidArgument("the spec has a field that this daemon does not know; upgrade it")
     fields = {"name": "", "layers": 0, "kv_heads": 0, "head_dim": 0, "dtype": ""}
     fields |= {field.name: value for field, value in message.ListFields()}
+    fields["stripes"] = message.stripes[:]
     fields["groups"] = [
         LayerGroup(
             group.layers,

@@ -1,10 +1,9 @@
 """KV that the connectors store. They make their own specs and keys, which must not drift."""
 
 import contextlib
-import dataclasses
 from unittest import mock
 
-import kvtier
+from kvtier.client.connectors.ranks import shortest_hit
 from tests.engines.sglang import engine as sglang
 from tests.engines.vllm import engine as vllm
 from tests.engines.vllm import stubs
@@ -22,13 +21,13 @@ def sglang_engine(daemon):
         yield engine
 
 
-def _load_all(*arguments, plan=kvtier.Cache.plan, **options):
+def _load_all(*arguments):
     """On a loaded machine, the cost model would rather recompute."""
-    found = plan(*arguments, **options)
-    return dataclasses.replace(found, prefix=found.stored)
+    found = shortest_hit(*arguments)
+    return found._replace(prefix=found.stored)
 
 
-def _unsalted(daemon, _, caches=stubs.package.daemon.DaemonClient.caches):
+def _unsalted(daemon, _, caches=stubs.package.daemon.Caches.of):
     return caches(daemon, "")
 
 
@@ -37,12 +36,12 @@ def run_vllm(daemon):
     settings = {"address": daemon.address, "lookup_timeout": 30, "timeout": 30}
     with (
         mock.patch.dict("os.environ", KVTIER_TOKEN=daemon.options["token"]),
-        mock.patch.object(kvtier.Cache, "plan", _load_all),
+        mock.patch.object(stubs.package.scheduler.lookups, "shortest_hit", _load_all),
         # The processor is part of the key.
         mock.patch.object(stubs.package.worker.shards, "_hardware", lambda _: "any"),
         # So is the name of the weights, which 0.1.0 took from the config, and gave no salt.
         mock.patch.object(stubs.package.worker.shards, "model_revision", lambda *_: _REVISION),
-        mock.patch.object(stubs.package.daemon.DaemonClient, "caches", _unsalted),
+        mock.patch.object(stubs.package.daemon.Caches, "of", _unsalted),
         contextlib.closing(vllm.Engine("org/vllm", settings, blocks=32)) as engine,
     ):
         return engine.run(PROMPT, 1).promised

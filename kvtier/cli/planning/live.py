@@ -101,13 +101,14 @@ def _probe(
         return None
     if not (shards := [kv for kv in detail.kv if kv.model == name and kv.tokens]):
         return None
-    ranks = max(kv.rank for kv in detail.kv if kv.model == name) + 1
+    namespaces = max(kv.rank for kv in detail.kv if kv.model == name) + 1
+    ranks = max(namespaces, shards[0].stripes)
     timings = (
         (explained.session.tokens, kv.measured_prefill_seconds)
         for kv in explained.kv
         if kv.model == name and kv.measured_prefill_seconds
     )
-    return ranks, ranks * shards[0].size_bytes / shards[0].tokens, next(timings, None)
+    return ranks, namespaces * shards[0].size_bytes / shards[0].tokens, next(timings, None)
 
 
 def _with_admission(context: typer.Context, name: str, workload: Workload) -> Workload:

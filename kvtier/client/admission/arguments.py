@@ -3,6 +3,7 @@
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.limits import MAX_TOKENS, check_count, check_name, check_tenant
 from kvtier.core.spec import ModelSpec, block_bytes
+from kvtier.core.stripes import stripe_count
 from kvtier.wire.v1 import capacity_pb2 as pb
 
 
@@ -50,4 +51,4 @@ def check_offer(
 
 
 def _token_bytes(spec: ModelSpec) -> float:
-    return block_bytes(spec) * spec.ranks / spec.block_tokens
+    return block_bytes(spec) * spec.ranks / stripe_count(spec) / spec.block_tokens

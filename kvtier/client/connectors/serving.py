@@ -1,19 +1,14 @@
 """What a serving engine's connector needs of a cache, beyond the public API."""
 
-from typing import Unpack
-
-from kvtier.client.arguments import Kv, SaveOptions, Tokens, check_save
 from kvtier.client.cache import Cache
-from kvtier.client.results import Saved
+from kvtier.client.client import Client
+from kvtier.wire.v1 import cache_pb2 as pb
 
 
-def save_interim(
-    cache: Cache, session_id: str | None, tokens: Tokens, kv: Kv, **options: Unpack[SaveOptions]
-) -> Saved:
-    """`save` for a request that is still running. Its next save is not taken for a return."""
-    save = check_save(cache._binding, session_id, tokens, kv, options)
-    save.options.is_interim = True
-    return cache._save(save)
+def ping(client: Client, timeout_seconds: float) -> None:
+    """Raises unless the daemon answers."""
+    link = client._link
+    link.channel.call(pb.ReportRequest(), pb.ReportResponse, link.deadline(timeout_seconds))
 
 
 def is_retired(cache: Cache) -> bool:

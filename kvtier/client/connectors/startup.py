@@ -7,6 +7,7 @@ from kvtier.client.connection.lease import ClientLease
 from kvtier.core.chunks import Run, Slot
 from kvtier.core.spec import block_bytes
 from kvtier.memory.copy import gather, scatter
+from kvtier.memory.numa.locality import worker_nodes
 from kvtier.memory.pool import BufferPool
 from kvtier.threads.interrupts import using
 from kvtier.wire.v1 import cache_pb2 as pb
@@ -21,6 +22,12 @@ def try_copy(cache: Cache, kv: Kv) -> None:
     slots = [Slot(0, tokens, 0, tokens, (Run(0, size_bytes),))]
     gather(view, pool, slots)
     scatter(view, pool, slots)
+
+
+def numa_node(cache: Cache, kv: Kv) -> int | None:
+    """That of this KV's GPU, or of this thread. None if it is unknown, or there is no other."""
+    view = cache._binding.view(kv, "the KV cache", writable=False)
+    return next(iter(worker_nodes(view.device)), None)
 
 
 def gpu_tier_bytes(client: Client) -> int:

@@ -20,7 +20,7 @@ from kvtier.engines.vllm.scheduler.lifecycle import Lifecycle
 from kvtier.engines.vllm.scheduler.requests import read_session
 from kvtier.engines.vllm.scheduler.scheduler import ConnectorScheduler
 from kvtier.engines.vllm.settings import read_settings
-from kvtier.engines.vllm.worker.shards import describe, is_writer
+from kvtier.engines.vllm.worker.shards import describe
 from kvtier.engines.vllm.worker.worker import ConnectorWorker
 
 _Finished = tuple[bool, dict[str, Any] | None]
@@ -124,9 +124,7 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def register_kv_caches(self, kv_caches: Mapping[str, Any]) -> None:
         config, pool, geometry = self._vllm_config, self._kv_cache_config, self._geometry
         shards = describe(config, pool, geometry, kv_caches, self._settings.revision)
-        self._worker = ConnectorWorker(
-            config, self._settings, geometry, shards, is_writer=is_writer(pool)
-        )
+        self._worker = ConnectorWorker(config, self._settings, geometry, shards)
 
     def run_in_worker(self, method: str, engine_worker: Any, *arguments: object) -> Any:
         """What `hooks.WorkerRpc.call` arrives at, between two steps."""
@@ -140,7 +138,7 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
             self._worker.after_forward(dataclasses.replace(metadata, prefills=[]), has_failed=False)
 
     def get_handshake_metadata(self) -> HandshakeMetadata:
-        return self._worker.shards
+        return self._worker.handshake()
 
     def bind_connector_metadata(self, connector_metadata: StepMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)

@@ -1,5 +1,6 @@
 """What the scheduler and the workers tell each other, through vLLM."""
 
+from array import array
 from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 )
 
 from kvtier import ModelSpec
+from kvtier.client.connectors.ranks import Share
 
 Media = list[tuple[int, int, str]]
 Tables = tuple[list[int], ...]
@@ -21,7 +23,8 @@ class TokenSequence(NamedTuple):
     """Whose KV a job is about."""
 
     session: str | None
-    tokens: list[int]
+    tokens: "array[int]"
+    """Not a list, which every worker would unpickle id by id ahead of its forward pass."""
     media: Media
     weights: str
     """The name of those that compute it."""
@@ -38,6 +41,7 @@ class BlockTransfer(NamedTuple):
 
 
 class LoadJob(NamedTuple):
+    number: int
     request: str
     transfer: BlockTransfer
 
@@ -64,9 +68,24 @@ class AdapterName(NamedTuple):
 
 @dataclass
 class HandshakeMetadata(KVConnectorHandshakeMetadata):  # type: ignore[misc]
-    """A worker's spec for each part of which it has layers."""
-
+    number: int
+    """Tells this worker from the others."""
     specs: dict[int, ModelSpec]
+    """For each part of which it has layers."""
+    machine: str
+    numa_node: int | None
+    has_gpu_tier: bool
+    """Whether its KV is on a GPU, and the daemon keeps KV on GPUs too."""
+
+
+class Assignment(NamedTuple):
+    """The answer to a worker's handshake."""
+
+    engine: int
+    """The number under which it shares its jobs with other ranks."""
+    shares: dict[int, Share]
+    """For each of its parts."""
+    is_writer: bool
 
 
 @dataclass

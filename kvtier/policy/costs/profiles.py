@@ -75,12 +75,12 @@ def profile(model: str, gpu: str = "h100", ranks: int = 1) -> Prefill:
 
 def prior(spec: ModelSpec, gpu: str = "h100") -> Prefill:
     """The profile that the spec's name and depth match, or else a guess from its geometry."""
-    name = _letters(spec.name)
+    name, layers = _letters(spec.name), spec.stripes[0] if spec.stripes else spec.layers
     for known, model in MODELS.items():
-        if _letters(known) in name and model.layers == spec.layers:
+        if _letters(known) in name and model.layers == layers:
             return profile(known, gpu, spec.ranks)
     group = layer_groups(spec)[0]
-    model = guess(spec.layers, group.kv_heads * spec.ranks, group.head_dim)
+    model = guess(layers, group.kv_heads * spec.ranks, group.head_dim)
     return Prefill(*_scaled(model, gpu, spec.ranks), "guessed from the geometry", is_guess=True)
 
 

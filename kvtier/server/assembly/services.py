@@ -41,9 +41,11 @@ from kvtier.server.net.workers import WorkerRegistry
 from kvtier.server.rpc.admin_service import AdminService
 from kvtier.server.rpc.cache_service import CacheService
 from kvtier.server.rpc.pages_service import PagesService
+from kvtier.server.rpc.ranks_service import RanksService
 from kvtier.server.rpc.transfer_service import TransferService
 from kvtier.tiers.disk import DiskTier
 from kvtier.transfer import PageTransfers, Restores, Saves
+from kvtier.transfer.shared import SharedJobs
 from kvtier.transfer.uses import UseRecorder
 from kvtier.wire.address import Address
 
@@ -135,7 +137,7 @@ async def build_daemon(
         )
         jobs.append(node.heartbeat.run)
         on_stop.append(node.heartbeat.leave)
-    services = _worker_services(core, watch.timings, fallbacks) | {
+    services = _worker_services(core, settings, watch.timings, fallbacks) | {
         "Admin": _admin_service(core, reporter),
         "Transfer": TransferService(workers, bulk_port, endpoints.calls.key),
         "Admission": tickets,
@@ -148,17 +150,21 @@ async def build_daemon(
     return Daemon(core, endpoints, bound, jobs, on_stop)
 
 
-def _worker_services(core: Core, timings: Timings, fallbacks: deque[str]) -> dict[str, object]:
+def _worker_services(
+    core: Core, settings: Settings, timings: Timings, fallbacks: deque[str]
+) -> dict[str, object]:
     sync, namespaces, cache = core.sync, core.namespaces, core.cache
     locator, leases, lifecycle = core.locator, core.leases, core.lifecycle
     uses = UseRecorder(cache, locator, core.upkeep.trace)
     saves = Saves(sync, namespaces, cache, core.chunks, leases, uses)
     restores = Restores(sync, namespaces, cache, locator, leases, uses, timings)
     pages = PageTransfers(namespaces, cache, locator, leases, uses, restores)
+    service = CacheService(
+        sync, namespaces, cache, locator, leases, saves, restores, lifecycle, timings, fallbacks
+    )
     return {
-        "Cache": CacheService(
-            sync, namespaces, cache, locator, leases, saves, restores, lifecycle, timings, fallbacks
-        ),
+        "Cache": service,
+        "Ranks": RanksService(service, SharedJobs(leases, settings.lease_timeout)),
         "Pages": PagesService(namespaces, locator, lifecycle, pages),
     }
 

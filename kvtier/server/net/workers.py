@@ -9,7 +9,6 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from kvtier.core.chunks import Run
 from kvtier.core.errors import InvalidArgument, Overloaded, Unavailable
 from kvtier.eventloop.periodic import REST_SECONDS, pause
 from kvtier.server.auth.access import Access
@@ -50,7 +49,7 @@ class WindowCopy:
         self._counter = counter
         self._pins = self._lease.pin_slots(starts)
         self._slots = len(starts)
-        runs = [Run(*run) for pin in self._pins for run in pin.runs]
+        runs = [run for pin in self._pins for run in self._lease.copied_runs(pin)]
         self.buffers = workers.host.arena.views(runs)
         self.size_bytes = self.left_bytes = sum(size for _, size in runs)
         self._unreported_bytes = 0

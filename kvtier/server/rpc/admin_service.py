@@ -9,6 +9,7 @@ from typing import Protocol
 from kvtier.cache import CacheManager
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.limits import check_name, check_tenant
+from kvtier.core.stripes import stripe_count
 from kvtier.eventloop.slices import in_slices
 from kvtier.history import HistorySync, Namespaces, records
 from kvtier.history.backup import exports, imports
@@ -268,6 +269,7 @@ class AdminService:
                 pb.SessionKv(
                     model=found.namespace.spec.name,
                     rank=found.namespace.spec.rank,
+                    stripes=stripe_count(found.namespace.spec),
                     namespace=found.namespace.key.hex(),
                     tokens=found.leading_tokens,
                     size_bytes=sum(piece.size_bytes for piece in found.pieces),

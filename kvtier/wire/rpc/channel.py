@@ -26,6 +26,7 @@ from kvtier.wire.v1 import (
     capacity_pb2,
     cluster_pb2,
     pages_pb2,
+    ranks_pb2,
     transfer_pb2,
     watch_pb2,
 )
@@ -39,6 +40,7 @@ SERVICES = tuple(
         admin_pb2,
         transfer_pb2,
         pages_pb2,
+        ranks_pb2,
         capacity_pb2,
         cluster_pb2,
         watch_pb2,

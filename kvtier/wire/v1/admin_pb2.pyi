@@ -205,7 +205,7 @@ class ShowSessionRequest(_message.Message):
     def __init__(self, tenant: _Optional[str] = ..., session: _Optional[str] = ...) -> None: ...
 
 class SessionKv(_message.Message):
-    __slots__ = ("model", "rank", "namespace", "tokens", "size_bytes", "tiers")
+    __slots__ = ("model", "rank", "namespace", "tokens", "size_bytes", "tiers", "stripes")
     class TiersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -219,13 +219,15 @@ class SessionKv(_message.Message):
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     TIERS_FIELD_NUMBER: _ClassVar[int]
+    STRIPES_FIELD_NUMBER: _ClassVar[int]
     model: str
     rank: int
     namespace: str
     tokens: int
     size_bytes: int
     tiers: _containers.ScalarMap[str, int]
-    def __init__(self, model: _Optional[str] = ..., rank: _Optional[int] = ..., namespace: _Optional[str] = ..., tokens: _Optional[int] = ..., size_bytes: _Optional[int] = ..., tiers: _Optional[_Mapping[str, int]] = ...) -> None: ...
+    stripes: int
+    def __init__(self, model: _Optional[str] = ..., rank: _Optional[int] = ..., namespace: _Optional[str] = ..., tokens: _Optional[int] = ..., size_bytes: _Optional[int] = ..., tiers: _Optional[_Mapping[str, int]] = ..., stripes: _Optional[int] = ...) -> None: ...
 
 class SessionDetail(_message.Message):
     __slots__ = ("session", "kv", "media", "metadata_bytes", "branches", "replaced")

@@ -23,6 +23,9 @@ class Pool:
         self.null_block, *self.free = self.blocks
         self._poison = poison
 
+    def get_num_free_blocks(self):
+        return len(self.free)
+
     def take(self):
         block = self.free.pop(0)
         block.ref_cnt, block.content = 1, None

@@ -63,7 +63,7 @@ def test_the_daemon_dies_and_comes_back(start, frail, session, caplog):
 
 
 def test_a_slow_save_keeps_its_blocks_and_stops_no_step(start, frail, session):
-    engine = start(blocks=60)
+    engine = start(blocks=51)
     request = engine.add(PROMPT, 20, session)
     engine.await_lookups()
     frail.pause()

@@ -88,7 +88,6 @@ def worker_on(pool, daemon):
         stubs.package.settings.ConnectorSettings(daemon.address),
         None,
         [stubs.package.worker.shards.Shard(0, spec, [pool], [0])],
-        is_writer=True,
     )
 
 

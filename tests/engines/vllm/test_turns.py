@@ -1,11 +1,9 @@
 """Hits. The engine checks every byte of them."""
 
-from dataclasses import replace
-
 import pytest
 
 import kvtier
-from tests.engines.vllm.configs import BLOCK, MLA, drafts, full, local, sliding
+from tests.engines.vllm.configs import BLOCK, drafts, full, local, sliding
 from tests.engines.vllm.engine import TOKEN_SECONDS
 from tests.engines.vllm.stubs import package
 from tests.support.daemon import wait_until
@@ -16,9 +14,9 @@ MORE = tokens_for(2, 30)
 
 
 def caches_of(engine, daemon):
-    specs = (rank.connector.get_handshake_metadata().specs for rank in engine.ranks)
-    weights = engine.connector._scheduler.origins.current(None, 0).weights
-    return [daemon.cache(replace(spec, salt=weights)) for one in specs for spec in one.values()]
+    scheduler = engine.connector._scheduler
+    weights = scheduler.origins.current(None, 0).weights
+    return [daemon.cache(cache.spec) for cache in scheduler._lookups._caches.of(weights)]
 
 
 def test_the_second_turn_loads_the_prompt_and_the_reply(start, session, histories):
@@ -107,10 +105,12 @@ def test_a_burst_beyond_the_queue_of_lookups_still_hits(start, monkeypatch):
     assert [request.promised for request in requests] == [512] * 8
 
 
-@pytest.mark.parametrize(("outputs", "saves"), [(16, 1), (17, 2)])
-def test_only_a_long_reply_has_its_prompt_saved_first(start, session, daemon, outputs, saves):
+@pytest.mark.parametrize(("outputs", "blocks", "saves"), [(16, 45, 1), (17, 45, 2), (17, 512, 1)])
+def test_only_a_long_reply_in_a_tight_pool_has_its_prompt_saved_first(
+    start, session, daemon, outputs, blocks, saves
+):
     before = daemon.counter("saves")
-    first = start().run(PROMPT, outputs, session)
+    first = start(blocks=blocks).run(PROMPT, outputs, session)
     assert daemon.counter("saves") - before == saves
     assert start().run(first.all_token_ids + MORE, 1, session).promised == 608
 
@@ -164,7 +164,7 @@ def test_an_abort_before_the_first_pass_saves_nothing(start, session, histories)
 
 
 def test_an_abort_after_a_preemption_saves_the_history_alone(start, session, histories):
-    engine = start()
+    engine = start(blocks=50)
     request = engine.add(PROMPT, 50, session)
     engine.step_until(lambda: request.num_output_tokens == 30)
     engine.preempt(request)
@@ -172,42 +172,6 @@ def test_an_abort_after_a_preemption_saves_the_history_alone(start, session, his
     engine.drain()
     assert histories.history(session) == request.all_token_ids
     assert engine.run(request.all_token_ids, 1, session).promised == 512
-
-
-@pytest.mark.parametrize(
-    ("layout", "copies"),
-    [
-        ({"tensor": 2}, 2),
-        ({"stages": 2}, 2),
-        ({"tensor": 2, "stages": 2, "specs": [full(), sliding(300)]}, 8),
-        ({"tensor": 2, "specs": [MLA]}, 1),
-    ],
-    ids=["tensor", "pipeline", "both", "mla"],
-)
-def test_each_rank_gets_its_own_kv_and_mla_is_stored_once(start, session, daemon, layout, copies):
-    engine = start(**layout)
-    saves = daemon.counter("saves")
-    first = engine.run(PROMPT[:200], 20, session)
-    assert daemon.counter("saves") - saves == copies
-    assert start(**layout).run(first.all_token_ids + MORE, 2, session).promised == 208
-    # Another split holds other tensors, which nothing shows to be the same weights.
-    assert start(specs=layout.get("specs")).run(PROMPT[:200], 1, session).promised == 0
-
-
-def test_a_stage_that_is_never_told_to_save_does_so_a_step_later(start, session):
-    engine = start(stages=2)
-    engine.ranks[0].connector.wait_for_save = lambda: None
-    first = engine.run(PROMPT, 50, session)
-    assert start(stages=2).run(first.all_token_ids, 1, session).promised == 640
-
-
-def test_ranks_agree_on_the_shortest_hit(start):
-    engine = start(tensor=2)
-    engine.run(PROMPT[:300], 1)
-    engine.ranks[1].connector._worker._is_writer = False
-    engine.run(PROMPT, 1)
-    again = start(tensor=2)
-    assert (again.run(PROMPT, 1).promised, again.failed_blocks) == (256, 0)
 
 
 WINDOWED = {

@@ -5,8 +5,10 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from kvtier import Cache, RestorePlan
-from kvtier.engines.vllm.daemon import DaemonClient
+from kvtier import Cache, ModelSpec
+from kvtier.client.arguments import check_prompt
+from kvtier.client.connectors.ranks import Hit, Share, prefetch, shortest_hit
+from kvtier.engines.vllm.daemon import Caches, DaemonClient
 from kvtier.engines.vllm.geometry import KvCacheGeometry, Part
 from kvtier.engines.vllm.messages import TokenSequence
 
@@ -16,12 +18,23 @@ _MAX_PENDING = 4096
 
 
 class Lookups:
-    def __init__(self, daemon: DaemonClient, geometry: KvCacheGeometry, parts: list[Part]) -> None:
-        """`parts` has the part of each of the daemon's specs."""
+    def __init__(
+        self, daemon: DaemonClient, geometry: KvCacheGeometry, shares: list[tuple[int, Share]]
+    ) -> None:
+        """`shares` are those of all workers, each with the number of its part."""
         self._daemon = daemon
         self._block_tokens = geometry.block_tokens
         self._dropped_tokens = geometry.dropped_tokens
-        self._parts = parts
+        specs: list[ModelSpec] = []
+        self._parts: list[tuple[Part, slice]] = []
+        """Each with its caches: one, unless some ranks keep their chunks apart."""
+        for number, part in enumerate(geometry.parts):
+            if own := dict.fromkeys(share.spec for at, share in shares if at == number):
+                self._parts.append((part, slice(len(specs), len(specs) + len(own))))
+                specs += own
+        self._caches = Caches(daemon, specs)
+        nodes = {share.spec: share.numa_nodes for _, share in shares}
+        self._numa_nodes = [nodes[spec] for spec in specs]
         self._threads = ThreadPoolExecutor(_THREADS, "kvtier-lookup")
         self._pending: set[Future[int]] = set()
 
@@ -53,15 +66,15 @@ class Lookups:
             if self._daemon.is_up:
                 give_up_at = time.monotonic() + timeout_seconds
                 job = functools.partial(self._shortest_hit, sequence, give_up_at)
-                return max(self._daemon.run(sequence.weights, job) - self._dropped_tokens, 0)
+                return max(self._caches.run(sequence.weights, job) - self._dropped_tokens, 0)
         return 0
 
     def _shortest_hit(self, sequence: TokenSequence, give_up_at: float, caches: list[Cache]) -> int:
         session, tokens, media, _ = sequence
+        prompt = check_prompt(tokens, media)
 
-        def plan(cache: Cache, start: int) -> RestorePlan:
-            left_seconds = max(give_up_at - time.monotonic(), 0.001)
-            return cache.plan(session, tokens, start=start, media=media, timeout=left_seconds)
+        def plan(ranks: slice, start: int) -> Hit:
+            return shortest_hit(caches[ranks], session, prompt, start, give_up_at)
 
         def aligned(count: int) -> int:
             return count - count % self._block_tokens
@@ -69,28 +82,30 @@ class Lookups:
         # The last token is left to the engine, which needs its logits.
         hit = aligned(len(tokens) - 1)
         windowed = []
-        for part, cache in zip(self._parts, caches, strict=True):
+        for part, ranks in self._parts:
             if part.window.window_tokens:
-                windowed.append((part, cache))
-            elif not (hit := min(hit, aligned(plan(cache, 0).prefix))):
+                windowed.append((part, ranks))
+            elif not (hit := min(hit, aligned(plan(ranks, 0).prefix))):
                 return 0
 
-        def has_window(part: Part, cache: Cache) -> bool:
+        def has_window(part: Part, ranks: slice) -> bool:
             first = part.window.first_token(max(hit - self._dropped_tokens, 0))
-            return plan(cache, first - first % part.block_tokens).stored >= hit
+            return plan(ranks, first - first % part.block_tokens).stored >= hit
 
         if all(has_window(*shard) for shard in windowed):
             return hit
         # Any length within an unbroken head has its window.
-        return min(hit, *(aligned(plan(cache, 0).stored) for _, cache in windowed))
+        return min(hit, *(aligned(plan(ranks, 0).stored) for _, ranks in windowed))
 
     def _prefetch(self, sequence: TokenSequence, timeout_seconds: float) -> int:
         session, tokens, media, weights = sequence
         with self._daemon.trying("a prefetch"):
-            for part, cache in zip(self._parts, self._daemon.caches(weights), strict=True):
+            caches, prompt = self._caches.of(weights), check_prompt(tokens, media)
+            for part, ranks in self._parts:
                 # It would fetch all that has left a window, too.
-                if not part.window.window_tokens and self._daemon.is_up:
-                    cache.prefetch(session, tokens, media=media, timeout=timeout_seconds)
+                is_due = not part.window.window_tokens and self._daemon.is_up
+                for at in range(ranks.start, ranks.stop) if is_due else ():
+                    prefetch(caches[at], session, prompt, self._numa_nodes[at], timeout_seconds)
         return 0
 
     def close(self) -> None:

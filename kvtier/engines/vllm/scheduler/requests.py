@@ -1,6 +1,7 @@
 """What the scheduler's side keeps about a request, and what of the request goes into its keys."""
 
 import time
+from array import array
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +20,7 @@ class Lookup:
     give_up_at: float
     answer: Future[int] | None = None
     """How many leading tokens to load. None until the call is made."""
+    asked_at: float = 0.0
 
 
 @dataclass(eq=False)
@@ -54,7 +56,9 @@ class RequestState:
     def sequence(self, origin: KvOrigin) -> TokenSequence:
         request = self.request
         media = _media(request, origin.adapter or None)
-        return TokenSequence(self.session, request.all_token_ids[:], media, origin.weights)
+        return TokenSequence(
+            self.session, array("q", request.all_token_ids[:]), media, origin.weights
+        )
 
 
 def read_session(request: Any) -> str | None:

@@ -1,6 +1,7 @@
 """The saves that the workers have not finished, and the engine's blocks that those read."""
 
 import itertools
+from array import array
 from collections import Counter, deque
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from kvtier.engines.vllm.scheduler.origins import KvOrigin, Origins
 from kvtier.engines.vllm.scheduler.requests import RequestState
 
 _MAX_PENDING = 4096
-_NOTHING = BlockTransfer(TokenSequence(None, [], [], ""), (), (), 0)
+_NOTHING = BlockTransfer(TokenSequence(None, array("q"), [], ""), (), (), 0)
 
 
 @dataclass
@@ -26,8 +27,8 @@ class _Pending:
 class PendingSaves:
     """Each holds a reference to its blocks, so a request may end or be preempted meanwhile.
 
-    A session's saves go out one at a time. Each replaces the history, so a rank that lagged
-    behind another would cut the history back, and the other's KV with it.
+    A session's saves go out one at a time. Each replaces the history, so an earlier one that
+    lagged would cut the history back, and the later one's KV with it.
     """
 
     def __init__(self, block_pool: Any, workers: int, origins: Origins) -> None:

@@ -1,11 +1,14 @@
-"""The scheduler's side: it decides what is loaded and saved, and never waits for the daemon."""
+"""The scheduler's side: it decides what is loaded and saved, and no daemon holds up its step."""
 
 import dataclasses
+import itertools
+import math
 import time
 import weakref
+from concurrent.futures import wait
 from typing import Any
 
-from kvtier import Error
+from kvtier import Error, ModelSpec
 from kvtier.core.spec import block_bytes
 from kvtier.engines.vllm.daemon import DaemonClient
 from kvtier.engines.vllm.geometry import KvCacheGeometry
@@ -28,11 +31,16 @@ from kvtier.engines.vllm.scheduler.requests import (
     session_or_none,
 )
 from kvtier.engines.vllm.scheduler.saves import PendingSaves
+from kvtier.engines.vllm.scheduler.shares import assign
 from kvtier.engines.vllm.settings import ConnectorSettings
 from kvtier.engines.vllm.worker.timing import is_worth_timing
 
 # A request with no more tokens than this to go saves its prompt and its reply in one.
 _SHORT_REPLY_TOKENS = 16
+# So does any, while vLLM has this share of its blocks free and is far from preempting.
+_ROOMY_SHARE = 0.25
+# A lookup mostly answers within this, and a step that it misses costs its request far more.
+_ANSWER_SECONDS = 0.002
 
 
 class ConnectorScheduler:
@@ -55,23 +63,27 @@ class ConnectorScheduler:
             self._loads_kv = False
         self._names_media = names_media_by_content(vllm_config)
         self._smallest_block = min(part.block_tokens for part in geometry.parts)
-        # Ranks that hold the same KV have the same spec.
-        parts = {spec: geometry.parts[at] for one in shards for at, spec in one.specs.items()}
+        assignments = assign(shards)
+        workers.call("take_assignment", assignments)
+        shares = [(at, it) for one in assignments.values() for at, it in one.shares.items()]
         self.origins = Origins(workers)
         self.block_origins = BlockOrigins(manager, geometry)
-        self._daemon = DaemonClient(settings, list(parts), copies=False)
-        self._lookups = Lookups(self._daemon, geometry, list(parts.values()))
+        self._daemon = DaemonClient(settings, copies=False)
+        self._lookups = Lookups(self._daemon, geometry, shares)
         self._tracked: dict[str, RequestState] = {}
         self._loads: list[LoadJob] = []
+        self._load_numbers = itertools.count()
+        self._waits_until = math.inf
         self._arrived: list[RequestState] = []
         self.loading: weakref.WeakSet[Any] = weakref.WeakSet()
         """The requests that got blocks for a load and have not run since, aborted ones too."""
         self.saves = PendingSaves(manager.block_pool, len(shards), self.origins)
-        self._offer_capacity(vllm_config)
+        self._offer_capacity(
+            vllm_config, min((it.shard for _, it in shares), key=lambda it: it.rank)
+        )
 
-    def _offer_capacity(self, vllm_config: Any) -> None:
+    def _offer_capacity(self, vllm_config: Any, spec: ModelSpec) -> None:
         """For `admit`. The client repeats it by itself, to a daemon that is down or restarts."""
-        spec = min((cache.spec for cache in self._daemon.first_caches), key=lambda it: it.rank)
         log.info("kvtier keeps this engine's KV under the model name %s", spec.name)
         served = dataclasses.replace(spec, name=vllm_config.model_config.served_model_name)
         blocks = vllm_config.cache_config.kv_cache_size_tokens // spec.block_tokens
@@ -115,8 +127,19 @@ class ConnectorScheduler:
         tracked.local_tokens = local_tokens
         if not self._could_gain(tracked, local_tokens):
             return 0
-        hit = self._hit(tracked, self.origins.current(request.lora_request, tracked.arrived_at))
+        origin = self.origins.current(request.lora_request, tracked.arrived_at)
+        if (hit := self._hit(tracked, origin)) is None and self._await_answer(tracked):
+            hit = self._hit(tracked, origin)
         return None if hit is None else max(hit - local_tokens, 0)
+
+    def _await_answer(self, tracked: RequestState) -> bool:
+        """Only a lookup that has just begun is waited for, and all of a step share one wait."""
+        if (lookup := tracked.lookup) is None or lookup.answer is None:
+            return False
+        now = time.monotonic()
+        self._waits_until = min(self._waits_until, now + _ANSWER_SECONDS)
+        seconds = min(self._waits_until, lookup.asked_at + _ANSWER_SECONDS) - now
+        return seconds > 0 and bool(wait([lookup.answer], seconds).done)
 
     def _could_gain(self, tracked: RequestState, local_tokens: int) -> bool:
         """A lookup costs the request a step, so none is awaited that can't lengthen its hit."""
@@ -147,7 +170,7 @@ class ConnectorScheduler:
             if self._lookups.is_full:
                 return 0
             lookup.answer = self._lookups.start(tracked.sequence(origin), timeout_seconds)
-            lookup.give_up_at = now + timeout_seconds
+            lookup.asked_at, lookup.give_up_at = now, now + timeout_seconds
         if lookup.answer.done():
             return lookup.answer.result()
         return None if now < lookup.give_up_at else 0
@@ -164,7 +187,7 @@ class ConnectorScheduler:
             tables, end = blocks.get_block_ids(), tracked.local_tokens + load_tokens
             starts = tuple(max(start, tracked.local_tokens) for start in self._starts(tables))
             transfer = BlockTransfer(tracked.sequence(lookup.origin), tables, starts, end)
-            self._loads.append(LoadJob(request.request_id, transfer))
+            self._loads.append(LoadJob(next(self._load_numbers), request.request_id, transfer))
             self.loading.add(request)
             self.block_origins.mark(request, tracked.local_tokens, end, lookup.origin)
 
@@ -189,7 +212,7 @@ class ConnectorScheduler:
 
     def build_metadata(self, scheduler_output: Any) -> StepMetadata:
         """Comes before vLLM adds this step's tokens to `num_computed_tokens`."""
-        prefills = []
+        prefills, self._waits_until = [], math.inf
         chunk, stride = self._geometry.chunk_tokens, self._geometry.stride_tokens
         self.block_origins.forget_encoded(scheduler_output.free_encoder_mm_hashes)
         for request_id, scheduled in scheduler_output.num_scheduled_tokens.items():
@@ -206,10 +229,12 @@ class ConnectorScheduler:
             is_prefill = end - start > 1
             if is_prefill:
                 prefills.append((start, end))
-            is_long = request.max_tokens - request.num_output_tokens > _SHORT_REPLY_TOKENS
-            due = chunk if is_prefill and end == known and is_long else stride
+            is_replying = end == known
             end -= self._geometry.unsettled_tokens
-            if end - tracked.saved_tokens >= due:
+            unsaved = end - tracked.saved_tokens
+            if unsaved >= chunk and (
+                unsaved >= stride or (is_replying and self._may_lose_prompt(tracked))
+            ):
                 tracked.saved_tokens = end - end % chunk
                 self._save(tracked, tracked.saved_tokens, None)
         if self._arrived:
@@ -219,6 +244,16 @@ class ConnectorScheduler:
         timed = prefills if is_worth_timing(prefills, total) else []
         weights = (self.origins.known(None, 0) or UNKNOWN).weights
         return StepMetadata(loads, self.saves.take_ready(), timed, total, weights)
+
+    def _may_lose_prompt(self, tracked: RequestState) -> bool:
+        """Whether a preemption may well come, and cost the request a chunk of its prompt."""
+        request, pool = tracked.request, self._manager.block_pool
+        outputs = request.num_output_tokens
+        return bool(
+            request.num_tokens - outputs - tracked.saved_tokens >= self._geometry.chunk_tokens
+            and request.max_tokens - outputs > _SHORT_REPLY_TOKENS
+            and pool.get_num_free_blocks() < _ROOMY_SHARE * len(pool.blocks)
+        )
 
     def _follow(self, tracked: RequestState, start: int, end: int) -> KvOrigin:
         """Notes what computes these tokens, and whether the same has computed those before."""

@@ -37,11 +37,6 @@ class Shard:
         return Paged(self.layers, ours, tokens=end, start=start, idle=True)
 
 
-def is_writer(kv_cache_config: Any) -> bool:
-    """Of the tensor ranks that hold the same KV, as all do under MLA, only the first saves it."""
-    return bool(get_tp_group().rank_in_group % kv_cache_config.kv_tp_replicas == 0)
-
-
 def describe(
     vllm_config: Any,
     kv_cache_config: Any,
