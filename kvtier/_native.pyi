@@ -12,9 +12,6 @@ def pack_media(
 ) -> list[bytes] | None:
     """The blocks of a `PackedMedia`, or None unless all items are plain, valid and in order."""
 
-def untrack(objects: Sequence[object], /) -> None:
-    """Hide a list's objects from the garbage collector. A cycle through one is never freed."""
-
 def has_avx2() -> bool: ...
 def policy_nodes() -> list[int]:
     """The NUMA nodes that the calling thread's memory policy names."""

@@ -20,6 +20,9 @@ class PageRef:
     def select(self, places: Sequence[int], /) -> PageRef:
         """Another reference, to some of the chunks."""
 
+    def cut(self, pool: memoryview, /) -> list[list[memoryview]]:
+        """Each chunk's part of the pool's memory."""
+
     def encode_slots(
         self, start: int, tokens: int, first: int, end: int, tier: str, on_gpu: bool, /
     ) -> bytes:

@@ -48,11 +48,6 @@ nb::object pack_ids(nb::handle ids) {
     return packed;
 }
 
-void untrack(const nb::list& objects) {
-    for (const nb::handle object : objects)
-        if (PyObject_IS_GC(object.ptr())) PyObject_GC_UnTrack(object.ptr());
-}
-
 using PartTuple = std::tuple<i64, i64, i64, const Shape*>;
 
 void make_layout(Layout* self, const std::vector<PartTuple>& tuples, std::vector<Table> tables,
@@ -158,7 +153,6 @@ NB_MODULE(_native, m) {
 
     m.def("pack_ids", &pack_ids);
     m.def("pack_media", &pack_media);
-    m.def("untrack", &untrack);
     m.def("has_avx2", &has_avx2);
     m.def("policy_nodes", &policy_nodes);
     m.def("address_of", [](nb::handle array) { return Buffer(array, PyBUF_STRIDES).address(); });

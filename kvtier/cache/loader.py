@@ -82,6 +82,9 @@ class ChunkLoader:
             return [pages.buffer]
         return [self._arena[offset : offset + size_bytes] for offset, size_bytes in pages.runs]
 
+    def views_by_chunk(self, pages: PageRef) -> Sequence[Buffers]:
+        return pages.cut(self._arena)
+
     @cached_property
     def _arena(self) -> memoryview:
         return self.host.arena.buffer

@@ -116,22 +116,26 @@ class CacheManager:
             dropped += 1
         return dropped
 
-    def erase(self, info: ChunkInfo) -> None:
-        """Take a chunk that the index lacks out of every tier."""
+    def erase(self, infos: Sequence[ChunkInfo]) -> None:
+        """Take chunks that the index lacks out of every tier."""
         for backend in self.backends:
-            backend.erase(info)
+            backend.erase(infos)
 
     def erase_run(self, run: Sequence[Chunk]) -> None:
         """Take chunks out of every tier. They are in the same ones, and have no other children."""
+        self.placement.policy.erasing(run)
+        infos, tiers = [chunk.info for chunk in reversed(run)], run[0].tiers
         for pool in self.pools:
             pool.remove_run(run)
         for backend in self.backends:
-            backend.drop_run(run)
+            if tiers & backend.state.bit:
+                backend.erase(infos, run)
         for chunk in reversed(run) if run[0].tiers else ():
             self.drop(chunk)
+        # Last, since a write that is under way has only now become a delete.
         for backend in self.backends:
-            for chunk in reversed(run):
-                backend.erase(chunk.info)
+            if not tiers & backend.state.bit:
+                backend.erase(infos)
 
     def log_erased(self) -> None:
         """Make what was erased durable, ahead of any history that is saved later."""

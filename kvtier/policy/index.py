@@ -2,38 +2,23 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
 
+from kvtier._index import RUN_CHUNKS, Chunk, insert_below, keys_of, runs_of
 from kvtier.core.chunks import ChunkInfo
 from kvtier.core.sharded import Sharded
 
-RUN_CHUNKS = 256
-"""The longest run. The daemon does a run's bookkeeping in one piece, and serves calls between."""
+__all__ = [
+    "RUN_CHUNKS",
+    "Chunk",
+    "PrefixIndex",
+    "TierState",
+    "ancestry",
+    "keys_of",
+    "make_tier_states",
+    "runs_of",
+]
 
 _info = partial(tuple.__new__, ChunkInfo)
-
-
-class Chunk:
-    """A node of the prefix tree. It stays in the index while a tier holds it or a descendant."""
-
-    __slots__ = ("children", "continued", "info", "parent", "state", "tiers", "used_at")
-
-    def __init__(self, info: ChunkInfo, parent: "Chunk | None", used_at: float) -> None:
-        self.info = info
-        self.parent = parent
-        self.used_at = used_at
-        self.children = 0
-        self.tiers = 0
-        """The `TierState.bit` of each tier that holds it."""
-        self.continued = 0
-        """The same for each tier that holds a child of it."""
-        self.state: Any = None
-        """The policy's own."""
-
-    @property
-    def is_gap(self) -> bool:
-        """Whether it only stands for a lost parent, of which just the key and the end are known."""
-        return not self.info.tokens
 
 
 def ancestry(chunk: Chunk) -> list[Chunk]:
@@ -43,25 +28,6 @@ def ancestry(chunk: Chunk) -> list[Chunk]:
         chain.append(chunk := parent)
     chain.reverse()
     return chain
-
-
-def keys_of(chunks: Iterable[Chunk]) -> list[bytes]:
-    return [chunk.info.key for chunk in chunks]
-
-
-def runs_of(chunks: Iterable[Chunk]) -> list[list[Chunk]]:
-    """Cut into runs: chunks of one length and in the same tiers, each the parent of the next."""
-    runs: list[list[Chunk]] = []
-    last, tiers, tokens, room = None, 0, 0, 0
-    for chunk in chunks:
-        if room and chunk.parent is last and chunk.tiers == tiers and chunk.info.tokens == tokens:
-            runs[-1].append(chunk)
-            room -= 1
-        else:
-            runs.append([chunk])
-            tiers, tokens, room = chunk.tiers, chunk.info.tokens, RUN_CHUNKS - 1
-        last = chunk
-    return runs
 
 
 class TierState:
@@ -160,22 +126,15 @@ class PrefixIndex:
         shards = self._shards
         return [chunk for key in keys if (chunk := shards[key[:1]].get(key)) and chunk.tiers]
 
-    def insert_chain(self, keys: Iterable[bytes], first: ChunkInfo, now: float) -> list[Chunk]:
+    def insert_chain(self, keys: list[bytes], first: ChunkInfo, now: float) -> list[Chunk]:
         """As `insert`, for `first` and the chunks like it that follow it. `keys` has them all."""
-        _, parent_key, namespace, start, tokens, size_bytes = first
-        shards, has_gaps, parent = self._shards, bool(self._gaps), self.get(parent_key)
-        chain = []
-        for key in keys:
-            shard = shards[key[:1]]
-            if (chunk := shard.get(key)) is None:
-                info = _info((key, parent_key, namespace, start, tokens, size_bytes))
-                if parent is None or has_gaps:
-                    chunk = self.insert(info, now)
-                else:
-                    chunk = shard[key] = Chunk(info, parent, now)
-                    parent.children += 1
-            chain.append(parent := chunk)
-            parent_key, start = key, start + tokens
+        chain = [self.insert(first, now)]
+        if not self._gaps:
+            return chain + insert_below(self._shards, chain[0], keys[1:], now)
+        for key in keys[1:]:
+            above = chain[-1].info
+            start = above.start + above.tokens
+            chain.append(self.insert(above._replace(key=key, parent=above.key, start=start), now))
         return chain
 
     def insert(self, info: ChunkInfo, now: float) -> Chunk:

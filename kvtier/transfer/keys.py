@@ -76,7 +76,8 @@ def whole_infos(
     parents = keys[first - 1 : end] if first else [namespace.key, *keys[:end]]
     alike = repeat(size), repeat(namespace.size_bytes(size))
     starts = count(first * size, size)
-    return list(map(ChunkInfo, keys[first:end], parents, repeat(namespace.key), starts, *alike))
+    rows = zip(keys[first:end], parents, repeat(namespace.key), starts, *alike, strict=False)
+    return list(map(tuple.__new__, repeat(ChunkInfo), rows))
 
 
 def tail_info(namespace: Namespace, keys: list[bytes], chain: Chain) -> ChunkInfo:

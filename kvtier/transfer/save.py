@@ -7,7 +7,6 @@ from itertools import filterfalse
 from operator import attrgetter
 from typing import NamedTuple
 
-from kvtier import _native
 from kvtier.cache import CacheManager
 from kvtier.cache.backends.write_queue import Demand
 from kvtier.cache.gpu import GpuPool
@@ -193,8 +192,6 @@ class SaveLease(Lease):
     async def _enter_chain(self) -> None:
         placement, local, (start, end, _) = self._cache.placement, self._cache.local_tiers, self._kv
         for step in self._plan.steps:
-            # None is a part of a cycle, and each would lengthen the garbage collector's pauses.
-            _native.untrack(step + [chunk.info for chunk in step])
             placement.pin(step[-1])
             if self._chain:
                 placement.unpin(self._chain[-1])

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Callable, Iterable
+from itertools import takewhile
+from operator import attrgetter
 
 from kvtier.cache import CacheManager
 from kvtier.core.chunks import ChunkInfo
@@ -11,7 +13,7 @@ from kvtier.core.prompt import Prompt
 from kvtier.history import Namespaces
 from kvtier.history.session import Chain, Session, session_key
 from kvtier.policy.eviction.learned.policy import LearnedPolicy
-from kvtier.policy.index import Chunk, ancestry
+from kvtier.policy.index import Chunk, ancestry, runs_of
 from kvtier.transfer.base import Target
 from kvtier.transfer.keys import (
     MAX_CHUNKS,
@@ -158,7 +160,8 @@ class SessionChunks:
             ends = range(start + 1, min(start + size, len(prompt) + 1))
             short = (index.stored(prompt.key(parent, start, end)) for end in ends)
             found = [chunk.info for chunk in short if chunk]
-        self._erase([*reversed(found), *reversed(whole_infos(namespace, keys))])
+        self._erase(reversed(found))
+        self._erase(reversed(whole_infos(namespace, keys)))
         self._cache.log_erased()
 
     def _trim(self, namespace: Namespace, session: Session, kept_tokens: int, end: int) -> None:
@@ -198,28 +201,17 @@ class SessionChunks:
             session.chains[namespace.key] = Chain(tokens, tail, proof, tail_tokens)
 
     def _erase(self, tails_first: Iterable[ChunkInfo]) -> None:
-        find, refs, run = self._index.get, self.refs, list[Chunk]()
-        for info in tails_first:
-            is_unshared = info.key not in refs
-            if run:
-                last, chunk = run[-1], find(info.key)
-                if is_unshared and chunk and chunk is last.parent and _is_like(chunk, last):
-                    run.append(chunk)
-                    continue
-                self._cache.erase_run(run[::-1])
-                run = []
-            if is_unshared and (chunk := find(info.key)) is None:
-                self._cache.erase(info)
-            elif is_unshared and chunk and not chunk.children:
-                run.append(chunk)
-        if run:
-            self._cache.erase_run(run[::-1])
-
-
-def _is_like(parent: Chunk, child: Chunk) -> bool:
-    """Whether it can leave in one run with its child."""
-    is_alike = parent.tiers == child.tiers and parent.info.tokens == child.info.tokens
-    return is_alike and parent.children == 1
+        find, refs = self._index.get, self.refs
+        unshared = [info for info in tails_first if info.key not in refs]
+        chunks = list(map(find, map(attrgetter("key"), unshared)))
+        if absent := [info for info, chunk in zip(unshared, chunks, strict=True) if not chunk]:
+            self._cache.erase(absent)
+        for run in reversed(runs_of(filter(None, reversed(chunks)))):
+            if not run[0].tiers:  # They leave the index with their last child.
+                self._cache.erase([chunk.info for chunk in reversed(run) if not chunk.children])
+            elif not run[-1].children:
+                alone = takewhile(lambda chunk: chunk.children == 1, reversed(run[:-1]))
+                self._cache.erase_run(run[-1 - len(list(alone)) :])
 
 
 def _infos_from(

@@ -69,6 +69,18 @@ struct PageRef {
         return found;
     }
 
+    nb::list cut(nb::handle memory) const {
+        nb::list found;
+        for (const Pages* pages : chunks) {
+            nb::list views;
+            pages->each_run([&](Run run) {
+                views.append(memory[nb::slice(run.offset, run.offset + run.size)]);
+            });
+            found.append(views);
+        }
+        return found;
+    }
+
     nb::bytes encode_slots(uint64_t start, uint64_t tokens, uint64_t first, uint64_t end,
                            std::string_view tier, bool on_gpu) const {
         std::string window, slot, runs;
@@ -209,6 +221,7 @@ NB_MODULE(_pages, module) {
                  for (size_t place : places) some.push_back(self.chunks.at(place));
                  return self.another(std::move(some));
              })
+        .def("cut", &PageRef::cut)
         .def("encode_slots", &PageRef::encode_slots)
         .def("release", &PageRef::release)
         .def("__enter__", [](nb::object self) { return self; })

@@ -142,22 +142,28 @@ class Backend(ABC):
 
     def drop(self, chunk: Chunk) -> None:
         """A shared tier keeps its copy, for the others."""
-        self.drop_run((chunk,))
-
-    def drop_run(self, run: Sequence[Chunk]) -> None:
-        if self.state.holds(run[0]):
-            self._unindex(run)
-            for chunk in () if self.is_shared else reversed(run):
+        if self.state.holds(chunk):
+            self._unindex((chunk,))
+            if not self.is_shared:
                 self.discard(chunk.info)
 
     def discard(self, info: ChunkInfo) -> None:
         """Delete what is not indexed. If there are many such, `finish_deletes` does not wait."""
         self.deletes.defer(info.key, self.tier.footprint(info.size_bytes))
 
-    def erase(self, info: ChunkInfo) -> None:
-        """The chunk has been dropped. Its delete must finish, even after a restart."""
-        if self.is_shared or info.key in self.deletes:
-            self.deletes.erase(info)
+    def erase(self, infos: Sequence[ChunkInfo], run: Sequence[Chunk] = ()) -> None:
+        """These deletes must outlast a restart. `run` is the chunks, if it holds them."""
+        if run:
+            self._unindex(run)
+        elif not self._has_unseen_chunks:
+            infos = [info for info in infos if info.key in self.deletes]
+        if infos:
+            self.deletes.erase(infos)
+
+    @property
+    def _has_unseen_chunks(self) -> bool:
+        """Whether it may hold chunks that the index does not know of."""
+        return self.is_shared
 
     async def finish_deletes(self) -> None:
         """Raises only if a delete fails. A full disk refuses writes, and deletes all the same."""

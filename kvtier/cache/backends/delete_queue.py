@@ -3,7 +3,7 @@
 import asyncio
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from itertools import islice
+from itertools import filterfalse, islice, repeat
 
 from kvtier.cache.backends.delete_log import PendingDeleteLog
 from kvtier.core.chunks import ChunkInfo
@@ -12,7 +12,7 @@ from kvtier.core.sharded import Sharded
 from kvtier.eventloop.key_watch import KeyWatch
 from kvtier.tiers.base import TierError
 
-_BATCH_KEYS = 4096
+_BATCH_KEYS = 1024
 _DEFERRED_BATCH_KEYS = 512
 
 Remove = Callable[[Sequence[bytes], Sequence[ChunkInfo]], Awaitable[None]]
@@ -64,17 +64,20 @@ class DeleteQueue:
         self._due.setdefault(key, self._last_place)
         self._wake()
 
-    def erase(self, info: ChunkInfo) -> None:
+    def erase(self, infos: Sequence[ChunkInfo]) -> None:
         """For KV that a session has given up, which must go whatever happens."""
-        if info.key in self._logged:
-            return
-        self.log.add(info)
-        self.expedite(info.key)
-        if self._max_keys is not None and len(self._due) >= self._max_keys:
+        new = {info.key: info for info in infos if info.key not in self._logged}
+        for info in new.values():
+            self.log.add(info)
+        for key in new if self.deferred_bytes else ():
+            self.expedite(key)
+        if self._max_keys is not None and (room := self._max_keys - len(self._due)) < len(new):
             self._has_overflow = True
-        else:
-            self._logged[info.key] = info
-            self.add(info.key)
+            new = dict(islice(new.items(), max(room, 0)))
+        self._logged.update(new)
+        self._last_place += 1
+        self._due.update(zip(filterfalse(self._due.__contains__, new), repeat(self._last_place)))
+        self._wake()
 
     def defer(self, key: bytes, footprint_bytes: int) -> None:
         """As `add`, but if there are many such, `finish` does not wait for it."""

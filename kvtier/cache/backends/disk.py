@@ -53,10 +53,10 @@ class DiskBackend(Backend):
                 raise ReadsHang(reading)
         return reading.result()
 
-    def erase(self, info: ChunkInfo) -> None:
-        """A drive that is out may hold the chunk, although the index does not know it."""
-        if info.key in self.deletes or self.disk.trusts_unseen_chunks:
-            self.deletes.erase(info)
+    @property
+    def _has_unseen_chunks(self) -> bool:
+        """On a drive that is out."""
+        return self.disk.trusts_unseen_chunks
 
     async def delete(self, keys: Sequence[bytes], known: Sequence[ChunkInfo]) -> None:
         """The keys that are `known` are those that a session has given up."""

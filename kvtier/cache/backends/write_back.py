@@ -8,7 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import cast
+from operator import attrgetter
 
 from kvtier.cache.backends.backend import Backend
 from kvtier.cache.backends.write_limit import WriteLimit
@@ -20,7 +20,7 @@ from kvtier.memory.pages import PageRef
 from kvtier.policy.costs.model import Costs
 from kvtier.policy.index import Chunk, runs_of
 from kvtier.policy.placement import PlacementIndex
-from kvtier.tiers.base import TierError, TierFull
+from kvtier.tiers.base import Buffers, TierError, TierFull
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,8 @@ _SLICE_COST, _DECISION_COST = 128, 8
 class _Batch:
     taken: list[Chunk] = field(default_factory=list)
     """Those that were declined too."""
-    pages: dict[Chunk, PageRef] = field(default_factory=dict)
+    buffers: dict[Chunk, Buffers] = field(default_factory=dict)
+    pins: list[PageRef] = field(default_factory=list)
     size_bytes: int = 0
 
 
@@ -70,7 +71,8 @@ class WriteBack:
         """Write the chunks now, as far as there is room. Raises if the tier fails."""
         for chunk in chunks:
             self._queue.offer(chunk)
-            if (write := self._queue.queued.get(chunk)) is not None:
+            if chunk in self._queue.queued:
+                write = self._queue.own_write(chunk)
                 write.demand = max(write.demand, demand)
         await self._finish_writes(chunks)
 
@@ -91,10 +93,7 @@ class WriteBack:
         queue, failures = self._queue, self._failures
         async for at in in_slices(range(0, len(chunks), _FLUSH_CHUNKS)):
             part = chunks[at : at + _FLUSH_CHUNKS]
-            for chunk in reversed(part):
-                if chunk in queue.queued:
-                    queue.put_first(chunk)
-            queue.has_work.set()
+            queue.hurry(part)
             for chunk in part:
                 while queue.is_pending(chunk):
                     await self._stepped.wait()
@@ -149,10 +148,10 @@ class WriteBack:
         batch = _Batch()
         try:
             await self._take_batch(batch)
-            if batch.pages:
+            if batch.buffers:
                 await self._write(batch)
         finally:
-            for pages in batch.pages.values():
+            for pages in batch.pins:
                 pages.release()
             self._on_settled(batch.taken)
         await self.backend.after_batch()
@@ -161,7 +160,7 @@ class WriteBack:
         queue, pacer, has_room = self._queue, Pacer(_SLICE_COST), True
         while len(batch.taken) < BATCH_CHUNKS and self._write_due_at() <= time.monotonic():
             chunk, write = next(iter(queue.queued.items()))
-            size_bytes, count = self._tier.footprint(chunk.info.size_bytes), len(batch.pages)
+            size_bytes, count = self._tier.footprint(chunk.info.size_bytes), len(batch.buffers)
             with_it = batch.size_bytes + size_bytes
             is_unchecked = self.backend.is_shared and not write.is_known_absent
             if is_unchecked or (count and self.backend.ends_batch(count, with_it, size_bytes)):
@@ -173,12 +172,13 @@ class WriteBack:
             if is_wanted and self.backend.make_room(chunk, with_it):
                 pages = await self._loader.stage(chunk)
             if pages is not None:
-                batch.pages[chunk], batch.size_bytes = pages, with_it
+                batch.pins.append(pages)
+                batch.buffers[chunk], batch.size_bytes = self._loader.views(pages), with_it
                 has_room = has_room and self._take_followers(chunk, batch)
             elif chunk in queue.writing:
                 queue.decline(chunk)
                 self._counters[f"declined_chunks.{self._tier.name}"] += 1
-            await pacer.did(_DECISION_COST + len(batch.pages) - count)
+            await pacer.did(_DECISION_COST + len(batch.buffers) - count)
 
     def _take_followers(self, leader: Chunk, batch: _Batch) -> bool:
         """Add those that need no decision of their own. False if the tier had no room for them."""
@@ -200,7 +200,10 @@ class WriteBack:
             return False
         batch.taken += run
         batch.size_bytes += len(run) * size_bytes
-        batch.pages.update(zip(run, cast("Iterable[PageRef]", map(host.pin, run)), strict=True))
+        pages = host.pin_run(run)
+        assert pages is not None
+        batch.pins.append(pages)
+        batch.buffers.update(zip(run, self._loader.views_by_chunk(pages), strict=True))
         return True
 
     def _wants(self, chunk: Chunk, write: Write, batch_bytes: int) -> bool:
@@ -220,7 +223,7 @@ class WriteBack:
         if self._limit:
             await self._limit.reserve(size_bytes)
         try:
-            await self._write_evicting(batch.pages, size_bytes)
+            await self._write_evicting(batch.buffers, size_bytes)
         except TierError as error:
             # Some of them may be there. A full tier is not tried again, or it would be emptied.
             is_full = isinstance(error, TierFull)
@@ -235,13 +238,13 @@ class WriteBack:
             self.backend.add(run)
             self._counters[f"written_bytes.{self._tier.name}"] += run[0].info.size_bytes * len(run)
 
-    async def _write_evicting(self, batch: dict[Chunk, PageRef], footprint_bytes: int) -> None:
+    async def _write_evicting(self, batch: dict[Chunk, Buffers], footprint_bytes: int) -> None:
         for attempt in range(_FULL_RETRIES + 1):
             await self._delete_first(batch, footprint_bytes)
             if not (chunks := [*self._queue.writing]):
                 return
-            items = [(chunk.info, self._loader.views(batch[chunk])) for chunk in chunks]
-            used_at, began_at = max(chunk.used_at for chunk in chunks), time.monotonic()
+            items = [(chunk.info, batch[chunk]) for chunk in chunks]
+            used_at, began_at = max(map(attrgetter("used_at"), chunks)), time.monotonic()
             try:
                 await self.backend.in_order(self._tier.write, items, used_at)
             except TierFull:
@@ -249,7 +252,7 @@ class WriteBack:
                 if attempt == _FULL_RETRIES or (left and not await self.backend.free_more(left)):
                     raise
             else:
-                size_bytes = sum(chunk.info.size_bytes for chunk in chunks)
+                size_bytes = sum([info.size_bytes for info, _ in items])
                 self._costs.observe_write(self._tier.name, size_bytes, time.monotonic() - began_at)
                 return
 

@@ -17,11 +17,12 @@ from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
-from itertools import islice
+from itertools import islice, repeat, takewhile
+from operator import attrgetter
 
 from kvtier.cache.backends.delete_queue import DeleteQueue
 from kvtier.eventloop.wait_queue import PATIENCE_SECONDS
-from kvtier.policy.index import Chunk, TierState
+from kvtier.policy.index import Chunk, TierState, runs_of
 from kvtier.threads.breaker import Breaker
 
 BATCH_CHUNKS = 1024
@@ -50,9 +51,8 @@ class Demand(IntEnum):
 
 @dataclass(slots=True)
 class Write:
-    """A chunk that is queued, being written or declined."""
+    """Of a chunk that is queued, being written or declined. Those of one run share theirs."""
 
-    state: ChunkState = ChunkState.ABSENT
     demand: Demand = Demand.POLICY
     due_at: float = _AT_ONCE
     prospects: tuple[float, bool] = (0.0, False)
@@ -60,6 +60,10 @@ class Write:
     is_over_budget: bool = False
     is_known_absent: bool = False
     """A tier that others write to has been asked for it since it was queued."""
+
+
+_NEW = Write()
+_fields = attrgetter(*Write.__slots__)
 
 
 class WriteQueue:
@@ -84,8 +88,8 @@ class WriteQueue:
         self.is_urgent = False
         """Whether someone waits for pages that the next write will free."""
         self._delay_seconds = delay_seconds
-        self._writes: dict[Chunk, Write] = {}
-        # Views of `_writes` by state.
+        # A chunk is in at most one of these.
+        self._declined: dict[Chunk, Write] = {}
         self.queued: OrderedDict[Chunk, Write] = OrderedDict()
         self.writing: dict[Chunk, Write] = {}
 
@@ -93,26 +97,27 @@ class WriteQueue:
         return len(self.queued) + len(self.writing)
 
     def state(self, chunk: Chunk) -> ChunkState:
-        if (write := self._writes.get(chunk)) is not None:
-            return write.state
+        if chunk in self.queued:
+            return ChunkState.QUEUED
+        if chunk in self.writing:
+            return ChunkState.WRITING
+        if chunk in self._declined:
+            return ChunkState.DECLINED
         return ChunkState.STORED if self.tier.holds(chunk) else ChunkState.ABSENT
 
     def is_pending(self, chunk: Chunk) -> bool:
         return chunk in self.queued or chunk in self.writing
 
-    def _set(self, chunk: Chunk, state: ChunkState) -> Write:
-        write = self._writes.pop(chunk, None) or Write()
-        if write.state is ChunkState.QUEUED:
-            del self.queued[chunk]
-        elif write.state is ChunkState.WRITING:
-            del self.writing[chunk]
-        write.state = state
-        if state is ChunkState.QUEUED:
-            self.queued[chunk] = write
-        elif state is ChunkState.WRITING:
-            self.writing[chunk] = write
-        if state is not ChunkState.ABSENT and state is not ChunkState.STORED:
-            self._writes[chunk] = write
+    def own_write(self, chunk: Chunk) -> Write:
+        """A queued chunk's, which may be changed."""
+        write = self.queued[chunk] = Write(*_fields(self.queued[chunk]))
+        return write
+
+    def _move(self, chunk: Chunk, into: dict[Chunk, Write]) -> Write:
+        """Gives its write, which may be changed."""
+        old = self.queued.pop(chunk, None) or self.writing.pop(chunk, None)
+        old = old or self._declined.pop(chunk, None) or _NEW
+        write = into[chunk] = Write(*_fields(old))
         return write
 
     def offer(self, chunk: Chunk) -> None:
@@ -123,20 +128,23 @@ class WriteQueue:
             run.append(parent)
         for node in reversed(run):
             if not self.tier.holds(node) and not self.is_pending(node):
-                self._set(node, ChunkState.QUEUED).due_at = self._next_due_at()
+                self._move(node, self.queued).due_at = self._next_due_at()
         if was_empty and self.queued:
             self.has_work.set()
 
     def offer_run(self, run: Sequence[Chunk]) -> None:
         """As `offer`, for chunks of which each is the parent of the next."""
-        self.offer(run[0])
-        writes, queued, bit = self._writes, self.queued, self.tier.bit
-        fields = ChunkState.QUEUED, Demand.POLICY, self._next_due_at()
-        for chunk in run[1:]:
-            if chunk in writes or chunk.tiers & bit or not queued:
+        head, *rest = run
+        self.offer(head)
+        if not rest:
+            return
+        known = (self.queued, self.writing, self._declined)
+        is_new = all(not some or some.keys().isdisjoint(rest) for some in known)
+        if is_new and head in self.queued and len(runs_of(run)) == 1:
+            self.queued.update(zip(rest, repeat(Write(due_at=self._next_due_at()))))
+        else:
+            for chunk in rest:
                 self.offer(chunk)
-            else:
-                writes[chunk] = queued[chunk] = Write(*fields)
 
     def _next_due_at(self) -> float:
         """On a grid, so that a trickle of saves makes a few batches and not one each."""
@@ -146,11 +154,19 @@ class WriteQueue:
 
     def put_last(self, chunk: Chunk) -> None:
         """Make it due at once, behind the others."""
-        self._set(chunk, ChunkState.QUEUED).due_at = _AT_ONCE
+        self._move(chunk, self.queued).due_at = _AT_ONCE
 
     def put_first(self, chunk: Chunk) -> None:
         self.put_last(chunk)
         self.queued.move_to_end(chunk, last=False)
+
+    def hurry(self, chunks: Sequence[Chunk]) -> None:
+        """`put_first` those that are queued, in order. The rest of their runs fall due too."""
+        queued = self.queued
+        for chunk in filter(queued.__contains__, reversed(chunks)):
+            queued[chunk].due_at = _AT_ONCE
+            queued.move_to_end(chunk, False)
+        self.has_work.set()
 
     def expedite(self, chunk: Chunk) -> bool:
         """Write the chunk next, if that is worth waiting for. Says whether it is."""
@@ -172,54 +188,51 @@ class WriteQueue:
         return True
 
     def begin(self, chunk: Chunk) -> Write:
-        write = self._set(chunk, ChunkState.WRITING)
+        write = self._move(chunk, self.writing)
         write.is_known_absent = False
         return write
 
     def begin_followers(self, leader: Chunk, limit: int) -> list[Chunk]:
         """Begin the chunks that are next, continue `leader`, and to the policy are just like it."""
-        run, last, ours = list[Chunk](), leader, self.writing[leader]
-        likeness = leader.state, leader.tiers, leader.info.tokens, ours.demand
-        latest_at = max(time.monotonic(), ours.due_at)
-        for chunk, write in islice(self.queued.items(), limit):
-            if chunk.parent is not last or write.due_at > latest_at or write.is_over_budget:
-                break
-            if (chunk.state, chunk.tiers, chunk.info.tokens, write.demand) != likeness:
-                break
-            run.append(last := chunk)
-        for chunk in run:
-            write = self.writing[chunk] = self.queued.pop(chunk)
-            write.state = ChunkState.WRITING
+        ours, queued = self.writing[leader], self.queued
+        chunk, write = next(iter(queued.items()), (None, _NEW))
+        is_alike = write.demand == ours.demand and not write.is_over_budget
+        if not (chunk and chunk.parent is leader and is_alike and write.due_at <= time.monotonic()):
+            return []
+        _, *run = runs_of([leader, *islice(queued, limit)])[0]
+        run = [*takewhile(lambda one: one.state is leader.state and queued[one] is write, run)]
+        self.writing.update(zip(run, map(queued.pop, run), strict=True))
         return run
 
     def stored(self, chunks: Sequence[Chunk]) -> None:
         for chunk in chunks:
-            if self._writes.pop(chunk, None) and not self.writing.pop(chunk, None):
-                self.queued.pop(chunk, None)
+            if self.writing.pop(chunk, None) is None and self.queued.pop(chunk, None) is None:
+                self._declined.pop(chunk, None)
 
     def decline(self, chunk: Chunk) -> None:
-        write = self._set(chunk, ChunkState.DECLINED)
+        write = self._move(chunk, self._declined)
         write.demand, write.prospects = Demand.POLICY, self._prospects(chunk)
 
     def evicted(self, chunk: Chunk) -> None:
-        self._set(chunk, ChunkState.DECLINED).prospects = chunk.used_at, False
+        self._move(chunk, self._declined).prospects = chunk.used_at, False
 
     def cancel(self, chunks: Sequence[Chunk]) -> None:
         """Do not write the chunks, or undo the writes that are under way."""
-        for chunk in filter(self._writes.__contains__, chunks):
-            if chunk in self.writing:
-                self.deletes.add(chunk.info.key)
-            self._set(chunk, ChunkState.ABSENT)
+        for chunk in filter(self.writing.__contains__, chunks) if self.writing else ():
+            self.deletes.add(chunk.info.key)
+        for some in filter(None, (self.queued, self.writing, self._declined)):
+            for chunk in filter(some.__contains__, chunks):
+                del some[chunk]
 
     def declined_parent(self, chunk: Chunk) -> Chunk | None:
         """Its parent, if this tier has declined that, and no slower one has it."""
         parent = chunk.parent
         if parent is None or parent.tiers >= self.tier.bit:
             return None
-        return parent if self.state(parent) is ChunkState.DECLINED else None
+        return parent if parent in self._declined else None
 
     def is_over_budget(self, chunk: Chunk) -> bool:
-        return chunk in self._writes and self._writes[chunk].is_over_budget
+        return self._declined.get(chunk, _NEW).is_over_budget
 
     def due_at(self, *, is_reading: bool) -> float:
         """When the first in the queue is to be written."""
@@ -244,9 +257,9 @@ class WriteQueue:
 
     def _stays_declined(self, chunk: Chunk) -> bool:
         """A declined chunk gets another try after a later use, or once there is ample room."""
-        if self.state(chunk) is not ChunkState.DECLINED:
+        if (write := self._declined.get(chunk)) is None:
             return False
-        return self._writes[chunk].prospects in ((chunk.used_at, True), self._prospects(chunk))
+        return write.prospects in ((chunk.used_at, True), self._prospects(chunk))
 
     def _prospects(self, chunk: Chunk) -> tuple[float, bool]:
         free_bytes = self.tier.capacity_bytes - self.tier.used_bytes

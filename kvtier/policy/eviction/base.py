@@ -48,6 +48,9 @@ class Policy(Protocol):
     def removed(self, run: Sequence[Chunk], tier: TierState) -> None:
         """The tier has lost one chunk, or a run that ended in a leaf and had no other branch."""
 
+    def erasing(self, run: Sequence[Chunk]) -> None:
+        """The chunks are about to leave every tier, since their session has given them up."""
+
     def forgotten(self, chunks: Sequence[Chunk]) -> None:
         """The chunks have left the index, tails first."""
 

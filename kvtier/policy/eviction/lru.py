@@ -92,6 +92,9 @@ class LruPolicy:
         if (parent := run[0].parent) is not None:
             self._offer(parent, tier)
 
+    def erasing(self, run: Sequence[Chunk]) -> None:
+        """Nothing is remembered of any chunk that has left."""
+
     def forgotten(self, chunks: Sequence[Chunk]) -> None:
         """Heap entries of a forgotten chunk are dropped as they surface."""
 

@@ -126,7 +126,7 @@ class S3Backend(Backend):
             if chunk in queued and found.get(chunk.info):
                 self.add((chunk,))
             elif chunk in queued:
-                queued[chunk].is_known_absent = True
+                self.queue.own_write(chunk).is_known_absent = True
         return [chunk for chunk in unasked if self.state.holds(chunk)]
 
     async def after_batch(self) -> None:

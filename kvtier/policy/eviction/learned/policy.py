@@ -94,6 +94,12 @@ class LearnedPolicy:
     def removed(self, run: Sequence[Chunk], tier: TierState) -> None:
         self._leaves[tier].removed(run[0], run[-1])
 
+    def erasing(self, run: Sequence[Chunk]) -> None:
+        """They leave no ghosts, since they will not return. A short one is still counted."""
+        for chunk in run:
+            if (cohort := chunk.state) is not None and chunk.info.start < cohort.end:
+                chunk.state = None
+
     def forgotten(self, chunks: Sequence[Chunk]) -> None:
         for chunk in chunks:
             if (cohort := chunk.state) is None:
