@@ -26,3 +26,7 @@ include(${CMAKE_CURRENT_LIST_DIR}/sockets/sockets.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/disk/disk.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/pages/pages.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/index/index.cmake)
+
+nanobind_add_module(_filter NOMINSIZE filter.cpp)
+target_compile_options(_filter PRIVATE -Wall -Wextra)
+install(TARGETS _filter LIBRARY DESTINATION kvtier)

@@ -23,6 +23,7 @@ from kvtier.client.arguments import (
     check_session,
 )
 from kvtier.client.connection.binding import Binding
+from kvtier.client.connection.misses import Spared
 from kvtier.client.results import Restored, RestorePlan, Saved, SessionInfo
 from kvtier.client.transfer.layers import LayerRestore, LayerSave
 from kvtier.client.transfer.restore import Prefill, RestoreCall
@@ -178,7 +179,10 @@ class Cache:
     ) -> int:
         """How many leading tokens are stored: whole chunks, or to the token with `session_id`."""
         prompt, session_id = check_prompt(tokens, media), check_session(session_id)
-        return self._ask(pb.LookupRequest(), pb.LookupResponse, session_id, prompt, timeout).tokens
+        deadline = self._after_saves(session_id, self._link.deadline(timeout))
+        if self._is_sure_miss(Spared.LOOKUP, session_id, prompt):
+            return 0
+        return self._ask(pb.LookupRequest(), pb.LookupResponse, session_id, prompt, deadline).tokens
 
     def prefetch(
         self,
@@ -190,9 +194,12 @@ class Cache:
     ) -> int:
         """Start to move stored KV into memory. Returns at once, with how many tokens are stored."""
         prompt = check_optional_prompt(check_session(session_id), tokens, media)
+        deadline = self._after_saves(session_id, self._link.deadline(timeout))
+        if self._is_sure_miss(Spared.PREFETCH, session_id, prompt):
+            return 0
         nodes = self._binding.last_numa_nodes or worker_nodes(None)
         request = pb.PrefetchRequest(gpu=self._binding.last_gpu, numa_nodes=nodes)
-        return self._ask(request, pb.PrefetchResponse, session_id, prompt, timeout).tokens
+        return self._ask(request, pb.PrefetchResponse, session_id, prompt, deadline).tokens
 
     def plan(
         self,
@@ -206,7 +213,8 @@ class Cache:
         """How long each way to restore should take. Moves and pins nothing."""
         prompt = check_optional_prompt(check_session(session_id), tokens, media)
         request = pb.PlanRestoreRequest(start=check_count("start", start, 0, MAX_TOKENS))
-        plan = self._ask(request, pb.PlanRestoreResponse, session_id, prompt, timeout)
+        deadline = self._after_saves(session_id, self._link.deadline(timeout))
+        plan = self._ask(request, pb.PlanRestoreResponse, session_id, prompt, deadline)
         # The daemon times a load from its lease on. The call before that is much like this one.
         call_seconds = statistics.median_low(self._call_seconds.copy())
         return RestorePlan(
@@ -303,15 +311,19 @@ class Cache:
         self._link.save_queue.wait_for(session_id, deadline)
         return deadline
 
+    def _is_sure_miss(self, spared: Spared, session_id: str | None, prompt: Prompt | None) -> bool:
+        """A prompt without a whole chunk is always sent, so it can probe the daemon."""
+        is_probe = prompt is None or len(prompt) < self.spec.chunk_tokens
+        return not is_probe and self._binding.is_sure_miss(spared, session_id, prompt)
+
     def _ask(
         self,
         request: pb.LookupRequest | pb.PrefetchRequest | pb.PlanRestoreRequest,
         answer: type[_Answer],
         session_id: str | None,
         prompt: Prompt | None,
-        timeout: float | None,
+        deadline: Deadline,
     ) -> _Answer:
-        deadline = self._after_saves(session_id, self._link.deadline(timeout))
         request.binding.CopyFrom(self._binding.message(deadline))
         if session_id is not None:
             request.session = session_id

@@ -1,6 +1,7 @@
 """A worker's handle on a daemon."""
 
 import contextlib
+from functools import partial
 from typing import Self
 
 from kvtier.client.cache import Cache
@@ -10,6 +11,7 @@ from kvtier.client.location import Location
 from kvtier.core.errors import Error, InvalidArgument
 from kvtier.core.limits import check_name
 from kvtier.core.spec import ModelSpec
+from kvtier.threads.primitives import shielded
 from kvtier.wire.address import find_address
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.rpc.channel import Channel
@@ -97,3 +99,5 @@ class Client:
         with contextlib.suppress(Error):
             cache._binding.message(deadline)
             self._link.connect(deadline)
+            if (misses := cache._binding.misses) is not None:
+                shielded(partial(misses.renew, deadline), "kvtier-filter")

@@ -5,6 +5,7 @@ from numbers import Real
 from kvtier.core.errors import InvalidArgument
 
 MAX_TOKENS = 2**24
+MAX_CHUNKS = 2**16
 MAX_TOKEN_ID = 2**32 - 1
 MAX_NAME_CHARACTERS = 1024
 MAX_TENANT_BYTES = 64

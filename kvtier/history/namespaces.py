@@ -8,7 +8,7 @@ import asyncio
 import contextlib
 import hashlib
 import secrets
-from collections.abc import Awaitable, Container, Iterable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Container, Iterable, Iterator, Mapping
 from functools import lru_cache
 from typing import Literal
 
@@ -58,6 +58,7 @@ class Namespaces:
         stored = decode_namespaces(map(NamespaceRecord.FromString, self._rows("namespaces")))
         self._known = {namespace.key: namespace for namespace in stored}
         self.get = self._known.get
+        self.on_new_epoch: list[Callable[[], None]] = []
 
     def _rows(self, table: Literal["epochs", "namespaces"]) -> Iterator[bytes]:
         for _, row in self._journal.database.scan(table):
@@ -152,6 +153,8 @@ class Namespaces:
         key = hashlib.sha256(record.model.encode()).digest()
         await self._journal.commit([Put("epochs", key, record.SerializeToString())])
         self._epochs[record.model] = record
+        for listener in self.on_new_epoch:
+            listener()
 
     async def keep_only(self, used: Container[bytes]) -> None:
         """Forget the other namespaces. Only while no save is under way."""

@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from kvtier.core.errors import Damaged, SessionNotFound, Unavailable
+from kvtier.core.presence import Presence, presence_key
 from kvtier.core.prompt import Prompt
 from kvtier.eventloop.key_watch import KeyWatch
 from kvtier.eventloop.slices import in_slices
@@ -69,6 +70,7 @@ class Sessions:
         unsent: UnsentQueue,
         observer: SessionObserver,
         replaced_ttl_seconds: float,
+        presence: Presence | None = None,
     ) -> None:
         self.journal = journal
         self.database = journal.database
@@ -84,6 +86,7 @@ class Sessions:
         self.settled = KeyWatch()
         """The digests of the sessions that are found to be as new here as in the bucket."""
         self._observer = observer
+        self._presence = presence
         self._hinted: set[Session] = set()
         self._evicting: set[Session] = set()
 
@@ -96,7 +99,7 @@ class Sessions:
             deletion = DeletionRecord.FromString(row)
             self.unsent.add_deletion(deletion, deletion.deleted_at)
         for record in records.first_records(database):
-            self.count += 1
+            self._count_in(record.tenant, record.id)
             self.quota.charge(record.tenant, record.size_bytes)
             if bucket and (
                 record.replica.bucket != bucket or is_unsent(record.version, record.replica)
@@ -108,6 +111,11 @@ class Sessions:
                     (record.tenant, record.id), record.used_at, record.kv_ttl_seconds
                 )
             yield record
+
+    def _count_in(self, tenant: str, session_id: str) -> None:
+        self.count += 1
+        if self._presence is not None:
+            self._presence.add([presence_key(tenant, session_id)])
 
     async def load(self, tenant: str, session_id: str) -> Session:
         """The one object for this session, whether or not it exists. Raises `Damaged`."""
@@ -343,7 +351,8 @@ class Sessions:
             except Unavailable:
                 self.quota.charge(session.tenant, -growth_bytes)
                 raise
-        self.count += not old.version
+        if not old.version:
+            self._count_in(session.tenant, session.id)
         if namespace is not None:
             session.chains.setdefault(namespace, Chain())
         if is_replaced:
@@ -411,6 +420,9 @@ class Sessions:
         session.is_evicted = not deleted_at
         session.deleted_at = max(session.deleted_at, deleted_at)
         self.count -= size_bytes > 0
+        # A damaged session may never have been added, so it stays.
+        if self._presence is not None and session.history.version:
+            self._presence.remove([presence_key(session.tenant, session.id)])
         self.quota.charge(session.tenant, -size_bytes)
         if deletion is not None:
             self.unsent.add_deletion(deletion, time.time())

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
 
+from kvtier.core.presence import Presence
 from kvtier.policy.budget import WriteBudget
 from kvtier.policy.eviction.base import Policy, Use
 from kvtier.policy.index import RUN_CHUNKS, Chunk, PrefixIndex, TierState
@@ -21,6 +22,7 @@ class PlacementIndex:
         tenant_of: Callable[[Chunk], str] = lambda chunk: "",
         on_lost: Sequence[Callable[[Sequence[Chunk]], None]] = (),
         budgets: Mapping[TierState, WriteBudget] | None = None,
+        presence: Presence | None = None,
     ) -> None:
         """Each of `on_lost` is told of a run that has left its last tier."""
         self.index = PrefixIndex()
@@ -31,6 +33,8 @@ class PlacementIndex:
         self.budgets = dict(budgets or {})
         self.tenant_of = tenant_of
         self._on_lost = on_lost
+        self._presence = presence
+        """Has each chunk's key once for each tier that holds it."""
         self.changes = 0
         """How often chunks have come or gone."""
         self.namespace_bytes = {tier: Counter[bytes]() for tier in tier_states}
@@ -54,7 +58,7 @@ class PlacementIndex:
     def add_run(self, run: Sequence[Chunk], tier: TierState, footprint_bytes: int) -> None:
         """Each chunk is the parent of the next, and takes `footprint_bytes`."""
         self.changes += 1
-        tier.add_run(run, footprint_bytes)
+        self._place(run, tier, footprint_bytes)
         self.policy.added(run, tier)
         size_bytes = footprint_bytes * len(run)
         self.namespace_bytes[tier][run[0].info.namespace] += size_bytes
@@ -65,6 +69,8 @@ class PlacementIndex:
         """One chunk, or a run that ends in a leaf and has no other branch on the tier."""
         self.changes += 1
         tier.remove_run(run, footprint_bytes)
+        if self._presence is not None:
+            self._presence.remove([chunk.info.key for chunk in run])
         self.policy.removed(run, tier)
         size_bytes, last = footprint_bytes * len(run), run[-1]
         sizes, namespace = self.namespace_bytes[tier], last.info.namespace
@@ -87,9 +93,14 @@ class PlacementIndex:
         kind = attrgetter("info.namespace", "info.size_bytes")
         for (namespace, size_bytes), alike in groupby(chunks, kind):
             run, footprint_bytes = list(alike), footprint(size_bytes)
-            tier.add_run(run, footprint_bytes)
+            self._place(run, tier, footprint_bytes)
             self.namespace_bytes[tier][namespace] += footprint_bytes * len(run)
         self.policy.recovered(chunks, tier)
+
+    def _place(self, run: Sequence[Chunk], tier: TierState, footprint_bytes: int) -> None:
+        tier.add_run(run, footprint_bytes)
+        if self._presence is not None:
+            self._presence.add([chunk.info.key for chunk in run])
 
     def victim(
         self, chunk: Chunk, tier: TierState, now: float, may_leave: MayLeave

@@ -4,11 +4,10 @@ from itertools import count, repeat
 
 from kvtier.core.chunks import ChunkInfo
 from kvtier.core.errors import InvalidArgument
+from kvtier.core.limits import MAX_CHUNKS
 from kvtier.core.namespace import Namespace
 from kvtier.history.session import Chain, Session
 from kvtier.transfer.base import Target
-
-MAX_CHUNKS = 2**16
 
 
 def check_chunk_count(namespace: Namespace, tokens: int) -> None:

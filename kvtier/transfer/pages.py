@@ -11,14 +11,13 @@ from typing import NamedTuple
 
 from kvtier.cache import CacheManager
 from kvtier.core.chunks import ChunkInfo
-from kvtier.core.limits import MAX_TOKENS
+from kvtier.core.limits import MAX_CHUNKS, MAX_TOKENS
 from kvtier.core.namespace import Namespace
 from kvtier.core.page_keys import PagePrompt
 from kvtier.history import Namespaces
 from kvtier.history.session import Hints
 from kvtier.policy.index import Chunk, ancestry, keys_of, runs_of
 from kvtier.transfer.base import ChunkLocator, Piece, Target
-from kvtier.transfer.keys import MAX_CHUNKS
 from kvtier.transfer.leases import Leases, Lessee, Window
 from kvtier.transfer.outcomes import misses
 from kvtier.transfer.restore import RestoreLease, Restores

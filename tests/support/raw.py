@@ -10,9 +10,11 @@ import numpy as np
 from kvtier.wire.address import parse_address
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.messages import encode_spec
+from kvtier.wire.rpc import call_frames
 from kvtier.wire.rpc.channel import Channel
 from kvtier.wire.security.credentials import find_credentials
 from kvtier.wire.transports import bulk_frames
+from kvtier.wire.transports.local_frames import memory_socket
 from kvtier.wire.v1 import cache_pb2 as pb
 from kvtier.wire.v1 import transfer_pb2
 from tests.support.kv import CHUNK, kv_for
@@ -44,6 +46,28 @@ def read_exactly(connected, size_bytes):
         while len(data) < size_bytes and (part := connected.recv(size_bytes - len(data))):
             data += part
     return bytes(data)
+
+
+def open_call_socket(address):
+    connected = socket.socket(socket.AF_UNIX)
+    connected.settimeout(30)
+    connected.connect(str(memory_socket(parse_address(address))))
+    connected.sendall(call_frames.HELLO.pack(call_frames.MAGIC, b""))
+    assert connected.recv(1) == call_frames.OK
+    return connected
+
+
+def call_frame(name, request, kv=b"", room_bytes=0):
+    path, message = f"/kvtier.v1.{name}".encode(), request.SerializeToString()
+    head = call_frames.CALL.pack(len(message), len(kv), room_bytes, 30_000, len(path))
+    return head + path + message + kv
+
+
+def read_answer(connected):
+    """Its code, message and KV."""
+    head = read_exactly(connected, call_frames.ANSWER.size)
+    message_bytes, kv_bytes, code, _ = call_frames.ANSWER.unpack(head)
+    return code, read_exactly(connected, message_bytes), read_exactly(connected, kv_bytes)
 
 
 class RawWorker(contextlib.ExitStack):

@@ -60,6 +60,8 @@ def test_every_call_ends_at_its_deadline_and_leaves_nothing_behind(route, spec, 
     threads, fds = set(threading.enumerate()), ours.num_fds()
     client = route.daemon.client(**route.options)
     cache, soon = client.cache(spec, timeout=20), {"timeout": 0.2}
+    # Or their misses would be sure, and take no call.
+    save(cache, None, LONG[:256])
     # Lets gRPC's windows grow, or they would fill before the socket.
     cache.save(session + "wide", [1], metadata=METADATA)
     ticket = cache.admit(session, 10)
@@ -94,6 +96,7 @@ def test_every_call_ends_at_its_deadline_and_leaves_nothing_behind(route, spec, 
 def test_many_short_calls_end_too_and_their_leases_with_them(route, spec, session):
     cache, tokens, into = route.cache(spec), tokens_for(3, 2000), poisoned(600, spec)
     save(cache, session, TOKENS)
+    save(cache, None, tokens[:256])
     held = cache.save_layers(session + "held", tokens[:600], kv_for(tokens[:600], spec))
     with stopped(route.daemon):
         for _ in range(40):
@@ -141,7 +144,9 @@ def test_a_call_that_waits_for_a_thread_keeps_its_own_deadline(route, spec, sess
             cache = client.cache(spec)
             await cache.save(session, TOKENS)
             with stopped(route.daemon):
-                patient = [asyncio.ensure_future(cache.lookup(LONG)) for _ in range(2)]
+                patient = [
+                    asyncio.ensure_future(cache.lookup(LONG, session_id=session)) for _ in range(2)
+                ]
                 patient += [cache.submit_save(f"{session}{n}", TOKENS) for n in range(4)]
                 await asyncio.sleep(0)
                 hasty = [
@@ -152,7 +157,9 @@ def test_a_call_that_waits_for_a_thread_keeps_its_own_deadline(route, spec, sess
                 ]
                 for error in await asyncio.gather(*hasty, return_exceptions=True):
                     assert isinstance(error, kvtier.Unavailable)
-                got = await cache.restore(None, into, TOKENS, prefill_from(kv, into), timeout=0.1)
+                got = await cache.restore(
+                    session, into, TOKENS, prefill_from(kv, into), timeout=0.1
+                )
                 assert got.recomputed == len(TOKENS)
             assert await asyncio.gather(*patient) == [0, 0, 1, 1, 1, 1]
             assert await cache.history(f"{session}0") == TOKENS
@@ -172,7 +179,7 @@ def test_kvtier_admin_gives_up_too(daemons):
 def fork_close_and_exit(options, pid):
     client = kvtier.Client(**options, timeout=600)
     cache = client.cache(SPEC, timeout=20)
-    save(cache, "forks", TOKENS)
+    save(cache, "forks", LONG[:600])
     os.kill(pid, signal.SIGSTOP)
     threads = ThreadPoolExecutor()
     threads.submit(cache.lookup, LONG)

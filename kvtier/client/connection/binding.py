@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from kvtier.client.connection.link import DaemonLink
+from kvtier.client.connection.misses import Spared, SureMisses
 from kvtier.client.connection.prefill_reporter import PrefillReporter
+from kvtier.core.prompt import Prompt
 from kvtier.core.spec import ModelSpec
 from kvtier.memory.numa.locality import worker_nodes
 from kvtier.memory.views.view import View, view_of
@@ -23,6 +25,8 @@ class Binding:
         self.spec = spec
         # A list, so that of two threads that bind at once the first one wins.
         self._bound: list[pb.Binding] = []
+        self.misses: SureMisses | None = None
+        """From the first contact on."""
         self.is_retired = False
         """Whether a call has found that an `invalidate` came after the first contact."""
         self.warns_when_retired = True
@@ -45,7 +49,22 @@ class Binding:
                 pb.BindRequest(spec=spec), pb.BindResponse, deadline
             ).epoch
             self._bound.append(pb.Binding(spec=spec, epoch=epoch))
+            self.misses = SureMisses(self.link.filter, self._bound[0], self.spec.chunk_tokens)
         return self._bound[0]
+
+    def is_sure_miss(
+        self,
+        spared: Spared,
+        session_id: str | None,
+        prompt: Prompt | None,
+        start: int = 0,
+        limit: int | None = None,
+    ) -> bool:
+        """As `SureMisses.covers`. The caller has waited for the session's pending saves."""
+        if prompt is None or self.misses is None:
+            return False
+        end = len(prompt) if limit is None else min(limit, len(prompt))
+        return self.misses.covers(spared, session_id, prompt, start, end)
 
     def note(self, epoch_retired: bool) -> None:
         if epoch_retired and not self.is_retired:

@@ -10,6 +10,7 @@ from functools import partial
 from kvtier.client.admission.keepalive import TicketKeepAlive
 from kvtier.client.connection.gpu_pools import GpuPoolMapper
 from kvtier.client.connection.lease import ClientLease as ClientLease
+from kvtier.client.connection.misses import FilterLink
 from kvtier.client.connection.prompts import KnownPrompts
 from kvtier.client.connection.save_queue import SaveQueue
 from kvtier.client.connection.transports import Transports
@@ -29,6 +30,7 @@ _POLL_SECONDS = 0.02
 class DaemonLink:
     def __init__(self, channel: Channel, transport: Choice, timeout_seconds: float) -> None:
         self.channel = channel
+        self.filter = FilterLink(channel, is_wanted=transport != "streams")
         self._connector = Connector(channel, transport)
         self._timeout_seconds = timeout_seconds
         self._numbers = itertools.count(1)
@@ -89,6 +91,7 @@ class DaemonLink:
     def _disconnect(self, close_deadline: Deadline) -> None:
         self.keepalive.close(close_deadline)
         self._is_closed = True
+        self.filter.close()
         self._transports.close()
         self._connector.wait_closed(close_deadline)
         self.channel.close()

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from kvtier.client.connection.binding import Binding
 from kvtier.client.connection.lease import ClientLease
+from kvtier.client.connection.misses import Spared
 from kvtier.client.results import Restored
 from kvtier.client.transfer.loader import LoadedSpan, WindowLoader
 from kvtier.client.transfer.split import SplitRestore
@@ -46,6 +47,12 @@ class RestoreCall:
         return finishing(self._run, self._release)
 
     def _run(self) -> Restored:
+        binding, prompt = self.binding, self.prompt
+        if binding.is_sure_miss(Spared.RESTORE, self.session_id, prompt, self.start, self.limit):
+            assert prompt is not None
+            ready = self._fill([], min(len(prompt), self.limit))
+            binding.timings.send_later(binding.message(self.deadline))
+            return self._result([], ready, 0)
         try:
             loader = self.binding.retrying(self.session_id, self._open)
         except (Unavailable, Overloaded) as error:

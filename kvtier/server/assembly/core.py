@@ -18,6 +18,7 @@ from kvtier.history.database.journal import Journal
 from kvtier.history.database.state import StateTable
 from kvtier.history.quota.limits import HistoryQuota
 from kvtier.history.sync import Inventory
+from kvtier.memory.key_filter import OwnedKeyFilter
 from kvtier.server.assembly.tiers import Tiers, build_cache, open_disk, open_host, open_tiers
 from kvtier.server.auth.tls import ServerTls
 from kvtier.server.config.settings import Settings
@@ -47,6 +48,7 @@ class Core(NamedTuple):
     leases: Leases
     lifecycle: SessionLifecycle
     upkeep: Upkeep
+    key_filter: OwnedKeyFilter | None
     fleet: "Fleet | None"
     jobs: list[Job]
 
@@ -88,7 +90,11 @@ async def _build(
         from kvtier.server.assembly.bucket import BucketLink
 
         bucket = BucketLink(settings, settings.s3, store, namespaces, allowances, tls, cleanup)
-    cache = build_cache(settings, tiers, bucket, store, namespaces, allowances, refs, cleanup)
+    # What a bucket or a peer holds is known only by asking, so with them no miss is sure.
+    key_filter = None if bucket else cleanup.enter_context(contextlib.closing(OwnedKeyFilter()))
+    cache = build_cache(
+        settings, tiers, bucket, store, namespaces, allowances, refs, key_filter, cleanup
+    )
     leases = Leases(cache.host, cache.gpus)
     chunks = SessionChunks(cache, namespaces, refs, leases)
     quota = HistoryQuota(
@@ -98,7 +104,7 @@ async def _build(
         follows_disk=settings.history_size is None,
     )
     unsent = UnsentQueue(bucket.identity if bucket else "", settings.history_ttl)
-    sessions = Sessions(journal, quota, unsent, chunks, settings.replaced_ttl)
+    sessions = Sessions(journal, quota, unsent, chunks, settings.replaced_ttl, key_filter)
     remote = bucket.share(sessions, cache, chunks) if bucket else None
     sync = remote.sync if remote else HistorySync(sessions, Inventory())
     locator = remote.locator if remote else ChunkLocator()
@@ -129,6 +135,7 @@ async def _build(
         leases,
         lifecycle,
         upkeep,
+        key_filter,
         fleet,
         jobs,
     )

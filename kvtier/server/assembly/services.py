@@ -37,6 +37,7 @@ from kvtier.server.monitoring.status import StatusReporter
 from kvtier.server.monitoring.systemd import notify
 from kvtier.server.monitoring.timings import Timings
 from kvtier.server.net.endpoints import Endpoints
+from kvtier.server.net.misses import FilterServer
 from kvtier.server.net.workers import WorkerRegistry
 from kvtier.server.rpc.admin_service import AdminService
 from kvtier.server.rpc.cache_service import CacheService
@@ -118,7 +119,8 @@ async def build_daemon(
     if path := os.environ.get("NOTIFY_SOCKET"):
         jobs.append(partial(notify, path))
 
-    endpoints = Endpoints(settings, access, workers)
+    filters = FilterServer(core.key_filter, cache.counters, core.namespaces, access)
+    endpoints = Endpoints(settings, access, workers, filters)
     bound = [str(endpoints.listen(address, cleanup)) for address in addresses]
     endpoints.listen_http(http_routes(watch))
     bulk_port = endpoints.listen_bulk(addresses, core.fleet.server if core.fleet else None)

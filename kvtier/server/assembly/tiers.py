@@ -23,6 +23,7 @@ from kvtier.cache.pool import HostPool
 from kvtier.cache.tenants.activity import TenantActivity
 from kvtier.cache.tenants.lease_shares import LeaseShares
 from kvtier.cache.tenants.quotas import Allowances, TierQuotas
+from kvtier.core.presence import Presence
 from kvtier.core.units import format_size
 from kvtier.eventloop.wait_queue import TenantWaitQueues
 from kvtier.history import Namespaces
@@ -145,6 +146,7 @@ def build_cache(
     namespaces: Namespaces,
     allowances: Allowances,
     refs: SessionRefs,
+    presence: Presence | None,
     cleanup: contextlib.ExitStack,
 ) -> CacheManager:
     host_tier, host_waiters = tiers.host
@@ -164,6 +166,7 @@ def build_cache(
         lambda chunk: namespaces.tenant(chunk.info.namespace),
         [refs.lost, *(queue.cancel for queue in below)],
         {named["disk"]: budget} if (budget := _write_budget(settings, tiers.disk)) else {},
+        presence,
     )
 
     copiers = [GpuCopier(gpu, states[at], placement) for at, (gpu, _) in enumerate(tiers.gpus)]

@@ -30,6 +30,7 @@ COUNTERS = {
     "over_budget_bytes.tier": "KV that was not written to a tier, for its write budget.",
     "expired_chunks": "Chunks dropped for being idle.",
     "expired_sessions": "Sessions deleted by history_ttl.",
+    "sure_misses": "Calls that workers spared themselves, since the key filter ruled a hit out.",
     "expired_leases": "Leases taken from remote workers that stalled.",
     "damaged_chunks.tier": "Chunks that were lost or failed their checksum.",
     "failed_reads.tier": "Reads that failed.",

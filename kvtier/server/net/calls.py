@@ -74,6 +74,7 @@ class _CallSocket:
                     self._loop.add_reader(fd, self._read)
         finally:
             self._loop.remove_reader(fd)
+            del self.task  # A cancelled task's traceback refers to this.
 
     def end(self) -> None:
         """After the call that is under way."""

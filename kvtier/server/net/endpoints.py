@@ -19,6 +19,7 @@ from kvtier.server.net.calls import CallServer
 from kvtier.server.net.http import HttpServer, Route
 from kvtier.server.net.inline import InlineCopies
 from kvtier.server.net.local import LocalServer
+from kvtier.server.net.misses import FilterServer
 from kvtier.server.net.workers import WorkerRegistry
 from kvtier.server.rpc.guard import GuardedMethods, Method, OnCall
 from kvtier.wire.address import Address, TcpAddress, UnixAddress, parse_address
@@ -48,10 +49,13 @@ def _listening(address: object, setting: str) -> Iterator[None]:
 class Endpoints:
     """Call the methods in their order: fixed ports first, or the bulk socket could take one."""
 
-    def __init__(self, settings: Settings, access: Access, workers: WorkerRegistry) -> None:
+    def __init__(
+        self, settings: Settings, access: Access, workers: WorkerRegistry, filters: FilterServer
+    ) -> None:
         self._settings = settings
         self._access = access
         self._workers = workers
+        self._filters = filters
         self.calls = CallServer(access, InlineCopies(workers))
         self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS)
@@ -63,7 +67,7 @@ class Endpoints:
         """Returns the address with the port that it got."""
         with _listening(address, "listen"):
             if isinstance(address, UnixAddress):
-                local = LocalServer(address, self._access, self._workers, self.calls)
+                local = LocalServer(address, self._access, self._workers, self.calls, self._filters)
                 cleanup.callback(local.close)
                 self._server.add_insecure_port(address.target)
                 for path in (address.path, memory_socket(address)):

@@ -10,9 +10,11 @@ from functools import partial
 
 from kvtier.memory.pages import PageRef
 from kvtier.server.auth.access import Access
-from kvtier.server.auth.tokens import Role
+from kvtier.server.auth.tokens import Caller, Role
 from kvtier.server.net.calls import CallServer
+from kvtier.server.net.misses import FilterServer
 from kvtier.server.net.workers import WorkerRegistry
+from kvtier.wire import filter_socket
 from kvtier.wire.address import UnixAddress
 from kvtier.wire.sockets.aio import AsyncSocket
 from kvtier.wire.sockets.listen import Acceptor, listen_unix
@@ -21,6 +23,7 @@ from kvtier.wire.transports.local_frames import memory_socket
 
 log = logging.getLogger(__name__)
 
+_MAGICS = (frames.MAGIC, filter_socket.MAGIC)
 _HELLO_SECONDS = 10.0
 _MAX_UNAUTHENTICATED = 1024
 # A killed process's socket can close before the driver has stopped its copies.
@@ -40,9 +43,15 @@ class _LocalWorker:
 
 class LocalServer:
     def __init__(
-        self, address: UnixAddress, access: Access, workers: WorkerRegistry, calls: CallServer
+        self,
+        address: UnixAddress,
+        access: Access,
+        workers: WorkerRegistry,
+        calls: CallServer,
+        filters: FilterServer,
     ) -> None:
         self._calls = calls
+        self._filters = filters
         self._path = memory_socket(address)
         self._host = workers.host
         self._tokens = access.tokens
@@ -57,17 +66,20 @@ class LocalServer:
         if (caller := self._calls.identify(peer, hello)) is not None:
             self._acceptor.mark_authenticated(peer)
             await self._calls.serve(peer, caller)
-        else:
-            await self._share_memory(peer, hello)
-
-    async def _share_memory(self, peer: AsyncSocket, hello: bytes) -> None:
+            return
         magic, token = frames.HELLO.unpack(hello)
-        caller = self._tokens.find(token.rstrip(b"\0")) if magic == frames.MAGIC else None
+        caller = self._tokens.find(token.rstrip(b"\0")) if magic in _MAGICS else None
         # Shared memory shows every tenant's KV, so it takes a trusted worker.
         if caller is None or caller.role < Role.TRUSTED:
             await peer.send(frames.REFUSAL)
             return
         self._acceptor.mark_authenticated(peer)
+        if magic == filter_socket.MAGIC:
+            await self._filters.serve(peer)
+        else:
+            await self._share_memory(peer, caller)
+
+    async def _share_memory(self, peer: AsyncSocket, caller: Caller) -> None:
         connection = self._connections.connect_local(caller)
         worker = self._workers[connection] = _LocalWorker(peer, connection)
         magic = frames.MAGIC if self._host.is_whole else frames.GROWING_MAGIC

@@ -17,6 +17,7 @@ from kvtier.core.limits import (
 from kvtier.core.namespace import Namespace
 from kvtier.history import HistorySync, Namespaces
 from kvtier.history.session import Edit
+from kvtier.server.auth.tokens import Role
 from kvtier.server.monitoring.timings import Timings
 from kvtier.server.rpc.guard import Call
 from kvtier.server.rpc.messages import (
@@ -55,9 +56,13 @@ class CacheService:
     fallbacks: deque[str]
 
     async def bind(self, request: pb.BindRequest, call: Call) -> pb.BindResponse:
-        model = decode_namespace(pb.Binding(spec=request.spec), call).spec.name
+        spec = decode_namespace(pb.Binding(spec=request.spec), call).spec
         await self.locator.sync_epochs(call.deadline)
-        return pb.BindResponse(epoch=self.namespaces.epoch(model))
+        response = pb.BindResponse(epoch=self.namespaces.epoch(spec.name))
+        if call.caller.role >= Role.TRUSTED:
+            namespace = self._bound(pb.Binding(spec=request.spec, epoch=response.epoch), call)
+            response.namespace_key, response.tenant = namespace.key, call.tenant
+        return response
 
     async def save(self, request: pb.SaveRequest, call: Call) -> pb.SaveResponse:
         if request.needs_s3 and not self.sync.has_bucket:

@@ -4,14 +4,13 @@ import asyncio
 from dataclasses import dataclass, field
 
 from kvtier.core.errors import InvalidArgument, PermissionDenied
-from kvtier.core.limits import check_count
+from kvtier.core.limits import MAX_CHUNKS, check_count
 from kvtier.core.page_keys import MAX_PAGE_KEY_BYTES, page_key
 from kvtier.history import Namespaces
 from kvtier.server.auth.tokens import Role
 from kvtier.server.rpc.guard import Call
 from kvtier.server.rpc.messages import decode_lease, decode_namespace, decode_nodes, encode_window
 from kvtier.transfer import ChunkLocator, SessionLifecycle
-from kvtier.transfer.keys import MAX_CHUNKS
 from kvtier.transfer.leases import Lessee
 from kvtier.transfer.pages import PageLease, PageRun, PageTransfers
 from kvtier.wire.v1 import pages_pb2 as pb

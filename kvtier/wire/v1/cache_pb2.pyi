@@ -73,10 +73,14 @@ class BindRequest(_message.Message):
     def __init__(self, spec: _Optional[_Union[_model_pb2.ModelSpec, _Mapping]] = ...) -> None: ...
 
 class BindResponse(_message.Message):
-    __slots__ = ("epoch",)
+    __slots__ = ("epoch", "namespace_key", "tenant")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
+    NAMESPACE_KEY_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     epoch: int
-    def __init__(self, epoch: _Optional[int] = ...) -> None: ...
+    namespace_key: bytes
+    tenant: str
+    def __init__(self, epoch: _Optional[int] = ..., namespace_key: _Optional[bytes] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class SaveRequest(_message.Message):
     __slots__ = ("binding", "session", "prompt", "kv_tokens", "lease", "if_version", "replace", "metadata", "needs_s3", "gpu", "hints", "is_layerwise", "kv_start", "is_interim", "turn_seconds", "sent_at", "numa_nodes")

@@ -10,8 +10,10 @@ import numpy as np
 from google.protobuf.message_factory import GetMessageClass
 
 import kvtier
+from kvtier.wire import filter_socket
 from kvtier.wire.address import parse_address
 from kvtier.wire.messages import encode_spec
+from kvtier.wire.rpc.call_frames import ANSWER, CALL
 from kvtier.wire.rpc.channel import SERVICES
 from kvtier.wire.transports import bulk_frames as frames
 from kvtier.wire.transports.bulk_frames import Operation
@@ -20,11 +22,21 @@ from kvtier.wire.v1 import cache_pb2
 from tests.fuzz.dice import target
 from tests.fuzz.messages import bend
 from tests.support.kv import CHUNK, SPEC, restore, save, tokens_for
-from tests.support.raw import RawWorker, chunks_of, read_exactly, size_of, starts_of
+from tests.support.raw import (
+    RawWorker,
+    call_frame,
+    chunks_of,
+    open_call_socket,
+    read_answer,
+    read_exactly,
+    size_of,
+    starts_of,
+)
 from tests.support.tls import NetworkDaemon
 
 _TOKENS = tokens_for(1, 2 * CHUNK)
 _CHUNKS = chunks_of(_TOKENS, SPEC)
+_UNKNOWN = grpc.StatusCode.UNKNOWN.value[0]
 _CHUNK_BYTES = len(_CHUNKS) // 2
 
 
@@ -119,6 +131,8 @@ def local_socket(folder):
         if len(data) < len(hello):
             assert not reply
             return "ignored"
+        if data[:8] in (filter_socket.MAGIC, b"kvcall01"):  # The damage made it another socket.
+            return "ignored"
         assert len(reply) == 16 and any(reply[8:]) == data.startswith(hello[:8])
         return "greeted" if any(reply[8:]) else "refused"
 
@@ -126,6 +140,63 @@ def local_socket(folder):
         lease, window = worker.begin_restore("bystander")
         yield watched(run)
         worker.disconnect()
+
+
+@target(150, "served", "refused", "closed")
+def call_frames(folder):
+    """A whole call gets an answer or the end of its socket, and no KV but its window's."""
+
+    def run(dice):
+        with RawWorker(daemon.tcp, SPEC) as worker, open_call_socket(daemon.unix) as connected:
+            lease = worker.new_lease()
+            name = dice.pick("Cache/Restore", "Cache/Restore", "Cache/Advance")
+            request = cache_pb2.RestoreRequest(
+                binding=worker.binding, session="bystander", limit=2 * CHUNK, lease=lease
+            )
+            if name == "Cache/Advance":
+                worker.begin_restore("bystander", lease)
+                request = cache_pb2.AdvanceRequest(lease=lease, window=dice.pick(1, 2))
+            kv = bytes(dice.pick(0, 0, 0, 1, len(_CHUNKS)))
+            data = call_frame(name, request, kv, dice.pick(0, len(_CHUNKS), dice.unsigned(32)))
+            data = dice.damage(data) if dice.one_in(2) else data
+            message_bytes, kv_bytes, room_bytes, _, path_bytes = CALL.unpack_from(data + bytes(17))
+            with contextlib.suppress(OSError):
+                for low, high in dice.cuts(len(data)):
+                    connected.sendall(data[low:high], socket.MSG_NOSIGNAL)
+                if len(data) != CALL.size + path_bytes + message_bytes + kv_bytes:
+                    connected.shutdown(socket.SHUT_WR)
+            outcome = "closed"
+            with contextlib.suppress(ConnectionResetError):
+                if connected.recv(ANSWER.size, socket.MSG_PEEK):
+                    code, _, sent = read_answer(connected)
+                    assert len(sent) <= room_bytes and sent in _CHUNKS and code != _UNKNOWN
+                    outcome = "refused" if code else "served"
+            worker.disconnect()
+        return outcome
+
+    with _daemon(folder) as (daemon, watched):
+        yield watched(run)
+
+
+@target(50, "shown")
+def filter_frames(folder):
+    """Whatever follows the hello is only counted."""
+
+    def run(dice):
+        misses = b"".join(
+            filter_socket.MISS.pack(dice.pick(1, 2, 3, dice.unsigned(32)), dice.unsigned(32))
+            for _ in dice.some(9)
+        )
+        data = filter_socket.MAGIC.ljust(520, b"\0") + dice.pick(misses, dice.damage(misses))
+        with socket.socket(socket.AF_UNIX) as connected:
+            connected.settimeout(30)
+            connected.connect(str(memory_socket(parse_address(daemon.unix))))
+            assert _exchange(connected, dice, data) == filter_socket.MAGIC
+        assert daemon.status()["leases"] == 0
+        return "shown"
+
+    with _daemon(folder) as (daemon, watched):
+        yield watched(run)
 
 
 @target(200, "200", "400", "403", "404")
