@@ -1,6 +1,7 @@
 """The cache as its callers see it: what spans several tiers."""
 
 import asyncio
+import contextlib
 import heapq
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -16,6 +17,7 @@ from kvtier.cache.tenants.quotas import TierQuotas
 from kvtier.cache.uses import UseLog
 from kvtier.cache.walks import tails_first
 from kvtier.core.chunks import ChunkInfo
+from kvtier.core.errors import Unavailable
 from kvtier.core.namespace import Namespace
 from kvtier.eventloop.slices import in_slices
 from kvtier.memory.pages import PageRef
@@ -23,6 +25,8 @@ from kvtier.policy.costs.model import Costs
 from kvtier.policy.eviction.base import Use
 from kvtier.policy.index import Chunk
 from kvtier.policy.placement import PlacementIndex
+
+_SOON_SECONDS = 0.2
 
 
 class CacheManager:
@@ -145,6 +149,15 @@ class CacheManager:
     async def finish_deletes(self) -> None:
         for backend in self.backends:
             await backend.finish_deletes()
+
+    async def deletes_soon(self) -> bool:
+        """Wait a little for the local tiers' deletes. Says whether they are done."""
+        with contextlib.suppress(Unavailable, TimeoutError):
+            async with asyncio.timeout(_SOON_SECONDS):
+                for backend in self.local_backends:
+                    await backend.deletes.finish()
+                return True
+        return False
 
     async def finish_deferred_deletes(self) -> None:
         for backend in self.local_backends:

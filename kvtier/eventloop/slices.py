@@ -8,7 +8,7 @@ from typing import TypeVar
 
 _Item = TypeVar("_Item")
 
-SLICE_SECONDS = 0.004
+SLICE_SECONDS = 0.001
 # A call takes several turns of the loop, and threads that need the interpreter between them.
 # A bare yield would give it one turn, and them no time at all.
 _REST_SECONDS = 0.001

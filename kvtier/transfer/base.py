@@ -10,6 +10,9 @@ from kvtier.history import Namespaces, Session
 from kvtier.policy.index import Chunk
 from kvtier.wire.deadline import Deadline
 
+SLICE_CHUNKS = 128
+"""A long save enters so many chunks into the index, and then the loop serves other calls."""
+
 
 class Piece(NamedTuple):
     """The tokens `first..end` of a prompt, whose KV one run of chunks holds."""

@@ -23,12 +23,17 @@ def common_tokens(target: Target) -> int:
     return target.prompt.common(target.session.history.prompt) if target.session else 0
 
 
-def history_keys(namespace: Namespace, session: Session, end: int) -> list[bytes]:
-    """The keys of the history's whole chunks before `end`."""
+def history_keys(namespace: Namespace, session: Session, end: int, first: int = 0) -> list[bytes]:
+    """The keys of the history's whole chunks before the token `end`, from number `first` on."""
+    return known_keys(namespace, session, end)[first : end // namespace.spec.chunk_tokens]
+
+
+def known_keys(namespace: Namespace, session: Session, end: int) -> list[bytes]:
+    """The session's own list, which reaches at least as far. It is not to be changed."""
     keys = session.chunk_keys.setdefault(namespace.key, [])
     prompt, size = session.history.prompt, namespace.spec.chunk_tokens
     prompt.extend_keys(keys, namespace.key, size, min(end, len(prompt), MAX_CHUNKS * size))
-    return keys[: end // size]
+    return keys
 
 
 def prompt_keys(target: Target, common: int, end: int) -> list[bytes]:
@@ -41,14 +46,15 @@ def extend_keys(keys: list[bytes], target: Target, common: int, end: int) -> Non
     """Make the leading keys of the prompt reach to `end`."""
     namespace, prompt, session = target
     if session is not None:
-        keys += history_keys(namespace, session, min(common, end))[len(keys) :]
+        keys += history_keys(namespace, session, min(common, end), len(keys))
     prompt.extend_keys(keys, namespace.key, namespace.spec.chunk_tokens, min(end, len(prompt)))
 
 
 def exact_key(namespace: Namespace, session: Session, end: int) -> bytes:
     """The key of the history's chunk that would end at `end`."""
-    start = (end - 1) - (end - 1) % namespace.spec.chunk_tokens
-    parent = history_keys(namespace, session, start)[-1] if start else namespace.key
+    at, size = (end - 1) // namespace.spec.chunk_tokens, namespace.spec.chunk_tokens
+    start = at * size
+    parent = known_keys(namespace, session, start)[at - 1] if at else namespace.key
     return session.history.prompt.key(parent, start, end)
 
 

@@ -8,15 +8,15 @@ from operator import attrgetter
 from kvtier.core.chunks import ChunkInfo
 from kvtier.core.namespace import Namespace
 from kvtier.history.session import Chain, Session
-from kvtier.policy.index import RUN_CHUNKS, Chunk, PrefixIndex, runs_of
-from kvtier.transfer.base import Piece, Target
+from kvtier.policy.index import Chunk, PrefixIndex, runs_of
+from kvtier.transfer.base import SLICE_CHUNKS, Piece, Target
 from kvtier.transfer.keys import (
     check_chunk_count,
     chunk_info,
     common_tokens,
     exact_key,
     extend_keys,
-    history_keys,
+    known_keys,
     prompt_keys,
     proven_chain,
     whole_chunks,
@@ -73,8 +73,8 @@ def plan_save(index: PrefixIndex, target: Target, kv_tokens: int) -> Iterator[li
     size, now, parent = namespace.spec.chunk_tokens, time.time(), namespace.key
     kv_tokens -= kv_tokens % namespace.spec.block_tokens
     keys: list[bytes] = []
-    for at in range(0, kv_tokens // size, RUN_CHUNKS):
-        extend_keys(keys, target, common_tokens(target), min(kv_tokens, (at + RUN_CHUNKS) * size))
+    for at in range(0, kv_tokens // size, SLICE_CHUNKS):
+        extend_keys(keys, target, common_tokens(target), min(kv_tokens, (at + SLICE_CHUNKS) * size))
         step = keys[at:]
         yield index.insert_chain(step, chunk_info(namespace, step[0], parent, at, size), now)
         parent = step[-1]
@@ -108,7 +108,7 @@ def _own_chunk(
 ) -> tuple[Chunk | None, int]:
     """The session's chunk number `at`, and the position up to which it fits the history."""
     size = namespace.spec.chunk_tokens
-    keys = history_keys(namespace, session, (at + 1) * size)
+    keys = known_keys(namespace, session, (at + 1) * size)
     if at < len(keys) and (chunk := index.stored(keys[at])):
         return chunk, (at + 1) * size
     chain = session.chains.get(namespace.key, Chain())

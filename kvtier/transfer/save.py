@@ -16,8 +16,8 @@ from kvtier.eventloop.slices import Pacer
 from kvtier.history import HistorySync, Namespaces
 from kvtier.history.session import Edit
 from kvtier.memory.pages import PageRef
-from kvtier.policy.index import RUN_CHUNKS, Chunk, ancestry, runs_of
-from kvtier.transfer.base import Piece, PieceQueue, Target, chunks_of
+from kvtier.policy.index import Chunk, ancestry, runs_of
+from kvtier.transfer.base import SLICE_CHUNKS, Piece, PieceQueue, Target, chunks_of
 from kvtier.transfer.keys import check_chunk_count
 from kvtier.transfer.leases import WINDOW_SLOTS, Connection, Grant, Lease, Leases, Lessee, Window
 from kvtier.transfer.matching import plan_save
@@ -25,6 +25,8 @@ from kvtier.transfer.session_chunks import SessionChunks
 from kvtier.transfer.uses import UseRecorder
 from kvtier.wire.deadline import Deadline
 
+# A window is encoded in one piece. A layer-wise save gets a whole one, as only that overlaps.
+_PLAIN_WINDOW_SLOTS = 512
 _tiers = attrgetter("tiers")
 
 
@@ -107,8 +109,6 @@ class Saves:
 
 
 class SaveLease(Lease):
-    """A long save lets the loop serve other calls after each run's worth of bookkeeping."""
-
     is_save = True
 
     def __init__(
@@ -130,7 +130,7 @@ class SaveLease(Lease):
         self._chain: list[Chunk] = []
         self._missing = PieceQueue()
         self._is_void = False
-        self._pacer = Pacer(RUN_CHUNKS)
+        self._pacer = Pacer(2 * SLICE_CHUNKS)
 
     @property
     def tail(self) -> Chunk | None:
@@ -201,7 +201,8 @@ class SaveLease(Lease):
             if first.start < start or last.start + last.tokens > end:
                 lacking = [c for c in lacking if start <= c.info.start <= end - c.info.tokens]
             self._missing += map(Piece.whole, runs_of(lacking))
-            await self._pacer.did(len(step))
+            # Hashing makes this the dearest part.
+            await self._pacer.did(2 * len(step))
             if self._is_void:
                 return
         if self._chain:
@@ -248,7 +249,8 @@ class SaveLease(Lease):
             room -= len(grant.piece.chunks)
 
     async def _take_more(self, cap_bytes: int) -> None:
-        connection, host, room = self.connection, self._cache.host, WINDOW_SLOTS - self._slots
+        connection, host = self.connection, self._cache.host
+        room = (WINDOW_SLOTS if self._worker.is_layerwise else _PLAIN_WINDOW_SLOTS) - self._slots
         while piece := self._next_piece():
             fitting = (cap_bytes - connection.held_bytes) // piece.chunks[0].info.size_bytes
             count = min(room, fitting)

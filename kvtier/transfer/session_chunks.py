@@ -21,6 +21,7 @@ from kvtier.transfer.keys import (
     exact_key,
     fits,
     history_keys,
+    known_keys,
     proven_chain,
     tail_info,
     whole_infos,
@@ -31,6 +32,8 @@ from kvtier.transfer.session_refs import SessionRefs
 from kvtier.wire.v1.records_pb2 import SessionRecord
 
 _SWEPT_CHUNKS = 64
+# What the disk has deleted by then needs no row in the log.
+_SLICES_PER_WAIT = 4
 
 
 class SessionChunks:
@@ -99,6 +102,7 @@ class SessionChunks:
     ) -> AsyncIterator[None]:
         """Erase a long session's KV in slices, which leaves little for a `deleting` inside."""
         prompt, names = session.history.prompt, list[tuple[bytes, bytes]]()
+        keeps_up = True
         try:
             for namespace in list(filter(None, map(self._namespaces.get, session.chains))):
                 size, end = namespace.spec.chunk_tokens, MAX_CHUNKS
@@ -108,11 +112,13 @@ class SessionChunks:
                         break
                     self._leases.void_where(lambda target: target.session is session)
                     self._trim(namespace, session, first * size, end)
-                    self._cache.log_erased()
                     on_change()
                     names.append((session.key, namespace.key))
                     self._swept[names[-1]], end = (prompt, first), first
                     await asyncio.sleep(0)
+                    if len(names) % _SLICES_PER_WAIT == 0 or first <= _SWEPT_CHUNKS:
+                        keeps_up = keeps_up and await self._cache.deletes_soon()
+                        self._cache.log_erased()
             yield
         finally:
             for name in names:
@@ -124,7 +130,7 @@ class SessionChunks:
         if prompt is not session.history.prompt:
             return MAX_CHUNKS
         # Another session may have shared some, or a save may have stored them again.
-        left = self._index.stored_among(history_keys(namespace, session, len(prompt))[first:])
+        left = self._index.stored_among(history_keys(namespace, session, len(prompt), first))
         return left[-1].info.start // namespace.spec.chunk_tokens + 1 if left else first
 
     def erased(self, tenant: str, chains: dict[bytes, Chain] | None, prompt: Prompt | None) -> None:
@@ -168,7 +174,7 @@ class SessionChunks:
         """Leaves alone the whole chunks from number `end` on."""
         size = namespace.spec.chunk_tokens
         kept_tokens -= kept_tokens % namespace.spec.block_tokens
-        keys = history_keys(namespace, session, len(session.history.prompt))
+        keys = known_keys(namespace, session, len(session.history.prompt))
         leaving = _infos_from(namespace, session, keys, kept_tokens // size, end)
         chain = proven_chain(namespace, session)
         at = (kept_tokens - 1) // size
@@ -186,8 +192,9 @@ class SessionChunks:
         """Move the chain's end, and erase the chunk that it ended in if that is superseded."""
         before = session.chains.get(namespace.key, Chain())
         self._end_in(namespace, session, tail, tail_tokens, tokens)
-        end = before.tokens + -before.tokens % namespace.spec.chunk_tokens
-        if before.tail and (keys := history_keys(namespace, session, end))[-1:] != [before.tail]:
+        at = (before.tokens - 1) // namespace.spec.chunk_tokens
+        keys = known_keys(namespace, session, (at + 1) * namespace.spec.chunk_tokens)
+        if before.tail and keys[at : at + 1] != [before.tail]:
             self._erase([tail_info(namespace, keys, before)])
 
     def _end_in(

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from operator import attrgetter
 
 from kvtier.cache.backends.backend import Backend
@@ -234,9 +235,12 @@ class WriteBack:
             raise
         if self._limit:
             self._limit.spend(size_bytes)
-        for run in runs_of(queue.writing):
-            self.backend.add(run)
-            self._counters[f"written_bytes.{self._tier.name}"] += run[0].info.size_bytes * len(run)
+        counter = f"written_bytes.{self._tier.name}"
+        while queue.writing:
+            for run in runs_of(islice(queue.writing, _SLICE_COST)):
+                self.backend.add(run)
+                self._counters[counter] += run[0].info.size_bytes * len(run)
+            await asyncio.sleep(0)
 
     async def _write_evicting(self, batch: dict[Chunk, Buffers], footprint_bytes: int) -> None:
         for attempt in range(_FULL_RETRIES + 1):

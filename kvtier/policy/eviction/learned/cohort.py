@@ -3,10 +3,11 @@
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import compress, count
 
 from kvtier.policy.eviction.learned.features import UNKNOWN
 from kvtier.policy.eviction.learned.sample import RequestSample
-from kvtier.policy.index import Chunk
+from kvtier.policy.index import Chunk, keys_of
 
 SHARED_FORKS = 3
 MARKS = frozenset({0, *(4**power for power in range(16))})
@@ -63,9 +64,6 @@ class Ghosts:
 
     def recall(self, chunks: Sequence[Chunk]) -> list[tuple[int, Cohort]]:
         """The places of the chunks that are remembered, with their cohorts."""
-        cohorts = self._cohorts
-        return [
-            (at, cohorts.pop(chunk.info.key))
-            for at, chunk in enumerate(chunks)
-            if chunk.info.key in cohorts
-        ]
+        cohorts, keys = self._cohorts, keys_of(chunks)
+        places = compress(count(), map(cohorts.__contains__, keys))
+        return [(at, cohorts.pop(keys[at])) for at in places]
