@@ -53,6 +53,8 @@ def extend_keys(keys: list[bytes], target: Target, common: int, end: int) -> Non
 def exact_key(namespace: Namespace, session: Session, end: int) -> bytes:
     """The key of the history's chunk that would end at `end`."""
     at, size = (end - 1) // namespace.spec.chunk_tokens, namespace.spec.chunk_tokens
+    if end % size == 0 and at < len(keys := known_keys(namespace, session, end)):
+        return keys[at]
     start = at * size
     parent = known_keys(namespace, session, start)[at - 1] if at else namespace.key
     return session.history.prompt.key(parent, start, end)
