@@ -7,6 +7,8 @@ from typing import NamedTuple
 from kvtier.core.namespace import Namespace
 from kvtier.core.prompt import Prompt
 from kvtier.history import Namespaces, Session
+from kvtier.history.session import SentPrompt
+from kvtier.memory.pages import Nodes
 from kvtier.policy.index import Chunk
 from kvtier.wire.deadline import Deadline
 
@@ -72,6 +74,18 @@ class Target(NamedTuple):
     session: Session | None
 
 
+class ExpectedRead(NamedTuple):
+    """A request whose session has yet to be found."""
+
+    namespace: Namespace
+    session_id: str
+    sent: SentPrompt | None
+    start: int = 0
+    limit: int = 0
+    """It will load what is stored of the tokens `start..limit`."""
+    nodes: Nodes = ()
+
+
 def targets(namespaces: Namespaces, session: Session) -> list[Target]:
     """The session's history in each live namespace that it has saved KV in."""
     live = filter(namespaces.is_live, filter(None, map(namespaces.get, session.chains)))
@@ -87,6 +101,9 @@ class ChunkLocator:
     def may_serve_kv(self) -> bool:
         """False once an invalidation elsewhere may have gone unheard for too long."""
         return True
+
+    def expect(self, read: ExpectedRead) -> None:
+        """A hint, on which it may start to fetch. Never fails."""
 
     async def discover(self, target: Target, start: int, end: int, deadline: Deadline) -> None:
         """Index the chunks that would lengthen a hit. Never fails."""

@@ -21,7 +21,7 @@ from kvtier.memory.pages import Nodes, PageRef
 from kvtier.policy.costs.restore import RestoreEstimate
 from kvtier.policy.index import Chunk, ancestry
 from kvtier.transfer import matching
-from kvtier.transfer.base import ChunkLocator, Piece, PieceQueue, Target, chunks_of
+from kvtier.transfer.base import ChunkLocator, ExpectedRead, Piece, PieceQueue, Target, chunks_of
 from kvtier.transfer.forecast import Split, forecast, split
 from kvtier.transfer.leases import WINDOW_SLOTS, Connection, Grant, Lease, Leases, Lessee, Window
 from kvtier.transfer.outcomes import ReadMeter, RestoreObserver, RestoreStats, misses
@@ -54,8 +54,14 @@ class Restores:
         session_id: str | None,
         sent: SentPrompt | None,
         deadline: Deadline,
+        wanted: RestoreRange | None = None,
+        nodes: Nodes = (),
     ) -> Target:
         """What a read is about: the prompt that was sent, or else the session's history."""
+        if session_id is not None and self.sync.is_fleet:
+            # What a worker that can compute will load is not known before the split.
+            loaded = wanted[:2] if wanted and not wanted.can_prefill else (0, 0)
+            self.locator.expect(ExpectedRead(namespace, session_id, sent, *loaded, nodes))
         if sent is None:
             if session_id is None:
                 raise InvalidArgument("a session id of None needs tokens")
@@ -87,6 +93,8 @@ class Restores:
         sharing = None
         if wanted.can_prefill:
             sharing, pieces = split(self.cache, target.namespace, pieces, start, end)
+        # Reads that began before it would make their tier look faster than it is.
+        is_joining = any(self.cache.loader.loading(piece.chunks[0]) for piece in pieces[:1])
         lease = RestoreLease(
             connection,
             self.cache,
@@ -95,7 +103,7 @@ class Restores:
             gpu,
             stats,
             can_prefill=wanted.can_prefill,
-            is_timed=not worker.is_layerwise,
+            is_timed=not (worker.is_layerwise or is_joining),
             nodes=worker.nodes,
         )
         return await self.leases.open(worker.lease, lease, deadline), sharing

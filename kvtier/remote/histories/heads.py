@@ -57,7 +57,7 @@ def _holds_history(item: Listed) -> bool:
     return _is_live_head(item) or is_branch_name(item.key)
 
 
-def _cut(history: History) -> Iterator[bytes]:
+def cut_parts(history: History) -> Iterator[bytes]:
     """The attachments, and then the ids in aligned powers of two, longest first.
 
     So a head names few parts, and most appends change only the last, which lies inside the head.
@@ -69,6 +69,19 @@ def _cut(history: History) -> Iterator[bytes]:
         size = 1 << left.bit_length() - 1 if left >= _INLINE_BYTES else left
         yield ids[at : at + size]
         at += size
+
+
+def join_parts(parts: Sequence[bytes]) -> tuple[Prompt, bytes]:
+    """The prompt and the metadata. Raises `InvalidArgument`."""
+    ids = b"".join(parts[1:])
+    try:
+        attachments = AttachmentsRecord.FromString(parts[0])
+    except DecodeError:
+        raise InvalidArgument("a history's attachments are malformed") from None
+    if len(ids) % TOKEN_BYTES:
+        raise InvalidArgument("a history ends inside a token")
+    media = pack_media(decode_media(attachments.media[: MAX_MEDIA + 1]), len(ids) // TOKEN_BYTES)
+    return Prompt(ids, media), attachments.metadata
 
 
 def _check(head: HeadRecord, name: str) -> None:
@@ -106,28 +119,31 @@ class Heads:
             raise objects.DamagedObject(message, etag) from None
         return head, etag
 
-    def history(self, head: HeadRecord) -> History:
-        """Raises `Damaged`, also if the head has been replaced and its parts removed since."""
-        attached, ids = self._part(head, head.parts[0]), []
+    def history(self, head: HeadRecord, offered: Sequence[bytes] = ()) -> History:
+        """Raises `Damaged`, also if the head has been replaced and its parts removed since.
+
+        A part that is among those `offered` is not read from the bucket.
+        """
+        known = {hashlib.sha256(data).digest(): data for data in offered}
+        attached, ids = self._part(head, head.parts[0], known), []
         left_bytes = head.tokens * TOKEN_BYTES
         for part in head.parts[1:]:
-            ids.append(self._part(head, part))
+            ids.append(self._part(head, part, known))
             if (left_bytes := left_bytes - len(ids[-1])) < 0:
                 break
         if left_bytes:
             raise self._damaged(head)
         try:
-            attachments = AttachmentsRecord.FromString(attached)
-            media = pack_media(decode_media(attachments.media[: MAX_MEDIA + 1]), head.tokens)
-        except (DecodeError, InvalidArgument):
+            return History(head.version, head.tokenizer, *join_parts([attached, *ids]))
+        except InvalidArgument:
             raise self._damaged(head) from None
-        prompt = Prompt(b"".join(ids), media)
-        return History(head.version, head.tokenizer, prompt, attachments.metadata)
 
     def _damaged(self, head: HeadRecord) -> Damaged:
         return Damaged(f"the history of session {head.id!r} in {self.bucket.url} is damaged")
 
-    def _part(self, head: HeadRecord, part: PartRecord) -> bytes:
+    def _part(self, head: HeadRecord, part: PartRecord, known: dict[bytes, bytes]) -> bytes:
+        if part.sha256 in known:
+            return known[part.sha256]
         data = part.inline
         if part.name:
             with contextlib.suppress(ObjectMissing):
@@ -146,7 +162,7 @@ class Heads:
         """
         root = folder(head.tenant, head.id)
         names = {part.sha256: part.name for part in stored}
-        for data in _cut(history):
+        for data in cut_parts(history):
             digest = hashlib.sha256(data).digest()
             if len(data) < _INLINE_BYTES:
                 head.parts.add(sha256=digest, inline=data)

@@ -7,6 +7,7 @@ import math
 import secrets
 import time
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -68,6 +69,7 @@ class HistoryReplicator:
         self._turns: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
         self._confirmed_at: WeakKeyDictionary[Session, float] = WeakKeyDictionary()
         """When the last pull that succeeded began."""
+        self._offered: dict[Session, Sequence[bytes]] = {}
 
     def unconfirmed_seconds(self, session: Session) -> float:
         """For how long another daemon may have deleted it unnoticed, but for the log of deletes."""
@@ -86,6 +88,15 @@ class HistoryReplicator:
                 await self._pull(session)
                 self._confirmed_at[session] = began_at
             return session
+
+    async def offer(self, session: Session, parts: Sequence[bytes]) -> None:
+        """Spare the pull that is under way the reads of these parts. Ends when that does."""
+        self._offered[session] = parts
+        try:
+            async with self._turn(session.digest):
+                pass
+        finally:
+            self._offered.pop(session, None)
 
     async def push(self, tenant: str, session_id: str) -> None:
         """Have the bucket hold the session as it is now, or else settle the difference."""
@@ -284,7 +295,9 @@ class HistoryReplicator:
 
     async def _settle(self, session: Session, head: HeadRecord, etag: str) -> bool:
         """Decide between the session and a head that it does not build on. As `_reconcile`."""
-        theirs = History() if head.deleted else await self.calls.run(self.heads.history, head)
+        theirs = History()
+        if not head.deleted:
+            theirs = await self.calls.run(self.heads.history, head, self._offered.get(session, ()))
         ours, unsent = session.history, stamps.since(session.replica.unsent, StampsRecord())
         resolution = (
             after_delete(session, head)

@@ -5,14 +5,16 @@ from dataclasses import dataclass
 
 from kvtier.cache import CacheManager
 from kvtier.core.errors import Damaged, Error, SessionNotFound
-from kvtier.history import Sessions, records
+from kvtier.history import Namespaces, Sessions, records
 from kvtier.remote.fleet.estimates import Estimator
 from kvtier.remote.fleet.homes import HomeSessions
 from kvtier.remote.histories.consistency import Puller
+from kvtier.remote.histories.heads import cut_parts
 from kvtier.remote.peers.client import ASK_SECONDS
 from kvtier.remote.peers.handover import Handover
-from kvtier.remote.peers.protocol import KEY_BYTES
+from kvtier.remote.peers.protocol import KEY_BYTES, MAX_MESSAGE_BYTES
 from kvtier.transfer import ChunkLocator
+from kvtier.transfer.keys import history_keys
 from kvtier.transfer.session_chunks import SessionChunks
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1.nodes_pb2 import Answer, FindQuestion, Question
@@ -21,6 +23,7 @@ from kvtier.wire.v1.nodes_pb2 import Answer, FindQuestion, Question
 @dataclass
 class Responder:
     sessions: Sessions
+    namespaces: Namespaces
     cache: CacheManager
     chunks: SessionChunks
     puller: Puller
@@ -42,6 +45,8 @@ class Responder:
         match question.WhichOneof("kind"):
             case "find":
                 return await self._find(question.find)
+            case "recall":
+                return await self._recall(question.recall)
             case "estimate":
                 name = question.estimate
                 return Answer(estimate=await self.estimator.here(name.tenant, name.id))
@@ -61,6 +66,16 @@ class Responder:
             case _:
                 return Answer(refusal="the other node does not know this question; upgrade it")
         return Answer()
+
+    async def _recall(self, recall: FindQuestion) -> Answer:
+        session = await self.sessions.get(recall.session.tenant, recall.session.id)
+        if session is None or session.size_bytes(session.history) > MAX_MESSAGE_BYTES // 2:
+            return Answer()
+        answer = Answer(parts=cut_parts(session.history))
+        if recall.namespace in session.chains and (space := self.namespaces.get(recall.namespace)):
+            keys = history_keys(space, session, len(session.history.prompt))
+            answer.found = bytes(self.cache.local(key) is not None for key in keys)
+        return answer
 
     async def _find(self, find: FindQuestion) -> Answer:
         """Only what is in this node's own tiers, or a fetch could go round in a circle."""

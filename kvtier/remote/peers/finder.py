@@ -77,7 +77,9 @@ class PeerFinder:
     def _is_near(self, key: bytes, tiers: int = 0) -> bool:
         chunk = self.cache.index.stored(key)
         tiers = tiers or self.cache.local_tiers | self.source.state.bit
-        return chunk is not None and bool(chunk.tiers & tiers)
+        return (
+            chunk is not None and bool(chunk.tiers & tiers) and not self.source.is_unclaimed(chunk)
+        )
 
     def _wanted(
         self, target: Target, start: int, end: int, is_home: bool = False, near: int = 0

@@ -12,11 +12,13 @@ from kvtier.remote.fleet.homes import HomeSessions
 from kvtier.remote.fleet.notices import Notices
 from kvtier.remote.histories.outbox import Outbox
 from kvtier.remote.peers.client import ASK_SECONDS
+from kvtier.remote.peers.early_fetch import EarlyFetcher
 from kvtier.remote.peers.finder import PeerFinder
 from kvtier.remote.peers.source import PeerSource
 from kvtier.remote.s3.calls import BucketCalls
 from kvtier.remote.s3.locator import BucketLocator
 from kvtier.transfer import ChunkLocator, Target
+from kvtier.transfer.base import ExpectedRead
 from kvtier.wire.deadline import Deadline
 
 
@@ -28,6 +30,7 @@ class FleetLocator(ChunkLocator):
     calls: BucketCalls
     namespaces: Namespaces
     finder: PeerFinder
+    early: EarlyFetcher
     source: PeerSource
     announcer: Announcer
     homes: HomeSessions
@@ -37,6 +40,9 @@ class FleetLocator(ChunkLocator):
     @property
     def may_serve_kv(self) -> bool:
         return self.bucket.may_serve_kv
+
+    def expect(self, read: ExpectedRead) -> None:
+        self.early.start(read)
 
     async def discover(self, target: Target, start: int, end: int, deadline: Deadline) -> None:
         if self.bucket.may_search(target):

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from kvtier.cache.base import PEER, ChunkRead, ReadGroup, default_read_ahead_chunks
@@ -16,6 +16,7 @@ from kvtier.wire.v1.nodes_pb2 import MemberRecord
 # Long enough to carry a lookup's answer to the restore that follows.
 _ASSUMED_SECONDS = 30.0
 _MAX_ASSUMED = 2**18
+_UNCLAIMED_SECONDS = 2.0
 
 
 @dataclass(eq=False)
@@ -42,6 +43,9 @@ class PeerSource:
         self._search_of: dict[Chunk, _Search] = {}
         self._searches: set[_Search] = set()
         self._reads: dict[asyncio.Task[list[bool]], int] = {}
+        self._claims: dict[Chunk, asyncio.Future[bool]] = {}
+        """Of the chunks that are read on a guess. Each says whether a request has matched it."""
+        self.unclaimed_bytes = 0
 
     @property
     def is_quiescent(self) -> bool:
@@ -65,12 +69,44 @@ class PeerSource:
                 self.placement.add(chunk, self.state, 0)
             self._search_of[chunk] = search
 
-    def renew(self, chain: Iterable[Chunk]) -> None:
+    def assume_unclaimed(self, chunks: Sequence[Chunk], member: MemberRecord) -> None:
+        """Their reads end only when `renew` names them. Failing that they fail, and it drops them.
+
+        So a wrong guess, such as of a deleted session, leaves nothing in this node's tiers.
+        """
+        loop, nodes = asyncio.get_running_loop(), {chunk: [member] for chunk in chunks}
+        self.assume_present(nodes)
+        for chunk in chunks:
+            self._claims[chunk] = loop.create_future()
+            self.unclaimed_bytes += chunk.info.size_bytes
+        guesses = [(chunk, self._claims[chunk], self._search_of[chunk]) for chunk in chunks]
+
+        def give_up() -> None:
+            for chunk, claim, search in reversed(guesses):
+                if not claim.done():
+                    self._decide(chunk, is_claimed=False)
+                    if chunk in search.nodes:
+                        self.drop(chunk)
+
+        loop.call_later(_UNCLAIMED_SECONDS, give_up)
+
+    def is_unclaimed(self, chunk: Chunk) -> bool:
+        return chunk in self._claims
+
+    def _decide(self, chunk: Chunk, *, is_claimed: bool) -> None:
+        if (claim := self._claims.pop(chunk, None)) is not None:
+            self.unclaimed_bytes -= chunk.info.size_bytes
+            claim.set_result(is_claimed)
+
+    def renew(self, chain: Sequence[Chunk]) -> None:
+        for chunk in chain if self._claims else ():
+            self._decide(chunk, is_claimed=True)
         if self._search_of:
             for search in {self._search_of[chunk] for chunk in chain if chunk in self._search_of}:
                 search.used_at = time.monotonic()
 
     def drop(self, chunk: Chunk) -> None:
+        self._decide(chunk, is_claimed=False)
         if (search := self._search_of.pop(chunk, None)) is not None:
             del search.nodes[chunk]
             self.placement.remove(chunk, self.state, 0)
@@ -95,13 +131,18 @@ class PeerSource:
         return groups
 
     async def _read(self, chunk: Chunk, into: Buffers) -> list[bool]:
-        counters = self.counters
+        counters, claim = self.counters, self._claims.get(chunk)
         while (search := self._search_of.get(chunk)) is not None and search.nodes[chunk]:
             search.used_at, member = time.monotonic(), search.nodes[chunk][0]
             answer = await self.peers.read(member, chunk.info, into)
-            if answer is not None and not answer.refusal:
-                counters["fetched_bytes"] += chunk.info.size_bytes
+            is_filled = answer is not None and not answer.refusal
+            counters["fetched_bytes"] += is_filled * chunk.info.size_bytes
+            if claim is not None and not await asyncio.shield(claim):
+                return [False]
+            if is_filled:
                 return [True]
+            if self._search_of.get(chunk) is not search:
+                continue  # A later search has found other nodes, or this one again.
             counters[f"failed_reads.{PEER}"] += 1
             # A refusal is about this chunk. A node that fails is of no use for the rest either.
             for nodes in search.nodes.values() if answer is None else [search.nodes.get(chunk, [])]:

@@ -22,6 +22,7 @@ from kvtier.remote.histories.consistency import Consistency, EventualConsistency
 from kvtier.remote.histories.sync import BucketSync
 from kvtier.remote.peers.answers import Responder
 from kvtier.remote.peers.client import ASK_SECONDS, PeerClient
+from kvtier.remote.peers.early_fetch import EarlyFetcher
 from kvtier.remote.peers.finder import PeerFinder
 from kvtier.remote.peers.handover import Handover
 from kvtier.remote.peers.locator import FleetLocator
@@ -99,15 +100,20 @@ class FleetLink:
         finder = PeerFinder(
             sessions, namespaces, cache, chunks, puller, directory, members, peers, source
         )
+        early = EarlyFetcher(
+            sessions, namespaces, cache, puller.histories, bucket, directory, members, peers, source
+        )
         locator = FleetLocator(
-            bucket, calls, namespaces, finder, source, announcer, homes, notices, outbox
+            bucket, calls, namespaces, finder, early, source, announcer, homes, notices, outbox
         )
         estimator = Estimator(sync, namespaces, cache)
         ranker = Ranker(directory, members, peers, estimator, cache.costs)
         handover = Handover(
             sync, namespaces, cache, directory, members, peers, ranker, finder, source, announcer
         )
-        responder = Responder(sessions, cache, chunks, puller, locator, estimator, handover, homes)
+        responder = Responder(
+            sessions, namespaces, cache, chunks, puller, locator, estimator, handover, homes
+        )
         secret = SecretRefresher(calls, directory)
 
         async def check(deadline: Deadline) -> None:

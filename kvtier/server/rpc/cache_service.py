@@ -17,6 +17,7 @@ from kvtier.core.limits import (
 from kvtier.core.namespace import Namespace
 from kvtier.history import HistorySync, Namespaces
 from kvtier.history.session import Edit
+from kvtier.memory.pages import Nodes
 from kvtier.server.auth.tokens import Role
 from kvtier.server.monitoring.timings import Timings
 from kvtier.server.rpc.guard import Call
@@ -97,12 +98,11 @@ class CacheService:
         return pb.AwaitS3Response()
 
     async def restore(self, request: pb.RestoreRequest, call: Call) -> pb.RestoreResponse:
-        target = await self._target(request, call)
-        version = target.session.history.version if target.session else 0
         wanted = RestoreRange(request.start, request.limit, request.can_prefill)
-        window, split = await self.restores.restore(
-            target, wanted, decode_worker(request), call.deadline
-        )
+        worker = decode_worker(request)
+        target = await self._target(request, call, wanted, worker.nodes)
+        version = target.session.history.version if target.session else 0
+        window, split = await self.restores.restore(target, wanted, worker, call.deadline)
         return pb.RestoreResponse(
             version=version,
             tokens=len(target.prompt),
@@ -203,11 +203,16 @@ class CacheService:
         handles = (gpu.tier.handle for gpu in self.cache.gpus.values())
         return pb.GetGpuPoolsResponse(pools=[pb.GpuPool(**handle._asdict()) for handle in handles])
 
-    async def _target(self, request: ReadRequest, call: Call) -> Target:
+    async def _target(
+        self,
+        request: ReadRequest,
+        call: Call,
+        wanted: RestoreRange | None = None,
+        nodes: Nodes = (),
+    ) -> Target:
         sent = decode_prompt(request.prompt, call.ids) if request.HasField("prompt") else None
-        return await self.restores.target(
-            self._bound(request.binding, call), decode_session(request), sent, call.deadline
-        )
+        namespace, session_id = self._bound(request.binding, call), decode_session(request)
+        return await self.restores.target(namespace, session_id, sent, call.deadline, wanted, nodes)
 
     def _bound(self, binding: pb.Binding, call: Call) -> Namespace:
         return self.namespaces.bound(decode_namespace(binding, call))

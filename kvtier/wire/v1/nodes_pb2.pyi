@@ -1,8 +1,9 @@
 from kvtier.wire.v1 import cluster_pb2 as _cluster_pb2
 from kvtier.wire.v1 import records_pb2 as _records_pb2
+from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -33,7 +34,7 @@ class SessionName(_message.Message):
     def __init__(self, tenant: _Optional[str] = ..., id: _Optional[str] = ...) -> None: ...
 
 class Question(_message.Message):
-    __slots__ = ("find", "read", "estimate", "take", "dropped", "deleted", "invalidated", "moved")
+    __slots__ = ("find", "read", "estimate", "take", "dropped", "deleted", "invalidated", "moved", "recall")
     FIND_FIELD_NUMBER: _ClassVar[int]
     READ_FIELD_NUMBER: _ClassVar[int]
     ESTIMATE_FIELD_NUMBER: _ClassVar[int]
@@ -42,6 +43,7 @@ class Question(_message.Message):
     DELETED_FIELD_NUMBER: _ClassVar[int]
     INVALIDATED_FIELD_NUMBER: _ClassVar[int]
     MOVED_FIELD_NUMBER: _ClassVar[int]
+    RECALL_FIELD_NUMBER: _ClassVar[int]
     find: FindQuestion
     read: ReadQuestion
     estimate: SessionName
@@ -50,7 +52,8 @@ class Question(_message.Message):
     deleted: SessionName
     invalidated: bool
     moved: SessionName
-    def __init__(self, find: _Optional[_Union[FindQuestion, _Mapping]] = ..., read: _Optional[_Union[ReadQuestion, _Mapping]] = ..., estimate: _Optional[_Union[SessionName, _Mapping]] = ..., take: _Optional[_Union[TakeQuestion, _Mapping]] = ..., dropped: _Optional[_Union[SessionName, _Mapping]] = ..., deleted: _Optional[_Union[SessionName, _Mapping]] = ..., invalidated: bool = ..., moved: _Optional[_Union[SessionName, _Mapping]] = ...) -> None: ...
+    recall: FindQuestion
+    def __init__(self, find: _Optional[_Union[FindQuestion, _Mapping]] = ..., read: _Optional[_Union[ReadQuestion, _Mapping]] = ..., estimate: _Optional[_Union[SessionName, _Mapping]] = ..., take: _Optional[_Union[TakeQuestion, _Mapping]] = ..., dropped: _Optional[_Union[SessionName, _Mapping]] = ..., deleted: _Optional[_Union[SessionName, _Mapping]] = ..., invalidated: bool = ..., moved: _Optional[_Union[SessionName, _Mapping]] = ..., recall: _Optional[_Union[FindQuestion, _Mapping]] = ...) -> None: ...
 
 class FindQuestion(_message.Message):
     __slots__ = ("keys", "session", "namespace")
@@ -81,18 +84,20 @@ class TakeQuestion(_message.Message):
     def __init__(self, session: _Optional[_Union[SessionName, _Mapping]] = ..., giver: _Optional[str] = ..., idle_seconds: _Optional[float] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("refusal", "found", "chain", "size_bytes", "estimate")
+    __slots__ = ("refusal", "found", "chain", "size_bytes", "estimate", "parts")
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     FOUND_FIELD_NUMBER: _ClassVar[int]
     CHAIN_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     ESTIMATE_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
     refusal: str
     found: bytes
     chain: _records_pb2.ChainRecord
     size_bytes: int
     estimate: Estimate
-    def __init__(self, refusal: _Optional[str] = ..., found: _Optional[bytes] = ..., chain: _Optional[_Union[_records_pb2.ChainRecord, _Mapping]] = ..., size_bytes: _Optional[int] = ..., estimate: _Optional[_Union[Estimate, _Mapping]] = ...) -> None: ...
+    parts: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, refusal: _Optional[str] = ..., found: _Optional[bytes] = ..., chain: _Optional[_Union[_records_pb2.ChainRecord, _Mapping]] = ..., size_bytes: _Optional[int] = ..., estimate: _Optional[_Union[Estimate, _Mapping]] = ..., parts: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Estimate(_message.Message):
     __slots__ = ("version", "history_tokens", "saved_tokens", "held_tokens", "load_seconds", "token_bytes", "a", "b", "is_measured", "marks", "chunk_tokens")
