@@ -38,12 +38,11 @@ class Estimator:
         if session is None:
             return None
         found = targets(self.namespaces, session)
-        saved = {target: session.chains[target.namespace.key].tokens for target in found}
-        target = max(saved, key=saved.__getitem__, default=None)
+        target = max(found, key=lambda one: session.chains[one.namespace.key].tokens, default=None)
         estimate, history = self._of_model(target.namespace if target else None), session.history
         estimate.version, estimate.history_tokens = history.version, len(history.prompt)
         if target is not None:
-            estimate.saved_tokens = saved[target]
+            estimate.saved_tokens = session.chains[target.namespace.key].tokens
             estimate.chunk_tokens = target.namespace.spec.chunk_tokens
             whole = whole_chunks(target, estimate.saved_tokens)
             estimate.marks = b"".join(info.key[:_MARK_BYTES] for info in whole)
