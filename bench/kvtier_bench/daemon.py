@@ -16,6 +16,7 @@ import kvtier
 from kvtier.wire.address import parse_address
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.rpc.channel import Channel, Response
+from kvtier.wire.security.credentials import Credentials
 from kvtier.wire.v1 import admin_pb2 as pb
 from kvtier_bench.errors import BenchError, require
 
@@ -40,13 +41,13 @@ def private_folder(parent: Path) -> Iterator[Path]:
 class Daemon:
     """Made by `launch`."""
 
-    def __init__(self, pid: int, address: str, data_dir: Path) -> None:
+    def __init__(self, pid: int, address: str, data_dir: Path, admin_token: str = "") -> None:
         self.pid = pid
         self.address = address
         self.data_dir = data_dir
         self.disk_dir = data_dir / "kv"
         """The files that `disk_size` bounds. Histories have a quota of their own."""
-        self.channel = Channel(parse_address(address))
+        self.channel = Channel(parse_address(address), Credentials(admin_token))
 
     def client(self) -> kvtier.Client:
         return kvtier.Client(self.address, timeout=TIMEOUT_SECONDS)
@@ -106,7 +107,7 @@ def spawn(
 
 @contextlib.contextmanager
 def launch(
-    parent: Path, module: Sequence[str] = ("kvtier",), /, **settings: object
+    parent: Path, module: Sequence[str] = ("kvtier",), admin_token: str = "", /, **settings: object
 ) -> Iterator[Daemon]:
     """`spawn` in a private folder, and wait until it serves. Leaving ends the daemon."""
     with contextlib.ExitStack() as cleanup:
@@ -122,7 +123,7 @@ def launch(
         # SIGTERM would have it write out KV that is about to be deleted.
         cleanup.callback(process.kill)
         address = str(settings["listen"]).split(",")[0]
-        daemon = Daemon(process.pid, address, Path(str(settings["data_dir"])))
+        daemon = Daemon(process.pid, address, Path(str(settings["data_dir"])), admin_token)
         cleanup.callback(daemon.channel.close)
         try:
             _wait_to_serve(daemon, process)

@@ -7,15 +7,18 @@ import subprocess
 import tempfile
 import threading
 import time
+import uuid
 from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import kvtier
+from kvtier.wire.rpc.call_frames import MAX_KV_BYTES
 from kvtier_bench.bare import Limit, tcp_limit, tls_limit
 from kvtier_bench.daemon import TIMEOUT_SECONDS, launch, private_folder
 from kvtier_bench.errors import require
+from kvtier_bench.limits import MEMCPY, memcpy_limit
 from kvtier_bench.report import Progress, Table, milliseconds
 from kvtier_bench.stats import Series, timed
 from kvtier_bench.swap import Case
@@ -23,7 +26,8 @@ from kvtier_bench.worker import Worker
 
 BULK, STREAMS, BULK_TLS, STREAMS_TLS = "bulk", "streams", "bulk with TLS", "streams with TLS"
 BUSY_TLS = "bulk with TLS, GIL busy"
-WITHOUT_TLS, WITH_TLS = (BULK, STREAMS), (BULK_TLS, BUSY_TLS, STREAMS_TLS)
+RINGS = "local, with a tenant's token"
+WITHOUT_TLS, WITH_TLS = (BULK, STREAMS, RINGS), (BULK_TLS, BUSY_TLS, STREAMS_TLS)
 TRANSPORTS = WITHOUT_TLS + WITH_TLS
 RESTORE, SAVE = "restore", "save"
 TCP_LIMIT, TLS_LIMIT = "TCP recv_into", "one native TLS stream"
@@ -45,12 +49,7 @@ def run(
         progress(f"{transport}: {repeats} rounds")
         with private_folder(folder) as secrets:
             tls = _self_signed(secrets) if transport in WITH_TLS else {}
-            name, bare = (
-                (TLS_LIMIT, tls_limit(case.size_bytes, tls["tls_cert"], tls["tls_key"]))
-                if tls
-                else (TCP_LIMIT, tcp_limit(case.size_bytes))
-            )
-            with bare as limit:
+            with _limit(transport, case.size_bytes, tls) as (name, limit):
                 measured = _measure(case, transport, repeats, secrets, tls, limit)
         for path, series in measured.items():
             row = {"transport": transport, "path": path, "limit": name}
@@ -72,9 +71,22 @@ def table(rows: Sequence[dict[str, Any]]) -> Table:
             )
             for row in rows
         ],
-        "On loopback. The ratio is the median of each sample's own. With the GIL busy, a thread "
-        "runs Python without a pause during the transfer and during its limit.",
+        "The ratio is the median of each sample's own. With the GIL busy, a thread runs Python "
+        "without a pause during the transfer and during its limit. TCP is on loopback.",
     )
+
+
+@contextlib.contextmanager
+def _limit(transport: str, size_bytes: int, tls: dict[str, str]) -> Iterator[tuple[str, Limit]]:
+    if transport == RINGS:
+        memcpy = memcpy_limit(size_bytes)
+        yield MEMCPY, lambda: memcpy()[MEMCPY] * size_bytes
+    elif tls:
+        with tls_limit(size_bytes, tls["tls_cert"], tls["tls_key"]) as limit:
+            yield TLS_LIMIT, limit
+    else:
+        with tcp_limit(size_bytes) as limit:
+            yield TCP_LIMIT, limit
 
 
 def _measure(
@@ -84,20 +96,27 @@ def _measure(
     load = _busy_gil if transport == BUSY_TLS else contextlib.nullcontext
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = f"127.0.0.1:{probe.getsockname()[1]}"
+    admin_token, token, settings = "", "", dict(tls)
+    if transport == RINGS:
+        admin_token, token = uuid.uuid4().hex, uuid.uuid4().hex
+        (folder / "tokens").write_text(f"default admin {admin_token}\nacme worker {token}\n")
+        settings["tokens_file"] = str(folder / "tokens")
     series = {RESTORE: Series(), SAVE: Series()}
     with (
         tempfile.TemporaryDirectory(prefix="kvtier-bench-") as sockets,
         launch(
             folder,
+            ("kvtier",),
+            admin_token,
             listen=f"unix://{sockets}/sock,{address}",
             host_memory=case.tier_bytes,
             disk_size=0,
-            **tls,
+            **settings,
         ) as daemon,
         kvtier.Client(
-            address,
+            daemon.address if transport == RINGS else address,
             timeout=TIMEOUT_SECONDS,
-            token="",
+            token=token,
             tls_ca=tls.get("tls_cert", ""),
             tls_client_cert="",
             tls_client_key="",
@@ -125,6 +144,8 @@ def _measure(
         while (moved_bytes := daemon.counters()[counter]) < due_bytes and time.monotonic() < until:
             time.sleep(0.01)
         require(moved_bytes == due_bytes, f"{transport} moved {moved_bytes} of {due_bytes} bytes")
+        if transport == RINGS and case.size_bytes > MAX_KV_BYTES:
+            require(daemon.status().ring_bytes > 0, "the worker's sockets got no rings")
     return series
 
 

@@ -1,14 +1,13 @@
 // TLS on a non-blocking socket. OpenSSL makes and reads the records; this moves many at a time.
 #pragma once
 
-#include <sys/uio.h>
-
 #include <memory>
 #include <mutex>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "layer.h"
 #include "openssl.h"
 
 namespace kvtier {
@@ -38,9 +37,8 @@ private:
     uint64_t rekey_bytes_;
 };
 
-// No call blocks. Each takes the socket anew, so a closed one's number is never used again.
-// Besides what they return, they throw TlsError.
-class TlsSession {
+// Besides what they return, its calls throw TlsError.
+class TlsSession : public Layer {
 public:
     // A client that has authorities needs the host that the server's certificate must name.
     TlsSession(const TlsContext& context, const std::string& host, bool host_is_ip);
@@ -48,13 +46,9 @@ public:
     // 0 once it is over, the poll events to wait for, or -1 with errno set.
     int handshake(int fd);
 
-    // As sendmsg and recvmsg. What `send` does not count must be offered again, unchanged: it may
-    // be encrypted already.
-    ssize_t send(int fd, const iovec* vectors, size_t count);
-    ssize_t receive(int fd, const iovec* vectors, size_t count);
-
-    // Whether bytes have left the kernel that `receive` has yet to look at.
-    bool has_buffered();
+    ssize_t send(int fd, const iovec* vectors, size_t count) override;
+    ssize_t receive(int fd, const iovec* vectors, size_t count) override;
+    bool has_buffered() override;
 
     std::string cipher();
     // The other end's, as DER. Empty if it has shown none.

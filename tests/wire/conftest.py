@@ -8,6 +8,7 @@ from tests.support.tls import Authority, NetworkDaemon
 # Each with the counter of the bytes that it moves.
 TRANSPORTS = {
     "local": None,
+    "rings": "bulk_bytes",
     "bulk": "bulk_bytes",
     "bulk-tls": "bulk_bytes",
     "streams": "stream_bytes",
@@ -23,8 +24,8 @@ class Route:
 
     @property
     def options(self):
-        address = self.daemon.unix if self.name == "local" else self.daemon.tcp
-        transport = "streams" if self.name == "streams" else "auto"
+        address = self.daemon.unix if self.name in ("local", "rings") else self.daemon.tcp
+        transport = {"streams": "streams", "rings": "sockets"}.get(self.name, "auto")
         return self.daemon.options | {"address": address, "transport": transport}
 
     def cache(self, spec, **options):

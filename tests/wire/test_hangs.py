@@ -109,7 +109,7 @@ def test_many_short_calls_end_too_and_their_leases_with_them(route, spec, sessio
     assert restore(cache, session, TOKENS).loaded == len(TOKENS)
 
 
-@pytest.mark.parametrize("route", ["bulk", "bulk-tls", "streams"], indirect=True)
+@pytest.mark.parametrize("route", ["rings", "bulk", "bulk-tls", "streams"], indirect=True)
 @pytest.mark.parametrize("copy", ["send", "receive"])
 def test_a_stop_in_mid_copy_is_a_shorter_hit(route, spec, session, copy):
     cache, tokens = route.cache(spec), tokens_for(4, 60_000)
@@ -193,7 +193,7 @@ def fork_close_and_exit(options, pid):
     assert_times_out(lambda: client.close(timeout=0.1))
 
 
-@pytest.mark.parametrize("route", ["local", "bulk-tls"], indirect=True)
+@pytest.mark.parametrize("route", ["local", "rings", "bulk-tls"], indirect=True)
 def test_fork_close_and_exit_do_not_wait_for_calls_that_hang(route):
     try:
         assert run(fork_close_and_exit, route.options, route.daemon.process.pid) == "0"

@@ -6,7 +6,8 @@ import grpc
 import pytest
 
 import kvtier
-from kvtier.server.net.bulk import MAX_SOCKETS_PER_CONNECTION, MAX_UNAUTHENTICATED
+from kvtier.server.net.bulk import MAX_UNAUTHENTICATED
+from kvtier.server.net.bulk_requests import MAX_SOCKETS_PER_CONNECTION
 from kvtier.wire.status import Stale
 from kvtier.wire.transports import bulk_frames
 from kvtier.wire.transports.bulk_frames import Operation, encode_request

@@ -20,6 +20,7 @@ from kvtier.wire.sockets.base import IoVector
 from kvtier.wire.sockets.blocking import connect, connect_unix, try_addresses
 from kvtier.wire.sockets.listen import Acceptor, listen_tcp, listen_unix
 from kvtier.wire.sockets.pool import SocketPool
+from kvtier.wire.sockets.ring import accept_ring, offer_ring
 from tests.support.daemon import wait_until
 from tests.support.tls import Authority, read_identity
 from tests.support.workers import within
@@ -42,20 +43,23 @@ def contexts(tmp_path_factory):
     return server, socket_context(is_server=False, authorities=read_pem("ca", authority.cert))
 
 
-@pytest.fixture(params=["tcp", "tls", "unix"])
+@pytest.fixture(params=["tcp", "tls", "unix", "ring"])
 def serving(request, contexts, tmp_path):
     """Serves sockets with the coroutine that it is given, and gives the way to connect."""
     server_tls, client_tls = contexts if request.param == "tls" else (None, None)
     # Too long for a socket's address.
     path = tmp_path / ("x" * 120) / "sock"
     path.parent.mkdir()
-    listening = [listen_unix(path)] if request.param == "unix" else listen_tcp(["127.0.0.1"], 0)
+    is_unix = request.param in ("unix", "ring")
+    listening = [listen_unix(path)] if is_unix else listen_tcp(["127.0.0.1"], 0)
     loop, stop = asyncio.new_event_loop(), asyncio.Event()
 
     async def run(serve):
         async def greet(peer):
             if server_tls:
                 await peer.start_tls(server_tls)
+            if request.param == "ring":
+                await offer_ring(peer)
             await serve(peer)
 
         acceptor = Acceptor(listening, greet, max_unauthenticated=8)
@@ -64,8 +68,11 @@ def serving(request, contexts, tmp_path):
         await acceptor.wait_closed()
 
     def open_socket():
-        if request.param == "unix":
+        if is_unix:
             opened = connect_unix(path, later())
+            if request.param == "ring":
+                accept_ring(opened, later())
+                assert opened.ring is not None
         else:
             attempt = partial(connect, tls=client_tls, server_name="127.0.0.1")
             opened = try_addresses(TcpAddress(*listening[0].getsockname()), later(), attempt)
@@ -124,7 +131,7 @@ def test_bytes_that_came_with_earlier_ones_need_no_wake_up(serving):
     assert socket.receive_now(9) == b""
     assert socket.ask(b"\0\0\0\3abc\0\0\0\1d", 1, later()) == b"a"
     assert socket.poll(select.POLLIN, 0) and socket.receive(3, later()) == b"bcd"
-    assert not socket.poll(select.POLLIN, 0)
+    assert socket.receive_now(9) == b""
 
 
 def test_waits_end_at_the_deadline(serving):

@@ -89,13 +89,21 @@ async def build_daemon(
     asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, hung_up.set)
 
     fallbacks = deque[str](maxlen=_REMEMBERED_FALLBACKS)
-    reporter = StatusReporter(
-        sync, cache, core.leases, settings.policy, tiers.off, tiers.gpu_notes, fallbacks, tiers.disk
-    )
-    watch = WatchService(reporter, cache.counters, quota, metrics, settings.gpu_memory > 0)
     workers = WorkerRegistry(
         core.leases, cache.host.tier, cache.counters, access, settings.lease_timeout
     )
+    reporter = StatusReporter(
+        sync,
+        cache,
+        core.leases,
+        settings.policy,
+        tiers.off,
+        tiers.gpu_notes,
+        fallbacks,
+        tiers.disk,
+        workers.ring_bytes,
+    )
+    watch = WatchService(reporter, cache.counters, quota, metrics, settings.gpu_memory > 0)
     jobs: list[Job] = [
         *core.jobs,
         cache.host.tier.grow,

@@ -74,6 +74,7 @@ class StatusCollector:
             ("connections", "Workers that are connected.", status.connections),
             ("leases", "Saves and restores under way.", status.leases),
             ("leased_bytes", "Host and GPU memory that those hold.", status.leased_bytes),
+            ("ring_bytes", "Local workers' memory that the daemon maps.", status.ring_bytes),
         ):
             yield GaugeMetricFamily(f"kvtier_{name}", description, value)
         yield from self._tiers()

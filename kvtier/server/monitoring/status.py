@@ -28,6 +28,7 @@ class StatusReporter:
     fallbacks: Sequence[str]
     """Why workers' GPU copies take a slower path, as they have lately reported."""
     disk: DiskTier | None
+    ring_bytes: Mapping[str, int]
     _started_at: float = field(default_factory=time.monotonic)
     _version: str = field(default_factory=lambda: version("kvtier"))
 
@@ -86,6 +87,7 @@ class StatusReporter:
             counters=cache.counters,
             policy=self.policy,
             fallbacks=self.fallbacks,
+            ring_bytes=sum(self.ring_bytes.values()),
         )
 
     def node(self, address: str) -> Node:

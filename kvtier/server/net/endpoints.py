@@ -15,6 +15,7 @@ from kvtier.server.auth.tls import grpc_credentials
 from kvtier.server.config.security import resolve
 from kvtier.server.config.settings import Settings
 from kvtier.server.net.bulk import BulkServer, NodeServer
+from kvtier.server.net.bulk_requests import BulkRequests
 from kvtier.server.net.calls import CallServer
 from kvtier.server.net.http import HttpServer, Route
 from kvtier.server.net.inline import InlineCopies
@@ -57,6 +58,7 @@ class Endpoints:
         self._workers = workers
         self._filters = filters
         self.calls = CallServer(access, InlineCopies(workers))
+        self._bulk = BulkRequests(workers)
         self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS)
         self._listeners: list[BulkServer | HttpServer] = []
@@ -67,7 +69,9 @@ class Endpoints:
         """Returns the address with the port that it got."""
         with _listening(address, "listen"):
             if isinstance(address, UnixAddress):
-                local = LocalServer(address, self._access, self._workers, self.calls, self._filters)
+                local = LocalServer(
+                    address, self._access, self._workers, self.calls, self._filters, self._bulk
+                )
                 cleanup.callback(local.close)
                 self._server.add_insecure_port(address.target)
                 for path in (address.path, memory_socket(address)):
@@ -98,7 +102,7 @@ class Endpoints:
         ips = list(dict.fromkeys(ip for host in hosts for ip in resolve(host, "listen")))
         with _listening(f"port {port}", "bulk_port"):
             # Without a TCP address, a fleet is one of daemons on this machine.
-            server = BulkServer(ips or ["127.0.0.1"], port, tls, self._workers, self.calls, nodes)
+            server = BulkServer(ips or ["127.0.0.1"], port, tls, self._bulk, self.calls, nodes)
         self._tls_ports.add(server.port)
         self._listeners.append(server)
         log.info("the bulk socket is on port %d", server.port)
@@ -127,3 +131,4 @@ class Endpoints:
         await asyncio.gather(self._server.stop(grace_seconds), self.calls.stop(grace_seconds))
         for listener in self._listeners:
             await listener.close()
+        await self._bulk.close()

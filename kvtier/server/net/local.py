@@ -8,9 +8,11 @@ import struct
 from dataclasses import dataclass, field
 from functools import partial
 
+from kvtier.core.errors import Error
 from kvtier.memory.pages import PageRef
 from kvtier.server.auth.access import Access
 from kvtier.server.auth.tokens import Caller, Role
+from kvtier.server.net.bulk_requests import BulkRequests
 from kvtier.server.net.calls import CallServer
 from kvtier.server.net.misses import FilterServer
 from kvtier.server.net.workers import WorkerRegistry
@@ -18,6 +20,7 @@ from kvtier.wire import filter_socket
 from kvtier.wire.address import UnixAddress
 from kvtier.wire.sockets.aio import AsyncSocket
 from kvtier.wire.sockets.listen import Acceptor, listen_unix
+from kvtier.wire.transports import bulk_frames
 from kvtier.wire.transports import local_frames as frames
 from kvtier.wire.transports.local_frames import memory_socket
 
@@ -49,15 +52,19 @@ class LocalServer:
         workers: WorkerRegistry,
         calls: CallServer,
         filters: FilterServer,
+        bulk: BulkRequests,
     ) -> None:
         self._calls = calls
         self._filters = filters
+        self._bulk = bulk
         self._path = memory_socket(address)
         self._host = workers.host
         self._tokens = access.tokens
         self._connections = workers
         self._workers: dict[int, _LocalWorker] = {}
-        self._acceptor = Acceptor([listen_unix(self._path)], self._serve, _MAX_UNAUTHENTICATED)
+        self._acceptor = Acceptor(
+            [listen_unix(self._path)], self._serve, _MAX_UNAUTHENTICATED, bulk.threads
+        )
         access.on_revoked.append(self._end_revoked)
 
     async def _serve(self, peer: AsyncSocket) -> None:
@@ -66,6 +73,9 @@ class LocalServer:
         if (caller := self._calls.identify(peer, hello)) is not None:
             self._acceptor.mark_authenticated(peer)
             await self._calls.serve(peer, caller)
+            return
+        if hello.startswith(bulk_frames.MAGIC):
+            await self._serve_bulk(peer, hello.removeprefix(bulk_frames.MAGIC))
             return
         magic, token = frames.HELLO.unpack(hello)
         caller = self._tokens.find(token.rstrip(b"\0")) if magic in _MAGICS else None
@@ -78,6 +88,14 @@ class LocalServer:
             await self._filters.serve(peer)
         else:
             await self._share_memory(peer, caller)
+
+    async def _serve_bulk(self, peer: AsyncSocket, hello: bytes) -> None:
+        try:
+            serve = await self._bulk.admit(peer, hello)
+            self._acceptor.mark_authenticated(peer)
+            await serve()
+        except Error as error:
+            log.debug("closed a bulk socket: %s", error)
 
     async def _share_memory(self, peer: AsyncSocket, caller: Caller) -> None:
         connection = self._connections.connect_local(caller)

@@ -27,6 +27,7 @@ _PROGRESS_BYTES = 256 * 2**10
 
 @dataclass
 class RemoteWorker:
+    tenant: str
     key: bytes = field(default_factory=lambda: secrets.token_bytes(KEY_BYTES), repr=False)
     used_at: float = field(default_factory=time.monotonic)
     has_control_socket: bool = False
@@ -100,6 +101,8 @@ class WorkerRegistry:
         self.host = host
         self.counters = counters
         self.timeout_seconds = timeout_seconds
+        self.ring_bytes: Counter[str] = Counter()
+        """By tenant, the memory that its local bulk sockets share with the daemon."""
         self._owners: dict[int, Caller] = {}
         self._remotes: defaultdict[str, dict[int, RemoteWorker]] = defaultdict(dict)
         self._progress: dict[LeaseId, tuple[int, float]] = {}
@@ -124,7 +127,7 @@ class WorkerRegistry:
             self.disconnect(min(idle, key=lambda number: remotes[number].used_at))
         connection = self.leases.connect(is_remote=True)
         self._owners[connection] = caller
-        remotes[connection] = RemoteWorker()
+        remotes[connection] = RemoteWorker(caller.tenant)
         return connection, remotes[connection]
 
     def own(self, caller: Caller, connection: int) -> int:

@@ -4,6 +4,7 @@
     blocking  `BlockingSocket`: connects, sends and receives on the caller's thread, by a deadline
     pool      `SocketPool`: reuses blocking sockets, and cancels the work on them
     aio       `AsyncSocket`: an accepted socket on the daemon's loop
+    ring      moves a Unix socket's bytes into memory that its two ends share
     listen    binds addresses; `Acceptor` serves each socket in a task
 
 TLS runs in native code, on the system's OpenSSL. `wire/security/tls.py` makes its contexts.

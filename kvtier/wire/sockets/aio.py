@@ -28,7 +28,7 @@ class AsyncSocket(Socket):
     async def start_tls(self, context: TlsContext) -> None:
         self.tls = TlsSession(context)
         while events := self.tls.handshake(self.raw.fileno()):
-            await self._ready(events == select.POLLIN)
+            await self._wait_for(events)
 
     async def send(self, data: bytes | memoryview) -> None:
         while data and (data := data[self.send_now(data) :]):
@@ -100,7 +100,13 @@ class AsyncSocket(Socket):
     async def _ready(self, to_read: bool) -> None:
         if to_read and self.has_buffered:
             await asyncio.sleep(0)
-            return
+        elif to_read:
+            await self._wait_for(select.POLLIN)
+        else:
+            await self._wait_for(self.layer.send_events if self.layer else select.POLLOUT)
+
+    async def _wait_for(self, events: int) -> None:
+        to_read = events == select.POLLIN
         loop, fd, event = asyncio.get_running_loop(), self.raw.fileno(), asyncio.Event()
         (loop.add_reader if to_read else loop.add_writer)(fd, event.set)
         try:

@@ -1,4 +1,4 @@
-"""Moves bytes between memory and a non-blocking socket, plain or TLS."""
+"""Moves bytes between memory and a non-blocking socket, plain, under TLS or by a ring."""
 
 import contextlib
 import os
@@ -48,8 +48,13 @@ class IoVector:
 class Socket:
     def __init__(self, raw: socket.socket) -> None:
         self.raw = raw
-        """Under TLS it carries records, so only `tls` reads and writes it."""
+        """If there is a `layer`, only that reads and writes it."""
         self.tls: _sockets.TlsSession | None = None
+        self.ring: _sockets.Ring | None = None
+
+    @property
+    def layer(self) -> _sockets.Layer | None:
+        return self.tls or self.ring
 
     def configure(self) -> None:
         """Call it once the socket is connected."""
@@ -70,8 +75,8 @@ class Socket:
 
     @property
     def has_buffered(self) -> bool:
-        """Whether TLS holds received bytes, which the kernel will not announce again."""
-        return self.tls is not None and self.tls.has_buffered
+        """Whether the layer holds received bytes, which the kernel will not announce again."""
+        return (layer := self.layer) is not None and layer.has_buffered
 
     @property
     def certificate_names(self) -> frozenset[str] | None:
@@ -81,12 +86,12 @@ class Socket:
 
     def send_now(self, data: bytes | bytearray | memoryview) -> int:
         """Returns how many bytes there was room for. Offer the rest again, unchanged."""
-        return _sockets.send_now(self.raw.fileno(), data, self.tls)
+        return _sockets.send_now(self.raw.fileno(), data, self.layer)
 
     def receive_now(self, limit_bytes: int, wait_seconds: float = 0.0) -> bytes:
         """Empty if nothing has come."""
         wait_ms = round(1000 * wait_seconds)
-        data = _sockets.receive_some(self.raw.fileno(), limit_bytes, wait_ms, self.tls)
+        data = _sockets.receive_some(self.raw.fileno(), limit_bytes, wait_ms, self.layer)
         if data == b"":
             raise ConnectionResetError(END_OF_FILE)
         return data or b""
@@ -105,7 +110,7 @@ class Socket:
         """
         wait_ms, turn_ms = round(1000 * wait_seconds), round(1000 * turn_seconds)
         done, moved_bytes = _sockets.pump(
-            self.raw.fileno(), vector.spans, vector.is_receive, wait_ms, turn_ms, self.tls
+            self.raw.fileno(), vector.spans, vector.is_receive, wait_ms, turn_ms, self.layer
         )
         vector.spans = vector.spans[done:]
         return moved_bytes
@@ -120,6 +125,7 @@ class Socket:
 
     def close(self) -> None:
         self.raw.close()
+        self.ring = None
 
 
 @contextlib.contextmanager

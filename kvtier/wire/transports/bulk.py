@@ -10,15 +10,14 @@ from kvtier.memory.host_copy import copy_threads
 from kvtier.memory.views.view import View
 from kvtier.threads.interrupts import undoing
 from kvtier.threads.primitives import Future, spawn, stop
-from kvtier.wire.address import TcpAddress
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.rpc.call_route import is_interrupt
-from kvtier.wire.security.credentials import Credentials
 from kvtier.wire.sockets.base import IoVector
-from kvtier.wire.sockets.blocking import BlockingSocket, SocketAddress, connect, try_addresses
+from kvtier.wire.sockets.blocking import BlockingSocket
 from kvtier.wire.sockets.pool import SocketPool
 from kvtier.wire.transports import bulk_frames
 from kvtier.wire.transports.bulk_frames import Operation
+from kvtier.wire.transports.bulk_routes import BulkRoute
 from kvtier.wire.transports.staging import StagingBuffer, chunk_bytes, segments
 
 _MAX_SOCKETS = 8
@@ -50,40 +49,18 @@ def _receive(socket: BlockingSocket, view: View, slots: Sequence[Slot], deadline
 class BulkSockets:
     """A control socket that the connection ends with, and a pool for the copies."""
 
-    def __init__(
-        self,
-        address: TcpAddress,
-        credentials: Credentials,
-        connection: int,
-        key: bytes,
-        deadline: Deadline,
-    ) -> None:
+    def __init__(self, route: BulkRoute, deadline: Deadline) -> None:
         """Raises `OSError` if the daemon can't be reached this way."""
-        self._address = address
-        self._credentials = credentials
-        self._hello = bulk_frames.HELLO.pack(bulk_frames.MAGIC, connection, key)
+        self._route = route
         self._pool = SocketPool(_MAX_SOCKETS, _MAX_SOCKETS)
         self._control_lock = threading.RLock()
         self._is_broken = False
-        # The host's name may stand for several daemons, and only one knows this connection.
-        self._resolved, self._control = try_addresses(
-            address, deadline, lambda one, share: (one, self._open(one, share))
-        )
+        self._control = route.open_control(deadline)
         self._notify(bulk_frames.encode_request(Operation.KEEP))
-
-    def _open(self, resolved: SocketAddress, deadline: Deadline) -> BlockingSocket:
-        tls = self._credentials.tls_to_connect()
-        opened = connect(resolved, deadline, tls.context if tls else None, self._address.host)
-        try:
-            bulk_frames.greet(opened, self._hello, deadline)
-        except BaseException:
-            opened.close()
-            raise
-        return opened
 
     def _open_another(self, deadline: Deadline) -> BlockingSocket:
         try:
-            return self._open(self._resolved, deadline)
+            return self._route.open_for_copies(deadline)
         except OSError:
             # The next connection finds out whether streams must take over.
             self._is_broken = True
@@ -138,7 +115,8 @@ class BulkSockets:
         except OSError as error:
             if is_interrupt(error, deadline):
                 raise
-            raise Unavailable(f"the bulk socket at {self._address} failed: {error}") from None
+            address = self._route.address
+            raise Unavailable(f"the bulk socket at {address} failed: {error}") from None
 
     def release(self, lease: int) -> None:
         self._notify(bulk_frames.encode_request(Operation.RELEASE, lease))

@@ -8,8 +8,12 @@ a HEADER and, for READ and WRITE, the `start` of each slot as a uint32:
     RELEASE  ends the lease. No answer.
     READ     a status, and if that is OK, the slots' chunks end to end.
     WRITE    the worker sends the chunks at once. A status says that they have arrived.
+    RING     on a Unix socket, once: it goes on as in wire/sockets/ring.py, and then as before.
 
 After any status but OK, and after anything malformed, the daemon closes the socket.
+
+On the daemon's host, a worker opens the socket of local_frames.py. It speaks first, with that
+HELLO: MAGIC, and this HELLO in the token's place. A status and the requests follow as above.
 
 Another daemon of a fleet puts NODE_MAGIC in its HELLO, and goes on as in remote/peers/protocol.py.
 A call socket has a magic of its own too, and goes on as in wire/rpc/call_frames.py.
@@ -39,6 +43,7 @@ class Operation(enum.IntEnum):
     RELEASE = 2
     READ = 3
     WRITE = 4
+    RING = 5
 
 
 def greet(socket: BlockingSocket, hello: bytes, deadline: Deadline) -> None:

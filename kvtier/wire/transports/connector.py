@@ -58,8 +58,10 @@ class Connector:
     def _warn(self, reason: str) -> None:
         if not self._has_warned:
             self._has_warned = True
+            is_local = isinstance(self._channel.address, UnixAddress)
             log.warning(
-                "%s, so KV moves over gRPC streams, which are slower; open the daemon's "
-                "bulk_port, or choose transport='streams'",
+                "%s, so KV moves over gRPC streams, which are slower; %s, or choose "
+                "transport='streams'",
                 reason,
+                "upgrade the daemon" if is_local else "open the daemon's bulk_port",
             )

@@ -5,7 +5,7 @@ a connection and the arena's file descriptor, and then the worker sends the numb
 it is done with. Its end of file is the only proof that a worker has stopped touching its pages.
 The gpu tier's pools, which the worker maps by CUDA IPC, last as long as the same connection.
 
-A socket whose HELLO has another magic goes on as in wire/rpc/call_frames.py.
+A socket whose HELLO has another magic goes on as in wire/rpc/call_frames.py or bulk_frames.py.
 """
 
 import struct

@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from kvtier.core.chunks import Slot
 from kvtier.core.errors import Error
 from kvtier.memory.views.view import View
-from kvtier.wire.address import TcpAddress
+from kvtier.wire.address import TcpAddress, UnixAddress
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.rpc.channel import Channel
-from kvtier.wire.transports import streams
+from kvtier.wire.transports import bulk_frames, streams
 from kvtier.wire.transports.bulk import BulkSockets
+from kvtier.wire.transports.bulk_routes import BulkRoute, TcpRoute, UnixRoute
 from kvtier.wire.transports.staging import check_slots
 from kvtier.wire.v1 import cache_pb2, transfer_pb2
 
@@ -20,6 +21,15 @@ _PROBE_SECONDS = 5.0
 # A firewall may drop packets without a word. After this long, streams serve while the probe lasts.
 _PROBE_WAIT_SECONDS = 1.0
 _RELEASE_SECONDS = 2.0
+
+
+def _route(channel: Channel, reply: transfer_pb2.ConnectResponse) -> BulkRoute | None:
+    hello = bulk_frames.HELLO.pack(bulk_frames.MAGIC, reply.connection, reply.bulk_key)
+    if isinstance(channel.address, UnixAddress):
+        return UnixRoute(channel.address, hello)
+    if not reply.bulk_port:
+        return None
+    return TcpRoute(TcpAddress(channel.address.host, reply.bulk_port), channel.credentials, hello)
 
 
 class RemoteTransport:
@@ -38,24 +48,19 @@ class RemoteTransport:
             target=self._send_releases, name="kvtier-end", daemon=True
         )
         self._releaser.start()
-        if on_fallback and reply.bulk_port and isinstance(channel.address, TcpAddress):
-            address = TcpAddress(channel.address.host, reply.bulk_port)
-            arguments = (address, reply.bulk_key, on_fallback)
+        if on_fallback and (route := _route(channel, reply)):
             probe = threading.Thread(
-                target=self._probe, args=arguments, name="kvtier-probe", daemon=True
+                target=self._probe, args=(route, on_fallback), name="kvtier-probe", daemon=True
             )
             probe.start()
             probe.join(min(_PROBE_WAIT_SECONDS, deadline.left_seconds / 2))
 
-    def _probe(self, address: TcpAddress, key: bytes, on_fallback: Callable[[str], None]) -> None:
-        credentials = self._channel.credentials
+    def _probe(self, route: BulkRoute, on_fallback: Callable[[str], None]) -> None:
         try:
-            bulk = BulkSockets(
-                address, credentials, self.connection, key, Deadline.after(_PROBE_SECONDS)
-            )
+            bulk = BulkSockets(route, Deadline.after(_PROBE_SECONDS))
         except (OSError, Error) as error:
             if not self._is_closed:
-                on_fallback(f"the bulk socket at {address} can't be reached ({error})")
+                on_fallback(f"the bulk socket at {route.address} can't be reached ({error})")
             return
         with self._lock:
             if self._is_closed:

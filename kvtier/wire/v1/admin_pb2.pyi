@@ -111,7 +111,7 @@ class HistoryStatus(_message.Message):
     def __init__(self, sessions: _Optional[int] = ..., used_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., s3_pending: _Optional[int] = ..., s3_lag_seconds: _Optional[float] = ..., note: _Optional[str] = ..., replaced_bytes: _Optional[int] = ...) -> None: ...
 
 class Status(_message.Message):
-    __slots__ = ("version", "pid", "uptime_seconds", "tiers", "history", "leases", "leased_bytes", "connections", "chunks", "counters", "policy", "fallbacks")
+    __slots__ = ("version", "pid", "uptime_seconds", "tiers", "history", "leases", "leased_bytes", "connections", "chunks", "counters", "policy", "fallbacks", "ring_bytes")
     class TiersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -138,6 +138,7 @@ class Status(_message.Message):
     COUNTERS_FIELD_NUMBER: _ClassVar[int]
     POLICY_FIELD_NUMBER: _ClassVar[int]
     FALLBACKS_FIELD_NUMBER: _ClassVar[int]
+    RING_BYTES_FIELD_NUMBER: _ClassVar[int]
     version: str
     pid: int
     uptime_seconds: float
@@ -150,7 +151,8 @@ class Status(_message.Message):
     counters: _containers.ScalarMap[str, int]
     policy: str
     fallbacks: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, version: _Optional[str] = ..., pid: _Optional[int] = ..., uptime_seconds: _Optional[float] = ..., tiers: _Optional[_Mapping[str, TierStatus]] = ..., history: _Optional[_Union[HistoryStatus, _Mapping]] = ..., leases: _Optional[int] = ..., leased_bytes: _Optional[int] = ..., connections: _Optional[int] = ..., chunks: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., policy: _Optional[str] = ..., fallbacks: _Optional[_Iterable[str]] = ...) -> None: ...
+    ring_bytes: int
+    def __init__(self, version: _Optional[str] = ..., pid: _Optional[int] = ..., uptime_seconds: _Optional[float] = ..., tiers: _Optional[_Mapping[str, TierStatus]] = ..., history: _Optional[_Union[HistoryStatus, _Mapping]] = ..., leases: _Optional[int] = ..., leased_bytes: _Optional[int] = ..., connections: _Optional[int] = ..., chunks: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., policy: _Optional[str] = ..., fallbacks: _Optional[_Iterable[str]] = ..., ring_bytes: _Optional[int] = ...) -> None: ...
 
 class ListSessionsRequest(_message.Message):
     __slots__ = ("tenant", "prefix", "model", "idle_seconds", "page_size", "page_token")

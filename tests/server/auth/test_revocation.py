@@ -166,9 +166,9 @@ def test_an_idle_local_worker_unmaps_the_arena(daemon, spec, session, change):
         with pytest.raises(kvtier.PermissionDenied):
             restore(cache, session, TOKENS)
     else:
-        before = daemon.counter("stream_bytes")
+        before = daemon.counter("bulk_bytes")
         assert restore(cache, session, TOKENS).loaded == len(TOKENS)
-        assert daemon.counter("stream_bytes") - before == 256 * len(TOKENS)
+        assert daemon.counter("bulk_bytes") - before == 256 * len(TOKENS)
 
 
 @pytest.mark.parametrize("direction", ["gather", "scatter"])

@@ -151,10 +151,10 @@ def test_only_a_trusted_worker_gets_shared_memory(guarded, tokens, spec, session
         assert socket.recv_fds(confused, 99, 1)[1] == []
     for name, is_copied in (("ann worker", True), ("ann trusted", False), ("default admin", False)):
         cache = guarded.cache(spec, address=guarded.unix, token=tokens[name])
-        before, own = guarded.counter("stream_bytes"), tokens_for(len(name), 600)
+        before, own = guarded.counter("bulk_bytes"), tokens_for(len(name), 600)
         save(cache, session + name, own)
         assert restore(cache, session + name, own).loaded == 600
-        assert guarded.counter("stream_bytes") - before == is_copied * 2 * 600 * 256
+        assert guarded.counter("bulk_bytes") - before == is_copied * 2 * 600 * 256
 
 
 def test_no_call_ends_a_connection_that_shares_memory(guarded, tokens, spec, session):
