@@ -12,6 +12,9 @@ def pack_media(
 ) -> list[bytes] | None:
     """The blocks of a `PackedMedia`, or None unless all items are plain, valid and in order."""
 
+def count_same(media: list[object], groups: tuple[tuple[object, ...], ...], /) -> int:
+    """How many of the groups the list starts with, as the very same objects."""
+
 def has_avx2() -> bool: ...
 def policy_nodes() -> list[int]:
     """The NUMA nodes that the calling thread's memory policy names."""

@@ -3,6 +3,7 @@
 
 #include <nanobind/nanobind.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -54,6 +55,19 @@ inline nanobind::object pack_media(nanobind::handle media, uint32_t tokens, size
         }
     }
     return blocks;
+}
+
+// How many of the tuples in `groups` the list starts with. It reads no item, only their addresses.
+inline size_t count_same(const nanobind::list& media, const nanobind::tuple& groups) {
+    PyObject** items = PySequence_Fast_ITEMS(media.ptr());
+    size_t same = 0, left = media.size();
+    for (const nanobind::handle group : groups) {
+        const size_t size = nanobind::cast<nanobind::tuple>(group).size();
+        if (size > left || !std::equal(items, items + size, PySequence_Fast_ITEMS(group.ptr())))
+            break;
+        items += size, left -= size, ++same;
+    }
+    return same;
 }
 
 }  // namespace kvtier

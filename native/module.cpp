@@ -153,6 +153,7 @@ NB_MODULE(_native, m) {
 
     m.def("pack_ids", &pack_ids);
     m.def("pack_media", &pack_media);
+    m.def("count_same", &count_same);
     m.def("has_avx2", &has_avx2);
     m.def("policy_nodes", &policy_nodes);
     m.def("address_of", [](nb::handle array) { return Buffer(array, PyBUF_STRIDES).address(); });

@@ -12,7 +12,8 @@ from kvtier.client.transfer.save import SaveCall
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.limits import MAX_TOKENS, check_count, check_metadata, check_name, check_number
 from kvtier.core.prompt import TOKEN_BYTES, Prompt
-from kvtier.memory.tokens import pack_media, pack_tokens
+from kvtier.memory.media import repack_media
+from kvtier.memory.tokens import pack_tokens
 from kvtier.memory.views.paged import Paged
 from kvtier.wire.v1 import cache_pb2 as pb
 
@@ -49,16 +50,21 @@ def check_session(session_id: object) -> str | None:
     return None if session_id is None else check_name("session id", session_id)
 
 
-def check_prompt(tokens: Tokens, media: MediaList | None) -> Prompt:
+def check_prompt(
+    binding: Binding, session_id: str | None, tokens: Tokens, media: MediaList | None
+) -> Prompt:
     ids = pack_tokens(tokens)
-    return Prompt(ids) if media is None else Prompt(ids, pack_media(media, len(ids) // TOKEN_BYTES))
+    if media is None:
+        return Prompt(ids)
+    earlier = binding.link.prompts.media_of(session_id)
+    return Prompt(ids, repack_media(media, len(ids) // TOKEN_BYTES, earlier))
 
 
 def check_optional_prompt(
-    session_id: str | None, tokens: Tokens | None, media: MediaList | None
+    binding: Binding, session_id: str | None, tokens: Tokens | None, media: MediaList | None
 ) -> Prompt | None:
     if tokens is not None:
-        return check_prompt(tokens, media)
+        return check_prompt(binding, session_id, tokens, media)
     if session_id is None:
         raise InvalidArgument("a session id of None needs tokens")
     if media is not None:
@@ -125,7 +131,7 @@ def check_save(
     if session_id is None and options.get("kv_ttl") is not None:
         raise InvalidArgument("kv_ttl needs a session id")
     began_at = _check_began_at(options.get("began_at"))
-    prompt = check_prompt(tokens, options.get("media"))
+    prompt = check_prompt(binding, session_id, tokens, options.get("media"))
     request = pb.SaveRequest(
         if_version=None if if_version is None else check_count("if_version", if_version),
         replace=bool(options.get("replace")),
@@ -163,7 +169,7 @@ def check_restore(
     timeout: float | None,
 ) -> RestoreCall:
     deadline = binding.link.deadline(timeout)
-    prompt = check_optional_prompt(check_session(session_id), tokens, media)
+    prompt = check_optional_prompt(binding, check_session(session_id), tokens, media)
     if prefill is not None and not callable(prefill):
         raise InvalidArgument(f"prefill must be a function of (start, end), not {prefill!r}")
     view = binding.view(into, "into", writable=True)

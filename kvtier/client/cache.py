@@ -32,8 +32,9 @@ from kvtier.core.errors import Conflict, Unavailable
 from kvtier.core.limits import MAX_TOKENS, check_count, check_name, check_number
 from kvtier.core.prompt import Prompt
 from kvtier.core.spec import ModelSpec
+from kvtier.memory.media import pack_media
 from kvtier.memory.numa.locality import worker_nodes
-from kvtier.memory.tokens import pack_media, unpack_tokens
+from kvtier.memory.tokens import unpack_tokens
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1 import cache_pb2 as pb
 
@@ -178,7 +179,7 @@ class Cache:
         timeout: float | None = None,
     ) -> int:
         """How many leading tokens are stored: whole chunks, or to the token with `session_id`."""
-        prompt, session_id = check_prompt(tokens, media), check_session(session_id)
+        prompt = check_prompt(self._binding, check_session(session_id), tokens, media)
         deadline = self._after_saves(session_id, self._link.deadline(timeout))
         if self._is_sure_miss(Spared.LOOKUP, session_id, prompt):
             return 0
@@ -193,7 +194,7 @@ class Cache:
         timeout: float | None = None,
     ) -> int:
         """Start to move stored KV into memory. Returns at once, with how many tokens are stored."""
-        prompt = check_optional_prompt(check_session(session_id), tokens, media)
+        prompt = check_optional_prompt(self._binding, check_session(session_id), tokens, media)
         deadline = self._after_saves(session_id, self._link.deadline(timeout))
         if self._is_sure_miss(Spared.PREFETCH, session_id, prompt):
             return 0
@@ -211,7 +212,7 @@ class Cache:
         timeout: float | None = None,
     ) -> RestorePlan:
         """How long each way to restore should take. Moves and pins nothing."""
-        prompt = check_optional_prompt(check_session(session_id), tokens, media)
+        prompt = check_optional_prompt(self._binding, check_session(session_id), tokens, media)
         request = pb.PlanRestoreRequest(start=check_count("start", start, 0, MAX_TOKENS))
         deadline = self._after_saves(session_id, self._link.deadline(timeout))
         plan = self._ask(request, pb.PlanRestoreResponse, session_id, prompt, deadline)

@@ -11,7 +11,7 @@ from kvtier.core.media import NO_MEDIA, Media, PackedMedia, check_apart, check_m
 from kvtier.core.prompt import TOKEN_BYTES, Prompt
 from kvtier.core.rope import BLOCK_BYTES, Buffer, Rope
 from kvtier.eventloop.slices import Pacer
-from kvtier.memory.tokens import pack_media
+from kvtier.memory.media import pack_media
 from kvtier.wire.status import Stale
 from kvtier.wire.v1.records_pb2 import ReplicaRecord
 

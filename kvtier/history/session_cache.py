@@ -1,9 +1,10 @@
-"""The sessions in memory, by digest: one object and one lock for each that is in use."""
+"""The sessions in memory, by name: one object and one lock for each that is in use."""
 
 import asyncio
 from collections import OrderedDict
 from weakref import WeakValueDictionary
 
+from kvtier.history.expiry import Name
 from kvtier.history.session import Session
 
 _CAPACITY_BYTES = 48 * 2**20
@@ -14,16 +15,16 @@ class SessionCache:
     """A session stays for as long as something refers to it. The most recent are kept so."""
 
     def __init__(self) -> None:
-        self._live: WeakValueDictionary[bytes, Session] = WeakValueDictionary()
+        self._live: WeakValueDictionary[Name, Session] = WeakValueDictionary()
         self._locks: WeakValueDictionary[bytes, asyncio.Lock] = WeakValueDictionary()
         self._recent: OrderedDict[Session, int] = OrderedDict()
         self._recent_bytes = 0
 
-    def get(self, digest: bytes) -> Session | None:
-        return self._live.get(digest)
+    def get(self, tenant: str, session_id: str) -> Session | None:
+        return self._live.get((tenant, session_id))
 
     def add(self, session: Session) -> None:
-        self._live[session.digest] = session
+        self._live[session.tenant, session.id] = session
         if session.history.version:
             self.keep(session)
 

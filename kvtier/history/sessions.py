@@ -119,7 +119,7 @@ class Sessions:
 
     async def load(self, tenant: str, session_id: str) -> Session:
         """The one object for this session, whether or not it exists. Raises `Damaged`."""
-        session = self._cache.get(session_digest(tenant, session_id))
+        session = self._cache.get(tenant, session_id)
         if session is None or session in self._evicting:
             async with self.locked(tenant, session_id) as session:
                 pass
@@ -260,10 +260,10 @@ class Sessions:
         self, tenant: str, session_id: str, edit: Edit, namespace: bytes | None
     ) -> Accepted:
         began_at = time.time() if edit.began_at is None else edit.began_at
-        digest = session_digest(tenant, session_id)
-        async with self._cache.lock(digest):
+        known = self._cache.get(tenant, session_id)
+        async with self._cache.lock(known.digest if known else session_digest(tenant, session_id)):
             try:
-                session = self._cache.get(digest) or await self._load(tenant, session_id)
+                session = known or await self._load(tenant, session_id)
                 if edit.began_at is not None and began_at < session.deleted_at:
                     raise SessionNotFound(
                         f"session {session_id!r} was deleted during this turn, which is not saved"
@@ -337,14 +337,15 @@ class Sessions:
         if growth_bytes > 0:
             self.quota.check(session.tenant, growth_bytes, is_save=is_save)
         kept = delta.kept_tokens(old, new)
-        if is_replaced := kept < len(old.prompt):
-            # Before the commit too, so that no crash finds the KV without the tokens.
-            self._observer.rewriting(session, kept)
-            self.hint(session)
-        changes = records.changes(session, new, replica, namespace)
-        if session.is_evicted:
-            changes.append(records.mark_evicted(session.digest, False))
+        is_replaced = kept < len(old.prompt)
         with self.replaced.keeping(session, new, is_replaced, is_save=is_save) as kept_rows:
+            if is_replaced:
+                # Before the commit too, so that no crash finds the KV without the tokens.
+                self._observer.rewriting(session, kept)
+                self.hint(session)
+            changes = records.changes(session, new, replica, namespace)
+            if session.is_evicted:
+                changes.append(records.mark_evicted(session.digest, False))
             self.quota.charge(session.tenant, growth_bytes)
             try:
                 await self.journal.commit(changes + kept_rows, is_save=is_save)
@@ -428,7 +429,7 @@ class Sessions:
             self.unsent.add_deletion(deletion, time.time())
 
     async def _load(self, tenant: str, session_id: str) -> Session:
-        session = self._cache.get(session_digest(tenant, session_id))
+        session = self._cache.get(tenant, session_id)
         if session is None:
             session = await asyncio.to_thread(self._read, tenant, session_id)
             if self.unsent.bucket and session.replica.bucket != self.unsent.bucket:

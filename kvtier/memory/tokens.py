@@ -1,4 +1,4 @@
-"""Token ids, from whatever holds them to little-endian uint32s and back; and their media."""
+"""Token ids, from whatever holds them to little-endian uint32s and back."""
 
 import array
 import operator
@@ -10,8 +10,7 @@ import numpy as np
 
 from kvtier import _native
 from kvtier.core.errors import InvalidArgument
-from kvtier.core.limits import MAX_MEDIA_HASH_BYTES, MAX_TOKEN_ID, MAX_TOKENS, check_token_count
-from kvtier.core.media import BLOCK_ITEMS, NO_MEDIA, PackedMedia, check_media, check_media_count
+from kvtier.core.limits import MAX_TOKEN_ID, MAX_TOKENS, check_token_count
 
 _PACKED = np.dtype("<u4")
 
@@ -46,16 +45,6 @@ def pack_tokens(tokens: object) -> bytes:
 def unpack_tokens(packed: bytes) -> list[int]:
     ids: list[int] = np.frombuffer(packed, _PACKED).tolist()
     return ids
-
-
-def pack_media(media: object, tokens: int) -> PackedMedia:
-    """`check_media`, and far faster for a list of plain values that is in order."""
-    blocks = _native.pack_media(media, tokens, MAX_MEDIA_HASH_BYTES, BLOCK_ITEMS)
-    if blocks is None:
-        return check_media(media, tokens)
-    packed = PackedMedia(tuple(blocks)) if blocks else NO_MEDIA
-    check_media_count(len(packed))
-    return packed
 
 
 def _pack_sequence(ids: list[Any] | tuple[Any, ...]) -> bytes:

@@ -3,7 +3,7 @@
 import hashlib
 import random
 import struct
-from operator import eq
+from operator import eq, is_
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ from kvtier.core.errors import InvalidArgument
 from kvtier.core.media import BLOCK_ITEMS, PackedMedia, check_media
 from kvtier.core.prompt import Prompt
 from kvtier.core.rope import Rope
-from kvtier.memory.tokens import pack_media
+from kvtier.memory.media import pack_media, repack_media
 
 COUNTS = [0, 1, BLOCK_ITEMS - 1, BLOCK_ITEMS, BLOCK_ITEMS + 1, 2 * BLOCK_ITEMS, 150]
 
@@ -92,3 +92,35 @@ def test_the_native_packer_takes_and_refuses_what_the_check_does(item):
             return str(error)
 
     assert outcome(pack_media) == outcome(check_media)
+
+
+@pytest.mark.parametrize("kind", [tuple, list])
+def test_a_list_that_is_given_again_is_read_from_where_it_changed(kind):
+    def outcome(pack, *more):
+        try:
+            return pack(items, tokens, *more)
+        except InvalidArgument as error:
+            return str(error)
+
+    rng = random.Random(0)
+    first = some_media(rng, 5 * BLOCK_ITEMS + 9)
+    for _ in range(200):
+        items, tokens = list(map(kind, first)), 10**5
+        earlier, at = repack_media(items, tokens, PackedMedia()), rng.randrange(len(items))
+        change = rng.choice(["append", "cut", "replace", "overlap", "fewer tokens"])
+        if change == "append":
+            items += some_media(rng, at, at=50_000)
+        elif change == "cut":
+            del items[at - at % rng.choice([1, BLOCK_ITEMS]) :]
+        elif change == "replace" and kind is list:
+            items[at][2] = b"other"
+        elif change == "replace":
+            items[at] = (*items[at][:2], b"other")
+        elif change == "overlap":
+            items.insert(at - at % BLOCK_ITEMS, first[0])
+        else:
+            tokens = first[at][1]
+        found = outcome(repack_media, earlier)
+        assert found == outcome(check_media)
+        if change == "append" and kind is tuple:
+            assert all(map(is_, found.blocks[:4], earlier.blocks))

@@ -4,12 +4,15 @@ import threading
 from collections import OrderedDict
 from typing import NamedTuple
 
+from kvtier.core.media import PackedMedia
 from kvtier.core.prompt import TOKEN_BYTES, Prompt
 from kvtier.wire.messages import encode_media
 from kvtier.wire.v1 import cache_pb2 as pb
 
 _CAPACITY_BYTES = 64 * 2**20
 _OVERHEAD_BYTES = 512
+# The caller's own objects for an item of media, which may be held.
+_ITEM_BYTES = 200
 
 
 class _Known(NamedTuple):
@@ -26,6 +29,9 @@ class KnownPrompts:
         self._known: OrderedDict[str, _Known] = OrderedDict()
         self._size_bytes = 0
         self._lock = threading.RLock()
+
+    def media_of(self, session_id: str | None) -> PackedMedia:
+        return self._known.get(session_id or "", _UNKNOWN).prompt.media
 
     def encode(self, session_id: str | None, prompt: Prompt) -> pb.Prompt:
         lineage, known, _ = self._known.get(session_id or "", _UNKNOWN)
@@ -46,7 +52,8 @@ class KnownPrompts:
         """Under the answer's lineage, the session's history starts with this prompt."""
         if not answer.takes_base_media:
             prompt = Prompt(prompt.tokens)
-        size_bytes = prompt.tokens.size_bytes + prompt.media.size_bytes + _OVERHEAD_BYTES
+        media_bytes = prompt.media.size_bytes + _ITEM_BYTES * len(prompt.media)
+        size_bytes = prompt.tokens.size_bytes + media_bytes + _OVERHEAD_BYTES
         known = _Known(answer.lineage, prompt, size_bytes)
         with self._lock:
             self._discard(session_id)

@@ -21,7 +21,7 @@ from kvtier.core.prompt import TOKEN_BYTES, Prompt
 from kvtier.history.expiry import Name
 from kvtier.history.records import to_backup
 from kvtier.history.session import History, Session, session_digest
-from kvtier.memory.tokens import pack_media
+from kvtier.memory.media import pack_media
 from kvtier.remote.s3 import objects
 from kvtier.tiers.bucket import Bucket, BucketError, Listed, ObjectMissing
 from kvtier.wire.messages import decode_media, encode_media
