@@ -11,6 +11,7 @@ from kvtier.client.transfer.restore import Prefill, RestoreCall
 from kvtier.client.transfer.save import SaveCall
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.limits import MAX_TOKENS, check_count, check_metadata, check_name, check_number
+from kvtier.core.media import NO_MEDIA, PackedMedia
 from kvtier.core.prompt import TOKEN_BYTES, Prompt
 from kvtier.memory.media import repack_media
 from kvtier.memory.tokens import pack_tokens
@@ -51,12 +52,12 @@ def check_session(session_id: object) -> str | None:
 
 
 def check_prompt(
-    binding: Binding, session_id: str | None, tokens: Tokens, media: MediaList | None
+    tokens: Tokens, media: MediaList | None, earlier: PackedMedia = NO_MEDIA
 ) -> Prompt:
+    """`earlier` are the media of the session's last save, which these may extend."""
     ids = pack_tokens(tokens)
     if media is None:
         return Prompt(ids)
-    earlier = binding.link.prompts.media_of(session_id)
     return Prompt(ids, repack_media(media, len(ids) // TOKEN_BYTES, earlier))
 
 
@@ -64,7 +65,7 @@ def check_optional_prompt(
     binding: Binding, session_id: str | None, tokens: Tokens | None, media: MediaList | None
 ) -> Prompt | None:
     if tokens is not None:
-        return check_prompt(binding, session_id, tokens, media)
+        return check_prompt(tokens, media, binding.link.prompts.media_of(session_id))
     if session_id is None:
         raise InvalidArgument("a session id of None needs tokens")
     if media is not None:
@@ -131,7 +132,7 @@ def check_save(
     if session_id is None and options.get("kv_ttl") is not None:
         raise InvalidArgument("kv_ttl needs a session id")
     began_at = _check_began_at(options.get("began_at"))
-    prompt = check_prompt(binding, session_id, tokens, options.get("media"))
+    prompt = check_prompt(tokens, options.get("media"), binding.link.prompts.media_of(session_id))
     request = pb.SaveRequest(
         if_version=None if if_version is None else check_count("if_version", if_version),
         replace=bool(options.get("replace")),

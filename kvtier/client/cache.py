@@ -179,7 +179,7 @@ class Cache:
         timeout: float | None = None,
     ) -> int:
         """How many leading tokens are stored: whole chunks, or to the token with `session_id`."""
-        prompt = check_prompt(self._binding, check_session(session_id), tokens, media)
+        prompt = check_prompt(tokens, media, self._link.prompts.media_of(check_session(session_id)))
         deadline = self._after_saves(session_id, self._link.deadline(timeout))
         if self._is_sure_miss(Spared.LOOKUP, session_id, prompt):
             return 0

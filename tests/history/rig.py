@@ -24,9 +24,9 @@ class Rig:
     def open(self, quota_bytes=2**30):
         if self.journal:
             self.journal.close()
-        self.journal = Journal(Database(self.folder))
+        self.journal, self.observer = Journal(Database(self.folder)), mock.Mock()
         self.sessions = Sessions(
-            self.journal, HistoryQuota(quota_bytes), UnsentQueue(), mock.Mock(), math.inf
+            self.journal, HistoryQuota(quota_bytes), UnsentQueue(), self.observer, math.inf
         )
         list(self.sessions.recover())
         self.replaced, self.room = self.sessions.replaced, self.sessions.quota.replaced

@@ -55,6 +55,8 @@ def test_a_thousand_replacements_neither_flush_the_original_nor_pass_the_share(r
                 assert "replaced_ttl" in str(error)
                 refused += 1
         assert refused > 900 and 75_000 <= rig.room.used_bytes < 80_000
+        # Before and after each commit, and never for a refusal, which would lose the session's KV.
+        assert rig.observer.rewriting.call_count == 2 * (1000 - refused)
         assert await rig.read(1) == original
         assert (await rig.save(last.prompt.ids + ids(0, 1))).version == last.version + 1
         for step in range(3):
