@@ -16,6 +16,8 @@ MAX_MEDIA = 2**16
 MAX_MEDIA_HASH_BYTES = 128
 # Holds a request that is at all of these limits at once.
 MAX_MESSAGE_BYTES = 96 * 2**20
+# What is parsed of a worker's request, which is all but the ids of a long prompt.
+MAX_PARSED_BYTES = 32 * 2**20
 MAX_MESSAGE_LIST_BYTES = 12 * 2**20
 MAX_MESSAGE_ITEMS = 2**18
 # Far from where a uint64 ends, so that a history at this version can still be saved to.

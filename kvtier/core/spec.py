@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import lru_cache
 
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.limits import check_count, check_name
@@ -141,7 +142,13 @@ class ModelSpec:
 
 
 def layer_groups(spec: ModelSpec) -> tuple[LayerGroup, ...]:
-    return tuple(spec.groups) or (LayerGroup(spec.layers, spec.kv_heads, spec.head_dim),)
+    return tuple(spec.groups) or _one_group(spec.layers, spec.kv_heads, spec.head_dim)
+
+
+@lru_cache(maxsize=256)
+def _one_group(layers: int, kv_heads: int, head_dim: int) -> tuple[LayerGroup]:
+    """Every save and restore asks, and a group checks its fields when it is made."""
+    return (LayerGroup(layers, kv_heads, head_dim),)
 
 
 def tensor_dims(group: LayerGroup) -> tuple[int, ...]:

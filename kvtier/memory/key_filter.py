@@ -33,7 +33,8 @@ class OwnedKeyFilter(KeyFilter):
         self.fd = os.memfd_create("kvtier-filter", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         os.ftruncate(self.fd, size_bytes)
         fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
-        super().__init__(mmap.mmap(self.fd, size_bytes))
+        # Keys fall anywhere, so the first thousands would each pay for a page.
+        super().__init__(mmap.mmap(self.fd, size_bytes, mmap.MAP_SHARED | mmap.MAP_POPULATE))
 
     def add(self, keys: list[bytes]) -> None:
         _filter.add(self._memory, keys)

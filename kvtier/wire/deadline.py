@@ -17,7 +17,9 @@ class Deadline:
 
     @classmethod
     def after(cls, seconds: float) -> "Deadline":
-        if isinstance(seconds, bool) or not isinstance(seconds, Real) or math.isnan(seconds):
+        # An abstract class is slow to test against, and every call comes through here.
+        is_number = type(seconds) is float or isinstance(seconds, Real)
+        if isinstance(seconds, bool) or not is_number or math.isnan(seconds):
             raise InvalidArgument(f"timeout must be a number of seconds, not {seconds!r}")
         if seconds < 0:
             raise InvalidArgument(f"timeout must not be negative, but is {seconds}")

@@ -6,6 +6,7 @@ import tracemalloc
 from pathlib import Path
 
 import grpc
+import numpy as np
 import psutil
 import pytest
 
@@ -18,6 +19,7 @@ from kvtier.core.limits import (
     MAX_MESSAGE_ITEMS,
     MAX_MESSAGE_LIST_BYTES,
     MAX_METADATA_BYTES,
+    MAX_PARSED_BYTES,
     MAX_TOKENS,
 )
 from kvtier.planning.models.config import read_config
@@ -112,6 +114,17 @@ def test_a_request_of_millions_of_empty_items_is_refused_unparsed(make_daemon):
     cache = daemon.cache(SPEC)
     cache.save("at the limit", [7] * MAX_MEDIA, media=media)
     assert cache.session("at the limit").media == media
+
+
+def test_only_a_prompts_ids_take_a_workers_request_past_what_is_parsed(daemon, cache, session):
+    # Known and unknown fields in turn are what costs protobuf the most.
+    crafted = b"\x1a\x02\x78\x00\x78\x00" * (MAX_PARSED_BYTES // 6 + 1)
+    with grpc.insecure_channel(daemon.address) as channel:
+        restore = channel.unary_unary("/kvtier.v1.Cache/Restore")
+        with pytest.raises(grpc.RpcError, match=f"ids; the limit is {MAX_PARSED_BYTES}"):
+            restore(crafted, timeout=60)
+    tokens = np.zeros(MAX_PARSED_BYTES // 4 + 1, np.uint32)
+    assert cache.plan(session, tokens).stored == 0
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,8 @@ import grpc
 from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 
-from kvtier.core.errors import Error, PermissionDenied, Unavailable
+from kvtier.core.errors import Error, InvalidArgument, PermissionDenied, Unavailable
+from kvtier.core.limits import MAX_PARSED_BYTES
 from kvtier.core.rope import Buffer
 from kvtier.server.auth.access import Access
 from kvtier.server.auth.certificates import names_in_grpc
@@ -72,6 +73,12 @@ class Method:
         self._workers = workers
 
     def decode(self, data: bytes | memoryview, caller: Caller) -> Message:
+        # Parsing can take 16 times a request's size in memory, before any other limit is seen.
+        if len(data) > MAX_PARSED_BYTES and self.role is Role.WORKER:
+            raise InvalidArgument(
+                f"the request has {len(data)} bytes besides its prompt's ids; the limit is "
+                f"{MAX_PARSED_BYTES}"
+            )
         request: Any = decode_request(self._input, data)
         if self._names_lease:
             lease = request.lease
