@@ -8,6 +8,7 @@ from operator import attrgetter
 
 from kvtier.cache import CacheManager
 from kvtier.core.chunks import ChunkInfo
+from kvtier.core.limits import MAX_CHUNKS
 from kvtier.core.namespace import Namespace
 from kvtier.core.prompt import Prompt
 from kvtier.history import Namespaces
@@ -16,7 +17,6 @@ from kvtier.policy.eviction.learned.policy import LearnedPolicy
 from kvtier.policy.index import Chunk, ancestry, runs_of
 from kvtier.transfer.base import Target
 from kvtier.transfer.keys import (
-    MAX_CHUNKS,
     common_tokens,
     exact_key,
     fits,

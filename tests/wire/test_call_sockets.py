@@ -27,7 +27,6 @@ from tests.support.raw import (
 from tests.support.workers import arenas
 
 TOKENS = tokens_for(1, 2 * CHUNK)
-INVALID_ARGUMENT, UNAVAILABLE = 3, 14
 
 
 def spy(owner, name):
@@ -44,8 +43,9 @@ def wait_for_call_sockets(cache):
 
 
 @pytest.mark.parametrize("route", ["local", "bulk", "bulk-tls"], indirect=True)
-def test_a_small_turn_needs_neither_grpc_nor_a_bulk_socket(route, spec, session):
-    cache = route.cache(spec)
+@pytest.mark.parametrize("length", [3, 300, 32 * CHUNK])
+def test_a_small_turn_needs_neither_grpc_nor_a_bulk_socket(route, spec, session, length):
+    cache, tokens = route.cache(spec), tokens_for(1, length)
     wait_for_call_sockets(cache)
     wait_until(lambda: getattr(cache._link._transports.current, "has_bulk_sockets", True))
     before = route.moved()
@@ -53,14 +53,14 @@ def test_a_small_turn_needs_neither_grpc_nor_a_bulk_socket(route, spec, session)
         grpc_calls = spies.enter_context(spy(Channel, "_call_grpc"))
         others = [spies.enter_context(spy(RemoteTransport, n)) for n in ("send", "receive")]
         releases = spies.enter_context(spy(RemoteTransport, "release"))
-        assert save(cache, session, TOKENS, metadata=bytes(2**20)).stored == len(TOKENS)
-        assert restore(cache, session, TOKENS).loaded == len(TOKENS)
+        assert save(cache, session, tokens, metadata=bytes(2**20)).stored == length
+        assert restore(cache, session, tokens).loaded == length
         assert cache.session(session).metadata == bytes(2**20)
         assert not any(one.called for one in (grpc_calls, releases, *others))
         with pytest.raises(kvtier.SessionNotFound, match="nobody"):
             cache.history("nobody")
         assert not grpc_calls.called
-    route.assert_carried(before, 2 * len(chunks_of(TOKENS, spec)))
+    route.assert_carried(before, 2 * length * len(chunks_of(TOKENS, spec)) // len(TOKENS))
 
 
 @pytest.mark.parametrize("route", ["local", "bulk"], indirect=True)
@@ -113,22 +113,21 @@ def test_what_the_daemon_will_not_read_closes_the_socket(daemons, frame):
         assert read_exactly(connected, 1) == b""
 
 
-@pytest.mark.parametrize(
-    ("short_bytes", "ahead", "code"), [(0, 0, 0), (1, 0, INVALID_ARGUMENT), (0, 1, UNAVAILABLE)]
-)
-def test_inline_kv_is_stored_only_if_it_is_the_windows(
-    daemons, spec, session, short_bytes, ahead, code
-):
+@pytest.mark.parametrize(("short_bytes", "ahead"), [(0, 0), (1, 0), (0, 1)])
+def test_inline_kv_is_stored_only_if_it_is_the_windows(daemons, spec, session, short_bytes, ahead):
     daemon, kv = daemons[False], chunks_of(TOKENS, spec)
     with RawWorker(daemon.tcp, spec) as worker, open_call_socket(daemon.unix) as connected:
         lease, window = worker.begin_save(session, TOKENS)
         advance = pb.AdvanceRequest(lease=lease, window=window.number + ahead)
-        connected.sendall(call_frame("Cache/Advance", advance, kv[short_bytes:]))
-        assert read_answer(connected)[0] == code
+        is_right = not (short_bytes or ahead)
+        with open_call_socket(daemon.unix) as writer:
+            with contextlib.suppress(ConnectionError):
+                writer.sendall(call_frame("Cache/Advance", advance, kv[short_bytes:]))
+            assert bool(read_exactly(writer, 1)) == is_right
         request = pb.RestoreRequest(
             binding=worker.binding, session=session, limit=2**24, lease=worker.new_lease()
         )
         connected.sendall(call_frame("Cache/Restore", request, room_bytes=len(kv)))
-        assert read_answer(connected)[2] == (b"" if code else kv)
+        assert read_answer(connected)[2] == (kv if is_right else b"")
         worker.disconnect()
     daemon.assert_idle()

@@ -15,10 +15,10 @@ from kvtier.memory.numa.locality import worker_nodes
 from kvtier.memory.views.view import View
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.messages import decode_slot
-from kvtier.wire.rpc.call_frames import MAX_KV_BYTES
 from kvtier.wire.rpc.channel import Channel
+from kvtier.wire.sockets.base import IoVector
 from kvtier.wire.transports.base import Transport
-from kvtier.wire.transports.inline import InlineWindow
+from kvtier.wire.transports.inline import InlineWindow, is_small
 from kvtier.wire.transports.local import LocalTransport
 from kvtier.wire.transports.remote import RemoteTransport
 from kvtier.wire.v1 import cache_pb2 as pb
@@ -49,7 +49,7 @@ class ClientLease:
         self.has_ended = False
         """The daemon has said so, and needs no release."""
         self._channel = channel
-        self._arrived: tuple[InlineWindow, memoryview] | None = None
+        self._arrived: InlineWindow | None = None
         """The current window's KV, if it came with the answer."""
         self._transports = transports
         self._connect = connect
@@ -98,27 +98,43 @@ class ClientLease:
     def _takes_inline(self) -> bool:
         return isinstance(self.transport, RemoteTransport) and self.transport.has_bulk_sockets
 
-    def read(self, request: Message, response: type[_Answer], deadline: Deadline) -> _Answer:
-        """Make the call that opens or advances a restore. `receive` copies its window."""
-        self._arrived, channel = None, self._channel
-        inline = None
+    def read(
+        self,
+        request: Message,
+        response: type[_Answer],
+        deadline: Deadline,
+        into: View | None = None,
+    ) -> _Answer:
+        """Make the call that opens or advances a restore. `receive` copies its window.
+
+        With `into`, which must be where all of the window will go, the copy may begin here.
+        """
+        arrived: list[InlineWindow] = []
+
+        def place_kv(message: bytes) -> IoVector:
+            arrived.append(InlineWindow(_window_of(response.FromString(message))))
+            return arrived[0].destination(into)
+
+        answer = self._arrived = None
         if self._takes_inline:
-            inline = channel.call_inline(request, response, deadline, room_bytes=MAX_KV_BYTES)
-        answer, kv = inline or (channel.call(request, response, deadline), None)
-        window = answer if isinstance(answer, pb.Window) else answer.window
-        if kv:
-            self._arrived = InlineWindow(window), kv
-        self.has_ended = window.last and (bool(kv) or not window.slots)
+            answer = self._channel.call_inline(request, response, deadline, place_kv=place_kv)
+        if answer is None:
+            answer = self._channel.call(request, response, deadline)
+        elif arrived:
+            self._arrived = arrived[0]
+        window = _window_of(answer)
+        self.has_ended = window.last and (self._arrived is not None or not window.slots)
         return answer
 
     def write(self, view: View, window: pb.Window, deadline: Deadline) -> pb.Window:
         """`send` all of a save's window, and `commit` it."""
-        if self._takes_inline and (inline := InlineWindow(window)).size_bytes <= MAX_KV_BYTES:
+        if self._takes_inline and is_small(window):
+            inline = InlineWindow(window)
             with self.reporting(view, deadline):
-                kv = inline.gather(view, window.slots)
+                kv = inline.source(view)
             request = pb.AdvanceRequest(lease=self.id, window=window.number)
-            if answer := self._channel.call_inline(request, pb.Window, deadline, kv):
-                return answer[0]
+            if (answer := self._channel.call_inline(request, pb.Window, deadline, kv)) is not None:
+                return answer
         self.send(view, window.slots, deadline)
         return self.commit(window, deadline)
 
@@ -139,9 +155,8 @@ class ClientLease:
     def receive(self, view: View, slots: Sequence[pb.Slot], deadline: Deadline) -> None:
         """Copy a window into the worker's KV. After `Unavailable`, none of it counts."""
         if self._arrived is not None:
-            inline, kv = self._arrived
             with self.reporting(view, deadline):
-                inline.scatter(kv, view, slots)
+                self._arrived.scatter(view, slots)
             return
         on_host, on_gpu = _by_pool(slots)
         with self.reporting(view, deadline):
@@ -176,6 +191,10 @@ class ClientLease:
         failure = transport.pinning_failure if isinstance(transport, LocalTransport) else None
         if failure and view.device is not None:
             self.gpus.report(transport.connection, "pinning", failure, deadline)
+
+
+def _window_of(answer: pb.RestoreResponse | PageLease | pb.Window) -> pb.Window:
+    return answer if isinstance(answer, pb.Window) else answer.window
 
 
 def _by_pool(slots: Iterable[pb.Slot]) -> tuple[list[Slot], list[Slot]]:

@@ -332,4 +332,4 @@ def prefetch(
 ) -> None:
     """`Cache.prefetch` for ranks in other processes, which are on these nodes."""
     request = cache_pb2.PrefetchRequest(numa_nodes=numa_nodes)
-    cache._ask(request, cache_pb2.PrefetchResponse, session_id, prompt, timeout)
+    cache._ask(request, cache_pb2.PrefetchResponse, session_id, prompt, Deadline.after(timeout))

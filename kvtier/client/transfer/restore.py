@@ -91,7 +91,9 @@ class RestoreCall:
         )
         if self.prompt is not None:
             request.prompt.CopyFrom(link.prompts.encode(self.session_id, self.prompt))
-        response = lease.read(request, pb.RestoreResponse, self.deadline)
+        # With `prefill`, only the answer says whether loading and computing take turns.
+        into = self.view if self.prefill is None else None
+        response = lease.read(request, pb.RestoreResponse, self.deadline, into)
         return WindowLoader(lease, self.view, response, self.deadline)
 
     def _release(self) -> None:

@@ -102,11 +102,11 @@ class Calls:
 
     def __init__(self, registry: prometheus.CollectorRegistry) -> None:
         counts = prometheus.Counter(
-            "kvtier_calls", "gRPC calls, by status code.", ["method", "code"], registry=registry
+            "kvtier_calls", "Calls, by status code.", ["method", "code"], registry=registry
         )
         times = prometheus.Histogram(
             "kvtier_call_seconds",
-            "Time of the gRPC calls that succeeded.",
+            "Time of the calls that succeeded.",
             ["method"],
             buckets=_CALL_SECONDS,
             registry=registry,

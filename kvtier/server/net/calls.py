@@ -31,7 +31,9 @@ _OK = grpc.StatusCode.OK
 class _Frame(NamedTuple):
     method: Method
     message: memoryview
-    kv: memoryview
+    kv_bytes: int
+    kv_head: bytes
+    """What was read of the KV, along with the message."""
     room_bytes: int
     timeout_seconds: float
 
@@ -67,11 +69,11 @@ class _CallSocket:
                 await self._next
                 if self.caller.is_revoked:
                     return
+                if self._next.result().kv_bytes:
+                    await self._receive_kv(self._next.result())
                 await self._answer(self._next.result())
                 self._next = self._loop.create_future()
-                if self._is_paused:
-                    self._is_paused = False
-                    self._loop.add_reader(fd, self._read)
+                self._resume()
         finally:
             self._loop.remove_reader(fd)
             del self.task  # A cancelled task's traceback refers to this.
@@ -107,9 +109,17 @@ class _CallSocket:
     def _read_too_soon(self) -> None:
         if self._peer.is_closed:
             raise ConnectionResetError("the worker has given its call up")
-        # A thread may have sent the end of the answer, and the loop has yet to hear of it.
+        self._pause()
+
+    def _pause(self) -> None:
+        """Leave what comes in the socket, until `_resume`."""
         self._is_paused = True
         self._loop.remove_reader(self._peer.raw.fileno())
+
+    def _resume(self) -> None:
+        if self._is_paused:
+            self._is_paused = False
+            self._loop.add_reader(self._peer.raw.fileno(), self._read)
 
     def _read_head(self) -> None:
         data = self._head = self._head + self._peer.receive_now(frames.FIRST_READ_BYTES)
@@ -125,10 +135,10 @@ class _CallSocket:
         if message_bytes > MAX_MESSAGE_BYTES or kv_bytes > frames.MAX_KV_BYTES or len(data) > end:
             raise ConnectionError("a call has the wrong size")
         self._head, whole, rest = b"", memoryview(data), None
-        if len(data) < end:
-            whole, rest = IoVector.completing(data, end)
+        if len(data) < kv_at:
+            whole, rest = IoVector.completing(data, kv_at)
         frame = _Frame(
-            method, whole[message_at:kv_at], whole[kv_at:], room_bytes, timeout_ms / 1000
+            method, whole[message_at:kv_at], kv_bytes, data[kv_at:], room_bytes, timeout_ms / 1000
         )
         if rest is None:
             self._take(frame)
@@ -141,14 +151,19 @@ class _CallSocket:
             raise ConnectionResetError("the worker has given its call up")
         self._next.set_result(frame)
 
+    async def _receive_kv(self, frame: _Frame) -> None:
+        """An error ends the socket, which is in mid-call."""
+        self._pause()
+        request = frame.method.decode(frame.message, self.caller)
+        await self._inline.write(self._peer, request, frame.kv_bytes, frame.kv_head)
+        self._resume()
+
     async def _answer(self, frame: _Frame) -> None:
         method, began_at = frame.method, time.monotonic()
         code, text, retry_seconds = grpc.StatusCode.CANCELLED, "", 0.0
         try:
             call = Call(self.caller, deadline_within(frame.timeout_seconds))
             request, call = method.decode_call(frame.message, call)
-            if frame.kv:
-                await self._inline.write(request, frame.kv)
             response: Message = await method.serve(request, call)
             code = _OK
         except Error as error:

@@ -1,5 +1,7 @@
 """Small windows that travel with a call or its answer, as wire/rpc/call_frames.py describes."""
 
+from typing import Any
+
 from google.protobuf.message import Message
 
 from kvtier.core.errors import InvalidArgument, Unavailable
@@ -12,7 +14,11 @@ from kvtier.wire.v1.cache_pb2 import AdvanceRequest, RestoreRequest, Window
 from kvtier.wire.v1.pages_pb2 import RestorePagesRequest
 
 _COUNTER = "bulk_bytes"
-_TURN_SECONDS = 0.002
+
+
+async def _move(peer: AsyncSocket, vector: IoVector) -> None:
+    """All on the loop."""
+    await peer.transfer(vector, inline_bytes=vector.left_bytes)
 
 
 class InlineCopies:
@@ -21,8 +27,10 @@ class InlineCopies:
     def __init__(self, workers: WorkerRegistry) -> None:
         self._workers = workers
 
-    async def write(self, request: Message, kv: memoryview) -> None:
-        """Fill the window that the request is about to commit."""
+    async def write(
+        self, peer: AsyncSocket, request: Message, size_bytes: int, head: bytes
+    ) -> None:
+        """Fill the window that the request is about to commit. `head` has been read already."""
         if not isinstance(request, AdvanceRequest):
             raise InvalidArgument("only an Advance may bring KV")
         lease_id = LeaseId(request.lease.connection, request.lease.number)
@@ -30,15 +38,16 @@ class InlineCopies:
         if request.window != lease.window_number:
             raise Unavailable(f"the lease is at window {lease.window_number}, not {request.window}")
         async with self._begin(lease_id, lease, is_write=True) as copy:
-            if len(kv) != copy.size_bytes:
-                raise InvalidArgument(f"got {len(kv)} bytes for a window of {copy.size_bytes}")
-            for buffer in copy.buffers:
-                buffer[:], kv = kv[: len(buffer)], kv[len(buffer) :]
+            if size_bytes != copy.size_bytes:
+                raise InvalidArgument(f"got {size_bytes} bytes for a window of {copy.size_bytes}")
+            vector = IoVector.over(copy.buffers, receive=True)
+            vector.fill(head)
+            await _move(peer, vector)
             copy.advance(copy.size_bytes)
             copy.complete()
 
     async def answer(
-        self, peer: AsyncSocket, request: Message, response: Message, room_bytes: int
+        self, peer: AsyncSocket, request: Message, response: Any, room_bytes: int
     ) -> bool:
         """Send the response with its window's chunks. False, and nothing is sent, if they can't."""
         if not isinstance(request, RestoreRequest | RestorePagesRequest | AdvanceRequest):
@@ -54,14 +63,10 @@ class InlineCopies:
         message = response.SerializeToString()
         async with self._begin(lease_id, lease, is_write=False) as copy:
             head = frames.ANSWER.pack(len(message), copy.size_bytes, 0, 0.0) + message
-            vector = IoVector.over([head, *copy.buffers], receive=False)
-            peer.pump(vector, 0, _TURN_SECONDS)
-            if not vector.is_done:
-                await peer.transfer(vector)
+            await _move(peer, IoVector.over([head, *copy.buffers], receive=False))
             copy.advance(copy.size_bytes)
             copy.complete()
-        window: Window = getattr(response, "window", response)  # type: ignore[assignment]
-        if window.last:
+        if (response if isinstance(response, Window) else response.window).last:
             self._workers.release(*lease_id)
         return True
 

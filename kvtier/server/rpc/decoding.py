@@ -6,6 +6,7 @@ gigabytes, and the loop for minutes.
 """
 
 from functools import cache
+from typing import Any
 
 from google.protobuf.descriptor import Descriptor, FileDescriptor
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorProto
@@ -19,8 +20,8 @@ from kvtier.core.limits import MAX_MESSAGE_ITEMS, MAX_MESSAGE_LIST_BYTES
 _without_lists = DescriptorPool()
 
 
-def decode_request(kind: Descriptor, data: bytes | memoryview) -> Message:
-    """Raises `InvalidArgument`."""
+def decode_request(kind: Descriptor, data: Any) -> Message:
+    """`data` is bytes or a view of them. Raises `InvalidArgument`."""
     try:
         if len(data) > MAX_MESSAGE_LIST_BYTES and _list_bytes(kind, data) > MAX_MESSAGE_LIST_BYTES:
             raise InvalidArgument(
@@ -37,7 +38,7 @@ def decode_request(kind: Descriptor, data: bytes | memoryview) -> Message:
     return request
 
 
-def _list_bytes(kind: Descriptor, data: bytes | memoryview) -> int:
+def _list_bytes(kind: Descriptor, data: bytes) -> int:
     """Told that a list is a single field, protobuf keeps only its last item. This is the rest."""
     _declare_without_lists(kind.file)
     flat = GetMessageClass(_without_lists.FindMessageTypeByName(kind.full_name)).FromString(data)

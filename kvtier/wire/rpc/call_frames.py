@@ -16,8 +16,8 @@ may bring those of the save's window that it commits. An answer brings those of 
 if the call has room for them, and if that window is the last, the lease then ends.
 
 To give a call up, the worker closes the socket. The daemon closes it for all that it refuses to
-read: an unknown or revoked caller, an unknown method, a message that is too large. The worker then
-makes the call through gRPC, which says why.
+read: an unknown or revoked caller, an unknown method, a message that is too large, KV that is not
+the window's. The worker then makes the call through gRPC, which says why.
 """
 
 import struct
@@ -34,5 +34,5 @@ ANSWER = struct.Struct("<IIBd")
 """The sizes of the message and the KV, the gRPC status code, and the seconds until a retry."""
 # The daemon moves inline KV on its loop. More is worth a round trip, and a thread.
 MAX_KV_BYTES = 2 * 2**20
-FIRST_READ_BYTES = 96 * 2**10
-NO_KV = memoryview(b"")
+# Most messages fit, and little of the KV behind one, which is received straight into its place.
+FIRST_READ_BYTES = 16 * 2**10

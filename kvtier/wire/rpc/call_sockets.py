@@ -9,6 +9,7 @@ import math
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -29,14 +30,9 @@ _MAX_SOCKETS = 128
 class Request(NamedTuple):
     path: bytes
     message: bytes
-    kv: memoryview
-    room_bytes: int
-    """For KV that comes with the answer."""
-
-
-class Answer(NamedTuple):
-    message: bytes
-    kv: memoryview
+    kv: IoVector | None
+    place_kv: Callable[[bytes], IoVector] | None
+    """Given the answer's message, it says where the KV behind it goes."""
 
 
 @dataclass(eq=False, slots=True)
@@ -65,7 +61,7 @@ class CallSockets:
     def is_busy(self) -> bool:
         return bool(self._busy)
 
-    def call(self, request: Request, deadline: Deadline) -> Answer | Status | None:
+    def call(self, request: Request, deadline: Deadline) -> bytes | Status | None:
         """None leaves the call to gRPC. The daemon may have had it even so."""
         if len(self._busy) >= _MAX_SOCKETS or len(request.message) > MAX_MESSAGE_BYTES:
             return None
@@ -75,7 +71,7 @@ class CallSockets:
 
     def _attempt(
         self, checkout: _Checkout, request: Request, deadline: Deadline
-    ) -> Answer | Status | None:
+    ) -> bytes | Status | None:
         self._busy.add(checkout)
         token = self._credentials.token
         shown = token, self._credentials.tls
@@ -138,14 +134,17 @@ class CallSockets:
             self._close_idle()
 
 
-def _exchange(socket: BlockingSocket, request: Request, deadline: Deadline) -> Answer | Status:
-    path, message, kv, room_bytes = request
+def _exchange(socket: BlockingSocket, request: Request, deadline: Deadline) -> bytes | Status:
+    path, message, kv, place_kv = request
+    sent_bytes, room_bytes = kv.left_bytes if kv else 0, frames.MAX_KV_BYTES if place_kv else 0
     timeout_ms = math.ceil(1000 * deadline.left_seconds)
-    head = frames.CALL.pack(len(message), len(kv), room_bytes, timeout_ms, len(path)) + path
-    if len(message) + len(kv) <= frames.FIRST_READ_BYTES:
-        socket.send(b"".join((head, message, kv)), deadline)
+    call = frames.CALL.pack(len(message), sent_bytes, room_bytes, timeout_ms, len(path)) + path
+    if kv is None:
+        socket.send(call + message, deadline)
     else:
-        socket.transfer(IoVector.over((head, message, kv), receive=False), deadline)
+        kv.prepend(call + message)
+        socket.transfer(kv, deadline)
+
     data = socket.receive_some(frames.FIRST_READ_BYTES, deadline)
     if len(data) < frames.ANSWER.size:
         data += socket.receive(frames.ANSWER.size - len(data), deadline)
@@ -153,14 +152,15 @@ def _exchange(socket: BlockingSocket, request: Request, deadline: Deadline) -> A
     kv_at = frames.ANSWER.size + message_bytes
     if message_bytes > MAX_MESSAGE_BYTES or kv_bytes > room_bytes or len(data) > kv_at + kv_bytes:
         raise ConnectionError("an answer is malformed")
-    whole = memoryview(data)
-    if len(data) < kv_at + kv_bytes:
-        whole, rest = IoVector.completing(data, kv_at + kv_bytes)
-        socket.transfer(rest, deadline)
-    reply = bytes(whole[frames.ANSWER.size : kv_at])
-    if code:
-        return status_of(code, reply.decode(errors="replace"), retry_seconds)
-    return Answer(reply, whole[kv_at:])
+    reply = data[frames.ANSWER.size : kv_at]
+    if len(data) < kv_at:
+        reply += socket.receive(kv_at - len(data), deadline)
+    if place_kv and kv_bytes:
+        if (destination := place_kv(reply)).left_bytes != kv_bytes:
+            raise ConnectionError("an answer's KV is not its window's")
+        destination.fill(data[kv_at:])
+        socket.transfer(destination, deadline)
+    return status_of(code, reply.decode(errors="replace"), retry_seconds) if code else reply
 
 
 _pools: weakref.WeakSet[CallSockets] = weakref.WeakSet()

@@ -15,10 +15,10 @@ from kvtier.wire.address import Address, TcpAddress, check_private
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.forks import no_fork
 from kvtier.wire.rpc.call import ClientCall, GrpcConnection, Result
-from kvtier.wire.rpc.call_frames import NO_KV
 from kvtier.wire.rpc.call_route import CallRoute
 from kvtier.wire.rpc.call_sockets import CallSockets, Request
 from kvtier.wire.security.credentials import NO_CREDENTIALS, Credentials
+from kvtier.wire.sockets.base import IoVector
 from kvtier.wire.status import Status, from_status, is_lost, too_late
 from kvtier.wire.v1 import (
     admin_pb2,
@@ -91,7 +91,7 @@ class Channel:
     def call(self, request: Message, response: type[Response], deadline: Deadline) -> Response:
         """Make the call that takes this type of request. Every call may be sent twice."""
         if (answer := self.call_inline(request, response, deadline)) is not None:
-            return answer[0]
+            return answer
         reply = self._call_grpc(request, response, deadline)
         if self._sockets is not None:
             self._sockets.route.seek(self._get_call_port)
@@ -102,18 +102,18 @@ class Channel:
         request: Message,
         response: type[Response],
         deadline: Deadline,
-        kv: memoryview = NO_KV,
-        room_bytes: int = 0,
-    ) -> tuple[Response, memoryview] | None:
+        kv: IoVector | None = None,
+        place_kv: Callable[[bytes], IoVector] | None = None,
+    ) -> Response | None:
         """On a call socket, where KV may go with the call or its answer. None if none took it."""
         if self._sockets is None:
             return None
         self._check_open(deadline)
         path, message = _PATHS[request.DESCRIPTOR.full_name], request.SerializeToString()
-        answer = self._sockets.call(Request(path, message, kv, room_bytes), deadline)
+        answer = self._sockets.call(Request(path, message, kv, place_kv), deadline)
         if isinstance(answer, Status):
             raise self._error(answer)
-        return None if answer is None else (response.FromString(answer.message), answer.kv)
+        return None if answer is None else response.FromString(answer)
 
     def _get_call_port(self, deadline: Deadline) -> transfer_pb2.GetCallPortResponse:
         request = transfer_pb2.GetCallPortRequest()

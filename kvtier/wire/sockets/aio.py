@@ -68,12 +68,15 @@ class AsyncSocket(Socket):
             loop.remove_reader(fd)
 
     async def transfer(
-        self, vector: IoVector, on_progress: Callable[[int], None] = lambda _: None
+        self,
+        vector: IoVector,
+        on_progress: Callable[[int], None] = lambda _: None,
+        inline_bytes: int = _INLINE_BYTES,
     ) -> None:
         """If cancelled, it still ends only when no thread touches the memory."""
-        left_bytes = int(vector.spans[:, 1].sum())
+        left_bytes = vector.left_bytes
         while True:
-            if left_bytes <= _INLINE_BYTES:
+            if left_bytes <= inline_bytes:
                 moved_bytes = self.pump(vector, 0, _TURN_SECONDS)
             else:
                 moved_bytes = await self._pump_on_thread(vector)

@@ -1,6 +1,7 @@
 """Moves bytes between memory and a non-blocking socket, plain, under TLS or by a ring."""
 
 import contextlib
+import ctypes
 import os
 import select
 import socket
@@ -43,6 +44,26 @@ class IoVector:
     @property
     def is_done(self) -> bool:
         return not len(self.spans)
+
+    @property
+    def left_bytes(self) -> int:
+        return sum(self.spans[:, 1].tolist())
+
+    def prepend(self, data: bytes) -> None:
+        """To what is to be sent."""
+        self._buffers.append(data)
+        self.spans = np.concatenate([[(_native.address_of(data), len(data))], self.spans])
+
+    def fill(self, data: bytes) -> None:
+        """Take bytes that have been received already."""
+        while data:
+            address, size_bytes = self.spans[0].tolist()
+            ctypes.memmove(address, data, taken_bytes := min(size_bytes, len(data)))
+            data = data[taken_bytes:]
+            if taken_bytes == size_bytes:
+                self.spans = self.spans[1:]
+            else:
+                self.spans[0] = address + taken_bytes, size_bytes - taken_bytes
 
 
 class Socket:

@@ -124,7 +124,13 @@ def _cover(size_bytes: int, pool_bytes: int) -> list[Run]:
 
 
 def _spans(layout: _native.Layout, batch: list[Slot]) -> NDArray[np.int64] | None:
-    total_bytes, placed = _end_to_end(batch)
+    return direct_spans(layout, *_end_to_end(batch))
+
+
+def direct_spans(
+    layout: _native.Layout, total_bytes: int, placed: list[Slot]
+) -> NDArray[np.int64] | None:
+    """Where whole slots, laid end to end, lie in host tensors. None if a copy is faster."""
     cut = _native.cut_direct(layout, placed, 0, total_bytes, 0, layout.layers)
     pieces = np.frombuffer(cut, _PIECE)
     rows, row_bytes = pieces["rows"], pieces["row_bytes"]
