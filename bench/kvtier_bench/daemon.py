@@ -138,7 +138,10 @@ def _wait_to_serve(daemon: Daemon, process: subprocess.Popen[bytes]) -> None:
     while deadline.left_seconds:
         require(process.poll() is None, "the daemon did not start")
         with contextlib.suppress(kvtier.Unavailable):
-            require(daemon.status().pid == process.pid, f"{daemon.address} is another daemon's")
-            return
+            status = daemon.status()
+            require(status.pid == process.pid, f"{daemon.address} is another daemon's")
+            # A large host tier gets its memory in the background, which would slow a measurement.
+            if not status.tiers["host"].memory.unready_bytes:
+                return
         time.sleep(0.02)
-    raise BenchError(f"the daemon did not answer within {_START_SECONDS:.0f} s")
+    raise BenchError(f"the daemon was not ready within {_START_SECONDS:.0f} s")
