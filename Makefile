@@ -4,7 +4,7 @@ FUZZ_SECONDS ?= 60
 SEEDS ?= 1-20
 ROUNDS ?= 1
 
-.PHONY: install demo test test-bench test-model test-services test-engines fuzz sanitize gpu-check lint stubs constraints record-release
+.PHONY: install demo test test-bench test-model test-services test-engines test-numa fuzz sanitize gpu-check lint stubs constraints record-release
 
 install: .venv/installed
 
@@ -34,6 +34,10 @@ test-services: install
 # Real engines, each in an environment of its own under build/.
 test-engines: install
 	scripts/test-engines.sh
+
+# A real kernel with several NUMA nodes, under QEMU.
+test-numa: install
+	scripts/test-numa.sh
 
 fuzz: install
 	scripts/fuzz.sh $(FUZZ_SECONDS) $(FUZZ_TARGETS)

@@ -8,10 +8,15 @@ from typing import NamedTuple
 
 from kvtier_bench.soak.record import Violation
 
+_SHARED_MAPPING = re.compile(r"^(\w+)-(\w+) ...s .* /(?:memfd:|dev/zero|dev/shm/|SYSV)", re.M)
+
 
 class Use(NamedTuple):
     memory_bytes: float
-    """RssAnon and RssShmem. The second shows the arena of a dead daemon that is still mapped."""
+    """RssAnon, and all shared memory that is mapped, such as the arena of a dead daemon.
+
+    RssShmem would not do: a worker's grows with each page of the arena that it first touches.
+    """
     descriptors: float
     threads: float
 
@@ -23,8 +28,10 @@ LEAST_SECONDS = 600.0
 
 def sample(pid: int) -> Use:
     status = dict(re.findall(r"^(\w+):\s+(\d+)", Path(f"/proc/{pid}/status").read_text(), re.M))
-    kibibytes = int(status.get("RssAnon", 0)) + int(status.get("RssShmem", 0))
-    return Use(kibibytes * 1024, len(os.listdir(f"/proc/{pid}/fd")), int(status["Threads"]))
+    shared = _SHARED_MAPPING.findall(Path(f"/proc/{pid}/maps").read_text(errors="replace"))
+    shared_bytes = sum(int(end, 16) - int(start, 16) for start, end in shared)
+    memory_bytes = int(status.get("RssAnon", 0)) * 1024 + shared_bytes
+    return Use(memory_bytes, len(os.listdir(f"/proc/{pid}/fd")), int(status["Threads"]))
 
 
 def quarters(samples: Sequence[Use]) -> list[Use]:

@@ -58,7 +58,7 @@ network:
   bulkPort: 7001
   httpPort: 7002
 
-# How long a start may take: the daemon takes host_memory and indexes its disk first.
+# How long a start may take: the daemon indexes its disk first.
 startupSeconds: 600
 # With S3, how long a stopping pod may spend on `kvtier-admin drain`. 0 leaves that out.
 drainSeconds: 60
