@@ -18,7 +18,8 @@ def show_host_memory(tier: pb.TierStatus) -> None:
     if memory.unready_bytes:
         print(f"It has yet to get {format_size(memory.unready_bytes)} from the kernel.")
     nodes = memory.numa_nodes
-    if len(nodes) < 2 and not memory.unbound_bytes and not any(one.saved_bytes for one in nodes):
+    is_counted = memory.unbound_bytes or any(one.saved_bytes + one.restored_bytes for one in nodes)
+    if len(nodes) < 2 and not is_counted:
         return
     print()
     print_table(
