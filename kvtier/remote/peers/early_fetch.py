@@ -66,18 +66,21 @@ class EarlyFetcher:
         self, read: ExpectedRead, session: Session, member: MemberRecord, answer: Answer
     ) -> None:
         if read.start < read.limit and any(answer.found):
+            prompt, _ = join_parts(answer.parts)
+            known = prompt.common(await read.sent.resolve(None)) if read.sent else len(prompt)
             await self.namespaces.register(read.namespace)
-            self._read_chunks(read, member, answer)
+            read = read._replace(limit=min(read.limit, known))
+            self._read_chunks(read, Target(read.namespace, prompt, None), member, answer.found)
         await self.histories.offer(session, answer.parts)
 
-    def _read_chunks(self, read: ExpectedRead, member: MemberRecord, answer: Answer) -> None:
-        cache, (prompt, _) = self.cache, join_parts(answer.parts)
-        target = Target(read.namespace, prompt, None)
+    def _read_chunks(
+        self, read: ExpectedRead, target: Target, member: MemberRecord, found: bytes
+    ) -> None:
+        cache = self.cache
         if not self.bucket.may_search(target) or not cache.host.keeps_chunks:
             return
-        end = min(read.limit, prompt.common(read.sent.resolve(None)) if read.sent else len(prompt))
         cache.bind(read.namespace)
-        infos = self._first_chunks(target, read.start, end, answer.found)
+        infos = self._first_chunks(target, read.start, read.limit, found)
         chunks = [enter(cache.index, target, info) for info in infos]
         self.source.assume_unclaimed(chunks, member)
         for chunk in chunks:

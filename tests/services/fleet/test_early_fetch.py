@@ -57,6 +57,14 @@ def test_only_the_wanted_chunks_are_fetched(nodes):
     assert b.counter("fetched_bytes") == 2 * CHUNK * 256
 
 
+def test_a_prompt_fetches_only_what_it_shares_with_the_history(nodes):
+    _, b, may_answer = nodes
+    may_answer.set()
+    prompt = TOKENS[: 2 * CHUNK] + tokens_for(2, 2000)
+    assert restore(b.cache(SPEC), "chat", prompt, tokens=prompt).by_tier == {"peer": 2 * CHUNK}
+    assert b.counter("fetched_bytes") == 2 * CHUNK * 256
+
+
 def test_s3_decides_when_the_peer_is_behind(fleet, nodes):
     _, b, may_answer = nodes
     outsider = fleet.make(directory="").start()
