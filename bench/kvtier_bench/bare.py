@@ -51,10 +51,7 @@ def tcp_limit(size_bytes: int) -> Iterator[Limit]:
 
 @contextlib.contextmanager
 def tls_limit(size_bytes: int, certificate: str, key: str) -> Iterator[Limit]:
-    """One native call at each end, with the bulk socket's cipher and many records a system call.
-
-    That is faster than `SSL_write` and `SSL_read` on a socket, which make a call for each record.
-    """
+    """One native call at each end, with the bulk socket's cipher and its batches of records."""
     target = np.full(size_bytes, 1, np.uint8).data
     with _sender(_TLS_SENDER, size_bytes, certificate, key) as raw:
         (peer := BlockingSocket(raw)).configure()

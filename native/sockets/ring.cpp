@@ -7,6 +7,10 @@
 #include <cstring>
 #include <stdexcept>
 
+#if defined(__x86_64__)
+#include <emmintrin.h>
+#endif
+
 namespace kvtier {
 namespace {
 
@@ -31,6 +35,31 @@ size_t for_stretches(const iovec* vectors, size_t count, size_t limit_bytes, Cop
         done_bytes += size_bytes;
     }
     return done_bytes;
+}
+
+// Writes around the cache. Out of a ring, which is in the cache, that is twice as fast as memcpy.
+void copy_streaming(char* to, const char* from, size_t size_bytes) {
+    size_t at = 0;
+#if defined(__x86_64__)
+    // Whole cache lines only: a part of one costs far more than a plain store.
+    constexpr size_t kLineBytes = 64;
+    // When the target is a few bytes past the source within their pages, each load waits for the
+    // store before it, and streaming is up to 20 times slower.
+    const size_t distance = reinterpret_cast<uintptr_t>(to) - reinterpret_cast<uintptr_t>(from);
+    if (distance % 4096 < 2 * kLineBytes) return void(std::memcpy(to, from, size_bytes));
+    at = std::min(size_bytes, -reinterpret_cast<uintptr_t>(to) % kLineBytes);
+    std::memcpy(to, from, at);
+    for (const size_t end = size_bytes - (size_bytes - at) % kLineBytes; at < end; at += 16)
+        _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
+                         _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
+#endif
+    std::memcpy(to + at, from + at, size_bytes - at);
+}
+
+void finish_streaming() {
+#if defined(__x86_64__)
+    _mm_sfence();
+#endif
 }
 
 ssize_t fail(int error) {
@@ -76,8 +105,9 @@ ssize_t Ring::receive(int fd, const iovec* vectors, size_t count) {
     const size_t ready = std::min({size_t(arrived_ - received_), ring_bytes_ - at, step_bytes_});
     const size_t size_bytes =
         for_stretches(vectors, count, ready, [&](char* data, size_t offset, size_t size) {
-            std::memcpy(data, incoming_ + at + offset, size);
+            copy_streaming(data, incoming_ + at + offset, size);
         });
+    finish_streaming();
     received_ += size_bytes;
     if (received_ - told_ >= step_bytes_) {
         // At most kSteps of these are unread, so only an end that breaks the rules has no room. One

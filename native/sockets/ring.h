@@ -28,10 +28,12 @@ private:
     std::mutex mutex_;
     const size_t ring_bytes_, step_bytes_;
     char *const outgoing_, *const incoming_;
-    // Totals. Of the outgoing ring: put in, and known to be taken out.
-    uint64_t sent_ = 0, freed_ = 0;
-    // Of the incoming ring: known to be put in, taken out, and told of that.
-    uint64_t arrived_ = 0, received_ = 0, told_ = 0;
+    // In the middle of a page, since tensors start near the start of one. See copy_streaming.
+    static constexpr uint64_t kStart = 2048;
+    // Positions, which never wrap. In the outgoing ring: put in, and known to be taken out.
+    uint64_t sent_ = kStart, freed_ = kStart;
+    // In the incoming ring: known to be put in, taken out, and told of that.
+    uint64_t arrived_ = kStart, received_ = kStart, told_ = kStart;
     char notes_[256];
     size_t notes_bytes_ = 0;
 };

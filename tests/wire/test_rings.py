@@ -25,6 +25,7 @@ from tests.support.tls import NetworkDaemon
 
 ADMIN, ANN, BOB = "a" * 16, "n" * 16, "b" * 16
 NOTE = struct.Struct("=i")
+START = 2048
 
 
 def later():
@@ -85,7 +86,8 @@ class Tenant(RawWorker):
 
 def request(raw, memory, frame):
     """The first on a ring."""
-    memory[RING_BYTES // 2 : RING_BYTES // 2 + len(frame)] = frame
+    memory.seek(RING_BYTES // 2 + START)
+    memory.write(frame)
     raw.sendall(NOTE.pack(len(frame)))
 
 
@@ -111,7 +113,7 @@ def test_a_ring_holds_only_what_its_own_socket_has_carried(daemon, spec, session
         expected, arrived_bytes = bulk_frames.OK + chunks_of(mine, spec), 0
         while arrived_bytes < len(expected):
             arrived_bytes += NOTE.unpack(read_exactly(raw, NOTE.size))[0]
-        assert memory[: RING_BYTES // 2] == expected.ljust(RING_BYTES // 2, b"\0")
+        assert memory[: RING_BYTES // 2] == (bytes(START) + expected).ljust(RING_BYTES // 2, b"\0")
 
 
 def test_the_file_can_be_neither_cut_nor_holed(daemon, spec):

@@ -11,7 +11,6 @@ from functools import partial
 
 from google.protobuf.message import DecodeError
 
-from kvtier._sockets import TlsContext, TlsError
 from kvtier.core.chunks import ChunkInfo
 from kvtier.remote.fleet.secret import MAC_BYTES, Secret
 from kvtier.remote.peers import protocol
@@ -21,6 +20,7 @@ from kvtier.tiers.base import Buffers
 from kvtier.tiers.buffers import checksum
 from kvtier.wire.address import TcpAddress
 from kvtier.wire.deadline import Deadline
+from kvtier.wire.security.tls import TlsContext, TlsError
 from kvtier.wire.sockets.base import IoVector
 from kvtier.wire.sockets.blocking import BlockingSocket, connect, try_addresses
 from kvtier.wire.sockets.pool import SocketPool

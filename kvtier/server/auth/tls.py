@@ -8,9 +8,9 @@ from functools import partial
 
 import grpc
 
-from kvtier._sockets import TlsContext
 from kvtier.core.errors import InvalidArgument, StartupError
 from kvtier.wire.security import tls
+from kvtier.wire.security.tls import TlsContext
 from kvtier.wire.security.watched import Watched
 
 _CERTIFICATE = re.compile(f"{ssl.PEM_HEADER}.*?{ssl.PEM_FOOTER}", re.DOTALL)

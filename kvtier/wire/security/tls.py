@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from kvtier._sockets import TlsContext
+from kvtier._sockets import TlsContext as TlsContext
+from kvtier._sockets import TlsError as TlsError
 from kvtier.core.errors import InvalidArgument
 
 _MAX_FILE_BYTES = 16 * 2**20

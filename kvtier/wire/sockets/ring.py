@@ -73,5 +73,5 @@ def _accept(connected: BlockingSocket) -> None:
 
 
 def _map(fd: int, *, is_daemon: bool) -> _sockets.Ring:
-    memory = np.frombuffer(_native.Mapping(fd, RING_BYTES), np.uint8)
+    memory = np.frombuffer(memoryview(_native.Mapping(fd, RING_BYTES)), np.uint8)
     return _sockets.Ring(memory, is_daemon)
