@@ -27,12 +27,14 @@ def _stages(*, builds: bool, is_rehearsal: bool) -> list[Stage]:
     def part(name: str, seconds: float) -> Stage:
         return Stage(name, seconds, [python, "-m", bench, name, "{events}"])
 
+    # With no GPU, all of tests/gpu is skipped.
+    stand_in_tests = ["tests/memory/test_pinning.py"] if is_rehearsal else []
     machine = [sys.executable, "-m", "gpu_check.machine", "{events}"]
     install = [Stage("install", 60, ["scripts/gpu-check.sh", "install"], is_needed=True)]
     return [
         Stage("machine", 30, machine, is_needed=True),
         *(install if builds else []),
-        tests("copy-tests", 60, "tests/memory/test_pinning.py" if is_rehearsal else "tests/gpu"),
+        tests("copy-tests", 60, "tests/gpu", *stand_in_tests),
         part("host-tier", 35),
         part("gpu-tier", 30),
         part("overlap", 45),
