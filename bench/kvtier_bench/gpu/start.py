@@ -7,6 +7,7 @@ from statistics import mean
 import torch
 
 from kvtier.core.units import format_size
+from kvtier.memory.gpu.pinning import pinnings
 from kvtier_bench.daemon import Daemon, launch
 from kvtier_bench.gpu.engine import Engine
 from kvtier_bench.gpu.parts import (
@@ -58,10 +59,17 @@ def _pinning(setup: Setup, engine: Engine, daemon: Daemon) -> Findings:
     _steps(setup.device, lambda _: True)  # A kernel's first launch loads it.
     with daemon.client() as client:
         _, filling = timed(lambda: engine.fill(client.cache(engine.spec), _BACKLOG_CONTEXTS))
+    wait_for_unpinning()
+    with daemon.client() as client:
+        engine.save(client.cache(engine.spec))
+        # As copies of that much would, but all at once, so that the steps meet all of the pinning.
+        list(pinnings()[0].cut(0, size_bytes))
         during = _steps(setup.device, lambda _: is_pinned())
         wait_for_pinning()
         after = _steps(setup.device, lambda count: count >= len(during))
-    _, unpinning = timed(wait_for_unpinning)
+        closed_at = time.perf_counter()
+    wait_for_unpinning()
+    unpinning_seconds = time.perf_counter() - closed_at
     detail = {"steps": len(during), "seconds": sum(during), "longest_after_seconds": max(after)}
     note = f"{len(during)} steps in {sum(during):.2f} s"
     ratio = mean(during) / mean(after)
@@ -69,7 +77,7 @@ def _pinning(setup: Setup, engine: Engine, daemon: Daemon) -> Findings:
     note = f"{milliseconds(max(after))} ms after it"
     yield Row("the longest step during pinning", max(during), "at most", 0.025, "seconds", note, {})
     yield Fact("saves to pages that are not pinned yet", speed(size_bytes, filling.seconds))
-    yield Fact(f"unpinning {format_size(size_bytes)}", f"{milliseconds(unpinning.seconds)} ms")
+    yield Fact(f"unpinning {format_size(size_bytes)}", f"{milliseconds(unpinning_seconds)} ms")
 
 
 def run(setup: Setup) -> Findings:
