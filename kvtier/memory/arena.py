@@ -1,7 +1,6 @@
 """The host tier's memory: one sealed memfd that the daemon and its local workers all map."""
 
 import contextlib
-import fcntl
 import os
 import weakref
 from collections.abc import Iterable
@@ -11,6 +10,7 @@ from kvtier import _native
 from kvtier.core.chunks import Run
 from kvtier.core.errors import StartupError, Unavailable
 from kvtier.core.units import format_size
+from kvtier.memory import memfd
 from kvtier.memory.available import available_hugetlb_bytes, available_memory
 from kvtier.memory.kernel_files import MACHINE, KernelFiles
 from kvtier.memory.numa.nodes import HUGE_PAGE_BYTES
@@ -24,6 +24,7 @@ SEGMENT_BYTES = 256 * 2**20
 that it was granted, and must touch nothing beyond: a page is charged to whoever touches it first.
 """
 
+_NAME = "kvtier-arena"
 _arenas: "weakref.WeakSet[Arena]" = weakref.WeakSet()
 
 
@@ -65,7 +66,7 @@ class Arena:
             whole_bytes = -(-size_bytes // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES
             # Another process may have been quicker.
             with contextlib.suppress(OSError):
-                return cls(_sealed_file(whole_bytes, os.MFD_HUGETLB | os.MFD_HUGE_2MB))
+                return cls(memfd.create_sealed(_NAME, whole_bytes, is_hugetlb=True))
         available = available_memory(files)
         if available and size_bytes > available.size_bytes:
             raise StartupError(
@@ -74,7 +75,7 @@ class Arena:
                 "Lower host_memory (--host-memory), or give the daemon more memory."
             )
         try:
-            return cls(_sealed_file(size_bytes))
+            return cls(memfd.create_sealed(_NAME, size_bytes))
         except OSError as error:
             raise refusal(size_bytes, error) from error
 
@@ -137,18 +138,6 @@ def refusal(size_bytes: int, error: OSError) -> StartupError:
 
 def _needs(size_bytes: int) -> str:
     return f"the host tier needs {format_size(size_bytes)} ({size_bytes} bytes)"
-
-
-def _sealed_file(size_bytes: int, flags: int = 0) -> int:
-    fd = os.memfd_create("kvtier-arena", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING | flags)
-    try:
-        os.ftruncate(fd, size_bytes)
-        seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, seals)
-    except OSError:
-        os.close(fd)
-        raise
-    return fd
 
 
 def _close_in_child() -> None:

@@ -1,11 +1,11 @@
 """A filter of keys in shared memory. The daemon writes it, and workers read it without a lock."""
 
-import fcntl
 import mmap
 import os
 from typing import Self
 
 from kvtier import _filter
+from kvtier.memory import memfd
 
 # With a million keys it takes about 1 in 70 absent ones for present, which only costs a call.
 SIZE_BYTES = 16 * 2**20
@@ -30,9 +30,7 @@ class OwnedKeyFilter(KeyFilter):
     """The daemon's `Presence`."""
 
     def __init__(self, size_bytes: int = SIZE_BYTES) -> None:
-        self.fd = os.memfd_create("kvtier-filter", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-        os.ftruncate(self.fd, size_bytes)
-        fcntl.fcntl(self.fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
+        self.fd = memfd.create_sealed("kvtier-filter", size_bytes)
         # Keys fall anywhere, so the first thousands would each pay for a page.
         super().__init__(mmap.mmap(self.fd, size_bytes, mmap.MAP_SHARED | mmap.MAP_POPULATE))
 

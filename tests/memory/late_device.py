@@ -29,6 +29,7 @@ from unittest import mock
 import numpy as np
 
 from kvtier import _native
+from kvtier.memory import memfd
 from kvtier.memory.gpu import devices, pipelines
 from kvtier.memory.gpu.device import BLOCK_THREADS, DeviceError
 from kvtier.memory.views import tensors
@@ -181,7 +182,7 @@ class LateDevice:
         return memory
 
     def _allocate(self, size_bytes, kind):
-        fd = os.memfd_create("late-device")
+        fd = memfd.create("late-device")
         os.ftruncate(fd, size_bytes)
         return self._map(fd, kind)
 

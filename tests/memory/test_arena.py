@@ -9,6 +9,7 @@ import pytest
 from kvtier._native import address_of
 from kvtier.core.chunks import Run, Slot
 from kvtier.core.errors import StartupError, Unavailable
+from kvtier.memory import memfd
 from kvtier.memory.arena import Arena
 from kvtier.memory.available import HEADROOM_BYTES
 from kvtier.memory.copy import gather
@@ -52,7 +53,7 @@ def test_the_memory_goes_with_its_last_user():
 
 
 def test_a_failed_attach_closes_the_fd():
-    fd = os.memfd_create("empty")
+    fd = memfd.create("empty")
     with pytest.raises(ValueError, match="size"):
         Arena.attach(fd)
     assert not os.path.exists(f"/proc/self/fd/{fd}")

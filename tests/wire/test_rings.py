@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import fcntl
 import mmap
 import os
 import socket
@@ -11,10 +10,11 @@ from pathlib import Path
 
 import pytest
 
+from kvtier.memory import memfd
 from kvtier.server.net.bulk_requests import MAX_RING_BYTES_PER_TENANT, MAX_SOCKETS_PER_CONNECTION
 from kvtier.wire.address import parse_address
 from kvtier.wire.deadline import Deadline
-from kvtier.wire.sockets.ring import AGREED, DECLINED, RING_BYTES, SEAL_FUTURE_WRITE
+from kvtier.wire.sockets.ring import AGREED, DECLINED, RING_BYTES
 from kvtier.wire.transports import bulk_frames
 from kvtier.wire.transports.bulk_frames import Operation, encode_request
 from kvtier.wire.transports.bulk_routes import UnixRoute
@@ -79,7 +79,7 @@ class Tenant(RawWorker):
     def agreed(self):
         raw, fd, memory = self.offered()
         os.posix_fallocate(fd, 0, RING_BYTES)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, SEAL_FUTURE_WRITE)
+        memfd.add_seals(fd, memfd.SEAL_FUTURE_WRITE)
         raw.sendall(AGREED)
         return raw, fd, memory
 
@@ -129,7 +129,7 @@ def test_a_worker_must_take_and_seal_the_pages(daemon, spec, skipped):
     with Tenant(daemon, spec) as ann:
         raw, fd, _ = ann.offered()
         if skipped == "pages":
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, SEAL_FUTURE_WRITE)
+            memfd.add_seals(fd, memfd.SEAL_FUTURE_WRITE)
         else:
             os.posix_fallocate(fd, 0, RING_BYTES)
         raw.sendall(AGREED)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 from kvtier._sockets import TlsContext as TlsContext
 from kvtier._sockets import TlsError as TlsError
 from kvtier.core.errors import InvalidArgument
+from kvtier.memory import memfd
 
 _MAX_FILE_BYTES = 16 * 2**20
 _MAX_PATH_CHARACTERS = 1024
@@ -122,7 +123,7 @@ def _ascii(file: PemFile) -> bytes:
 @contextlib.contextmanager
 def _copy_of(file: PemFile) -> Iterator[str]:
     """OpenSSL takes a path, and the file may have been replaced since it was read."""
-    with open(os.memfd_create("kvtier-pem"), "wb") as copy:
+    with open(memfd.create("kvtier-pem"), "wb") as copy:
         copy.write(_ascii(file))
         copy.flush()
         yield f"/proc/self/fd/{copy.fileno()}"

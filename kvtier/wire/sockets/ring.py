@@ -9,7 +9,6 @@ copies fault or wait.
 """
 
 import contextlib
-import fcntl
 import os
 import select
 import socket
@@ -17,6 +16,7 @@ import socket
 import numpy as np
 
 from kvtier import _native, _sockets
+from kvtier.memory import memfd
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.forks import no_fork
 from kvtier.wire.sockets.aio import AsyncSocket
@@ -26,20 +26,16 @@ from kvtier.wire.sockets.blocking import BlockingSocket
 RING_BYTES = 2 * 2**20
 """For both directions together. The half that is in use stays in the processor's cache."""
 AGREED, DECLINED = b"\0", b"\1"
-SEAL_FUTURE_WRITE = 0x10
-"""It leaves the mappings that exist writable. Python names it from 3.13 on."""
 
 
 async def offer_ring(peer: AsyncSocket) -> None:
     """The daemon's end."""
-    fd = os.memfd_create("kvtier-ring", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    fd = memfd.create_sealed("kvtier-ring", RING_BYTES, seals=0)
     try:
-        os.ftruncate(fd, RING_BYTES)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW)
         ring = _map(fd, is_daemon=True)
         socket.send_fds(peer.raw, [AGREED], [fd])
         if await peer.receive(1) == AGREED:
-            is_sealed = fcntl.fcntl(fd, fcntl.F_GET_SEALS) & SEAL_FUTURE_WRITE
+            is_sealed = memfd.seals_of(fd) & memfd.SEAL_FUTURE_WRITE
             if not is_sealed or 512 * os.fstat(fd).st_blocks < RING_BYTES:
                 raise ConnectionError("the worker has not taken and sealed its ring's pages")
             peer.ring = ring
@@ -63,7 +59,7 @@ def _accept(connected: BlockingSocket) -> None:
         with contextlib.suppress(OSError), open(fd, "rb", buffering=0):
             mapped = _map(fd, is_daemon=False)
             os.posix_fallocate(fd, 0, RING_BYTES)
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, SEAL_FUTURE_WRITE)
+            memfd.add_seals(fd, memfd.SEAL_FUTURE_WRITE)
             ring = mapped
     if not answer:
         raise ConnectionResetError(END_OF_FILE)

@@ -12,6 +12,7 @@ import threading
 import pytest
 
 import kvtier
+from kvtier.memory import memfd
 from kvtier.server.config.security import SecuritySettings, load_security
 from kvtier.wire.address import parse_address
 from kvtier.wire.security.credentials import find_credentials
@@ -209,7 +210,7 @@ def test_a_lack_of_file_descriptors_only_delays_a_change(tmp_path, monkeypatch, 
     before, access.on_distrust = access.tls.value, [fail]
     volume.update({"ca.crt": new.cert})
     with monkeypatch.context() as patched:
-        patched.setattr(os, "memfd_create", fail)
+        patched.setattr(memfd, "create", fail)
         poll(access)
     assert access.tls.value is before
     with pytest.raises(kvtier.Unavailable, match="Too many"):
