@@ -2,6 +2,8 @@
 
 from kvtier.client.cache import Cache
 from kvtier.client.client import Client
+from kvtier.client.connection.misses import Spared
+from kvtier.core.prompt import Prompt
 from kvtier.wire.v1 import cache_pb2 as pb
 
 
@@ -9,6 +11,11 @@ def ping(client: Client, timeout_seconds: float) -> None:
     """Raises unless the daemon answers."""
     link = client._link
     link.channel.call(pb.ReportRequest(), pb.ReportResponse, link.deadline(timeout_seconds))
+
+
+def is_sure_miss(cache: Cache, session_id: str | None, prompt: Prompt) -> bool:
+    """Whether a lookup is known to find nothing. It makes no call, and never waits."""
+    return cache._binding.is_sure_miss(Spared.LOOKUP, session_id, prompt)
 
 
 def is_retired(cache: Cache) -> bool:

@@ -86,6 +86,10 @@ class Caches:
         self._caches: dict[str, list[Cache]] = {}
         self._lock = threading.Lock()
 
+    def at_hand(self, weights: str) -> list[Cache]:
+        """As `of`, but empty where that would contact the daemon for the first time."""
+        return self._caches.get(weights, [])
+
     def of(self, weights: str) -> list[Cache]:
         """One for each spec. The first call contacts the daemon, as does one after `invalidate`."""
         if (caches := self._caches.get(weights)) is not None and not any(map(is_retired, caches)):

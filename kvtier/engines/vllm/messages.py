@@ -100,6 +100,8 @@ class StepMetadata(KVConnectorMetadata):  # type: ignore[misc]
     """The spans that the pass computes, where it is worth timing."""
     scheduled_tokens: int
     weights: str
+    is_idle: bool = False
+    """The engine takes this step only to hear of its saves."""
 
 
 @dataclass

@@ -80,6 +80,37 @@ def test_no_lookup_is_awaited_that_could_not_lengthen_the_hit(start, session):
     assert engine.running == requests
 
 
+def test_a_sure_miss_runs_at_once_even_if_the_daemon_hangs(start, frail, session):
+    engine = start(tensor=2)
+    engine.run(PROMPT, 1)
+    frail.pause()
+    misses = [engine.add(tokens_for(7, 600), 2, name) for name in (None, session)]
+    hit = engine.add(PROMPT, 2)
+    engine.step()
+    assert engine.running == misses
+    frail.resume()
+    engine.drain()
+    assert hit.promised == 512
+
+
+def test_a_lookup_that_answers_soon_costs_no_step(start, monkeypatch):
+    monkeypatch.setattr(package.scheduler.scheduler, "_ANSWER_SECONDS", 30)
+    engine = start()
+    engine.run(PROMPT, 1)
+    request = engine.add(PROMPT, 1)
+    engine.step()
+    assert request.promised == 512
+
+
+def test_an_idle_engine_waits_for_its_saves_within_a_step(start, session, monkeypatch):
+    monkeypatch.setattr(package.worker.worker, "_IDLE_STEP_SECONDS", 30)
+    engine = start()
+    request = engine.add(PROMPT, 1, session)
+    engine.step_until(lambda: request.stop)
+    engine.step()
+    assert not engine.connector.has_pending_push_work()
+
+
 def test_a_hit_that_has_to_queue_comes_up_from_disk(start, session, daemon):
     start().run(PROMPT, 1, session)
     daemon.move(session, "disk")

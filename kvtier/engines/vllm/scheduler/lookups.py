@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from kvtier import Cache, ModelSpec
 from kvtier.client.arguments import check_prompt
 from kvtier.client.connectors.ranks import Hit, Share, prefetch, shortest_hit
+from kvtier.client.connectors.serving import is_sure_miss
 from kvtier.engines.vllm.daemon import Caches, DaemonClient
 from kvtier.engines.vllm.geometry import KvCacheGeometry, Part
 from kvtier.engines.vllm.messages import TokenSequence
@@ -44,7 +45,19 @@ class Lookups:
 
     def start(self, sequence: TokenSequence, timeout_seconds: float) -> Future[int]:
         """The future never raises. It may be cancelled."""
-        return self._submit(self._find, sequence, timeout_seconds)
+        if not self._is_sure_miss(sequence):
+            return self._submit(self._find, sequence, timeout_seconds)
+        miss: Future[int] = Future()
+        miss.set_result(0)
+        return miss
+
+    def _is_sure_miss(self, sequence: TokenSequence) -> bool:
+        """Such a request costs no thread, no call and no step. A hit needs every cache."""
+        session, tokens, media, weights = sequence
+        with self._daemon.trying("a lookup"):
+            if caches := self._caches.at_hand(weights):
+                return is_sure_miss(caches[0], session, check_prompt(tokens, media))
+        return False
 
     def prefetch(self, sequence: TokenSequence, timeout_seconds: float) -> None:
         if len(self._pending) < _THREADS:

@@ -61,6 +61,8 @@ class ConnectorScheduler:
         if vllm_config.aux_output_config.enabled:
             log.info("kvtier only saves, since vLLM knows no routed experts of a loaded token")
             self._loads_kv = False
+        # Engines that spread their experts take their steps together, idle or not.
+        self._steps_alone = vllm_config.parallel_config.data_parallel_size == 1
         self._names_media = names_media_by_content(vllm_config)
         self._smallest_block = min(part.block_tokens for part in geometry.parts)
         assignments = assign(shards)
@@ -243,7 +245,8 @@ class ConnectorScheduler:
         total = scheduler_output.total_num_scheduled_tokens
         timed = prefills if is_worth_timing(prefills, total) else []
         weights = (self.origins.known(None, 0) or UNKNOWN).weights
-        return StepMetadata(loads, self.saves.take_ready(), timed, total, weights)
+        is_idle = self.is_idle and self._steps_alone
+        return StepMetadata(loads, self.saves.take_ready(), timed, total, weights, is_idle)
 
     def _may_lose_prompt(self, tracked: RequestState) -> bool:
         """Whether a preemption may well come, and cost the request a chunk of its prompt."""

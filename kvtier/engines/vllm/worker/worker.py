@@ -31,6 +31,8 @@ from kvtier.engines.vllm.worker.weights import WeightsHasher
 
 _LOAD_THREADS = 4
 _SAVE_THREADS = 2
+# An idle engine would poll its saves with a step each millisecond. An arrival may wait this long.
+_IDLE_STEP_SECONDS = 0.005
 
 
 class ConnectorWorker:
@@ -127,6 +129,8 @@ class ConnectorWorker:
             self._transfers.saved += [save.number for save in metadata.saves]
             return
         self._start_saves(metadata.saves)
+        if metadata.is_idle and self._jobs:
+            wait(self._jobs.copy(), _IDLE_STEP_SECONDS)
         is_free = self._reporting is None or self._reporting.done()
         if report and is_free and metadata.weights and self._is_writer and self._daemon.is_up:
             self._reporting = self._saving.submit(self._report, report, metadata.weights)
