@@ -1,5 +1,6 @@
 """The collector is kept from what lasts, which is safe only while nothing passing is a cycle."""
 
+import contextlib
 import gc
 import json
 import signal
@@ -9,6 +10,7 @@ import pytest
 
 import kvtier
 from kvtier.server.maintenance import garbage
+from tests.engines.vllm.engine import Engine
 from tests.support.daemon import wait_until
 from tests.support.kv import SPEC, restore, save, tokens_for
 
@@ -78,6 +80,9 @@ def test_calls_and_workers_leave_no_cycle_among_frozen_objects(make_daemon, tmp_
                 with pytest.raises(kvtier.SessionNotFound):
                     restore(cache, "nobody", tokens)
             cache.delete(name)
+        with contextlib.closing(Engine("ranks", {"address": daemon.address}, tensor=2)) as engine:
+            for _ in "12":
+                engine.run(tokens, 1, name)
         daemon.invalidate(SPEC.name)
         daemon.flush()
         daemon.assert_sound()

@@ -249,7 +249,7 @@ class Step:
                 self._link.reconnect()
                 self._unjoined.extendleft(reversed([*map(self._close, list(self._open))]))
                 is_answered = self._call()
-            while is_answered and (self._open or self._unjoined):
+            while is_answered and self._deadline.left_seconds and (self._open or self._unjoined):
                 is_answered = self._call()
         finally:
             for job in [*map(self._close, list(self._open)), *self._unjoined]:

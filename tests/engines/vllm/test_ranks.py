@@ -7,6 +7,8 @@ from itertools import cycle
 
 import pytest
 
+from kvtier.client.arguments import check_prompt
+from kvtier.client.connectors.ranks import RankSave
 from kvtier.wire.rpc.channel import Channel
 from tests.engines.vllm import engine as scripted
 from tests.engines.vllm.configs import MLA, full, sliding
@@ -131,6 +133,38 @@ def test_a_rank_that_comes_late_completes_the_save(start, session, histories):
     goes_on.set()
     engine.drain()
     assert start(tensor=2).run(PROMPT, 1, session).computed == 8
+
+
+@pytest.mark.parametrize("length", [600, 3000], ids=["one window", "two windows"])
+def test_a_rank_that_stalls_in_mid_copy_keeps_its_pages(start, make_daemon, monkeypatch, length):
+    daemon = make_daemon(host_memory="1MiB", disk_size=0).start()
+    settings, prompt = {"address": daemon.address}, tokens_for(3, length)
+    engine = start(settings | HASTY, tensor=8, budget=3000)
+    goes_on, copy, packed = threading.Event(), RankSave.copy, check_prompt(prompt, None)
+
+    def stalling(job, *arguments):
+        if job._share.stripe == 5 and job.prompt.common(packed) > 256:
+            goes_on.wait()
+        copy(job, *arguments)
+
+    monkeypatch.setattr(RankSave, "copy", stalling)
+    request = engine.add(prompt, 1)
+    engine.step_until(lambda: request.stop)
+    engine.step()
+    try:
+        wait_until(lambda: not any(worker_of(engine, at)._jobs for at in range(8) if at != 5))
+        held_bytes = daemon.status()["leased_bytes"]
+        other = start(settings, tensor=8)
+        for seed in range(20):
+            other.run(tokens_for(100 + seed, 520), 1)
+        assert daemon.status()["leased_bytes"] == held_bytes > 0
+    finally:
+        goes_on.set()
+    engine.drain()
+    # Its late bytes have reached no other chunk, and its own are whole or not stored.
+    assert [other.run(tokens_for(100 + seed, 520), 1).computed for seed in (19, 18)] == [8, 8]
+    other.run(prompt, 1)
+    daemon.assert_sound()
 
 
 def test_all_ranks_go_on_after_an_invalidate(start, session, daemon, request):

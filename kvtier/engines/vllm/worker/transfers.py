@@ -37,10 +37,12 @@ class Transfers:
         geometry: KvCacheGeometry,
         shards: list[Shard],
         assignment: Assignment,
+        loaded: deque[LoadResult],
+        saved: deque[int],
     ) -> None:
-        self.loaded: deque[LoadResult] = deque()
-        self.saved: deque[int] = deque()
-        """The saves whose blocks this worker has finished with."""
+        """`saved` gets the number of each save whose blocks this worker has finished with."""
+        self._loaded = loaded
+        self._saved = saved
         self._daemon = daemon
         self._geometry = geometry
         self._engine = assignment.engine
@@ -113,9 +115,9 @@ class Transfers:
         if self._geometry.has_one_table:
             block = self._geometry.block_tokens
             missing = tables[0][ready // block : end // block]
-            self.loaded.append(LoadResult(load.request, missing, has_failed=False))
+            self._loaded.append(LoadResult(load.request, missing, has_failed=False))
         else:
-            self.loaded.append(LoadResult(load.request, [], has_failed=ready < end))
+            self._loaded.append(LoadResult(load.request, [], has_failed=ready < end))
 
     def _saves(self, save: SaveJob) -> list[RankSave]:
         (session, tokens, media, weights), tables, starts, end = save.transfer
@@ -138,4 +140,4 @@ class Transfers:
             if part.history_error is not None:
                 message = "kvtier keeps the KV of a session without its history: %s"
                 warn_rarely(message, part.history_error)
-        self.saved.append(save.number)
+        self._saved.append(save.number)

@@ -5,6 +5,7 @@ import functools
 import platform
 import secrets
 import time
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -68,6 +69,8 @@ class ConnectorWorker:
         self._saving = ThreadPoolExecutor(_SAVE_THREADS, "kvtier-store", start)
         self._jobs: dict[Future[None], list[int]] = {}
         """The steps' loads and saves that are under way, with the saves' numbers."""
+        self._loaded: deque[LoadResult] = deque()
+        self._saved: deque[int] = deque()
         self._timer = Timer(self._gpu)
         self._reporting: Future[None] | None = None
 
@@ -87,7 +90,9 @@ class ConnectorWorker:
         """It comes once, before the first step."""
         assignment = assignments[self._number]
         self._is_writer = assignment.is_writer
-        self._transfers = Transfers(self._daemon, self._geometry, self._shards, assignment)
+        self._transfers = Transfers(
+            self._daemon, self._geometry, self._shards, assignment, self._loaded, self._saved
+        )
 
     def name_weights(self, engine_worker: Any, was_updated: bool) -> str | None:
         """The first call comes before vLLM loads any adapter."""
@@ -106,7 +111,7 @@ class ConnectorWorker:
         self._start_saves(saves)
         running = wait(self._jobs.copy(), seconds).not_done
         # The scheduler may hand a short load's blocks on before it hears of them by id.
-        self._transfers.loaded += [
+        self._loaded += [
             LoadResult(request, [], has_failed or bool(failed_blocks))
             for request, failed_blocks, has_failed in self.take_loaded()
         ]
@@ -126,7 +131,7 @@ class ConnectorWorker:
     def after_forward(self, metadata: StepMetadata, *, has_failed: bool) -> None:
         report = self._timer.end(metadata)
         if has_failed:
-            self._transfers.saved += [save.number for save in metadata.saves]
+            self._saved += [save.number for save in metadata.saves]
             return
         self._start_saves(metadata.saves)
         if metadata.is_idle and self._jobs:
@@ -137,7 +142,7 @@ class ConnectorWorker:
 
     def _start_saves(self, saves: list[SaveJob]) -> None:
         is_writing = self._is_writer and self._daemon.is_up
-        self._transfers.saved += [save.number for save in saves if save.is_empty or not is_writing]
+        self._saved += [save.number for save in saves if save.is_empty or not is_writing]
         if not (saves := [save for save in saves if is_writing and not save.is_empty]):
             return
         mark, give_up_at = TimingEvent(self._gpu), time.monotonic() + self._timeout_seconds
@@ -153,15 +158,13 @@ class ConnectorWorker:
         job.add_done_callback(self._jobs.pop)
 
     def take_loaded(self) -> list[LoadResult]:
-        loaded = self._transfers.loaded
-        return [loaded.popleft() for _ in range(len(loaded))]
+        return [self._loaded.popleft() for _ in range(len(self._loaded))]
 
     def take_metadata(self) -> WorkerMetadata | None:
-        saved = self._transfers.saved
-        if not saved and self._adapters is None:
+        if not self._saved and self._adapters is None:
             return None
         worker_metadata = self._adapter_changes()
-        worker_metadata.saves.update(saved.popleft() for _ in range(len(saved)))
+        worker_metadata.saves.update(self._saved.popleft() for _ in range(len(self._saved)))
         return worker_metadata
 
     def _adapter_changes(self) -> WorkerMetadata:
