@@ -9,7 +9,6 @@ import pytest
 import transformers
 
 import kvtier
-from kvtier.wire.v1 import admin_pb2
 from tests.real_engines.vllm.server import Server
 from tests.real_engines.vllm.test_models import FLAGS, SIZES, assert_same, build, prompt_of
 from tests.support.daemon import wait_until
@@ -67,10 +66,10 @@ def check_a_stranger(server, daemon):
 
 def check_a_delete(server, daemon):
     prompt = prompt_of(4, 300)
+    turn(server, prompt, "deleted")
     with ThreadPoolExecutor(1) as pool:
         reply = pool.submit(server.complete, prompt, 700, "deleted")
-        listing = admin_pb2.ListSessionsRequest(), admin_pb2.ListSessionsResponse
-        wait_until(lambda: "deleted" in [it["id"] for it in daemon.call(*listing)["sessions"]], 60)
+        wait_until(lambda: server.metric("num_requests_running"), 60)
         assert "Deleted" in daemon.admin("delete", "deleted").stdout
         assert not reply.done()
         prompt += reply.result().tokens
