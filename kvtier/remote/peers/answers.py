@@ -71,7 +71,8 @@ class Responder:
         session = await self.sessions.get(recall.session.tenant, recall.session.id)
         if session is None or session.size_bytes(session.history) > MAX_MESSAGE_BYTES // 2:
             return Answer()
-        answer = Answer(parts=cut_parts(session.history))
+        answer = await self._find(recall)
+        answer.parts.extend(cut_parts(session.history))
         if recall.namespace in session.chains and (space := self.namespaces.get(recall.namespace)):
             keys = history_keys(space, session, len(session.history.prompt))
             answer.found = bytes(self.cache.local(key) is not None for key in keys)

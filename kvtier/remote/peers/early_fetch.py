@@ -2,12 +2,13 @@
 
 The node that last had the session says what its history is. That is only a guess, so nothing rests
 on it: a part of the history counts if the bucket's head names its hash, and a chunk counts once a
-request has matched it. The usual search for chunks follows in any case.
+request has matched it.
 """
 
 import asyncio
 import contextlib
 from dataclasses import dataclass, field
+from itertools import compress, islice
 
 from kvtier.cache import CacheManager
 from kvtier.core.chunks import ChunkInfo
@@ -18,6 +19,7 @@ from kvtier.remote.fleet.members import Members
 from kvtier.remote.histories.heads import join_parts
 from kvtier.remote.histories.replicator import HistoryReplicator
 from kvtier.remote.peers.client import PeerClient
+from kvtier.remote.peers.finder import PeerFinder, Recalled
 from kvtier.remote.peers.source import PeerSource
 from kvtier.remote.s3.locator import BucketLocator
 from kvtier.transfer import Target
@@ -42,6 +44,7 @@ class EarlyFetcher:
     members: Members
     peers: PeerClient
     source: PeerSource
+    finder: PeerFinder
     _tasks: set[asyncio.Task[None]] = field(default_factory=set)
 
     def start(self, read: ExpectedRead) -> None:
@@ -60,27 +63,37 @@ class EarlyFetcher:
                 recall = FindQuestion(session=name, namespace=read.namespace.key)
                 answer = await self.peers.ask(member, Question(recall=recall))
                 if answer is not None and answer.parts:
-                    await self._use(read, session, member, answer)
+                    await self._use(read, session, member, answer, is_only_holder=len(holders) == 1)
 
     async def _use(
-        self, read: ExpectedRead, session: Session, member: MemberRecord, answer: Answer
+        self,
+        read: ExpectedRead,
+        session: Session,
+        member: MemberRecord,
+        answer: Answer,
+        *,
+        is_only_holder: bool,
     ) -> None:
-        if read.start < read.limit and any(answer.found):
-            prompt, _ = join_parts(answer.parts)
-            known = prompt.common(await read.sent.resolve(None)) if read.sent else len(prompt)
+        prompt, _ = join_parts(answer.parts)
+        target = Target(read.namespace, prompt, None)
+        held = list(compress(whole_chunks(target, len(prompt)), answer.found))
+        if is_only_holder and not session.history.version:
+            self.finder.recall(session, Recalled(member, {one.key for one in held}, answer.chain))
+        if held and read.start < read.limit:
+            known = prompt if read.sent is None else await read.sent.resolve(None)
+            read = read._replace(limit=min(read.limit, prompt.common(known)))
             await self.namespaces.register(read.namespace)
-            read = read._replace(limit=min(read.limit, known))
-            self._read_chunks(read, Target(read.namespace, prompt, None), member, answer.found)
+            self._read_chunks(read, target, member, held)
         await self.histories.offer(session, answer.parts)
 
     def _read_chunks(
-        self, read: ExpectedRead, target: Target, member: MemberRecord, found: bytes
+        self, read: ExpectedRead, target: Target, member: MemberRecord, held: list[ChunkInfo]
     ) -> None:
         cache = self.cache
         if not self.bucket.may_search(target) or not cache.host.keeps_chunks:
             return
         cache.bind(read.namespace)
-        infos = self._first_chunks(target, read.start, read.limit, found)
+        infos = self._first_chunks(read, held)
         chunks = [enter(cache.index, target, info) for info in infos]
         self.source.assume_unclaimed(chunks, member)
         for chunk in chunks:
@@ -89,17 +102,10 @@ class EarlyFetcher:
             with pages:
                 cache.loader.load(chunk, pages)
 
-    def _first_chunks(self, target: Target, start: int, end: int, found: bytes) -> list[ChunkInfo]:
-        """The whole ones that the restore would read first, as far as there is room."""
-        cache, size = self.cache, target.namespace.spec.chunk_tokens
-        chunk_bytes = target.namespace.size_bytes(size)
+    def _first_chunks(self, read: ExpectedRead, held: list[ChunkInfo]) -> list[ChunkInfo]:
+        """Those that the restore would read first, as far as there is room."""
+        cache, chunk_bytes = self.cache, held[0].size_bytes
         room_bytes = _HOST_TIER_SHARE * cache.host.tier.capacity_bytes - self.source.unclaimed_bytes
-        count = min(self.source.read_ahead_chunks(chunk_bytes), room_bytes // chunk_bytes)
-        infos: list[ChunkInfo] = []
-        wholes = whole_chunks(target, end - end % size)
-        for info, is_there in list(zip(wholes, found, strict=False))[start // size :]:
-            if not cache.index.stored(info.key):
-                if not is_there or len(infos) >= count:
-                    break
-                infos.append(info)
-        return infos
+        count = min(self.source.read_ahead_chunks(chunk_bytes), int(room_bytes // chunk_bytes))
+        wanted = (info for info in held if read.start < info.start + info.tokens <= read.limit)
+        return list(islice((info for info in wanted if not cache.index.stored(info.key)), count))

@@ -3,7 +3,8 @@
 import asyncio
 import contextlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kvtier.cache import CacheManager
 from kvtier.core.chunks import ChunkInfo
@@ -24,13 +25,26 @@ from kvtier.transfer.matching import enter
 from kvtier.transfer.session_chunks import SessionChunks
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1.nodes_pb2 import Answer, FindQuestion, MemberRecord, Question
+from kvtier.wire.v1.records_pb2 import ChainRecord
 
 _PREFIX_HOLDERS = 2
 _PAGE_LANDMARKS = 256
 # Once the likeliest node has answered with something, a slow one is not worth more.
 _GRACE_SECONDS = 0.05
+_RECALLED_SECONDS = 2.0
 
 _Answers = list[tuple[MemberRecord, Answer]]
+
+
+class Recalled(NamedTuple):
+    """What a session's only holder has just said that it has."""
+
+    member: MemberRecord
+    whole_keys: set[bytes]
+    chain: ChainRecord
+
+    def has(self, info: ChunkInfo) -> bool:
+        return info.key in self.whole_keys or info.key == self.chain.tail
 
 
 @dataclass
@@ -44,6 +58,12 @@ class PeerFinder:
     members: Members
     peers: PeerClient
     source: PeerSource
+    _recalled: dict[Session | None, Recalled] = field(default_factory=dict)
+
+    def recall(self, session: Session, recalled: Recalled) -> None:
+        """Spares the session's next search its questions, if that wants nothing more."""
+        self._recalled[session] = recalled
+        asyncio.get_running_loop().call_later(_RECALLED_SECONDS, self._recalled.pop, session, None)
 
     async def discover(
         self, target: Target, start: int, end: int, is_home: bool, deadline: Deadline
@@ -53,6 +73,11 @@ class PeerFinder:
         if not (wanted := self._wanted(target, start, end, is_home)) or self.source.is_full:
             return
         session, wait_deadline = target.session, deadline.within(deadline.left_seconds / 2)
+        recalled = self._recalled.pop(session, None)
+        if recalled is not None and all(map(recalled.has, wanted)):
+            answer = Answer(found=b"\1" * len(wanted), chain=recalled.chain)
+            await self._assume_present(target, wanted, [(recalled.member, answer)])
+            return
         holders: list[str] = []
         members: list[MemberRecord] = []
         with contextlib.suppress(Unavailable, TimeoutError):

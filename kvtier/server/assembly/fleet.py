@@ -101,7 +101,16 @@ class FleetLink:
             sessions, namespaces, cache, chunks, puller, directory, members, peers, source
         )
         early = EarlyFetcher(
-            sessions, namespaces, cache, puller.histories, bucket, directory, members, peers, source
+            sessions,
+            namespaces,
+            cache,
+            puller.histories,
+            bucket,
+            directory,
+            members,
+            peers,
+            source,
+            finder,
         )
         locator = FleetLocator(
             bucket, calls, namespaces, finder, early, source, announcer, homes, notices, outbox

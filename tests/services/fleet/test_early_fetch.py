@@ -50,6 +50,17 @@ def test_chunks_and_parts_come_from_the_peer_while_s3_gives_the_head(nodes, prox
     assert b.cache(SPEC).history("chat") == TOKENS
 
 
+def test_the_only_holder_is_sought_once(nodes, directory):
+    _, b, may_answer = nodes
+
+    def searches():
+        return directory.client.info("commandstats").get("cmdstat_zrange", {}).get("calls", 0)
+
+    before = searches()
+    assert restore_late(b, may_answer, TOKENS).ready == len(TOKENS)
+    assert searches() == before + 1
+
+
 def test_only_the_wanted_chunks_are_fetched(nodes):
     _, b, may_answer = nodes
     got = restore_late(b, may_answer, TOKENS, 2 * CHUNK * 256, start=CHUNK, limit=3 * CHUNK)
