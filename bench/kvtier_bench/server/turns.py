@@ -51,8 +51,8 @@ def through_vllm(rig: Rig) -> Iterator[Row]:
     one, many = found[1], found[sizes.ranks]
     ratio = many["cpu"]["seconds"] / one["cpu"]["seconds"]
     what = f"daemon CPU per turn through vLLM's connector, {sizes.ranks} ranks / 1 rank"
-    note = "\n".join(
-        f"at {count}: {_describe(figures)}; {figures['turns_per_step']:.1f} turns a step"
+    note = "; ".join(
+        f"at {count}: {_describe(figures)}, {figures['turns_per_step']:.1f} turns a step"
         for count, figures in found.items()
     )
     yield Row(what, ratio, "at most", 2.0, "ratio", note, {"one": one, "many": many})
