@@ -62,6 +62,13 @@ def test_all_ranks_make_one_save_and_one_restore(
     daemon.assert_sound()
 
 
+def test_a_history_without_kv_is_saved_by_one_rank(start, session, daemon, histories):
+    saves = daemon.counter("saves")
+    request = start(tensor=4).run(PROMPT[:5], 2, session)
+    assert histories.history(session) == request.all_token_ids
+    assert daemon.counter("saves") - saves == 1
+
+
 def test_stages_may_differ_in_size(start, session, monkeypatch):
     monkeypatch.setattr(scripted, "LAYERS", 3)
     start(tensor=2, stages=2).run(PROMPT, 1, session)

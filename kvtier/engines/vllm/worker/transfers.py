@@ -86,7 +86,8 @@ class Transfers:
                     with self._daemon.trying(what):
                         parts[at] = split(job)
                         running |= dict.fromkeys(parts[at], at)
-                Step(self._daemon.client, self._engine, give_up_at, on_end).run(list(running))
+                if running:
+                    Step(self._daemon.client, self._engine, give_up_at, on_end).run(list(running))
         for at, job in unended.items():
             end(job, parts.get(at))
 
