@@ -26,6 +26,7 @@ address() {
     reports "$ASAN" misaligned "runtime error: load of misaligned address"
     under "$ASAN" "${PYTEST[@]}" tests/fuzz/test_{targets,threads}.py \
         -k "not (files- or http_request or grpc_requests)"
+    under "$ASAN" "${PYTEST[@]}" tests/wire/test_{,tls_}sockets.py -k "not declarations"
 }
 
 thread() {
