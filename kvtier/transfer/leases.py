@@ -200,6 +200,9 @@ class Lease(ABC):
         slots = (len(grant.piece.chunks) for grant in self.granted)
         return not self.connection.is_remote or self._copied_slots == sum(slots)
 
+    def finish(self) -> None:  # noqa: B027
+        """The worker has filled its window, and is about to release. Only for a rank's lease."""
+
     def pin_window(self) -> list[PageRef]:
         return [grant.pages.share() for grant in self.granted if grant.pages]
 
@@ -284,6 +287,10 @@ class Leases:
             del self.connections[connection]
             while found.leases:
                 found.leases.popitem()[1].close()
+
+    def finish(self, connection: int, lease: int) -> None:
+        if (found := self.connections.get(connection)) and (held := found.leases.get(lease)):
+            held.finish()
 
     def release(self, connection: int, lease: int) -> None:
         if (found := self.connections.get(connection)) is None:

@@ -110,22 +110,17 @@ class SharedJob:
         self._members += 1
         self._holders += 1
 
-    def finish_window(self, deadline: Deadline) -> bool:
-        """A member is done with the window. Says whether it has left, with no more to copy.
+    @property
+    def is_final(self) -> bool:
+        """Whether it is a save that needs no pages beyond its window."""
+        return isinstance(lease := self.lease, SaveLease) and not lease.has_more
 
-        The last rank of a save stays, so that the KV is stored once all have returned.
-        """
+    def finish_window(self, deadline: Deadline | None, *, leaves: bool) -> None:
+        """A member is done with the window. It `leaves` if it has no more to copy."""
         self._holders -= 1
-        self._deadline = deadline
-        lease = self.lease
-        has_left = (
-            isinstance(lease, SaveLease)
-            and not lease.has_more
-            and bool(self._holders or self.absent)
-        )
-        self._members -= has_left
+        self._members -= leaves
+        self._deadline = deadline or self._deadline
         self._settle()
-        return has_left
 
     def leave(self, window_number: int) -> None:
         """A member has stopped copying. It had, or was waiting for, this window."""
@@ -191,6 +186,13 @@ class RankLease(Lease):
         self._wanted = self.window_number = 1
         """Not `window_number` alone, which a stray `Cache.Advance` would count on."""
         self._is_member = True
+        self._is_last = not job.absent
+        """The last to join a save stays, so that its KV is stored once all ranks have returned."""
+
+    @property
+    def may_finish(self) -> bool:
+        """Whether it has no more to do or to hear after this window."""
+        return self.is_save and not self._is_last and self.job.is_final
 
     @property
     def is_over(self) -> bool:
@@ -202,7 +204,7 @@ class RankLease(Lease):
         """The window that it has asked for, if that is ready."""
         return self.job.answer if self._wanted == self.job.window_number else None
 
-    def ask(self, window_number: int, deadline: Deadline) -> None:
+    def ask(self, window_number: int, deadline: Deadline | None) -> None:
         """To ask for the next window is to be done with this one."""
         if window_number == self._wanted:
             return
@@ -213,7 +215,12 @@ class RankLease(Lease):
         else:
             self._forget_copies()
             self._wanted = self.window_number = window_number
-            self._is_member = not self.job.finish_window(deadline)
+            self._is_member = not self.may_finish
+            self.job.finish_window(deadline, leaves=not self._is_member)
+
+    def finish(self) -> None:
+        if self.answer is not None and self.may_finish:
+            self.ask(self._wanted + 1, None)
 
     @property
     def granted(self) -> Sequence[Grant]:

@@ -128,6 +128,16 @@ def test_a_chunk_is_stored_only_with_its_last_stripe(ranks, cache):
         rank.check(rank.restore(SHORT))
 
 
+def test_the_last_rank_to_join_hears_of_the_end(ranks, cache):
+    first, second = ranks
+    window = first.save(SHORT)
+    second.fill(second.save(SHORT))
+    assert second.ask(2, seconds=0.3) is None
+    first.fill(window)
+    assert first.ask(2) == cache_pb2.Window(last=True)
+    assert second.ask(2).stored_tokens == cache.lookup(SHORT) == len(SHORT)
+
+
 def test_a_chunk_holds_the_stripes_as_its_spec_s_layers(ranks, cache):
     store(ranks, SHORT)
     pools = np.zeros((4, 2 * CHUNK // BLOCK, 1024), np.uint8)

@@ -275,10 +275,10 @@ class Step:
         # The shortest copies come first, so that no request waits for a far longer one.
         answers = zip(response.answers, response.leases, strict=True)
         for data, number in sorted(answers, key=lambda answer: len(answer[0])):
-            self._take(number, pb.JobAnswer.FromString(data))
+            self._take(number, pb.JobAnswer.FromString(data), number in response.finals)
         return bool(response.leases)
 
-    def _take(self, number: int, answer: pb.JobAnswer) -> None:
+    def _take(self, number: int, answer: pb.JobAnswer, is_final: bool) -> None:
         one, window = self._open[number], answer.window
         one.lease.has_ended = bool(answer.code) or (window.last and not window.slots)
         if one.window == 1 and one.job.must_retry(answer):
@@ -288,6 +288,9 @@ class Step:
         try:
             if window.slots:
                 one.job.copy(one.lease, window, self._deadline)
+            if is_final and one.lease.is_local:
+                one.lease.finish()
+                is_over = True
         except (Unavailable, Overloaded) as error:
             log.info("a job ends short of some KV: %s", error)
             is_over = True

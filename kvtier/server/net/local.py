@@ -116,7 +116,9 @@ class LocalServer:
     def _on_releases(self, worker: _LocalWorker, data: bytes) -> None:
         worker.unread += data
         whole = len(worker.unread) - len(worker.unread) % frames.RELEASE.size
-        for (lease,) in frames.RELEASE.iter_unpack(worker.unread[:whole]):
+        for (marked,) in frames.RELEASE.iter_unpack(worker.unread[:whole]):
+            if (lease := marked & ~frames.FINISHED) != marked:
+                self._connections.leases.finish(worker.connection, lease)
             self._connections.release(worker.connection, lease)
             if lease in worker.windows:
                 _release(worker.windows.pop(lease))

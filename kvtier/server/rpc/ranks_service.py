@@ -121,6 +121,8 @@ class RanksService:
                 response.answers.append(answer.message)
                 if lease is not None and answer.ends_lease:
                     self.jobs.leases.release(connection, number)
+                elif lease is not None and lease.may_finish:
+                    response.finals.append(number)
         return response
 
 

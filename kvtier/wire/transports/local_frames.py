@@ -24,6 +24,8 @@ HELLO = struct.Struct(f"<8s{MAX_TOKEN_BYTES}s")
 GREETING = struct.Struct("<8sQ")
 REFUSAL = GREETING.pack(MAGIC, 0)
 RELEASE = struct.Struct("<Q")
+FINISHED = 1 << 63
+"""In a release: the rank has filled its stripe of a window that Ranks.Step had called final."""
 
 
 def memory_socket(address: UnixAddress) -> Path:

@@ -57,12 +57,14 @@ class JobAnswer(_message.Message):
     def __init__(self, window: _Optional[_Union[_cache_pb2.Window, _Mapping]] = ..., lineage: _Optional[int] = ..., epoch_retired: bool = ..., code: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
 class StepResponse(_message.Message):
-    __slots__ = ("leases", "answers")
+    __slots__ = ("leases", "answers", "finals")
     LEASES_FIELD_NUMBER: _ClassVar[int]
     ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    FINALS_FIELD_NUMBER: _ClassVar[int]
     leases: _containers.RepeatedScalarFieldContainer[int]
     answers: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, leases: _Optional[_Iterable[int]] = ..., answers: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    finals: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, leases: _Optional[_Iterable[int]] = ..., answers: _Optional[_Iterable[bytes]] = ..., finals: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PlanRanksRequest(_message.Message):
     __slots__ = ("request", "bindings")

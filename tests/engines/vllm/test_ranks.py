@@ -7,6 +7,7 @@ from itertools import cycle
 
 import pytest
 
+import kvtier
 from kvtier.client.arguments import check_prompt
 from kvtier.client.connectors.ranks import RankSave
 from kvtier.wire.rpc.channel import Channel
@@ -171,6 +172,21 @@ def test_a_rank_that_stalls_in_mid_copy_keeps_its_pages(start, make_daemon, monk
     # Its late bytes have reached no other chunk, and its own are whole or not stored.
     assert [other.run(tokens_for(100 + seed, 520), 1).computed for seed in (19, 18)] == [8, 8]
     other.run(prompt, 1)
+    daemon.assert_sound()
+
+
+@pytest.mark.parametrize("stripe", [0, 3])
+def test_a_rank_whose_copy_fails_stores_no_chunk(start, daemon, monkeypatch, stripe):
+    copy = RankSave.copy
+
+    def failing(job, *arguments):
+        if job._share.stripe == stripe:
+            raise kvtier.Unavailable("the copy failed")
+        copy(job, *arguments)
+
+    monkeypatch.setattr(RankSave, "copy", failing)
+    engine = start(tensor=4)
+    assert [engine.run(PROMPT, 1).promised for _ in "12"] == [0, 0]
     daemon.assert_sound()
 
 
