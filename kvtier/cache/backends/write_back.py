@@ -166,7 +166,7 @@ class WriteBack:
             is_unchecked = self.backend.is_shared and not write.is_known_absent
             if is_unchecked or (count and self.backend.ends_batch(count, with_it, size_bytes)):
                 break
-            queue.begin(chunk)
+            write = queue.begin(chunk)
             batch.taken.append(chunk)
             pages = None
             is_wanted = self._wants(chunk, write, batch.size_bytes)

@@ -188,6 +188,7 @@ class WriteQueue:
         return True
 
     def begin(self, chunk: Chunk) -> Write:
+        """Gives its own write. The queued one is its run's too, and must not be changed."""
         write = self._move(chunk, self.writing)
         write.is_known_absent = False
         return write
