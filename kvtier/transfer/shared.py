@@ -206,7 +206,7 @@ class RankLease(Lease):
 
     def ask(self, window_number: int, deadline: Deadline | None) -> None:
         """To ask for the next window is to be done with this one."""
-        if window_number == self._wanted:
+        if window_number == self._wanted or not self._is_member:
             return
         if window_number != self._wanted + 1 or self.answer is None:
             raise InvalidArgument(f"this rank can't be done with window {window_number - 1} yet")

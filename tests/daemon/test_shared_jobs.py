@@ -168,6 +168,16 @@ def test_a_save_that_loses_a_rank_stores_nothing_more(daemon, ranks, cache, faul
     assert cache.lookup(LONG) == 0
 
 
+def test_a_rank_that_asks_again_after_its_fault_leaves_only_once(daemon, ranks):
+    first, second = ranks
+    first.save(LONG)
+    second.save(LONG)
+    assert second.step(awaits=[pb.AwaitWindow(lease=second.lease.number, window=2)] * 2).last
+    assert daemon.status()["leased_bytes"] == 4 * 2**16
+    first.release(first.lease)
+    daemon.assert_idle()
+
+
 def test_a_rank_that_never_comes_is_waited_for_until_the_deadline(daemon, ranks, cache):
     first, second = ranks
     first.fill(first.save(SHORT, seconds=1))
