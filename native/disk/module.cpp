@@ -7,6 +7,7 @@
 
 #include <cerrno>
 
+#include "../tuples.h"
 #include "extent_io.h"
 #include "location_table.h"
 
@@ -169,7 +170,7 @@ nb::tuple chunk_infos(nb::handle records, nb::type_object kind) {
         if (!last || last->used_at != row.used_at) used_at = nb::float_(row.used_at);
         const nb::int_ start(row.start);
         const nb::handle fields[] = {key, parent, name_space, start, tokens, size_bytes};
-        const auto info = nb::steal(type->tp_alloc(type, std::size(fields)));
+        const auto info = nb::steal(allocate_tuple(type, std::size(fields)));
         if (!info) throw nb::python_error();
         for (size_t field = 0; field < std::size(fields); ++field)
             PyTuple_SET_ITEM(info.ptr(), field, fields[field].inc_ref().ptr());

@@ -9,6 +9,8 @@
 #include <initializer_list>
 #include <memory>
 
+#include "../tuples.h"
+
 namespace {
 
 struct Release {
@@ -104,7 +106,7 @@ PyObject* make_child(Chunk* parent, PyObject* key, PyObject* used_at) {
     PyTypeObject* info_type = Py_TYPE(parent->info);
     Owned start(PyNumber_Add(field(parent, kStart), field(parent, kTokens)));
     Owned children(start ? plus(parent->children, 1) : nullptr);
-    Owned info(children ? info_type->tp_alloc(info_type, kInfoFields) : nullptr);
+    Owned info(children ? kvtier::allocate_tuple(info_type, kInfoFields) : nullptr);
     if (!info) return nullptr;
     PyObject* fields[] = {key,         field(parent, kKey),    field(parent, kNamespace),
                           start.get(), field(parent, kTokens), field(parent, kSizeBytes)};

@@ -19,6 +19,7 @@ def test_a_chain_is_entered_once_and_each_chunk_follows_its_parent():
     head, chain = chain_in(index, 3), chain_in(index, 5)
     assert chain[:3] == head and len(index) == 5 and keys_of(chain) == keys(5)
     assert chain[4].info == ChunkInfo(keys(5)[4], keys(5)[3], b"ns", 16, 4, 64)
+    assert hash(chain[4].info) == hash(tuple(chain[4].info))
     assert [chunk.children for chunk in chain] == [1, 1, 1, 1, 0]
     assert ancestry(chain[-1]) == chain
 
