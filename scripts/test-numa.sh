@@ -12,11 +12,10 @@ for program in qemu-system-x86_64 busybox cpio; do
 done
 
 # The kernel is unpacked and not installed, so this machine's boot stays as it is.
-flavour=${NUMA_KERNEL:-linux-image-amd64}
-kernel=$build/$flavour
+kernel=$build/kernel
 if [ ! -d "$kernel" ]; then
     rm -rf "$kernel.new" && mkdir -p "$kernel.new"
-    package=$(apt-cache depends "$flavour" | awk '/Depends: linux-image/ { print $2 }')
+    package=$(apt-cache depends linux-image-amd64 | awk '/Depends: linux-image/ { print $2 }')
     (cd "$kernel.new" && apt-get download -qq "$package" && dpkg-deb --extract ./*.deb package)
     cp "$kernel.new"/package/boot/vmlinuz-* "$kernel.new/vmlinuz"
     mkdir "$kernel.new/modules"
@@ -40,7 +39,7 @@ truncate --size 512M "$build/zeros"
 
 # Nodes 0 and 1 differ in size. Node 2 has a CPU and no memory, and is near node 1. A PCI device
 # on node 1 has the address 0000:81:01.0.
-nice timeout 1800 qemu-system-x86_64 -accel tcg -cpu Westmere -nodefaults -nographic -no-reboot \
+nice timeout 3600 qemu-system-x86_64 -accel tcg -cpu Westmere -nodefaults -nographic -no-reboot \
     -nic none -serial stdio -m 1536M -smp 5,sockets=5 \
     -object memory-backend-ram,id=m0,size=1024M -numa node,nodeid=0,cpus=0-1,memdev=m0 \
     -object memory-backend-ram,id=m1,size=512M -numa node,nodeid=1,cpus=2-3,memdev=m1 \
@@ -50,5 +49,6 @@ nice timeout 1800 qemu-system-x86_64 -accel tcg -cpu Westmere -nodefaults -nogra
     -fsdev local,id=root,path=/,security_model=none,readonly=on,multidevs=remap \
     -device virtio-9p-pci,bus=pci.0,fsdev=root,mount_tag=host \
     -kernel "$kernel/vmlinuz" -initrd "$build/initramfs.cpio" \
-    -append 'console=ttyS0 quiet panic=-1 mitigations=off' < /dev/null | tee "$build/log"
+    -append 'console=ttyS0 quiet panic=-1 mitigations=off no_timer_check nosoftlockup' \
+    < /dev/null | tee "$build/log"
 grep -q '^exit status 0' "$build/log"

@@ -49,8 +49,8 @@ def _advice(memory: pb.HostMemoryStatus) -> Iterator[str]:
             size = format_size(one.misplaced_bytes)
             yield f"{name} was full, so {size} of its part is on others. Lower host_memory."
         if not one.capacity_bytes:
-            remedy = "CAP_SYS_NICE or CPUs there" if memory.is_policy_forbidden else "its memory"
-            yield f"{name} has workers but no part. Let the daemon have {remedy}, if it has any."
+            remedy = "a CPU there" if memory.is_policy_forbidden else "that too"
+            yield f"{name} has workers but no part. If it has memory, let the daemon use {remedy}."
         elif one.crossed_saved_bytes > _NOTABLE_SHARE * one.saved_bytes:
             yield f"{name} saves more than its part holds. Spread the load over the nodes."
         elif one.crossed_restored_bytes > _NOTABLE_SHARE * one.restored_bytes:

@@ -126,6 +126,11 @@ def test_transparent_huge_pages_are_had_unless_they_are_denied(mode):
             assert backed_on(node, 8 * MIB) == (0 if mode == "deny" else 8 * MIB, 0)
 
 
+def test_a_full_node_spills_and_nothing_is_killed():
+    size_bytes = (kernel.node_bytes(1, "MemTotal") // (2 * MIB) + 16) * 2 * MIB
+    assert 32 * MIB <= backed_on(1, size_bytes)[1] < size_bytes
+
+
 def test_a_node_drops_its_page_cache_to_make_room():
     kernel.prefer_memory(1)
     with (ROOT / "build/numa/zeros").open("rb", buffering=0) as file:
@@ -136,8 +141,3 @@ def test_a_node_drops_its_page_cache_to_make_room():
         assert kernel.node_bytes(1, "MemFree") < 64 * MIB
         assert backed_on(1, 192 * MIB)[1] < 16 * MIB
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
-def test_a_full_node_spills_and_nothing_is_killed():
-    size_bytes = (kernel.node_bytes(1, "MemTotal") // (2 * MIB) + 16) * 2 * MIB
-    assert 32 * MIB <= backed_on(1, size_bytes)[1] < size_bytes
