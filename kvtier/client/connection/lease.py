@@ -20,7 +20,6 @@ from kvtier.wire.sockets.base import IoVector
 from kvtier.wire.transports.base import Transport
 from kvtier.wire.transports.inline import InlineWindow, is_small
 from kvtier.wire.transports.local import LocalTransport
-from kvtier.wire.transports.local_frames import FINISHED
 from kvtier.wire.transports.remote import RemoteTransport
 from kvtier.wire.v1 import cache_pb2 as pb
 from kvtier.wire.v1.pages_pb2 import PageLease
@@ -66,11 +65,6 @@ class ClientLease:
     def close(self) -> None:
         """When no copy is under way. Any thread may, and more than once."""
         self._transports.leave(self.number, has_ended=self.has_ended)
-
-    def finish(self) -> None:
-        """End a local rank's part in a save whose final window it has filled, with no call."""
-        self.transport.release(self.number | FINISHED)
-        self.has_ended = True
 
     def __enter__(self) -> Self:
         return self.open()

@@ -26,6 +26,8 @@ from kvtier.memory.views.view import View, view_of
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.messages import decode_slot
 from kvtier.wire.status import Stale, from_status, status_of
+from kvtier.wire.transports.local import LocalTransport
+from kvtier.wire.transports.local_frames import FINISHED
 from kvtier.wire.v1 import cache_pb2
 from kvtier.wire.v1 import ranks_pb2 as pb
 
@@ -238,6 +240,8 @@ class Step:
         self._on_end = on_end
         self._open: dict[int, _OpenJob] = {}
         self._unjoined: deque[RankJob] = deque()
+        self._copied: dict[int, ClientLease] = {}
+        """Local leases that have no more to copy, by what their release says."""
 
     def run(self, jobs: Sequence[RankJob]) -> None:
         """Raises if a call fails as a whole. The jobs that are left have then ended too."""
@@ -274,8 +278,11 @@ class Step:
         response = self._link.channel.call(request, pb.StepResponse, self._deadline)
         # The shortest copies come first, so that no request waits for a far longer one.
         answers = zip(response.answers, response.leases, strict=True)
-        for data, number in sorted(answers, key=lambda answer: len(answer[0])):
-            self._take(number, pb.JobAnswer.FromString(data), number in response.finals)
+        try:
+            for data, number in sorted(answers, key=lambda answer: len(answer[0])):
+                self._take(number, pb.JobAnswer.FromString(data), number in response.finals)
+        finally:
+            self._release_copied()
         return bool(response.leases)
 
     def _take(self, number: int, answer: pb.JobAnswer, is_final: bool) -> None:
@@ -288,15 +295,27 @@ class Step:
         try:
             if window.slots:
                 one.job.copy(one.lease, window, self._deadline)
-            if is_final and one.lease.is_local:
-                one.lease.finish()
-                is_over = True
+                if one.lease.is_local and (is_final or window.last):
+                    self._copied[number | FINISHED if is_final else number] = one.lease
+                    self._on_end(self._open.pop(number).job)
+                    return
         except (Unavailable, Overloaded) as error:
             log.info("a job ends short of some KV: %s", error)
             is_over = True
         one.window += 1
         if is_over:
             self._on_end(self._close(number))
+
+    def _release_copied(self) -> None:
+        """In one message, so that the daemon wakes once."""
+        copied, self._copied = self._copied, {}
+        if copied:
+            transport = next(iter(copied.values())).transport
+            assert isinstance(transport, LocalTransport)
+            transport.release(*copied)
+        for lease in copied.values():
+            lease.has_ended = True
+            lease.close()
 
     def _close(self, number: int) -> RankJob:
         one = self._open.pop(number)

@@ -150,8 +150,8 @@ class LocalTransport:
             if self._socket.is_closed:
                 raise Unavailable(f"{_GONE} while its GPU memory was being read")
 
-    def release(self, lease: int) -> None:
-        message = frames.RELEASE.pack(lease)
+    def release(self, lease: int, *others: int) -> None:
+        message = b"".join(map(frames.RELEASE.pack, (lease, *others)))
         with self._sending:
             # A full socket means a daemon that has been stopped for hundreds of leases.
             if not self._unsent:
