@@ -17,6 +17,7 @@ from kvtier.core.chunks import Run
 from kvtier.core.errors import InvalidArgument, Overloaded, Unavailable
 from kvtier.eventloop.wait_queue import WaitQueue
 from kvtier.memory.pages import Nodes, PageRef, whole_pages
+from kvtier.policy.index import Chunk
 from kvtier.transfer.base import Piece, Target
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.status import Stale
@@ -188,6 +189,11 @@ class Lease(ABC):
         """The worker has stopped copying. May come while `advance` waits."""
         self.is_closed = True
         self._release_window()
+
+    @property
+    def tail(self) -> Chunk | None:
+        """The chunk that a save pins in the index."""
+        return None
 
     @property
     def granted(self) -> Sequence[Grant]:

@@ -134,7 +134,6 @@ class SaveLease(Lease):
 
     @property
     def tail(self) -> Chunk | None:
-        """The chunk that it pins in the index."""
         return self._chain[-1] if self._chain else None
 
     @property

@@ -76,10 +76,23 @@ class SessionChunks:
         if common_tokens(target) >= tokens > saved_tokens(self._index, namespace, session):
             self._advance(namespace, session, tail.info.key, tail.info.tokens, tokens)
             return True
-        # A longer save or an edit came first. What this one added beside them has no owner.
-        ours = set(history_keys(namespace, session, tokens + namespace.spec.chunk_tokens))
-        self._erase(chunk.info for chunk in reversed(ancestry(tail)) if chunk.info.key not in ours)
+        # A longer save or an edit came first.
+        self._erase_unowned(namespace, session, tail)
         return False
+
+    def _void_leases(self, session: Session) -> None:
+        """A void save never comes to `extend`, so what only it knows of is erased here."""
+        for lease in self._leases:
+            if lease.target.session is session:
+                tail = lease.tail
+                lease.void()
+                if tail is not None:
+                    self._erase_unowned(lease.target.namespace, session, tail)
+
+    def _erase_unowned(self, namespace: Namespace, session: Session, tail: Chunk) -> None:
+        """Erase what a save has added beside the session's history."""
+        ours = set(history_keys(namespace, session, tail.info.start + namespace.spec.chunk_tokens))
+        self._erase(chunk.info for chunk in reversed(ancestry(tail)) if chunk.info.key not in ours)
 
     def rewriting(self, session: Session, kept_tokens: int) -> None:
         """Erase the session's KV beyond `kept_tokens`, except what others share."""
@@ -93,7 +106,7 @@ class SessionChunks:
 
     def deleting(self, session: Session) -> None:
         """The same for all of it, and its saves and restores end."""
-        self._leases.void_where(lambda target: target.session is session)
+        self._void_leases(session)
         self.rewriting(session, 0)
 
     @contextlib.asynccontextmanager
@@ -110,7 +123,7 @@ class SessionChunks:
                 for first in range(top, 0, -_SWEPT_CHUNKS):
                     if session.history.prompt is not prompt:
                         break
-                    self._leases.void_where(lambda target: target.session is session)
+                    self._void_leases(session)
                     self._trim(namespace, session, first * size, end)
                     on_change()
                     names.append((session.key, namespace.key))

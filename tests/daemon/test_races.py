@@ -112,6 +112,21 @@ def test_a_slow_save_that_is_overtaken_leaves_nothing_behind_a_delete(daemon, ca
     assert cache.lookup(slow) == cache.lookup(fast) == 0
 
 
+@pytest.mark.parametrize("forget", ["drop", "delete"])
+def test_a_slow_save_that_outlasts_an_edit_and_a_delete_leaves_nothing(
+    daemon, cache, session, forget
+):
+    slow, other = tokens_for(1, 900), daemon.cache(cache.spec)
+    save(cache, session, slow[:600])
+    with Hold() as hold:
+        late = cache.submit_save(session, slow, kv_for(slow, cache.spec))
+        hold.wait_until_reached()
+        save(other, session, [*slow[:300], *tokens_for(2, 600)], replace=True)
+        assert getattr(other, forget)(session)
+    late.result()
+    assert cache.lookup(slow) == 0
+
+
 @pytest.mark.parametrize(("step", "window"), [("granted", 1), ("copied", 1), ("copied", 2)])
 def test_a_killed_writer_leaves_only_what_it_committed(small, session, step, window):
     cache, tokens = small.cache(SPEC), tokens_for(1, 3 * WINDOW)

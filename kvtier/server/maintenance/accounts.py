@@ -18,7 +18,6 @@ from kvtier.policy.shares import MayLeave
 from kvtier.tiers.base import TierError
 from kvtier.transfer import Leases
 from kvtier.transfer.base import chunks_of
-from kvtier.transfer.save import SaveLease
 
 # The books agree only at one instant, and the loop serves no call while it reads them all.
 _AUDIT_CHUNKS = 4096
@@ -122,7 +121,7 @@ def _audit(cache: CacheManager, leases: Leases) -> Iterator[str]:
 def _check_index(cache: CacheManager, leases: Leases, chunks: Sequence[Chunk]) -> Iterator[str]:
     index = cache.index
     children = Counter(chunk.parent for chunk in chunks)
-    children.update(lease.tail for lease in leases if isinstance(lease, SaveLease))
+    children.update(lease.tail for lease in leases)
     for chunk in chunks:
         name, parent = f"chunk {chunk.info.key[:8].hex()}", chunk.parent
         if chunk.children != children[chunk]:
