@@ -123,3 +123,20 @@ def fork_during_a_hang(address, pid):
 def test_a_fork_that_waits_for_a_hung_call_leaves_other_deadlines_alone(make_daemon):
     daemon = make_daemon().start()
     assert run(fork_during_a_hang, daemon.address, daemon.process.pid) == "512"
+
+
+def fork_during_an_outage(address):
+    cache = kvtier.Client(address).cache(SPEC)
+
+    def look_up():
+        with contextlib.suppress(kvtier.Unavailable):
+            cache.lookup([])
+
+    # Each call drops its channel. Where that stopped gRPC, about one child in 30 hung.
+    for _ in range(40):
+        look_up()
+        in_child(look_up)
+
+
+def test_a_fork_right_after_a_failed_call(tmp_path):
+    run(fork_during_an_outage, f"unix://{tmp_path}/none")

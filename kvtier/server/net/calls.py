@@ -18,13 +18,15 @@ from kvtier.server.net.inline import InlineCopies
 from kvtier.server.rpc.guard import Call, Method, deadline_within
 from kvtier.wire.rpc import call_frames as frames
 from kvtier.wire.sockets.aio import AsyncSocket
-from kvtier.wire.sockets.base import IoVector
+from kvtier.wire.sockets.base import IoVector, max_open_files
 from kvtier.wire.status import to_status
 from kvtier.wire.transports.bulk_frames import KEY_BYTES
 
 log = logging.getLogger(__name__)
 
 MAX_SOCKETS = 4096
+# They stay open when idle, and must not keep a new worker or an admin out.
+_FILES_SHARE = 1 / 4
 _OK = grpc.StatusCode.OK
 
 
@@ -229,7 +231,8 @@ class CallServer:
         return caller if caller and caller.role >= Role.WORKER and magic == frames.MAGIC else None
 
     async def serve(self, peer: AsyncSocket, caller: Caller) -> None:
-        if self._methods and len(self._sockets) < MAX_SOCKETS and not caller.is_revoked:
+        has_room = len(self._sockets) < min(MAX_SOCKETS, _FILES_SHARE * max_open_files())
+        if self._methods and has_room and not caller.is_revoked:
             socket = _CallSocket(peer, caller, self._methods, self._inline)
             self._sockets.add(socket)
             try:

@@ -27,6 +27,22 @@ Metadata = tuple[tuple[str, str], ...] | None
 
 # What a child inherited belongs to the parent: it is kept, so that nothing closes it.
 _inherited: list[object] = []
+_idle_channels: dict[int, grpc.Channel] = {}
+"""By process id."""
+
+
+def keep_grpc_running() -> None:
+    """From now on, by a channel that never connects.
+
+    gRPC starts with its first channel, and aborts the process if it is out of file descriptors
+    then. It stops behind its last, on a thread whose locks a forked child would wait for.
+    """
+
+    def start() -> None:
+        _idle_channels[os.getpid()] = grpc.insecure_channel("unix:/dev/null")
+
+    if os.getpid() not in _idle_channels:
+        no_fork.run(start)
 
 
 class _Batch(enum.Enum):

@@ -20,11 +20,13 @@ from kvtier.wire.deadline import Deadline
 from kvtier.wire.rpc import call_frames as frames
 from kvtier.wire.rpc.call_route import CallRoute, is_interrupt
 from kvtier.wire.security.credentials import Credentials
-from kvtier.wire.sockets.base import IoVector
+from kvtier.wire.sockets.base import IoVector, max_open_files
 from kvtier.wire.sockets.blocking import BlockingSocket
 from kvtier.wire.status import Status, status_of
 
 _MAX_SOCKETS = 128
+# They stay open when idle, and the engine needs files too.
+_FILES_SHARE = 1 / 8
 
 
 class Request(NamedTuple):
@@ -63,7 +65,7 @@ class CallSockets:
 
     def call(self, request: Request, deadline: Deadline) -> bytes | Status | None:
         """None leaves the call to gRPC. The daemon may have had it even so."""
-        if len(self._busy) >= _MAX_SOCKETS or len(request.message) > MAX_MESSAGE_BYTES:
+        if len(request.message) > MAX_MESSAGE_BYTES:
             return None
         checkout = _Checkout()
         attempt = partial(self._attempt, checkout, request, deadline)
@@ -76,8 +78,9 @@ class CallSockets:
         token = self._credentials.token
         shown = token, self._credentials.tls
         self._take_idle(checkout, shown)
-        socket = checkout.socket = checkout.socket or self.route.open(token, deadline)
-        if socket is None or self._is_closed:
+        if checkout.socket is None and self._may_open():
+            checkout.socket = self.route.open(token, deadline)
+        if (socket := checkout.socket) is None or self._is_closed:
             return None
         try:
             answer = _exchange(socket, request, deadline)
@@ -92,6 +95,9 @@ class CallSockets:
         if self._is_closed:
             self._close_idle()
         return answer
+
+    def _may_open(self) -> bool:
+        return len(self._busy) <= min(_MAX_SOCKETS, _FILES_SHARE * max_open_files())
 
     def _take_idle(self, checkout: _Checkout, shown: object) -> None:
         while checkout.socket is None:

@@ -14,7 +14,7 @@ from kvtier.threads.interrupts import using
 from kvtier.wire.address import Address, TcpAddress, check_private
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.forks import no_fork
-from kvtier.wire.rpc.call import ClientCall, GrpcConnection, Result
+from kvtier.wire.rpc.call import ClientCall, GrpcConnection, Result, keep_grpc_running
 from kvtier.wire.rpc.call_route import CallRoute
 from kvtier.wire.rpc.call_sockets import CallSockets, Request
 from kvtier.wire.security.credentials import NO_CREDENTIALS, Credentials
@@ -108,7 +108,7 @@ class Channel:
         """On a call socket, where KV may go with the call or its answer. None if none took it."""
         if self._sockets is None:
             return None
-        self._check_open(deadline)
+        self._prepare(deadline)
         path, message = _PATHS[request.DESCRIPTOR.full_name], request.SerializeToString()
         answer = self._sockets.call(Request(path, message, kv, place_kv), deadline)
         if isinstance(answer, Status):
@@ -180,14 +180,15 @@ class Channel:
         if self._sockets is not None:
             self._sockets.cancel()
 
-    def _check_open(self, deadline: Deadline) -> None:
+    def _prepare(self, deadline: Deadline) -> None:
         if self._is_closed:
             raise Unavailable(_CLOSED)
         if not deadline.left_seconds:
             raise too_late(self.address)
+        keep_grpc_running()
 
     def _new_call(self, kind: Message | type[Message], deadline: Deadline) -> ClientCall:
-        self._check_open(deadline)
+        self._prepare(deadline)
         if self._pid != os.getpid():
             self._calls, self._pid = set(), os.getpid()
         path = _PATHS[kind.DESCRIPTOR.full_name]

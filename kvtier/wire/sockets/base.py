@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import resource
 import select
 import socket
 from collections.abc import Iterable, Iterator
@@ -147,6 +148,10 @@ class Socket:
     def close(self) -> None:
         self.raw.close()
         self.ring = None
+
+
+def max_open_files() -> int:
+    return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import errno
 import logging
+import math
 import os
 import socket
 from collections.abc import Awaitable, Callable, Container, Sequence
@@ -11,13 +12,14 @@ from concurrent.futures import Executor
 from pathlib import Path
 
 from kvtier.wire.sockets.aio import AsyncSocket
-from kvtier.wire.sockets.base import short_name
+from kvtier.wire.sockets.base import max_open_files, short_name
 
 log = logging.getLogger(__name__)
 
 _BACKLOG = 1024
 _BIND_ATTEMPTS = 8
 _ACCEPT_RETRY_SECONDS = 0.1
+_WARNING_SECONDS = 60.0
 
 
 class Acceptor:
@@ -38,6 +40,7 @@ class Acceptor:
         self._loop = asyncio.get_running_loop()
         self._tasks: set[asyncio.Task[None]] = set()
         self._unauthenticated: dict[AsyncSocket, asyncio.Task[None]] = {}
+        self._warned_at = -math.inf
         for one in listening:
             one.setblocking(False)
             self._watch(one)
@@ -54,7 +57,8 @@ class Acceptor:
             peer = AsyncSocket(listening.accept()[0], self._threads)
         except (BlockingIOError, ConnectionAbortedError):
             return
-        except OSError:
+        except OSError as error:
+            self._warn(error)
             # Out of file descriptors, most likely. Trying again at once would spin.
             self._loop.remove_reader(listening)
             self._loop.call_later(_ACCEPT_RETRY_SECONDS, self._watch, listening)
@@ -64,6 +68,15 @@ class Acceptor:
         task = self._unauthenticated[peer] = self._loop.create_task(self._run(peer))
         self._tasks.add(task)
         task.add_done_callback(lambda done: self._forget(peer, done))
+
+    def _warn(self, error: OSError) -> None:
+        if self._loop.time() - self._warned_at >= _WARNING_SECONDS:
+            self._warned_at = self._loop.time()
+            log.warning(
+                "can't accept a connection (%s); the limit of open files (ulimit -Hn) is %d",
+                error.strerror,
+                max_open_files(),
+            )
 
     async def _run(self, peer: AsyncSocket) -> None:
         try:
