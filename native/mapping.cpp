@@ -95,8 +95,11 @@ void Mapping::prefer_node(i64 offset, i64 size, int node) const {
 i64 Mapping::bytes_off_node(i64 offset, i64 size, int node) const {
     char* low = checked(offset, size);
     i64 found = 0;
-    for (i64 at = 0; at < size; at += kHugePageBytes)
-        if (node_at(low + at) != node) found += std::min(kHugePageBytes, size - at);
+    for (i64 at = 0; at < size; at += kHugePageBytes) {
+        // By its last page. The first was taken ahead of the others, when the node still had room.
+        const i64 here = std::min(kHugePageBytes, size - at);
+        if (node_at(low + at + here - 1) != node) found += here;
+    }
     return found;
 }
 
