@@ -15,6 +15,7 @@ from typing import Literal
 from kvtier.core.errors import Damaged, InvalidArgument
 from kvtier.core.namespace import Namespace
 from kvtier.core.spec import ModelSpec
+from kvtier.eventloop.tasks import shielded
 from kvtier.history.database import Delete, Put
 from kvtier.history.database.journal import Journal
 from kvtier.wire.messages import decode_spec, encode_spec
@@ -122,7 +123,7 @@ class Namespaces:
 
     def retire(self, model: str) -> Awaitable[None]:
         """Start a new epoch. It is random, so that no two daemons can arrive at an old one."""
-        return asyncio.shield(self._retire(model))
+        return shielded(self._retire(model))
 
     def retire_tenant(self, tenant: str) -> Awaitable[None]:
         """The same for all models, and one tenant."""

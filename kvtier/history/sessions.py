@@ -13,6 +13,7 @@ from kvtier.core.presence import Presence, presence_key
 from kvtier.core.prompt import Prompt
 from kvtier.eventloop.key_watch import KeyWatch
 from kvtier.eventloop.slices import in_slices
+from kvtier.eventloop.tasks import shielded
 from kvtier.history import delta, records, stamps
 from kvtier.history.database import Change, Delete, Put
 from kvtier.history.database.journal import Journal
@@ -162,11 +163,11 @@ class Sessions:
         finds that KV whatever happens.
         """
         # A caller that gives up must not part the commit from the change in memory.
-        return asyncio.shield(self._save(tenant, session_id, edit, namespace))
+        return shielded(self._save(tenant, session_id, edit, namespace))
 
     def delete(self, tenant: str, session_id: str, used_before: float | None) -> Awaitable[bool]:
         """Delete the session, unless used since `used_before`. Says whether it did."""
-        return asyncio.shield(self._delete(tenant, session_id, used_before))
+        return shielded(self._delete(tenant, session_id, used_before))
 
     async def adopt(self, session: Session, history: History, replica: ReplicaRecord) -> None:
         """Take a history that was settled with the bucket. The caller holds the lock."""

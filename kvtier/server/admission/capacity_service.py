@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import cast, get_args
 
 from kvtier.core.errors import Error, InvalidArgument, StartupError
+from kvtier.eventloop.tasks import shielded
 from kvtier.history.quota.limits import HistoryQuota
 from kvtier.policy.admission.admission import Admission, Gate
 from kvtier.server.admission.settings import CapacitySettings
@@ -46,7 +47,7 @@ class CapacityService:
     async def set_gate(self, request: pb.SetGateRequest, call: Call) -> pb.CapacityStatus:
         if request.gate not in get_args(Gate):
             raise InvalidArgument(f"the gate is open, closed or auto, not {request.gate[:64]!r}")
-        await asyncio.shield(self.state.keep(self.admission, cast(Gate, request.gate)))
+        await shielded(self.state.keep(self.admission, cast(Gate, request.gate)))
         log.info("the gate is set to %s", request.gate)
         return self.status()
 
