@@ -1,5 +1,6 @@
 """A worker's calls go around gRPC where they can, and through it where they can't."""
 
+import asyncio
 import contextlib
 import socket
 from unittest import mock
@@ -8,6 +9,7 @@ import pytest
 
 import kvtier
 from kvtier.core.limits import MAX_MESSAGE_BYTES
+from kvtier.server.net import calls
 from kvtier.wire.rpc import call_frames as frames
 from kvtier.wire.rpc import call_route
 from kvtier.wire.rpc.channel import Channel
@@ -131,3 +133,18 @@ def test_inline_kv_is_stored_only_if_it_is_the_windows(daemons, spec, session, s
         assert read_answer(connected)[2] == (kv if is_right else b"")
         worker.disconnect()
     daemon.assert_idle()
+
+
+def test_one_tenant_leaves_call_sockets_for_another(monkeypatch):
+    monkeypatch.setattr(calls, "MAX_SOCKETS", 8)
+    monkeypatch.setattr(calls._CallSocket, "serve", lambda _: asyncio.sleep(60))
+
+    async def run():
+        server = calls.CallServer(mock.Mock(), mock.Mock())
+        server.start([mock.Mock(role=calls.Role.WORKER, takes_stream=False, gives_stream=False)])
+        callers = [mock.Mock(tenant=tenant, is_revoked=False) for tenant in "a" * 9 + "b"]
+        tasks = [asyncio.create_task(server.serve(mock.Mock(), caller)) for caller in callers]
+        await asyncio.sleep(0)
+        return [not task.done() for task in tasks]
+
+    assert asyncio.run(run()) == [True] * 6 + [False] * 3 + [True]

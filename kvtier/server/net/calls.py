@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
+from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -25,6 +26,8 @@ from kvtier.wire.transports.bulk_frames import KEY_BYTES
 log = logging.getLogger(__name__)
 
 MAX_SOCKETS = 4096
+# One tenant leaves sockets for the others.
+_HELD_PER_FREE = 3
 # They stay open when idle, and must not keep a new worker or an admin out.
 _FILES_SHARE = 1 / 4
 _OK = grpc.StatusCode.OK
@@ -201,6 +204,7 @@ class CallServer:
         self._inline = inline
         self._methods: dict[bytes, Method] = {}
         self._sockets: set[_CallSocket] = set()
+        self._held: Counter[str] = Counter()
         access.on_revoked.append(self._end_revoked)
 
     def start(self, methods: Iterable[Method]) -> None:
@@ -231,16 +235,19 @@ class CallServer:
         return caller if caller and caller.role >= Role.WORKER and magic == frames.MAGIC else None
 
     async def serve(self, peer: AsyncSocket, caller: Caller) -> None:
-        has_room = len(self._sockets) < min(MAX_SOCKETS, _FILES_SHARE * max_open_files())
+        free = min(MAX_SOCKETS, _FILES_SHARE * max_open_files()) - len(self._sockets)
+        has_room = self._held[caller.tenant] < _HELD_PER_FREE * free
         if self._methods and has_room and not caller.is_revoked:
             socket = _CallSocket(peer, caller, self._methods, self._inline)
             self._sockets.add(socket)
+            self._held[caller.tenant] += 1
             try:
                 await socket.serve()
             except Error as error:
                 log.debug("closed a call socket: %s", error)
             finally:
                 self._sockets.remove(socket)
+                self._held[caller.tenant] -= 1
 
     def _end_revoked(self) -> None:
         for socket in self._sockets:
