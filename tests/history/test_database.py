@@ -3,8 +3,10 @@
 import contextlib
 import os
 import random
+import resource
 import shutil
 
+import psutil
 import pytest
 
 from kvtier.core.errors import Damaged, StartupError, Unavailable
@@ -153,6 +155,21 @@ def test_keys_that_are_damaged_while_in_use_are_written_again(folder, reopen):
         assert database.mend_keys()
         database = reopen()
         assert readable(database, "a") == ["a"]
+
+
+@pytest.mark.parametrize("limit", [resource.RLIMIT_AS, resource.RLIMIT_NOFILE])
+def test_a_limit_of_the_process_is_not_taken_for_damage(folder, reopen, limit):
+    reopen().apply(creation("a"))
+    reopen().close()
+    soft, hard = resource.getrlimit(limit)
+    low = psutil.Process().memory_info().vms + 2**29 if limit == resource.RLIMIT_AS else 0
+    with pytest.raises(StartupError, match=r"can't be opened.*ulimit"):
+        resource.setrlimit(limit, (low, hard))
+        try:
+            Database(folder)
+        finally:
+            resource.setrlimit(limit, (soft, hard))
+    assert readable(reopen(), "a") == ["a"]
 
 
 def test_without_its_key_file_the_database_is_left_alone(folder, reopen, tmp_path):

@@ -1,6 +1,7 @@
 """Reads and commits. Every call blocks, and a write is durable."""
 
 import contextlib
+import errno
 import itertools
 import shutil
 from collections import deque
@@ -34,6 +35,9 @@ _Value = TypeVar("_Value")
 
 _SCAN_ROWS = 512
 _MAX_MAP_BYTES = 2**45
+# These say nothing of the database, which must not be given up for them.
+_LACKS = (lmdb.MemoryError, lmdb.DiskError, lmdb.ReadonlyError, PermissionError)
+_LACK_NUMBERS = (errno.ENOMEM, errno.EMFILE, errno.ENFILE, errno.ENOSPC, errno.EDQUOT, errno.EROFS)
 
 
 class Snapshot:
@@ -119,6 +123,12 @@ class Database:
             cleanup.pop_all()
 
     def refusal(self, error: Exception) -> StartupError:
+        if isinstance(error, _LACKS) or getattr(error, "errno", None) in _LACK_NUMBERS:
+            return StartupError(
+                f"the session database in {self.path} can't be opened ({error}). It is left as it "
+                "is: check the folder's free space and permissions, and the daemon's limits on "
+                "open files and address space (ulimit -n and -v)"
+            )
         return StartupError(
             f"the session database in {self.path} is damaged ({error}). It is left as it is: "
             "restore it from a backup, or move it away to start without its histories"
