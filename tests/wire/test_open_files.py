@@ -1,16 +1,21 @@
 """A low limit of open files slows calls down, and neither ends a worker nor shuts one out."""
 
 import contextlib
+import gc
 import os
 import resource
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import kvtier
 from kvtier.wire.rpc import call_sockets
 from kvtier.wire.rpc.channel import Channel
-from tests.support.daemon import wait_until
+from kvtier.wire.sockets.base import short_name
+from tests.support.daemon import BIN, wait_until
+from tests.support.interrupts import interrupted
 from tests.support.kv import SPEC
 from tests.support.workers import run
 
@@ -84,3 +89,21 @@ def test_a_daemon_that_is_out_of_files_says_so(make_daemon):
     limit_files(1, daemon.process.pid)
     daemon.client().cache(SPEC, timeout=0.2)
     wait_until(lambda: "the limit of open files (ulimit -Hn) is 1" in daemon.log)
+
+
+def test_a_daemon_with_too_few_files_refuses_to_start(tmp_path):
+    flags = ["--data-dir", tmp_path, "--listen", f"unix://{tmp_path}/sock"]
+    command = ["prlimit", "--nofile=24", BIN / "kvtier", "serve", *flags]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=60)
+    assert done.returncode == 1 and "at least 128 open files, but may have 24" in done.stderr
+
+
+def test_an_interrupt_leaves_no_folder_open(tmp_path):
+    def use():
+        with short_name(tmp_path / "sock"):
+            pass
+
+    for point in range(1, interrupted(use, 0)[0] + 1):
+        interrupted(use, point)
+    gc.collect()
+    assert str(tmp_path) not in map(os.path.realpath, Path("/proc/self/fd").iterdir())

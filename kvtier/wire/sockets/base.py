@@ -157,8 +157,11 @@ def max_open_files() -> int:
 @contextlib.contextmanager
 def short_name(path: Path) -> Iterator[str]:
     """A name for `path` that fits a socket address, however long its folder's is."""
-    folder = os.open(path.parent, os.O_PATH)
+    opened: list[int] = []
     try:
-        yield min(str(path), f"/proc/self/fd/{folder}/{path.name}", key=len)
+        # All in C, so that no interrupt comes between opening it and noting that.
+        opened += map(os.open, [str(path.parent)], [os.O_PATH])
+        yield min(str(path), f"/proc/self/fd/{opened[0]}/{path.name}", key=len)
     finally:
-        os.close(folder)
+        if opened:
+            os.close(opened[0])
