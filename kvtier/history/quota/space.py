@@ -27,6 +27,7 @@ _BEFORE_KV_BYTES = 4 * 2**30
 # Until this much is stored, a counted byte is taken to cost one and a half on the disk.
 _PRIOR_BYTES = 2**20
 _SAMPLE_SECONDS = 60.0
+_IDLE_SECONDS = 5.0
 _MIN_SAMPLES, _MAX_SAMPLES = 60, 24 * 60
 
 
@@ -86,6 +87,15 @@ class HistorySpace:
         self._quiet_level = 0.7 if has_s3 else 0.1
         self._trend = Trend()
         self._logged_level = 0.0
+        self._measured: tuple[int, int, float] | None = None
+
+    async def measure_if_due(self) -> None:
+        """While the histories stand still, only other programs change the room."""
+        quota = self._quota
+        state = quota.used_bytes, quota.replaced.used_bytes, time.monotonic() // _IDLE_SECONDS
+        if state != self._measured:
+            await self.measure()
+            self._measured = state
 
     async def measure(self) -> None:
         quota = self._quota

@@ -206,7 +206,7 @@ async def _watch_history_space(
     async def review() -> None:
         for share in (quota, quota.replaced):
             share.expect(access.tenants)
-        await space.measure()
+        await space.measure_if_due()
 
     # The job logs it, if it lasts.
     with contextlib.suppress(Unavailable):
