@@ -9,10 +9,13 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import kvtier
+from kvtier.wire.security import credentials, tls
 from tests.support.daemon import wait_until
 from tests.support.kv import SPEC, kv_for, restore, save, tokens_for
+from tests.support.tls import Authority
 from tests.support.workers import Hold, arenas, run, spawned, within
 
 TOKENS = tokens_for(1, 600)
@@ -140,3 +143,20 @@ def fork_during_an_outage(address):
 
 def test_a_fork_right_after_a_failed_call(tmp_path):
     run(fork_during_an_outage, f"unix://{tmp_path}/none")
+
+
+def fork_while_tls_is_set_up(authority):
+    files, entered = credentials.find_credentials(tls_ca=authority).tls, threading.Event()
+
+    def stall(**_):
+        entered.set()
+        time.sleep(120)
+
+    with mock.patch.object(tls, "socket_context", stall):
+        threading.Thread(target=lambda: files.context, daemon=True).start()
+        entered.wait()
+    in_child(lambda: files.context)
+
+
+def test_a_fork_while_a_background_thread_sets_tls_up(tmp_path):
+    run(fork_while_tls_is_set_up, str(Authority(tmp_path).cert))

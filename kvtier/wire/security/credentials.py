@@ -2,8 +2,8 @@
 
 import os
 import re
-from dataclasses import dataclass
-from functools import cached_property, partial
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import grpc
@@ -28,13 +28,19 @@ class ClientTls:
 
     authority: tls.PemFile
     identity: tls.Identity | None
+    # Before Python 3.12, `cached_property` takes a lock, which a fork could leave held.
+    _made: list[TlsContext] = field(default_factory=list, init=False, repr=False, compare=False)
 
-    @cached_property
+    @property
     def context(self) -> TlsContext:
         """Raises `OSError` on a host without OpenSSL 3, where gRPC's own TLS still works."""
-        return tls.socket_context(
-            is_server=False, identity=self.identity, authorities=self.authority
-        )
+        if not self._made:
+            self._made.append(
+                tls.socket_context(
+                    is_server=False, identity=self.identity, authorities=self.authority
+                )
+            )
+        return self._made[0]
 
     def for_grpc(self) -> grpc.ChannelCredentials:
         certificate, key = (file.data for file in self.identity) if self.identity else (None, None)
