@@ -55,6 +55,7 @@ def test_every_field_that_decides_kv_bytes_changes_the_namespace():
         "block_tokens": 16,
         "chunk_tokens": 128,
         "lossy": "int8",
+        "stripes": (16, 16),
     }
     assert {field.name for field in dataclasses.fields(SPEC)} == {*changes, "tokenizer"}
     specs = [SPEC, *(dataclasses.replace(SPEC, **{key: to}) for key, to in changes.items())]

@@ -13,6 +13,7 @@ from kvtier.cache.tenants.lease_shares import LeaseShares
 from kvtier.core.chunks import ChunkInfo
 from kvtier.core.namespace import Namespace
 from kvtier.server.config.settings import Settings
+from kvtier.transfer import Piece
 from kvtier.transfer.leases import Connection
 from tests.server.admission.test_quotas import LENGTH, MIB, TenantDaemon, fill, token
 from tests.support.core import in_core
@@ -103,7 +104,7 @@ def test_leases_in_a_gpu_pool_are_bounded_for_each_tenant():
     seen, size_bytes = TenantActivity(), 64 * 2**10
     shares = LeaseShares(16 * size_bytes, seen)
     pool = SimpleNamespace(tier=SimpleNamespace(capacity_bytes=MIB), lease_shares=shares)
-    piece = SimpleNamespace(chunk=SimpleNamespace(info=SimpleNamespace(size_bytes=size_bytes)))
+    piece = Piece([SimpleNamespace(info=SimpleNamespace(size_bytes=size_bytes))], 0, 256)
 
     def claim_all(tenant):
         seen.note(tenant)
