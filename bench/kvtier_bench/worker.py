@@ -69,12 +69,13 @@ class Worker:
             tensor[:, : len(context.tokens)] = _POISON
         return self._pairs(self._into, len(context.tokens))
 
-    def restore(self, context: Context, tier: str, into: Pairs | None = None) -> Span:
-        """Times the call alone, and raises unless `tier` served every byte, and rightly."""
+    def restore(self, context: Context, tier: str | None, into: Pairs | None = None) -> Span:
+        """Times the call alone, and raises unless `tier`, or any, served every byte rightly."""
         into = into or self.poisoned(context)
         got, span = timed(lambda: self.cache.restore(context.session_id, into=into))
-        wanted = {tier: len(context.tokens)}
-        require(got.by_tier == wanted, f"a restore loaded {got.by_tier}, not {wanted}")
+        wanted = {tier or "any tier": len(context.tokens)}
+        is_whole = got.by_tier == wanted if tier else got.loaded == len(context.tokens)
+        require(is_whole, f"a restore loaded {got.by_tier}, not {wanted}")
         self.check(context, got)
         return span
 

@@ -41,14 +41,16 @@ def test_each_figure_is_judged_by_its_target(tmp_path):
     rows = json.loads(done.stdout)["rows"]
     assert [(row["name"], row["target"]) for row in rows] == [
         ("turn", 1.5e-3),
+        ("full", 1.5e-3),
         ("ranks", 2),
-        *[("chunks", 6e-6)] * 3,
+        *[("chunks", 6e-6)] * 4,
         *[("media", 2)] * 2,
         ("latency", 4),
         ("memory", 50),
     ]
     assert all(row["met"] == (row["measured"] <= row["target"]) for row in rows)
-    turn, ranks = rows[:2]
+    turn, full, ranks = rows[:3]
+    assert turn["detail"]["evicted_chunks"] == 0 < full["detail"]["evicted_chunks"]
     one, many = ranks["detail"]["one"], ranks["detail"]["many"]
     assert turn["measured"] == turn["detail"]["cpu"]["seconds"]
     assert ranks["measured"] == many["cpu"]["seconds"] / one["cpu"]["seconds"]

@@ -17,6 +17,7 @@ from kvtier_bench.server.sizes import SMOKE, Sizes
 
 _PARTS: dict[str, Callable[[Rig], Iterator[targets.Row]]] = {
     "turn": turns.through_api,
+    "full": turns.into_a_full_tier,
     "ranks": turns.through_vllm,
     "chunks": growth.chunks,
     "media": growth.media,

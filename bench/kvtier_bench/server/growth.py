@@ -19,7 +19,7 @@ _CHUNK_BYTES = PAGE.chunk_tokens * block_bytes(PAGE)
 _RESTORES = 4
 _MEMORY_READINGS = 8
 _RESTORE, _SAVE, _WRITTEN = "restore", "save, to host memory", "save, until it is on disk"
-_DELETE = "delete"
+_BARE, _DELETE = "save of a bare prefix, to host memory", "delete"
 
 
 def chunks(rig: Rig) -> Iterator[Row]:
@@ -27,7 +27,7 @@ def chunks(rig: Rig) -> Iterator[Row]:
     sizes = rig.sizes
     further = sizes.long_chunks - sizes.short_chunks
     with (
-        rig.serve(2 * sizes.long_chunks * _CHUNK_BYTES) as (daemon, meter),
+        rig.serve((3 + sizes.repeats) * sizes.long_chunks * _CHUNK_BYTES) as (daemon, meter),
         daemon.client() as client,
     ):
         cache = client.cache(PAGE)
@@ -40,7 +40,7 @@ def chunks(rig: Rig) -> Iterator[Row]:
         require(not declined, f"the disk tier declined {declined} chunks, which flatters it")
     slopes = {
         path: _median([long[path].since(short[path]).per(further) for long, short in rounds])
-        for path in (_RESTORE, _SAVE, _WRITTEN, _DELETE)
+        for path in (_RESTORE, _BARE, _SAVE, _WRITTEN, _DELETE)
     }
     delete = slopes.pop(_DELETE)
     for path, cpu in slopes.items():
@@ -68,11 +68,17 @@ def _life(worker: Worker, meter: Meter) -> dict[str, Cpu]:
         worker.restore(context, "host")
     restored = meter.read()
     worker.cache.delete(context.session_id)
+    deleted, bare = meter.when_flushed(), worker.fresh()
+    stored = worker.cache.save(None, bare.tokens, worker.kv(bare)).stored
+    saved_bare = meter.read()
+    require(stored == len(bare.tokens), f"a save stored {stored} tokens")
+    meter.when_flushed()
     return {
+        _BARE: saved_bare.since(deleted),
         _SAVE: saved.since(began),
         _WRITTEN: written.since(began),
         _RESTORE: restored.since(written).per(_RESTORES),
-        _DELETE: meter.when_flushed().since(restored),
+        _DELETE: deleted.since(restored),
     }
 
 

@@ -23,6 +23,7 @@ class Sizes:
     repeats: int = 3
     restored_tokens: int = 2048
     """The mean. A conversation grows from as far below this as it ends above."""
+    restored_from: str | None = "host"
     turns: int = 9
     long_chunks: int = 1024
     short_chunks: int = 8

@@ -1,7 +1,9 @@
 """The parts in which many conversations take turns at once."""
 
 import statistics
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any
 
@@ -19,6 +21,7 @@ from kvtier_bench.server.vllm.engine import Engine
 from kvtier_bench.server.vllm.rank import Rank
 from kvtier_bench.stats import percentile, timed
 from kvtier_bench.targets import Row
+from kvtier_bench.worker import Worker
 
 
 def through_api(rig: Rig) -> Iterator[Row]:
@@ -28,6 +31,21 @@ def through_api(rig: Rig) -> Iterator[Row]:
     what = f"daemon CPU per turn, {sizes.conversations} conversations in {len(engines)} engines"
     seconds = figures["cpu"]["seconds"]
     yield Row(what, seconds, "at most", 1.5e-3, "seconds", _describe(figures), figures)
+
+
+def into_a_full_tier(rig: Rig) -> Iterator[Row]:
+    """As a server that has run for a while: each saved chunk evicts another."""
+    rig = replace(rig, sizes=(sizes := replace(rig.sizes, restored_from=None)))
+    with rig.serve(_stored_bytes(sizes)) as (daemon, meter), rig.engines(daemon) as engines:
+        with daemon.client() as client:
+            worker = Worker(client.cache(sizes.spec), sizes.last_tokens)
+            for _ in range(daemon.status().tiers["host"].capacity_bytes // worker.size_bytes + 1):
+                worker.save(worker.fresh())
+        figures = _measure(sizes, sizes.repeats, daemon, meter, engines)
+    require(figures["evicted_chunks"] > 0, "the turns evicted nothing from the full tier")
+    what = "daemon CPU per turn, with the host tier full"
+    note = f"{_describe(figures)}, {figures['disk_share']:.0%} restored from it"
+    yield Row(what, figures["cpu"]["seconds"], "at most", 1.5e-3, "seconds", note, figures)
 
 
 def through_vllm(rig: Rig) -> Iterator[Row]:
@@ -73,10 +91,10 @@ def _measure(
     call_all(engines, "check")
     seconds = [turn for answer in answers for turn in answer]
     turns, token_bytes = len(seconds), block_bytes(sizes.spec)
-    saved_bytes = after.counters["saved_bytes"] - before.counters["saved_bytes"]
+    counted = Counter(dict(after.counters)) - Counter(dict(before.counters))
+    saved_bytes = counted["saved_bytes"]
     due_bytes = turns * TURN_TOKENS * token_bytes
     require(saved_bytes == due_bytes, f"the turns saved {saved_bytes} bytes, not {due_bytes}")
-    host, disk = (after.tiers[it].chunks - before.tiers[it].chunks for it in ("host", "disk"))
     return {
         "turns": turns,
         "turns_per_second": turns / span.seconds,
@@ -85,7 +103,9 @@ def _measure(
         "cpu": used.per(turns)._asdict(),
         "restored_bytes_per_turn": sizes.restored_tokens * token_bytes,
         "saved_bytes_per_turn": saved_bytes // turns,
-        "written_share": disk / host,
+        "written_share": counted["written_bytes.disk"] / saved_bytes,
+        "disk_share": counted["hit_tokens.disk"] / counted["requested_tokens"],
+        "evicted_chunks": counted["evicted_chunks.host"],
     }
 
 

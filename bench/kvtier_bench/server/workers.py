@@ -45,7 +45,7 @@ class Engine:
         """No turn has read what the last one saved."""
         for worker, contexts in self._opened.items():
             for context in contexts:
-                worker.restore(context, "host")
+                worker.restore(context, self._sizes.restored_from)
                 is_kept = worker.cache.history(context.session_id) == context.tokens
                 require(is_kept, "a history is not what was saved")
 
@@ -64,7 +64,7 @@ class Engine:
         seconds = []
         for context in self._opened[worker]:
             for _ in range(self._sizes.turns):
-                restoring = worker.restore(context, "host")
+                restoring = worker.restore(context, self._sizes.restored_from)
                 context.tokens.extend(worker.fresh_tokens(TURN_TOKENS))
                 seconds.append(restoring.seconds + worker.save(context).seconds)
         return seconds
