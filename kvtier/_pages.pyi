@@ -20,6 +20,10 @@ class PageRef:
     def select(self, places: Sequence[int], /) -> PageRef:
         """Another reference, to some of the chunks."""
 
+    @staticmethod
+    def join(parts: list[PageRef], /) -> PageRef:
+        """Another reference, to the chunks of all these."""
+
     def cut(self, pool: memoryview, /) -> list[list[memoryview]]:
         """Each chunk's part of the pool's memory."""
 

@@ -6,12 +6,13 @@ import logging
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
+from itertools import compress
 
 from kvtier.cache.backends.write_queue import WriteQueue
 from kvtier.cache.base import MIN_READ_AHEAD_CHUNKS, ChunkSource, ReadsHang
 from kvtier.cache.pool import HostPool
 from kvtier.memory.pages import Nodes, PageRef, Scratch
-from kvtier.policy.index import Chunk, TierState
+from kvtier.policy.index import Chunk, TierState, runs_of
 from kvtier.tiers.base import Buffers
 from kvtier.wire.deadline import Deadline
 
@@ -24,8 +25,9 @@ class Load:
     __slots__ = ("chunk", "is_done", "listeners", "pages", "tier", "untried")
 
     def __init__(self, chunk: Chunk, pages: PageRef, untried: int) -> None:
+        """`pages` is a reference of its own."""
         self.chunk = chunk
-        self.pages = pages.share()
+        self.pages = pages
         self.untried = untried
         """The bits of the tiers that it may still ask."""
         self.is_done = False
@@ -67,8 +69,17 @@ class ChunkLoader:
     def load(self, chunk: Chunk, pages: PageRef) -> Load:
         """Start to read the chunk into the pages, unless another read has started meanwhile."""
         if (load := self._loads.get(chunk)) is None:
-            load = self._loads[chunk] = self._send(Load(chunk, pages, self._source_bits))
+            load = self._loads[chunk] = self._send(Load(chunk, pages.share(), self._source_bits))
         return load
+
+    def load_run(self, run: Sequence[Chunk], pages: PageRef) -> list[Load]:
+        """As `load`, for chunks of which none is `loading`."""
+        bits = self._source_bits
+        loads = [Load(chunk, pages.select((at,)), bits) for at, chunk in enumerate(run)]
+        self._loads.update(zip(run, loads, strict=True))
+        self._send(loads[0])
+        self._unsent += loads[1:]
+        return loads
 
     def read_ahead_chunks(self, chunk: Chunk) -> int:
         """How many reads of such chunks one restore should have under way."""
@@ -132,6 +143,7 @@ class ChunkLoader:
         if error:
             log.error("a read from the %s tier failed", tier.name, exc_info=error)
         are_filled = [False] * len(group) if error else reading.result()
+        self._keep(list(compress(group, are_filled)), tier)
         for load, is_filled in zip(group, are_filled, strict=True):
             if is_filled:
                 self._finish(load, tier)
@@ -144,17 +156,21 @@ class ChunkLoader:
             hang.ended.add_done_callback(partial(_release, load.pages.share()))
             self._finish(load, None)
 
+    def _keep(self, filled: Sequence[Load], source: TierState) -> None:
+        """Put the chunks in the host tier. One that was dropped meanwhile is only handed over."""
+        loads = self._loads
+        kept = [it.chunk for it in filled if loads.get(it.chunk) is it and source.holds(it.chunk)]
+        for run in runs_of(kept) if self.host.keeps_chunks else ():
+            if not self.host.state.holds(run[0]):
+                with PageRef.join([loads[chunk].pages for chunk in run]) as pages:
+                    self.host.publish(run, pages)
+            for queue in self._queues:
+                if queue.tier.bit < source.bit:
+                    queue.offer_run(run)
+
     def _finish(self, load: Load, source: TierState | None) -> None:
-        chunk = load.chunk
-        if self._loads.get(chunk) is load:
-            del self._loads[chunk]
-            # If it was dropped meanwhile, those who wait still get it, and nobody else.
-            if source is not None and source.holds(chunk) and self.host.keeps_chunks:
-                if not self.host.state.holds(chunk):
-                    self.host.publish((chunk,), load.pages)
-                for queue in self._queues:
-                    if queue.tier.bit < source.bit:
-                        queue.offer(chunk)
+        if self._loads.get(load.chunk) is load:
+            del self._loads[load.chunk]
         load.pages.release()
         load.is_done, load.tier = True, source.name if source else None
         while load.listeners:
@@ -197,7 +213,7 @@ class ChunkLoader:
 
     async def read(self, chunk: Chunk, pages: PageRef, tier_bits: int) -> bool:
         """Fill the pages from one of these tiers, for the caller alone."""
-        return await self._send(Load(chunk, pages, tier_bits)).wait()
+        return await self._send(Load(chunk, pages.share(), tier_bits)).wait()
 
 
 def _release(pages: PageRef, _: object) -> None:

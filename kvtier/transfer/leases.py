@@ -1,6 +1,7 @@
 """Connections, and the leases that they hold."""
 
 import asyncio
+import copy
 import secrets
 from abc import ABC, abstractmethod
 from collections import OrderedDict
@@ -142,6 +143,17 @@ class Grant:
         self.pages = pages
         self._keep(pages.chunks if pages else 0)
         return pages is not None
+
+    def split_off(self, count: int) -> "Grant":
+        """A grant of its own for the first chunks, which are not all. This one keeps the rest."""
+        pages, rest, head = self.pages, self.piece.after(count), copy.copy(self)
+        assert pages is not None and rest is not None
+        with pages:
+            head.pages = pages.select(range(count))
+            self.pages = pages.select(range(count, pages.chunks))
+        head.piece, head.size_bytes = self.piece.head(count), count * self._chunk_bytes
+        self.piece, self.size_bytes = rest, self.size_bytes - head.size_bytes
+        return head
 
     def release(self) -> None:
         """Harmless if repeated."""

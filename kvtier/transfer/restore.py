@@ -2,10 +2,12 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import NamedTuple
 
 from kvtier.cache import CacheManager
@@ -198,8 +200,8 @@ class RestoreLease(Lease):
         self._meter = ReadMeter(cache) if is_timed else None
         self._nodes = nodes
         self._pending = PieceQueue(pieces)
-        self._ahead: deque[tuple[Grant, Load | None]] = deque()
-        """Each has its pages, which are pinned or being read into."""
+        self._ahead: deque[tuple[Grant, list[Load]]] = deque()
+        """Each has its pages. They are pinned, or else each chunk has a load."""
         self._ahead_slots = self._reads = 0
         self._is_refill_due = False
         self._is_void = False
@@ -251,7 +253,7 @@ class RestoreLease(Lease):
         """Wait for one step toward the next piece. False means that it is time to give up."""
         if not self._ahead:
             return self._next_piece() is None or await self._wait_for_pages(deadline)
-        _, load = self._ahead[0]
+        load = next(iter(self._ahead[0][1]), None)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout_at(deadline.at):
                 while load and not load.is_done and not self._is_void:
@@ -262,13 +264,20 @@ class RestoreLease(Lease):
     def _fill_window(self) -> None:
         """The window is empty, and all that is ahead fits into one."""
         while self._ahead:
-            grant, load = self._ahead[0]
-            is_wanted = grant.piece.end > self.computed
-            if is_wanted and load and not load.is_done:
-                return
-            self._ahead.popleft()
-            self._ahead_slots -= len(grant.piece.chunks)
-            if is_wanted and (tier := load.tier if load else grant.tier):
+            grant, loads = self._ahead[0]
+            is_wanted, tier = grant.piece.end > self.computed, grant.tier
+            count = len(grant.piece.chunks)
+            if is_wanted and loads:
+                tier, count = _leading_outcome(loads)
+                if not count:
+                    return
+            if count < len(loads):
+                grant = grant.split_off(count)
+                del loads[:count]
+            else:
+                self._ahead.popleft()
+            self._ahead_slots -= count
+            if is_wanted and tier:
                 grant.tier = tier
                 self.window.append(grant)
                 self._stats.loaded(grant.piece, tier)
@@ -309,18 +318,22 @@ class RestoreLease(Lease):
                 if chunk.tiers != tiers:
                     tiers = chunk.tiers
                     max_reads = max(MIN_READ_AHEAD_CHUNKS, self._max_reads(chunk))
-                if self._reads >= max_reads or not self._read(piece.head(1)):
+                count = min(room, math.ceil(max_reads) - self._reads)
+                if count <= 0 or not self._read(piece.head(count)):
                     return
 
     def _read(self, piece: Piece) -> bool:
-        """Start to load one chunk, if that needs no wait."""
-        if (grant := self.connection.claim(piece)) is None:
+        """Start to load the piece's leading chunks, if that needs no wait."""
+        loader, tiers = self._cache.loader, piece.tiers
+        unasked = takewhile(lambda it: it.tiers == tiers and not loader.loading(it), piece.chunks)
+        if (grant := self.connection.claim(piece.head(len(list(unasked)) or 1))) is None:
             return False
         if not self._join(grant):
-            if (pages := self._cache.host.take(piece.chunks[0], self._nodes)) is None:
+            if (pages := self._cache.host.take_run(grant.piece.chunks, self._nodes)) is None:
                 grant.release()
                 return False
-            self._follow(grant, self._cache.loader.load(piece.chunks[0], pages), pages)
+            grant.hold(pages)
+            self._put_ahead(grant, loader.load_run(grant.piece.chunks, pages))
         return True
 
     def _max_reads(self, chunk: Chunk) -> float:
@@ -347,7 +360,7 @@ class RestoreLease(Lease):
         """The pool holds at least the grant's first chunk."""
         grant.hold(pool.pin_run(grant.piece.chunks))
         grant.tier = pool.state.name
-        self._put_ahead(grant, None)
+        self._put_ahead(grant, [])
 
     def _join(self, grant: Grant) -> bool:
         """Share one chunk's pages, if it is in the host tier or on its way there."""
@@ -374,12 +387,13 @@ class RestoreLease(Lease):
     def _follow(self, grant: Grant, load: Load, pages: PageRef) -> None:
         """`pages` is the grant's own reference to those of the load."""
         grant.pages = pages
-        self._put_ahead(grant, load)
-        self._reads += 1
-        load.listeners.append(self._on_read)
+        self._put_ahead(grant, [load])
 
-    def _put_ahead(self, grant: Grant, load: Load | None) -> None:
-        self._ahead.append((grant, load))
+    def _put_ahead(self, grant: Grant, loads: list[Load]) -> None:
+        for load in loads:
+            load.listeners.append(self._on_read)
+        self._reads += len(loads)
+        self._ahead.append((grant, loads))
         self._ahead_slots += len(grant.piece.chunks)
         self._pending.skip(len(grant.piece.chunks))
 
@@ -396,3 +410,9 @@ class RestoreLease(Lease):
         # With nothing ahead, `advance` may be waiting to start the next piece itself.
         if self._ahead:
             self._read_ahead()
+
+
+def _leading_outcome(loads: Sequence[Load]) -> tuple[str, int]:
+    """The tier that has served the first load, if any, and how many loads have ended just so."""
+    tier = loads[0].tier
+    return tier or "", len(list(takewhile(lambda load: load.is_done and load.tier == tier, loads)))

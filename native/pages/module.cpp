@@ -221,6 +221,18 @@ NB_MODULE(_pages, module) {
                  for (size_t place : places) some.push_back(self.chunks.at(place));
                  return self.another(std::move(some));
              })
+        .def_static("join",
+                    [](const nb::list& parts) {
+                        if (!parts.size()) throw nb::value_error("there is nothing to join");
+                        const auto& first = nb::cast<const PageRef&>(parts[0]);
+                        std::vector<Pages*> all;
+                        for (nb::handle object : parts) {
+                            const auto& part = nb::cast<const PageRef&>(object);
+                            if (part.pool != first.pool) throw nb::value_error("pools differ");
+                            all.insert(all.end(), part.chunks.begin(), part.chunks.end());
+                        }
+                        return first.another(std::move(all));
+                    })
         .def("cut", &PageRef::cut)
         .def("encode_slots", &PageRef::encode_slots)
         .def("release", &PageRef::release)
