@@ -1,7 +1,6 @@
 """Connections, and the leases that they hold."""
 
 import asyncio
-import copy
 import secrets
 from abc import ABC, abstractmethod
 from collections import OrderedDict
@@ -20,6 +19,7 @@ from kvtier.eventloop.wait_queue import WaitQueue
 from kvtier.memory.pages import Nodes, PageRef, whole_pages
 from kvtier.policy.index import Chunk
 from kvtier.transfer.base import Piece, Target
+from kvtier.transfer.grants import Grant
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.status import Stale
 
@@ -32,7 +32,7 @@ _REMEMBERED_RELEASES = 1024
 
 
 class Window(NamedTuple):
-    grants: Sequence["Grant"]
+    grants: Sequence[Grant]
     last: bool
     stored_tokens: int = 0
     number: int = 0
@@ -58,14 +58,14 @@ class Connection:
         """Leases released before they were opened, by a worker that had given up waiting."""
         self._waiters = WaitQueue()
 
-    def claim(self, piece: Piece) -> "Grant | None":
+    def claim(self, piece: Piece) -> Grant | None:
         """Room under the cap and the tenant's share for the piece's head, if nobody waits."""
         shares = self.shares
         if not self._waiters.is_empty or (shares and self.tenant in shares.waiters):
             return None
         return self._within_share(self._claim(piece), shares)
 
-    async def wait_to_claim(self, piece: Piece, deadline: Deadline) -> "Grant | None":
+    async def wait_to_claim(self, piece: Piece, deadline: Deadline) -> Grant | None:
         grant = await self._waiters.wait(lambda: self._claim(piece), deadline)
         if grant is None or (shares := self.shares) is None:
             return grant
@@ -78,7 +78,7 @@ class Connection:
                 grant.release()
         return claimed
 
-    def claim_gpu(self, piece: Piece, pool: GpuPool) -> "Grant | None":
+    def claim_gpu(self, piece: Piece, pool: GpuPool) -> Grant | None:
         """The same for a gpu pool. Nobody waits for that, since the host tier can serve instead."""
         cap_bytes = int(_GPU_SHARE * pool.tier.capacity_bytes)
         if (fitting := _fitting(piece, self.gpu_bytes, cap_bytes)) is None:
@@ -87,14 +87,14 @@ class Connection:
         self.gpu_bytes += grant.size_bytes
         return self._within_share(grant, pool.lease_shares)
 
-    def _claim(self, piece: Piece) -> "Grant | None":
+    def _claim(self, piece: Piece) -> Grant | None:
         if (fitting := _fitting(piece, self.held_bytes, self.cap_bytes)) is None:
             return None
         grant = Grant(fitting, self._give_back)
         self.held_bytes += grant.size_bytes
         return grant
 
-    def _within_share(self, grant: "Grant | None", shares: LeaseShares | None) -> "Grant | None":
+    def _within_share(self, grant: Grant | None, shares: LeaseShares | None) -> Grant | None:
         if grant and shares and not grant.take_share(shares, self.tenant):
             grant.release()
             return None
@@ -112,63 +112,6 @@ def _fitting(piece: Piece, held_bytes: int, cap_bytes: int) -> Piece | None:
     """The head that fits under the cap. One chunk always does, if nothing is held."""
     count = (cap_bytes - held_bytes) // whole_pages(piece.chunks[0].info.size_bytes)
     return piece.head(max(count, 1)) if count > 0 or not held_bytes else None
-
-
-class Grant:
-    """One run of a lease: its share of the connection's cap, and then its pages."""
-
-    def __init__(
-        self, piece: Piece, give_back: Callable[[int], None], on_gpu: bool = False
-    ) -> None:
-        self.piece = piece
-        self.on_gpu = on_gpu
-        self.tier = ""
-        """Where restored chunks came from."""
-        self.pages: PageRef | None = None
-        self._chunk_bytes = whole_pages(piece.chunks[0].info.size_bytes)
-        self.size_bytes = self._chunk_bytes * len(piece.chunks)
-        self._give_back = give_back
-        self._share: tuple[LeaseShares, str] | None = None
-
-    def take_share(self, shares: LeaseShares, tenant: str) -> "Grant | None":
-        """The grant, cut to what the tenant's share could be charged for."""
-        if not (count := shares.take(tenant, self._chunk_bytes, len(self.piece.chunks))):
-            return None
-        self._keep(count)
-        self._share = shares, tenant
-        return self
-
-    def hold(self, pages: PageRef | None) -> bool:
-        """Take over the pages, and give up the chunks that they are too few for."""
-        self.pages = pages
-        self._keep(pages.chunks if pages else 0)
-        return pages is not None
-
-    def split_off(self, count: int) -> "Grant":
-        """A grant of its own for the first chunks, which are not all. This one keeps the rest."""
-        pages, rest, head = self.pages, self.piece.after(count), copy.copy(self)
-        assert pages is not None and rest is not None
-        with pages:
-            head.pages = pages.select(range(count))
-            self.pages = pages.select(range(count, pages.chunks))
-        head.piece, head.size_bytes = self.piece.head(count), count * self._chunk_bytes
-        self.piece, self.size_bytes = rest, self.size_bytes - head.size_bytes
-        return head
-
-    def release(self) -> None:
-        """Harmless if repeated."""
-        if self.pages is not None:
-            self.pages.release()
-        self._keep(0)
-
-    def _keep(self, count: int) -> None:
-        if (spare_bytes := self.size_bytes - count * self._chunk_bytes) > 0:
-            self.size_bytes -= spare_bytes
-            self._give_back(spare_bytes)
-            if self._share is not None:
-                self._share[0].give_back(self._share[1], spare_bytes)
-            if count:
-                self.piece = self.piece.head(count)
 
 
 class Lease(ABC):

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 from kvtier.cache import CacheManager
 from kvtier.history.session import Chain
 from kvtier.transfer.base import Piece, Target
-from kvtier.transfer.leases import Grant
+from kvtier.transfer.grants import Grant
 
 MATCH_REASONS = ("new", "no_history", "evicted", "unsaved", "diverged", "invalidated")
 """Why tokens are not stored. docs/monitoring.md explains each."""

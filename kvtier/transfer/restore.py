@@ -25,7 +25,8 @@ from kvtier.policy.index import Chunk, ancestry
 from kvtier.transfer import matching
 from kvtier.transfer.base import ChunkLocator, ExpectedRead, Piece, PieceQueue, Target, chunks_of
 from kvtier.transfer.forecast import Split, forecast, split
-from kvtier.transfer.leases import WINDOW_SLOTS, Connection, Grant, Lease, Leases, Lessee, Window
+from kvtier.transfer.grants import Grant
+from kvtier.transfer.leases import WINDOW_SLOTS, Connection, Lease, Leases, Lessee, Window
 from kvtier.transfer.outcomes import ReadMeter, RestoreObserver, RestoreStats, misses
 from kvtier.transfer.uses import UseRecorder
 from kvtier.wire.deadline import Deadline

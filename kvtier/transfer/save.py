@@ -18,8 +18,9 @@ from kvtier.history.session import Edit
 from kvtier.memory.pages import PageRef
 from kvtier.policy.index import Chunk, ancestry, runs_of
 from kvtier.transfer.base import SLICE_CHUNKS, Piece, PieceQueue, Target, chunks_of
+from kvtier.transfer.grants import Grant
 from kvtier.transfer.keys import check_chunk_count
-from kvtier.transfer.leases import WINDOW_SLOTS, Connection, Grant, Lease, Leases, Lessee, Window
+from kvtier.transfer.leases import WINDOW_SLOTS, Connection, Lease, Leases, Lessee, Window
 from kvtier.transfer.matching import plan_save
 from kvtier.transfer.session_chunks import SessionChunks
 from kvtier.transfer.uses import UseRecorder

@@ -23,7 +23,8 @@ from kvtier.core.stripes import stripe_count, stripe_of
 from kvtier.memory.pages import PageRef
 from kvtier.memory.pool import runs_within
 from kvtier.transfer.base import Target
-from kvtier.transfer.leases import Connection, Grant, Lease, LeaseId, Leases, Lessee, Window
+from kvtier.transfer.grants import Grant
+from kvtier.transfer.leases import Connection, Lease, LeaseId, Leases, Lessee, Window
 from kvtier.transfer.restore import RestoreLease
 from kvtier.transfer.save import SaveLease
 from kvtier.wire.deadline import Deadline

@@ -12,7 +12,7 @@ from kvtier.server.assembly import core
 from kvtier.server.maintenance import accounts
 from kvtier.tiers.disk.queue import DriveQueue
 from kvtier.transfer import matching
-from kvtier.transfer.leases import Grant
+from kvtier.transfer.grants import Grant
 from kvtier.transfer.restore import RestoreLease
 from kvtier.transfer.session_chunks import SessionChunks
 from kvtier.transfer.session_refs import SessionRefs
