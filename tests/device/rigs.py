@@ -42,7 +42,7 @@ class LateRig:
         return self.platform.lock
 
     def used_bytes(self):
-        with self.platform.lock:
+        with self.platform.ranges_lock:
             return sum(known.size_bytes for known in list(self.platform.ranges))
 
     def daemon_command(self, uuids):

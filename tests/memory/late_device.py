@@ -177,7 +177,7 @@ class LateDevice:
         stalls = self.platform.stalls
         stalls.append(f"take {kind}")
         weakref.finalize(memory, stalls.append, f"give back {kind}")
-        with self.platform.lock:
+        with self.platform.ranges_lock:
             self.platform.ranges[memory] = kind
         return memory
 
@@ -195,7 +195,7 @@ class LateDevice:
         return self._allocate(size_bytes, "pinned")
 
     def register(self, address, size_bytes):
-        with self.platform.lock:
+        with self.platform.ranges_lock:
             self.platform.fail_if_asked("register")
             assert self.platform.kind_of(address, size_bytes) == "pageable", "registered twice"
             return self._track(Range(address, size_bytes), "registered")
@@ -219,6 +219,8 @@ class LatePlatform:
         self.busy = {}
         """The streams that have work queued."""
         self.ranges = weakref.WeakKeyDictionary()
+        # Apart from `lock`, which a test may hold while it waits for the thread that pins.
+        self.ranges_lock = threading.RLock()
         self.contexts = {}
         self.copies = []
         """(from, to, size_bytes). An end is device, pinned, registered or pageable."""
@@ -246,7 +248,7 @@ class LatePlatform:
                 raise DeviceError(f"{call} was refused")
 
     def kind_of(self, address, size_bytes):
-        with self.lock:
+        with self.ranges_lock:
             for known, kind in list(self.ranges.items()):
                 if known.meets(address, size_bytes):
                     assert known.holds(address, size_bytes), f"a copy leaves its {kind} range"
