@@ -1,6 +1,7 @@
 """The GPU benchmark's code runs on the stand-in device, and notices wrong bytes."""
 
 import contextlib
+import gc
 import json
 import os
 import subprocess
@@ -22,6 +23,7 @@ from tests.support.daemon import BIN
 
 @pytest.fixture(autouse=True)
 def _on_the_stand_in():
+    gc.collect()  # An earlier test's traceback may hold an arena, which then stays pinned.
     with rehearsing():
         yield
 
