@@ -94,6 +94,7 @@ def test_a_delete_that_fails_key_by_key_is_finished_later(node, proxy, bucket):
     proxy.fail("key errors")
     assert daemon.cache(SPEC).delete("chat")
     assert daemon.cache(SPEC).lookup(tokens_for(1, 3000)) == 0
+    assert not flushes(daemon)
     proxy.heal()
     wait_until(lambda: flushes(daemon), 60)
     assert bucket.chunks() == []

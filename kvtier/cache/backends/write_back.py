@@ -83,7 +83,9 @@ class WriteBack:
         self._deletes.log.write()
         with self.flushing():
             await self._finish_writes([*self._queue.writing, *self._queue.queued])
-        await self.backend.finish_deletes()
+        # Not the backend's `finish_deletes`, which spares a caller the wait for a failing bucket.
+        await self._deletes.log.sync()
+        await self._deletes.finish()
         await self.backend.after_flush(began_at)
 
     def flushing(self) -> contextlib.AbstractContextManager[None]:
