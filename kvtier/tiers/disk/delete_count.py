@@ -2,18 +2,13 @@
 
 import os
 import re
-import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from xxhash import xxh3_64_hexdigest
 
 from kvtier.files import sync_folder
-from kvtier.tiers.disk.workers import Workers
-
-_PAUSE_SECONDS = 1.0
-_PATIENCE_SECONDS = 5.0
 
 
 def _line(count: int) -> bytes:
@@ -31,44 +26,36 @@ def read_count(file: Path) -> int | None:
 
 
 class DeleteCount:
-    """For one thread at a time. No delete waits for a sync of it.
+    """For one thread at a time. A count is durable when `add` returns.
 
-    A thread of its own syncs the count, and only then tells `on_durable`. So no crash leaves a
-    drive with less than was told.
+    Evictions count too, since the tier is not told when their sessions are deleted later.
     """
 
-    def __init__(self, file: Path, count: int, on_durable: Callable[[int], None]) -> None:
-        self._folder = file.parent
+    def __init__(self, files: Sequence[Path], count: int) -> None:
+        """The files are synced in their order, so no crash leaves one ahead of an earlier one."""
+        self._files = files
         self._count = count
-        self._on_durable = on_durable
-        self._fd = os.open(file, os.O_WRONLY | os.O_CREAT, 0o600)
-        self._syncer = Workers("kvtier-disk-count", 1)
-        self._is_sync_queued = False
-        self._closing = threading.Event()
-        if count:
-            self._write(count)
+        self._fds: dict[Path, int] = {}
+        self._stack = ExitStack()
+        self._write()
 
     def add(self) -> None:
-        self._write(self._count + 1)
+        self._count += 1
+        self._write()
 
-    def _write(self, count: int) -> None:
+    def _write(self) -> None:
+        """In place, which needs no room and no commit of the file system's journal."""
         with suppress(OSError):  # A full file system needs its deletes most.
-            os.pwrite(self._fd, _line(count), 0)
-            self._count = count
-            if not self._is_sync_queued:
-                self._is_sync_queued = True
-                self._syncer.submit(self._sync, _PATIENCE_SECONDS)
+            for file in self._files:
+                fd = self._fds.get(file) or self._open(file)
+                os.pwrite(fd, _line(self._count), 0)
+                os.fdatasync(fd)
 
-    def _sync(self) -> None:
-        self._is_sync_queued = False
-        count = self._count
-        with suppress(OSError):  # The next delete, or the next start, tries again.
-            os.fdatasync(self._fd)
-            sync_folder(self._folder)
-            self._on_durable(count)
-        self._closing.wait(_PAUSE_SECONDS)
+    def _open(self, file: Path) -> int:
+        fd = os.open(file, os.O_WRONLY | os.O_CREAT, 0o600)
+        self._stack.callback(os.close, fd)
+        sync_folder(file.parent)
+        return self._fds.setdefault(file, fd)
 
     def close(self) -> None:
-        self._closing.set()
-        if self._syncer.close():
-            os.close(self._fd)
+        self._stack.close()

@@ -58,9 +58,8 @@ class Drive:
             self._folder = stack.enter_context(closing(Folder(path)))
             self._folder.prepare()
             self.id, deletes = self._identify(roster)
-            self._delete_count = DeleteCount(
-                self._folder.delete_count, deletes, partial(roster.note_deletes, self.id)
-            )
+            counts = [self._folder.delete_count, *roster.count_files(self.id)]
+            self._delete_count = DeleteCount(counts, deletes)
             stack.callback(self._delete_count.close)
             self._files = stack.enter_context(closing(ExtentFiles(path, self.id)))
             self._files.open()

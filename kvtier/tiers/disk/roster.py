@@ -2,12 +2,12 @@
 
 import json
 import logging
-import threading
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from kvtier.files import replace_file
+from kvtier.tiers.disk.delete_count import read_count
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,6 @@ class _Entries(NamedTuple):
 
     current: dict[str, bool]
     mounts: dict[str, str]
-    deletes: dict[str, int]
 
 
 def _name(drive_id: int) -> str:
@@ -27,21 +26,19 @@ def _name(drive_id: int) -> str:
 class Roster:
     """A small file beside the histories. A drive that it does not name is taken as it is.
 
-    A change is durable when it returns. `note_deletes` is for any thread, the others for one.
+    A change is durable when it returns. Changes are for one thread at a time.
     """
 
     def __init__(self, path: Path | None) -> None:
         """Without a path, nothing outlasts the run."""
         self._path = path
-        self._entries = _Entries({}, {}, {})
-        self._saving = threading.Lock()
+        self._entries = _Entries({}, {})
         if path and path.exists():
             try:
                 saved = json.loads(path.read_bytes())
                 self._entries = _Entries(
                     {_name(int(one, 16)): is_so for one, is_so in saved["current"].items()},
                     {folder: str(mount) for folder, mount in saved["mounts"].items()},
-                    {one: int(count) for one, count in saved.get("deletes", {}).items()},
                 )
             except (ValueError, AttributeError, LookupError, TypeError, OverflowError):
                 log.warning("%s is damaged, so every drive is taken as it is", path)
@@ -57,7 +54,11 @@ class Roster:
 
     def deletes(self, drive_id: int) -> int:
         """The drive has committed at least so many."""
-        return self._entries.deletes.get(_name(drive_id), 0)
+        return max((read_count(file) or 0 for file in self.count_files(drive_id)), default=0)
+
+    def count_files(self, drive_id: int) -> list[Path]:
+        """Where the drive is to repeat its count of deletes, for `deletes`."""
+        return [self._path.with_suffix(f".{_name(drive_id)}.deletes")] if self._path else []
 
     def has_others(self, drive_ids: Collection[int]) -> bool:
         """Whether any drive but these is current."""
@@ -67,25 +68,15 @@ class Roster:
     def add(self, drive_ids: Collection[int], mounts: Mapping[str, str] | None = None) -> None:
         self._set_current(self._entries.current, drive_ids)
         if mounts is not None:
-            with self._saving:
-                self._save(self._entries._replace(mounts=dict(mounts)))
+            self._save(self._entries._replace(mounts=dict(mounts)))
 
     def keep_only(self, drive_ids: Collection[int]) -> None:
         """All other drives have missed a delete."""
         self._set_current(dict.fromkeys(self._entries.current, False), drive_ids)
 
-    def note_deletes(self, drive_id: int, count: int) -> None:
-        with self._saving:
-            self._save(
-                self._entries._replace(deletes=self._entries.deletes | {_name(drive_id): count})
-            )
-
     def _set_current(self, others: dict[str, bool], drive_ids: Collection[int]) -> None:
-        """Every change of the tier comes here, and must not wait for `note_deletes`."""
         current = others | dict.fromkeys(map(_name, drive_ids), True)
-        if current != self._entries.current:
-            with self._saving:
-                self._save(self._entries._replace(current=current))
+        self._save(self._entries._replace(current=current))
 
     def _save(self, entries: _Entries) -> None:
         if self._path and entries != self._entries:

@@ -272,44 +272,47 @@ def test_an_old_copy_of_a_folder_starts_empty(paths, roster, caplog, deletes_bef
         assert listed(tier) == set(MORE)
 
 
-def test_an_old_copy_is_known_after_a_crash_too(paths, roster):
+@pytest.mark.parametrize("is_erased", [True, False])
+def test_an_old_copy_is_known_after_a_power_cut_right_after_a_delete(
+    paths, roster, is_erased, monkeypatch
+):
     path, copy, _ = paths
+    sync, synced = os.fdatasync, {}
+
+    def note_sync(fd):
+        sync(fd)
+        if (file := Path(os.readlink(f"/proc/self/fd/{fd}"))).name.endswith("deletes"):
+            synced[file] = file.read_bytes()
+
+    monkeypatch.setattr(os, "fdatasync", note_sync)
     with opened(path, roster=roster) as tier:
         write(tier, *INFOS)
+        tier.delete([INFOS[-2].key])
         shutil.copytree(path, copy)
-        earlier = roster.read_bytes()
-        tier.delete([INFOS[-1].key])
-        wait_until(lambda: roster.read_bytes() != earlier)
-        at_crash = roster.read_bytes()
-    roster.write_bytes(at_crash)
+        tier.delete(keys := [INFOS[-1].key], keys if is_erased else [])
+        at_cut = dict(synced)
+    # The drive's own comes first, or a cut between the two would make it look old.
+    assert [file.parent for file in at_cut] == [path, roster.parent]
+    for file, line in at_cut.items():
+        file.write_bytes(line)
     put_back(copy, path)
     with opened(path, roster=roster) as tier:
         assert not listed(tier)
 
 
-@pytest.mark.parametrize("change", ["copied", "power cut", "old roster", "damaged", "no index"])
-def test_a_sound_drive_is_not_taken_for_an_old_copy(paths, roster, change, monkeypatch):
+@pytest.mark.parametrize("change", ["copied", "old roster", "bad roster", "damaged", "no index"])
+def test_a_sound_drive_is_not_taken_for_an_old_copy(paths, roster, change):
     path, copy, _ = paths
     with opened(path, roster=roster) as tier:
         write(tier, *INFOS)
         tier.delete([INFOS[-1].key])
-    synced_count, earlier = (path / "deletes").read_bytes(), roster.read_bytes()
-    sync, may_sync = os.fdatasync, threading.Event()
-
-    def sync_late(fd):
-        assert not os.readlink(f"/proc/self/fd/{fd}").endswith("deletes") or may_sync.wait(30)
-        sync(fd)
-
-    monkeypatch.setattr(os, "fdatasync", sync_late)
-    with opened(path, roster=roster) as tier:
+        (known,) = roster.parent.glob("*.deletes")
+        earlier = known.read_bytes()
         tier.delete([INFOS[-2].key])
-        unsynced = roster.read_bytes()
-        may_sync.set()
-    assert unsynced == earlier != roster.read_bytes()
-    if change in ("power cut", "old roster"):
-        roster.write_bytes(unsynced)
-    if change == "power cut":
-        (path / "deletes").write_bytes(synced_count)
+    if change == "old roster":
+        known.write_bytes(earlier)
+    elif change == "bad roster":
+        flip(known, 14, 0x02)
     elif change == "copied":
         put_back(shutil.copytree(path, copy), path)
     elif change == "damaged":
