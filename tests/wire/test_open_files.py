@@ -26,7 +26,9 @@ def look_up_at_once(cache, count):
 
     def together(original):
         def call(*arguments):
-            barrier.wait(30)
+            # A client that another test has left open may call too, from a thread of its own.
+            if threading.current_thread().name.startswith("burst"):
+                barrier.wait(30)
             return original(*arguments)
 
         return call
@@ -34,7 +36,7 @@ def look_up_at_once(cache, count):
     with (
         mock.patch.object(call_sockets, "_exchange", together(call_sockets._exchange)),
         mock.patch.object(Channel, "_call_grpc", together(Channel._call_grpc)),
-        ThreadPoolExecutor(count) as threads,
+        ThreadPoolExecutor(count, "burst") as threads,
     ):
         return list(threads.map(lambda _: cache.lookup([]), range(count)))
 
