@@ -22,7 +22,7 @@ from kvtier.core.errors import (
     SessionNotFound,
     Unavailable,
 )
-from kvtier.core.spec import LayerGroup, ModelSpec
+from kvtier.core.spec import LayerGroup, ModelSpec, StateTensor
 from kvtier.memory.views.paged import Paged
 
 __all__ = [
@@ -49,6 +49,7 @@ __all__ = [
     "Saved",
     "SessionInfo",
     "SessionNotFound",
+    "StateTensor",
     "Ticket",
     "Unavailable",
 ]

@@ -1,12 +1,13 @@
 """Checks a call's arguments on the calling thread, before anything is sent."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any, TypedDict
 
 from kvtier.client.connection.binding import Binding
 from kvtier.client.connection.prefill_reporter import MAX_TIMINGS
+from kvtier.client.transfer.hybrid import HybridRestore
 from kvtier.client.transfer.restore import Prefill, RestoreCall
 from kvtier.client.transfer.save import SaveCall
 from kvtier.core.errors import InvalidArgument
@@ -16,12 +17,16 @@ from kvtier.core.prompt import TOKEN_BYTES, Prompt
 from kvtier.memory.media import repack_media
 from kvtier.memory.tokens import pack_tokens
 from kvtier.memory.views.paged import Paged
+from kvtier.memory.views.snapshot import Snapshot
+from kvtier.memory.views.view import View
 from kvtier.wire.v1 import cache_pb2 as pb
 
 Tokens = Any
 """Token ids: a sequence of ints, or a NumPy or torch array of them."""
 Kv = Any
 """One (K, V) pair of tensors per layer, or a `kvtier.Paged`."""
+State = Sequence[Any]
+"""One tensor for each item of the spec's `state`."""
 MediaList = Iterable[tuple[int, int, str | bytes]]
 Prefills = Iterable[tuple[int, int, float]]
 """The `start`, `end` and seconds of each."""
@@ -33,6 +38,7 @@ _LATEST_UNIX_TIME = 1e11
 class SaveOptions(TypedDict, total=False):
     """The keywords of every kind of save, which `Cache.save` describes."""
 
+    snapshots: Mapping[int, State] | None
     media: MediaList | None
     metadata: bytes | None
     if_version: int | None
@@ -113,6 +119,22 @@ def _check_began_at(began_at: float | None) -> float | None:
     return time.monotonic() - max(0.0, age_seconds)
 
 
+def _check_snapshots(binding: Binding, snapshots: object, tokens: int) -> dict[int, View]:
+    if not isinstance(snapshots, Mapping):
+        raise InvalidArgument(
+            f"snapshots is a {type(snapshots).__name__}; expected a dict from a position to the "
+            "state after so many tokens"
+        )
+    views, block = {}, binding.spec.block_tokens
+    for key, tensors in snapshots.items():
+        position = check_count("a snapshot's position", key, 1, tokens)
+        if position % block:
+            raise InvalidArgument(f"a snapshot is at {position}, inside a block of {block} tokens")
+        name = f"snapshots[{position}]"
+        views[position] = binding.view(Snapshot(position, tensors), name, writable=False)
+    return dict(sorted(views.items()))
+
+
 def check_save(
     binding: Binding,
     session_id: str | None,
@@ -155,13 +177,17 @@ def check_save(
             f"kv holds {kv_tokens} tokens, but tokens has {len(prompt)}; "
             "pass only the KV of those tokens"
         )
-    return SaveCall(binding, session_id, prompt, view, kv_tokens, request, deadline, began_at)
+    save = SaveCall(binding, session_id, prompt, view, kv_tokens, request, deadline, began_at)
+    if (snapshots := options.get("snapshots")) is not None:
+        save.snapshots = _check_snapshots(binding, snapshots, len(prompt))
+    return save
 
 
 def check_restore(
     binding: Binding,
     session_id: str | None,
-    into: Kv,
+    into: Kv | None,
+    state: State | None,
     tokens: Tokens | None,
     media: MediaList | None,
     prefill: Prefill | None,
@@ -173,8 +199,14 @@ def check_restore(
     prompt = check_optional_prompt(binding, check_session(session_id), tokens, media)
     if prefill is not None and not callable(prefill):
         raise InvalidArgument(f"prefill must be a function of (start, end), not {prefill!r}")
-    view = binding.view(into, "into", writable=True)
-    capacity_tokens = min(view.tokens, MAX_TOKENS)
+    if state is None and binding.state_spec is not None:
+        raise InvalidArgument("the spec has recurrent state, so pass the tensors to fill as state=")
+    state_view = None if state is None else binding.view(Snapshot(0, state), "state", writable=True)
+    if state_view is not None and into is None and not binding.spec.layers:
+        view, capacity_tokens = state_view, MAX_TOKENS
+    else:
+        view = binding.view(into, "into", writable=True)
+        capacity_tokens = min(view.tokens, MAX_TOKENS)
     start = check_count(
         "start", start, 0, capacity_tokens if prompt is None else min(capacity_tokens, len(prompt))
     )
@@ -183,4 +215,5 @@ def check_restore(
     if isinstance(into, Paged) and start < into._start:
         raise InvalidArgument(f"start is {start}, but into has no blocks before {into._start}")
     limit = capacity_tokens if limit is None else min(capacity_tokens, check_count("limit", limit))
-    return RestoreCall(binding, session_id, prompt, view, start, limit, prefill, deadline)
+    call = binding, session_id, prompt, view, start, limit, prefill, deadline
+    return RestoreCall(*call) if state_view is None else HybridRestore(*call, state=state_view)

@@ -5,7 +5,8 @@ import statistics
 import time
 from collections import deque
 from concurrent.futures import Future
-from typing import TypeVar, Unpack
+from functools import partial
+from typing import Unpack
 
 from kvtier.client.admission.arguments import check_admit, check_offer
 from kvtier.client.admission.tickets import OnWait, Ticket
@@ -14,6 +15,7 @@ from kvtier.client.arguments import (
     MediaList,
     Prefills,
     SaveOptions,
+    State,
     Tokens,
     check_optional_prompt,
     check_prefills,
@@ -23,22 +25,21 @@ from kvtier.client.arguments import (
     check_session,
 )
 from kvtier.client.connection.binding import Binding
+from kvtier.client.connection.history import read_history, read_prompt
 from kvtier.client.connection.misses import Spared
+from kvtier.client.connection.queries import ask, ask_plan
 from kvtier.client.results import Restored, RestorePlan, Saved, SessionInfo
 from kvtier.client.transfer.layers import LayerRestore, LayerSave
 from kvtier.client.transfer.restore import Prefill, RestoreCall
 from kvtier.client.transfer.save import SaveCall
-from kvtier.core.errors import Conflict, Unavailable
+from kvtier.core.errors import Unavailable
 from kvtier.core.limits import MAX_TOKENS, check_count, check_name, check_number
 from kvtier.core.prompt import Prompt
 from kvtier.core.spec import ModelSpec
-from kvtier.memory.media import pack_media
 from kvtier.memory.numa.locality import worker_nodes
 from kvtier.memory.tokens import unpack_tokens
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1 import cache_pb2 as pb
-
-_Answer = TypeVar("_Answer", pb.LookupResponse, pb.PrefetchResponse, pb.PlanRestoreResponse)
 
 _TIMED_CALLS = 5
 
@@ -56,7 +57,7 @@ class Cache:
 
     @property
     def spec(self) -> ModelSpec:
-        return self._binding.spec
+        return self._binding.whole_spec
 
     def save(
         self,
@@ -73,6 +74,9 @@ class Cache:
         `media` names images, `metadata` is kept with the history, and `timeout` is in seconds.
         `began_at` is the Unix time at which the turn began: if the session has been deleted since,
         this raises `SessionNotFound` and stores nothing.
+
+        For a model with recurrent state, `snapshots` maps positions to the state after so many
+        tokens. A hit can end only at one of those.
 
         Hints help to decide what to keep: the reply's `output_tokens`, its `stop` reason, and the
         seconds to the `expected_return`. Two more stay with the session: its `priority`, a weight
@@ -94,12 +98,13 @@ class Cache:
     def restore(
         self,
         session_id: str | None,
-        into: Kv,
+        into: Kv | None,
         tokens: Tokens | None = None,
         prefill: Prefill | None = None,
         start: int = 0,
         limit: int | None = None,
         *,
+        state: State | None = None,
         media: MediaList | None = None,
         timeout: float | None = None,
     ) -> Restored:
@@ -108,10 +113,23 @@ class Cache:
         `prefill(start, end)` writes into `into` the KV of what is not loaded. It runs on this
         thread, with all earlier tokens in place, and `timeout` does not bound it. Where a tier
         is slow, it is called in steps while later tokens load, so it must write no others.
+
+        For a model with recurrent state, the hit ends at a snapshot, which is put in `state`. If
+        nothing is loaded, `state` is undefined. `prefill` is then called in order, and pauses at
+        each position that is worth a snapshot.
         """
         return self._restore(
             check_restore(
-                self._binding, session_id, into, tokens, media, prefill, start, limit, timeout
+                self._binding,
+                session_id,
+                into,
+                state,
+                tokens,
+                media,
+                prefill,
+                start,
+                limit,
+                timeout,
             )
         )
 
@@ -132,42 +150,36 @@ class Cache:
     def restore_layers(
         self,
         session_id: str | None,
-        into: Kv,
+        into: Kv | None,
         tokens: Tokens | None = None,
         *,
         start: int = 0,
         limit: int | None = None,
+        state: State | None = None,
         media: MediaList | None = None,
         timeout: float | None = None,
     ) -> LayerRestore:
         """`restore` that returns early, so that early layers compute while later ones load."""
         restore = check_restore(
-            self._binding, session_id, into, tokens, media, None, start, limit, timeout
+            self._binding, session_id, into, state, tokens, media, None, start, limit, timeout
         )
         return self._restore_layers(restore)
 
     def history(self, session_id: str, *, timeout: float | None = None) -> list[int]:
         """The session's token ids."""
-        info = self.session(session_id, timeout=timeout)
-        if info.tokens is None:
-            raise Conflict(
-                f"session {session_id!r} has a history for the tokenizer {info.tokenizer!r}, "
-                f"not {self._tokenizer!r}"
-            )
-        return info.tokens
+        deadline = self._after_saves(
+            check_name("session id", session_id), self._link.deadline(timeout)
+        )
+        return unpack_tokens(read_prompt(self._binding, session_id, deadline).ids)
 
     def session(self, session_id: str, *, timeout: float | None = None) -> SessionInfo:
         """The session's history, with its version and metadata."""
         deadline = self._after_saves(
             check_name("session id", session_id), self._link.deadline(timeout)
         )
-        self._binding.message(deadline)
-        request = pb.GetHistoryRequest(session=session_id, tokenizer=self._tokenizer)
-        found = self._link.channel.call(request, pb.GetHistoryResponse, deadline)
-        tokens, media = None, [(item.start, item.end, item.hash) for item in found.prompt.media]
-        if found.tokenizer == self._tokenizer:
-            tokens = unpack_tokens(ids := found.prompt.ids)
-            self._link.prompts.learn(session_id, found, Prompt(ids, pack_media(media, len(tokens))))
+        found, prompt = read_history(self._binding, session_id, deadline)
+        tokens = None if prompt is None else unpack_tokens(found.prompt.ids)
+        media = [(item.start, item.end, item.hash) for item in found.prompt.media]
         return SessionInfo(found.version, found.tokenizer, tokens, media, found.metadata)
 
     def lookup(
@@ -183,7 +195,10 @@ class Cache:
         deadline = self._after_saves(session_id, self._link.deadline(timeout))
         if self._is_sure_miss(Spared.LOOKUP, session_id, prompt):
             return 0
-        return self._ask(pb.LookupRequest(), pb.LookupResponse, session_id, prompt, deadline).tokens
+        if self.spec.state:
+            return ask_plan(self._binding, session_id, prompt, deadline).stored
+        request = pb.LookupRequest()
+        return ask(self._binding, request, pb.LookupResponse, session_id, prompt, deadline).tokens
 
     def prefetch(
         self,
@@ -200,7 +215,18 @@ class Cache:
             return 0
         nodes = self._binding.last_numa_nodes or worker_nodes(None)
         request = pb.PrefetchRequest(gpu=self._binding.last_gpu, numa_nodes=nodes)
-        return self._ask(request, pb.PrefetchResponse, session_id, prompt, deadline).tokens
+        send = partial(
+            ask, self._binding, request, pb.PrefetchResponse, session_id, prompt, deadline
+        )
+        if not self.spec.state:
+            return send().tokens
+        request.limit = ask_plan(self._binding, session_id, prompt, deadline).stored
+        if request.limit and self.spec.layers:
+            send()
+        if request.limit:
+            request.binding.CopyFrom(self._binding.state_message(deadline))
+            send()
+        return request.limit
 
     def plan(
         self,
@@ -213,9 +239,12 @@ class Cache:
     ) -> RestorePlan:
         """How long each way to restore should take. Moves and pins nothing."""
         prompt = check_optional_prompt(self._binding, check_session(session_id), tokens, media)
-        request = pb.PlanRestoreRequest(start=check_count("start", start, 0, MAX_TOKENS))
+        start = check_count("start", start, 0, MAX_TOKENS)
         deadline = self._after_saves(session_id, self._link.deadline(timeout))
-        plan = self._ask(request, pb.PlanRestoreResponse, session_id, prompt, deadline)
+        self._binding.message(deadline)
+        began_at = time.monotonic()
+        plan = ask_plan(self._binding, session_id, prompt, deadline, start)
+        self._call_seconds.append(time.monotonic() - began_at)
         # The daemon times a load from its lease on. The call before that is much like this one.
         call_seconds = statistics.median_low(self._call_seconds.copy())
         return RestorePlan(
@@ -225,6 +254,7 @@ class Cache:
             load_seconds=plan.load_seconds + call_seconds,
             recompute_seconds=plan.recompute_seconds,
             split_seconds=plan.split_seconds + call_seconds,
+            snapshot_at=tuple(plan.snapshot_at),
         )
 
     def report(
@@ -286,10 +316,6 @@ class Cache:
         """`drop`, and forget the history too. Says whether the session existed."""
         return self._forget(session_id, True, timeout)
 
-    @property
-    def _tokenizer(self) -> str:
-        return self.spec.tokenizer or self.spec.name
-
     def _save(self, save: SaveCall) -> Saved:
         self._after_saves(save.session_id, save.deadline)
         return save.run()
@@ -316,29 +342,6 @@ class Cache:
         """A prompt without a whole chunk is always sent, so it can probe the daemon."""
         is_probe = prompt is None or len(prompt) < self.spec.chunk_tokens
         return not is_probe and self._binding.is_sure_miss(spared, session_id, prompt)
-
-    def _ask(
-        self,
-        request: pb.LookupRequest | pb.PrefetchRequest | pb.PlanRestoreRequest,
-        answer: type[_Answer],
-        session_id: str | None,
-        prompt: Prompt | None,
-        deadline: Deadline,
-    ) -> _Answer:
-        request.binding.CopyFrom(self._binding.message(deadline))
-        if session_id is not None:
-            request.session = session_id
-
-        def attempt() -> _Answer:
-            if prompt is not None:
-                request.prompt.CopyFrom(self._link.prompts.encode(session_id, prompt))
-            return self._link.channel.call(request, answer, deadline)
-
-        began_at = time.monotonic()
-        response = self._binding.retrying(session_id, attempt)
-        self._call_seconds.append(time.monotonic() - began_at)
-        self._binding.note(response.epoch_retired)
-        return response
 
     def _forget(self, session_id: str, history: bool, timeout: float | None) -> bool:
         deadline = self._after_saves(

@@ -30,6 +30,8 @@ class Restored:
     """The loaded tokens, by the tier that they came from."""
     version: int
     """The session's version, or 0 if it has no history or the daemon is down."""
+    snapshot_at: tuple[int, ...] = ()
+    """For a model with recurrent state: the positions past the hit that are worth a snapshot."""
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class RestorePlan:
     recompute_seconds: float
     split_seconds: float
     """What `restore` does when it is given `prefill`."""
+    snapshot_at: tuple[int, ...] = ()
+    """As in `Restored`."""
 
 
 @dataclass(frozen=True)

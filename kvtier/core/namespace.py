@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from kvtier.core.spec import ModelSpec, block_bytes, layer_groups
+from kvtier.core.spec import ModelSpec, block_bytes, is_state, layer_groups
 
 DEFAULT_TENANT = "default"
 
@@ -63,7 +63,12 @@ class Namespace:
         if spec.lossy:
             fields.append(("lossy", spec.lossy))
         fields += [("stripe", layers) for layers in spec.stripes]
+        fields += [("state", f"{tensor.dtype}{list(tensor.shape)}") for tensor in spec.state]
         return hash_fields(fields)
+
+    @cached_property
+    def is_state(self) -> bool:
+        return is_state(self.spec)
 
     @property
     def tokenizer(self) -> str:
@@ -74,5 +79,7 @@ class Namespace:
         return block_bytes(self.spec)
 
     def size_bytes(self, tokens: int) -> int:
-        """The size of a chunk of `tokens` tokens, which are whole blocks."""
+        """The size of a chunk of `tokens` tokens, which are whole blocks. Snapshots have one."""
+        if self.is_state:
+            return self._block_bytes
         return tokens // self.spec.block_tokens * self._block_bytes

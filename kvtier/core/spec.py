@@ -1,8 +1,10 @@
 """What a worker says about its model: everything that decides the bytes of its KV."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
+from math import prod
+from typing import Any
 
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.limits import check_count, check_name
@@ -18,6 +20,7 @@ DTYPE_BYTES = {
     "int8": 1,
     "uint8": 1,
 }
+STATE_DTYPE_BYTES = DTYPE_BYTES | {"float64": 8, "int64": 8, "int32": 4, "bool": 1}
 _DTYPE_ALIASES = {
     "fp32": "float32",
     "fp16": "float16",
@@ -27,14 +30,17 @@ _DTYPE_ALIASES = {
     "fp8_e5m2": "float8_e5m2",
 }
 _MAX_DIMENSION = 2**16
+_MAX_TENSOR_BYTES = 2**32 - 1
+_MAX_STATE_TENSORS = 1024
+_MAX_AXES = 8
 
 
-def dtype_name(dtype: object) -> str:
+def dtype_name(dtype: object, known: Mapping[str, int] = DTYPE_BYTES) -> str:
     """The canonical name of a dtype given as a str or as a torch, NumPy or CuPy dtype."""
     name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
     name = _DTYPE_ALIASES.get(name, name)
-    if name not in DTYPE_BYTES:
-        raise InvalidArgument(f"dtype {name!r} is not one of {', '.join(DTYPE_BYTES)}")
+    if name not in known:
+        raise InvalidArgument(f"dtype {name!r} is not one of {', '.join(known)}")
     return name
 
 
@@ -62,7 +68,37 @@ class LayerGroup:
             object.__setattr__(self, "value_dim", self.head_dim)
         _set_count(self, "value_dim", 0)
         if self.block_bytes is not None:
-            _set_count(self, "block_bytes", high=2**32 - 1)
+            _set_count(self, "block_bytes", high=_MAX_TENSOR_BYTES)
+
+
+@dataclass(frozen=True)
+class StateTensor:
+    """One tensor of a recurrent state, whose size does not grow with the tokens."""
+
+    shape: Sequence[int]
+    dtype: str
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.shape, Sequence) or len(self.shape) > _MAX_AXES:
+            raise InvalidArgument(
+                f"a state tensor's shape must be at most {_MAX_AXES} sizes, not {self.shape!r:.80}"
+            )
+        sizes = (check_count("a state tensor's axis", size, 1) for size in self.shape)
+        object.__setattr__(self, "shape", tuple(sizes))
+        object.__setattr__(self, "dtype", dtype_name(self.dtype, STATE_DTYPE_BYTES))
+        check_count("a state tensor's bytes", self.size_bytes, 1, _MAX_TENSOR_BYTES)
+
+    @property
+    def size_bytes(self) -> int:
+        return prod(self.shape) * STATE_DTYPE_BYTES[self.dtype]
+
+
+def _state_tensor(item: object) -> StateTensor:
+    if isinstance(item, StateTensor):
+        return item
+    if not isinstance(item, tuple | list) or len(item) != 2:
+        raise InvalidArgument(f"state must list (shape, dtype) pairs, not {item!r:.80}")
+    return StateTensor(*item)
 
 
 @dataclass(frozen=True)
@@ -97,12 +133,18 @@ class ModelSpec:
     chunk_tokens: int = 256
     lossy: str = ""
     """With "int8", the disk and S3 tiers round this KV to 8 bits. Exact specs never share it."""
+    state: Sequence[Any] = ()
+    """The `(shape, dtype)` of each tensor of the recurrent layers, kept as `StateTensor`s.
+    `layers` counts only the attention layers, and is 0 for a model that has none."""
 
     def __post_init__(self) -> None:
         check_name("name", self.name)
         for field in ("revision", "tokenizer", "adapter", "salt", "layout", "lossy"):
             check_name(field, getattr(self, field), may_be_empty=True)
-        for field in ("layers", "kv_heads", "head_dim", "ranks", "block_tokens", "chunk_tokens"):
+        self._check_state()
+        for field in ("layers", "kv_heads", "head_dim"):
+            _set_count(self, field, 0 if self.state and self.layers == 0 else 1)
+        for field in ("ranks", "block_tokens", "chunk_tokens"):
             _set_count(self, field)
         _set_count(self, "rank", 0, self.ranks - 1)
         object.__setattr__(self, "dtype", dtype_name(self.dtype))
@@ -111,14 +153,18 @@ class ModelSpec:
         ):
             raise InvalidArgument("groups must be a sequence of kvtier.LayerGroup")
         object.__setattr__(self, "groups", tuple(self.groups))
-        grouped = sum(group.layers for group in layer_groups(self))
-        if grouped != self.layers:
+        grouped = sum(group.layers for group in self.groups)
+        if self.groups and grouped != self.layers:
             raise InvalidArgument(f"groups hold {grouped} layers, but layers is {self.layers}")
         self._check_stripes()
         if self.chunk_tokens % self.block_tokens:
             raise InvalidArgument(
                 f"chunk_tokens ({self.chunk_tokens}) must be a multiple of "
                 f"block_tokens ({self.block_tokens})"
+            )
+        if is_state(self) and (self.block_tokens > 1 or self.lossy):
+            raise InvalidArgument(
+                "block_tokens and lossy are for attention layers, and layers is 0"
             )
         if self.lossy not in ("", "int8"):
             raise InvalidArgument(f"lossy must be 'int8' or empty, not {self.lossy!r}")
@@ -129,19 +175,39 @@ class ModelSpec:
         if self.lossy and DTYPE_BYTES[self.dtype] == 1:
             raise InvalidArgument(f"lossy can't shrink {self.dtype}; leave it empty")
 
+    def _check_state(self) -> None:
+        if not isinstance(self.state, Sequence):
+            raise InvalidArgument("state must be a sequence of (shape, dtype) pairs")
+        check_count("the number of state tensors", len(self.state), 0, _MAX_STATE_TENSORS)
+        object.__setattr__(self, "state", tuple(map(_state_tensor, self.state)))
+
     def _check_stripes(self) -> None:
         if not isinstance(self.stripes, Sequence):
             raise InvalidArgument("stripes must be a sequence of layer counts, one for each rank")
         stripes = tuple(check_count("a stripe", one, 1, _MAX_DIMENSION) for one in self.stripes)
         object.__setattr__(self, "stripes", stripes)
-        if stripes and (sum(stripes), len(stripes), 0) != (self.layers, self.ranks, self.rank):
+        layers = self.layers or len(self.state)
+        if stripes and (sum(stripes), len(stripes), 0) != (layers, self.ranks, self.rank):
             raise InvalidArgument(
                 f"stripes hold {sum(stripes)} layers of {len(stripes)} ranks, so layers and ranks "
-                f"must be those, and rank 0; they are {self.layers}, {self.ranks} and {self.rank}"
+                f"must be those, and rank 0; they are {layers}, {self.ranks} and {self.rank}"
             )
 
 
+def is_state(spec: ModelSpec) -> bool:
+    """Whether the spec has recurrent state alone, so that each of its chunks is a snapshot."""
+    return not spec.layers
+
+
+def state_bytes(spec: ModelSpec) -> int:
+    """The size of one snapshot, or 0 if the model has no recurrent state."""
+    return sum(tensor.size_bytes for tensor in spec.state)
+
+
 def layer_groups(spec: ModelSpec) -> tuple[LayerGroup, ...]:
+    """A snapshot is laid out as one opaque block, with a layer for each of its tensors."""
+    if is_state(spec):
+        return _state_groups(spec.state)
     return tuple(spec.groups) or _one_group(spec.layers, spec.kv_heads, spec.head_dim)
 
 
@@ -149,6 +215,11 @@ def layer_groups(spec: ModelSpec) -> tuple[LayerGroup, ...]:
 def _one_group(layers: int, kv_heads: int, head_dim: int) -> tuple[LayerGroup]:
     """Every save and restore asks, and a group checks its fields when it is made."""
     return (LayerGroup(layers, kv_heads, head_dim),)
+
+
+@lru_cache(maxsize=256)
+def _state_groups(state: tuple[StateTensor, ...]) -> tuple[LayerGroup, ...]:
+    return tuple(LayerGroup(1, 1, 1, block_bytes=tensor.size_bytes) for tensor in state)
 
 
 def tensor_dims(group: LayerGroup) -> tuple[int, ...]:
@@ -172,5 +243,5 @@ def layer_block_bytes(spec: ModelSpec, group: LayerGroup) -> int:
 
 
 def block_bytes(spec: ModelSpec) -> int:
-    """The bytes of `spec.block_tokens` tokens in all layers."""
+    """The bytes of `spec.block_tokens` tokens in all layers, or of a state spec's snapshot."""
     return sum(group.layers * layer_block_bytes(spec, group) for group in layer_groups(spec))

@@ -10,7 +10,14 @@ from itertools import accumulate, groupby
 from typing import NamedTuple
 
 from kvtier.core.namespace import Namespace, hash_fields
-from kvtier.core.spec import ModelSpec, layer_block_bytes, layer_groups
+from kvtier.core.spec import (
+    ModelSpec,
+    StateTensor,
+    is_state,
+    layer_block_bytes,
+    layer_groups,
+    state_bytes,
+)
 
 
 class Stripe(NamedTuple):
@@ -27,21 +34,23 @@ class Stripe(NamedTuple):
 
 
 def striped(shards: Sequence[ModelSpec]) -> ModelSpec:
-    """The spec of chunks with a stripe for each of these paged specs."""
+    """The spec of chunks with a stripe for each of these paged specs, or state specs."""
     first, *others = shards
     if not others:
         return first
-    groups = [group for shard in shards for group in layer_groups(shard)]
-    alike = groupby(groups, lambda group: dataclasses.replace(group, layers=1))
     # Whatever tells one shard's KV from another's must tell the whole apart too.
     keys = (Namespace("", shard, 0).key for shard in shards)
+    layout = f"stripes {hash_fields(('shard', key) for key in keys).hex()}"
+    whole = dataclasses.replace(first, layout=layout, rank=0, ranks=len(shards))
+    if is_state(first):
+        state = [StateTensor([state_bytes(shard)], "uint8") for shard in shards]
+        return dataclasses.replace(whole, state=state, stripes=[1] * len(shards))
+    groups = [group for shard in shards for group in layer_groups(shard)]
+    alike = groupby(groups, lambda group: dataclasses.replace(group, layers=1))
     return dataclasses.replace(
-        first,
+        whole,
         layers=sum(shard.layers for shard in shards),
         groups=[dataclasses.replace(one, layers=sum(g.layers for g in run)) for one, run in alike],
-        layout=f"stripes {hash_fields(('shard', key) for key in keys).hex()}",
-        rank=0,
-        ranks=len(shards),
         stripes=[shard.layers for shard in shards],
     )
 
@@ -52,7 +61,7 @@ def stripe_count(spec: ModelSpec) -> int:
 
 def stripe_of(spec: ModelSpec, number: int) -> Stripe:
     """A spec with no stripes has the whole chunk as its stripe 0."""
-    edges = [0, *accumulate(spec.stripes or [spec.layers])]
+    edges = [0, *accumulate(spec.stripes or [spec.layers or len(spec.state)])]
     low, high = (_bytes_before(spec, layer) for layer in edges[number : number + 2])
     return Stripe(spec.block_tokens, low, high)
 

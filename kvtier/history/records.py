@@ -29,10 +29,16 @@ from kvtier.history.database.rows import (
     put_segments,
     segment_count,
 )
-from kvtier.history.session import Chain, History, Session
+from kvtier.history.session import Chain, History, Session, SnapshotRef
 from kvtier.wire.messages import decode_media, encode_media
 from kvtier.wire.v1.backup_pb2 import StoredHistory
-from kvtier.wire.v1.records_pb2 import AttachmentsRecord, ChainRecord, ReplicaRecord, SessionRecord
+from kvtier.wire.v1.records_pb2 import (
+    AttachmentsRecord,
+    ChainRecord,
+    ReplicaRecord,
+    SessionRecord,
+    SnapshotRecord,
+)
 
 log = logging.getLogger(__name__)
 
@@ -42,13 +48,31 @@ _DAMAGED = "the record of a session is damaged; run `kvtier-admin verify`"
 
 def encode_chains(chains: Mapping[bytes, Chain]) -> list[ChainRecord]:
     return [
-        ChainRecord(namespace=key, tokens=tokens, tail=tail, proof=proof, tail_tokens=tail_tokens)
-        for key, (tokens, tail, proof, tail_tokens) in chains.items()
+        ChainRecord(
+            namespace=key,
+            tokens=tokens,
+            tail=tail,
+            proof=proof,
+            tail_tokens=tail_tokens,
+            snapshots=[SnapshotRecord(**one._asdict()) for one in snapshots] or None,
+        )
+        for key, (tokens, tail, proof, tail_tokens, snapshots) in chains.items()
     ]
 
 
 def decode_chains(chains: Iterable[ChainRecord]) -> dict[bytes, Chain]:
-    return {c.namespace: Chain(c.tokens, c.tail, c.proof, c.tail_tokens) for c in chains}
+    return {chain.namespace: _decode_chain(chain) for chain in chains}
+
+
+def _decode_chain(chain: ChainRecord) -> Chain:
+    snapshots = tuple(SnapshotRef(one.position, one.key) for one in chain.snapshots)
+    return Chain(chain.tokens, chain.tail, chain.proof, chain.tail_tokens, snapshots)
+
+
+def referenced_keys(record: SessionRecord) -> list[bytes]:
+    """The chunks that the session holds a reference to: its chains' tails, and its snapshots."""
+    keys = [chain.tail for chain in record.chains if chain.tail]
+    return keys + [one.key for chain in record.chains for one in chain.snapshots]
 
 
 def to_record(session: Session, history: History, replica: ReplicaRecord) -> SessionRecord:

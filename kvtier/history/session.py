@@ -43,6 +43,11 @@ def new_lineage() -> int:
     return secrets.randbits(63) + 1
 
 
+class SnapshotRef(NamedTuple):
+    position: int
+    key: bytes
+
+
 class Chain(NamedTuple):
     """How far a session's KV reaches in one namespace."""
 
@@ -54,6 +59,8 @@ class Chain(NamedTuple):
     still gives this key, so a chain that is out of date is never a wrong one."""
     tail_tokens: int = 0
     """How many tokens the tail holds."""
+    snapshots: tuple[SnapshotRef, ...] = ()
+    """In order. With recurrent state they take the tail's place, and the last is at `tokens`."""
 
 
 class History(NamedTuple):

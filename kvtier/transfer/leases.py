@@ -36,6 +36,7 @@ class Window(NamedTuple):
     last: bool
     stored_tokens: int = 0
     number: int = 0
+    is_snapshot: bool = False
 
 
 class Connection:
@@ -175,15 +176,17 @@ class Lease(ABC):
         """What the worker sends or gets of some pages from `pin_slots`."""
         return starmap(Run, pages.runs)
 
+    def slot_starts(self) -> list[int]:
+        """What the worker names the window's slots by. A snapshot's is 0, wherever it lies."""
+        starts = [chunk.info.start for grant in self.granted for chunk in grant.piece.chunks]
+        return [0] * len(starts) if self.target.namespace.is_state else starts
+
     def pin_slots(self, starts: Sequence[int]) -> list[PageRef]:
         """The pages of these slots of the window, in order, for a copy that the daemon makes."""
         if not self._filling.isdisjoint(starts):
             raise InvalidArgument("a slot is written only once")
-        slots = {
-            chunk.info.start: (grant.pages, place)
-            for grant in self.granted
-            for place, chunk in enumerate(grant.piece.chunks)
-        }
+        places = ((one.pages, at) for one in self.granted for at in range(len(one.piece.chunks)))
+        slots = dict(zip(self.slot_starts(), places, strict=True))
         try:
             wanted = [slots.pop(start) for start in starts]
         except KeyError:
@@ -311,7 +314,7 @@ class Leases:
         window = Window([], last=True)
         try:
             window = await lease.advance(deadline)
-            return Window(window.grants, window.last, window.stored_tokens, lease.window_number)
+            return Window(*window[:3], lease.window_number, lease.target.namespace.is_state)
         finally:
             lease.is_advancing = False
             # Whatever went wrong, the worker has not been told of any new pages.

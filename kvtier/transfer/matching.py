@@ -21,6 +21,7 @@ from kvtier.transfer.keys import (
     proven_chain,
     whole_chunks,
 )
+from kvtier.transfer.snapshots import match_snapshot, snapshot_info
 
 
 def match(
@@ -30,6 +31,8 @@ def match(
     namespace, _, session = target
     size, block = namespace.spec.chunk_tokens, namespace.spec.block_tokens
     check_chunk_count(namespace, end)
+    if namespace.is_state:
+        return match_snapshot(index, target, start, end)
     end -= end % block
     common = common_tokens(target)
     keys = prompt_keys(target, common, end + -end % size)
@@ -67,18 +70,25 @@ def stored_prefix(index: PrefixIndex, target: Target) -> list[Piece]:
 def plan_save(index: PrefixIndex, target: Target, kv_tokens: int) -> Iterator[list[Chunk]]:
     """Enters the chunks that would hold the first `kv_tokens` tokens into the index, in steps.
 
-    The caller pins the last of each step at once. Only a session gets a short chunk.
+    The caller pins the last of each step at once. Only a session gets a short chunk, or a snapshot
+    that is not at the end of a whole one.
     """
     namespace, _, session = target
     size, now, parent = namespace.spec.chunk_tokens, time.time(), namespace.key
     kv_tokens -= kv_tokens % namespace.spec.block_tokens
+    whole_tokens = kv_tokens - namespace.is_state
+    if namespace.is_state and kv_tokens % size and common_tokens(target) < kv_tokens:
+        return
     keys: list[bytes] = []
-    for at in range(0, kv_tokens // size, SLICE_CHUNKS):
-        extend_keys(keys, target, common_tokens(target), min(kv_tokens, (at + SLICE_CHUNKS) * size))
+    for at in range(0, whole_tokens // size, SLICE_CHUNKS):
+        end = min(whole_tokens, (at + SLICE_CHUNKS) * size)
+        extend_keys(keys, target, common_tokens(target), end)
         step = keys[at:]
         yield index.insert_chain(step, chunk_info(namespace, step[0], parent, at, size), now)
         parent = step[-1]
-    if session is not None and kv_tokens % size and common_tokens(target) >= kv_tokens:
+    if namespace.is_state:
+        yield [index.insert(snapshot_info(target, keys, kv_tokens), now)]
+    elif session is not None and kv_tokens % size and common_tokens(target) >= kv_tokens:
         own, reach = _own_chunk(index, namespace, session, len(keys))
         if own is not None and reach >= kv_tokens:
             yield [own]

@@ -86,7 +86,10 @@ class Restores:
         self, target: Target, wanted: RestoreRange, worker: Lessee, deadline: Deadline
     ) -> tuple[Window, Split | None]:
         began_at, start, end = time.monotonic(), wanted.start, min(wanted.limit, len(target.prompt))
-        pieces = await self._match(target, start, end, wanted.can_prefill, deadline)
+        pieces = await self.match(target, start, end, wanted.can_prefill, deadline)
+        if target.namespace.is_state:
+            pieces = [piece for piece in pieces if piece.end == wanted.limit]
+            wanted = wanted._replace(can_prefill=False)
         connection, gpu = self.leases.route(worker)
         if target.session is not None and target.session.history.version:
             self.sync.sessions.touch(target.session)
@@ -112,7 +115,7 @@ class Restores:
         return await self.leases.open(worker.lease, lease, deadline), sharing
 
     async def lookup(self, target: Target, deadline: Deadline) -> int:
-        pieces = await self._match(target, 0, len(target.prompt), False, deadline)
+        pieces = await self.match(target, 0, len(target.prompt), False, deadline)
         self.count_lookup(target, pieces, 0)
         return pieces[-1].end if pieces else 0
 
@@ -121,16 +124,18 @@ class Restores:
     ) -> tuple[RestoreEstimate, int]:
         """The plan, and how many leading tokens are stored or are the worker's own."""
         end = len(target.prompt)
-        pieces = await self._match(target, start, end, True, deadline)
+        pieces = await self.match(target, start, end, True, deadline)
         self.count_lookup(target, pieces, start)
         stored = head[-1].end if (head := matching.leading(pieces, start)) else start
         return forecast(self.cache, target.namespace, pieces, start, end), stored
 
-    async def prefetch(self, target: Target, gpu: str, nodes: Nodes, deadline: Deadline) -> int:
+    async def prefetch(
+        self, target: Target, limit: int, gpu: str, nodes: Nodes, deadline: Deadline
+    ) -> int:
         """Start to bring the stored prefix into memory. Returns its length."""
-        pieces = await self._match(target, 0, len(target.prompt), False, deadline)
+        pieces = await self.match(target, 0, min(limit, len(target.prompt)), False, deadline)
         if chunks := chunks_of(pieces):
-            self.uses.loaded(target, chunks)
+            self.uses.loaded(target, ancestry(chunks[0]) if target.namespace.is_state else chunks)
             self.cache.prefetcher.prefetch(chunks, self.cache.gpus.get(gpu), nodes)
         return pieces[-1].end if pieces else 0
 
@@ -153,9 +158,10 @@ class Restores:
         for result, tokens in found.items():
             self.cache.counters[f"lookup_tokens.{result}"] += tokens
 
-    async def _match(
+    async def match(
         self, target: Target, start: int, end: int, past_gaps: bool, deadline: Deadline
     ) -> list[Piece]:
+        """What is stored of the tokens `start..end`, here or elsewhere."""
         namespace, tokens = target.namespace, len(target.prompt)
         if start > tokens:
             raise InvalidArgument(f"start is {start}, past the {tokens} tokens there are")

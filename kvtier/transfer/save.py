@@ -91,18 +91,20 @@ class Saves:
         if not has_kv or not self.namespaces.is_live(namespace):
             return SaveOutcome(version, lineage)
         connection, gpu = self.leases.route(worker)
+        if namespace.is_state:  # The chunks above a snapshot get no bytes.
+            kv = kv._replace(start=kv.end - 1 - (kv.end - 1) % namespace.spec.chunk_tokens)
 
         def on_planned(chain: list[Chunk]) -> None:
-            is_interim = kv.is_interim
+            is_traced = not kv.is_interim and not namespace.is_state
             self.uses.saved(
-                target, chain, edit.hints, is_interim=is_interim, is_traced=not is_interim
+                target, chain, edit.hints, is_interim=kv.is_interim, is_traced=is_traced
             )
 
         def on_stored(tail: Chunk, tokens: int) -> None:
             if self.chunks.extend(target, tail, tokens) and target.session is not None:
                 self.sync.sessions.changed(target.session)
             if gpu is not None:
-                self.cache.prefetcher.promote(ancestry(tail), gpu)
+                self.cache.prefetcher.promote([tail] if namespace.is_state else ancestry(tail), gpu)
 
         plan = SavePlan(plan_save(self.cache.index, target, kv.end), on_planned, on_stored)
         lease = SaveLease(connection, self.cache, target, plan, kv, worker, gpu)
@@ -162,9 +164,7 @@ class SaveLease(Lease):
             with contextlib.suppress(Unavailable):
                 stored_chunks = [chunk for chunk in self._chain if chunk.tiers]
                 await self._cache.writers[0].write_through(stored_chunks, Demand.BUDGET)
-        gap = next(filterfalse(_tiers, self._chain), None)
-        stored = gap.info.start if gap else self._end(self._chain[-1]) if self._chain else 0
-        return Window([], last=True, stored_tokens=stored)
+        return Window([], last=True, stored_tokens=self._stored_tokens())
 
     def void(self) -> None:
         chain, self._chain, self._is_void = self._chain, [], True
@@ -185,6 +185,12 @@ class SaveLease(Lease):
     @property
     def _slots(self) -> int:
         return sum(len(grant.piece.chunks) for grant in self.window)
+
+    def _stored_tokens(self) -> int:
+        if self.target.namespace.is_state:
+            return self._kv.end if self._chain and self._chain[-1].tiers else 0
+        gap = next(filterfalse(_tiers, self._chain), None)
+        return gap.info.start if gap else self._end(self._chain[-1]) if self._chain else 0
 
     def _end(self, chunk: Chunk) -> int:
         return min(self._kv.end, chunk.info.start + chunk.info.tokens)

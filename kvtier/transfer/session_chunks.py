@@ -12,6 +12,7 @@ from kvtier.core.limits import MAX_CHUNKS
 from kvtier.core.namespace import Namespace
 from kvtier.core.prompt import Prompt
 from kvtier.history import Namespaces
+from kvtier.history.records import referenced_keys
 from kvtier.history.session import Chain, Session, session_key
 from kvtier.policy.eviction.learned.policy import LearnedPolicy
 from kvtier.policy.index import Chunk, ancestry, runs_of
@@ -29,6 +30,7 @@ from kvtier.transfer.keys import (
 from kvtier.transfer.leases import Leases
 from kvtier.transfer.matching import saved_tokens
 from kvtier.transfer.session_refs import SessionRefs
+from kvtier.transfer.session_snapshots import SessionSnapshots
 from kvtier.wire.v1.records_pb2 import SessionRecord
 
 _SWEPT_CHUNKS = 64
@@ -47,21 +49,35 @@ class SessionChunks:
         self._index = cache.index
         self._namespaces = namespaces
         self._leases = leases
+        self._snapshots = SessionSnapshots(cache, refs)
         self._swept: dict[tuple[bytes, bytes], tuple[Prompt, int]] = {}
         """By session and namespace: a history, and the chunk from which on `sweeping` erased it."""
 
     def recover(self, record: SessionRecord) -> None:
         policy = self._cache.placement.policy
-        for chain in record.chains:
-            if chain.tail:
-                self.refs.add(chain.tail)
-            tail = self._index.get(chain.tail) if record.priority else None
+        for key in referenced_keys(record):
+            self.refs.add(key)
+            tail = self._index.get(key) if record.priority else None
             if tail is not None and isinstance(policy, LearnedPolicy):
-                key = session_key(record.tenant, record.id)
-                policy.prioritise(ancestry(tail), key, record.priority)
+                session = session_key(record.tenant, record.id)
+                policy.prioritise(ancestry(tail), session, record.priority)
+
+    async def drop_orphans(self, namespaces: Iterable[Namespace]) -> None:
+        """Once all sessions are recovered: drop the snapshots that no delete could find."""
+        states = {namespace.key: namespace for namespace in namespaces if namespace.is_state}
+
+        def is_orphan(chunk: Chunk) -> bool:
+            namespace = states.get(chunk.info.namespace)
+            return namespace is not None and self._snapshots.is_orphan(chunk, namespace)
+
+        if states:
+            await self._cache.drop_where(is_orphan)
 
     def adopt(self, namespace: Namespace, session: Session, chain: Chain) -> None:
         """Take another daemon's chain, if it fits the session's history and reaches further."""
+        if namespace.is_state:
+            self._snapshots.adopt(namespace, session, chain)
+            return
         session.chains.setdefault(namespace.key, Chain())
         is_longer = chain.tokens > proven_chain(namespace, session).tokens
         if is_longer and fits(namespace, session, chain):
@@ -70,6 +86,8 @@ class SessionChunks:
     def extend(self, target: Target, tail: Chunk, tokens: int) -> bool:
         """Note that a save has stored KV up to `tokens`. Says whether the session changed."""
         namespace, _, session = target
+        if namespace.is_state:
+            return self._snapshots.add(target, tail)
         if session is None:
             self.refs.add_bare(tail.info.key)
             return False
@@ -91,6 +109,9 @@ class SessionChunks:
 
     def _erase_unowned(self, namespace: Namespace, session: Session, tail: Chunk) -> None:
         """Erase what a save has added beside the session's history."""
+        if namespace.is_state:
+            self._snapshots.erase_unowned(tail)
+            return
         ours = set(history_keys(namespace, session, tail.info.start + namespace.spec.chunk_tokens))
         self._erase(chunk.info for chunk in reversed(ancestry(tail)) if chunk.info.key not in ours)
 
@@ -98,7 +119,11 @@ class SessionChunks:
         """Erase the session's KV beyond `kept_tokens`, except what others share."""
         for key in list(session.chains):
             if (namespace := self._namespaces.get(key)) is None:
-                self.refs.remove(session.chains.pop(key).tail)
+                chain = session.chains.pop(key)
+                for held in (chain.tail, *(one.key for one in chain.snapshots)):
+                    self.refs.remove(held)
+            elif namespace.is_state:
+                self._snapshots.trim(namespace, session, kept_tokens)
             else:
                 self._trim(namespace, session, kept_tokens, self._unswept(namespace, session))
         session.chunk_keys.clear()
@@ -118,6 +143,8 @@ class SessionChunks:
         keeps_up = True
         try:
             for namespace in list(filter(None, map(self._namespaces.get, session.chains))):
+                if namespace.is_state:
+                    continue
                 size, end = namespace.spec.chunk_tokens, MAX_CHUNKS
                 top = min(len(prompt) // size, MAX_CHUNKS) - _SWEPT_CHUNKS
                 for first in range(top, 0, -_SWEPT_CHUNKS):
@@ -149,7 +176,8 @@ class SessionChunks:
     def erased(self, tenant: str, chains: dict[bytes, Chain] | None, prompt: Prompt | None) -> None:
         for namespace in self._namespaces.of_tenant(tenant):
             if chains is None or namespace.key in chains:
-                self._abandon(namespace, chains[namespace.key] if chains else None, prompt)
+                abandon = self._snapshots.abandon if namespace.is_state else self._abandon
+                abandon(namespace, chains[namespace.key] if chains else None, prompt)
 
     async def purge_retired(self) -> int:
         """Drop the KV of the epochs that have ended. Returns how many chunks that cost."""

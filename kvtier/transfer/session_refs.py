@@ -19,6 +19,10 @@ class SessionRefs:
     def __contains__(self, key: bytes) -> bool:
         return key in self._counts or key in self._lost_at
 
+    def holders(self, key: bytes) -> int:
+        """How many sessions end in the chunk. All bare prefixes that do count as one more."""
+        return self._counts[key] + (_BARE in self._lost_at.get(key, ()))
+
     def are(self, tails: Counter[bytes]) -> bool:
         """Whether just so many sessions end in each of these chunks, and none elsewhere."""
         return self._counts.items() == tails.items()

@@ -24,11 +24,12 @@ def encode_spec(spec: ModelSpec) -> model_pb2.ModelSpec:
 
 def decode_spec(message: model_pb2.ModelSpec) -> ModelSpec:
     # A later release's field would tell KV apart that this one would then store under one key.
-    if any(len(UnknownFieldSet(part)) for part in (message, *message.groups)):
+    if any(len(UnknownFieldSet(part)) for part in (message, *message.groups, *message.state)):
         raise InvalidArgument("the spec has a field that this daemon does not know; upgrade it")
     fields = {"name": "", "layers": 0, "kv_heads": 0, "head_dim": 0, "dtype": ""}
     fields |= {field.name: value for field, value in message.ListFields()}
     fields["stripes"] = message.stripes[:]
+    fields["state"] = [(tensor.shape[:], tensor.dtype) for tensor in message.state]
     fields["groups"] = [
         LayerGroup(
             group.layers,

@@ -56,10 +56,13 @@ def test_every_field_that_decides_kv_bytes_changes_the_namespace():
         "chunk_tokens": 128,
         "lossy": "int8",
         "stripes": (16, 16),
+        "state": [((4, 8), "float32")],
     }
     assert {field.name for field in dataclasses.fields(SPEC)} == {*changes, "tokenizer"}
     specs = [SPEC, *(dataclasses.replace(SPEC, **{key: to}) for key, to in changes.items())]
     specs.append(dataclasses.replace(SPEC, groups=[LayerGroup(32, 8, 128, block_bytes=4096)]))
+    for state in ([((8, 4), "float32")], [((4, 8), "int32")], [((4,), "float32")] * 8):
+        specs.append(dataclasses.replace(SPEC, state=state))
     namespaces = [Namespace("default", spec, 0) for spec in specs]
     namespaces += [Namespace("other", SPEC, 0), Namespace("default", SPEC, 1)]
     assert len({namespace.key for namespace in namespaces}) == len(namespaces)

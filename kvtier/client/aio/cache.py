@@ -16,6 +16,7 @@ from kvtier.client.arguments import (
     MediaList,
     Prefills,
     SaveOptions,
+    State,
     Tokens,
     check_restore,
     check_save,
@@ -63,18 +64,28 @@ class AsyncCache:
     async def restore(
         self,
         session_id: str | None,
-        into: Kv,
+        into: Kv | None,
         tokens: Tokens | None = None,
         prefill: Prefill | None = None,
         start: int = 0,
         limit: int | None = None,
         *,
+        state: State | None = None,
         media: MediaList | None = None,
         timeout: float | None = None,
     ) -> Restored:
         """`prefill` runs on this loop, and may be a coroutine function."""
         restore = check_restore(
-            self._cache._binding, session_id, into, tokens, media, prefill, start, limit, timeout
+            self._cache._binding,
+            session_id,
+            into,
+            state,
+            tokens,
+            media,
+            prefill,
+            start,
+            limit,
+            timeout,
         )
         restore.prefill = bridge = PrefillOnLoop(prefill, restore.view) if prefill else None
         # The bridge waits for the loop's stream. That of the restore's thread holds others' work.
@@ -102,16 +113,26 @@ class AsyncCache:
     async def restore_layers(
         self,
         session_id: str | None,
-        into: Kv,
+        into: Kv | None,
         tokens: Tokens | None = None,
         *,
         start: int = 0,
         limit: int | None = None,
+        state: State | None = None,
         media: MediaList | None = None,
         timeout: float | None = None,
     ) -> AsyncLayerRestore:
         restore = check_restore(
-            self._cache._binding, session_id, into, tokens, media, None, start, limit, timeout
+            self._cache._binding,
+            session_id,
+            into,
+            state,
+            tokens,
+            media,
+            None,
+            start,
+            limit,
+            timeout,
         )
         make = partial(self._cache._restore_layers, restore)
         return await AsyncLayerRestore._open(make, self._run, restore.deadline)

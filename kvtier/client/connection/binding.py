@@ -7,9 +7,12 @@ from typing import TypeVar
 from kvtier.client.connection.link import DaemonLink
 from kvtier.client.connection.misses import Spared, SureMisses
 from kvtier.client.connection.prefill_reporter import PrefillReporter
+from kvtier.core.errors import InvalidArgument
 from kvtier.core.prompt import Prompt
+from kvtier.core.snapshots import split_spec
 from kvtier.core.spec import ModelSpec
 from kvtier.memory.numa.locality import worker_nodes
+from kvtier.memory.views.snapshot import Snapshot
 from kvtier.memory.views.view import View, view_of
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.messages import encode_spec
@@ -22,7 +25,10 @@ Result = TypeVar("Result")
 class Binding:
     def __init__(self, link: DaemonLink, spec: ModelSpec) -> None:
         self.link = link
-        self.spec = spec
+        self.whole_spec = spec
+        self.spec, self.state_spec = split_spec(spec)
+        """For a hybrid model, the first is that of its attention layers."""
+        self._state_message = None if self.state_spec is None else encode_spec(self.state_spec)
         # A list, so that of two threads that bind at once the first one wins.
         self._bound: list[pb.Binding] = []
         self.misses: SureMisses | None = None
@@ -36,7 +42,10 @@ class Binding:
         self.last_numa_nodes: list[int] = []
 
     def view(self, kv: object, name: str, *, writable: bool) -> View:
-        view = view_of(kv, self.spec, name=name, writable=writable)
+        spec = self.state_spec if isinstance(kv, Snapshot) else self.spec
+        if spec is None:
+            raise InvalidArgument(f"{name} is recurrent state, but the spec lists none")
+        view = view_of(kv, spec, name=name, writable=writable)
         if view.device is not None:
             self.last_gpu = pb.Gpu(uuid=view.device.uuid)
             self.last_numa_nodes = worker_nodes(view.device)
@@ -52,6 +61,10 @@ class Binding:
             self.misses = SureMisses(self.link.filter, self._bound[0], self.spec.chunk_tokens)
         return self._bound[0]
 
+    def state_message(self, deadline: Deadline) -> pb.Binding:
+        """The same for the model's recurrent state, under the same epoch."""
+        return pb.Binding(spec=self._state_message, epoch=self.message(deadline).epoch)
+
     def is_sure_miss(
         self,
         spared: Spared,
@@ -60,8 +73,11 @@ class Binding:
         start: int = 0,
         limit: int | None = None,
     ) -> bool:
-        """As `SureMisses.covers`. The caller has waited for the session's pending saves."""
-        if prompt is None or self.misses is None:
+        """As `SureMisses.covers`. The caller has waited for the session's pending saves.
+
+        A model with state asks even so, to hear where it should take snapshots.
+        """
+        if prompt is None or self.misses is None or self.state_spec is not None:
             return False
         end = len(prompt) if limit is None else min(limit, len(prompt))
         return self.misses.covers(spared, session_id, prompt, start, end)

@@ -15,13 +15,15 @@ from typing import NamedTuple
 from kvtier.client.cache import Cache
 from kvtier.client.client import Client
 from kvtier.client.connection.lease import ClientLease
+from kvtier.client.connection.queries import ask
 from kvtier.core.errors import Error, Overloaded, Unavailable
 from kvtier.core.limits import MAX_STEP_JOBS
 from kvtier.core.prompt import Prompt
-from kvtier.core.spec import ModelSpec
+from kvtier.core.spec import ModelSpec, is_state
 from kvtier.core.stripes import Stripe, stripe_of
 from kvtier.memory.pool import runs_within
 from kvtier.memory.views.paged import Paged
+from kvtier.memory.views.snapshot import Snapshot
 from kvtier.memory.views.view import View, view_of
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.messages import decode_slot
@@ -51,6 +53,13 @@ class Share(NamedTuple):
     """How many ranks load these chunks. Replicas read the same stripe."""
     numa_nodes: tuple[int, ...]
     """For each stripe, or empty."""
+
+
+def _extent(kv: Paged | Snapshot, view: View) -> tuple[int, int]:
+    """The first token and the end."""
+    if isinstance(kv, Paged):
+        return kv._start, view.tokens
+    return kv.position - 1 if kv.start is None else kv.start, kv.position
 
 
 class RankJob(ABC):
@@ -140,13 +149,13 @@ class RankRestore(RankJob):
         find_cache: Callable[[], Cache],
         session_id: str | None,
         prompt: Prompt,
-        into: Paged,
+        into: Paged | Snapshot,
     ) -> None:
         view = view_of(into, share.shard, name="into", writable=True)
         super().__init__(name, share, find_cache, session_id, prompt, view)
-        self.ready = self._start = into._start
+        self._start, self.end = _extent(into, view)
+        self.ready = self._start
         """How many leading tokens have their KV, or need none."""
-        self.end = view.tokens
 
     def _request(self, join: pb.JoinJob) -> cache_pb2.RestoreRequest:
         join.restore.start, join.restore.limit = self._start, self.end
@@ -158,7 +167,9 @@ class RankRestore(RankJob):
         assert self.view is not None
         lease.receive(self.view, slots, deadline)
         for slot in slots:
-            if slot.first == self.ready:
+            if is_state(self._share.spec):
+                self.ready = self.end
+            elif slot.first == self.ready:
                 self.ready = slot.end
 
 
@@ -182,19 +193,19 @@ class RankSave(RankJob):
         find_cache: Callable[[], Cache],
         session_id: str | None,
         prompt: Prompt,
-        kv: Paged | None,
+        kv: Paged | Snapshot | None,
         turn: Turn,
     ) -> None:
         view = None if kv is None else view_of(kv, share.shard, name="kv", writable=False)
         super().__init__(name, share, find_cache, session_id, prompt, view)
         self.history_error: Error | None = None
         """Why the KV went to a bare prefix, and not to the session."""
-        self._start = 0 if kv is None else kv._start
+        self._start, self._end = (0, 0) if kv is None or view is None else _extent(kv, view)
         self._turn = turn
 
     def _request(self, join: pb.JoinJob) -> cache_pb2.SaveRequest:
         request, (began_at, stop, output_tokens) = join.save, self._turn
-        request.kv_start, request.kv_tokens = self._start, self.view.tokens if self.view else 0
+        request.kv_start, request.kv_tokens = self._start, self._end
         # The engine's blocks must not wait for S3, and each request brings its history anyway.
         request.needs_s3 = False
         if stop is None:
@@ -326,17 +337,26 @@ class Step:
 class Hit(NamedTuple):
     stored: int
     prefix: int
-    """As in `RestorePlan`."""
+    snapshot_at: tuple[int, ...] = ()
+    """All as in `RestorePlan`."""
 
 
 def shortest_hit(
-    caches: Sequence[Cache], session_id: str | None, prompt: Prompt, start: int, give_up_at: float
+    caches: Sequence[Cache],
+    session_id: str | None,
+    prompt: Prompt,
+    start: int,
+    give_up_at: float,
+    limit: int | None = None,
 ) -> Hit:
-    """What all of these caches of one client have, in one call."""
+    """What all of these caches of one client have, in one call.
+
+    If some have recurrent state, the hit ends at a snapshot that is not past `limit`.
+    """
     bindings = [cache._binding for cache in caches]
     link, deadline = bindings[0].link, Deadline(give_up_at)
     request = pb.PlanRanksRequest(
-        request=cache_pb2.PlanRestoreRequest(session=session_id, start=start),
+        request=cache_pb2.PlanRestoreRequest(session=session_id, start=start, limit=limit),
         bindings=[binding.message(deadline) for binding in bindings],
     )
 
@@ -346,7 +366,7 @@ def shortest_hit(
 
     response = bindings[0].retrying(session_id, attempt)
     bindings[0].note(response.epoch_retired)
-    return Hit(response.stored, response.prefix)
+    return Hit(response.stored, response.prefix, tuple(response.snapshot_at))
 
 
 def prefetch(
@@ -354,4 +374,5 @@ def prefetch(
 ) -> None:
     """`Cache.prefetch` for ranks in other processes, which are on these nodes."""
     request = cache_pb2.PrefetchRequest(numa_nodes=numa_nodes)
-    cache._ask(request, cache_pb2.PrefetchResponse, session_id, prompt, Deadline.after(timeout))
+    deadline = Deadline.after(timeout)
+    ask(cache._binding, request, cache_pb2.PrefetchResponse, session_id, prompt, deadline)

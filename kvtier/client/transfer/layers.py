@@ -18,6 +18,7 @@ from typing import Generic, Self, TypeVar
 
 from kvtier.client.connection.lease import ClientLease
 from kvtier.client.results import Restored, Saved
+from kvtier.client.transfer.hybrid import HybridRestore
 from kvtier.client.transfer.restore import RestoreCall
 from kvtier.client.transfer.save import SaveCall
 from kvtier.core.errors import InvalidArgument, Unavailable
@@ -128,6 +129,7 @@ class LayerRestore(_Handle):
         self._overlap = _Overlap[LayerScatter]()
         self._is_whole: Future[bool] = Future()
         self._has_waited = False
+        self._hybrid: Restored | None = None
 
     def wait_layer(self, layer: int) -> None:
         """What the caller computes from now on sees this layer's KV.
@@ -151,7 +153,8 @@ class LayerRestore(_Handle):
         """
         self._check_open()
         self._has_waited = True
-        return self._result(self._loaded + (self._overlapped if self._is_whole.result() else []))
+        slots = self._loaded + (self._overlapped if self._is_whole.result() else [])
+        return self._hybrid or self._result(slots)
 
     def _complete(self) -> None:
         if not self._has_waited and (ready := self.wait().ready) < self.ready:
@@ -166,6 +169,12 @@ class LayerRestore(_Handle):
 
     def _open(self) -> None:
         restore = self._restore
+        if isinstance(restore, HybridRestore):
+            # Which snapshot it gets is known only once all of its attention KV is there.
+            self._hybrid = restore.run()
+            self.ready = self._hybrid.ready
+            self._is_whole.set_result(True)
+            return
         lease = restore.binding.retrying(restore.session_id, self._load)
         self.ready = self._result(self._loaded + self._overlapped).ready
         if self._overlap.copies:
@@ -330,6 +339,7 @@ class LayerSave(_Handle):
         if save.view is not None:
             computed = tuple(event for events in self._computed.values() for event in events)
             save.view = replace(save.view, ready=save.view.ready + computed)
+        save.snapshots = {at: view.refreshed() for at, view in save.snapshots.items()}
         if self._begun is None:
             return save.run()
         lease, response = self._begun

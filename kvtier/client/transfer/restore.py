@@ -41,6 +41,8 @@ class RestoreCall:
     deadline: Deadline
     is_cancelled: bool = False
     """Set by another thread, so that a split stops waiting for its tiers."""
+    is_snapshot: bool = False
+    """`view` is for the state after `limit` tokens."""
     _lease: ClientLease | None = None
 
     def run(self) -> Restored:
@@ -79,8 +81,9 @@ class RestoreCall:
         self._release()
         lease = self._lease = link.lease(self.deadline)
         lease.open()
+        bound = self.binding.state_message if self.is_snapshot else self.binding.message
         request = pb.RestoreRequest(
-            binding=self.binding.message(self.deadline),
+            binding=bound(self.deadline),
             session=self.session_id,
             start=self.start,
             limit=self.limit,
@@ -109,6 +112,8 @@ class RestoreCall:
         except (Unavailable, Overloaded) as error:
             log.info("a restore ends with a shorter hit: %s", error)
         self._release()
+        if self.is_snapshot:
+            return [LoadedSpan(self.start, self.limit, span.tier) for span in loaded]
         return sorted(loaded)
 
     def _fill(self, loaded: list[LoadedSpan], end: int) -> int:

@@ -3,12 +3,12 @@
 import logging
 import time
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from kvtier.client.connection.binding import Binding
 from kvtier.client.connection.lease import ClientLease
 from kvtier.client.results import Saved
-from kvtier.core.errors import Unavailable
+from kvtier.core.errors import Conflict, Overloaded, SessionNotFound, Unavailable
 from kvtier.core.prompt import Prompt
 from kvtier.memory.views.view import View
 from kvtier.threads.interrupts import using
@@ -31,6 +31,11 @@ class SaveCall:
     deadline: Deadline
     began_at: float | None = None
     """When the turn began, on the monotonic clock."""
+    snapshots: dict[int, View] = field(default_factory=dict)
+    """By position, in order."""
+    is_snapshot: bool = False
+    """`view` is the state after `kv_tokens` tokens."""
+    created_at: float = field(default_factory=time.monotonic)
 
     def run(self) -> Saved:
         return self.conclude(self.binding.retrying(self.session_id, self._attempt))
@@ -41,10 +46,31 @@ class SaveCall:
         return save_queue.submit(self.session_id, self.run, wait_seconds, self.deadline)
 
     def conclude(self, saved: Saved) -> Saved:
+        """All that follows the history and the attention layers."""
+        if self.binding.state_spec is not None:
+            saved = Saved(saved, self._store_snapshots(saved))
         if self.options.needs_s3:
             request = pb.AwaitS3Request(session=self.session_id, version=saved)
             self.binding.link.channel.call(request, pb.AwaitS3Response, self.deadline)
         return saved
+
+    def _store_snapshots(self, saved: Saved) -> int:
+        """Returns the last position that is known to have all of its parts stored."""
+        # If another writer has changed or deleted the history meanwhile, that must stand.
+        options = pb.SaveRequest(needs_s3=False, hints=self.options.hints)
+        if self.session_id is not None:
+            options.if_version = saved.version
+        call = replace(self, options=options, began_at=self.began_at or self.created_at)
+        call.is_snapshot = True
+        reach, stored = saved.stored if self.binding.spec.layers else len(self.prompt), 0
+        try:
+            for call.kv_tokens, call.view in self.snapshots.items():
+                options.is_interim = call.kv_tokens < max(self.snapshots)
+                position = self.binding.retrying(self.session_id, call._attempt).stored
+                stored = position if stored < position <= reach else stored
+        except (Unavailable, Overloaded, Conflict, SessionNotFound) as error:
+            log.info("a save stored its history, but not all of its snapshots: %s", error)
+        return stored
 
     def _attempt(self) -> Saved:
         if self.view is None or not self.kv_tokens:
@@ -57,8 +83,9 @@ class SaveCall:
 
     def begin(self, lease: ClientLease | None, *, is_layerwise: bool = False) -> pb.SaveResponse:
         link = self.binding.link
+        bound = self.binding.state_message if self.is_snapshot else self.binding.message
         request = pb.SaveRequest(
-            binding=self.binding.message(self.deadline),
+            binding=bound(self.deadline),
             session=self.session_id,
             prompt=link.prompts.encode(self.session_id, self.prompt),
             kv_tokens=self.kv_tokens,

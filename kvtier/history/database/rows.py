@@ -40,8 +40,10 @@ def put_record(session_key: bytes, record: SessionRecord) -> PutOwned:
     """Its summary has what a delete must give back: the session's size, and its chains' ends."""
     summary = SessionRecord(size_bytes=record.size_bytes)
     for chain in record.chains:
-        if chain.tail:
-            summary.chains.add(namespace=chain.namespace, tail=chain.tail)
+        if chain.tail or chain.snapshots:
+            summary.chains.add(
+                namespace=chain.namespace, tail=chain.tail, snapshots=chain.snapshots
+            )
     return PutOwned(
         "sessions", session_key, record.SerializeToString(), summary=summary.SerializeToString()
     )

@@ -10,8 +10,10 @@ from kvtier.memory.views.tensors import TensorInfo, is_tensor, shape_of, unstack
 
 
 class ViewBuilder:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, item: str = "layer") -> None:
         self.name = name
+        self.item = item
+        """What an error calls one of its parts."""
         self.rows: list[tuple[int, int, int, Shape]] = []
         """(layer, address, index of its block table, shape), in chunk order."""
         self.tensors: list[object] = []
@@ -25,7 +27,9 @@ class ViewBuilder:
         """Take note of the tensor whose rows come next."""
         if self.libraries and form.gpu != self.gpu:
             ours, theirs = ("cpu" if gpu is None else f"cuda:{gpu}" for gpu in (form.gpu, self.gpu))
-            raise InvalidArgument(f"is on {ours}, but layer 0 is on {theirs}; expected one device")
+            raise InvalidArgument(
+                f"is on {ours}, but {self.item} 0 is on {theirs}; expected one device"
+            )
         self.gpu = form.gpu
         self.libraries.add(form.library)
         if not form.writable and self.first_read_only is None:
@@ -34,8 +38,9 @@ class ViewBuilder:
     def label(self, row: int) -> str:
         layer = self.rows[row][0]
         siblings = [at for at, other in enumerate(self.rows) if other[0] == layer]
-        side = f" {'KV'[siblings.index(row)]}" if len(siblings) == 2 and not self.tables else ""
-        return f"{self.name} layer {layer}{side}"
+        is_pair = len(siblings) == 2 and not self.tables and self.item == "layer"
+        side = f" {'KV'[siblings.index(row)]}" if is_pair else ""
+        return f"{self.name} {self.item} {layer}{side}"
 
 
 def split_layers(kv: Any, spec: ModelSpec, name: str) -> Sequence[Any]:

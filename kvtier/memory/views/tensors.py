@@ -38,7 +38,8 @@ class TensorInfo(NamedTuple):
 
 
 def unsigned_dtype_for(dtype: str) -> str | None:
-    return None if dtype in _NATIVE_TO_NUMPY else f"uint{DTYPE_BYTES[dtype] * 8}"
+    is_foreign = dtype in DTYPE_BYTES and dtype not in _NATIVE_TO_NUMPY
+    return f"uint{DTYPE_BYTES[dtype] * 8}" if is_foreign else None
 
 
 def _read_torch(tensor: Any) -> tuple[int, Signature]:

@@ -4,18 +4,19 @@ from dataclasses import dataclass, replace
 
 from kvtier._native import Layout
 from kvtier.core.errors import InvalidArgument
-from kvtier.core.spec import ModelSpec, is_paged
+from kvtier.core.spec import ModelSpec, is_paged, is_state
 from kvtier.memory.gpu.device import Device, DeviceEvent, Stream
 from kvtier.memory.gpu.devices import device_at
 from kvtier.memory.views.builder import ViewBuilder
 from kvtier.memory.views.dense import describe_dense
 from kvtier.memory.views.paged import Paged, describe_paged
+from kvtier.memory.views.snapshot import Snapshot, describe_snapshot
 
 
 @dataclass(frozen=True, slots=True)
 class View:
     tokens: int
-    """How many tokens it holds, or has room for. Always whole blocks."""
+    """How many tokens it holds, or has room for. Always whole blocks. A snapshot counts as 1."""
     device: Device | None
     """None for host memory."""
     writable: bool
@@ -41,6 +42,22 @@ class View:
 
 def view_of(kv: object, spec: ModelSpec, *, name: str, writable: bool) -> View:
     """Check `kv`, which errors call `name`. Call it on the thread that computes with `kv`."""
+    builder = _describe(kv, spec, name, writable)
+    layout = Layout(builder.rows, builder.tables, builder.blocks, spec.block_tokens)
+    if writable:
+        _check_destination(builder, layout)
+    device = None if builder.gpu is None else device_at(builder.gpu)
+    tokens = builder.blocks * spec.block_tokens
+    view = View(tokens, device, writable, layout, builder.tensors, builder.libraries)
+    is_idle = kv.idle if isinstance(kv, Snapshot) else isinstance(kv, Paged) and kv._is_idle
+    return view if is_idle else view.refreshed()
+
+
+def _describe(kv: object, spec: ModelSpec, name: str, writable: bool) -> ViewBuilder:
+    if isinstance(kv, Snapshot):
+        return describe_snapshot(kv, spec, name)
+    if is_state(spec):
+        raise InvalidArgument(f"{name} must be None, since the spec has no attention layers")
     if isinstance(kv, Paged) != is_paged(spec):
         raise InvalidArgument(
             f"{name} is not a kvtier.Paged, but the spec is for one: it sets layout, "
@@ -50,16 +67,8 @@ def view_of(kv: object, spec: ModelSpec, *, name: str, writable: bool) -> View:
             "block_tokens and layout"
         )
     if isinstance(kv, Paged):
-        builder = describe_paged(kv, spec, name, writable)
-    else:
-        builder = describe_dense(kv, spec, name)
-    layout = Layout(builder.rows, builder.tables, builder.blocks, spec.block_tokens)
-    if writable:
-        _check_destination(builder, layout)
-    device = None if builder.gpu is None else device_at(builder.gpu)
-    tokens = builder.blocks * spec.block_tokens
-    view = View(tokens, device, writable, layout, builder.tensors, builder.libraries)
-    return view if isinstance(kv, Paged) and kv._is_idle else view.refreshed()
+        return describe_paged(kv, spec, name, writable)
+    return describe_dense(kv, spec, name)
 
 
 def _check_destination(builder: ViewBuilder, layout: Layout) -> None:

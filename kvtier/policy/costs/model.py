@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.namespace import hash_fields
-from kvtier.core.spec import ModelSpec, block_bytes
+from kvtier.core.spec import ModelSpec, block_bytes, is_state
 from kvtier.policy.costs.fit import Fit, PrefillFit
 from kvtier.policy.costs.profiles import GPUS, LINKS, PUBLISHED, Link, Prefill, prior
 from kvtier.policy.state import State, reading
@@ -32,6 +32,9 @@ class _ModelCosts:
     """Per worker: how busy it was, and when."""
     busy: float = 0.0
     busy_until: float = 0.0
+    state_name: str = ""
+    """Where the model's recurrent state would be filed, which the same prefill rebuilds."""
+    is_state: bool = False
 
 
 class Costs:
@@ -62,7 +65,10 @@ class Costs:
         size_bytes = block_bytes(spec) // spec.block_tokens
         fields: dict[str, str | int] = {"tenant": tenant, "name": spec.name, "dtype": spec.dtype}
         name = hash_fields((fields | {"ranks": spec.ranks, "kv": size_bytes}).items()).hex()[:32]
+        state_name = hash_fields([("tenant", tenant), ("state", spec.name)]).hex()[:32]
+        name = state_name if is_state(spec) else name
         model = self._models.get(name) or _ModelCosts()
+        model.state_name, model.is_state = state_name, is_state(spec)
         model.prior = prefill or prior(spec, self._gpu)
         _put(self._models, name, model, _MAX_MODELS)
         _put(self._bound, namespace, (model, size_bytes), _MAX_NAMESPACES)
@@ -78,8 +84,8 @@ class Costs:
 
     def observe_prefill(self, namespace: bytes, start: int, end: int, seconds: float) -> None:
         self.changes += 1
-        if bound := self._bound.get(namespace):
-            bound[0].fit.observe(end - start, end * end - start * start, seconds)
+        for model in self._computed_with(namespace):
+            model.fit.observe(end - start, end * end - start * start, seconds)
 
     def observe_queue(self, tier: str, read_bytes: int, write_bytes: int = 0) -> None:
         """What waits to be read from the tier, and to be written to it, from now on."""
@@ -89,11 +95,16 @@ class Costs:
     def observe_load(self, namespace: bytes, worker: Hashable, busy: float, now: float) -> None:
         """`busy` is the share of the worker's compute that is taken, from 0 to 1."""
         self.changes += 1
-        if (bound := self._bound.get(namespace)) and busy >= 0:
-            model = bound[0]
+        for model in self._computed_with(namespace) if busy >= 0 else ():
             _put(model.reports, worker, (min(busy, 1.0), now), _MAX_WORKERS)
             fresh = [share for share, at in model.reports.values() if now - at < _REPORT_SECONDS]
             model.busy, model.busy_until = sum(fresh) / len(fresh), now + _REPORT_SECONDS
+
+    def _computed_with(self, namespace: bytes) -> list[_ModelCosts]:
+        if (bound := self._bound.get(namespace)) is None:
+            return []
+        state = self._models.get(bound[0].state_name)
+        return [bound[0]] if state is None or state is bound[0] else [bound[0], state]
 
     def link(self, tier: str, direction: str = "read") -> Link:
         link = self._links.get(tier, LINKS["disk"])
@@ -141,9 +152,14 @@ class Costs:
         return self.prefill(namespace).seconds(start, end) * self.pressure(namespace, now)
 
     def recompute_seconds_per_byte(self, namespace: bytes, end: int, now: float) -> float:
-        """The mean over a prefix of `end` tokens, since a tail is of no use without its head."""
+        """The mean over a prefix of `end` tokens, since a tail is of no use without its head.
+
+        A snapshot's bytes stand for the whole prefix.
+        """
         bound = self._bound.get(namespace)
         curve = self.prefill(namespace)
+        if bound is not None and bound[0].is_state:
+            return curve.seconds(0, end) * self.pressure(namespace, now) / bound[1]
         if bound is None or curve.is_guess:
             # A guess would rank one model or one length over another on no evidence.
             return _UNKNOWN.a * self.pressure(namespace, now) / _UNKNOWN_TOKEN_BYTES

@@ -7,7 +7,7 @@ the ratio of operations per token and of peak speed.
 import re
 from typing import NamedTuple
 
-from kvtier.core.spec import ModelSpec, layer_groups
+from kvtier.core.spec import ModelSpec, is_state, layer_groups
 
 
 class Prefill(NamedTuple):
@@ -75,6 +75,9 @@ def profile(model: str, gpu: str = "h100", ranks: int = 1) -> Prefill:
 
 def prior(spec: ModelSpec, gpu: str = "h100") -> Prefill:
     """The profile that the spec's name and depth match, or else a guess from its geometry."""
+    if is_state(spec):
+        a, b = _scaled(MODELS["llama-3.1-8b"], gpu, spec.ranks)
+        return Prefill(a, b, "guessed: recurrent state tells no size", is_guess=True)
     name, layers = _letters(spec.name), spec.stripes[0] if spec.stripes else spec.layers
     for known, model in MODELS.items():
         if _letters(known) in name and model.layers == layers:

@@ -149,8 +149,9 @@ async def _recover(
         used.update(chain.namespace for chain in record.chains)
         chunks.recover(record)
     await namespaces.keep_only(used)
-    for namespace in filter(None, map(namespaces.get, used)):
+    for namespace in (known := list(filter(None, map(namespaces.get, used)))):
         cache.bind(namespace)
+    await chunks.drop_orphans(known)
 
 
 def _history_quota(allowances: Allowances, tenant: str) -> float:

@@ -46,6 +46,7 @@ from kvtier.server.rpc.ranks_service import RanksService
 from kvtier.server.rpc.transfer_service import TransferService
 from kvtier.tiers.disk import DiskTier
 from kvtier.transfer import PageTransfers, Restores, Saves
+from kvtier.transfer.hybrid import HybridPlanner
 from kvtier.transfer.shared import SharedJobs
 from kvtier.transfer.uses import UseRecorder
 from kvtier.wire.address import Address
@@ -170,7 +171,17 @@ def _worker_services(
     restores = Restores(sync, namespaces, cache, locator, leases, uses, timings)
     pages = PageTransfers(namespaces, cache, locator, leases, uses, restores)
     service = CacheService(
-        sync, namespaces, cache, locator, leases, saves, restores, lifecycle, timings, fallbacks
+        sync,
+        namespaces,
+        cache,
+        locator,
+        leases,
+        saves,
+        restores,
+        HybridPlanner(cache, restores),
+        lifecycle,
+        timings,
+        fallbacks,
     )
     return {
         "Cache": service,

@@ -13,6 +13,7 @@ from kvtier.core.errors import Damaged, Unavailable
 from kvtier.eventloop.slices import in_batches
 from kvtier.history import Sessions, records
 from kvtier.history.database import Database
+from kvtier.history.records import referenced_keys
 from kvtier.memory.pages import Scratch
 from kvtier.server.maintenance.accounts import Findings, check_accounts
 from kvtier.tiers.base import TierError
@@ -111,7 +112,7 @@ def _read_histories(database: Database, rows: _Rows, findings: Findings) -> Iter
                 continue
             record = SessionRecord.FromString(row)
             rows.tenant_bytes[record.tenant] += record.size_bytes
-            rows.tails.update(chain.tail for chain in record.chains if chain.tail)
+            rows.tails.update(referenced_keys(record))
             try:
                 records.read_session(database, record.tenant, record.id)
             except Damaged as error:

@@ -71,5 +71,5 @@ class InlineCopies:
         return True
 
     def _begin(self, lease_id: LeaseId, lease: Lease, *, is_write: bool) -> WindowCopy:
-        starts = [chunk.info.start for grant in lease.window for chunk in grant.piece.chunks]
+        starts = lease.slot_starts()
         return self._workers.begin_copy(lease_id, starts, is_write=is_write, counter=_COUNTER)

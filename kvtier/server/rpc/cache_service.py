@@ -8,6 +8,7 @@ from kvtier.cache import CacheManager
 from kvtier.core.errors import InvalidArgument, PermissionDenied
 from kvtier.core.limits import (
     MAX_NAME_CHARACTERS,
+    MAX_RANKS,
     MAX_TOKENS,
     check_count,
     check_metadata,
@@ -35,12 +36,17 @@ from kvtier.server.rpc.messages import (
     encode_window,
 )
 from kvtier.transfer import ChunkLocator, Leases, Restores, Saves, SessionLifecycle, Target
+from kvtier.transfer.hybrid import HybridPlanner
 from kvtier.transfer.restore import RestoreRange
 from kvtier.transfer.save import SaveRange
 from kvtier.wire.messages import encode_media
 from kvtier.wire.v1 import cache_pb2 as pb
 
 _MAX_TIMINGS = 1024
+
+
+def _limit(request: pb.PrefetchRequest | pb.PlanRestoreRequest) -> int:
+    return request.limit if request.HasField("limit") else MAX_TOKENS
 
 
 @dataclass
@@ -52,6 +58,7 @@ class CacheService:
     leases: Leases
     saves: Saves
     restores: Restores
+    hybrids: HybridPlanner
     lifecycle: SessionLifecycle
     timings: Timings
     fallbacks: deque[str]
@@ -132,9 +139,9 @@ class CacheService:
 
     async def prefetch(self, request: pb.PrefetchRequest, call: Call) -> pb.PrefetchResponse:
         target = await self._target(request, call)
-        nodes = decode_nodes(request.numa_nodes)
+        limit, gpu, nodes = _limit(request), request.gpu.uuid, decode_nodes(request.numa_nodes)
         return pb.PrefetchResponse(
-            tokens=await self.restores.prefetch(target, request.gpu.uuid, nodes, call.deadline),
+            tokens=await self.restores.prefetch(target, limit, gpu, nodes, call.deadline),
             epoch_retired=self._is_retired(target.namespace),
         )
 
@@ -162,6 +169,10 @@ class CacheService:
         self, request: pb.PlanRestoreRequest, call: Call
     ) -> pb.PlanRestoreResponse:
         target = await self._target(request, call)
+        if target.namespace.is_state:
+            return await self._plan_hybrid(target, request, call)
+        if request.parts or request.HasField("limit"):
+            raise InvalidArgument("parts and limit are only for a binding with state")
         plan, stored = await self.restores.plan(target, request.start, call.deadline)
         # A prior is no reason to turn a hit down.
         is_measured = self.cache.costs.is_measured(target.namespace.key)
@@ -173,6 +184,30 @@ class CacheService:
             recompute_seconds=plan.recompute_seconds,
             split_seconds=plan.split_seconds,
             epoch_retired=self._is_retired(target.namespace),
+        )
+
+    async def _plan_hybrid(
+        self, target: Target, request: pb.PlanRestoreRequest, call: Call
+    ) -> pb.PlanRestoreResponse:
+        check_count("the number of parts", len(request.parts), 0, MAX_RANKS)
+        others = [target._replace(namespace=self._bound(part, call)) for part in request.parts]
+        start, has_session = request.start, request.HasField("session")
+        plan = await self.hybrids.plan(
+            [target, *others], start, _limit(request), has_session, call.deadline
+        )
+        is_slower = plan.load_seconds > plan.recompute_seconds
+        is_declined = is_slower and self.cache.costs.is_measured(target.namespace.key)
+        seconds = plan.recompute_seconds if is_declined else plan.load_seconds
+        return pb.PlanRestoreResponse(
+            stored=plan.stored,
+            prefix=start if is_declined else plan.stored,
+            prefix_seconds=seconds,
+            load_seconds=plan.load_seconds,
+            recompute_seconds=plan.recompute_seconds,
+            split_seconds=seconds,
+            epoch_retired=any(self._is_retired(part.namespace) for part in (target, *others)),
+            snapshot_at=plan.snapshot_at,
+            version=target.session.history.version if target.session else 0,
         )
 
     async def report(self, request: pb.ReportRequest, call: Call) -> pb.ReportResponse:

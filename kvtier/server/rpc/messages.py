@@ -32,6 +32,8 @@ def _decode_binding(tenant: str, data: bytes) -> Namespace:
     if len(data) > _MAX_BINDING_BYTES:
         raise InvalidArgument(f"the spec has {len(data)} bytes; the limit is {_MAX_BINDING_BYTES}")
     binding = pb.Binding.FromString(data)
+    if binding.spec.state and binding.spec.layers:
+        raise InvalidArgument("the spec has both layers and state; bind one spec for each")
     return Namespace(tenant, decode_spec(binding.spec), binding.epoch)
 
 
@@ -92,6 +94,8 @@ def encode_window(window: Window) -> pb.Window:
         assert grant.pages is not None
         chunks, first, end = grant.piece
         _, _, _, start, tokens, _ = chunks[0].info
+        if window.is_snapshot:
+            start, tokens, first, end = 0, 1, 0, 1
         slots = grant.pages.encode_slots(start, tokens, first, end, grant.tier, grant.on_gpu)
         message.MergeFromString(slots)
     return message

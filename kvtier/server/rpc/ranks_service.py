@@ -49,6 +49,9 @@ class RanksService:
 
     async def plan_ranks(self, request: pb.PlanRanksRequest, call: Call) -> pb.PlanRanksResponse:
         check_count("the number of bindings", len(request.bindings), 1, MAX_RANKS)
+        if any(binding.spec.state for binding in request.bindings):
+            return await self._plan_hybrid(request, call)
+        request.request.ClearField("limit")
         plans = []
         for binding in request.bindings:
             request.request.binding.CopyFrom(binding)
@@ -59,6 +62,18 @@ class RanksService:
             stored=min(plan.stored for plan in plans),
             prefix=min(plan.prefix for plan in plans),
             epoch_retired=any(plan.epoch_retired for plan in plans),
+        )
+
+    async def _plan_hybrid(self, request: pb.PlanRanksRequest, call: Call) -> pb.PlanRanksResponse:
+        state, *others = sorted(request.bindings, key=lambda binding: not binding.spec.state)
+        request.request.binding.CopyFrom(state)
+        request.request.parts.extend(others)
+        plan = await self.cache.plan_restore(request.request, call)
+        return pb.PlanRanksResponse(
+            stored=plan.stored,
+            prefix=plan.prefix,
+            epoch_retired=plan.epoch_retired,
+            snapshot_at=plan.snapshot_at,
         )
 
     def _join(self, engine: int, connection: int, join: pb.JoinJob, call: Call) -> RankLease:

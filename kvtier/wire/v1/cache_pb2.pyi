@@ -297,18 +297,20 @@ class GetHistoryResponse(_message.Message):
     def __init__(self, prompt: _Optional[_Union[Prompt, _Mapping]] = ..., version: _Optional[int] = ..., lineage: _Optional[int] = ..., tokenizer: _Optional[str] = ..., metadata: _Optional[bytes] = ..., takes_base_media: bool = ...) -> None: ...
 
 class PrefetchRequest(_message.Message):
-    __slots__ = ("binding", "session", "prompt", "gpu", "numa_nodes")
+    __slots__ = ("binding", "session", "prompt", "gpu", "numa_nodes", "limit")
     BINDING_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     GPU_FIELD_NUMBER: _ClassVar[int]
     NUMA_NODES_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
     binding: Binding
     session: str
     prompt: Prompt
     gpu: Gpu
     numa_nodes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, binding: _Optional[_Union[Binding, _Mapping]] = ..., session: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., gpu: _Optional[_Union[Gpu, _Mapping]] = ..., numa_nodes: _Optional[_Iterable[int]] = ...) -> None: ...
+    limit: int
+    def __init__(self, binding: _Optional[_Union[Binding, _Mapping]] = ..., session: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., gpu: _Optional[_Union[Gpu, _Mapping]] = ..., numa_nodes: _Optional[_Iterable[int]] = ..., limit: _Optional[int] = ...) -> None: ...
 
 class PrefetchResponse(_message.Message):
     __slots__ = ("tokens", "epoch_retired")
@@ -333,19 +335,23 @@ class ForgetResponse(_message.Message):
     def __init__(self, existed: bool = ...) -> None: ...
 
 class PlanRestoreRequest(_message.Message):
-    __slots__ = ("binding", "session", "prompt", "start")
+    __slots__ = ("binding", "session", "prompt", "start", "limit", "parts")
     BINDING_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
+    LIMIT_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
     binding: Binding
     session: str
     prompt: Prompt
     start: int
-    def __init__(self, binding: _Optional[_Union[Binding, _Mapping]] = ..., session: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., start: _Optional[int] = ...) -> None: ...
+    limit: int
+    parts: _containers.RepeatedCompositeFieldContainer[Binding]
+    def __init__(self, binding: _Optional[_Union[Binding, _Mapping]] = ..., session: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., start: _Optional[int] = ..., limit: _Optional[int] = ..., parts: _Optional[_Iterable[_Union[Binding, _Mapping]]] = ...) -> None: ...
 
 class PlanRestoreResponse(_message.Message):
-    __slots__ = ("stored", "prefix", "prefix_seconds", "load_seconds", "recompute_seconds", "split_seconds", "epoch_retired")
+    __slots__ = ("stored", "prefix", "prefix_seconds", "load_seconds", "recompute_seconds", "split_seconds", "epoch_retired", "snapshot_at", "version")
     STORED_FIELD_NUMBER: _ClassVar[int]
     PREFIX_FIELD_NUMBER: _ClassVar[int]
     PREFIX_SECONDS_FIELD_NUMBER: _ClassVar[int]
@@ -353,6 +359,8 @@ class PlanRestoreResponse(_message.Message):
     RECOMPUTE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     SPLIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     EPOCH_RETIRED_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_AT_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
     stored: int
     prefix: int
     prefix_seconds: float
@@ -360,7 +368,9 @@ class PlanRestoreResponse(_message.Message):
     recompute_seconds: float
     split_seconds: float
     epoch_retired: bool
-    def __init__(self, stored: _Optional[int] = ..., prefix: _Optional[int] = ..., prefix_seconds: _Optional[float] = ..., load_seconds: _Optional[float] = ..., recompute_seconds: _Optional[float] = ..., split_seconds: _Optional[float] = ..., epoch_retired: bool = ...) -> None: ...
+    snapshot_at: _containers.RepeatedScalarFieldContainer[int]
+    version: int
+    def __init__(self, stored: _Optional[int] = ..., prefix: _Optional[int] = ..., prefix_seconds: _Optional[float] = ..., load_seconds: _Optional[float] = ..., recompute_seconds: _Optional[float] = ..., split_seconds: _Optional[float] = ..., epoch_retired: bool = ..., snapshot_at: _Optional[_Iterable[int]] = ..., version: _Optional[int] = ...) -> None: ...
 
 class Timing(_message.Message):
     __slots__ = ("start", "end", "seconds")

@@ -19,8 +19,16 @@ class LayerGroup(_message.Message):
     block_bytes: int
     def __init__(self, layers: _Optional[int] = ..., kv_heads: _Optional[int] = ..., head_dim: _Optional[int] = ..., value_dim: _Optional[int] = ..., block_bytes: _Optional[int] = ...) -> None: ...
 
+class StateTensor(_message.Message):
+    __slots__ = ("shape", "dtype")
+    SHAPE_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    shape: _containers.RepeatedScalarFieldContainer[int]
+    dtype: str
+    def __init__(self, shape: _Optional[_Iterable[int]] = ..., dtype: _Optional[str] = ...) -> None: ...
+
 class ModelSpec(_message.Message):
-    __slots__ = ("name", "layers", "kv_heads", "head_dim", "dtype", "revision", "tokenizer", "adapter", "salt", "rank", "ranks", "groups", "layout", "block_tokens", "chunk_tokens", "lossy", "stripes")
+    __slots__ = ("name", "layers", "kv_heads", "head_dim", "dtype", "revision", "tokenizer", "adapter", "salt", "rank", "ranks", "groups", "layout", "block_tokens", "chunk_tokens", "lossy", "stripes", "state")
     NAME_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
     KV_HEADS_FIELD_NUMBER: _ClassVar[int]
@@ -38,6 +46,7 @@ class ModelSpec(_message.Message):
     CHUNK_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOSSY_FIELD_NUMBER: _ClassVar[int]
     STRIPES_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
     name: str
     layers: int
     kv_heads: int
@@ -55,7 +64,8 @@ class ModelSpec(_message.Message):
     chunk_tokens: int
     lossy: str
     stripes: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, name: _Optional[str] = ..., layers: _Optional[int] = ..., kv_heads: _Optional[int] = ..., head_dim: _Optional[int] = ..., dtype: _Optional[str] = ..., revision: _Optional[str] = ..., tokenizer: _Optional[str] = ..., adapter: _Optional[str] = ..., salt: _Optional[str] = ..., rank: _Optional[int] = ..., ranks: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[LayerGroup, _Mapping]]] = ..., layout: _Optional[str] = ..., block_tokens: _Optional[int] = ..., chunk_tokens: _Optional[int] = ..., lossy: _Optional[str] = ..., stripes: _Optional[_Iterable[int]] = ...) -> None: ...
+    state: _containers.RepeatedCompositeFieldContainer[StateTensor]
+    def __init__(self, name: _Optional[str] = ..., layers: _Optional[int] = ..., kv_heads: _Optional[int] = ..., head_dim: _Optional[int] = ..., dtype: _Optional[str] = ..., revision: _Optional[str] = ..., tokenizer: _Optional[str] = ..., adapter: _Optional[str] = ..., salt: _Optional[str] = ..., rank: _Optional[int] = ..., ranks: _Optional[int] = ..., groups: _Optional[_Iterable[_Union[LayerGroup, _Mapping]]] = ..., layout: _Optional[str] = ..., block_tokens: _Optional[int] = ..., chunk_tokens: _Optional[int] = ..., lossy: _Optional[str] = ..., stripes: _Optional[_Iterable[int]] = ..., state: _Optional[_Iterable[_Union[StateTensor, _Mapping]]] = ...) -> None: ...
 
 class Media(_message.Message):
     __slots__ = ("start", "end", "hash")

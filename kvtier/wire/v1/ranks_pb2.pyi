@@ -75,11 +75,13 @@ class PlanRanksRequest(_message.Message):
     def __init__(self, request: _Optional[_Union[_cache_pb2.PlanRestoreRequest, _Mapping]] = ..., bindings: _Optional[_Iterable[_Union[_cache_pb2.Binding, _Mapping]]] = ...) -> None: ...
 
 class PlanRanksResponse(_message.Message):
-    __slots__ = ("stored", "prefix", "epoch_retired")
+    __slots__ = ("stored", "prefix", "epoch_retired", "snapshot_at")
     STORED_FIELD_NUMBER: _ClassVar[int]
     PREFIX_FIELD_NUMBER: _ClassVar[int]
     EPOCH_RETIRED_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_AT_FIELD_NUMBER: _ClassVar[int]
     stored: int
     prefix: int
     epoch_retired: bool
-    def __init__(self, stored: _Optional[int] = ..., prefix: _Optional[int] = ..., epoch_retired: bool = ...) -> None: ...
+    snapshot_at: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, stored: _Optional[int] = ..., prefix: _Optional[int] = ..., epoch_retired: bool = ..., snapshot_at: _Optional[_Iterable[int]] = ...) -> None: ...

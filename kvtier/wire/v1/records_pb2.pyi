@@ -7,18 +7,28 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ChainRecord(_message.Message):
-    __slots__ = ("namespace", "tokens", "tail", "proof", "tail_tokens")
+    __slots__ = ("namespace", "tokens", "tail", "proof", "tail_tokens", "snapshots")
     NAMESPACE_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     TAIL_FIELD_NUMBER: _ClassVar[int]
     PROOF_FIELD_NUMBER: _ClassVar[int]
     TAIL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     namespace: bytes
     tokens: int
     tail: bytes
     proof: bytes
     tail_tokens: int
-    def __init__(self, namespace: _Optional[bytes] = ..., tokens: _Optional[int] = ..., tail: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., tail_tokens: _Optional[int] = ...) -> None: ...
+    snapshots: _containers.RepeatedCompositeFieldContainer[SnapshotRecord]
+    def __init__(self, namespace: _Optional[bytes] = ..., tokens: _Optional[int] = ..., tail: _Optional[bytes] = ..., proof: _Optional[bytes] = ..., tail_tokens: _Optional[int] = ..., snapshots: _Optional[_Iterable[_Union[SnapshotRecord, _Mapping]]] = ...) -> None: ...
+
+class SnapshotRecord(_message.Message):
+    __slots__ = ("position", "key")
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    position: int
+    key: bytes
+    def __init__(self, position: _Optional[int] = ..., key: _Optional[bytes] = ...) -> None: ...
 
 class SessionRecord(_message.Message):
     __slots__ = ("tenant", "id", "version", "tokenizer", "tokens", "chains", "created_at", "used_at", "size_bytes", "replica", "priority", "kv_ttl_seconds", "media")

@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvtier.core.snapshots import is_snapshot_key
 from kvtier.policy.costs.model import Costs
 from kvtier.policy.eviction.ages import EDGES
 from kvtier.policy.eviction.base import Use
-from kvtier.policy.eviction.learned.cohort import MARKS, Cohort
+from kvtier.policy.eviction.learned.cohort import MARKS, SHARED_FORKS, Cohort
 from kvtier.policy.eviction.learned.features import EXPECTED
 from kvtier.policy.eviction.learned.hazard import ReuseForecast
 from kvtier.policy.eviction.learned.leaves import Leaves
-from kvtier.policy.eviction.learned.reuse import Reuse
+from kvtier.policy.eviction.learned.reuse import Reuse, is_passed
 from kvtier.policy.eviction.settings import PolicySettings
 from kvtier.policy.index import Chunk, TierState
 
@@ -24,6 +25,7 @@ _BUSY_BACKLOG_SECONDS = 5.0
 # The chunks of one cohort are asked about one after another, and share an answer for this long.
 _ANSWER_SECONDS = 0.05
 _MAX_RATES = 1024
+_MIN_SHARE = 0.01
 # So few cohorts are scored sooner one by one than together.
 _FEW = 2
 # Until it has seen so many requests, the policy turns no save away from host memory.
@@ -56,7 +58,8 @@ class LearnedPolicy:
         self._priced = -1, 0.0
         """The state of the costs, and the time, for which the next two hold."""
         self._speeds: dict[int, tuple[float, list[tuple[int, float]]]] = {}
-        self._curves: dict[bytes, tuple[float, float]] = {}
+        self._curves: dict[bytes, tuple[float, float, bool]] = {}
+        """By namespace: the seconds per byte at 0, their slope, and whether it holds snapshots."""
         self._now = 0.0
         self._chunks = 0
 
@@ -116,7 +119,7 @@ class LearnedPolicy:
         return self._leaves[tier].worst(now, may_leave)
 
     def displaces(self, chunk: Chunk, victim: Chunk, tier: TierState, now: float) -> bool:
-        if chunk.state is victim.state is not None:
+        if chunk.state is victim.state is not None and not is_snapshot_key(chunk.info.key):
             return chunk.info.start < victim.info.start
         if tier.name == "host" and self.reuse.requests < _TRUSTED_REQUESTS:
             return not _descends(chunk, victim)
@@ -224,16 +227,25 @@ class LearnedPolicy:
             if (curve := curves.get(info.namespace)) is None:
                 first = costs.recompute_seconds_per_byte(info.namespace, 0, now)
                 slope = costs.recompute_seconds_per_byte(info.namespace, 1, now) - first
-                curve = curves[info.namespace] = first, slope
-            compute = 1 / (curve[0] + curve[1] * cohort.end)
+                curve = curves[info.namespace] = first, slope, is_snapshot_key(info.key)
+            end, share = cohort.end, self.reuse.short_share if info.start >= cohort.end else 1.0
+            if curve[2]:
+                end, share = info.start + info.tokens, self.snapshot_share(chunk)
+            compute = 1 / (curve[0] + curve[1] * end)
             below = 0.0
             for bit, speed in slower:
                 if chunk.tiers & bit:
                     below = min(speed, 0.9 * here)
                     break
             saving = (1 / (compute + below) - 1 / (compute + here)) * cohort.priority
-            savings.append(saving * self.reuse.short_share if info.start >= cohort.end else saving)
+            savings.append(saving * share)
         return savings
+
+    def snapshot_share(self, snapshot: Chunk) -> float:
+        """The chance that it is the one that is loaded, if its conversation returns."""
+        older = min(max(self.reuse.older_snapshot_share, _MIN_SHARE), 1 - _MIN_SHARE)
+        is_own = snapshot.state.forks < SHARED_FORKS
+        return (older if is_passed(snapshot) else 1 - older) if is_own else 1.0
 
     def _speed(self, tier: TierState) -> float:
         """In bytes per second, of a restore that would take a second with no queue."""

@@ -7,6 +7,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
 
+from kvtier.core.snapshots import is_snapshot_key
 from kvtier.policy.eviction.base import Use
 from kvtier.policy.eviction.learned.cohort import SHARED_FORKS, Cohort, Ghosts
 from kvtier.policy.eviction.learned.features import describe
@@ -17,6 +18,7 @@ from kvtier.policy.index import Chunk
 _MAX_COHORTS = 6
 _MAX_OPEN = 4096
 _OPEN_SECONDS = 600.0
+_SNAPSHOT_MEMORY = 1000
 _state = attrgetter("state")
 
 _Run = tuple[int, Cohort | None]
@@ -50,6 +52,9 @@ class Reuse:
         self._short_reuses = 0.5
         self.short_share = 0.5
         """How often a short last chunk is of use when the chunks before it are."""
+        self.older_snapshot_share = 0.5
+        """How often a restore takes a snapshot that its conversation has gone on from."""
+        self._snapshot_hits = 1
         self._fit: Iterator[None] = iter(())
         self._fit_due = 0
 
@@ -61,7 +66,12 @@ class Reuse:
         opened = self._take_open(chain, whole, use) if use.is_save else None
         arrived = opened.at if opened else use.now
         runs = self._past(chain, whole, opened.runs if opened else [], arrived)
-        if whole < len(chain) and last.state is not None and not opened:
+        if is_snapshot_key(last.info.key):
+            if not use.is_save:
+                self._snapshot_hits = min(self._snapshot_hits + 1, _SNAPSHOT_MEMORY)
+                error = is_passed(last) - self.older_snapshot_share
+                self.older_snapshot_share += error / self._snapshot_hits
+        elif whole < len(chain) and last.state is not None and not opened:
             self._short_reuses += 1
         self.short_share = min(max(self._short_reuses / self._short_chances, 0.001), 1.0)
         if opened:
@@ -79,7 +89,7 @@ class Reuse:
 
     def short_forgotten(self, chunk: Chunk) -> None:
         """A short last chunk has left the index."""
-        if chunk.parent is not None and chunk.parent.state is not chunk.state:
+        if is_passed(chunk) and not is_snapshot_key(chunk.info.key):
             self._short_chances += 1
             if self._short_chances > 1000:
                 self._short_chances /= 2
@@ -257,12 +267,20 @@ class Reuse:
             self._fit = self.hazard.refit(self.sample.intervals(now))
 
 
+def is_passed(last: Chunk) -> bool:
+    """Whether a later use has gone by this short chunk or snapshot, through its parent."""
+    parent = last.parent
+    return parent is not None and parent.state is not None and parent.state is not last.state
+
+
 def _end(chunk: Chunk) -> int:
     return chunk.info.start + chunk.info.tokens
 
 
 def _hangs_on(chain: Sequence[Chunk], use: Use) -> bool:
     """Whether the last chunk is short, and goes with the conversation's own chunks before it."""
+    if len(chain) > 1 and is_snapshot_key(chain[-1].info.key):
+        return True
     if len(chain) < 2 or chain[-1].info.tokens >= (use.chunk_tokens or chain[0].info.tokens):
         return False
     before: Cohort | None = chain[-2].state

@@ -1,0 +1,103 @@
+"""Plans the restore of a model with recurrent state: a hit ends where every part has its KV."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+from typing import NamedTuple
+
+from kvtier.cache import CacheManager
+from kvtier.policy.snapshots import PROMPT_MARGIN_TOKENS, payback_tokens, wanted_positions
+from kvtier.transfer.base import Piece, Target
+from kvtier.transfer.keys import common_tokens, prompt_keys
+from kvtier.transfer.restore import Restores
+from kvtier.wire.deadline import Deadline
+
+
+class HybridPlan(NamedTuple):
+    stored: int
+    """The position of the snapshot to load, or else the start."""
+    load_seconds: float
+    recompute_seconds: float
+    """Both until all of the prompt is ready."""
+    snapshot_at: list[int]
+
+
+@dataclass
+class HybridPlanner:
+    cache: CacheManager
+    restores: Restores
+
+    async def plan(
+        self, parts: Sequence[Target], start: int, limit: int, has_session: bool, deadline: Deadline
+    ) -> HybridPlan:
+        """The parts have one prompt, and the first has state."""
+        first, match = parts[0], self.restores.match
+        self.cache.bind(first.namespace)
+        reach = limit = max(start, min(limit, len(first.prompt)))
+        attended, pieces = [], list[Piece]()
+        for part in (part for part in parts if not part.namespace.is_state):
+            block = part.namespace.spec.block_tokens
+            pieces += (found := await match(part, start - start % block, reach, False, deadline))
+            attended.append(found[-1].end if found else start - start % block)
+            # An engine that pauses in mid-block keeps that block in the snapshot.
+            reach = min(reach, attended[-1] + block - 1)
+        states = [part for part in parts if part.namespace.is_state]
+        snapshots = await self._common_snapshot(states, start, reach, deadline)
+        self.restores.count_lookup(first, snapshots[:1], start)
+        stored = snapshots[0].end if snapshots else start
+        costs, key, end, now = self.cache.costs, first.namespace.key, len(first.prompt), time.time()
+        load_seconds = self._load_seconds(pieces, snapshots, stored)
+        branch = self._branch(first, min(attended, default=0))
+        return HybridPlan(
+            stored,
+            load_seconds + costs.prefill_seconds(key, stored, end, now),
+            costs.prefill_seconds(key, start, end, now),
+            self._wanted(first, stored, branch, limit, has_session),
+        )
+
+    async def _common_snapshot(
+        self, states: Sequence[Target], start: int, end: int, deadline: Deadline
+    ) -> list[Piece]:
+        """One for each of them, all at the latest position that they share. Or none."""
+        found: list[Piece] = []
+        while len(found) < len(states):
+            latest = await self.restores.match(states[len(found)], start, end, False, deadline)
+            if not latest:
+                return []
+            found = [] if found and latest[0].end < end else found + latest
+            end = latest[0].end
+        return found
+
+    def _load_seconds(self, pieces: list[Piece], snapshots: list[Piece], stored: int) -> float:
+        by_tier: Counter[str] = Counter()
+        for piece in [*pieces, *snapshots]:
+            if piece.first < stored and (tier := self.cache.placement.fastest(piece.chunks[0])):
+                share = (min(piece.end, stored) - piece.first) / (piece.end - piece.first)
+                by_tier[tier.name] += round(piece.size_bytes * share)
+        self.cache.note_queues()
+        return sum(self.cache.costs.load_seconds(*load) for load in by_tier.items())
+
+    def _branch(self, target: Target, attended: int) -> int:
+        """Where the prompt leaves other conversations, or else its own session's history."""
+        size, common = target.namespace.spec.chunk_tokens, common_tokens(target)
+        # Attention's chunks tell it after a restart too, when those above snapshots are forgotten.
+        known = takewhile(self.cache.index.get, prompt_keys(target, common, len(target.prompt)))
+        shared = max(len(list(known)), attended // size) * size
+        if shared > common or target.session is None:
+            return shared
+        return common if common < len(target.session.history.prompt) else 0
+
+    def _wanted(
+        self, target: Target, hit: int, branch: int, limit: int, has_session: bool
+    ) -> list[int]:
+        namespace, costs = target.namespace, self.cache.costs
+        size = namespace.spec.chunk_tokens
+        payback = payback_tokens(costs, namespace.key, namespace.size_bytes(1))
+        end = min(limit, len(target.prompt) - PROMPT_MARGIN_TOKENS)
+        end -= 0 if has_session else end % size
+        # A prior is no reason to go without a snapshot.
+        if end - hit < payback and costs.is_measured(namespace.key):
+            return []
+        return wanted_positions(hit, branch, end, payback, size)

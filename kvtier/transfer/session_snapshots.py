@@ -1,0 +1,126 @@
+"""Ties snapshots to the sessions that keep them, and erases those that none does."""
+
+from collections.abc import Iterable, Sequence
+
+from kvtier.cache import CacheManager
+from kvtier.core.chunks import ChunkInfo
+from kvtier.core.limits import MAX_CHUNKS
+from kvtier.core.namespace import Namespace
+from kvtier.core.prompt import Prompt
+from kvtier.core.snapshots import is_snapshot_key, snapshot_key
+from kvtier.history.session import Chain, Session, SnapshotRef
+from kvtier.policy.index import Chunk
+from kvtier.policy.snapshots import payback_tokens, thin
+from kvtier.transfer.base import Target
+from kvtier.transfer.keys import chunk_info, common_tokens, exact_key, known_keys, prompt_keys
+from kvtier.transfer.session_refs import SessionRefs
+
+# Thinning spares those that are shared, so it alone does not bound a session's record.
+_MAX_SNAPSHOTS = 64
+
+
+class SessionSnapshots:
+    """What `SessionChunks` does, in the namespaces of recurrent state."""
+
+    def __init__(self, cache: CacheManager, refs: SessionRefs) -> None:
+        self._cache = cache
+        self._index = cache.index
+        self._refs = refs
+
+    def add(self, target: Target, snapshot: Chunk) -> bool:
+        """Note that a save has stored it. Says whether the session changed."""
+        namespace, _, session = target
+        position, common = snapshot.info.start + snapshot.info.tokens, common_tokens(target)
+        if session is None:
+            for one in self._stored(namespace, prompt_keys(target, common, position), 0, position):
+                self._refs.add_bare(one.key)
+            return False
+        if common < position:  # An edit came first.
+            self.erase_unowned(snapshot)
+            return False
+        chain = session.chains.get(namespace.key, Chain())
+        # The session shares those of others that it has gone through, and its delete counts too.
+        keys = known_keys(namespace, session, position)
+        passed = self._stored(namespace, keys, chain.tokens, position)
+        self._merge(namespace, session, [*passed, SnapshotRef(position, snapshot.info.key)])
+        return session.chains[namespace.key] != chain
+
+    def adopt(self, namespace: Namespace, session: Session, chain: Chain) -> None:
+        """Take those of another daemon's snapshots that fit the session's history."""
+        tokens = min(len(session.history.prompt), MAX_CHUNKS * namespace.spec.chunk_tokens)
+        fitting = [
+            one
+            for one in chain.snapshots[-_MAX_SNAPSHOTS:]
+            if 0 < one.position <= tokens
+            and one.key == snapshot_key(exact_key(namespace, session, one.position))
+        ]
+        self._merge(namespace, session, fitting)
+
+    def trim(self, namespace: Namespace, session: Session, kept_tokens: int) -> None:
+        """Erase the session's snapshots beyond `kept_tokens`, except what others share."""
+        own, tokens = session.chains[namespace.key].snapshots, len(session.history.prompt)
+        self._keep(namespace, session, [one for one in own if one.position <= kept_tokens])
+        # A crash can lose the latest of the list, and those at whole chunks outlive that.
+        keys = known_keys(namespace, session, tokens)
+        self._erase(namespace, self._stored(namespace, keys, kept_tokens, tokens))
+
+    def abandon(self, namespace: Namespace, chain: Chain | None, prompt: Prompt | None) -> None:
+        """As `SessionChunks._abandon`."""
+        own = chain.snapshots if chain else ()
+        for one in own:
+            self._refs.remove(one.key)
+        if prompt is None:
+            return
+        size, keys = namespace.spec.chunk_tokens, list[bytes]()
+        prompt.extend_keys(keys, namespace.key, size, min(len(prompt), MAX_CHUNKS * size))
+        self._erase(namespace, {*own, *self._stored(namespace, keys, 0, len(prompt))})
+
+    def erase_unowned(self, chunk: Chunk) -> None:
+        if chunk.tiers and chunk.info.key not in self._refs:
+            self._cache.erase_run([chunk])
+
+    def is_orphan(self, chunk: Chunk, namespace: Namespace) -> bool:
+        """Whether only a session could find it, and a crash has lost that session's note of it."""
+        key, _, _, _, tokens, _ = chunk.info
+        return (
+            tokens < namespace.spec.chunk_tokens and is_snapshot_key(key) and key not in self._refs
+        )
+
+    def _stored(
+        self, namespace: Namespace, keys: list[bytes], start: int, end: int
+    ) -> list[SnapshotRef]:
+        """Those at the ends of these whole chunks, past `start` and up to `end`."""
+        size = namespace.spec.chunk_tokens
+        found = self._index.stored_among(map(snapshot_key, keys[start // size : end // size]))
+        return [SnapshotRef(chunk.info.start + size, chunk.info.key) for chunk in found]
+
+    def _merge(self, namespace: Namespace, session: Session, new: Iterable[SnapshotRef]) -> None:
+        own = session.chains.get(namespace.key, Chain()).snapshots
+        keys = dict([*own, *new])
+        shared = {at for at, key in keys.items() if self._refs.holders(key) > ((at, key) in own)}
+        payback = payback_tokens(self._cache.costs, namespace.key, namespace.size_bytes(1))
+        kept = thin(sorted(keys), payback, shared)[-_MAX_SNAPSHOTS:]
+        self._keep(namespace, session, [SnapshotRef(at, keys.pop(at)) for at in kept])
+        self._erase(namespace, {*map(SnapshotRef._make, keys.items())} - {*own})
+
+    def _keep(self, namespace: Namespace, session: Session, kept: Sequence[SnapshotRef]) -> None:
+        before = set(session.chains.get(namespace.key, Chain()).snapshots)
+        session.chains[namespace.key] = Chain(kept[-1].position if kept else 0, snapshots=(*kept,))
+        for one in set(kept) - before:
+            self._refs.add(one.key)
+        for one in (leaving := before - set(kept)):
+            self._refs.remove(one.key)
+        self._erase(namespace, leaving)
+
+    def _erase(self, namespace: Namespace, snapshots: Iterable[SnapshotRef]) -> None:
+        absent: list[ChunkInfo] = []
+        for position, key in snapshots:
+            if key in self._refs:
+                continue
+            if (chunk := self._index.stored(key)) is not None:
+                self._cache.erase_run([chunk])
+            else:
+                at, last = divmod(position - 1, namespace.spec.chunk_tokens)
+                absent.append(chunk_info(namespace, key, namespace.key, at, last + 1))
+        if absent:
+            self._cache.erase(absent)
