@@ -14,13 +14,15 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from kvtier import InvalidArgument
 from kvtier.engines.vllm.geometry import measure
-from kvtier.engines.vllm.messages import HandshakeMetadata, StepMetadata, Tables, WorkerMetadata
+from kvtier.engines.vllm.messages import StepMetadata, Tables, WorkerMetadata
 from kvtier.engines.vllm.scheduler import hooks
 from kvtier.engines.vllm.scheduler.lifecycle import Lifecycle
+from kvtier.engines.vllm.scheduler.peers import Peers, has_peers
 from kvtier.engines.vllm.scheduler.requests import read_session
 from kvtier.engines.vllm.scheduler.scheduler import ConnectorScheduler
 from kvtier.engines.vllm.settings import read_settings
 from kvtier.engines.vllm.worker.shards import describe
+from kvtier.engines.vllm.worker.transfers import LoadResult
 from kvtier.engines.vllm.worker.worker import ConnectorWorker
 
 _Finished = tuple[bool, dict[str, Any] | None]
@@ -30,7 +32,6 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     """vLLM makes one in its scheduler and one in each worker, and calls all of the methods."""
 
     lifecycle: Lifecycle
-    _workers: hooks.WorkerRpc
     _scheduler: ConnectorScheduler
     _worker: ConnectorWorker
 
@@ -41,6 +42,9 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._geometry = measure(vllm_config, kv_cache_config)
         self._metadata: StepMetadata | None = None
         self._failed_blocks: set[int] = set()
+        # Then a worker's results go to all schedulers first, and come back once all ranks agree.
+        self._has_peers = has_peers(vllm_config)
+        self._ended_loads: list[LoadResult] = []
         if role == KVConnectorRole.SCHEDULER:
             hooks.install()
 
@@ -56,27 +60,23 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     # In the scheduler.
 
     def bind_executor(self, executor: Any) -> None:
-        self._workers = hooks.WorkerRpc(executor)
-
-    def set_xfer_handshake_metadata_pp_aware(
-        self, metadata: Mapping[Any, HandshakeMetadata]
-    ) -> None:
-        """Only the workers know their layouts. vLLM passes them on before any request."""
-        shards = list(metadata.values())
-        if not all(isinstance(worker, HandshakeMetadata) for worker in shards):
-            raise InvalidArgument(
-                "kvtier can't share an engine with another connector that has a handshake"
-            )
+        """It comes before any request. vLLM's own handshake would leave some workers out."""
         config, settings, manager = self._vllm_config, self._settings, self._kv_cache_manager
-        self._scheduler = ConnectorScheduler(
-            config, settings, self._geometry, manager, self._workers, shards
-        )
-        self.lifecycle = Lifecycle(config, settings, self._scheduler, self._workers)
-        self._workers.notify(self.lifecycle)
+        workers = hooks.WorkerRpc(executor, Peers(config))
+        self._scheduler = ConnectorScheduler(config, settings, self._geometry, manager, workers)
+        self.lifecycle = Lifecycle(config, settings, self._scheduler, workers)
+        workers.notify(self.lifecycle)
+
+    def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Any, Any]) -> None:
+        """It can only be another connector's."""
 
     def on_new_request(self, request: Any) -> None:
         self.lifecycle.before_request()
         self._scheduler.add(request)
+
+    def may_load_async(self, request: Any) -> bool:
+        """So that `max_num_inflight_kv_loads` lets a load start while the batch is full."""
+        return self._scheduler.may_load(request)
 
     def get_num_new_matched_tokens(
         self, request: Any, num_computed_tokens: int
@@ -137,13 +137,11 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         if metadata is not None:
             self._worker.after_forward(dataclasses.replace(metadata, prefills=[]), has_failed=False)
 
-    def get_handshake_metadata(self) -> HandshakeMetadata:
-        return self._worker.handshake()
-
     def bind_connector_metadata(self, connector_metadata: StepMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)
         self._end_last_step()
-        self._metadata = connector_metadata
+        self._metadata, ended_loads = connector_metadata, connector_metadata.ended_loads
+        self._ended_loads += [LoadResult(it, [], has_failed) for it, has_failed in ended_loads]
         self._worker.before_forward(connector_metadata)
 
     def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
@@ -165,7 +163,9 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def get_transfer_results(self, finished_req_ids: set[str]) -> Any:
         results = KVConnectorTransferResults()
-        for request, failed_blocks, has_failed in self._worker.take_loaded():
+        loaded = self._ended_loads if self._has_peers else self._worker.take_loaded()
+        self._ended_loads = []
+        for request, failed_blocks, has_failed in loaded:
             results.finished_recving.add(request)
             self._failed_blocks.update(failed_blocks)
             if has_failed:
@@ -177,4 +177,8 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         return failed
 
     def build_connector_worker_meta(self) -> WorkerMetadata | None:
-        return self._worker.take_metadata()
+        return None if self._has_peers else self._worker.take_metadata()
+
+    def take_results(self) -> tuple[list[LoadResult], WorkerMetadata | None]:
+        """For the scheduler in this process, which shares them with its peers."""
+        return self._worker.take_loaded(), self._worker.take_metadata()

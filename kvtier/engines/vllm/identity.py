@@ -4,6 +4,8 @@ import hashlib
 import json
 from typing import Any
 
+from kvtier.engines.vllm.drafts import has_draft_kv
+
 # Some models copy max_model_len into their config. What they make of it is read from their layers.
 _UNRELATED = frozenset(
     [
@@ -26,11 +28,6 @@ def _plain(value: Any) -> Any:
     if isinstance(value, set | frozenset):
         return sorted(map(str, value))
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
-
-
-def has_draft_kv(vllm_config: Any) -> bool:
-    speculative = vllm_config.speculative_config
-    return speculative is not None and bool(speculative.uses_draft_kv_cache())
 
 
 def model_revision(vllm_config: Any, given: str) -> str:

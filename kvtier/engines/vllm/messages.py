@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from vllm.distributed.kv_transfer.kv_connector.v1.base import (
-    KVConnectorHandshakeMetadata,
     KVConnectorMetadata,
     KVConnectorWorkerMetadata,
 )
@@ -67,7 +66,7 @@ class AdapterName(NamedTuple):
 
 
 @dataclass
-class HandshakeMetadata(KVConnectorHandshakeMetadata):  # type: ignore[misc]
+class HandshakeMetadata:
     number: int
     """Tells this worker from the others."""
     specs: dict[int, ModelSpec]
@@ -102,6 +101,8 @@ class StepMetadata(KVConnectorMetadata):  # type: ignore[misc]
     weights: str
     is_idle: bool = False
     """The engine takes this step only to hear of its saves."""
+    ended_loads: list[tuple[str, bool]] = field(default_factory=list)
+    """Under `external_launcher`, the requests to report as loaded, and whether each failed."""
 
 
 @dataclass

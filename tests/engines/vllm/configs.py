@@ -8,7 +8,7 @@ BLOCK = 16
 
 
 def layer_spec(kind, block_size=BLOCK, **fields):
-    fields = {"block_size": block_size, "prefix_cacheable": True} | fields
+    fields = {"block_size": block_size, "prefix_cacheable": True, "dcp_sharded": True} | fields
     return make_dataclass(kind, list(fields), frozen=True)(**fields)
 
 
@@ -85,9 +85,11 @@ def engine_config(name, extra, changes):
         parallel_config=SimpleNamespace(
             pipeline_parallel_size=1,
             data_parallel_size=1,
+            is_moe_model=True,
             enable_elastic_ep=False,
             decode_context_parallel_size=1,
             prefill_context_parallel_size=1,
+            cp_kv_cache_interleave_size=1,
             distributed_executor_backend="mp",
         ),
         kv_transfer_config=SimpleNamespace(

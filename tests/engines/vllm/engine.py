@@ -187,12 +187,7 @@ class Engine(stubs.Scheduler):
         self.recompute_kv_load_failures, self.defer_block_free = False, False
         self.deferred_frees, self.failed_recving_kv_req_ids = deque(), set()
         self.executor.init_kv_output_aggregator(self.connector)
-        self.get_kv_connector().set_xfer_handshake_metadata_pp_aware(
-            {
-                at: sent(rank.connector.get_handshake_metadata())
-                for at, rank in enumerate(self.ranks)
-            }
-        )
+        self.get_kv_connector()
         self.waiting, self.running, self.loading = [], [], {}
         self.failed_blocks = self.failed_requests = 0
         self._budget, self._caching = budget, caching

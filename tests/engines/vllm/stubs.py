@@ -7,6 +7,7 @@ from types import ModuleType, SimpleNamespace
 
 Role = enum.Enum("Role", ["SCHEDULER", "WORKER"])
 tensor_group = SimpleNamespace(rank_in_group=0, world_size=1)
+prefill_group = SimpleNamespace(rank_in_group=0, world_size=1)
 pipeline = SimpleNamespace(rank_in_group=0, world_size=1)
 
 
@@ -44,7 +45,7 @@ envs = SimpleNamespace(VLLM_ENABLE_V1_MULTIPROCESSING=True)
 offloader = SimpleNamespace(module_offloaders=[])
 gpu_worker = SimpleNamespace(request_memory=None)
 
-_MARKERS = ["HandshakeMetadata", "Metadata", "WorkerMetadata"]
+_MARKERS = ["Metadata", "WorkerMetadata"]
 _MODULES = {
     "vllm": {"__version__": "0.32.0", "envs": envs},
     "vllm.distributed.kv_transfer": {"get_kv_transfer_group": lambda: process.connector},
@@ -54,6 +55,7 @@ _MODULES = {
     "vllm.v1.worker": {"gpu_worker": gpu_worker},
     "vllm.distributed.parallel_state": {
         "get_tp_group": lambda: tensor_group,
+        "get_pcp_group": lambda: prefill_group,
         "get_pp_group": lambda: pipeline,
         "get_dp_group": lambda: SimpleNamespace(world_size=2, cpu_group=None),
     },

@@ -96,10 +96,6 @@ REFUSED = {
     "RSWASpec": {"specs": [layer_spec("RSWASpec")]},
     "depends on later tokens": {"specs": [full(non_causal=True)]},
     "does not hand to a prefix cache": {"specs": [full(prefix_cacheable=False)]},
-    "context parallelism": {"changes": {"parallel_config.decode_context_parallel_size": 2}},
-    "external_launcher": {
-        "changes": {"parallel_config.distributed_executor_backend": "external_launcher"}
-    },
     "'adress'; kvtier knows address": {"settings": {"adress": "x"}},
     "timeout": {"settings": {"timeout": "soon"}},
 }

@@ -209,8 +209,8 @@ def claim(monkeypatch, **fields):
     kind = package.worker.worker.ConnectorWorker
     values, handshake = {name: cycle(some) for name, some in fields.items()}, kind.handshake
 
-    def changed(worker):
-        return replace(handshake(worker), **{name: next(some) for name, some in values.items()})
+    def changed(*arguments):
+        return replace(handshake(*arguments), **{name: next(some) for name, some in values.items()})
 
     monkeypatch.setattr(kind, "handshake", changed)
 

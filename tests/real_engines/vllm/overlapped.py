@@ -34,7 +34,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 
 import kvtier
 from kvtier.engines.vllm import KvtierConnector
-from kvtier.engines.vllm.worker import shards, worker
+from kvtier.engines.vllm.worker import placement, worker
 
 BLOCK, RANKS, GARBAGE = 16, 2, -1
 SHAPE = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
@@ -67,8 +67,8 @@ class Rank:
         self.number = number
         self.memory = np.full((pool.num_blocks, BLOCK), GARBAGE, np.int64)
         tensor = torch.from_numpy(self.memory.view(np.float32)).unflatten(1, (1, BLOCK, 2))
-        shards.get_tp_group = lambda: SimpleNamespace(rank_in_group=number, world_size=RANKS)
-        shards.get_pp_group = lambda: SimpleNamespace(rank_in_group=0, world_size=1)
+        placement.get_tp_group = lambda: SimpleNamespace(rank_in_group=number, world_size=RANKS)
+        placement.get_pp_group = lambda: SimpleNamespace(rank_in_group=0, world_size=1)
         self.connector = KvtierConnector(config, KVConnectorRole.WORKER, pool)
         self.connector.register_kv_caches({g.layer_names[0]: tensor for g in pool.kv_cache_groups})
 
@@ -106,9 +106,7 @@ class Engine:
         self.scheduler = AsyncScheduler(config, pool, StructuredOutputManager(config), BLOCK, BLOCK)
         executor = SimpleNamespace(collective_rpc=self._call, is_sleeping=False, shutdown=None)
         self.scheduler.connector.bind_executor(executor)
-        self.scheduler.get_kv_connector().set_xfer_handshake_metadata_pp_aware(
-            {(0, rank.number): rank.connector.get_handshake_metadata() for rank in self.ranks}
-        )
+        self.scheduler.get_kv_connector()
         self.aggregator = KVOutputAggregator(RANKS)
 
     def _call(self, method, timeout=None, arguments=()):

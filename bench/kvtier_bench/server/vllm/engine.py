@@ -85,10 +85,6 @@ class Engine:
         )
         connector.bind_kv_cache_manager(self._blocks)
         _Executor(ranks).init_kv_output_aggregator(connector)
-        shards = call_all(ranks, "handshake")
-        connector.set_xfer_handshake_metadata_pp_aware(
-            {(0, at): it for at, it in enumerate(shards)}
-        )
         self._opened: list[list[_Conversation]] = []
         self._steps = self._conversing_steps = 0
 

@@ -50,9 +50,6 @@ class Rank:
     def get_model(self) -> Any:
         return self._model
 
-    def handshake(self) -> Any:
-        return self._connector.get_handshake_metadata()
-
     def run(self, function: Callable[..., Any], *arguments: object) -> Any:
         return function(self, *arguments)
 

@@ -56,6 +56,7 @@ class _TransferResults:
 class FullAttentionSpec:
     block_size: int = BLOCK_TOKENS
     prefix_cacheable: bool = True
+    dcp_sharded: bool = True
 
 
 def layer_names(sizes: Sizes) -> list[str]:
@@ -69,7 +70,7 @@ def pool_blocks(sizes: Sizes) -> int:
 
 def make_connector(address: str, sizes: Sizes, role: Role, rank: int, ranks: int) -> Any:
     """Once in a process, for which it replaces vLLM."""
-    markers = ("HandshakeMetadata", "Metadata", "WorkerMetadata")
+    markers = ("Metadata", "WorkerMetadata")
     modules: dict[str, dict[str, Any]] = {
         "": {"__version__": "0.32.0", "envs": Fields(VLLM_ENABLE_V1_MULTIPROCESSING=True)},
         ".distributed.kv_transfer": {"get_kv_transfer_group": lambda: connector},
@@ -82,6 +83,7 @@ def make_connector(address: str, sizes: Sizes, role: Role, rank: int, ranks: int
         ".distributed.parallel_state": {
             "get_tp_group": lambda: Fields(rank_in_group=rank, world_size=ranks),
             "get_pp_group": lambda: Fields(rank_in_group=0, world_size=1),
+            "get_pcp_group": lambda: Fields(rank_in_group=0, world_size=1),
             "get_dp_group": lambda: Fields(rank_in_group=0, world_size=1),
         },
         ".model_executor.offloader": {"get_offloader": Fields},

@@ -14,6 +14,7 @@ from vllm.v1.core.sched.scheduler import Scheduler as EngineScheduler
 from vllm.v1.executor.abstract import Executor
 
 from kvtier.engines.vllm.log import log
+from kvtier.engines.vllm.scheduler.peers import Peers
 
 # These change neither weights nor KV. Any other call may, as may one that a later vLLM adds.
 _HARMLESS = frozenset(
@@ -23,6 +24,7 @@ _HARMLESS = frozenset(
         *("list_loras", "pin_lora", "get_supported_tasks", "get_encoder_timing_stats"),
         *("get_model_inspection", "compute_weight_checksums", "supports_draft_weight_updates"),
         *("get_kv_connector_handshake_metadata", "release_late_interaction_query_cache"),
+        *("flush_aux_output", "has_incomplete_weight_update", "set_kv_cache_reclaimable"),
         # These come while workers fail or move, and must not wait for them.
         *("handle_ft_command", "elastic_ep_execute"),
     ]
@@ -41,7 +43,8 @@ class EngineListener(Protocol):
 class WorkerRpc:
     """Calls the connector's `Worker` in every rank, after all that vLLM has sent them."""
 
-    def __init__(self, executor: Any) -> None:
+    def __init__(self, executor: Any, peers: Peers) -> None:
+        self.peers = peers
         self._executor = executor
         self._rpc = executor.collective_rpc
 
@@ -55,7 +58,13 @@ class WorkerRpc:
         return hasattr(self._executor, "driver_worker")
 
     def call(self, method: str, *arguments: object, timeout: float | None = None) -> list[Any]:
-        return list(self._rpc(_in_worker, timeout, (method, *arguments)))
+        ours = self._rpc(_in_worker, timeout, (method, *arguments))
+        return [result for results in self.peers.gather(method, ours) for result in results]
+
+    def local_connector(self) -> Any:
+        """That of the worker in this process."""
+        (connector,) = _ours(get_kv_transfer_group())
+        return connector
 
     def synchronize(self) -> None:
         self._rpc("synchronize_device")

@@ -35,8 +35,16 @@ class Lifecycle:
     def before_request(self) -> None:
         """With prefix caching off, a trainer in this process owes vLLM no call after a write."""
         is_exposed = self._is_in_process and self._needs_no_reset and self._workers.are_in_process
-        if is_exposed and self._scheduler.is_idle:
-            self._scheduler.origins.mark_weights_stale()
+        if not self._scheduler.is_idle:
+            return
+        origins = self._scheduler.origins
+        if is_exposed:
+            origins.mark_weights_stale()
+        # A call may have gone to some of the ranks alone, and all must read their weights or none.
+        if self._workers.peers:
+            origins.mark_adapters_stale()
+            if any(self._workers.peers.gather("a request", origins.known(None, 0) is None)):
+                origins.mark_weights_stale()
 
     def before_call(self, method: str) -> None:
         scheduler = self._scheduler
@@ -76,6 +84,7 @@ class Lifecycle:
             self._flush(self._settings.lookup_timeout)
 
     def before_shutdown(self) -> None:
+        self._workers.peers.leave()
         if self._scheduler.saves:
             self._flush(reply_seconds=2 * self._settings.timeout)
 

@@ -15,7 +15,7 @@ from kvtier.engines.vllm.messages import TokenSequence
 
 _THREADS = 4
 # In a larger burst, the other requests are looked up when their turn comes.
-_MAX_PENDING = 4096
+MAX_PENDING = 4096
 
 
 class Lookups:
@@ -40,8 +40,12 @@ class Lookups:
         self._pending: set[Future[int]] = set()
 
     @property
+    def is_up(self) -> bool:
+        return self._daemon.is_up
+
+    @property
     def is_full(self) -> bool:
-        return len(self._pending) >= _MAX_PENDING
+        return len(self._pending) >= MAX_PENDING
 
     def start(self, sequence: TokenSequence, timeout_seconds: float) -> Future[int]:
         """The future never raises. It may be cancelled."""

@@ -22,6 +22,7 @@ from kvtier.engines.vllm.messages import (
     WorkerMetadata,
 )
 from kvtier.engines.vllm.scheduler.hooks import WorkerRpc
+from kvtier.engines.vllm.scheduler.lockstep import Lockstep, SharedLookups
 from kvtier.engines.vllm.scheduler.lookups import Lookups
 from kvtier.engines.vllm.scheduler.origins import UNKNOWN, BlockOrigins, KvOrigin, Origins
 from kvtier.engines.vllm.scheduler.requests import (
@@ -51,7 +52,6 @@ class ConnectorScheduler:
         geometry: KvCacheGeometry,
         manager: Any,
         workers: WorkerRpc,
-        shards: list[HandshakeMetadata],
     ) -> None:
         self._settings = settings
         self._geometry = geometry
@@ -65,13 +65,16 @@ class ConnectorScheduler:
         self._steps_alone = vllm_config.parallel_config.data_parallel_size == 1
         self._names_media = names_media_by_content(vllm_config)
         self._smallest_block = min(part.block_tokens for part in geometry.parts)
+        shards: list[HandshakeMetadata] = workers.call("handshake")
         assignments = assign(shards)
         workers.call("take_assignment", assignments)
         shares = [(at, it) for one in assignments.values() for at, it in one.shares.items()]
         self.origins = Origins(workers)
         self.block_origins = BlockOrigins(manager, geometry)
         self._daemon = DaemonClient(settings, copies=False)
-        self._lookups = Lookups(self._daemon, geometry, shares)
+        lookups = Lookups(self._daemon, geometry, shares)
+        self._lookups: Lookups | SharedLookups = lookups
+        self._patience_seconds = settings.lookup_timeout
         self._tracked: dict[str, RequestState] = {}
         self._loads: list[LoadJob] = []
         self._load_numbers = itertools.count()
@@ -80,9 +83,15 @@ class ConnectorScheduler:
         self.loading: weakref.WeakSet[Any] = weakref.WeakSet()
         """The requests that got blocks for a load and have not run since, aborted ones too."""
         self.saves = PendingSaves(manager.block_pool, len(shards), self.origins)
-        self._offer_capacity(
-            vllm_config, min((it.shard for _, it in shares), key=lambda it: it.rank)
-        )
+        self._lockstep: Lockstep | None = None
+        if workers.peers:
+            shared = self._lookups = SharedLookups(lookups, is_first=workers.peers.is_first)
+            self._lockstep = Lockstep(vllm_config, workers, shared, self.origins, self.saves)
+            # The ranks' clocks would disagree on when to give up.
+            self._patience_seconds = math.inf
+        if workers.peers.is_first:
+            first = min((it.shard for _, it in shares), key=lambda it: it.rank)
+            self._offer_capacity(vllm_config, first)
 
     def _offer_capacity(self, vllm_config: Any, spec: ModelSpec) -> None:
         """For `admit`. The client repeats it by itself, to a daemon that is down or restarts."""
@@ -120,6 +129,10 @@ class ConnectorScheduler:
             if origin is not None:
                 self._hit(tracked, origin)
 
+    def may_load(self, request: Any) -> bool:
+        tracked = self._tracked.get(request.request_id)
+        return tracked is not None and not tracked.has_blocks and self._could_gain(tracked, 0)
+
     def match(self, request: Any, local_tokens: int) -> int | None:
         """How many tokens to load beyond vLLM's own hit. None means to ask again."""
         tracked = self._tracked.get(request.request_id)
@@ -136,7 +149,7 @@ class ConnectorScheduler:
 
     def _await_answer(self, tracked: RequestState) -> bool:
         """Only a lookup that has just begun is waited for, and all of a step share one wait."""
-        if (lookup := tracked.lookup) is None or lookup.answer is None:
+        if (lookup := tracked.lookup) is None or lookup.answer is None or self._lockstep:
             return False
         now = time.monotonic()
         self._waits_until = min(self._waits_until, now + _ANSWER_SECONDS)
@@ -161,9 +174,9 @@ class ConnectorScheduler:
             return 0
         timeout_seconds, now = self._settings.lookup_timeout, time.monotonic()
         if (lookup := tracked.lookup) is None or lookup.origin != origin:
-            lookup = tracked.lookup = Lookup(origin, now + timeout_seconds)
+            lookup = tracked.lookup = Lookup(origin, now + self._patience_seconds)
         if lookup.answer is None:
-            if not self._daemon.is_up:
+            if not self._lookups.is_up:
                 return 0
             # What the last turn, or the run before a preemption, is still saving would be missed.
             is_saving = self.saves.last(tracked.queue_key) is not None
@@ -172,7 +185,7 @@ class ConnectorScheduler:
             if self._lookups.is_full:
                 return 0
             lookup.answer = self._lookups.start(tracked.sequence(origin), timeout_seconds)
-            lookup.asked_at, lookup.give_up_at = now, now + timeout_seconds
+            lookup.asked_at, lookup.give_up_at = now, now + self._patience_seconds
         if lookup.answer.done():
             return lookup.answer.result()
         return None if now < lookup.give_up_at else 0
@@ -214,6 +227,7 @@ class ConnectorScheduler:
 
     def build_metadata(self, scheduler_output: Any) -> StepMetadata:
         """Comes before vLLM adds this step's tokens to `num_computed_tokens`."""
+        ended_loads = self._lockstep.exchange() if self._lockstep else []
         prefills, self._waits_until = [], math.inf
         chunk, stride = self._geometry.chunk_tokens, self._geometry.stride_tokens
         self.block_origins.forget_encoded(scheduler_output.free_encoder_mm_hashes)
@@ -242,11 +256,14 @@ class ConnectorScheduler:
         if self._arrived:
             self._prefetch_queued()
         loads, self._loads = self._loads, []
+        if self._lockstep:
+            self._lockstep.follow(loads)
         total = scheduler_output.total_num_scheduled_tokens
         timed = prefills if is_worth_timing(prefills, total) else []
         weights = (self.origins.known(None, 0) or UNKNOWN).weights
         is_idle = self.is_idle and self._steps_alone
-        return StepMetadata(loads, self.saves.take_ready(), timed, total, weights, is_idle)
+        saves = self.saves.take_ready()
+        return StepMetadata(loads, saves, timed, total, weights, is_idle, ended_loads)
 
     def _may_lose_prompt(self, tracked: RequestState) -> bool:
         """Whether a preemption may well come, and cost the request a chunk of its prompt."""

@@ -1,6 +1,5 @@
 """Decides which ranks share chunks, from what the workers have said of their KV."""
 
-import secrets
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -21,7 +20,7 @@ def assign(workers: Sequence[HandshakeMetadata]) -> dict[int, Assignment]:
     assignments = {}
     written: set[tuple[ModelSpec, int]] = set()
     for team in teams.values():
-        engine = secrets.randbits(64)
+        engine = team[0].number
         for worker in team:
             shares = {part: _share(team, part, shard) for part, shard in worker.specs.items()}
             # Of the ranks that hold the same stripes, as all do under MLA, the first saves them.

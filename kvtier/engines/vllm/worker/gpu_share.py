@@ -43,7 +43,8 @@ def _request(
             Client(settings.address, timeout=settings.timeout) as client,
         ):
             tier_bytes = gpu_tier_bytes(client)
-        share = cache_config.gpu_memory_utilization
+        # Later releases leave the setting empty, and choose its default by other settings.
+        share = cache_config.gpu_memory_utilization or cache_config.resolved_gpu_memory_utilization
         share -= (tier_bytes + _CONTEXT_BYTES) / snapshot.total_memory
         if not tier_bytes or share <= 0:
             raise

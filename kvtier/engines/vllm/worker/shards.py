@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 import vllm
-from vllm.distributed.parallel_state import get_pp_group, get_tp_group
 
 from kvtier import LayerGroup, ModelSpec, Paged
 from kvtier.engines.names import model_name
-from kvtier.engines.vllm.geometry import KvCacheGeometry, layer_specs
+from kvtier.engines.vllm.geometry import KvCacheGeometry
+from kvtier.engines.vllm.groups import read_groups
 from kvtier.engines.vllm.identity import digest, model_revision
 from kvtier.engines.vllm.messages import Tables
+from kvtier.engines.vllm.worker.placement import place
 
 
 @dataclass(frozen=True)
@@ -44,28 +45,26 @@ def describe(
     tensors: Mapping[str, Any],
     given_revision: str,
 ) -> list[Shard]:
-    model, replicas = vllm_config.model_config, kv_cache_config.kv_tp_replicas
-    tensor_group, pipeline = get_tp_group(), get_pp_group()
-    width = tensor_group.world_size // replicas
+    model, placement = vllm_config.model_config, place(vllm_config, kv_cache_config)
+    cache_groups = read_groups(vllm_config, kv_cache_config)
     revision = model_revision(vllm_config, given_revision)
     tokenizer = model.served_model_name if model.tokenizer == model.model else model.tokenizer
     shards = []
     for number, part in enumerate(geometry.parts):
         layers, groups, table_numbers, forms = [], [], [], []
         for table in part.groups:
-            group = kv_cache_config.kv_cache_groups[table]
-            pools = [_by_block(tensors[name], kv_cache_config) for name in group.layer_names]
+            group = cache_groups[table]
+            pools = [_by_block(tensors[name], kv_cache_config) for name in group.layers]
             for size_bytes, run in groupby(map(_block_bytes, pools)):
                 groups.append(LayerGroup(len(list(run)), 1, 1, block_bytes=size_bytes))
                 table_numbers.append(table)
             layers += pools
-            forms += [
-                _form(vllm_config, *layer) for layer in zip(group.layer_names, pools, strict=True)
-            ]
-            forms.append([repr(spec) for spec in layer_specs(group)])
+            forms += [_form(vllm_config, *layer) for layer in zip(group.layers, pools, strict=True)]
+            forms.append(group.description)
         if not layers:
             continue
-        inner = digest(forms, kv_cache_config.kv_cache_layout, _hardware(layers[0]))
+        layout = kv_cache_config.kv_cache_layout
+        inner = digest(forms, layout, _hardware(layers[0]), *placement.token_split)
         spec = ModelSpec(
             name=_name(model),
             layers=len(layers),
@@ -74,8 +73,8 @@ def describe(
             dtype="uint8",
             revision=revision,
             tokenizer=tokenizer,
-            rank=pipeline.rank_in_group * width + tensor_group.rank_in_group // replicas,
-            ranks=pipeline.world_size * width,
+            rank=placement.rank,
+            ranks=placement.ranks,
             groups=groups,
             layout=f"vllm {vllm.__version__} {inner}",
             block_tokens=part.block_tokens,

@@ -14,7 +14,8 @@ from vllm.distributed.parallel_state import get_dp_group
 from vllm.model_executor.offloader import get_offloader
 
 from kvtier import InvalidArgument
-from kvtier.engines.vllm.identity import digest, has_draft_kv
+from kvtier.engines.vllm.drafts import has_draft_kv
+from kvtier.engines.vllm.identity import digest
 from kvtier.engines.vllm.log import warn_rarely
 from kvtier.engines.weights import digest_tensors
 
@@ -51,8 +52,8 @@ class WeightsHasher:
                 ours = digest(self._digest(worker.get_model()), draft and self._digest(draft))
         except Exception:  # noqa: BLE001 - the engine serves without kvtier
             warn_rarely("kvtier failed to read the weights, and keeps no KV", with_trace=True)
-        # vLLM leaves this above 1 only for a model whose experts are spread over the engines.
-        if self._parallel.data_parallel_size == 1:
+        # Only experts are spread over the engines.
+        if self._parallel.data_parallel_size == 1 or not self._parallel.is_moe_model:
             return ours
         return self._name_across_engines(ours, was_updated)
 

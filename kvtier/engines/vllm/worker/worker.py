@@ -74,7 +74,7 @@ class ConnectorWorker:
         self._timer = Timer(self._gpu)
         self._reporting: Future[None] | None = None
 
-    def handshake(self) -> HandshakeMetadata:
+    def handshake(self, _: Any) -> HandshakeMetadata:
         tier_bytes = 0
         if self._gpu is not None:
             with contextlib.suppress(Error):
