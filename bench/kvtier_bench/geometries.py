@@ -1,9 +1,20 @@
 """The KV shapes that benchmarks use. Only the shapes are those of the models named."""
 
+from dataclasses import replace
+
 from kvtier import ModelSpec
 
 LLAMA_8B = ModelSpec("llama-3.1-8b", layers=32, kv_heads=8, head_dim=128, dtype="bfloat16")
 TINY = ModelSpec("tiny", layers=2, kv_heads=2, head_dim=16, dtype="float16")
+QWEN3_NEXT = ModelSpec(
+    "qwen3-next-80b",
+    layers=12,
+    kv_heads=2,
+    head_dim=256,
+    dtype="bfloat16",
+    state=[((8192, 3), "bfloat16"), ((32, 128, 128), "float32")] * 36,
+)
+TINY_HYBRID = replace(TINY, name="tiny-hybrid", state=[((4, 64, 64), "float32")])
 
 GEOMETRIES = {
     spec.name: spec

@@ -9,9 +9,9 @@ from typing import Any, Literal
 
 from kvtier import ModelSpec
 from kvtier.core.units import format_size
-from kvtier_bench import calls, disk, footprint, swap
-from kvtier_bench.geometries import LLAMA_8B, TINY
-from kvtier_bench.limits import DIRECT_READ, DiskLimits, disk_limits
+from kvtier_bench import calls, disk, footprint, snapshots, swap
+from kvtier_bench.geometries import LLAMA_8B, QWEN3_NEXT, TINY, TINY_HYBRID
+from kvtier_bench.limits import DIRECT_READ, DiskLimits, disk_limits, memcpy_limit
 from kvtier_bench.report import Progress, Table, milliseconds
 from kvtier_bench.stats import Series
 
@@ -33,6 +33,7 @@ class Sizes:
     """The defaults are the sizes for which the targets are set."""
 
     spec: ModelSpec = LLAMA_8B
+    hybrid_spec: ModelSpec = QWEN3_NEXT
     tokens: int = 4096
     limit_bytes: int = 512 * _MIB
     lookup_tokens: int = 8192
@@ -53,6 +54,7 @@ class Sizes:
 
 SMOKE = Sizes(
     spec=TINY,
+    hybrid_spec=TINY_HYBRID,
     tokens=4096,
     limit_bytes=4 * _MIB,
     lookup_tokens=512,
@@ -135,6 +137,19 @@ def time_row(what: str, baseline: str, series: Series, target: float) -> Row:
     return Row(what, series.time_ratio, "at most", target, "ratio", note, figures)
 
 
+def _hybrid(run: Run) -> Iterator[Row]:
+    spec, tokens, memcpy = (
+        run.sizes.hybrid_spec,
+        run.sizes.tokens,
+        memcpy_limit(run.sizes.limit_bytes),
+    )
+    with run.disk_limits() as limits:
+        by_path = snapshots.measure(spec, tokens, run.repeats, run.folder, memcpy, limits)
+    for (path, limit), series in by_path.items():
+        figures = series.throughput(snapshots.turn_bytes(spec, tokens))
+        yield speed_row(f"a hybrid's {path} / {limit}", figures, dict(_SWAPS.values())[path])
+
+
 def _new_tier(run: Run) -> Iterator[Row]:
     case = run.sizes.case
     with run.disk_limits() as limits:
@@ -214,6 +229,7 @@ def _disk_files(run: Run) -> Iterator[Row]:
 
 TARGETS: dict[str, Callable[[Run], Iterator[Row]]] = {
     **{name: partial(_swap, path, target) for name, (path, target) in _SWAPS.items()},
+    "hybrid": _hybrid,
     "new-tier": _new_tier,
     "drives": _drives,
     "small-chunks": _small_chunks,

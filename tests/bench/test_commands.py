@@ -73,6 +73,7 @@ def test_targets_judge_each_figure_by_its_target(disk_folder):
         *[("save-host", "at least", 0.6)] * 2,
         *[("restore-disk", "at least", 0.9)] * 2,
         *[("write-behind", "at least", 0.85)] * 2,
+        *[("hybrid", "at least", target) for target in (0.6, 0.9, 0.9)],
         *[("new-tier", "at least", 0.85)] * 3,
         *[("drives", "at least", 3.5)] * 2,
         *[("small-chunks", "at most", 40e-6)] * 4,

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import shutil
 
 import numpy as np
 import pytest
@@ -276,3 +277,32 @@ def test_state_and_spec_must_agree(daemon, cache, spec, session):
         plain.save(session, TOKENS[:10], snapshots={10: poisoned_state()})
     with pytest.raises(kvtier.InvalidArgument, match="kv must be None"):
         daemon.cache(RECURRENT).save(session, TOKENS[:10], kv_for(TOKENS[:10]))
+
+
+@only(RECURRENT)
+def test_a_snapshot_whose_session_lost_its_note_of_it_is_dropped_at_start(make_daemon, spec):
+    """The list is written after the history, so a crash can lose it. An old copy does the same."""
+    daemon = make_daemon().start()
+    cache, sessions = daemon.cache(spec), daemon.data_dir / "sessions"
+    save(cache, "chat", TOKENS[:900], [300])
+    assert daemon.stop() == 0
+    shutil.copytree(sessions, daemon.folder / "earlier")
+    daemon.start()
+    save(cache, "chat", TOKENS[:900], [768, 900])
+    assert daemon.stop() == 0
+    shutil.copytree(daemon.folder / "earlier", sessions, dirs_exist_ok=True)
+    daemon.start()
+    assert restore(cache, "chat", TOKENS[:900]).ready == 768
+    cache.delete("chat")
+    assert stored_bytes(daemon) == 0
+
+
+@only(RECURRENT)
+def test_a_full_tier_keeps_the_snapshots_that_save_the_most(make_daemon, spec):
+    daemon = make_daemon(host_memory="4MiB", disk_size=0).start()
+    cache = daemon.cache(dataclasses.replace(spec, state=[((100, 1024), "float32")]))
+    save(cache, "long", TOKENS)
+    for number in range(30):
+        save(cache, f"short {number}", tokens_for(10 + number, 100))
+    assert restore(cache, "long", TOKENS).ready == len(TOKENS)
+    assert cache.lookup(tokens_for(10, 100), session_id="short 0") == 0

@@ -33,6 +33,10 @@ def make_spec(fields):
     return kvtier.ModelSpec(**fields | {"groups": groups})
 
 
+def empty_state(spec):
+    return [np.full(one.shape, POISON, one.dtype) for one in spec.state]
+
+
 def empty_kv(spec, tokens):
     """Poisoned tensors, and the same as a save or a restore takes them."""
 
@@ -66,7 +70,9 @@ def load(daemon, entry):
     spec = make_spec(entry["spec"])
     tensors, into = empty_kv(spec, entry["kv_tokens"])
     prompt = {} if entry["id"] else {"tokens": entry["tokens"]}
-    return cache_of(daemon, entry).restore(entry["id"], into, **prompt), tensors
+    state = empty_state(spec)
+    got = cache_of(daemon, entry).restore(entry["id"], into, state=state or None, **prompt)
+    return got, tensors + state
 
 
 def cache_of(daemon, entry):

@@ -8,7 +8,16 @@ import numpy as np
 import kvtier
 from kvtier.remote.fleet.secret import agree_on_secret
 from tests.compat import engines
-from tests.compat.stored import TOKENS, cache_of, digest, empty_kv, load, make_spec, media_of
+from tests.compat.stored import (
+    TOKENS,
+    cache_of,
+    digest,
+    empty_kv,
+    empty_state,
+    load,
+    make_spec,
+    media_of,
+)
 from tests.support.s3 import FaultyProxy
 
 SMALL = {"name": "org/small", "layers": 2, "kv_heads": 2, "head_dim": 8, "dtype": "float16"}
@@ -20,6 +29,7 @@ GROUPS = [
     {"layers": 1, "kv_heads": 1, "head_dim": 24, "value_dim": 0},
     {"layers": 1, "kv_heads": 2, "head_dim": 8, "value_dim": 4},
 ]
+STATE = [[[24, 3], "float16"], [[2, 32, 32], "float32"]]
 HINTS = {"priority": 2.5, "kv_ttl": 1e9}
 BOTH = ["folder", "bucket"]
 
@@ -79,6 +89,7 @@ class Writer:
         seed = zlib.crc32(repr(entry).encode())
         entry.setdefault("tokens", [(seed + 7919 * at) % 2**32 for at in range(count)])
         tensors, kv = empty_kv(make_spec(spec), entry["kv_tokens"])
+        tensors += (state := empty_state(make_spec(spec)))
         for number, tensor in enumerate(tensors):
             values = np.roll(_values(make_spec(spec), seed), 31 * number)
             tensor[...] = np.resize(values, tensor.shape)
@@ -88,6 +99,8 @@ class Writer:
         for end in turns:
             earlier = [[tensor[:, :end] for tensor in layer] for layer in kv]
             cache.save(name, entry["tokens"][:end], earlier, **options)
+        if state:
+            options["snapshots"] = {count: state}
         saved = cache.save(name, entry["tokens"], kv, replace=bool(name), **options)
         assert saved.stored == entry["kv_tokens"]
         self.entries.append(entry | {"version": saved.version, "sha256": digest(tensors)})
@@ -111,6 +124,8 @@ class Writer:
         self._save(daemon, "shards", 300, SHARD | {"rank": 1}, tokens=tokens)
         self._save(daemon, "groups", 300, SMALL | {"groups": GROUPS, "chunk_tokens": 128})
         self._save(daemon, "paged", 304, SMALL | {"layout": "blocks", "block_tokens": 16})
+        self._save(daemon, "hybrid", 300, SMALL | {"state": STATE})
+        self._save(daemon, None, 256, SMALL | {"state": STATE})
         self._save(daemon, "tokenizer", 40, SMALL | {"tokenizer": "org/words"})
         self._save(daemon, "large", 256, LARGE)
         with engines.sglang_engine(daemon) as engine:

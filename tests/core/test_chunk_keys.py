@@ -8,6 +8,7 @@ from kvtier import LayerGroup, ModelSpec
 from kvtier.core.media import Media, check_media
 from kvtier.core.namespace import Namespace, hash_fields
 from kvtier.core.prompt import Prompt
+from kvtier.core.snapshots import snapshot_key, split_spec
 
 SPEC = ModelSpec("org/model", layers=32, kv_heads=8, head_dim=128, dtype="bfloat16", ranks=2)
 
@@ -35,6 +36,17 @@ def test_golden_keys():
         "ecc466c8c46a8bd253159a2978db3af5cf137d6fa7d762bcd72ee36cb7f644ec",
         "5bc9ed3f8821907582979efb5f0bd5f043b869022baa1c82dc5147b5334f5dcd",
         "4cc120bc9fac68b9e3024ed69004ea75aa7a11581d57ab75f736521d8d3f412a",
+    ]
+
+
+def test_golden_keys_of_a_hybrid():
+    halves = split_spec(dataclasses.replace(SPEC, state=[((4, 8), "float32"), ((), "int64")]))
+    attention, state = (Namespace("default", spec, 0).key for spec in halves)
+    snapshot = snapshot_key(keys_of(prompt_of(range(256)), 256, state)[0])
+    assert [key.hex() for key in (attention, state, snapshot)] == [
+        "bc26ddb19277a17d6eac1e1b3ce18596650df2d136031ff02f3220bb161b992b",
+        "0c3666a7561ed677ee472b7cd16dbb8df609da9de56c321551e44d3e1dfb511c",
+        "d2730546d3d8795984991e632d454635ae9729811d031b586b76742d736e6170",
     ]
 
 

@@ -11,6 +11,7 @@ from tests.device.rigs import IS_REAL, HostRig
 from tests.support.daemon import wait_until
 from tests.support.identities import assert_only_its_own_identity_hits
 from tests.support.kv import CHUNK, tokens_for
+from tests.support.state import RECURRENT, assert_state, poisoned_state, state_for
 
 COUNT = 3 * CHUNK + 3 * BLOCK
 TOKENS = tokens_for(1, COUNT)
@@ -183,3 +184,19 @@ def test_pools_under_pressure_lose_nothing(start_daemon, rig):
     gpu = daemon.status()["tiers"]["gpu"]
     assert 0 < gpu["used_bytes"] <= gpu["capacity_bytes"]
     daemon.assert_sound()
+
+
+@pytest.mark.parametrize("route", ["local", "bulk"])
+def test_a_snapshot_goes_down_the_tiers_and_up_again(daemon, connect, rig, session, route):
+    cache = connect(RECURRENT, route)
+    expected = state_for(TOKENS, cache.spec)
+    state = [rig.tensor(tensor) for tensor in poisoned_state()]
+    for target, source in zip(state, expected, strict=True):
+        rig.assign_slowly(target, rig.tensor(source))
+    assert cache.save(session, TOKENS, snapshots={COUNT: state}).stored == COUNT
+    for tier in ("gpu", "host", "disk")[route != "local" :]:
+        if tier != "gpu":
+            daemon.move(session, tier)
+        state = [rig.tensor(tensor) for tensor in poisoned_state()]
+        assert cache.restore(session, None, state=state).by_tier == {tier: COUNT}
+        assert_state(map(rig.read, state), TOKENS, cache.spec)

@@ -40,7 +40,7 @@ def test_no_page_has_code_that_is_not_run_here():
     counts = {name(page): count for page in PAGES if (count := len(blocks(page, "python")))}
     assert counts == {
         "README.md": 2,
-        "docs/api.md": 1,
+        "docs/api.md": 2,
         "docs/capacity.md": 2,
         "docs/fleet.md": 1,
         "docs/gpu.md": 2,
@@ -66,6 +66,20 @@ def test_saving_and_restoring(client, page, number):
     got = run(page, number, tokens=TOKENS, kv=kv, run_model=prefill_from(kv, kv))["got"]
     assert got.by_tier == {"host": len(TOKENS)}
     assert_exact(kv, kv_for(TOKENS, LLAMA), 0, len(TOKENS))
+
+
+def test_recurrent_state(client):
+    state, calls = [np.full((4, 64, 64), np.nan, np.float32)], []
+
+    def run_model(start, end):
+        assert (state[0] == start).all()
+        state[0][...] = end
+        calls.append((start, end))
+
+    for tokens in (TOKENS, TOKENS + TOKENS):
+        names = {"kvtier": kvtier, "client": client, "state": state, "run_model": run_model}
+        run("docs/api.md", 1, tokens=tokens, kv=kv_for(tokens), **names)
+    assert calls == [(0, 24), (24, 40), (40, 64), (64, 80)]
 
 
 def test_admitting(client):
