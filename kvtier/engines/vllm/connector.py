@@ -15,7 +15,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 from kvtier import InvalidArgument
 from kvtier.engines.vllm.geometry import measure
 from kvtier.engines.vllm.messages import StepMetadata, Tables, WorkerMetadata
-from kvtier.engines.vllm.scheduler import hooks
+from kvtier.engines.vllm.scheduler import hooks, pauses
 from kvtier.engines.vllm.scheduler.lifecycle import Lifecycle
 from kvtier.engines.vllm.scheduler.peers import Peers, has_peers
 from kvtier.engines.vllm.scheduler.requests import read_session
@@ -66,6 +66,10 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         self._scheduler = ConnectorScheduler(config, settings, self._geometry, manager, workers)
         self.lifecycle = Lifecycle(config, settings, self._scheduler, workers)
         workers.notify(self.lifecycle)
+
+    def bind_scheduler(self, engine_scheduler: Any) -> None:
+        if self._geometry.state is not None:
+            pauses.install(engine_scheduler, lambda request: self._scheduler.pauses_of(request))
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Any, Any]) -> None:
         """It can only be another connector's."""
@@ -136,6 +140,10 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         metadata, self._metadata = self._metadata, None
         if metadata is not None:
             self._worker.after_forward(dataclasses.replace(metadata, prefills=[]), has_failed=False)
+
+    def handle_preemptions(self, kv_connector_metadata: StepMetadata) -> None:
+        """The only hook that comes before vLLM writes to the blocks of a step."""
+        self._end_last_step()
 
     def bind_connector_metadata(self, connector_metadata: StepMetadata) -> None:
         super().bind_connector_metadata(connector_metadata)

@@ -16,6 +16,8 @@ from kvtier.client.connectors.ranks import Share
 Media = list[tuple[int, int, str]]
 Tables = tuple[list[int], ...]
 """A request's block ids, for each of vLLM's KV cache groups."""
+SnapshotBlocks = dict[int, int]
+"""For each of those groups, the block that belongs to a snapshot."""
 
 
 class TokenSequence(NamedTuple):
@@ -37,6 +39,16 @@ class BlockTransfer(NamedTuple):
     starts: tuple[int, ...]
     """For each part, the first token to copy."""
     end: int
+    snapshot: tuple[int, SnapshotBlocks] | None = None
+    """With its position, which in a load is `end`."""
+
+
+class BlockCopy(NamedTuple):
+    """From one of the engine's blocks to another."""
+
+    group: int
+    source: int
+    target: int
 
 
 class LoadJob(NamedTuple):
@@ -103,6 +115,8 @@ class StepMetadata(KVConnectorMetadata):  # type: ignore[misc]
     """The engine takes this step only to hear of its saves."""
     ended_loads: list[tuple[str, bool]] = field(default_factory=list)
     """Under `external_launcher`, the requests to report as loaded, and whether each failed."""
+    copies: list[BlockCopy] = field(default_factory=list)
+    """Of the recurrent state that the pass leaves, for this step's saves or later ones."""
 
 
 @dataclass

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+from tests.engines.vllm.configs import is_recurrent
+
 
 @dataclass(eq=False)
 class Block:
@@ -12,6 +14,8 @@ class Block:
 
 
 def first_needed(spec, computed):
+    if is_recurrent(spec):
+        return max(computed - 1, 0)
     if size := getattr(spec, "attention_chunk_size", 0):
         return computed // size * size
     return max(computed - getattr(spec, "sliding_window", 10**9) + 1, 0)
@@ -31,6 +35,9 @@ class Pool:
         block.ref_cnt, block.content = 1, None
         self._poison(block.block_id)
         return block
+
+    def get_new_blocks(self, count):
+        return [self.take() for _ in range(count)]
 
     def touch(self, blocks):
         for block in blocks:
@@ -93,11 +100,16 @@ class Manager:
             -(-end // spec.block_size) - len(table)
             for spec, table in zip(self._specs, tables, strict=True)
         ]
-        if sum(lacking) + sum(not block.ref_cnt for block in cached) > len(pool.free):
+        # A recurrent layer has no block for a state that no step ends with.
+        needed = [
+            min(count, 1) if is_recurrent(spec) else count
+            for spec, count in zip(self._specs, lacking, strict=True)
+        ]
+        if sum(needed) + sum(not block.ref_cnt for block in cached) > len(pool.free):
             return False
         pool.touch(cached)
-        for table, count in zip(tables, lacking, strict=True):
-            table += [pool.take() for _ in range(count)]
+        for table, count, real in zip(tables, lacking, needed, strict=True):
+            table += [pool.null_block] * (count - real) + pool.get_new_blocks(real)
         self.tables[request_id] = tables
         return True
 

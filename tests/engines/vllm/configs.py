@@ -24,6 +24,17 @@ def local(size):
     return layer_spec("ChunkedLocalAttentionSpec", attention_chunk_size=size)
 
 
+def recurrent(block_size=None, shapes=((3, 8),)):
+    """Without a size it is as with prefix caching off, where a request has one block."""
+    mode = "align" if block_size else "none"
+    fields = {"shapes": shapes, "dtypes": ("float32",), "num_speculative_blocks": 0}
+    return layer_spec("MambaSpec", block_size or 8192, mamba_cache_mode=mode, **fields)
+
+
+def is_recurrent(spec):
+    return hasattr(spec, "mamba_cache_mode")
+
+
 MLA = layer_spec("MLAAttentionSpec")
 
 
@@ -76,7 +87,7 @@ def engine_config(name, extra, changes):
         cache_config=SimpleNamespace(
             cache_dtype="auto", enable_prefix_caching=False, kv_cache_size_tokens=8192
         ),
-        scheduler_config=SimpleNamespace(max_num_seqs=3),
+        scheduler_config=SimpleNamespace(max_num_seqs=3, enable_chunked_prefill=True),
         aux_output_config=SimpleNamespace(enabled=False),
         lora_config=object(),
         num_prefill_lookahead_tokens=0,

@@ -3,6 +3,7 @@
 A token's KV is a function of all ranks' weights, the adapter, the shard, the layer and the prompt
 so far. Blocks are poisoned when they are handed out, and each pass checks every byte that it would
 attend to. Only a request that `may_mix` gets past KV of other weights, and then writes garbage.
+A recurrent layer's block holds the same for one token, the last that a pass has given it.
 """
 
 import functools
@@ -18,7 +19,7 @@ import torch
 
 from tests.engines.vllm import stubs
 from tests.engines.vllm.blocks import Manager, Pool, first_needed
-from tests.engines.vllm.configs import BLOCK, MLA, engine_config, full, pool_config
+from tests.engines.vllm.configs import BLOCK, MLA, engine_config, full, is_recurrent, pool_config
 from tests.engines.vllm.models import LoraManager, Model
 from tests.support.daemon import wait_until
 
@@ -52,7 +53,8 @@ class Request:
         self.resumable = self.skip_reading_prefix_cache = self.is_loading = self.may_mix = False
         self.arrival_time = time.time()
         self.num_computed_tokens = self.num_in_flight_tokens = self.num_output_tokens = 0
-        self.num_preemptions = self.num_nans_in_logits = 0
+        self.num_preemptions = self.num_nans_in_logits = self.num_stale_output_tokens = 0
+        self.num_prompt_tokens = len(prompt)
         vars(self).update(fields)
         self.max_tokens = outputs
         self.promised = self.computed = 0
@@ -85,7 +87,8 @@ class Rank:
         self.model, self.draft = Model((*shard, replicas, names)), Model("draft")
         self.model_runner = SimpleNamespace(lora_manager=LoraManager())
         # As in vLLM, the groups lie over one another, and a block belongs to one at a time.
-        self.memory = np.full((LAYERS, blocks, max(s.block_size for s in specs)), POISON, np.int64)
+        slots = max(1 if is_recurrent(spec) else spec.block_size for spec in specs)
+        self.memory = np.full((LAYERS, blocks, slots), POISON, np.int64)
         tensors = {
             name: torch.from_numpy(self.memory[at].view(np.uint8)).unflatten(1, (1, -1, 8))
             for group in names
@@ -118,7 +121,10 @@ class Rank:
         states = np.array(request.states[:end], np.int64)
         for spec, table, names in zip(self.specs, tables, self.names, strict=True):
             at = np.arange(first_needed(spec, start), end)
-            blocks, slots = np.array(table)[at // spec.block_size], at % spec.block_size
+            if is_recurrent(spec):
+                at = at[(at < start) | (at == end - 1)]
+            blocks = np.array(table)[at // spec.block_size]
+            slots = at % (1 if is_recurrent(spec) else spec.block_size)
             old, new = at < start, at >= start
             for layer, name in enumerate(names):
                 kv = states[at] ^ zlib.crc32(f"{weights} {self.shard} {name}".encode())
@@ -161,10 +167,13 @@ class Engine(stubs.Scheduler):
         caching=False,
         changes=None,
         weights="first",
+        runs_ahead=False,
     ):
+        """`runs_ahead`: as on a GPU, a request ends only after its next step is scheduled."""
         self.specs = specs = specs or [full()]
         changes = {"parallel_config.pipeline_parallel_size": stages} | (changes or {})
-        changes["cache_config.enable_prefix_caching"] = caching
+        is_aligned = any(getattr(spec, "mamba_cache_mode", "") == "align" for spec in specs)
+        changes["cache_config.enable_prefix_caching"] = caching or is_aligned
         config = engine_config(name, settings, changes)
         replicas = tensor if specs == [MLA] else 1
         self.ranks = []
@@ -185,6 +194,7 @@ class Engine(stubs.Scheduler):
         self.connector = stubs.package.KvtierConnector(config, role, layout)
         self.connector.bind_kv_cache_manager(self.manager)
         self.recompute_kv_load_failures, self.defer_block_free = False, False
+        self.need_mamba_block_aligned_split, self._runs_ahead = False, runs_ahead
         self.deferred_frees, self.failed_recving_kv_req_ids = deque(), set()
         self.executor.init_kv_output_aggregator(self.connector)
         self.get_kv_connector()
@@ -274,12 +284,21 @@ class Engine(stubs.Scheduler):
             total_num_scheduled_tokens=total,
             scheduled_encoder_inputs={it.request_id: self._encode(it) for it in scheduled},
             free_encoder_mm_hashes=[],
+            scheduled_spec_decode_tokens={},
         )
         metadata = self.connector.build_connector_meta(output)
+        passes = [
+            (request, self._tables(request), request.num_computed_tokens, count)
+            for request, count in scheduled.items()
+        ]
+        for request in [it for it in scheduled if it.num_output_tokens == it.max_tokens]:
+            request.num_in_flight_tokens = scheduled.pop(request)
+            request.num_computed_tokens += request.num_in_flight_tokens
+            self.finish(request, "stop")
         for rank in self.ranks:
             rank.connector.bind_connector_metadata(sent(metadata))
             try:
-                self._forward(rank, scheduled)
+                self._forward(rank, passes)
             finally:
                 rank.connector.start_load_kv(None)
                 rank.connector.wait_for_save()
@@ -294,10 +313,9 @@ class Engine(stubs.Scheduler):
         self._encoded.update(names)
         return new
 
-    def _forward(self, rank, scheduled):
+    def _forward(self, rank, passes):
         weights = " ".join(dict.fromkeys(one.model.state() for one in self.ranks))
-        for request, count in scheduled.items():
-            start, tables = request.num_computed_tokens, self._tables(request)
+        for request, tables, start, count in passes:
             rank.forward(request, tables, start, start + count, weights)
             Clock.now += count * TOKEN_SECONDS
 
@@ -308,7 +326,12 @@ class Engine(stubs.Scheduler):
         scheduled = {}
 
         def room(request, computed):
-            return min(request.num_tokens - computed, self._budget - sum(scheduled.values()))
+            count = min(request.num_tokens - computed, self._budget - sum(scheduled.values()))
+            if not self.need_mamba_block_aligned_split:
+                return count
+            return self._mamba_block_aligned_split(
+                request, count, computed - request.num_computed_tokens
+            )
 
         for request in list(self.running):
             computed = request.num_computed_tokens
@@ -368,13 +391,14 @@ class Engine(stubs.Scheduler):
             request.all_token_ids.append(request.states[-1] % 50_000)
             request.extend_states()
             request.num_output_tokens += 1
-            if request.num_output_tokens == request.max_tokens:
+            if request.num_output_tokens == request.max_tokens and not self._runs_ahead:
                 self.finish(request, "length")
 
     def finish(self, request, stop):
         (self.running if request in self.running else self.waiting).remove(request)
         request.stop = stop
-        self.manager.slide(request.request_id, request.num_computed_tokens)
+        processed = request.num_computed_tokens - request.num_in_flight_tokens
+        self.manager.slide(request.request_id, processed)
         tables = self._tables(request) if request.request_id in self.manager.tables else ()
         is_delayed, request.answer = self.connector.request_finished_all_groups(request, tables)
         assert not is_delayed

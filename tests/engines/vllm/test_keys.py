@@ -90,10 +90,7 @@ def test_a_bad_session_id_is_named_in_the_answer(start, name):
 
 
 REFUSED = {
-    r"org/model, which has recurrent layers \(MambaSpec\)": {
-        "specs": [full(), layer_spec("MambaSpec")]
-    },
-    "RSWASpec": {"specs": [layer_spec("RSWASpec")]},
+    r"org/model, which has a kind .* \(RSWASpec\)": {"specs": [layer_spec("RSWASpec")]},
     "depends on later tokens": {"specs": [full(non_causal=True)]},
     "does not hand to a prefix cache": {"specs": [full(prefix_cacheable=False)]},
     "'adress'; kvtier knows address": {"settings": {"adress": "x"}},

@@ -128,7 +128,7 @@ def test_a_hit_that_has_to_queue_comes_up_from_disk(start, session, daemon):
 
 
 def test_a_burst_beyond_the_queue_of_lookups_still_hits(start, monkeypatch):
-    monkeypatch.setattr(package.scheduler.lookups, "_MAX_PENDING", 2)
+    monkeypatch.setattr(package.scheduler.lookups, "MAX_PENDING", 2)
     engine = start()
     engine.run(PROMPT, 1)
     requests = [engine.add(PROMPT, 1) for _ in range(8)]

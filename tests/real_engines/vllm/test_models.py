@@ -10,7 +10,7 @@ import pytest
 import torch
 import transformers
 
-from tests.real_engines.vllm.server import BLOCK, Exited, Server
+from tests.real_engines.vllm.server import BLOCK, Server
 from tests.support.kv import tokens_for
 
 pytestmark = pytest.mark.timeout(900)
@@ -50,9 +50,6 @@ LATENT = transformers.DeepseekV2Config(
         "mscale": 1.0,
         "mscale_all_dim": 1.0,
     },
-)
-RECURRENT = transformers.Lfm2Config(
-    **SIZES, conv_dim=128, block_dim=128, layer_types=["conv", "full_attention"] * 2
 )
 FLAGS = ("--skip-tokenizer-init", "--num-gpu-blocks-override", 80)
 NGRAMS = '{"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_max": 2}'
@@ -139,10 +136,3 @@ def test_engines_that_each_hold_some_experts_agree_on_the_weights(daemon, tmp_pa
     with Server(daemon, *FLAGS, "--data-parallel-size", 2, model=tmp_path) as server:
         first, second = re.findall(r"kvtier read new weights in .* s: (\w+)", server.log)
         assert first == second
-
-
-def test_a_recurrent_hybrid_is_refused_by_name(daemon, tmp_path):
-    build(RECURRENT, tmp_path)
-    refusal = rf"can't keep the KV of {tmp_path}, which has recurrent layers"
-    with pytest.raises(Exited, match=refusal), Server(daemon, *FLAGS, model=tmp_path):
-        pass

@@ -145,6 +145,7 @@ class Engine:
                 num_scheduled_tokens=counts,
                 total_num_scheduled_tokens=sum(counts.values()) + _OTHER_TOKENS,
                 scheduled_encoder_inputs={},
+                scheduled_spec_decode_tokens={},
                 free_encoder_mm_hashes=[],
             )
         )

@@ -123,6 +123,7 @@ def _watching(get_connector: Callable[[Any], Any]) -> Callable[[Any], Any]:
             for one in _ours(connector):
                 # Under vLLM's default, a request would fail if its KV went before its load.
                 scheduler.recompute_kv_load_failures = True
+                one.bind_scheduler(scheduler)
                 scheduler.reset_prefix_cache = functools.partial(
                     _reset, scheduler, scheduler.reset_prefix_cache, one
                 )

@@ -69,6 +69,7 @@ class Lifecycle:
             return
         self._flush()
         self._workers.synchronize()
+        scheduler.drop_reserves()
         while engine_scheduler.deferred_frees:
             _, blocks = engine_scheduler.deferred_frees.popleft()
             engine_scheduler.kv_cache_manager.block_pool.free_blocks(reversed(blocks))

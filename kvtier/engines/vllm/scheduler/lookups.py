@@ -12,6 +12,7 @@ from kvtier.client.connectors.serving import is_sure_miss
 from kvtier.engines.vllm.daemon import Caches, DaemonClient
 from kvtier.engines.vllm.geometry import KvCacheGeometry, Part
 from kvtier.engines.vllm.messages import TokenSequence
+from kvtier.engines.vllm.scheduler.requests import Found
 
 _THREADS = 4
 # In a larger burst, the other requests are looked up when their turn comes.
@@ -33,11 +34,19 @@ class Lookups:
             if own := dict.fromkeys(share.spec for at, share in shares if at == number):
                 self._parts.append((part, slice(len(specs), len(specs) + len(own))))
                 specs += own
+        states = dict.fromkeys(share.spec for at, share in shares if at == len(geometry.parts))
+        self._has_state = bool(states)
+        specs += states
+        windowed = [ranks for part, ranks in self._parts if part.window.window_tokens]
+        self._unwindowed = [
+            at for at in range(len(specs)) if not any(it.start <= at < it.stop for it in windowed)
+        ]
+        """The caches to prefetch. That would fetch all that has left a window, too."""
         self._caches = Caches(daemon, specs)
         nodes = {share.spec: share.numa_nodes for _, share in shares}
         self._numa_nodes = [nodes[spec] for spec in specs]
         self._threads = ThreadPoolExecutor(_THREADS, "kvtier-lookup")
-        self._pending: set[Future[int]] = set()
+        self._pending: set[Future[Found]] = set()
 
     @property
     def is_up(self) -> bool:
@@ -47,12 +56,13 @@ class Lookups:
     def is_full(self) -> bool:
         return len(self._pending) >= MAX_PENDING
 
-    def start(self, sequence: TokenSequence, timeout_seconds: float) -> Future[int]:
+    def start(self, sequence: TokenSequence, limit: int, timeout_seconds: float) -> Future[Found]:
         """The future never raises. It may be cancelled."""
-        if not self._is_sure_miss(sequence):
-            return self._submit(self._find, sequence, timeout_seconds)
-        miss: Future[int] = Future()
-        miss.set_result(0)
+        # Even on a miss, the daemon says where to take snapshots.
+        if self._has_state or not self._is_sure_miss(sequence):
+            return self._submit(functools.partial(self._find, limit), sequence, timeout_seconds)
+        miss: Future[Found] = Future()
+        miss.set_result(Found())
         return miss
 
     def _is_sure_miss(self, sequence: TokenSequence) -> bool:
@@ -69,24 +79,52 @@ class Lookups:
 
     def _submit(
         self,
-        job: Callable[[TokenSequence, float], int],
+        job: Callable[[TokenSequence, float], Found],
         sequence: TokenSequence,
         timeout_seconds: float,
-    ) -> Future[int]:
+    ) -> Future[Found]:
         future = self._threads.submit(job, sequence, timeout_seconds)
         self._pending.add(future)
         future.add_done_callback(self._pending.discard)
         return future
 
-    def _find(self, sequence: TokenSequence, timeout_seconds: float) -> int:
+    def _find(self, limit: int, sequence: TokenSequence, timeout_seconds: float) -> Found:
         with self._daemon.trying("a lookup"):
             if self._daemon.is_up:
                 give_up_at = time.monotonic() + timeout_seconds
-                job = functools.partial(self._shortest_hit, sequence, give_up_at)
-                return max(self._caches.run(sequence.weights, job) - self._dropped_tokens, 0)
-        return 0
+                find = self._latest_snapshot if self._has_state else self._shortest_hit
+                job = functools.partial(find, sequence, limit, give_up_at)
+                tokens, snapshot_at = self._caches.run(sequence.weights, job)
+                return Found(max(tokens - self._dropped_tokens, 0), snapshot_at)
+        return Found()
 
-    def _shortest_hit(self, sequence: TokenSequence, give_up_at: float, caches: list[Cache]) -> int:
+    def _latest_snapshot(
+        self, sequence: TokenSequence, limit: int, give_up_at: float, caches: list[Cache]
+    ) -> Found:
+        session, tokens, media, _ = sequence
+        prompt = check_prompt(tokens, media)
+        whole = [caches[at] for at in self._unwindowed]
+
+        def has_window(part: Part, ranks: slice, position: int) -> bool:
+            # The snapshot holds the block of its last token.
+            start, end = (
+                at - at % part.block_tokens
+                for at in (part.window.first_token(position), position - 1)
+            )
+            return start >= end or (
+                shortest_hit(caches[ranks], session, prompt, start, give_up_at).stored >= end
+            )
+
+        while True:
+            hit = shortest_hit(whole, session, prompt, 0, give_up_at, limit)
+            windowed = (one for one in self._parts if one[0].window.window_tokens)
+            if not hit.prefix or all(has_window(*one, hit.prefix) for one in windowed):
+                return Found(hit.prefix, hit.snapshot_at)
+            limit = hit.prefix - 1
+
+    def _shortest_hit(
+        self, sequence: TokenSequence, limit: int, give_up_at: float, caches: list[Cache]
+    ) -> Found:
         session, tokens, media, _ = sequence
         prompt = check_prompt(tokens, media)
 
@@ -96,34 +134,31 @@ class Lookups:
         def aligned(count: int) -> int:
             return count - count % self._block_tokens
 
-        # The last token is left to the engine, which needs its logits.
-        hit = aligned(len(tokens) - 1)
+        hit = aligned(limit)
         windowed = []
         for part, ranks in self._parts:
             if part.window.window_tokens:
                 windowed.append((part, ranks))
             elif not (hit := min(hit, aligned(plan(ranks, 0).prefix))):
-                return 0
+                return Found()
 
         def has_window(part: Part, ranks: slice) -> bool:
             first = part.window.first_token(max(hit - self._dropped_tokens, 0))
             return plan(ranks, first - first % part.block_tokens).stored >= hit
 
         if all(has_window(*shard) for shard in windowed):
-            return hit
+            return Found(hit)
         # Any length within an unbroken head has its window.
-        return min(hit, *(aligned(plan(ranks, 0).stored) for _, ranks in windowed))
+        return Found(min(hit, *(aligned(plan(ranks, 0).stored) for _, ranks in windowed)))
 
-    def _prefetch(self, sequence: TokenSequence, timeout_seconds: float) -> int:
+    def _prefetch(self, sequence: TokenSequence, timeout_seconds: float) -> Found:
         session, tokens, media, weights = sequence
         with self._daemon.trying("a prefetch"):
             caches, prompt = self._caches.of(weights), check_prompt(tokens, media)
-            for part, ranks in self._parts:
-                # It would fetch all that has left a window, too.
-                is_due = not part.window.window_tokens and self._daemon.is_up
-                for at in range(ranks.start, ranks.stop) if is_due else ():
+            for at in self._unwindowed:
+                if self._daemon.is_up:
                     prefetch(caches[at], session, prompt, self._numa_nodes[at], timeout_seconds)
-        return 0
+        return Found()
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)

@@ -121,7 +121,7 @@ class BlockOrigins:
         self._manager = manager
         self._null = manager.block_pool.null_block
         self._origins = [UNKNOWN] * len(manager.block_pool.blocks)
-        self._groups = [(at, part.block_tokens) for part in geometry.parts for at in part.groups]
+        self._groups = geometry.group_tokens.items()
         self._encoded: dict[str, str] = {}
         """The weights that made each output in vLLM's encoder cache."""
 

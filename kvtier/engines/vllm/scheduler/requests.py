@@ -4,7 +4,7 @@ import time
 from array import array
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvtier import InvalidArgument
 from kvtier.core.limits import check_name
@@ -14,12 +14,19 @@ from kvtier.engines.vllm.scheduler.origins import UNKNOWN, KvOrigin
 from kvtier.engines.vllm.sessions import stored_session_id
 
 
+class Found(NamedTuple):
+    tokens: int = 0
+    """How many leading tokens to load."""
+    snapshot_at: tuple[int, ...] = ()
+    """As in `RestorePlan`."""
+
+
 @dataclass
 class Lookup:
     origin: KvOrigin
     give_up_at: float
-    answer: Future[int] | None = None
-    """How many leading tokens to load. None until the call is made."""
+    answer: Future[Found] | None = None
+    """None until the call is made."""
     asked_at: float = 0.0
 
 
@@ -33,6 +40,10 @@ class RequestState:
     lookup: Lookup | None = None
     local_tokens: int = 0
     """vLLM's own hit, when it last asked."""
+    loaded_tokens: int = 0
+    """Where its load ends, unless that has failed."""
+    pauses: list[int] = field(default_factory=list)
+    """Where a step of its prefill must end, for a snapshot of recurrent state."""
     preemptions: int = -1
     """The request's count of them when it got its blocks. After one more, those are gone."""
     has_computed: bool = False

@@ -51,8 +51,9 @@ class PendingSaves:
             warn_rarely("kvtier drops saves, since %d are pending", _MAX_PENDING)
             return
         # The pass that is about to run may load the adapter anew. Behind an empty save, this one
-        # goes out only after every worker has said whether it did.
-        if stop is None and tracked.origin.adapter:
+        # goes out only after every worker has said whether it did. A turn's last snapshot may be
+        # that of a pass in flight.
+        if tracked.origin.adapter and (stop is None or transfer.snapshot is not None):
             self._add(tracked, _NOTHING, [], None)
         self._add(tracked, transfer, held, stop)
 
@@ -85,7 +86,7 @@ class PendingSaves:
         for at, save in enumerate(ready):
             self._sent.add(save.number)
             if self._origins.is_revoked(self._pending[save.number].origin):
-                ready[at] = save._replace(transfer=save.transfer._replace(end=0))
+                ready[at] = save._replace(transfer=save.transfer._replace(end=0, snapshot=None))
         return ready
 
     def complete(self, finished: Counter[int]) -> None:

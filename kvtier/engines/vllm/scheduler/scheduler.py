@@ -9,7 +9,7 @@ from concurrent.futures import wait
 from typing import Any
 
 from kvtier import Error, ModelSpec
-from kvtier.core.spec import block_bytes
+from kvtier.core.spec import block_bytes, is_state
 from kvtier.engines.vllm.daemon import DaemonClient
 from kvtier.engines.vllm.geometry import KvCacheGeometry
 from kvtier.engines.vllm.log import log, warn_rarely
@@ -17,6 +17,7 @@ from kvtier.engines.vllm.messages import (
     BlockTransfer,
     HandshakeMetadata,
     LoadJob,
+    SnapshotBlocks,
     StepMetadata,
     Tables,
     WorkerMetadata,
@@ -25,6 +26,7 @@ from kvtier.engines.vllm.scheduler.hooks import WorkerRpc
 from kvtier.engines.vllm.scheduler.lockstep import Lockstep, SharedLookups
 from kvtier.engines.vllm.scheduler.lookups import Lookups
 from kvtier.engines.vllm.scheduler.origins import UNKNOWN, BlockOrigins, KvOrigin, Origins
+from kvtier.engines.vllm.scheduler.pauses import possible_pauses
 from kvtier.engines.vllm.scheduler.requests import (
     Lookup,
     RequestState,
@@ -33,6 +35,7 @@ from kvtier.engines.vllm.scheduler.requests import (
 )
 from kvtier.engines.vllm.scheduler.saves import PendingSaves
 from kvtier.engines.vllm.scheduler.shares import assign
+from kvtier.engines.vllm.scheduler.snapshots import HeldState, Snapshots
 from kvtier.engines.vllm.settings import ConnectorSettings
 from kvtier.engines.vllm.worker.timing import is_worth_timing
 
@@ -42,6 +45,8 @@ _SHORT_REPLY_TOKENS = 16
 _ROOMY_SHARE = 0.25
 # A lookup mostly answers within this, and a step that it misses costs its request far more.
 _ANSWER_SECONDS = 0.002
+# A snapshot that is fewer tokens past vLLM's own hit does not make up for the step of its load.
+_MIN_GAIN_TOKENS = 16
 
 
 class ConnectorScheduler:
@@ -64,7 +69,10 @@ class ConnectorScheduler:
         # Engines that spread their experts take their steps together, idle or not.
         self._steps_alone = vllm_config.parallel_config.data_parallel_size == 1
         self._names_media = names_media_by_content(vllm_config)
-        self._smallest_block = min(part.block_tokens for part in geometry.parts)
+        self._smallest_block = min(geometry.group_tokens.values())
+        takes_snapshots = geometry.state is not None and self._saves_kv
+        self._snapshots = Snapshots(manager, geometry) if takes_snapshots else None
+        self._may_pause = takes_snapshots and vllm_config.scheduler_config.enable_chunked_prefill
         shards: list[HandshakeMetadata] = workers.call("handshake")
         assignments = assign(shards)
         workers.call("take_assignment", assignments)
@@ -90,7 +98,7 @@ class ConnectorScheduler:
             # The ranks' clocks would disagree on when to give up.
             self._patience_seconds = math.inf
         if workers.peers.is_first:
-            first = min((it.shard for _, it in shares), key=lambda it: it.rank)
+            first = min((it.shard for _, it in shares), key=lambda it: (is_state(it), it.rank))
             self._offer_capacity(vllm_config, first)
 
     def _offer_capacity(self, vllm_config: Any, spec: ModelSpec) -> None:
@@ -101,7 +109,7 @@ class ConnectorScheduler:
         try:
             self._daemon.cache(served).report(
                 slots=vllm_config.scheduler_config.max_num_seqs,
-                kv_bytes=blocks * block_bytes(spec),
+                kv_bytes=None if is_state(spec) else blocks * block_bytes(spec),
                 timeout=self._settings.lookup_timeout,
             )
         except Error as error:
@@ -126,8 +134,8 @@ class ConnectorScheduler:
         origin = self.origins.known(request.lora_request, tracked.arrived_at)
         if self._could_gain(tracked, 0):
             self._arrived.append(tracked)
-            if origin is not None:
-                self._hit(tracked, origin)
+        if origin is not None and self._needs_lookup(tracked, 0):
+            self._hit(tracked, origin)
 
     def may_load(self, request: Any) -> bool:
         tracked = self._tracked.get(request.request_id)
@@ -136,16 +144,29 @@ class ConnectorScheduler:
     def match(self, request: Any, local_tokens: int) -> int | None:
         """How many tokens to load beyond vLLM's own hit. None means to ask again."""
         tracked = self._tracked.get(request.request_id)
+        if tracked is None:
+            return 0
+        tracked.loaded_tokens = 0
         # With blocks already, its load has just failed, and would fail again.
-        if tracked is None or tracked.has_blocks:
+        if tracked.has_blocks:
             return 0
         tracked.local_tokens = local_tokens
-        if not self._could_gain(tracked, local_tokens):
+        if not self._needs_lookup(tracked, local_tokens):
             return 0
         origin = self.origins.current(request.lora_request, tracked.arrived_at)
         if (hit := self._hit(tracked, origin)) is None and self._await_answer(tracked):
             hit = self._hit(tracked, origin)
-        return None if hit is None else max(hit - local_tokens, 0)
+        if hit is None:
+            return None
+        if self._geometry.state is not None and (
+            not self._could_gain(tracked, local_tokens) or hit < local_tokens + _MIN_GAIN_TOKENS
+        ):
+            return 0
+        return max(hit - local_tokens, 0)
+
+    def pauses_of(self, request: Any) -> list[int]:
+        tracked = self._tracked.get(request.request_id)
+        return [] if tracked is None else tracked.pauses
 
     def _await_answer(self, tracked: RequestState) -> bool:
         """Only a lookup that has just begun is waited for, and all of a step share one wait."""
@@ -156,6 +177,14 @@ class ConnectorScheduler:
         seconds = min(self._waits_until, lookup.asked_at + _ANSWER_SECONDS) - now
         return seconds > 0 and bool(wait([lookup.answer], seconds).done)
 
+    def _needs_lookup(self, tracked: RequestState, local_tokens: int) -> bool:
+        """Its answer also says where to pause for snapshots."""
+        if self._may_pause and tracked.is_cached:
+            unit = self._geometry.chunk_tokens if tracked.session is None else _MIN_GAIN_TOKENS
+            if tracked.request.num_tokens > local_tokens + unit:
+                return True
+        return self._could_gain(tracked, local_tokens)
+
     def _could_gain(self, tracked: RequestState, local_tokens: int) -> bool:
         """A lookup costs the request a step, so none is awaited that can't lengthen its hit."""
         request, geometry = tracked.request, self._geometry
@@ -164,10 +193,11 @@ class ConnectorScheduler:
         last = self.saves.last(tracked.queue_key)
         if tracked.session is not None and last and 0 < last.transfer.end <= local_tokens:
             return False
-        unit = geometry.chunk_tokens if tracked.session is None else geometry.block_tokens
+        block = geometry.block_tokens if geometry.state is None else geometry.state.unit_tokens
+        unit = geometry.chunk_tokens if tracked.session is None else block
         total: int = request.num_tokens
         longest = min(total - total % unit, total - 1) - geometry.dropped_tokens
-        return longest - local_tokens >= geometry.block_tokens
+        return longest - local_tokens >= block
 
     def _hit(self, tracked: RequestState, origin: KvOrigin) -> int | None:
         if origin is UNKNOWN:
@@ -184,11 +214,23 @@ class ConnectorScheduler:
                 return None
             if self._lookups.is_full:
                 return 0
-            lookup.answer = self._lookups.start(tracked.sequence(origin), timeout_seconds)
+            sequence, limit = tracked.sequence(origin), self._longest_hit(tracked.request)
+            lookup.answer = self._lookups.start(sequence, limit, timeout_seconds)
             lookup.asked_at, lookup.give_up_at = now, now + self._patience_seconds
-        if lookup.answer.done():
-            return lookup.answer.result()
-        return None if now < lookup.give_up_at else 0
+        if not lookup.answer.done():
+            return None if now < lookup.give_up_at else 0
+        tokens, snapshot_at = lookup.answer.result()
+        if self._may_pause:
+            tracked.pauses = possible_pauses(tracked.request, snapshot_at, self._geometry)
+        return tokens
+
+    def _longest_hit(self, request: Any) -> int:
+        """The last token is left to the engine, which needs its logits."""
+        # After a preemption, vLLM would take a few tokens of the reply for drafts, and go on from
+        # the state after the first of them.
+        state = self._geometry.state
+        drafts = state.draft_tokens if state is not None and request.num_output_tokens else 0
+        return max(int(request.num_tokens) - 1 - (drafts and drafts + 1), 0)
 
     def allocated(self, request: Any, blocks: Any, load_tokens: int) -> None:
         """Called again when the request goes on after its load."""
@@ -201,7 +243,9 @@ class ConnectorScheduler:
         if load_tokens and lookup is not None:
             tables, end = blocks.get_block_ids(), tracked.local_tokens + load_tokens
             starts = tuple(max(start, tracked.local_tokens) for start in self._starts(tables))
-            transfer = BlockTransfer(tracked.sequence(lookup.origin), tables, starts, end)
+            snapshot = None if self._geometry.state is None else (end, self._last(tables, end))
+            transfer = BlockTransfer(tracked.sequence(lookup.origin), tables, starts, end, snapshot)
+            tracked.loaded_tokens = end
             self._loads.append(LoadJob(next(self._load_numbers), request.request_id, transfer))
             self.loading.add(request)
             self.block_origins.mark(request, tracked.local_tokens, end, lookup.origin)
@@ -220,6 +264,11 @@ class ConnectorScheduler:
         for tracked in self._tracked.values():
             tracked.is_mixed = True
 
+    def drop_reserves(self) -> None:
+        """Frees the blocks in which running requests keep a snapshot."""
+        if self._snapshots is not None:
+            self._snapshots.drop_reserves()
+
     def _drop_lookup(self, tracked: RequestState) -> None:
         lookup, tracked.lookup = tracked.lookup, None
         if lookup is not None and lookup.answer is not None:
@@ -231,6 +280,10 @@ class ConnectorScheduler:
         prefills, self._waits_until = [], math.inf
         chunk, stride = self._geometry.chunk_tokens, self._geometry.stride_tokens
         self.block_origins.forget_encoded(scheduler_output.free_encoder_mm_hashes)
+        snapshots, drafts = self._snapshots, scheduler_output.scheduled_spec_decode_tokens
+        is_roomy = snapshots is not None and self._is_roomy()
+        for owner, state in snapshots.begin_step(is_roomy) if snapshots else ():
+            self._save(owner, state.position, None, state)
         for request_id, scheduled in scheduler_output.num_scheduled_tokens.items():
             if (tracked := self._tracked.get(request_id)) is None:
                 continue
@@ -245,14 +298,17 @@ class ConnectorScheduler:
             is_prefill = end - start > 1
             if is_prefill:
                 prefills.append((start, end))
+            if snapshots is not None and tracked.is_cached and not tracked.is_mixed:
+                drafted = len(drafts.get(request_id, ()))
+                if held := snapshots.follow(tracked, scheduled, drafted, is_roomy):
+                    self._save(tracked, held.position, None, held)
             is_replying = end == known
             end -= self._geometry.unsettled_tokens
             unsaved = end - tracked.saved_tokens
             if unsaved >= chunk and (
                 unsaved >= stride or (is_replying and self._may_lose_prompt(tracked))
             ):
-                tracked.saved_tokens = end - end % chunk
-                self._save(tracked, tracked.saved_tokens, None)
+                self._save(tracked, end - end % chunk, None)
         if self._arrived:
             self._prefetch_queued()
         loads, self._loads = self._loads, []
@@ -262,17 +318,22 @@ class ConnectorScheduler:
         timed = prefills if is_worth_timing(prefills, total) else []
         weights = (self.origins.known(None, 0) or UNKNOWN).weights
         is_idle = self.is_idle and self._steps_alone
+        copies = snapshots.take_copies() if snapshots else []
         saves = self.saves.take_ready()
-        return StepMetadata(loads, saves, timed, total, weights, is_idle, ended_loads)
+        return StepMetadata(loads, saves, timed, total, weights, is_idle, ended_loads, copies)
+
+    def _is_roomy(self) -> bool:
+        pool = self._manager.block_pool
+        return bool(pool.get_num_free_blocks() >= _ROOMY_SHARE * len(pool.blocks))
 
     def _may_lose_prompt(self, tracked: RequestState) -> bool:
         """Whether a preemption may well come, and cost the request a chunk of its prompt."""
-        request, pool = tracked.request, self._manager.block_pool
+        request = tracked.request
         outputs = request.num_output_tokens
         return bool(
             request.num_tokens - outputs - tracked.saved_tokens >= self._geometry.chunk_tokens
             and request.max_tokens - outputs > _SHORT_REPLY_TOKENS
-            and pool.get_num_free_blocks() < _ROOMY_SHARE * len(pool.blocks)
+            and not self._is_roomy()
         )
 
     def _follow(self, tracked: RequestState, start: int, end: int) -> KvOrigin:
@@ -284,7 +345,8 @@ class ConnectorScheduler:
             tracked.has_computed, tracked.origin = True, origin
             tracked.saved_tokens = start - start % self._geometry.chunk_tokens
             # vLLM copies a hit that ends within a block into a new one, which bears no mark.
-            whole = start - start % self._geometry.block_tokens
+            is_loaded = start == tracked.loaded_tokens
+            whole = start if is_loaded else start - start % self._geometry.block_tokens
             tracked.is_mixed = origin is UNKNOWN or not self.block_origins.are_of(
                 request, whole, origin
             )
@@ -307,7 +369,7 @@ class ConnectorScheduler:
                 continue
             if not answer.done():
                 self._arrived.append(tracked)
-            elif answer.result() > tracked.local_tokens:
+            elif answer.result().tokens > tracked.local_tokens:
                 sequence = tracked.sequence(lookup.origin)
                 self._lookups.prefetch(sequence, self._settings.lookup_timeout)
 
@@ -318,19 +380,33 @@ class ConnectorScheduler:
         stop = str(request.get_finished_reason())
         is_running = tracked.has_blocks and tracked.has_computed
         if stop == "error" or not (is_running or request.num_output_tokens):
+            if self._snapshots is not None:
+                self._snapshots.forget(tracked)
             return
         computed = request.num_computed_tokens - request.num_in_flight_tokens if is_running else 0
         end = max(min(computed, request.num_tokens) - self._geometry.unsettled_tokens, 0)
-        self._save(tracked, end - end % self._geometry.block_tokens, stop)
+        end -= end % self._geometry.block_tokens
+        state = self._snapshots.finish(tracked) if self._snapshots else None
+        self._save(tracked, end if state is None else max(end, state.position), stop, state)
 
-    def _save(self, tracked: RequestState, end: int, stop: str | None) -> None:
+    def _save(
+        self, tracked: RequestState, end: int, stop: str | None, state: HeldState | None = None
+    ) -> None:
+        tracked.saved_tokens = max(tracked.saved_tokens, end - end % self._geometry.chunk_tokens)
+        if self._saves_kv and tracked.is_cached:
+            is_sound = not (tracked.is_mixed or tracked.request.num_nans_in_logits)
+            self._add_save(tracked, end if is_sound else 0, stop, state if is_sound else None)
+        if state is not None and self._snapshots is not None:
+            self._snapshots.release(state)
+
+    def _add_save(
+        self, tracked: RequestState, end: int, stop: str | None, state: HeldState | None
+    ) -> None:
         request = tracked.request
-        if not self._saves_kv or not tracked.is_cached:
-            return
-        if tracked.is_mixed or request.num_nans_in_logits:
-            end = 0
-        if end < self._geometry.chunk_tokens and (tracked.session is None or stop is None):
-            return
+        if state is None:
+            end = end if self._geometry.parts else 0
+            if end < self._geometry.chunk_tokens and (tracked.session is None or stop is None):
+                return
         tables: Tables = self._manager.get_block_ids(request.request_id) if end else ()
         starts = self._starts(tables) if end else (0,) * len(self._geometry.parts)
         held = [
@@ -339,8 +415,21 @@ class ConnectorScheduler:
             for group in (part.groups if end else ())
             for block in tables[group][start // part.block_tokens : end // part.block_tokens]
         ]
-        transfer = BlockTransfer(tracked.sequence(tracked.origin), tables, starts, end)
+        snapshot = None
+        if state is not None:
+            blocks = self._last(tables, state.position)
+            blocks |= {group: block.block_id for group, block in state.blocks.items()}
+            # A window may have slid past it since.
+            if self._manager.block_pool.null_block.block_id not in blocks.values():
+                snapshot = state.position, blocks
+                held += blocks.values()
+        transfer = BlockTransfer(tracked.sequence(tracked.origin), tables, starts, end, snapshot)
         self.saves.add(tracked, transfer, held, stop)
+
+    def _last(self, tables: Tables, position: int) -> SnapshotBlocks:
+        """The blocks of the last token before this position."""
+        sizes = self._geometry.group_tokens.items()
+        return {group: tables[group][(position - 1) // size] for group, size in sizes}
 
     def _starts(self, tables: Tables) -> tuple[int, ...]:
         """For each part, the first token that has blocks. Earlier ones have vLLM's null block."""

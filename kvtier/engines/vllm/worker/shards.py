@@ -1,5 +1,6 @@
 """Describes a worker's KV tensors to kvtier: a spec and a block pool for each part."""
 
+import functools
 import math
 import platform
 from collections.abc import Mapping
@@ -13,10 +14,11 @@ import vllm
 from kvtier import LayerGroup, ModelSpec, Paged
 from kvtier.engines.names import model_name
 from kvtier.engines.vllm.geometry import KvCacheGeometry
-from kvtier.engines.vllm.groups import read_groups
+from kvtier.engines.vllm.groups import Role, read_groups
 from kvtier.engines.vllm.identity import digest, model_revision
 from kvtier.engines.vllm.messages import Tables
 from kvtier.engines.vllm.worker.placement import place
+from kvtier.engines.vllm.worker.state import StateShard, in_memory_order
 
 
 @dataclass(frozen=True)
@@ -44,12 +46,27 @@ def describe(
     geometry: KvCacheGeometry,
     tensors: Mapping[str, Any],
     given_revision: str,
-) -> list[Shard]:
+) -> list[Shard | StateShard]:
     model, placement = vllm_config.model_config, place(vllm_config, kv_cache_config)
     cache_groups = read_groups(vllm_config, kv_cache_config)
-    revision = model_revision(vllm_config, given_revision)
     tokenizer = model.served_model_name if model.tokenizer == model.model else model.tokenizer
-    shards = []
+    spec_of = functools.partial(
+        ModelSpec,
+        name=_name(model),
+        dtype="uint8",
+        revision=model_revision(vllm_config, given_revision),
+        tokenizer=tokenizer,
+        rank=placement.rank,
+        ranks=placement.ranks,
+        chunk_tokens=geometry.chunk_tokens,
+    )
+
+    def layout_of(forms: list[object], pool: Any) -> str:
+        layout = kv_cache_config.kv_cache_layout
+        inner = digest(forms, layout, _hardware(pool), *placement.token_split)
+        return f"vllm {vllm.__version__} {inner}"
+
+    shards: list[Shard | StateShard] = []
     for number, part in enumerate(geometry.parts):
         layers, groups, table_numbers, forms = [], [], [], []
         for table in part.groups:
@@ -63,24 +80,31 @@ def describe(
             forms.append(group.description)
         if not layers:
             continue
-        layout = kv_cache_config.kv_cache_layout
-        inner = digest(forms, layout, _hardware(layers[0]), *placement.token_split)
-        spec = ModelSpec(
-            name=_name(model),
+        spec = spec_of(
             layers=len(layers),
             kv_heads=1,
             head_dim=1,
-            dtype="uint8",
-            revision=revision,
-            tokenizer=tokenizer,
-            rank=placement.rank,
-            ranks=placement.ranks,
             groups=groups,
-            layout=f"vllm {vllm.__version__} {inner}",
+            layout=layout_of(forms, layers[0]),
             block_tokens=part.block_tokens,
-            chunk_tokens=geometry.chunk_tokens,
         )
         shards.append(Shard(number, spec, layers, table_numbers))
+    by_group: dict[int, list[Any]] = {}
+    forms = []
+    for table in sorted(geometry.group_tokens) if geometry.state else ():
+        group, by_group[table] = cache_groups[table], []
+        for name, layer in group.layers.items():
+            pool = _by_block(tensors[name], kv_cache_config)
+            by_group[table].append(in_memory_order(pool))
+            # Engines share states whether or not they have prefix caching on.
+            is_state = group.role is Role.RECURRENT
+            contents = (layer.shapes, layer.dtypes) if is_state else repr(layer)
+            forms.append((_form(vllm_config, name, pool), contents))
+    if layers := [pool for pools in by_group.values() for pool in pools]:
+        state = [(tuple(pool.shape[1:]), "uint8") for pool in layers]
+        layout = layout_of(forms, layers[0])
+        spec = spec_of(layers=0, kv_heads=0, head_dim=0, state=state, layout=layout)
+        shards.append(StateShard(len(geometry.parts), spec, by_group))
     return shards
 
 

@@ -6,15 +6,17 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-from kvtier import Cache, SessionNotFound
+from kvtier import Cache, Paged, SessionNotFound
 from kvtier.client.arguments import check_prompt
 from kvtier.client.connectors.ranks import RankJob, RankRestore, RankSave, Step, Turn
 from kvtier.engines.vllm.daemon import Caches, DaemonClient
 from kvtier.engines.vllm.geometry import KvCacheGeometry
 from kvtier.engines.vllm.log import warn_rarely
-from kvtier.engines.vllm.messages import Assignment, LoadJob, SaveJob
+from kvtier.engines.vllm.messages import Assignment, BlockTransfer, LoadJob, SaveJob
 from kvtier.engines.vllm.worker.shards import Shard
+from kvtier.engines.vllm.worker.state import StateShard
 from kvtier.engines.vllm.worker.timing import TimingEvent
+from kvtier.memory.views.snapshot import Snapshot
 
 _Job = TypeVar("_Job", LoadJob, SaveJob)
 _Part = TypeVar("_Part", bound=RankJob)
@@ -35,7 +37,7 @@ class Transfers:
         self,
         daemon: DaemonClient,
         geometry: KvCacheGeometry,
-        shards: list[Shard],
+        shards: list[Shard | StateShard],
         assignment: Assignment,
         loaded: deque[LoadResult],
         saved: deque[int],
@@ -95,8 +97,10 @@ class Transfers:
         return self.caches.of(weights)[at]
 
     def _restores(self, load: LoadJob) -> list[RankRestore]:
-        (session, tokens, media, weights), tables, starts, end = load.transfer
+        session, tokens, media, weights = load.transfer.sequence
         prompt = check_prompt(tokens, media)
+        # A snapshot brings the block of its last token.
+        end = load.transfer.end - (load.transfer.snapshot is not None)
         return [
             RankRestore(
                 f"load {load.number}/{shard.part}",
@@ -104,33 +108,35 @@ class Transfers:
                 functools.partial(self._cache, weights, at),
                 session,
                 prompt,
-                shard.paged(tables, starts[shard.part], end),
+                into,
             )
             for at, (shard, share) in enumerate(self._shards)
-            if starts[shard.part] < end
+            if (into := _kv(shard, load.transfer, end)) is not None
         ]
 
     def _end_load(self, load: LoadJob, parts: list[RankRestore] | None) -> None:
-        _, tables, starts, end = load.transfer
-        ready = min(starts) if parts is None else min((part.ready for part in parts), default=end)
+        _, tables, starts, end, _ = load.transfer
         if self._geometry.has_one_table:
+            ready = starts[0] if parts is None else min((one.ready for one in parts), default=end)
             block = self._geometry.block_tokens
             missing = tables[0][ready // block : end // block]
             self._loaded.append(LoadResult(load.request, missing, has_failed=False))
         else:
-            self._loaded.append(LoadResult(load.request, [], has_failed=ready < end))
+            has_failed = parts is None or any(part.ready < part.end for part in parts)
+            self._loaded.append(LoadResult(load.request, [], has_failed))
 
     def _saves(self, save: SaveJob) -> list[RankSave]:
-        (session, tokens, media, weights), tables, starts, end = save.transfer
+        session, tokens, media, weights = save.transfer.sequence
         prompt, turn = (
             check_prompt(tokens, media),
             Turn(save.began_at, save.stop, save.output_tokens),
         )
         parts = []
         for at, (shard, share) in enumerate(self._shards):
-            start = starts[shard.part]
-            kv = shard.paged(tables, start, end) if start < end else None
-            if kv is not None or (session is not None and not share.stripe):
+            kv = _kv(shard, save.transfer, save.transfer.end)
+            # The first part's save is enough to write the history.
+            is_due = not (isinstance(shard, StateShard) and shard.part)
+            if kv is not None or (session is not None and not share.stripe and is_due):
                 name = f"save {save.number}/{shard.part}"
                 cache = functools.partial(self._cache, weights, at)
                 parts.append(RankSave(name, share, cache, session, prompt, kv, turn))
@@ -142,3 +148,11 @@ class Transfers:
                 message = "kvtier keeps the KV of a session without its history: %s"
                 warn_rarely(message, part.history_error)
         self._saved.append(save.number)
+
+
+def _kv(shard: Shard | StateShard, transfer: BlockTransfer, end: int) -> Paged | Snapshot | None:
+    """What the shard has of a transfer, with attention's whole blocks up to `end`."""
+    if isinstance(shard, StateShard):
+        return transfer.snapshot and shard.snapshot(*transfer.snapshot)
+    start, end = transfer.starts[shard.part], end - end % shard.spec.block_tokens
+    return shard.paged(transfer.tables, start, end) if start < end else None

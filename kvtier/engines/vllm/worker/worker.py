@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from kvtier import Cache, Error, InvalidArgument, Unavailable
+from kvtier import Cache, Error, InvalidArgument, Paged, Unavailable
 from kvtier.client.connectors.startup import gpu_tier_bytes, numa_node, try_copy
 from kvtier.engines.vllm.daemon import DaemonClient
 from kvtier.engines.vllm.geometry import KvCacheGeometry
@@ -26,9 +26,11 @@ from kvtier.engines.vllm.messages import (
 from kvtier.engines.vllm.settings import ConnectorSettings
 from kvtier.engines.vllm.worker.adapters import AdapterTracker
 from kvtier.engines.vllm.worker.shards import Shard
+from kvtier.engines.vllm.worker.state import StateShard
 from kvtier.engines.vllm.worker.timing import Timer, TimingEvent, TimingReport
 from kvtier.engines.vllm.worker.transfers import LoadResult, Transfers
 from kvtier.engines.vllm.worker.weights import WeightsHasher
+from kvtier.memory.views.snapshot import Snapshot
 
 _LOAD_THREADS = 4
 _SAVE_THREADS = 2
@@ -47,11 +49,14 @@ class ConnectorWorker:
         vllm_config: Any,
         settings: ConnectorSettings,
         geometry: KvCacheGeometry,
-        shards: list[Shard],
+        shards: list[Shard | StateShard],
     ) -> None:
         self._timeout_seconds = settings.timeout
         self._geometry = geometry
         self._shards = shards
+        self._state = next((shard for shard in shards if isinstance(shard, StateShard)), None)
+        self._failed_at = 0.0
+        """When a pass last failed, in Unix time."""
         self._stages = vllm_config.parallel_config.pipeline_parallel_size
         self._number = secrets.randbits(64)
         self._has_adapters = vllm_config.lora_config is not None
@@ -131,8 +136,11 @@ class ConnectorWorker:
     def after_forward(self, metadata: StepMetadata, *, has_failed: bool) -> None:
         report = self._timer.end(metadata)
         if has_failed:
+            self._failed_at = time.time()
             self._saved += [save.number for save in metadata.saves]
             return
+        if metadata.copies and self._state is not None:
+            self._state.copy(metadata.copies)
         self._start_saves(metadata.saves)
         if metadata.is_idle and self._jobs:
             wait(self._jobs.copy(), _IDLE_STEP_SECONDS)
@@ -142,8 +150,13 @@ class ConnectorWorker:
 
     def _start_saves(self, saves: list[SaveJob]) -> None:
         is_writing = self._is_writer and self._daemon.is_up
-        self._saved += [save.number for save in saves if save.is_empty or not is_writing]
-        if not (saves := [save for save in saves if is_writing and not save.is_empty]):
+
+        def is_due(save: SaveJob) -> bool:
+            # A save that has queued since before a failed pass may cover what that left undone.
+            return is_writing and not save.is_empty and save.began_at > self._failed_at
+
+        self._saved += [save.number for save in saves if not is_due(save)]
+        if not (saves := list(filter(is_due, saves))):
             return
         mark, give_up_at = TimingEvent(self._gpu), time.monotonic() + self._timeout_seconds
         try:
@@ -188,11 +201,16 @@ class ConnectorWorker:
         self._daemon.close()
 
 
-def _check_copies(shard: Shard, cache: Cache) -> int | None:
+def _check_copies(shard: Shard | StateShard, cache: Cache) -> int | None:
     """Or an engine that can't copy would start, and never store anything. Gives its NUMA node."""
-    tables = tuple([number] for number in range(max(shard.table_numbers) + 1))
+    kv: Paged | Snapshot
+    if isinstance(shard, StateShard):
+        kv = shard.snapshot(1, {group: group for group in shard.pools})
+    else:
+        tables = tuple([number] for number in range(max(shard.table_numbers) + 1))
+        kv = shard.paged(tables, 0, shard.spec.block_tokens)
     try:
-        try_copy(cache, kv := shard.paged(tables, 0, shard.spec.block_tokens))
+        try_copy(cache, kv)
     except Unavailable as error:
         raise InvalidArgument(
             f"kvtier can't copy this engine's KV: {error}; install the CuPy and the NVRTC of "

@@ -1,0 +1,43 @@
+"""Ends a prefill's step where a snapshot is wanted, since only a step's last state is kept."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from kvtier.engines.vllm.geometry import KvCacheGeometry
+
+_Split = Callable[[Any, int, int, int], int]
+
+
+def possible_pauses(request: Any, wanted: Iterable[int], geometry: KvCacheGeometry) -> list[int]:
+    """In order. vLLM would move a step's end away from the others, and never get past them."""
+    assert geometry.state is not None
+    unit, margin = geometry.state.unit_tokens, geometry.unsettled_tokens + 1
+    images = [feature.mm_position for feature in request.mm_features]
+    return [
+        position
+        for position in sorted({position - position % unit for position in wanted})
+        if 1 < position < request.num_prompt_tokens - margin
+        and not any(-margin <= position - image.offset < image.length for image in images)
+    ]
+
+
+def install(engine_scheduler: Any, pauses_of: Callable[[Any], list[int]]) -> None:
+    """vLLM has a method that cuts steps for its own snapshots, and no such hook for a connector."""
+    has_own = engine_scheduler.need_mamba_block_aligned_split
+    own: _Split = engine_scheduler._mamba_block_aligned_split if has_own else _whole
+
+    def split(request: Any, tokens: int, local_tokens: int = 0, loaded_tokens: int = 0) -> int:
+        allowed = own(request, tokens, local_tokens, loaded_tokens)
+        start = request.num_computed_tokens + local_tokens + loaded_tokens
+        for position in pauses_of(request):
+            if 0 < (gap := position - start) < (allowed or tokens + 1):
+                # vLLM first stops at the last block's edge, and allows nothing short of the next.
+                return own(request, gap, local_tokens, loaded_tokens) or gap
+        return allowed
+
+    engine_scheduler._mamba_block_aligned_split = split
+    engine_scheduler.need_mamba_block_aligned_split = True
+
+
+def _whole(request: Any, tokens: int, local_tokens: int, loaded_tokens: int) -> int:
+    return tokens
