@@ -133,7 +133,7 @@ class CacheManager:
             pool.remove_run(run)
         for backend in self.backends:
             if tiers & backend.state.bit:
-                backend.erase(infos, run)
+                backend.erase_run(run)
         for chunk in reversed(run) if run[0].tiers else ():
             self.drop(chunk)
         # Last, since a write that is under way has only now become a delete.

@@ -1,5 +1,6 @@
 import math
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -47,4 +48,5 @@ def test_a_hybrids_prefill_timings_price_its_snapshots():
         costs.observe_prefill(b"kv", 0, 1000, 1.0)
     assert payback_tokens(costs, b"state", 75 * 10**6) < guessed / 20
     early, late = (costs.recompute_seconds_per_byte(b"state", end, 0) for end in (100, 10_000))
-    assert late >= 100 * early
+    assert late > 20 * early
+    assert costs.recompute_seconds_per_byte(b"kv", 100, 0) == pytest.approx(early, rel=0.05)

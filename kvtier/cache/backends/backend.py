@@ -151,11 +151,15 @@ class Backend(ABC):
         """Delete what is not indexed. If there are many such, `finish_deletes` does not wait."""
         self.deletes.defer(info.key, self.tier.footprint(info.size_bytes))
 
-    def erase(self, infos: Sequence[ChunkInfo], run: Sequence[Chunk] = ()) -> None:
-        """These deletes must outlast a restart. `run` is the chunks, if it holds them."""
-        if run:
-            self._unindex(run)
-        elif not self._has_unseen_chunks:
+    def erase_run(self, run: Sequence[Chunk]) -> None:
+        """Delete chunks that it holds, so that they stay gone after a restart."""
+        infos = [chunk.info for chunk in reversed(run)]
+        self._unindex(run)
+        self.deletes.erase(infos)
+
+    def erase(self, infos: Sequence[ChunkInfo]) -> None:
+        """The same for chunks that the index does not place here."""
+        if not self._has_unseen_chunks:
             infos = [info for info in infos if info.key in self.deletes]
         if infos:
             self.deletes.erase(infos)

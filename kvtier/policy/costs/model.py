@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.namespace import hash_fields
@@ -34,7 +34,20 @@ class _ModelCosts:
     busy_until: float = 0.0
     state_name: str = ""
     """Where the model's recurrent state would be filed, which the same prefill rebuilds."""
-    is_state: bool = False
+
+
+@dataclass
+class _Footprint:
+    """The bytes that a hit needs, of one set of weights in all of its namespaces."""
+
+    token_bytes: int = 0
+    snapshot_bytes: int = 0
+
+
+class _Bound(NamedTuple):
+    model: _ModelCosts
+    token_bytes: int
+    footprint: _Footprint
 
 
 class Costs:
@@ -50,7 +63,8 @@ class Costs:
         self._transfers: dict[str, Fit] = {}
         self._queued_bytes: dict[str, tuple[int, int]] = {}
         self._models: dict[str, _ModelCosts] = {}
-        self._bound: dict[bytes, tuple[_ModelCosts, float]] = {}
+        self._bound: dict[bytes, _Bound] = {}
+        self._footprints: dict[tuple[str, ...], _Footprint] = {}
 
     def bind(
         self, namespace: bytes, spec: ModelSpec, prefill: Prefill | None = None, tenant: str = ""
@@ -68,10 +82,17 @@ class Costs:
         state_name = hash_fields([("tenant", tenant), ("state", spec.name)]).hex()[:32]
         name = state_name if is_state(spec) else name
         model = self._models.get(name) or _ModelCosts()
-        model.state_name, model.is_state = state_name, is_state(spec)
+        model.state_name = state_name
         model.prior = prefill or prior(spec, self._gpu)
         _put(self._models, name, model, _MAX_MODELS)
-        _put(self._bound, namespace, (model, size_bytes), _MAX_NAMESPACES)
+        weights = tenant, spec.name, spec.revision, spec.adapter, spec.salt
+        footprint = self._footprints.get(weights) or _Footprint()
+        if is_state(spec):
+            footprint.snapshot_bytes = size_bytes
+        else:
+            footprint.token_bytes = max(footprint.token_bytes, size_bytes)
+        _put(self._footprints, weights, footprint, _MAX_NAMESPACES)
+        _put(self._bound, namespace, _Bound(model, size_bytes, footprint), _MAX_NAMESPACES)
 
     def observe_read(self, tier: str, size_bytes: int, seconds: float) -> None:
         """One restore's bytes from one tier took this long, apart from waiting for their turn."""
@@ -103,8 +124,8 @@ class Costs:
     def _computed_with(self, namespace: bytes) -> list[_ModelCosts]:
         if (bound := self._bound.get(namespace)) is None:
             return []
-        state = self._models.get(bound[0].state_name)
-        return [bound[0]] if state is None or state is bound[0] else [bound[0], state]
+        state = self._models.get(bound.model.state_name)
+        return [bound.model] if state is None or state is bound.model else [bound.model, state]
 
     def link(self, tier: str, direction: str = "read") -> Link:
         link = self._links.get(tier, LINKS["disk"])
@@ -132,38 +153,45 @@ class Costs:
         """The curve of a worker with nothing else to do."""
         if (bound := self._bound.get(namespace)) is None:
             return _UNKNOWN
-        model = bound[0]
+        model = bound.model
         if not model.fit.timings:
             return model.prior
         return Prefill(*model.fit.terms(model.prior[:2]), "fitted to workers' timings")
 
     def is_measured(self, namespace: bytes) -> bool:
         """Whether workers' timings have taken the prior's place."""
-        return namespace in self._bound and bool(self._bound[namespace][0].fit.timings)
+        return namespace in self._bound and bool(self._bound[namespace].model.fit.timings)
 
     def pressure(self, namespace: bytes, now: float) -> float:
         """How many times dearer prefill is for the other work that it waits for or delays."""
         bound = self._bound.get(namespace)
-        if bound is None or now >= bound[0].busy_until:
+        if bound is None or now >= bound.model.busy_until:
             return 1.0
-        return 1 / max(1 - bound[0].busy, 1 / _MAX_PRESSURE)
+        return 1 / max(1 - bound.model.busy, 1 / _MAX_PRESSURE)
 
     def prefill_seconds(self, namespace: bytes, start: int, end: int, now: float) -> float:
         return self.prefill(namespace).seconds(start, end) * self.pressure(namespace, now)
 
+    def has_state(self, namespace: bytes) -> bool:
+        """Whether it holds snapshots, or attention KV that needs one."""
+        bound = self._bound.get(namespace)
+        return bound is not None and bound.footprint.snapshot_bytes > 0
+
     def recompute_seconds_per_byte(self, namespace: bytes, end: int, now: float) -> float:
         """The mean over a prefix of `end` tokens, since a tail is of no use without its head.
 
-        A snapshot's bytes stand for the whole prefix.
+        Nor is either of a snapshot and its attention KV, so both get the mean over the two.
         """
         bound = self._bound.get(namespace)
         curve = self.prefill(namespace)
-        if bound is not None and bound[0].is_state:
-            return curve.seconds(0, end) * self.pressure(namespace, now) / bound[1]
+        if bound is not None and (whole := bound.footprint).snapshot_bytes:
+            seconds = (_UNKNOWN if curve.is_guess else curve).seconds(0, end)
+            size_bytes = end * whole.token_bytes + whole.snapshot_bytes
+            return seconds * self.pressure(namespace, now) / size_bytes
         if bound is None or curve.is_guess:
             # A guess would rank one model or one length over another on no evidence.
             return _UNKNOWN.a * self.pressure(namespace, now) / _UNKNOWN_TOKEN_BYTES
-        return (curve.a + curve.b * end) * self.pressure(namespace, now) / bound[1]
+        return (curve.a + curve.b * end) * self.pressure(namespace, now) / bound.token_bytes
 
     def dump(self) -> State:
         return {

@@ -59,7 +59,7 @@ class LearnedPolicy:
         """The state of the costs, and the time, for which the next two hold."""
         self._speeds: dict[int, tuple[float, list[tuple[int, float]]]] = {}
         self._curves: dict[bytes, tuple[float, float, bool]] = {}
-        """By namespace: the seconds per byte at 0, their slope, and whether it holds snapshots."""
+        """By namespace: the seconds per byte at 0, their slope, and whether its model has state."""
         self._now = 0.0
         self._chunks = 0
 
@@ -227,11 +227,15 @@ class LearnedPolicy:
             if (curve := curves.get(info.namespace)) is None:
                 first = costs.recompute_seconds_per_byte(info.namespace, 0, now)
                 slope = costs.recompute_seconds_per_byte(info.namespace, 1, now) - first
-                curve = curves[info.namespace] = first, slope, is_snapshot_key(info.key)
-            end, share = cohort.end, self.reuse.short_share if info.start >= cohort.end else 1.0
-            if curve[2]:
-                end, share = info.start + info.tokens, self.snapshot_share(chunk)
-            compute = 1 / (curve[0] + curve[1] * end)
+                curve = curves[info.namespace] = first, slope, costs.has_state(info.namespace)
+            if not curve[2]:
+                compute = 1 / (curve[0] + curve[1] * cohort.end)
+                share = self.reuse.short_share if info.start >= cohort.end else 1.0
+            else:
+                end, is_snapshot = info.start + info.tokens, is_snapshot_key(info.key)
+                end = end if is_snapshot else max(end, cohort.end)
+                compute = 1 / costs.recompute_seconds_per_byte(info.namespace, end, now)
+                share = self.snapshot_share(chunk) if is_snapshot else 1.0
             below = 0.0
             for bit, speed in slower:
                 if chunk.tiers & bit:
