@@ -60,3 +60,12 @@ def time_flag(panel: str | None, text: str, low: float = 1e-4, high: float = 1e8
 def given(**values: Any) -> dict[str, Any]:
     """Without the flags that were left out."""
     return {name: value for name, value in values.items() if value is not None}
+
+
+def choice_flag(panel: str, text: str, *choices: str) -> Any:
+    def parse(value: str) -> str:
+        if value.lower() not in choices:
+            raise ValueError(f"{value!r} is not one of {', '.join(choices)}")
+        return value.lower()
+
+    return flag(panel, f"{text}: {', '.join(choices)}.", "NAME", parse)

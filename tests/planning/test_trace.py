@@ -12,6 +12,13 @@ ROWS = [
 ]
 LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
 TEXT = "\n".join(LINES) + "\n"
+
+
+def retimed(time, **more):
+    rows = [row | {"timestamp": time(row["timestamp"])} | more for row in ROWS]
+    return "\n".join(map(json.dumps, rows)).encode()
+
+
 FORMS = {
     "plain": TEXT.encode(),
     "bom": TEXT.encode("utf-8-sig"),
@@ -24,6 +31,9 @@ FORMS = {
     "blank": ("\n \t\n" + TEXT.replace("\n", "\n\n")).rstrip().encode(),
     "gzip": gzip.compress(TEXT.encode("utf-16")),
     "unsorted": "\n".join(LINES[1:] + LINES[:1]).encode(),
+    "unix-seconds": retimed(lambda at: 1_772_000_000 + at / 1000),
+    "unix-microseconds": retimed(lambda at: (1_772_000_000_000 + at) * 1000),
+    "bailian": retimed(lambda at: at / 1000, parent_chat_id=-1),
     "numbers": TEXT.replace("1500", "1.5e3").replace("20", '"20"').encode(),
 }
 
@@ -31,7 +41,8 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_reads_the_same(tmp_path, form):
     (path := tmp_path / "trace").write_bytes(FORMS[form])
-    assert [request[:5] for request in read_trace(path, 10)] == [
+    requests = read_trace(path, 10)
+    assert [(round(one.at - requests[0].at, 6), *one[1:5]) for one in requests] == [
         (0, 20, [0, 1], 5, None),
         (1.5, 30, [0, 1, 2], None, "fin é"),
         (1.5, 9, [3], None, None),
@@ -86,3 +97,10 @@ def test_block_tokens_selects_among_a_recording_of_two_chunk_sizes(tmp_path):
     assert [request.input_tokens for request in read_trace(path, 128)] == [128]
     with pytest.raises(TraceError, match="--block-tokens 128 or 256"):
         read_trace(path, 512)
+
+
+def test_times_with_fractions_need_their_unit(tmp_path):
+    (path := tmp_path / "trace").write_bytes(retimed(lambda at: at / 1000))
+    with pytest.raises(TraceError, match=r"line 2: timestamp is 1\.5, .* pass --time-unit"):
+        read_trace(path)
+    assert [read_trace(path, time_unit=unit)[-1].at for unit in ("s", "ms")] == [1.5, 0.0015]

@@ -9,7 +9,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kvtier.cli.flags import budget_flag, count_flag, flag, given, number_flag, size_flag, time_flag
+from kvtier.cli.flags import (
+    budget_flag,
+    choice_flag,
+    count_flag,
+    flag,
+    given,
+    number_flag,
+    size_flag,
+    time_flag,
+)
 from kvtier.cli.output import Json, print_table, printable
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.spec import dtype_name
@@ -36,15 +45,6 @@ def _latency_seconds(text: str) -> float:
     if seconds > _MOST_BARE_SECONDS and not number[-1].isalpha():
         raise ValueError(f"{number} needs its unit: {number}ms or {number}s")
     return seconds
-
-
-def _choice(panel: str, text: str, *choices: str) -> Any:
-    def parse(value: str) -> str:
-        if value.lower() not in choices:
-            raise ValueError(f"{value!r} is not one of {', '.join(choices)}")
-        return value.lower()
-
-    return flag(panel, f"{text}: {', '.join(choices)}.", "NAME", parse)
 
 
 @app.command()
@@ -84,10 +84,10 @@ def plan(
     ] = None,
     block_tokens: Annotated[int, count_flag(_FILE, "In a block of hash_ids.")] = 512,
     time_unit: Annotated[
-        str | None, _choice(_FILE, "Of a CSV's numeric times", "s", "ms", "us", "ns", "d")
+        str | None, choice_flag(_FILE, "Of numeric times", "s", "ms", "us", "ns", "d")
     ] = None,
     date_order: Annotated[
-        str | None, _choice(_FILE, "Of dates like 01/02/2024", "dmy", "mdy", "ymd")
+        str | None, choice_flag(_FILE, "Of dates like 01/02/2024", "dmy", "mdy", "ymd")
     ] = None,
     replay: Annotated[
         bool,

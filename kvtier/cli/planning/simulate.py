@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from kvtier.cli.flags import budget_flag, count_flag, flag, given, size_flag, time_flag
+from kvtier.cli.flags import budget_flag, choice_flag, count_flag, flag, given, size_flag, time_flag
 from kvtier.cli.output import Json, printable
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.units import format_duration, format_size
@@ -27,6 +27,9 @@ def simulate(
     context: typer.Context,
     trace: Annotated[Path, typer.Argument(help="JSON lines, plain or gzipped.")],
     block_tokens: Annotated[int, typer.Option(min=1, help="Tokens in a block of the trace.")] = 512,
+    time_unit: Annotated[
+        str | None, choice_flag("Options", "Of the timestamps", "s", "ms", "us", "ns", "d")
+    ] = None,
     capacity_blocks: Annotated[
         list[int] | None, typer.Option(min=0, help="Simulate one tier of this size. May repeat.")
     ] = None,
@@ -88,7 +91,7 @@ def simulate(
             )
         _refuse_hardware(context)
         names = _names(policy or (_ONE_TIER if sweep else _ONE_TIER[:1]), _ONE_TIER)
-        requests = read_trace(trace, block_tokens)
+        requests = read_trace(trace, block_tokens, time_unit)
         sizes = capacity_blocks or sweeps.capacities(distinct_blocks(requests))
         rows = _one_tier(requests, names, block_tokens, sorted(set(sizes)))
     else:
@@ -108,7 +111,7 @@ def simulate(
             disk_write_bytes_per_day=disk_writes_per_day,
             is_first_come=first_come,
         )
-        requests = read_trace(trace, block_tokens)
+        requests = read_trace(trace, block_tokens, time_unit)
         rows = _all_tiers(requests, policy, block_tokens, hardware, sweep)
     if as_json or context.obj.as_json:
         alone = rows[0] if len(rows) == 1 else {}

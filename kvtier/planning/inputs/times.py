@@ -40,11 +40,18 @@ def read_times(column: Column, unit: str | None, date_order: str | None) -> list
     return [seconds[cell] for cell in column.cells]
 
 
-def _unit(column: Column, numbers: list[float]) -> str:
+def unix_unit(numbers: list[float]) -> str | None:
+    """The unit in which all of them are Unix times, if there is one."""
     low, high = min(numbers), max(numbers)
     for unit in ("s", "ms", "us", "ns"):
         if _UNIX_SECONDS[0] < low * UNITS[unit] <= high * UNITS[unit] < _UNIX_SECONDS[1]:
             return unit
+    return None
+
+
+def _unit(column: Column, numbers: list[float]) -> str:
+    if unit := unix_unit(numbers):
+        return unit
     raise column.error(
         column.cells[-1],
         "which is no Unix time, and the header names no unit; "

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from kvtier.core.text import json_object
 from kvtier.planning.inputs.text import TraceError, numbered_lines
+from kvtier.planning.inputs.times import UNITS, unix_unit
 
 _MAX_NUMBER = 2**62
 
@@ -24,16 +25,18 @@ class TraceRequest(NamedTuple):
     line: int = 0
 
 
-def read_trace(path: Path, block_tokens: int | None = None) -> list[TraceRequest]:
+def read_trace(
+    path: Path, block_tokens: int | None = None, time_unit: str | None = None
+) -> list[TraceRequest]:
     """The requests in time order, ties in file order, with blocks numbered from 0.
 
     Given `block_tokens`, each request's number of blocks is checked against its length.
     """
-    return parse_trace(path, numbered_lines(path), block_tokens)
+    return parse_trace(path, numbered_lines(path), block_tokens, time_unit)
 
 
 def parse_trace(
-    path: Path, lines: Iterable[tuple[int, str]], block_tokens: int | None
+    path: Path, lines: Iterable[tuple[int, str]], block_tokens: int | None, time_unit: str | None
 ) -> list[TraceRequest]:
     """As `read_trace`, for a file that is open already, since a pipe can be read only once."""
     requests = []
@@ -45,6 +48,8 @@ def parse_trace(
             continue
         try:
             row = _row(text)
+            # Alibaba's Bailian traces count seconds, and nothing else in them says so.
+            time_unit = time_unit or ("s" if "parent_chat_id" in row else None)
             recorded = _count(row, "block_tokens")
             if block_tokens is not None and recorded is not None and recorded != block_tokens:
                 other_sizes.add(recorded)
@@ -60,8 +65,21 @@ def parse_trace(
         raise TraceError(f"{path} was recorded with other blocks; pass --block-tokens {sizes}")
     if not requests:
         raise TraceError(f"{path} has no requests; a trace has one JSON object on each line")
-    requests.sort(key=lambda request: request.at)
-    return requests
+    per_second = 1 / UNITS[time_unit or _time_unit(path, requests)]
+    timed = (request._replace(at=request.at / per_second) for request in requests)
+    return sorted(timed, key=lambda request: request.at)
+
+
+def _time_unit(path: Path, requests: list[TraceRequest]) -> str:
+    """Of timestamps that are still as the file has them."""
+    if unit := unix_unit([request.at for request in requests]):
+        return unit
+    if odd := next((request for request in requests if request.at % 1), None):
+        raise TraceError(
+            f"{path}, line {odd.line}: timestamp is {odd.at}, which could be seconds or "
+            "milliseconds; pass --time-unit s or ms"
+        )
+    return "ms"
 
 
 def distinct_blocks(requests: list[TraceRequest]) -> int:
@@ -112,7 +130,7 @@ def _request(row: dict[str, Any], blocks: list[int], line: int) -> TraceRequest:
     if priority == 0:
         raise ValueError("priority must be more than 0")
     return TraceRequest(
-        (_number(row, "timestamp", low=-_MAX_NUMBER) or 0) / 1000,
+        _number(row, "timestamp", low=-_MAX_NUMBER) or 0.0,
         _count(row, "input_length") or 0,
         blocks,
         _count(row, "output_length"),

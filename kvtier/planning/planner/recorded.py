@@ -53,7 +53,7 @@ def from_trace(path: Path, options: TraceOptions, output: int | None, turns: Tur
         raise TraceError(f"{path} is empty")
     lines = chain([first], rest)
     if ".json" in path.name.lower() or first[1].lstrip().startswith(("{", "[{")):
-        requests = parse_trace(path, lines, options.block_tokens)
+        requests = parse_trace(path, lines, options.block_tokens, options.time_unit)
         return _from_prefixes(path.name, requests, options.block_tokens, output)
     table = parse_csv(path, lines, options.time_unit, options.date_order)
     return _from_table(path.name, table, output, turns)
