@@ -55,6 +55,11 @@ def _write_budget(status: pb.Status, budget: pb.WriteBudgetStatus) -> str:
     return f"{text} Writing all takes a disk_writes_per_day of {format_size(needed_bytes)} or more."
 
 
+def _tier_note(tier: pb.TierStatus) -> str:
+    snapshots = f"{format_size(tier.snapshot_bytes)} of snapshots" if tier.snapshot_bytes else ""
+    return "; ".join(filter(None, (tier.note, snapshots)))
+
+
 def show_status(status: pb.Status) -> None:
     print(
         f"kvtier {status.version}, pid {status.pid}, up {format_duration(status.uptime_seconds)}: "
@@ -67,7 +72,7 @@ def show_status(status: pb.Status) -> None:
             *_fill(tier.used_bytes, tier.capacity_bytes),
             tier.chunks,
             tier.pending_writes,
-            tier.note,
+            _tier_note(tier),
         ]
         for name, tier in sorted(status.tiers.items(), key=lambda item: _by_speed(item[0]))
     ]
@@ -109,11 +114,19 @@ def _show_drives(drives: Iterable[pb.DriveStatus]) -> None:
 
 
 def show_sessions(page: pb.ListSessionsResponse) -> None:
+    has_state = any(one.snapshots for one in page.sessions)
     print_table(
-        ["session", "version", "tokens", "idle", "models"],
+        ["session", "version", "tokens", *["snapshots"] * has_state, "idle", "models"],
         (
-            [one.id, one.version, one.tokens, _ago(one.used_at), ", ".join(one.models)]
-            for one in page.sessions
+            [
+                it.id,
+                it.version,
+                it.tokens,
+                *[it.snapshots] * has_state,
+                _ago(it.used_at),
+                ", ".join(it.models),
+            ]
+            for it in page.sessions
         ),
     )
     if page.next_page_token:
@@ -149,7 +162,7 @@ def show_session(detail: pb.SessionDetail) -> None:
         ["model", "rank", "tokens", "size", "tokens by tier"],
         (
             [
-                kv.model,
+                _model(kv),
                 kv.rank,
                 kv.tokens,
                 format_size(kv.size_bytes),
@@ -158,6 +171,32 @@ def show_session(detail: pb.SessionDetail) -> None:
             for kv in detail.kv
         ),
     )
+    for kv in detail.kv:
+        if kv.snapshots:
+            print(f"\n{printable(kv.model)}, rank {kv.rank}: {_reach(kv.tokens, session.tokens)}\n")
+            rows = ([*_snapshot(one), _lack(one)] for one in kv.snapshots)
+            print_table(["snapshot at", "size", "tiers", "note"], rows)
+
+
+def _model(kv: pb.SessionKv | pb.Explanation) -> str:
+    return f"{kv.model} (state)" if kv.snapshots else kv.model
+
+
+def _reach(position: int, tokens: int) -> str:
+    if not position:
+        return "no snapshot can be used, so a restore computes all of the history."
+    left = tokens - position
+    return f"a restore loads to the snapshot at {position}, and computes {left} tokens."
+
+
+def _snapshot(one: pb.Snapshot) -> list[object]:
+    return [one.position, format_size(one.size_bytes), ", ".join(one.tiers) or "-"]
+
+
+def _lack(one: pb.Snapshot) -> str:
+    if not one.tiers:
+        return "it has been evicted or lost"
+    return "of no use, since the attention KV ends before it" if one.lacks_attention else ""
 
 
 def show_replaced(listing: pb.ListReplacedResponse) -> None:
@@ -202,27 +241,36 @@ def show_explanation(response: pb.ExplainSessionResponse) -> None:
     if not response.kv:
         print("No KV is stored; it will be rebuilt from the history.")
     for kv in response.kv:
-        print(f"\n{printable(kv.model)}, rank {kv.rank}: {_tiers(kv.tiers) or 'no KV is stored'}")
+        print(f"\n{printable(_model(kv))}, rank {kv.rank}: {_tiers(kv.tiers) or 'no KV is stored'}")
         if kv.returns:
             chances = (
                 f"{one.chance:.0%} in {format_duration(one.within_seconds)}" for one in kv.returns
             )
             print(f"Chance of returning: {', '.join(chances)}")
-        print(f"Prefill times are {kv.prefill_source}.\n")
-        ways = sorted(kv.restore_seconds.items(), key=lambda way: (way[0] in _TIER_ORDER, way[1]))
-        print_table(
-            ["restore by", "predicted"],
-            (
-                [
-                    f"load, if all were in {way}" if way in _TIER_ORDER else way,
-                    format_duration(seconds),
-                ]
-                for way, seconds in ways
-            ),
-        )
+        if kv.restore_seconds:
+            _show_restore_times(kv)
+        if kv.snapshots:
+            print(f"\n{_reach(kv.tokens, session.tokens).capitalize()}\n")
+            rows = (
+                [*_snapshot(one), format_duration(one.spared_seconds), _lack(one) or one.reason]
+                for one in kv.snapshots
+            )
+            print_table(["snapshot at", "size", "tiers", "spares", "kept because"], rows)
         if kv.steps:
             print()
             print_table(["tier", "next", "in", "because"], map(_step, kv.steps))
+
+
+def _show_restore_times(kv: pb.Explanation) -> None:
+    print(f"Prefill times are {kv.prefill_source}.\n")
+    ways = sorted(kv.restore_seconds.items(), key=lambda way: (way[0] in _TIER_ORDER, way[1]))
+    print_table(
+        ["restore by", "predicted"],
+        (
+            [f"load, if all were in {way}" if way in _TIER_ORDER else way, format_duration(seconds)]
+            for way, seconds in ways
+        ),
+    )
 
 
 def _step(step: pb.Step) -> list[str]:

@@ -1,8 +1,9 @@
 """Where a chain is, whether it will return, what each option costs, and what happens next."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import starmap
 
 import numpy as np
 
@@ -97,6 +98,40 @@ def explain(
         steps,
         costs.prefill(namespace).seconds(0, tokens) if costs.is_measured(namespace) else None,
     )
+
+
+def hybrid_restore_seconds(
+    placement: PlacementIndex,
+    costs: Costs,
+    namespace: bytes,
+    bytes_by_tier: Mapping[str, int],
+    position: int,
+    tokens: int,
+    now: float,
+) -> dict[str, float]:
+    """`Explanation.restore_seconds` for a hit that ends at a snapshot, and so can't be split."""
+    rest_seconds = costs.prefill_seconds(namespace, position, tokens, now)
+    seconds = {
+        "recompute": costs.prefill_seconds(namespace, 0, tokens, now),
+        "load": rest_seconds + sum(starmap(costs.load_seconds, bytes_by_tier.items())),
+    }
+    size_bytes = sum(bytes_by_tier.values())
+    for tier in placement.tiers if position else ():
+        seconds[tier.name] = rest_seconds + costs.load_seconds(tier.name, size_bytes)
+    return seconds
+
+
+def snapshot_reason(position: int, later: Sequence[int], others: int) -> str:
+    """Why a session has a snapshot. `later` are its later ones, and `others` hold this one too."""
+    if not later:
+        return "the next turn starts here"
+    if others:
+        return (
+            f"{others} other {'conversation shares' if others == 1 else 'conversations share'} it"
+        )
+    if len(later) == 1:
+        return "the last reply may be tried again, or come back changed"
+    return f"an edit of tokens {position}..{later[0]} starts here"
 
 
 def _tail(chunks: Sequence[Chunk]) -> Chunk:

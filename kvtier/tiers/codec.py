@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -33,6 +34,14 @@ _MARGIN = 1.25
 
 def no_specs(namespace: bytes) -> None:
     return None
+
+
+def _main_dtype(spec: ModelSpec) -> str:
+    """That of most of a chunk's bytes. A snapshot's is often wider than the model's own."""
+    sizes = Counter[str]()
+    for tensor in spec.state:
+        sizes[tensor.dtype if tensor.dtype in DTYPE_BYTES else "float32"] += tensor.size_bytes
+    return max(sizes, key=sizes.__getitem__, default=spec.dtype)
 
 
 @dataclass
@@ -128,7 +137,7 @@ class Codec:
         coded = None
         if chunk.size_bytes <= MAX_CODED_BYTES:
             spec = self._specs(chunk.namespace)
-            dtype = spec.dtype if spec else "bfloat16"
+            dtype = _main_dtype(spec) if spec else "bfloat16"
             if spec and spec.lossy:
                 coded = codec_blocks.encode_int8(buffers, spec, chunk.tokens)
             elif self._compression == "on" or (

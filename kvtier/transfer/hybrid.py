@@ -47,6 +47,7 @@ class HybridPlanner:
         snapshots = await self._common_snapshot(states, start, reach, deadline)
         self.restores.count_lookup(first, snapshots[:1], start)
         stored = snapshots[0].end if snapshots else start
+        self.cache.counters["no_snapshot_tokens"] += max(min(attended, default=0) - stored, 0)
         costs, key, end, now = self.cache.costs, first.namespace.key, len(first.prompt), time.time()
         load_seconds = self._load_seconds(pieces, snapshots, stored)
         branch = self._branch(first, min(attended, default=0))

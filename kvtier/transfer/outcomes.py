@@ -44,7 +44,10 @@ def misses(
     else:
         history = session.history.prompt
         common = prompt.common(history)
-        saved = min(common, session.chains.get(namespace.key, Chain()).tokens)
+        chain = session.chains.get(namespace.key, Chain())
+        saved = min(common, chain.tokens)
+        if namespace.is_state:
+            saved = max((at for at, _ in chain.snapshots if at <= common), default=0)
         stretches = [
             ("evicted", saved - saved % namespace.spec.block_tokens),
             ("unsaved", common),

@@ -183,3 +183,12 @@ def test_lossy_kv_has_a_namespace_of_its_own():
 def test_lossy_is_refused_where_it_can_not_work(change):
     with pytest.raises(InvalidArgument, match="lossy"):
         replace(LOSSY, **change)
+
+
+def test_a_snapshot_is_coded_by_the_width_of_its_own_tensors():
+    values = np.random.default_rng(1).normal(size=2**18).astype(np.float32)
+    state = [((8,), "int64"), ((2**18 - 16,), "float32")]
+    spec, raw = ModelSpec("m", 0, 0, 0, "bfloat16", state=state), [memoryview(values.tobytes())]
+    coding, coded = Codec("on", lambda _: spec).encode(chunk(1, MIB), raw)
+    assert coding == BLOCKS and decoded(coded, MIB) == values.tobytes()
+    assert total_bytes(coded) < 0.95 * total_bytes(codec_blocks.encode_planes(raw, 2))

@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from enum import Enum, IntEnum, auto
 from itertools import islice, repeat, takewhile
 from operator import attrgetter
+from statistics import median_low
 
 from kvtier.cache.backends.delete_queue import DeleteQueue
 from kvtier.eventloop.wait_queue import PATIENCE_SECONDS
@@ -26,6 +27,7 @@ from kvtier.policy.index import Chunk, TierState, runs_of
 from kvtier.threads.breaker import Breaker
 
 BATCH_CHUNKS = 1024
+_SAMPLED_CHUNKS = 16
 _RETRY_SECONDS = 1.0
 _AT_ONCE = 0.0
 _MAX_STEP_SECONDS = 0.25
@@ -247,7 +249,9 @@ class WriteQueue:
         """An estimate, from the head of the queue."""
         if not _AT_ONCE < self.due_at(is_reading=False) < time.monotonic():
             return 0
-        return len(self.queued) * next(iter(self.queued)).info.size_bytes
+        # One snapshot can be as large as a hundred chunks.
+        sizes = [chunk.info.size_bytes for chunk in islice(self.queued, _SAMPLED_CHUNKS)]
+        return sum(sizes) + (len(self.queued) - len(sizes)) * median_low(sizes)
 
     @property
     def waited_seconds(self) -> float:

@@ -2,9 +2,11 @@
 
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.limits import MAX_TOKENS, check_count, check_name, check_tenant
-from kvtier.core.spec import ModelSpec, block_bytes
+from kvtier.core.spec import ModelSpec, block_bytes, is_state, state_bytes
 from kvtier.core.stripes import stripe_count
 from kvtier.wire.v1 import capacity_pb2 as pb
+
+_MAX_SLOTS = 2**24
 
 
 def check_admit(
@@ -29,6 +31,7 @@ def check_admit(
         has_images=bool(images),
         tenant="" if tenant is None else check_tenant(tenant),
         token_bytes=_token_bytes(spec),
+        state_bytes=_state_bytes(spec),
     )
 
 
@@ -38,17 +41,34 @@ def check_offer(
     if slots is None and kv_bytes is None:
         return None
     offer = pb.OfferCapacityRequest(
-        model=spec.name, token_bytes=_token_bytes(spec), block_tokens=spec.block_tokens
+        model=spec.name,
+        token_bytes=_token_bytes(spec),
+        block_tokens=spec.block_tokens,
+        state_bytes=_state_bytes(spec),
     )
     if slots is not None:
-        offer.slots = check_count("slots", slots, 0, 2**24)
-    if kv_bytes is not None:
-        blocks = check_count("kv_bytes", kv_bytes, 0, 2**53) // block_bytes(spec)
-        if kv_bytes and not blocks:
-            raise InvalidArgument(f"kv_bytes is {kv_bytes}, which holds no token; give it in bytes")
+        offer.slots = check_count("slots", slots, 0, _MAX_SLOTS)
+    if kv_bytes is None:
+        return offer
+    kv_bytes = check_count("kv_bytes", kv_bytes, 0, 2**53)
+    least_bytes = block_bytes(spec) + (0 if is_state(spec) else state_bytes(spec))
+    if 0 < kv_bytes < least_bytes:
+        raise InvalidArgument(
+            f"kv_bytes is {kv_bytes}, which holds no token, since a request takes at least "
+            f"{least_bytes}; give it in bytes"
+        )
+    blocks = kv_bytes // block_bytes(spec)
+    if is_state(spec):
+        offer.slots = min(blocks, _MAX_SLOTS if slots is None else offer.slots)
+    else:
         offer.tokens = blocks * spec.block_tokens
     return offer
 
 
 def _token_bytes(spec: ModelSpec) -> float:
-    return block_bytes(spec) * spec.ranks / stripe_count(spec) / spec.block_tokens
+    size_bytes = 0 if is_state(spec) else block_bytes(spec)
+    return size_bytes * spec.ranks / stripe_count(spec) / spec.block_tokens
+
+
+def _state_bytes(spec: ModelSpec) -> float:
+    return state_bytes(spec) * spec.ranks / stripe_count(spec)

@@ -258,13 +258,15 @@ class Admission:
                 self.routed[name] += 1
                 home.demand.note_served(request)
                 other.demand.note(request)
-                return request._replace(model=name, token_bytes=other.token_bytes)
+                return request._replace(
+                    model=name, token_bytes=other.token_bytes, state_bytes=other.state_bytes
+                )
         return request
 
     def _open(self, request: SlotRequest, rank: Rank, advice: Advice, now: float) -> Claim:
         model = self.models[request.model]
-        if not model.offers and request.token_bytes:
-            model.token_bytes = request.token_bytes
+        if not model.offers and (request.token_bytes or request.state_bytes):
+            model.token_bytes, model.state_bytes = request.token_bytes, request.state_bytes
         self.limits.opened(request.tenant)
         tokens = model.scheduler.capacity.rounded(request.tokens + request.output_tokens)
         return Claim(request, rank, advice, now, tokens=tokens)

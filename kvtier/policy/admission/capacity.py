@@ -12,6 +12,13 @@ class WorkerCapacity(NamedTuple):
     tokens: float = math.inf
     token_bytes: float = 0.0
     block_tokens: int = 1
+    state_bytes: float = 0.0
+    """What each request's recurrent state takes, whatever its length."""
+
+    @property
+    def state_tokens(self) -> int:
+        """The same as tokens' worth. Without attention, the slots alone stand for the memory."""
+        return math.ceil(min(self.state_bytes / self.token_bytes, 2**53)) if self.token_bytes else 0
 
 
 class Capacity(NamedTuple):
@@ -23,6 +30,8 @@ class Capacity(NamedTuple):
     """The most that one request can hold, since it runs on one worker."""
     token_bytes: float = 0.0
     block_tokens: int = 1
+    state_tokens: int = 0
+    """What each holder takes beside its tokens."""
 
     @classmethod
     def of(cls, offers: Collection[WorkerCapacity]) -> "Capacity":
@@ -34,9 +43,10 @@ class Capacity(NamedTuple):
         return cls(
             sum(offer.slots for offer in offers),
             tokens,
-            max(offer.tokens for offer in offers),
+            max(offer.tokens - offer.state_tokens for offer in offers),
             weighted / sum(weights),
             max(offer.block_tokens for offer in offers),
+            max(offer.state_tokens for offer in offers),
         )
 
     def rounded(self, tokens: int) -> int:
@@ -46,4 +56,4 @@ class Capacity(NamedTuple):
         """Of whichever limit binds."""
         if not (self.slots and self.tokens):
             return math.inf if slots else 0.0
-        return max(slots / self.slots, tokens / self.tokens)
+        return max(slots / self.slots, (tokens + slots * self.state_tokens) / self.tokens)

@@ -21,6 +21,7 @@ class SlotRequest(NamedTuple):
     is_returning: bool = False
     """Whether the session exists already."""
     token_bytes: float = 0.0
+    state_bytes: float = 0.0
 
 
 class Advice(NamedTuple):

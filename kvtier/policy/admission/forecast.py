@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvtier.policy.admission.capacity import Capacity
 from kvtier.policy.admission.claim import Claim
 from kvtier.policy.admission.scheduler import AGED_TURN, SlotScheduler
 
@@ -89,18 +90,19 @@ class Forecaster:
 class _SimulatedSlots:
     """The holders to come, and the time."""
 
-    def __init__(self, ends: Iterable[tuple[float, int]], slots: float, tokens: float, now: float):
+    def __init__(self, ends: Iterable[tuple[float, int]], capacity: Capacity, now: float):
         self.at = now
         self._ends = sorted(ends)
-        self._slots = slots
-        self._free_tokens = tokens - sum(held for _, held in self._ends)
+        self._slots, self._state_tokens = capacity.slots, capacity.state_tokens
+        self._free_tokens = capacity.tokens - sum(held for _, held in self._ends)
 
     @property
     def next_end(self) -> float:
         return self._ends[0][0] if self._ends else math.inf
 
     def fits(self, tokens: int) -> bool:
-        return len(self._ends) < self._slots and tokens <= self._free_tokens
+        holders = len(self._ends) + 1
+        return holders <= self._slots and tokens + holders * self._state_tokens <= self._free_tokens
 
     def start(self, seconds: float, tokens: int) -> None:
         heapq.heappush(self._ends, (self.at + seconds, tokens))
@@ -115,12 +117,7 @@ def _simulate(
     scheduler: SlotScheduler, now: float, newcomers_until: float, steps: int
 ) -> Iterator[tuple[Claim, float]]:
     """Each waiter, with the time at which its turn comes, whether or not it waits that long."""
-    slots = _SimulatedSlots(
-        _ends(scheduler, list(scheduler.holders), now),
-        scheduler.capacity.slots,
-        scheduler.capacity.tokens,
-        now,
-    )
+    slots = _SimulatedSlots(_ends(scheduler, list(scheduler.holders), now), scheduler.capacity, now)
     gone: set[Claim] = set()
     ranked = _front(scheduler.eligible(scheduler.queue, now), gone)
     aged = _front(scheduler.eligible(scheduler.by_age, now), gone)
@@ -194,7 +191,7 @@ def _simulate_lane(scheduler: SlotScheduler, now: float) -> Iterator[tuple[Claim
     """As if the long contexts were alone, in their share of the memory."""
     if waiters := list(filter(scheduler.is_long, scheduler.queue)):
         ends = _ends(scheduler, list(filter(scheduler.is_long, scheduler.holders)), now)
-        slots = _SimulatedSlots(ends, math.inf, scheduler.lane_tokens(now), now)
+        slots = _SimulatedSlots(ends, Capacity(tokens=scheduler.lane_tokens(now)), now)
         for claim in waiters:
             while not slots.fits(claim.tokens) and slots.next_end < math.inf:
                 slots.end_one()

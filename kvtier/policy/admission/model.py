@@ -26,7 +26,7 @@ class ModelState:
         """Whether workers have reported. Until then, everyone is let in."""
         self.closed_until = -math.inf
         """After a restart, nobody new gets in until those who hold slots have said so."""
-        self.token_bytes = 0.0
+        self.token_bytes = self.state_bytes = 0.0
         self.load = 0.0
         self._slope = 0.0
         """Of the load, per second."""
@@ -39,7 +39,10 @@ class ModelState:
         self.scheduler.capacity = capacity if now >= self.closed_until else Capacity(0, 0)
         if workers := len(self.offers):
             self.token_bytes = capacity.token_bytes
-            self._typical_worker = Capacity(capacity.slots / workers, capacity.tokens / workers)
+            self.state_bytes = max(offer.state_bytes for offer in self.offers.values())
+            self._typical_worker = capacity._replace(
+                slots=capacity.slots / workers, tokens=capacity.tokens / workers
+            )
 
     @property
     def has_workers(self) -> bool:
@@ -48,7 +51,8 @@ class ModelState:
 
     @property
     def held_bytes(self) -> int:
-        return round(self.scheduler.held_tokens * self.token_bytes)
+        state_bytes = len(self.scheduler.holders) * self.state_bytes
+        return round(self.scheduler.held_tokens * self.token_bytes + state_bytes)
 
     @property
     def workers_needed(self) -> int:

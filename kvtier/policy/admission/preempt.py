@@ -30,17 +30,17 @@ def should_yield(scheduler: SlotScheduler, after_seconds: float, now: float) -> 
         key=lambda claim: (claim.rank, claim.asked_at is not None, ends[claim]),
     )
     free_slots = scheduler.capacity.slots - len(scheduler.holders)
-    free_tokens = scheduler.capacity.tokens - scheduler.held_tokens
+    free_tokens, state_tokens = scheduler.free_tokens, scheduler.capacity.state_tokens
     for claim in sorted(due, key=lambda claim: claim.rank):
         is_growing = claim.state is ClaimState.HELD
         slots = free_slots - (not is_growing)
-        tokens = free_tokens - (claim.more_tokens if is_growing else claim.tokens)
+        tokens = free_tokens - (claim.more_tokens if is_growing else claim.tokens + state_tokens)
         chosen = []
         while (tokens < 0 or (slots < 0 and not is_growing)) and spare:
             if spare[-1].rank <= claim.rank:
                 break
             chosen.append(spare.pop())
-            slots, tokens = slots + 1, tokens + chosen[-1].tokens
+            slots, tokens = slots + 1, tokens + chosen[-1].tokens + state_tokens
         if tokens < 0 or (slots < 0 and not is_growing):
             break
         asked.update(chosen)

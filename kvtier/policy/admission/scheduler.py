@@ -65,10 +65,15 @@ class SlotScheduler:
         is_shared = now - self._short_at < self.rules.window_seconds
         return self.capacity.tokens * (self.rules.long_share if is_shared else 1)
 
-    def fits(self, tokens: int, slots: int = 1) -> bool:
+    @property
+    def free_tokens(self) -> float:
+        state_tokens = len(self.holders) * self.capacity.state_tokens
+        return self.capacity.tokens - self.held_tokens - state_tokens
+
+    def fits(self, tokens: int) -> bool:
         return (
-            len(self.holders) + slots <= self.capacity.slots
-            and self.held_tokens + tokens <= self.capacity.tokens
+            len(self.holders) < self.capacity.slots
+            and tokens + self.capacity.state_tokens <= self.free_tokens
         )
 
     def could_take(self, tokens: int, now: float) -> bool:
@@ -126,7 +131,7 @@ class SlotScheduler:
     def schedule(self, now: float) -> None:
         """Grant what can be granted. Nobody passes one whose turn it is, or large ones starve."""
         for claim in sorted(self.growers, key=attrgetter("order")):
-            if self.held_tokens + claim.more_tokens <= self.capacity.tokens:
+            if claim.more_tokens <= self.free_tokens:
                 self._grow(claim)
         growing = min((claim.rank for claim in self.growers), default=len(Rank))
         while self.fits(0) and (first := self.next_up(now)) is not None:

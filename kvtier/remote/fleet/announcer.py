@@ -13,11 +13,15 @@ from itertools import islice
 
 from kvtier.cache import CacheManager
 from kvtier.core.errors import Damaged, Unavailable
+from kvtier.core.snapshots import snapshot_key
+from kvtier.core.spec import is_state
 from kvtier.eventloop.slices import in_slices
 from kvtier.history import Namespaces, Sessions, records
 from kvtier.policy.index import Chunk, ancestry
 from kvtier.remote.fleet.directory import PREFIX_SECONDS, SESSION_SECONDS, Directory
 from kvtier.transfer import Target
+from kvtier.transfer.keys import common_tokens, prompt_keys
+from kvtier.transfer.reach import position
 from kvtier.wire.deadline import Deadline
 
 # The loop packs and parses a batch, and restores wait meanwhile.
@@ -47,6 +51,11 @@ def sought_at(held: int, chunks: int) -> set[int]:
     return {length for place in places if (length := held + place - held % place) <= chunks}
 
 
+def _snapshot_keys(whole_keys: Sequence[bytes], is_bare: bool) -> list[bytes]:
+    """Under which a snapshot after these chunks is announced: those of snapshots on its way."""
+    return [snapshot_key(whole_keys[at - 1]) for at in announced_at(len(whole_keys), is_bare)]
+
+
 class Announcer:
     def __init__(
         self, sessions: Sessions, namespaces: Namespaces, cache: CacheManager, directory: Directory
@@ -71,9 +80,16 @@ class Announcer:
             session.key, (session.lineage, session.history.version), now
         ):
             self._sessions[session.key] = now
-        whole = len(chain) - (chain[-1].info.tokens < target.namespace.spec.chunk_tokens)
-        for length in announced_at(whole, is_bare=session is None):
-            if self._has_changed(key := chain[length - 1].info.key, None, now):
+        size = target.namespace.spec.chunk_tokens
+        if target.namespace.is_state:
+            # After a restart, the index lacks the chunks above a snapshot.
+            keys = prompt_keys(target, common_tokens(target), position(chain[-1]))
+            announced = _snapshot_keys(keys, is_bare=chain[-1].info.tokens == size)
+        else:
+            whole = len(chain) - (chain[-1].info.tokens < size)
+            announced = [chain[at - 1].info.key for at in announced_at(whole, session is None)]
+        for key in announced:
+            if self._has_changed(key, None, now):
                 self._chunks.add(key)
         if self._sessions or self._chunks:
             self._is_queued.set()
@@ -160,8 +176,13 @@ class Announcer:
             if not is_held or spec is None or info.tokens < spec.chunk_tokens:
                 continue
             length = info.start // info.tokens + 1
-            if not chunk.children and len(chain := ancestry(chunk)) == length:
-                keys.update(chain[at - 1].info.key for at in announced_at(length, is_bare=True))
+            chain = [] if chunk.children else [one.info.key for one in ancestry(chunk)]
+            if is_state(spec):
+                keys.update(
+                    _snapshot_keys(chain, is_bare=True) if len(chain) == length else [info.key]
+                )
+            elif len(chain) == length:
+                keys.update(chain[at - 1] for at in announced_at(length, is_bare=True))
             elif length.bit_count() == 1:
                 keys.add(info.key)
         return keys

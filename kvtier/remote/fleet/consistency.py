@@ -3,8 +3,10 @@
 import contextlib
 from collections import Counter
 from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 from kvtier.core.errors import Error, Unavailable
+from kvtier.core.prompt import Prompt
 from kvtier.history.session import Session, session_digest
 from kvtier.history.sync import Need
 from kvtier.remote.fleet.announcer import Announcer
@@ -40,6 +42,7 @@ class FleetConsistency:
     counters: Counter[str]
     _breaker: Breaker = field(default_factory=lambda: Breaker(1, _PAUSE_SECONDS))
     """Of the checks before saves, since a bucket that hangs takes a while to count as down."""
+    _before_save: WeakKeyDictionary[Session, Prompt] = field(default_factory=WeakKeyDictionary)
 
     async def check(self, session: Session, need: Need, deadline: Deadline) -> None:
         if need is Need.TO_SAVE:
@@ -49,6 +52,7 @@ class FleetConsistency:
                 self.homes.leave(session)
             if not self.directory.note:
                 self.homes.claim(session)
+            self._before_save[session] = session.history.prompt
         elif session.history.version and need is not Need.IF_ANY:
             await self._revalidate(session, deadline)
         elif not session.history.version or self.puller.may_have_missed_delete(session):
@@ -76,6 +80,10 @@ class FleetConsistency:
 
     async def wait_for_history(self, session: Session, version: int, deadline: Deadline) -> None:
         await self.outbox.wait_for_history(session, version, deadline, retries=False)
+        before = self._before_save.pop(session, None)
+        if before is not None and before.common(session.history.prompt) < len(before):
+            with contextlib.suppress(Unavailable):
+                self.calls.start(self.notices.edited(session))
         await self.announcer.wait(session.key, deadline)
         await self.homes.wait(session, deadline.within(_MOVE_SECONDS))
 

@@ -2,22 +2,21 @@
 
 import contextlib
 import time
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import takewhile
 
 from kvtier.cache import PEER, CacheManager
 from kvtier.core.errors import Damaged
 from kvtier.core.namespace import Namespace
-from kvtier.core.prompt import TOKEN_BYTES, common_tokens
-from kvtier.history import HistorySync
+from kvtier.core.prompt import TOKEN_BYTES, Prompt, common_tokens
+from kvtier.history import HistorySync, records
 from kvtier.history.namespaces import Namespaces, decode_namespaces
+from kvtier.history.session import Chain
 from kvtier.policy.costs.model import Costs
 from kvtier.policy.costs.profiles import Prefill
-from kvtier.transfer.base import targets
+from kvtier.transfer.base import Target, targets
 from kvtier.transfer.keys import whole_chunks
-from kvtier.transfer.matching import stored_prefix
+from kvtier.transfer.reach import by_model, reach
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1.nodes_pb2 import Estimate
 
@@ -37,20 +36,17 @@ class Estimator:
             session = await self.sync.sessions.get(tenant, session_id)
         if session is None:
             return None
-        found = targets(self.namespaces, session)
-        target = max(found, key=lambda one: session.chains[one.namespace.key].tokens, default=None)
-        estimate, history = self._of_model(target.namespace if target else None), session.history
+        chains = session.chains
+        models = by_model(targets(self.namespaces, session))
+        parts = max(models, key=lambda one: _saved_tokens(_namespaces(one), chains), default=[])
+        estimate, history = self._of_model(_namespaces(parts)), session.history
         estimate.version, estimate.history_tokens = history.version, len(history.prompt)
-        if target is not None:
-            estimate.saved_tokens = session.chains[target.namespace.key].tokens
-            estimate.chunk_tokens = target.namespace.spec.chunk_tokens
-            whole = whole_chunks(target, estimate.saved_tokens)
+        if parts:
+            estimate.saved_tokens = _saved_tokens(_namespaces(parts), chains)
+            estimate.chunk_tokens = parts[0].namespace.spec.chunk_tokens
+            whole = whole_chunks(parts[0], estimate.saved_tokens)
             estimate.marks = b"".join(info.key[:_MARK_BYTES] for info in whole)
-            sizes, pieces = Counter[str](), stored_prefix(cache.index, target)
-            for piece in takewhile(lambda one: one.tiers & cache.local_tiers, pieces):
-                if tier := cache.placement.fastest(piece.chunks[0]):
-                    sizes[tier.name] += piece.size_bytes
-                estimate.held_tokens = piece.end
+            estimate.held_tokens, sizes, _ = reach(cache.placement, parts, cache.local_tiers)
             cache.note_queues()
             estimate.load_seconds = sum(cache.costs.load_seconds(*one) for one in sizes.items())
         return estimate
@@ -59,29 +55,46 @@ class Estimator:
         """From the head alone: a node that routers ask must not collect every history."""
         if (head := await self.sync.inventory.peek(tenant, session_id, deadline)) is None:
             return None
-        reach = {chain.namespace: chain.tokens for chain in head.chains}
+        chains = records.decode_chains(head.chains)
         named = (one for one in decode_namespaces(head.namespaces) if one.tenant == tenant)
         live = filter(self.namespaces.is_live, named)
-        namespace = max(live, key=lambda one: reach.get(one.key, 0), default=None)
-        estimate = self._of_model(namespace)
-        estimate.version = head.version
-        estimate.saved_tokens = reach.get(namespace.key, 0) if namespace else 0
+        models = map(_namespaces, by_model(Target(one, Prompt(), None) for one in live))
+        parts = max(models, key=lambda one: _saved_tokens(one, chains), default=[])
+        estimate = self._of_model(parts)
+        estimate.version, estimate.saved_tokens = head.version, _saved_tokens(parts, chains)
         estimate.history_tokens = max(head.tokens, estimate.saved_tokens)
         return estimate
 
-    def _of_model(self, namespace: Namespace | None) -> Estimate:
-        costs, key, token_bytes = self.cache.costs, b"", 0.0
-        if namespace is not None:
-            self.cache.bind(namespace)
-            tokens = namespace.spec.chunk_tokens
-            key, token_bytes = namespace.key, namespace.size_bytes(tokens) / tokens
+    def _of_model(self, parts: Sequence[Namespace]) -> Estimate:
+        costs, key, token_bytes, state_bytes = self.cache.costs, b"", 0.0, 0
+        for part in parts:
+            self.cache.bind(part)
+            key, tokens = part.key, part.spec.chunk_tokens
+            if part.is_state:
+                state_bytes += part.size_bytes(tokens)
+            else:
+                token_bytes += part.size_bytes(tokens) / tokens
         curve, pressure = costs.prefill(key), costs.pressure(key, time.time())
         return Estimate(
             token_bytes=token_bytes,
+            state_bytes=state_bytes,
             a=curve.a * pressure,
             b=curve.b * pressure,
             is_measured=costs.is_measured(key),
         )
+
+
+def _namespaces(parts: Sequence[Target]) -> list[Namespace]:
+    return [part.namespace for part in parts]
+
+
+def _saved_tokens(parts: Sequence[Namespace], chains: Mapping[bytes, Chain]) -> int:
+    """How far one model's KV was saved. With state, that is to a snapshot."""
+    saved = {part: chains.get(part.key, Chain()) for part in parts}
+    if not parts or not parts[0].is_state:
+        return max((chain.tokens for chain in saved.values()), default=0)
+    end = min(chain.tokens + part.spec.block_tokens - 1 for part, chain in saved.items())
+    return max((at for at, _ in saved[parts[0]].snapshots if at <= end), default=0)
 
 
 class RestoreForecast:
@@ -112,7 +125,9 @@ class RestoreForecast:
         held = min(estimate.held_tokens, latest.saved_tokens)
         if estimate.version != latest.version and latest.chunk_tokens:
             common = common_tokens(estimate.marks, latest.marks) * TOKEN_BYTES // _MARK_BYTES
-            return min(held, common * latest.chunk_tokens)
+            held = min(held, common * latest.chunk_tokens)
+            # An earlier turn's snapshot spares no bytes of a later one's.
+            return held if latest.token_bytes or held == latest.saved_tokens else 0
         return held
 
     def tokens(self, node: str) -> int:
@@ -121,7 +136,7 @@ class RestoreForecast:
     def seconds(self, node: str) -> float:
         latest, best, costs = self._latest, self._best, self._costs
         own = self._by_node.get(node)
-        worker = own if own and own.token_bytes else latest
+        worker = own if own and (own.token_bytes or own.state_bytes) else latest
         curve = Prefill(worker.a, worker.b, "")
         held = self.tokens(node)
         at_peer = max(held, self._held(best))
@@ -130,8 +145,12 @@ class RestoreForecast:
         read_seconds = best.load_seconds * (at_peer - held) / max(best.held_tokens, 1)
         loads = (
             (0, held, own.load_seconds if own else 0.0),
-            (held, at_peer, read_seconds + costs.load_seconds(PEER, self._bytes(at_peer - held))),
-            (at_peer, saved, costs.load_seconds("s3", self._bytes(saved - at_peer))),
+            (
+                held,
+                at_peer,
+                read_seconds + costs.load_seconds(PEER, self._bytes(held, at_peer, saved)),
+            ),
+            (at_peer, saved, costs.load_seconds("s3", self._bytes(at_peer, saved, saved))),
         )
         # As in a restore, only a measured prefill takes work from a tier.
         return curve.seconds(saved, max(saved, latest.history_tokens)) + sum(
@@ -140,5 +159,7 @@ class RestoreForecast:
             if start < end
         )
 
-    def _bytes(self, tokens: int) -> int:
-        return int(tokens * self._latest.token_bytes)
+    def _bytes(self, start: int, end: int, saved: int) -> int:
+        """Only the last stretch brings a snapshot."""
+        latest = self._latest
+        return int((end - start) * latest.token_bytes) + latest.state_bytes * (end == saved)

@@ -30,16 +30,23 @@ class Notices:
 
     async def deleted(self, tenant: str, session_id: str, deadline: Deadline) -> None:
         question = Question(deleted=SessionName(tenant=tenant, id=session_id))
-        await self._tell_holders(session_key(tenant, session_id), question, deadline)
+        await self._tell_holders(session_key(tenant, session_id), question, deadline, is_last=True)
+
+    async def edited(self, session: Session) -> None:
+        """So that they erase the KV of the tokens that it has lost."""
+        question = Question(deleted=SessionName(tenant=session.tenant, id=session.id))
+        await self._tell_holders(session.key, question, Deadline.after(ASK_SECONDS))
 
     async def invalidated(self, deadline: Deadline) -> None:
         others = await self.members.others(0.0)
         await self.peers.ask_all(others, Question(invalidated=True), deadline)
 
-    async def _tell_holders(self, key: bytes, question: Question, deadline: Deadline) -> None:
+    async def _tell_holders(
+        self, key: bytes, question: Question, deadline: Deadline, *, is_last: bool = False
+    ) -> None:
         with contextlib.suppress(Unavailable, TimeoutError):
             async with asyncio.timeout_at(deadline.at):
                 holders, _ = await self.directory.holders(key)
-                if question.HasField("deleted") and holders:
+                if is_last and holders:
                     await self.directory.forget(key)
                 await self.peers.ask_all(await self.members.some(holders), question, deadline)

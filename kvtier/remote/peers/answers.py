@@ -5,7 +5,9 @@ from dataclasses import dataclass
 
 from kvtier.cache import CacheManager
 from kvtier.core.errors import Damaged, Error, SessionNotFound
+from kvtier.core.snapshots import snapshot_key
 from kvtier.history import Namespaces, Sessions, records
+from kvtier.history.session import Chain
 from kvtier.remote.fleet.estimates import Estimator
 from kvtier.remote.fleet.homes import HomeSessions
 from kvtier.remote.histories.consistency import Puller
@@ -13,6 +15,7 @@ from kvtier.remote.histories.heads import cut_parts
 from kvtier.remote.peers.client import ASK_SECONDS
 from kvtier.remote.peers.handover import Handover
 from kvtier.remote.peers.protocol import KEY_BYTES, MAX_MESSAGE_BYTES
+from kvtier.remote.snapshots import held_chain
 from kvtier.transfer import ChunkLocator
 from kvtier.transfer.keys import history_keys
 from kvtier.transfer.session_chunks import SessionChunks
@@ -75,6 +78,7 @@ class Responder:
         answer.parts.extend(cut_parts(session.history))
         if recall.namespace in session.chains and (space := self.namespaces.get(recall.namespace)):
             keys = history_keys(space, session, len(session.history.prompt))
+            keys = list(map(snapshot_key, keys)) if space.is_state else keys
             answer.found = bytes(self.cache.local(key) is not None for key in keys)
         return answer
 
@@ -84,8 +88,7 @@ class Responder:
         with contextlib.suppress(Damaged):
             if find.HasField("session"):
                 session = await self.sessions.load(find.session.tenant, find.session.id)
-                chain = session.chains.get(find.namespace)
-                if chain is not None and local(chain.tail):
+                if chain := held_chain(session.chains.get(find.namespace, Chain()), local):
                     result.chain.CopyFrom(records.encode_chains({find.namespace: chain})[0])
         starts = range(0, len(keys), KEY_BYTES)
         result.found = bytes(local(keys[at : at + KEY_BYTES]) is not None for at in starts)

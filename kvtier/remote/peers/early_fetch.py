@@ -13,6 +13,7 @@ from itertools import compress, islice
 from kvtier.cache import CacheManager
 from kvtier.core.chunks import ChunkInfo
 from kvtier.core.errors import Error
+from kvtier.core.snapshots import snapshot_key
 from kvtier.history import Namespaces, Session, Sessions
 from kvtier.remote.fleet.directory import Directory
 from kvtier.remote.fleet.members import Members
@@ -77,9 +78,12 @@ class EarlyFetcher:
         prompt, _ = join_parts(answer.parts)
         target = Target(read.namespace, prompt, None)
         held = list(compress(whole_chunks(target, len(prompt)), answer.found))
+        is_state = read.namespace.is_state
         if is_only_holder and not session.history.version:
-            self.finder.recall(session, Recalled(member, {one.key for one in held}, answer.chain))
-        if held and read.start < read.limit:
+            keys = {snapshot_key(one.key) if is_state else one.key for one in held}
+            self.finder.recall(session, read.namespace, Recalled(member, keys, answer.chain))
+        # Which snapshot will be loaded is not known until all parts of the model are matched.
+        if held and read.start < read.limit and not is_state:
             known = prompt if read.sent is None else await read.sent.resolve(None)
             read = read._replace(limit=min(read.limit, prompt.common(known)))
             await self.namespaces.register(read.namespace)

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from kvtier.cache import CacheManager
 from kvtier.core.chunks import ChunkInfo
 from kvtier.core.errors import Unavailable
+from kvtier.core.namespace import Namespace
 from kvtier.core.page_keys import is_page_key
+from kvtier.core.snapshots import snapshot_key
 from kvtier.history import Namespaces, Sessions, records
 from kvtier.history.session import Session
 from kvtier.policy.index import Chunk
@@ -19,21 +21,30 @@ from kvtier.remote.fleet.members import Members
 from kvtier.remote.histories.consistency import Puller
 from kvtier.remote.peers.client import PeerClient
 from kvtier.remote.peers.source import PeerSource
+from kvtier.remote.snapshots import sought_snapshots
 from kvtier.transfer import Target
-from kvtier.transfer.keys import own_chunks, whole_chunks
+from kvtier.transfer.keys import common_tokens, own_chunks, prompt_keys, whole_chunks
 from kvtier.transfer.matching import enter
 from kvtier.transfer.session_chunks import SessionChunks
+from kvtier.transfer.snapshots import candidates
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1.nodes_pb2 import Answer, FindQuestion, MemberRecord, Question
 from kvtier.wire.v1.records_pb2 import ChainRecord
 
 _PREFIX_HOLDERS = 2
 _PAGE_LANDMARKS = 256
+_SNAPSHOT_LANDMARKS = 16
 # Once the likeliest node has answered with something, a slow one is not worth more.
 _GRACE_SECONDS = 0.05
 _RECALLED_SECONDS = 2.0
 
 _Answers = list[tuple[MemberRecord, Answer]]
+
+
+class _Search(NamedTuple):
+    wanted: list[ChunkInfo]
+    announced: list[bytes]
+    """The keys under which the directory may know a node that has them, the best first."""
 
 
 class Recalled(NamedTuple):
@@ -44,7 +55,12 @@ class Recalled(NamedTuple):
     chain: ChainRecord
 
     def has(self, info: ChunkInfo) -> bool:
-        return info.key in self.whole_keys or info.key == self.chain.tail
+        return info.key in self.whole_keys or info.key in _end_keys(self.chain)
+
+
+def _end_keys(chain: ChainRecord) -> set[bytes]:
+    """Of the chunks at which a hit on the chain can end."""
+    return {chain.tail, *(snapshot.key for snapshot in chain.snapshots)}
 
 
 @dataclass
@@ -58,22 +74,24 @@ class PeerFinder:
     members: Members
     peers: PeerClient
     source: PeerSource
-    _recalled: dict[Session | None, Recalled] = field(default_factory=dict)
+    _recalled: dict[tuple[Session | None, bytes], Recalled] = field(default_factory=dict)
 
-    def recall(self, session: Session, recalled: Recalled) -> None:
+    def recall(self, session: Session, namespace: Namespace, recalled: Recalled) -> None:
         """Spares the session's next search its questions, if that wants nothing more."""
-        self._recalled[session] = recalled
-        asyncio.get_running_loop().call_later(_RECALLED_SECONDS, self._recalled.pop, session, None)
+        self._recalled[name := (session, namespace.key)] = recalled
+        asyncio.get_running_loop().call_later(_RECALLED_SECONDS, self._recalled.pop, name, None)
 
     async def discover(
         self, target: Target, start: int, end: int, is_home: bool, deadline: Deadline
     ) -> None:
         """Put in the peer tier what other nodes have of the tokens `start..end`."""
         is_home = is_home and not self.directory.note
-        if not (wanted := self._wanted(target, start, end, is_home)) or self.source.is_full:
+        search = self._search_state if target.namespace.is_state else self._search
+        if self.source.is_full or (found := search(target, start, end, is_home)) is None:
             return
+        wanted, announced = found
         session, wait_deadline = target.session, deadline.within(deadline.left_seconds / 2)
-        recalled = self._recalled.pop(session, None)
+        recalled = self._recalled.pop((session, target.namespace.key), None)
         if recalled is not None and all(map(recalled.has, wanted)):
             answer = Answer(found=b"\1" * len(wanted), chain=recalled.chain)
             await self._assume_present(target, wanted, [(recalled.member, answer)])
@@ -83,7 +101,7 @@ class PeerFinder:
         with contextlib.suppress(Unavailable, TimeoutError):
             async with asyncio.timeout_at(wait_deadline.at):
                 holders, others = await self.directory.holders(
-                    session.key if session else None, self._announced_keys(target, wanted, end)
+                    session.key if session else None, announced
                 )
                 others = [node for node in dict.fromkeys(others) if node != self.members.id]
                 members = await self.members.some([*holders, *others[:_PREFIX_HOLDERS]])
@@ -94,7 +112,13 @@ class PeerFinder:
 
     async def discover_at(self, target: Target, member: MemberRecord, deadline: Deadline) -> bool:
         """The same for all of the target, at one node. False if that does not answer."""
-        wanted = self._wanted(target, 0, len(target.prompt), near=self.cache.local_tiers)
+        end, local = len(target.prompt), self.cache.local_tiers
+        if target.namespace.is_state:
+            wanted = [
+                one for one in candidates(target, 0, end) if not self._is_near(one.key, local)
+            ]
+        else:
+            wanted = self._wanted(target, 0, end, near=local)
         answers = await self._ask(target, wanted, [member], deadline)
         await self._assume_present(target, wanted, answers)
         return bool(answers)
@@ -105,6 +129,24 @@ class PeerFinder:
         return (
             chunk is not None and bool(chunk.tiers & tiers) and not self.source.is_unclaimed(chunk)
         )
+
+    def _search(self, target: Target, start: int, end: int, is_home: bool) -> _Search | None:
+        wanted = self._wanted(target, start, end, is_home)
+        return _Search(wanted, self._announced_keys(target, wanted, end)) if wanted else None
+
+    def _search_state(self, target: Target, start: int, end: int, is_home: bool) -> _Search | None:
+        """Away from home it asks even for no key, since the answers list a session's snapshots."""
+        own, guessed, held, is_own_held = sought_snapshots(target, start, end, self._is_near)
+        if is_home and (own or is_own_held):
+            guessed = []
+        is_away = target.session is not None and target.session.history.version and not is_home
+        if not (own or guessed or (is_away and held < end)):
+            return None
+        size = target.namespace.spec.chunk_tokens
+        keys = prompt_keys(target, common_tokens(target), end)
+        lengths = sorted(sought_at(held // size, len(keys)), reverse=True)
+        exact = [info.key for info in guessed[:_SNAPSHOT_LANDMARKS]]
+        return _Search(own + guessed, exact + [snapshot_key(keys[at - 1]) for at in lengths])
 
     def _wanted(
         self, target: Target, start: int, end: int, is_home: bool = False, near: int = 0
@@ -194,9 +236,13 @@ class PeerFinder:
                 for chain in records.decode_chains([answer.chain]).values():
                     self.chunks.adopt(namespace, session, chain)
                     self.sessions.hint(session)
-            for tail in own_chunks(target)[-1:]:
-                if tail not in found and not self._is_near(tail.key):
-                    found[tail] = [one for one, answer in answers if answer.chain.tail == tail.key]
+            ends = [(member, _end_keys(answer.chain)) for member, answer in answers]
+            end = len(target.prompt)
+            for info in (
+                candidates(target, 0, end) if namespace.is_state else own_chunks(target)[-1:]
+            ):
+                if info not in found and not self._is_near(info.key):
+                    found[info] = [member for member, keys in ends if info.key in keys]
         chunks: dict[Chunk, list[MemberRecord]] = {
             enter(self.cache.index, target, info): nodes for info, nodes in found.items() if nodes
         }

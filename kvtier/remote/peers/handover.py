@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from kvtier.cache import CacheManager
 from kvtier.history import HistorySync, Namespaces
 from kvtier.policy.eviction.base import Use
-from kvtier.policy.index import Chunk
+from kvtier.policy.index import Chunk, ancestry
 from kvtier.remote.fleet.announcer import Announcer
 from kvtier.remote.fleet.directory import Directory
 from kvtier.remote.fleet.members import Members
@@ -17,11 +17,14 @@ from kvtier.remote.peers.finder import PeerFinder
 from kvtier.remote.peers.source import PeerSource
 from kvtier.transfer.base import Target, chunks_of, targets
 from kvtier.transfer.matching import stored_prefix
+from kvtier.transfer.reach import stored_snapshots
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1.nodes_pb2 import Answer, MemberRecord, Question, TakeQuestion
 
 _TAKE_SECONDS = 120.0
 _CANDIDATES = 2
+# The next turn starts from one of a session's last two. The others go to S3.
+_SNAPSHOTS = 2
 # A session used this lately may push out others. An older one gets only room that is free.
 _ACTIVE_SECONDS = 600.0
 
@@ -78,8 +81,12 @@ class Handover:
         assert session is not None
         if not givers or not await self.finder.discover_at(target, givers[0], deadline):
             return Answer(refusal="the other node can't reach this one")
-        chain = chunks_of(stored_prefix(cache.index, target))
-        remote = (chunk for chunk in chain if not chunk.tiers & cache.local_tiers)
+        if target.namespace.is_state:
+            taken = stored_snapshots(cache.index, target)[-_SNAPSHOTS:]
+            chains = list(map(ancestry, taken))
+        else:
+            chains = [taken := chunks_of(stored_prefix(cache.index, target))]
+        remote = (chunk for chunk in taken if not chunk.tiers & cache.local_tiers)
         wanted = list(filter(self.source.state.holds, remote))
         size_bytes = sum(chunk.info.size_bytes for chunk in wanted)
         tiers = (one.state for one in cache.tiers if one.state.name in ("host", "disk"))
@@ -96,9 +103,11 @@ class Handover:
                 chunk_tokens=target.namespace.spec.chunk_tokens,
                 priority=session.priority or 1.0,
             )
-            cache.placement.use(chain, use)
+            for chain in chains:
+                cache.placement.use(chain, use)
         await self._bring(wanted, deadline)
-        self.announcer.used(target, chain)
+        for chain in chains:
+            self.announcer.used(target, chain)
         if not all(chunk.tiers & cache.local_tiers for chunk in wanted):
             return Answer(refusal="the other node could not fetch or keep all of it")
         return Answer(size_bytes=size_bytes)

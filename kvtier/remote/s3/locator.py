@@ -14,13 +14,17 @@ from kvtier.remote.s3.backend import MAX_PROBES, S3Backend
 from kvtier.remote.s3.calls import BucketCalls
 from kvtier.remote.s3.epochs import EpochSync
 from kvtier.remote.s3.state import BucketState
+from kvtier.remote.snapshots import sought_snapshots
 from kvtier.tiers.base import TierError
 from kvtier.transfer import ChunkLocator, Target
 from kvtier.transfer.keys import own_chunks, whole_chunks
 from kvtier.transfer.matching import enter
+from kvtier.transfer.snapshots import candidates
 from kvtier.wire.deadline import Deadline
 
 _COLLECT_SECONDS = 900.0
+# As many as the tier asks for at once.
+_GUESSES = 16
 
 
 @dataclass
@@ -47,6 +51,9 @@ class BucketLocator(ChunkLocator):
     async def discover(self, target: Target, start: int, end: int, deadline: Deadline) -> None:
         if not self.may_search(target) or self.calls.problem:
             return
+        if target.namespace.is_state:
+            await self._discover_snapshot(target, start, end, deadline)
+            return
         # Past what a session is known to have, a hit is unlikely and not worth a wait.
         own, stored = own_chunks(target), self.cache.index.stored
         wanted = [
@@ -56,19 +63,42 @@ class BucketLocator(ChunkLocator):
         ]
         count = MAX_PROBES if own else 1
         while wanted:
-            wanted = wanted[count:] if await self._probe(target, wanted[:count], deadline) else []
+            found = await self._probe(target, wanted[:count], deadline)
+            wanted = wanted[count:] if wanted[:count][-1] in found else []
             count = min(MAX_PROBES, 8 * count)
 
+    async def _discover_snapshot(
+        self, target: Target, start: int, end: int, deadline: Deadline
+    ) -> None:
+        """A miss at one position says nothing of the others, so only the likeliest are asked for.
+
+        Those are near the end, where an earlier turn ended or the attention KV does, and near the
+        start, after a system prompt.
+        """
+        own, guessed, _, is_own_held = sought_snapshots(target, start, end, self.cache.index.stored)
+        rounds = [own[:1], own[1:]]
+        if not own and not is_own_held:
+            rounds = [guessed[:_GUESSES], guessed[_GUESSES:][-_GUESSES:]]
+        for infos in filter(None, rounds):
+            if await self._probe(target, infos, deadline):
+                return
+
     async def survey(self, target: Target, deadline: Deadline) -> None:
-        infos = list(dict.fromkeys(whole_chunks(target, len(target.prompt)) + own_chunks(target)))
+        end = len(target.prompt)
+        if target.namespace.is_state:
+            infos = list(candidates(target, 0, end))
+        else:
+            infos = list(dict.fromkeys(whole_chunks(target, end) + own_chunks(target)))
         for at in range(0, len(infos) if self.epochs.is_current else 0, MAX_PROBES):
             await self._probe(target, infos[at : at + MAX_PROBES], deadline)
 
-    async def _probe(self, target: Target, infos: list[ChunkInfo], deadline: Deadline) -> bool:
-        """Bring the index in line with the bucket. Says whether that has the last of them."""
+    async def _probe(
+        self, target: Target, infos: list[ChunkInfo], deadline: Deadline
+    ) -> set[ChunkInfo]:
+        """Bring the index in line with the bucket. Gives those that the bucket has."""
         found, index = await self.backend.probe(infos, deadline), self.cache.index
         if not self.namespaces.is_live(target.namespace):
-            return False
+            return set()
         for info, is_there in found.items():
             if is_there:
                 self.backend.assume_present(enter(index, target, info))
@@ -77,7 +107,7 @@ class BucketLocator(ChunkLocator):
         if any(found.values()):
             with contextlib.suppress(Unavailable):
                 await self.namespaces.register(target.namespace)
-        return found.get(infos[-1], False)
+        return set(filter(found.get, found))
 
     async def sync_epochs(self, deadline: Deadline) -> bool:
         async def sync() -> bool:

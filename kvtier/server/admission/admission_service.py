@@ -120,6 +120,7 @@ class AdmissionService:
             request.tokens if request.HasField("tokens") else math.inf,
             check_number("token_bytes", request.token_bytes, high=2.0**40),
             check_count("block_tokens", request.block_tokens or 1, 1, 2**16),
+            check_number("state_bytes", request.state_bytes, high=2.0**53),
         )
         if name not in models and sum(m.is_limited for m in models.values()) >= _MAX_OFFERED_MODELS:
             raise Overloaded(f"capacity has been reported for {_MAX_OFFERED_MODELS} models")
@@ -208,6 +209,7 @@ def _slot_request(request: pb.AdmitRequest, call: Call) -> SlotRequest:
         _RANKS.get(request.priority_class),
         request.has_images,
         token_bytes=check_number("token_bytes", request.token_bytes, high=2.0**40),
+        state_bytes=check_number("state_bytes", request.state_bytes, high=2.0**53),
     )
 
 

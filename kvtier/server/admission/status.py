@@ -25,6 +25,7 @@ def _model(admission: Admission, name: str) -> pb.ModelCapacity:
     model = admission.models[name]
     scheduler, ladder = model.scheduler, model.ladder
     capacity = Capacity.of(model.offers.values()) if model.is_limited else Capacity()
+    has_only_state = model.state_bytes and not model.token_bytes
     waiting = Counter(claim.rank for claim in scheduler.by_age)
     return pb.ModelCapacity(
         model=name,
@@ -33,7 +34,9 @@ def _model(admission: Admission, name: str) -> pb.ModelCapacity:
         held_slots=len(scheduler.holders),
         capacity_slots=_limit(capacity.slots, 1),
         held_bytes=min(model.held_bytes, 2**63),
-        capacity_bytes=_limit(capacity.tokens, model.token_bytes),
+        capacity_bytes=_limit(capacity.slots, model.state_bytes)
+        if has_only_state
+        else _limit(capacity.tokens, model.token_bytes),
         waiting={rank.label: waiting[rank] for rank in Rank},
         load=model.load,
         step=ladder.step,

@@ -95,6 +95,7 @@ async def build_daemon(
     )
     reporter = StatusReporter(
         sync,
+        core.namespaces,
         cache,
         core.leases,
         settings.policy,
@@ -192,7 +193,7 @@ def _worker_services(
 
 def _admin_service(core: Core, reporter: StatusReporter) -> AdminService:
     sync, namespaces, cache, lifecycle = core.sync, core.namespaces, core.cache, core.lifecycle
-    catalog = Catalog(sync, namespaces, cache, lifecycle)
+    catalog = Catalog(sync, namespaces, cache, lifecycle, core.chunks.refs)
     deleter = BulkDeleter(sync, namespaces, cache, lifecycle)
     check = partial(verify, core.sessions, cache, core.leases, core.chunks.refs)
     return AdminService(

@@ -4,7 +4,8 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from kvtier.cache import Backend
@@ -13,15 +14,16 @@ from kvtier.cache.gpu import GpuPool
 from kvtier.cache.manager import CacheManager
 from kvtier.cache.pool import Pool
 from kvtier.core.errors import InvalidArgument, Overloaded, Unavailable
-from kvtier.core.namespace import Namespace
 from kvtier.core.units import format_size
 from kvtier.history import HistorySync, Namespaces, records
-from kvtier.history.session import Session, key_head
-from kvtier.policy.explain import Explanation, explain
+from kvtier.history.session import Chain, Session, key_head
+from kvtier.policy.explain import Explanation, explain, hybrid_restore_seconds, snapshot_reason
 from kvtier.policy.index import Chunk, ancestry
 from kvtier.transfer import SessionLifecycle
-from kvtier.transfer.base import Piece, chunks_of, targets
-from kvtier.transfer.matching import match, stored_prefix
+from kvtier.transfer.base import Target, chunks_of, targets
+from kvtier.transfer.matching import match
+from kvtier.transfer.reach import Reach, by_model, position, reach, stored_snapshots
+from kvtier.transfer.session_refs import SessionRefs
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1.records_pb2 import SessionRecord
 
@@ -33,13 +35,24 @@ class Filter(NamedTuple):
     idle_seconds: float
 
 
+class SnapshotPlacement(NamedTuple):
+    position: int
+    size_bytes: int
+    tiers: list[str]
+    lacks_attention: bool
+    reason: str = ""
+    spared_seconds: float = 0.0
+
+
 class Placement(NamedTuple):
     """A session's KV in one namespace."""
 
-    namespace: Namespace
-    pieces: list[Piece]
-    leading_tokens: int
+    target: Target
+    chunks: list[Chunk]
+    reach: Reach
+    """Of all of its model's parts together."""
     tokens_by_tier: Counter[str]
+    snapshots: list[SnapshotPlacement]
 
 
 @dataclass
@@ -48,6 +61,7 @@ class Catalog:
     namespaces: Namespaces
     cache: CacheManager
     lifecycle: SessionLifecycle
+    refs: SessionRefs
 
     async def list_sessions(
         self, wanted: Filter, first: bytes, count: int
@@ -84,36 +98,83 @@ class Catalog:
         return await asyncio.to_thread(scan)
 
     def placements(self, session: Session) -> list[Placement]:
-        found = []
-        for target in targets(self.namespaces, session):
-            pieces = match(self.cache.index, target, 0, len(target.prompt), past_gaps=True)
-            leading = stored_prefix(self.cache.index, target)
-            by_tier: Counter[str] = Counter()
-            for (chunk, *_), first, end in pieces:
-                for name in {tier.name for tier in self.cache.placement.tiers if tier.holds(chunk)}:
-                    by_tier[name] += end - first
-            if pieces:
-                found.append(
-                    Placement(target.namespace, pieces, leading[-1].end if leading else 0, by_tier)
-                )
-        return found
+        """Those that have KV."""
+        return [one for model in self._by_model(session) for one in model if one.chunks]
 
-    def explanations(self, session: Session) -> list[tuple[Namespace, Explanation]]:
-        cache, now = self.cache, time.time()
+    def _by_model(self, session: Session) -> Iterator[list[Placement]]:
+        for parts in by_model(targets(self.namespaces, session)):
+            found = reach(self.cache.placement, parts)
+            yield [
+                (self._place_state if part.namespace.is_state else self._place)(part, found)
+                for part in parts
+            ]
+
+    def _tiers_of(self, chunk: Chunk) -> list[str]:
+        return [
+            *dict.fromkeys(tier.name for tier in self.cache.placement.tiers if tier.holds(chunk))
+        ]
+
+    def _place(self, target: Target, found: Reach) -> Placement:
+        pieces = match(self.cache.index, target, 0, len(target.prompt), past_gaps=True)
+        by_tier: Counter[str] = Counter()
+        for (chunk, *_), first, end in pieces:
+            by_tier.update(dict.fromkeys(self._tiers_of(chunk), end - first))
+        return Placement(target, chunks_of(pieces), found, by_tier, [])
+
+    def _place_state(self, target: Target, found: Reach) -> Placement:
+        chunks = stored_snapshots(self.cache.index, target)
+        tiers: dict[int, list[str]] = {at: [] for at, _ in _own_chain(target).snapshots}
+        tiers |= {position(chunk): self._tiers_of(chunk) for chunk in chunks}
+        size_bytes = target.namespace.size_bytes(1)
+        snapshots = [
+            SnapshotPlacement(at, size_bytes, tiers[at], at > found.attended)
+            for at in sorted(tiers)
+        ]
+        by_tier = Counter({name: one.position for one in snapshots for name in one.tiers})
+        return Placement(target, chunks, found, by_tier, snapshots)
+
+    def explanations(self, session: Session) -> Iterator[tuple[Placement, Explanation]]:
+        cache, now, tokens = self.cache, time.time(), len(session.history.prompt)
         cache.note_queues()
-        found = []
-        for target in targets(self.namespaces, session):
-            namespace, tokens = target.namespace, len(target.prompt)
-            pieces = match(self.cache.index, target, 0, tokens, past_gaps=True)
-            chain = ancestry(pieces[-1].chunks[-1]) if pieces else []
-            cache.bind(namespace)
-            found.append(
-                (
-                    namespace,
-                    explain(cache.placement, cache.costs, namespace.key, chain, tokens, now),
-                )
+        for model in self._by_model(session):
+            for part in model:
+                cache.bind(part.target.namespace)
+            # The attention layers tell the model's size, which its state does not.
+            timed = model[-1].target.namespace.key
+            for part in model:
+                namespace, chain = part.target.namespace, part.chunks
+                if namespace.is_state:
+                    chain = [one for one in chain if position(one) == part.reach.tokens] or chain[
+                        -1:
+                    ]
+                elif chain:
+                    chain = ancestry(chain[-1])
+                found = explain(cache.placement, cache.costs, timed, chain, tokens, now)
+                if part is not model[0]:
+                    found = replace(found, restore_seconds={})
+                elif namespace.is_state:
+                    hit, sizes, _ = part.reach
+                    seconds = hybrid_restore_seconds(
+                        cache.placement, cache.costs, timed, sizes, hit, tokens, now
+                    )
+                    found = replace(found, restore_seconds=seconds)
+                if namespace.is_state:
+                    found = replace(found, tokens_by_tier=part.tokens_by_tier)
+                    part = part._replace(snapshots=self._with_reasons(part, timed, now))
+                yield part, found
+
+    def _with_reasons(self, part: Placement, timed: bytes, now: float) -> list[SnapshotPlacement]:
+        own = {key for _, key in _own_chain(part.target).snapshots}
+        positions = [0, *map(position, part.chunks)]
+        explained = {one.position: one for one in part.snapshots}
+        for number, chunk in enumerate(part.chunks):
+            before, at, *later = positions[number:]
+            others = self.refs.holders(chunk.info.key) - (chunk.info.key in own)
+            explained[at] = explained[at]._replace(
+                reason=snapshot_reason(at, later, others),
+                spared_seconds=self.cache.costs.prefill_seconds(timed, before, at, now),
             )
-        return found
+        return list(explained.values())
 
     async def move(self, session: Session, name: str, deadline: Deadline) -> None:
         """Put the session's KV in the tier, and take it out of the faster ones."""
@@ -126,7 +187,7 @@ class Catalog:
             )
         await self.lifecycle.survey(session, deadline)
         for found in self.placements(session):
-            chunks = chunks_of(found.pieces)
+            chunks = found.chunks
             # Among GPUs: the one that has most of it, and then the emptiest.
             target = max(
                 named, key=lambda one: (sum(map(one.state.holds, chunks)), -one.state.used_bytes)
@@ -162,3 +223,7 @@ class Catalog:
                 f"the {state.name} tier has no room for {missing} of the session's "
                 f"{len(chunks)} chunks"
             )
+
+
+def _own_chain(target: Target) -> Chain:
+    return target.session.chains[target.namespace.key] if target.session else Chain()

@@ -22,6 +22,7 @@ COUNTERS = {
     "hit_tokens.tier": "Tokens that restores got, by the tier that had them.",
     "miss_tokens.reason": "Tokens that restores did not get.",
     "lookup_tokens.result": "Tokens that lookups asked about: stored, or why not.",
+    "no_snapshot_tokens": "Tokens of lookups that had attention KV, but no snapshot after them.",
     "saved_bytes": "New KV that workers stored.",
     "unstored_tokens": "Tokens whose KV a save offered, and that were not stored.",
     "written_bytes.tier": "KV written to a tier, before compression.",
@@ -92,6 +93,10 @@ class StatusCollector:
         ):
             values = {name: getattr(tier, field) for name, tier in tiers.items()}
             yield _by_tier(field, description, values)
+        sizes = {
+            name: t.snapshot_bytes for name, t in tiers.items() if t.HasField("snapshot_bytes")
+        }
+        yield _by_tier("snapshot_bytes", "The part of a tier's KV that is recurrent state.", sizes)
         budgets = {name: t.write_budget for name, t in tiers.items() if t.HasField("write_budget")}
         for field, description in (
             ("bytes_per_day", "What may be written to a tier in a day."),

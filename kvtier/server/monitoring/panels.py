@@ -100,6 +100,8 @@ def _figures(overview: Overview) -> dict[str, str]:
     if lookups := labelled(rates, "lookup_tokens"):
         found = _share(lookups.get("stored", 0), sum(lookups.values()))
         figures = {"lookup hit ratio": found} | figures
+        if lacking := rates.get("no_snapshot_tokens"):
+            figures["lost for want of a snapshot"] = _share(lacking, sum(lookups.values()))
     for key, name in (
         ("ladder_step", "ladder step"),
         ("workers_needed", "workers needed"),
@@ -123,6 +125,8 @@ def _tiers(overview: Overview) -> Panel:
         if (tier := status.tiers[name]).capacity_bytes:
             flows = (_count(rates.get(f"{k}.{name}", 0)) for k in ("hit_tokens", "evicted_chunks"))
             add(name, tier.used_bytes, tier.capacity_bytes, *flows, f"{tier.pending_writes:,}")
+            if tier.snapshot_bytes:
+                add(f"{name} state", tier.snapshot_bytes, tier.capacity_bytes, "", "", "")
     if from_peers := rates.get("hit_tokens.peer"):
         panel.rows.append(["peer", "", "", "", _count(from_peers), "", ""])
     history = status.history
@@ -185,7 +189,7 @@ def _restores(overview: Overview) -> Panel:
             [
                 one.session if one.HasField("session") else "(no history)",
                 one.tenant,
-                f"{one.requested_tokens:,}",
+                "state" if one.is_snapshot else f"{one.requested_tokens:,}",
                 _share(sum(one.tiers.values()), one.requested_tokens),
                 "+".join(sorted(one.tiers, key=by_speed)),
                 format_duration(one.seconds),

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 
 from kvtier.cache import CacheManager
-from kvtier.history import HistorySync
+from kvtier.history import HistorySync, Namespaces
 from kvtier.memory.gpu.pinning import pinning_failure
+from kvtier.policy.index import TierState
 from kvtier.server.monitoring.host_memory import host_memory_status
 from kvtier.tiers.disk import DiskTier
 from kvtier.transfer import Leases
@@ -20,6 +21,7 @@ from kvtier.wire.v1.cluster_pb2 import Node
 @dataclass
 class StatusReporter:
     sync: HistorySync
+    namespaces: Namespaces
     cache: CacheManager
     leases: Leases
     policy: str
@@ -45,6 +47,8 @@ class StatusReporter:
             tiers[tier.name].used_bytes += tier.used_bytes
             tiers[tier.name].capacity_bytes += tier.capacity_bytes
             tiers[tier.name].chunks += tier.chunks
+            if tier.bit & cache.local_tiers:
+                tiers[tier.name].snapshot_bytes += self._snapshot_bytes(tier)
         if cache.gpus:
             notes = [*self.gpu_notes, *(gpu.copier.failure for gpu in cache.gpus.values())]
             tiers["gpu"].note = "; ".join(filter(None, notes))
@@ -89,6 +93,10 @@ class StatusReporter:
             fallbacks=self.fallbacks,
             ring_bytes=sum(self.ring_bytes.values()),
         )
+
+    def _snapshot_bytes(self, tier: TierState) -> int:
+        sizes, find = self.cache.placement.namespace_bytes[tier], self.namespaces.get
+        return sum(size for key, size in sizes.items() if (one := find(key)) and one.is_state)
 
     def node(self, address: str) -> Node:
         status = self.status()

@@ -32,6 +32,7 @@ class _Restore(NamedTuple):
     requested_tokens: int
     loaded: Counter[str]
     seconds: float
+    is_snapshot: bool
 
 
 class Timings:
@@ -62,8 +63,9 @@ class Timings:
         if loaded:
             self._restores(max(loaded, key=by_speed)).observe(seconds)
         name = session.id if session else None
+        now, tenant = time.monotonic(), namespace.tenant
         self._recent.appendleft(
-            _Restore(time.monotonic(), namespace.tenant, name, requested, loaded, seconds)
+            _Restore(now, tenant, name, requested, loaded, seconds, namespace.is_state)
         )
         if log.isEnabledFor(logging.DEBUG):
             fields = {
@@ -91,6 +93,7 @@ class Timings:
                 requested_tokens=one.requested_tokens,
                 tiers=one.loaded,
                 seconds=one.seconds,
+                is_snapshot=one.is_snapshot,
             )
             for one in self._recent
             if now - one.at < _RECENT_SECONDS

@@ -17,7 +17,7 @@ from kvtier.history.replaced import ReplacedVersion
 from kvtier.history.session import Edit, SentPrompt, Session
 from kvtier.server.maintenance import catalog, deleting
 from kvtier.server.maintenance.accounts import Findings
-from kvtier.server.maintenance.catalog import Catalog
+from kvtier.server.maintenance.catalog import Catalog, Placement
 from kvtier.server.maintenance.deleting import BulkDeleter
 from kvtier.server.maintenance.upkeep import Upkeep
 from kvtier.server.monitoring.status import StatusReporter
@@ -87,8 +87,10 @@ class AdminService:
             policy=self.reporter.policy,
             kv=[
                 pb.Explanation(
-                    model=namespace.spec.name,
-                    rank=namespace.spec.rank,
+                    model=part.target.namespace.spec.name,
+                    rank=part.target.namespace.spec.rank,
+                    tokens=part.reach.tokens,
+                    snapshots=_snapshots(part),
                     tiers=found.tokens_by_tier,
                     returns=[
                         pb.ReturnChance(within_seconds=seconds, chance=chance)
@@ -99,7 +101,7 @@ class AdminService:
                     measured_prefill_seconds=found.measured_prefill_seconds,
                     steps=[pb.Step(**dataclasses.asdict(step)) for step in found.steps],
                 )
-                for namespace, found in self.catalog.explanations(session)
+                for part, found in self.catalog.explanations(session)
             ],
         )
 
@@ -251,6 +253,7 @@ class AdminService:
 
     def _summary(self, record: SessionRecord) -> pb.SessionSummary:
         specs = (self.namespaces.spec(chain.namespace) for chain in record.chains)
+        keys = (one.key for chain in record.chains for one in chain.snapshots)
         return pb.SessionSummary(
             id=record.id,
             tenant=record.tenant,
@@ -260,26 +263,34 @@ class AdminService:
             models=sorted({spec.name for spec in specs if spec}),
             created_at=record.created_at,
             used_at=record.used_at,
+            snapshots=sum(self.cache.local(key) is not None for key in keys),
         )
 
     def _detail(self, session: Session) -> pb.SessionDetail:
         return pb.SessionDetail(
             session=self._describe(session),
-            kv=[
-                pb.SessionKv(
-                    model=found.namespace.spec.name,
-                    rank=found.namespace.spec.rank,
-                    stripes=stripe_count(found.namespace.spec),
-                    namespace=found.namespace.key.hex(),
-                    tokens=found.leading_tokens,
-                    size_bytes=sum(piece.size_bytes for piece in found.pieces),
-                    tiers=found.tokens_by_tier,
-                )
-                for found in self.catalog.placements(session)
-            ],
+            kv=map(_session_kv, self.catalog.placements(session)),
             media=len(session.history.prompt.media),
             metadata_bytes=len(session.history.metadata),
         )
+
+
+def _snapshots(found: Placement) -> list[pb.Snapshot]:
+    return [pb.Snapshot(**one._asdict()) for one in found.snapshots]
+
+
+def _session_kv(found: Placement) -> pb.SessionKv:
+    namespace = found.target.namespace
+    return pb.SessionKv(
+        model=namespace.spec.name,
+        rank=namespace.spec.rank,
+        stripes=stripe_count(namespace.spec),
+        namespace=namespace.key.hex(),
+        tokens=found.reach.tokens,
+        size_bytes=sum(chunk.info.size_bytes for chunk in found.chunks),
+        tiers=found.tokens_by_tier,
+        snapshots=_snapshots(found),
+    )
 
 
 def _verify_response(findings: Findings) -> pb.VerifyResponse:

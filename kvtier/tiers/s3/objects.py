@@ -5,6 +5,7 @@ import struct
 
 from kvtier.core.chunks import ChunkInfo
 from kvtier.core.page_keys import is_page_key
+from kvtier.core.snapshots import is_snapshot_key
 from kvtier.tiers.base import Buffers, ChunkLost
 from kvtier.tiers.buffers import checksum, total_bytes, window
 
@@ -23,7 +24,12 @@ _NAME = re.compile(CHUNKS + r"([0-9a-f]{64})/([0-9a-f]{8})-([0-9a-f]{64})-([0-9a
 
 
 def _agreed(chunk: ChunkInfo) -> ChunkInfo:
-    """The chunk as every daemon would describe it. All that they share of a page is its key."""
+    """The chunk as every daemon would describe it. All that they share of a page is its key.
+
+    A snapshot is named by its key and position alone, which is all that a session's list has.
+    """
+    if is_snapshot_key(chunk.key):
+        return chunk._replace(parent=chunk.namespace)
     return chunk._replace(parent=chunk.namespace, start=0) if is_page_key(chunk.key) else chunk
 
 

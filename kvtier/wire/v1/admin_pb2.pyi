@@ -11,7 +11,7 @@ class GetStatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class TierStatus(_message.Message):
-    __slots__ = ("used_bytes", "capacity_bytes", "chunks", "pending_writes", "note", "write_budget", "drives", "memory")
+    __slots__ = ("used_bytes", "capacity_bytes", "chunks", "pending_writes", "note", "write_budget", "drives", "memory", "snapshot_bytes")
     USED_BYTES_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_BYTES_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
@@ -20,6 +20,7 @@ class TierStatus(_message.Message):
     WRITE_BUDGET_FIELD_NUMBER: _ClassVar[int]
     DRIVES_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_BYTES_FIELD_NUMBER: _ClassVar[int]
     used_bytes: int
     capacity_bytes: int
     chunks: int
@@ -28,7 +29,8 @@ class TierStatus(_message.Message):
     write_budget: WriteBudgetStatus
     drives: _containers.RepeatedCompositeFieldContainer[DriveStatus]
     memory: HostMemoryStatus
-    def __init__(self, used_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., chunks: _Optional[int] = ..., pending_writes: _Optional[int] = ..., note: _Optional[str] = ..., write_budget: _Optional[_Union[WriteBudgetStatus, _Mapping]] = ..., drives: _Optional[_Iterable[_Union[DriveStatus, _Mapping]]] = ..., memory: _Optional[_Union[HostMemoryStatus, _Mapping]] = ...) -> None: ...
+    snapshot_bytes: int
+    def __init__(self, used_bytes: _Optional[int] = ..., capacity_bytes: _Optional[int] = ..., chunks: _Optional[int] = ..., pending_writes: _Optional[int] = ..., note: _Optional[str] = ..., write_budget: _Optional[_Union[WriteBudgetStatus, _Mapping]] = ..., drives: _Optional[_Iterable[_Union[DriveStatus, _Mapping]]] = ..., memory: _Optional[_Union[HostMemoryStatus, _Mapping]] = ..., snapshot_bytes: _Optional[int] = ...) -> None: ...
 
 class HostMemoryStatus(_message.Message):
     __slots__ = ("unready_bytes", "huge_page_bytes", "is_hugetlb", "numa_nodes", "unbound_bytes", "is_policy_forbidden")
@@ -171,7 +173,7 @@ class ListSessionsRequest(_message.Message):
     def __init__(self, tenant: _Optional[str] = ..., prefix: _Optional[str] = ..., model: _Optional[str] = ..., idle_seconds: _Optional[float] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
 
 class SessionSummary(_message.Message):
-    __slots__ = ("id", "tenant", "version", "tokens", "tokenizer", "models", "created_at", "used_at")
+    __slots__ = ("id", "tenant", "version", "tokens", "tokenizer", "models", "created_at", "used_at", "snapshots")
     ID_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
@@ -180,6 +182,7 @@ class SessionSummary(_message.Message):
     MODELS_FIELD_NUMBER: _ClassVar[int]
     CREATED_AT_FIELD_NUMBER: _ClassVar[int]
     USED_AT_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     id: str
     tenant: str
     version: int
@@ -188,7 +191,8 @@ class SessionSummary(_message.Message):
     models: _containers.RepeatedScalarFieldContainer[str]
     created_at: float
     used_at: float
-    def __init__(self, id: _Optional[str] = ..., tenant: _Optional[str] = ..., version: _Optional[int] = ..., tokens: _Optional[int] = ..., tokenizer: _Optional[str] = ..., models: _Optional[_Iterable[str]] = ..., created_at: _Optional[float] = ..., used_at: _Optional[float] = ...) -> None: ...
+    snapshots: int
+    def __init__(self, id: _Optional[str] = ..., tenant: _Optional[str] = ..., version: _Optional[int] = ..., tokens: _Optional[int] = ..., tokenizer: _Optional[str] = ..., models: _Optional[_Iterable[str]] = ..., created_at: _Optional[float] = ..., used_at: _Optional[float] = ..., snapshots: _Optional[int] = ...) -> None: ...
 
 class ListSessionsResponse(_message.Message):
     __slots__ = ("sessions", "next_page_token")
@@ -206,8 +210,24 @@ class ShowSessionRequest(_message.Message):
     session: str
     def __init__(self, tenant: _Optional[str] = ..., session: _Optional[str] = ...) -> None: ...
 
+class Snapshot(_message.Message):
+    __slots__ = ("position", "size_bytes", "tiers", "lacks_attention", "reason", "spared_seconds")
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TIERS_FIELD_NUMBER: _ClassVar[int]
+    LACKS_ATTENTION_FIELD_NUMBER: _ClassVar[int]
+    REASON_FIELD_NUMBER: _ClassVar[int]
+    SPARED_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    position: int
+    size_bytes: int
+    tiers: _containers.RepeatedScalarFieldContainer[str]
+    lacks_attention: bool
+    reason: str
+    spared_seconds: float
+    def __init__(self, position: _Optional[int] = ..., size_bytes: _Optional[int] = ..., tiers: _Optional[_Iterable[str]] = ..., lacks_attention: bool = ..., reason: _Optional[str] = ..., spared_seconds: _Optional[float] = ...) -> None: ...
+
 class SessionKv(_message.Message):
-    __slots__ = ("model", "rank", "namespace", "tokens", "size_bytes", "tiers", "stripes")
+    __slots__ = ("model", "rank", "namespace", "tokens", "size_bytes", "tiers", "stripes", "snapshots")
     class TiersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -222,6 +242,7 @@ class SessionKv(_message.Message):
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     TIERS_FIELD_NUMBER: _ClassVar[int]
     STRIPES_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
     model: str
     rank: int
     namespace: str
@@ -229,7 +250,8 @@ class SessionKv(_message.Message):
     size_bytes: int
     tiers: _containers.ScalarMap[str, int]
     stripes: int
-    def __init__(self, model: _Optional[str] = ..., rank: _Optional[int] = ..., namespace: _Optional[str] = ..., tokens: _Optional[int] = ..., size_bytes: _Optional[int] = ..., tiers: _Optional[_Mapping[str, int]] = ..., stripes: _Optional[int] = ...) -> None: ...
+    snapshots: _containers.RepeatedCompositeFieldContainer[Snapshot]
+    def __init__(self, model: _Optional[str] = ..., rank: _Optional[int] = ..., namespace: _Optional[str] = ..., tokens: _Optional[int] = ..., size_bytes: _Optional[int] = ..., tiers: _Optional[_Mapping[str, int]] = ..., stripes: _Optional[int] = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ...) -> None: ...
 
 class SessionDetail(_message.Message):
     __slots__ = ("session", "kv", "media", "metadata_bytes", "branches", "replaced")
@@ -276,7 +298,7 @@ class ReturnChance(_message.Message):
     def __init__(self, within_seconds: _Optional[float] = ..., chance: _Optional[float] = ...) -> None: ...
 
 class Explanation(_message.Message):
-    __slots__ = ("model", "rank", "tiers", "returns", "restore_seconds", "prefill_source", "steps", "measured_prefill_seconds")
+    __slots__ = ("model", "rank", "tiers", "returns", "restore_seconds", "prefill_source", "steps", "measured_prefill_seconds", "snapshots", "tokens")
     class TiersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -299,6 +321,8 @@ class Explanation(_message.Message):
     PREFILL_SOURCE_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
     MEASURED_PREFILL_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
     model: str
     rank: int
     tiers: _containers.ScalarMap[str, int]
@@ -307,7 +331,9 @@ class Explanation(_message.Message):
     prefill_source: str
     steps: _containers.RepeatedCompositeFieldContainer[Step]
     measured_prefill_seconds: float
-    def __init__(self, model: _Optional[str] = ..., rank: _Optional[int] = ..., tiers: _Optional[_Mapping[str, int]] = ..., returns: _Optional[_Iterable[_Union[ReturnChance, _Mapping]]] = ..., restore_seconds: _Optional[_Mapping[str, float]] = ..., prefill_source: _Optional[str] = ..., steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., measured_prefill_seconds: _Optional[float] = ...) -> None: ...
+    snapshots: _containers.RepeatedCompositeFieldContainer[Snapshot]
+    tokens: int
+    def __init__(self, model: _Optional[str] = ..., rank: _Optional[int] = ..., tiers: _Optional[_Mapping[str, int]] = ..., returns: _Optional[_Iterable[_Union[ReturnChance, _Mapping]]] = ..., restore_seconds: _Optional[_Mapping[str, float]] = ..., prefill_source: _Optional[str] = ..., steps: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., measured_prefill_seconds: _Optional[float] = ..., snapshots: _Optional[_Iterable[_Union[Snapshot, _Mapping]]] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class ExplainSessionResponse(_message.Message):
     __slots__ = ("session", "policy", "kv")

@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class AdmitRequest(_message.Message):
-    __slots__ = ("holder", "number", "session", "model", "tokens", "output_tokens", "priority_class", "has_images", "tenant", "patience_seconds", "token_bytes", "rejoin")
+    __slots__ = ("holder", "number", "session", "model", "tokens", "output_tokens", "priority_class", "has_images", "tenant", "patience_seconds", "token_bytes", "rejoin", "state_bytes")
     HOLDER_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
@@ -20,6 +20,7 @@ class AdmitRequest(_message.Message):
     PATIENCE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_BYTES_FIELD_NUMBER: _ClassVar[int]
     REJOIN_FIELD_NUMBER: _ClassVar[int]
+    STATE_BYTES_FIELD_NUMBER: _ClassVar[int]
     holder: int
     number: int
     session: str
@@ -32,7 +33,8 @@ class AdmitRequest(_message.Message):
     patience_seconds: float
     token_bytes: float
     rejoin: Ticket
-    def __init__(self, holder: _Optional[int] = ..., number: _Optional[int] = ..., session: _Optional[str] = ..., model: _Optional[str] = ..., tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., priority_class: _Optional[str] = ..., has_images: bool = ..., tenant: _Optional[str] = ..., patience_seconds: _Optional[float] = ..., token_bytes: _Optional[float] = ..., rejoin: _Optional[_Union[Ticket, _Mapping]] = ...) -> None: ...
+    state_bytes: float
+    def __init__(self, holder: _Optional[int] = ..., number: _Optional[int] = ..., session: _Optional[str] = ..., model: _Optional[str] = ..., tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., priority_class: _Optional[str] = ..., has_images: bool = ..., tenant: _Optional[str] = ..., patience_seconds: _Optional[float] = ..., token_bytes: _Optional[float] = ..., rejoin: _Optional[_Union[Ticket, _Mapping]] = ..., state_bytes: _Optional[float] = ...) -> None: ...
 
 class Ticket(_message.Message):
     __slots__ = ("number", "version", "state", "tokens", "priority_class", "place", "wait_seconds", "should_yield", "refusal", "retry_after_seconds", "model", "step", "max_output_tokens", "max_context_tokens", "features_off")
@@ -125,20 +127,22 @@ class FollowResponse(_message.Message):
     def __init__(self, tickets: _Optional[_Iterable[_Union[Ticket, _Mapping]]] = ..., lost: _Optional[_Iterable[int]] = ..., offers: _Optional[_Iterable[str]] = ..., rest_seconds: _Optional[float] = ...) -> None: ...
 
 class OfferCapacityRequest(_message.Message):
-    __slots__ = ("holder", "model", "slots", "tokens", "token_bytes", "block_tokens")
+    __slots__ = ("holder", "model", "slots", "tokens", "token_bytes", "block_tokens", "state_bytes")
     HOLDER_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     SLOTS_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_BYTES_FIELD_NUMBER: _ClassVar[int]
     BLOCK_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STATE_BYTES_FIELD_NUMBER: _ClassVar[int]
     holder: int
     model: str
     slots: int
     tokens: int
     token_bytes: float
     block_tokens: int
-    def __init__(self, holder: _Optional[int] = ..., model: _Optional[str] = ..., slots: _Optional[int] = ..., tokens: _Optional[int] = ..., token_bytes: _Optional[float] = ..., block_tokens: _Optional[int] = ...) -> None: ...
+    state_bytes: float
+    def __init__(self, holder: _Optional[int] = ..., model: _Optional[str] = ..., slots: _Optional[int] = ..., tokens: _Optional[int] = ..., token_bytes: _Optional[float] = ..., block_tokens: _Optional[int] = ..., state_bytes: _Optional[float] = ...) -> None: ...
 
 class OfferCapacityResponse(_message.Message):
     __slots__ = ()

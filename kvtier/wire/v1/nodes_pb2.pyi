@@ -100,7 +100,7 @@ class Answer(_message.Message):
     def __init__(self, refusal: _Optional[str] = ..., found: _Optional[bytes] = ..., chain: _Optional[_Union[_records_pb2.ChainRecord, _Mapping]] = ..., size_bytes: _Optional[int] = ..., estimate: _Optional[_Union[Estimate, _Mapping]] = ..., parts: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class Estimate(_message.Message):
-    __slots__ = ("version", "history_tokens", "saved_tokens", "held_tokens", "load_seconds", "token_bytes", "a", "b", "is_measured", "marks", "chunk_tokens")
+    __slots__ = ("version", "history_tokens", "saved_tokens", "held_tokens", "load_seconds", "token_bytes", "a", "b", "is_measured", "marks", "chunk_tokens", "state_bytes")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     HISTORY_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAVED_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -112,6 +112,7 @@ class Estimate(_message.Message):
     IS_MEASURED_FIELD_NUMBER: _ClassVar[int]
     MARKS_FIELD_NUMBER: _ClassVar[int]
     CHUNK_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STATE_BYTES_FIELD_NUMBER: _ClassVar[int]
     version: int
     history_tokens: int
     saved_tokens: int
@@ -123,4 +124,5 @@ class Estimate(_message.Message):
     is_measured: bool
     marks: bytes
     chunk_tokens: int
-    def __init__(self, version: _Optional[int] = ..., history_tokens: _Optional[int] = ..., saved_tokens: _Optional[int] = ..., held_tokens: _Optional[int] = ..., load_seconds: _Optional[float] = ..., token_bytes: _Optional[float] = ..., a: _Optional[float] = ..., b: _Optional[float] = ..., is_measured: bool = ..., marks: _Optional[bytes] = ..., chunk_tokens: _Optional[int] = ...) -> None: ...
+    state_bytes: int
+    def __init__(self, version: _Optional[int] = ..., history_tokens: _Optional[int] = ..., saved_tokens: _Optional[int] = ..., held_tokens: _Optional[int] = ..., load_seconds: _Optional[float] = ..., token_bytes: _Optional[float] = ..., a: _Optional[float] = ..., b: _Optional[float] = ..., is_measured: bool = ..., marks: _Optional[bytes] = ..., chunk_tokens: _Optional[int] = ..., state_bytes: _Optional[int] = ...) -> None: ...

@@ -21,7 +21,7 @@ class Latency(_message.Message):
     def __init__(self, count: _Optional[int] = ..., p50_seconds: _Optional[float] = ..., p99_seconds: _Optional[float] = ...) -> None: ...
 
 class RecentRestore(_message.Message):
-    __slots__ = ("tenant", "session", "age_seconds", "requested_tokens", "tiers", "seconds")
+    __slots__ = ("tenant", "session", "age_seconds", "requested_tokens", "tiers", "seconds", "is_snapshot")
     class TiersEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -35,13 +35,15 @@ class RecentRestore(_message.Message):
     REQUESTED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TIERS_FIELD_NUMBER: _ClassVar[int]
     SECONDS_FIELD_NUMBER: _ClassVar[int]
+    IS_SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     session: str
     age_seconds: float
     requested_tokens: int
     tiers: _containers.ScalarMap[str, int]
     seconds: float
-    def __init__(self, tenant: _Optional[str] = ..., session: _Optional[str] = ..., age_seconds: _Optional[float] = ..., requested_tokens: _Optional[int] = ..., tiers: _Optional[_Mapping[str, int]] = ..., seconds: _Optional[float] = ...) -> None: ...
+    is_snapshot: bool
+    def __init__(self, tenant: _Optional[str] = ..., session: _Optional[str] = ..., age_seconds: _Optional[float] = ..., requested_tokens: _Optional[int] = ..., tiers: _Optional[_Mapping[str, int]] = ..., seconds: _Optional[float] = ..., is_snapshot: bool = ...) -> None: ...
 
 class Overview(_message.Message):
     __slots__ = ("status", "degraded_tiers", "window_seconds", "rates", "latencies", "gauges", "restores")

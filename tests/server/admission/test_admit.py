@@ -86,6 +86,36 @@ def test_the_first_rank_reports_for_all_and_blocks_are_whole(daemon, spec):
     assert (model["held_bytes"], model["capacity_bytes"]) == (64 * TOKEN_BYTES, 192 * TOKEN_BYTES)
 
 
+def test_each_request_of_a_hybrid_takes_its_state_too(daemon, spec):
+    state = [((100 * TOKEN_BYTES,), "uint8")]
+    cache = daemon.cache(dataclasses.replace(spec, state=state))
+    cache.report(kv_bytes=1000 * TOKEN_BYTES)
+    with pytest.raises(kvtier.InvalidArgument, match="memory for 900"):
+        cache.admit("a", 901)
+    with cache.admit("a", 500) as first:
+        with pytest.raises(kvtier.Overloaded):
+            cache.admit("b", 301, timeout=0)
+        with cache.admit("b", 290):
+            first.grow(10, timeout=0)
+            with pytest.raises(kvtier.Overloaded, match="can't grow"):
+                first.grow(1, timeout=0)
+            model = daemon.model(spec.name)
+            assert model["held_bytes"] == model["capacity_bytes"] == 1000 * TOKEN_BYTES
+    with pytest.raises(kvtier.InvalidArgument, match="holds no token"):
+        cache.report(kv_bytes=100 * TOKEN_BYTES)
+
+
+def test_a_recurrent_request_takes_the_same_at_any_length(daemon, spec):
+    cache = daemon.cache(kvtier.ModelSpec(spec.name, 0, 0, 0, "uint8", state=[((1000,), "uint8")]))
+    cache.report(slots=8, kv_bytes=2500)
+    with cache.admit("a", 1), cache.admit("b", 1_000_000) as long:
+        long.grow(1000, timeout=0)
+        with pytest.raises(kvtier.Overloaded):
+            cache.admit("c", 1, timeout=0)
+        model = daemon.model(spec.name)
+        assert model["held_bytes"] == model["capacity_bytes"] == 2000
+
+
 def test_a_lower_class_saves_gives_way_and_resumes(daemon, cache, spec, session):
     cache.report(slots=1)
     tokens, order = tokens_for(1, 300), []

@@ -54,3 +54,16 @@ def test_kv_of_a_history_that_was_cut_short_does_not_count():
     assert (
         RestoreForecast(COSTS, {"old": estimate(2, 900, 0.09)}, [latest], True).tokens("old") == 100
     )
+
+
+def test_only_the_latest_snapshot_is_fetched():
+    sizes = {"token_bytes": 0, "state_bytes": 10**8, "chunk_tokens": 256, "history_tokens": 900}
+    nodes = {
+        "latest": estimate(2, 900, 0.01, marks=b"a" * 24, **sizes),
+        "stale": estimate(1, 600, 0.01, marks=b"a" * 16, saved_tokens=600, **sizes),
+    }
+    outlook = RestoreForecast(COSTS, nodes, [], has_s3=True)
+    assert outlook.tokens("stale") == 0
+    assert [outlook.seconds(node) for node in ("latest", "stale", "other")] == pytest.approx(
+        [0.01, 0.11, 0.11]
+    )
