@@ -48,6 +48,14 @@ def test_a_tier_is_fitted_through_noise_and_stalls(latency, speed):
         assert costs.load_seconds("disk", size) == pytest.approx(latency + size / speed, rel=0.15)
 
 
+@pytest.mark.parametrize("seconds", [[5.0], [5.0, 0.002], [0.002, 5.0], [5.0, 0.002, 0.002]])
+def test_a_stall_among_the_first_reads_from_memory_is_not_taken_for_its_speed(seconds):
+    costs = Costs()
+    for one in seconds:
+        costs.observe_read("host", MB, one)
+    assert costs.load_seconds("host", MB) < 0.003
+
+
 def test_a_tier_that_slows_down_is_followed_and_its_queue_counts():
     costs = Costs()
     for seconds in [0.1] * 100 + [1.0] * 50:

@@ -15,6 +15,9 @@ _VERSION = 1
 _MAX_MODELS = 256
 _MAX_NAMESPACES = 16384
 _MAX_WORKERS = 1024
+# Of fewer, one stall would be the fit. No hit would be loaded then, and nothing would correct it.
+# The other tiers' priors can be wrong many times over, so their first timing counts.
+_MIN_TRANSFERS = {"gpu": 3, "host": 3}
 _REPORT_SECONDS = 60.0
 _MAX_PRESSURE = 10.0
 _UNKNOWN = Prefill(PUBLISHED.a, PUBLISHED.b, "guessed: the model is unknown", is_guess=True)
@@ -129,7 +132,8 @@ class Costs:
 
     def link(self, tier: str, direction: str = "read") -> Link:
         link = self._links.get(tier, LINKS["disk"])
-        if fit := self._transfers.get(f"{direction} {tier}"):
+        fit = self._transfers.get(f"{direction} {tier}")
+        if fit is not None and len(fit.timings) >= _MIN_TRANSFERS.get(tier, 1):
             latency, per_byte = fit.terms((link.latency_seconds, 1 / link.bytes_per_second))
             return Link(latency, 1 / per_byte)
         return link
