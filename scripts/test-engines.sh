@@ -1,15 +1,26 @@
 #!/bin/sh
 # Runs kvtier in real engines on the CPU. Each gets an environment of its own under build/.
-# Arguments go to pytest, for vLLM's tests. TEST_VLLM_DIR moves its environment.
+# Arguments go to pytest, for vLLM's tests. TEST_VLLM_VERSION picks one release of vLLM, and
+# TEST_VLLM_DIR then moves its environment.
 set -eu
 
 cd "$(dirname "$0")/.."
-export TEST_VLLM_DIR="${TEST_VLLM_DIR:-build/vllm}"
-scripts/install-vllm.sh "$TEST_VLLM_DIR"
 
 # One engine's failure should not hide another's.
 status=0
-.venv/bin/pytest tests/real_engines/vllm "$@" || status=$?
+# The last release that has a CPU wheel, and the two newest.
+for version in ${TEST_VLLM_VERSION:-0.32.0 0.35.0 0.36.0}; do
+    folder="build/vllm-$version"
+    if [ "$version" = 0.32.0 ]; then
+        folder="${TEST_VLLM_DIR:-build/vllm}"
+    elif [ -n "${TEST_VLLM_VERSION:-}" ]; then
+        folder="${TEST_VLLM_DIR:-$folder}"
+    fi
+    (
+        export TEST_VLLM_VERSION="$version" TEST_VLLM_DIR="$folder"
+        scripts/install-vllm.sh "$folder" && .venv/bin/pytest tests/real_engines/vllm "$@"
+    ) || status=$?
+done
 TEST_CHAT_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct .venv/bin/pytest \
     tests/engines/transformers/test_chat_model.py \
     tests/engines/transformers/test_examples.py::test_chat || status=$?

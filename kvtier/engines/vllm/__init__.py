@@ -11,10 +11,6 @@ __all__ = ["KvtierConnector"]
 def __getattr__(name: str) -> Any:
     if name != "KvtierConnector":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    try:
-        from kvtier.engines.vllm.connector import KvtierConnector
-    except ImportError as error:
-        if (error.name or "").partition(".")[0] != "vllm":
-            raise
-        raise ImportError(f"kvtier's connector is written for vLLM 0.32: {error}") from error
-    return KvtierConnector
+    from kvtier.engines.vllm.interface import load_connector
+
+    return load_connector()

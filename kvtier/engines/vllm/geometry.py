@@ -19,6 +19,31 @@ class Part(NamedTuple):
     block_tokens: int
     window: AttentionWindow
     groups: tuple[int, ...]
+    span_tokens: int
+    """The tokens of one of kvtier's blocks: as a rule, those of one of vLLM's.
+
+    A window may be narrower than the distance between the places where a hit can end, as DeepSeek
+    V4's are. Then this is that distance, and only the blocks at the end of each span are kept.
+    """
+
+    @property
+    def span_blocks(self) -> int:
+        """How many of vLLM's blocks are kept of each span."""
+        if self.span_tokens == self.block_tokens:
+            return 1
+        return -(-(self.window.window_tokens - 1) // self.block_tokens)
+
+    def stored_tables(self, table: list[int]) -> list[list[int]]:
+        """For each block that is kept of a span, its id in every span."""
+        step = self.span_tokens // self.block_tokens
+        if step == 1:
+            return [table]
+        return [table[first::step] for first in range(step - self.span_blocks, step)]
+
+    def first_stored(self, freed_blocks: int) -> int:
+        """The first token of the first span that has all its blocks."""
+        step = self.span_tokens // self.block_tokens
+        return (freed_blocks + self.span_blocks - 1) // step * self.span_tokens
 
 
 class StatePart(NamedTuple):
@@ -62,11 +87,15 @@ def measure(vllm_config: Any, kv_cache_config: Any) -> KvCacheGeometry:
     for number, group in enumerate(groups):
         if group.role is Role.ATTENTION:
             members.setdefault((group.block_tokens, group.window), []).append(number)
-    parts = tuple(Part(*kind, tuple(numbers)) for kind, numbers in members.items())
-    block = math.lcm(*(part.block_tokens for part in parts))
+    block = math.lcm(*(size for size, _ in members))
     state = _state_part(vllm_config, groups, block)
     if state is not None and vllm_config.cache_config.enable_prefix_caching:
         block = math.lcm(block, state.block_tokens)
+    parts = tuple(
+        # A snapshot may lie anywhere, and needs the window there.
+        Part(size, window, tuple(numbers), block if not state and window.lies_in(block) else size)
+        for (size, window), numbers in members.items()
+    )
     # A chunk must be saved before its first block leaves the narrowest window.
     span = min([_STRIDE_TOKENS, *filter(None, (part.window.window_tokens for part in parts))])
     chunk = max(min(_CHUNK_TOKENS, span) // block, 1) * block

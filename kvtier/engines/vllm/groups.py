@@ -40,6 +40,10 @@ class AttentionWindow(NamedTuple):
             return computed - computed % self.window_tokens
         return max(computed - self.window_tokens + 1, 0)
 
+    def lies_in(self, tokens: int) -> bool:
+        """Whether it slides, and never reaches back further."""
+        return not self.is_aligned and 1 < self.window_tokens <= tokens
+
 
 class CacheGroup(NamedTuple):
     """Layers that share a block table."""

@@ -8,8 +8,10 @@ BLOCK = 16
 
 
 def layer_spec(kind, block_size=BLOCK, **fields):
-    fields = {"block_size": block_size, "prefix_cacheable": True, "dcp_sharded": True} | fields
-    return make_dataclass(kind, list(fields), frozen=True)(**fields)
+    fields = {"block_size": block_size, "prefix_cacheable": True} | fields
+    # No field, since the repr is in the key of the stored sample in tests/compat.
+    constants = {"dcp_sharded": True}
+    return make_dataclass(kind, list(fields), namespace=constants, frozen=True)(**fields)
 
 
 def full(**fields):

@@ -80,6 +80,8 @@ def _import_connector():
         # Other tests must not take them for an installed vLLM.
         for name in _MODULES:
             del sys.modules[name]
+    # The stand-ins have too little for the check of vLLM's interface.
+    kvtier.engines.vllm.KvtierConnector = kvtier.engines.vllm.connector.KvtierConnector
     return kvtier.engines.vllm
 
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from tests.support.daemon import wait_until
 
 ENV = Path(os.environ.get("TEST_VLLM_DIR", Path(__file__).parents[3] / "build/vllm")).resolve()
+VERSION = tuple(map(int, os.environ.get("TEST_VLLM_VERSION", "0.32.0").split(".")))
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BLOCK = 32
 
@@ -111,15 +112,16 @@ class Server:
         except OSError:
             return False
 
-    def call(self, path, body=None):
+    def call(self, path, body=None, engine=None):
         data = None if body is None else json.dumps(body).encode()
-        request = urllib.request.Request(
-            self.address + path, data, {"Content-Type": "application/json"}
-        )
+        headers = {"Content-Type": "application/json"}
+        if engine is not None:
+            headers["X-data-parallel-rank"] = str(engine)
+        request = urllib.request.Request(self.address + path, data, headers)
         with _http.open(request, timeout=600) as response:
             return response.read().decode()
 
-    def complete(self, prompt, count, session=None, **more):
+    def complete(self, prompt, count, session=None, *, engine=None, **more):
         body = {
             "prompt": prompt,
             "max_tokens": count,
@@ -131,7 +133,7 @@ class Server:
         }
         if session is not None:
             body["kv_transfer_params"] = {"session_id": session}
-        answer = json.loads(self.call("/v1/completions", body | more))
+        answer = json.loads(self.call("/v1/completions", body | more, engine))
         (choice,), details = answer["choices"], answer["usage"]["prompt_tokens_details"]
         cached = details["cached_tokens"] if details else 0
         return Reply(choice["token_ids"], choice["logprobs"]["token_logprobs"], cached)

@@ -36,6 +36,7 @@ WINDOWED = transformers.Gemma3TextConfig(
 # vLLM's CPU kernel for MLA takes only these head sizes.
 LATENT = transformers.DeepseekV2Config(
     **SIZES | {"num_key_value_heads": 4, "num_hidden_layers": 2},
+    architectures=["DeepseekV2ForCausalLM"],
     kv_lora_rank=512,
     qk_rope_head_dim=64,
     q_lora_rank=None,

@@ -4,10 +4,7 @@ Each `ask` gives its hit, or "wrong" if its reply is not that of a prefill with 
 """
 
 import json
-import os
-import re
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -18,13 +15,12 @@ import torch
 import transformers
 
 import kvtier
-from tests.real_engines.vllm.server import ENV, VARIABLES
+from tests.real_engines.vllm.offline import RESET, ask, do
 from tests.real_engines.vllm.test_models import SIZES, build
 
 pytestmark = pytest.mark.timeout(1800)
 
 HIT = 256
-RESET = ("reset",), True
 
 
 @pytest.fixture
@@ -38,38 +34,7 @@ def folder(tmp_path):
     return tmp_path / "model"
 
 
-def drive(daemon, folder, script, *, in_process=True, **options):
-    """`script` has each step with what it should give."""
-    steps = json.dumps([step for step, _ in script], default=str)
-    program = Path(__file__).with_name("trainer.py")
-    variables = {
-        "VLLM_ENABLE_V1_MULTIPROCESSING": str(int(not in_process)),
-        "VLLM_ALLOW_INSECURE_SERIALIZATION": "1",
-    }
-    path = folder.with_suffix(".log")
-    with path.open("wb") as output:
-        done = subprocess.run(
-            [ENV / "bin/python", program, daemon.address, folder, steps, json.dumps(options)],
-            env=os.environ | VARIABLES | variables,
-            stdout=output,
-            stderr=subprocess.STDOUT,
-        )
-    print(log := path.read_text(errors="replace"))
-    given = map(json.loads, re.findall(r"^step (.*)", log, re.MULTILINE))
-    assert [(step, result) for (step, _), result in zip(script, given, strict=False)] == script
-    assert done.returncode == 0
-    assert not re.search("kvtier (failed|refused)|kvtier's last saves", log)
-
-
-def do(*step):
-    return step, None
-
-
-def ask(seed, hit, *adapter):
-    return ("ask", seed, *adapter), hit
-
-
-def test_updates_resets_and_the_exit_in_the_trainer_s_process(daemon, folder, tmp_path):
+def test_updates_resets_and_the_exit_in_the_trainer_s_process(engines, daemon, folder, tmp_path):
     admin = Path(sys.executable).with_name("kvtier-admin")
     invalidate = ("env", f"KVTIER_ADDRESS={daemon.address}", admin, "invalidate", "llama-4x128")
     script = [
@@ -89,7 +54,7 @@ def test_updates_resets_and_the_exit_in_the_trainer_s_process(daemon, folder, tm
         *(do("begin_session", 4, "asleep"), do("sleep")),
         *(do("begin_session", 5, "last"), do("abort", 5)),
     ]
-    drive(daemon, folder, script)
+    engines.drive(daemon, folder, script)
     histories = daemon.cache(kvtier.ModelSpec(str(folder), 1, 1, 1, "uint8"))
     assert all(len(histories.history(name)) > 300 for name in ("asleep", "last"))
 
@@ -97,7 +62,9 @@ def test_updates_resets_and_the_exit_in_the_trainer_s_process(daemon, folder, tm
     copy = shutil.copytree(folder, tmp_path / "copy", copy_function=shutil.copyfile)
     script = [ask(1, HIT), ask(5, HIT), ask(2, 0), do("call", "scale_in_worker", 2), ask(1, HIT)]
     script += [do("sleep"), ask(1, HIT), do("apply_model", 16), ask(1, 0)]
-    drive(daemon, copy, script, in_process=False, max_model_len=512, enable_prefix_caching=False)
+    engines.drive(
+        daemon, copy, script, in_process=False, max_model_len=512, enable_prefix_caching=False
+    )
 
 
 def quantise(folder):
@@ -123,13 +90,13 @@ def quantise(folder):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-def test_int8_weights_that_only_their_kernel_has(daemon, folder):
+def test_int8_weights_that_only_their_kernel_has(engines, daemon, folder):
     quantise(folder)
     script = [ask(1, 0), RESET, ask(1, HIT), do("call", "replace_int8", 1), RESET, ask(1, 0)]
-    drive(daemon, folder, [*script, do("call", "replace_int8", 0), RESET, ask(1, HIT)])
+    engines.drive(daemon, folder, [*script, do("call", "replace_int8", 0), RESET, ask(1, HIT)])
 
 
-def test_an_update_on_two_ranks(daemon, folder, tmp_path):
+def test_an_update_on_two_ranks(engines, daemon, folder, tmp_path):
     torch.manual_seed(1)
     other = transformers.AutoModelForCausalLM.from_config(transformers.LlamaConfig(**SIZES))
     other.save_pretrained(tmp_path / "other")
@@ -137,10 +104,12 @@ def test_an_update_on_two_ranks(daemon, folder, tmp_path):
     script += [do("apply_model", 0.5), do("sleep"), ask(1, HIT)]
     script += [do("reload", tmp_path / "other"), RESET, ask(1, 0)]
     script += [do("reload", folder), RESET, ask(1, HIT)]
-    drive(daemon, folder, script, in_process=False, tensor_parallel_size=2)
+    engines.drive(daemon, folder, script, in_process=False, tensor_parallel_size=2)
 
 
-def test_an_eagle_draft_is_in_the_key_and_costs_a_hit_its_last_block(daemon, folder, tmp_path):
+def test_an_eagle_draft_is_in_the_key_and_costs_a_hit_its_last_block(
+    engines, daemon, folder, tmp_path
+):
     draft = tmp_path / "eagle"
     model = build(transformers.LlamaConfig(**SIZES | {"num_hidden_layers": 1}), draft)
     weights = dict(model.model.state_dict(), **{"fc.weight": torch.randn(128, 256) / 16})
@@ -149,10 +118,10 @@ def test_an_eagle_draft_is_in_the_key_and_costs_a_hit_its_last_block(daemon, fol
     script = [ask(1, 0), RESET, ask(1, HIT - 32), do("call", "scale_draft", 2), RESET, ask(1, 0)]
     script += [do("call", "scale_draft", 0.5), RESET, ask(1, HIT - 32)]
     speculative = {"method": "eagle", "model": str(draft), "num_speculative_tokens": 2}
-    drive(daemon, folder, script, speculative_config=speculative)
+    engines.drive(daemon, folder, script, speculative_config=speculative)
 
 
-def test_an_adapter_is_named_by_what_was_loaded(daemon, folder, tmp_path):
+def test_an_adapter_is_named_by_what_was_loaded(engines, daemon, folder, tmp_path):
     for seed in (1, 2, 3):
         model = transformers.AutoModelForCausalLM.from_pretrained(folder)
         torch.manual_seed(seed)
@@ -177,4 +146,4 @@ def test_an_adapter_is_named_by_what_was_loaded(daemon, folder, tmp_path):
         *(RESET, ask(2, HIT, ours), rewrite(3), RESET, ask(2, 0, in_place), ask(2, HIT, third)),
         *(RESET, ask(1, HIT)),
     ]
-    drive(daemon, folder, script, enable_lora=True)
+    engines.drive(daemon, folder, script, enable_lora=True)

@@ -1,17 +1,18 @@
-"""trainer.py ADDRESS FOLDER STEPS [OPTIONS]: an offline `LLM`, driven as an RL trainer does.
+"""An offline `LLM`, driven as an RL trainer does. It runs in vLLM's environment.
 
-It runs in vLLM's environment. STEPS is a JSON list of a method of `Trainer` with its arguments,
-and OPTIONS go to `LLM`. It prints what each step gave, and then exits without a shutdown.
+Each step is a method of `Trainer` with its arguments, and the options go to `LLM`. It prints what
+each step gave, and then exits without a shutdown.
 """
 
 import functools
 import json
+import os
 import shutil
 import subprocess
-import sys
 import time
 
 import torch
+from PIL import Image
 from vllm import LLM, SamplingParams
 from vllm.lora.request import LoRARequest
 
@@ -23,13 +24,11 @@ def scale(model, factor):
             weight.data.mul_(factor)
 
 
-def slow_down(model):
-    """On an idle machine so tiny a model prefills faster than it loads, and kvtier lets it."""
+def report_no_timings(_):
+    """With timings, the cost model turns a hit down if a loaded machine has held up its loads."""
+    from kvtier.engines.vllm.worker.worker import ConnectorWorker
 
-    def wait(module, inputs, output):
-        time.sleep(len(output[0] if isinstance(output, tuple) else output) / 400)
-
-    model.model.register_forward_hook(wait)
+    ConnectorWorker._report = lambda *_: None
 
 
 def scale_in_worker(worker, factor):
@@ -77,11 +76,14 @@ class Trainer:
             "max_model_len": 1024,
             "block_size": 32,
             "num_gpu_blocks_override": 200,
+            "max_num_seqs": 8,
             "kv_transfer_config": transfer | {"kv_connector_extra_config": settings},
         }
         self.llm = LLM(folder, **defaults | options)
-        self.llm.apply_model(functools.partial(slow_down))
+        self.llm.apply_model(functools.partial(report_no_timings))
         self.engine = self.llm.llm_engine
+        # The same on all ranks of an engine.
+        self._name = os.environ.get("MASTER_PORT", time.time())
         self._salts = 0
 
     def _request(self, seed, count=4, session=None, salt=None):
@@ -104,10 +106,52 @@ class Trainer:
         """The hit, and whether the reply is that of a prefill with nothing cached."""
         cached, tokens, logprob = self.generate(seed, adapter=adapter)
         self._salts += 1
-        salt = f"{time.time()} {self._salts}"
+        salt = f"{self._name} {self._salts}"
         none, right_tokens, right_logprob = self.generate(seed, adapter=adapter, salt=salt)
         assert not none
         return cached if tokens == right_tokens and abs(logprob - right_logprob) < 1e-3 else "wrong"
+
+    def complete(self, tokens, count, session=None, colours=()):
+        """The hit, and the reply's tokens and log-probabilities. Each colour is an image."""
+        prompt = {"prompt_token_ids": tokens}
+        if colours:
+            prompt["multi_modal_data"] = {
+                "image": [Image.new("RGB", (64, 64), it) for it in colours]
+            }
+        (output,) = self.llm.generate(prompt, self._request(0, count, session)[1], use_tqdm=False)
+        (reply,) = output.outputs
+        self._history = tokens + list(reply.token_ids)
+        pairs = zip(reply.token_ids, reply.logprobs, strict=True)
+        return output.num_cached_tokens, list(reply.token_ids), [of[it].logprob for it, of in pairs]
+
+    def go_on(self, tokens, count, session=None, colours=()):
+        return self.complete(self._history + tokens, count, session, colours)
+
+    def reply(self, tokens, count, session=None):
+        """The hit and the tokens, from a worker that gives no log-probabilities."""
+        sampling = self._request(0, count, session)[1]
+        sampling.logprobs = None
+        (output,) = self.llm.generate({"prompt_token_ids": tokens}, sampling, use_tqdm=False)
+        return output.num_cached_tokens, list(output.outputs[0].token_ids)
+
+    def hit(self, tokens):
+        return self.reply(tokens, 1)[0]
+
+    def batch(self, seeds):
+        """The hit and the tokens of each."""
+        prompts, samplings = zip(*(self._request(seed) for seed in seeds), strict=True)
+        outputs = self.llm.generate(list(prompts), list(samplings), use_tqdm=False)
+        return [[one.num_cached_tokens, list(one.outputs[0].token_ids)] for one in outputs]
+
+    def on_rank(self, rank, method, *arguments):
+        if int(os.environ["RANK"]) == rank:
+            getattr(self, method)(*arguments)
+
+    def fail_loads(self, fails):
+        from kvtier.engines.vllm.worker.transfers import Transfers
+
+        self._end_load = end = getattr(self, "_end_load", Transfers._end_load)
+        Transfers._end_load = (lambda *ours: end(*ours[:2], None)) if fails else end
 
     def begin(self, seed, count, outputs):
         self.engine.add_request(f"running-{seed}", *self._request(seed, count))
@@ -168,12 +212,8 @@ class Trainer:
         subprocess.run(command, check=True)
 
 
-def main(address, folder, steps, options="{}"):
-    trainer = Trainer(address, folder, json.loads(options))
-    for method, *arguments in json.loads(steps):
+def main(address, folder, steps, options):
+    trainer = Trainer(address, folder, options)
+    for method, *arguments in steps:
         print("\nstep", json.dumps(getattr(trainer, method)(*arguments)), flush=True)
     return trainer
-
-
-if __name__ == "__main__":
-    kept_until_exit = main(*sys.argv[1:])

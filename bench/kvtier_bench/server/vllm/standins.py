@@ -105,7 +105,7 @@ def make_connector(address: str, sizes: Sizes, role: Role, rank: int, ranks: int
         kv_tp_replicas=1,
         kv_cache_layout="LBHNC",
     )
-    connector: Any = import_module("kvtier.engines.vllm").KvtierConnector(
+    connector: Any = import_module("kvtier.engines.vllm.connector").KvtierConnector(
         _config(address, sizes, ranks), role, pool
     )
     return connector

@@ -144,7 +144,7 @@ class Lookups:
 
         def has_window(part: Part, ranks: slice) -> bool:
             first = part.window.first_token(max(hit - self._dropped_tokens, 0))
-            return plan(ranks, first - first % part.block_tokens).stored >= hit
+            return plan(ranks, first - first % part.span_tokens).stored >= hit
 
         if all(has_window(*shard) for shard in windowed):
             return Found(hit)

@@ -89,6 +89,13 @@ def session_or_none(request: Any) -> str | None:
         return None
 
 
+def may_read_cache(request: Any) -> bool:
+    """Not if it wants its prompt's log-probabilities, for example."""
+    if hasattr(request, "skip_reading_external_kv"):
+        return not request.skip_reading_external_kv
+    return not request.skip_reading_prefix_cache
+
+
 def names_media_by_content(vllm_config: Any) -> bool:
     """With both of its own caches off, vLLM numbers images by a counter that restarts with it."""
     media = vllm_config.model_config.multimodal_config

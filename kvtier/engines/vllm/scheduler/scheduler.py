@@ -30,6 +30,7 @@ from kvtier.engines.vllm.scheduler.pauses import possible_pauses
 from kvtier.engines.vllm.scheduler.requests import (
     Lookup,
     RequestState,
+    may_read_cache,
     names_media_by_content,
     session_or_none,
 )
@@ -188,7 +189,7 @@ class ConnectorScheduler:
     def _could_gain(self, tracked: RequestState, local_tokens: int) -> bool:
         """A lookup costs the request a step, so none is awaited that can't lengthen its hit."""
         request, geometry = tracked.request, self._geometry
-        if not (self._loads_kv and tracked.is_cached) or request.skip_reading_prefix_cache:
+        if not (self._loads_kv and tracked.is_cached and may_read_cache(request)):
             return False
         last = self.saves.last(tracked.queue_key)
         if tracked.session is not None and last and 0 < last.transfer.end <= local_tokens:
@@ -413,7 +414,8 @@ class ConnectorScheduler:
             block
             for part, start in zip(self._geometry.parts, starts, strict=True)
             for group in (part.groups if end else ())
-            for block in tables[group][start // part.block_tokens : end // part.block_tokens]
+            for table in part.stored_tables(tables[group])
+            for block in table[start // part.span_tokens : end // part.span_tokens]
         ]
         snapshot = None
         if state is not None:
@@ -435,7 +437,7 @@ class ConnectorScheduler:
         """For each part, the first token that has blocks. Earlier ones have vLLM's null block."""
         null = self._manager.block_pool.null_block.block_id
         return tuple(
-            max(tables[group].count(null) for group in part.groups) * part.block_tokens
+            part.first_stored(max(tables[group].count(null) for group in part.groups))
             for part in self._geometry.parts
         )
 

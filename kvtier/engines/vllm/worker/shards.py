@@ -13,7 +13,7 @@ import vllm
 
 from kvtier import LayerGroup, ModelSpec, Paged
 from kvtier.engines.names import model_name
-from kvtier.engines.vllm.geometry import KvCacheGeometry
+from kvtier.engines.vllm.geometry import KvCacheGeometry, Part
 from kvtier.engines.vllm.groups import Role, read_groups
 from kvtier.engines.vllm.identity import digest, model_revision
 from kvtier.engines.vllm.messages import Tables
@@ -29,15 +29,27 @@ class Shard:
     spec: ModelSpec
     layers: list[Any]
     table_numbers: list[int]
-    """For each of the spec's layer groups, the KV cache group whose block table it uses."""
+    """For each of the spec's layer groups, the KV cache group whose block table it uses.
+
+    The spec repeats its layers for each block that is kept of a span.
+    """
+    kind: Part
 
     def paged(self, tables: Tables, start: int, end: int) -> Paged:
         """The caller has waited for the step that last used these blocks.
 
         A copy thread's current stream is the default one, on which later steps may be queued.
         """
-        ours = [tables[number] for number in self.table_numbers]
+        by_group = [self.kind.stored_tables(tables[number]) for number in self.table_numbers]
+        ours = [table for tables in zip(*by_group, strict=True) for table in tables]
         return Paged(self.layers, ours, tokens=end, start=start, idle=True)
+
+    def any_span(self) -> Paged:
+        """One of kvtier's blocks, from the start of the pool."""
+        kept, step = self.kind.span_blocks, self.kind.span_tokens // self.kind.block_tokens
+        groups = range(max(self.table_numbers) + 1)
+        tables = tuple([group * kept + at % kept for at in range(step)] for group in groups)
+        return self.paged(tables, 0, self.kind.span_tokens)
 
 
 def describe(
@@ -80,15 +92,16 @@ def describe(
             forms.append(group.description)
         if not layers:
             continue
+        layers, groups = layers * part.span_blocks, groups * part.span_blocks
         spec = spec_of(
             layers=len(layers),
             kv_heads=1,
             head_dim=1,
             groups=groups,
             layout=layout_of(forms, layers[0]),
-            block_tokens=part.block_tokens,
+            block_tokens=part.span_tokens,
         )
-        shards.append(Shard(number, spec, layers, table_numbers))
+        shards.append(Shard(number, spec, layers, table_numbers, part))
     by_group: dict[int, list[Any]] = {}
     forms = []
     for table in sorted(geometry.group_tokens) if geometry.state else ():

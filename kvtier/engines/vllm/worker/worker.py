@@ -207,8 +207,7 @@ def _check_copies(shard: Shard | StateShard, cache: Cache) -> int | None:
     if isinstance(shard, StateShard):
         kv = shard.snapshot(1, {group: group for group in shard.pools})
     else:
-        tables = tuple([number] for number in range(max(shard.table_numbers) + 1))
-        kv = shard.paged(tables, 0, shard.spec.block_tokens)
+        kv = shard.any_span()
     try:
         try_copy(cache, kv)
     except Unavailable as error:
