@@ -1,50 +1,66 @@
-"""Learns the shape of a model's KV by running it, and refuses models whose KV can't be reused."""
+"""Gives the shape of a model's KV, and refuses models whose KV can't be reused."""
 
+import dataclasses
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from transformers.cache_utils import (
-    DummyLayer,
-    DynamicCache,
-    DynamicLayer,
-    DynamicSlidingWindowLayer,
-)
 
-from kvtier import InvalidArgument, LayerGroup
+from kvtier import InvalidArgument, LayerGroup, ModelSpec
+from kvtier.engines.transformers.caches.layout import CacheLayout, Unsupported
+from kvtier.engines.transformers.caches.parts import run_shapes, state_shapes
+from kvtier.engines.transformers.caches.probe import probe
 
 Model = Any
 """A causal language model of transformers, or a PEFT model around one."""
 
-_PROBE_TOKENS = 2
 _MEDIA = {"audio", "image", "video"}
 _WINDOWED_MASKS = {"create_sliding_window_causal_mask", "create_chunked_causal_mask"}
-
-
-class LayerShape(NamedTuple):
-    kv_heads: int
-    key_dim: int
-    value_dim: int
-    window: int | None
+# A session has about this many snapshots, so below as many windows its tokens are the fewer bytes.
+_SHORT_WINDOWS = 4
+_LEAST_SHORT_TOKENS = 256
 
 
 @dataclass(frozen=True)
 class ModelGeometry:
-    layers: tuple[LayerShape | None, ...]
-    """None for a layer that keeps no KV of its own."""
+    layout: CacheLayout
     dtype: torch.dtype
-    device: torch.device
+    """The narrowest of the runs. kvtier is given the bits of the others as this."""
+    steps_singly: bool
+    batch_refusal: str | None
+    """Why rows can't be run together, as the rest of a sentence that begins with the model."""
 
     @property
-    def groups(self) -> list[LayerGroup]:
-        shapes = (layer[:3] for layer in self.layers if layer)
-        return [
-            LayerGroup(len(list(run)), kv_heads, key_dim, value_dim=value_dim)
-            for (kv_heads, key_dim, value_dim), run in groupby(shapes)
+    def short_tokens(self) -> int:
+        """The length up to which windowed layers are kept for every token."""
+        window = self.layout.window_tokens
+        return max(_SHORT_WINDOWS * window, _LEAST_SHORT_TOKENS) if window else sys.maxsize
+
+    def spec_fields(self, *, is_long: bool = False) -> dict[str, Any]:
+        shapes = (
+            (runs[0].heads, *(run.dim * run.dtype.itemsize // self.dtype.itemsize for run in runs))
+            for runs in run_shapes(self.layout, is_long=is_long)
+        )
+        groups = [
+            LayerGroup(len(list(same)), kv_heads, key_dim, value_dim=sum(value_dim))
+            for (kv_heads, key_dim, *value_dim), same in groupby(shapes)
         ]
+        return {
+            "layers": sum(group.layers for group in groups),
+            "kv_heads": groups[0].kv_heads if groups else 0,
+            "head_dim": groups[0].head_dim if groups else 0,
+            "dtype": str(self.dtype),
+            "groups": groups,
+            "state": state_shapes(self.layout, is_long=is_long),
+        }
+
+    def long_spec(self, short: ModelSpec) -> ModelSpec | None:
+        """For conversations past `short_tokens`. None for a model without windows."""
+        if not self.layout.window_tokens:
+            return None
+        return dataclasses.replace(short, **self.spec_fields(is_long=True))
 
 
 def unwrap(model: Model) -> Model:
@@ -67,13 +83,11 @@ def check_model(model: Model) -> None:
     config = inner.config
     if config.is_encoder_decoder:
         raise _refusal(model, "is an encoder-decoder model")
-    if getattr(inner, "_is_stateful", False):
-        raise _refusal(model, "has recurrent state")
-    outputs = getattr(inner, "output_modalities", ("text",))
-    if config.get_text_config(decoder=True) is not config or set(outputs) & _MEDIA:
-        raise _refusal(model, "is multimodal (its text-only class may work)")
-    bidirectional = getattr(config, "use_bidirectional_attention", None) in (True, "all")
-    if bidirectional or getattr(config, "is_causal", None) is False:
+    if set(getattr(inner, "output_modalities", ("text",))) & _MEDIA:
+        raise _refusal(model, "generates more than text (its text-only class may work)")
+    text = config.get_text_config(decoder=True)
+    bidirectional = getattr(text, "use_bidirectional_attention", None) in (True, "all")
+    if bidirectional or getattr(text, "is_causal", None) is False:
         raise _refusal(model, "has bidirectional attention")
     if getattr(inner, "tp_size", None) or getattr(config, "distributed_config", None):
         raise _refusal(model, "is sharded over several processes")
@@ -86,27 +100,23 @@ def check_model(model: Model) -> None:
 
 
 def measure(model: Model) -> ModelGeometry:
-    """Configs name heads and sizes in many ways, and only the cache that comes out is sure."""
     inner = unwrap(model)
-    ids = torch.ones((1, _PROBE_TOKENS), dtype=torch.long, device=inner.device)
-    with torch.no_grad():
-        cache = inner(input_ids=ids, use_cache=True, return_dict=True).get("cache")
-    if type(cache) is not DynamicCache:
-        raise _refusal(model, "keeps recurrent state, or no DynamicCache")
-    layers = tuple(_shape_of(model, layer) for layer in cache.layers)
-    if any(layer and layer.window for layer in layers) and _masks_no_window(inner):
+    try:
+        layout, steps_singly, batch_refusal = probe(inner)
+    except Unsupported as error:
+        raise _refusal(model, str(error)) from error.__cause__
+    if layout.window_tokens and _masks_no_window(inner):
         raise _refusal(model, "has a window in its config that its attention ignores")
-    kinds = {(tensor.dtype, tensor.device) for tensor in _tensors(cache)}
-    if len(kinds) != 1:
-        raise _refusal(model, "does not keep its KV on one device, in one dtype")
-    dtype, device = kinds.pop()
-    if device.type not in ("cpu", "cuda"):
-        raise _refusal(model, f"is on the device {device.type!r}, and not on cpu or cuda")
-    return ModelGeometry(layers, dtype, device)
+    if layout.device.type not in ("cpu", "cuda"):
+        raise _refusal(model, f"is on the device {layout.device.type!r}, and not on cpu or cuda")
+    dtypes = [run.dtype for runs in run_shapes(layout, is_long=False) for run in runs]
+    dtype = min(dtypes, key=lambda one: one.itemsize, default=inner.dtype)
+    return ModelGeometry(layout, dtype, steps_singly, batch_refusal)
 
 
 def stable_rope_tokens(config: Any) -> int | None:
     """The length past which rope scaling makes every token's KV depend on the total length."""
+    config = config.get_text_config(decoder=True)
     rope = getattr(config, "rope_parameters", None) or {}
     limits = []
     for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
@@ -126,30 +136,6 @@ def _masks_no_window(model: Model) -> bool:
     modules = (sys.modules.get(type(part).__module__) for part in model.modules())
     names = {name for module in set(modules) for name in dir(module)}
     return "create_causal_mask" in names and not names & _WINDOWED_MASKS
-
-
-def _shape_of(model: Model, layer: Any) -> LayerShape | None:
-    if type(layer) is DummyLayer:
-        return None
-    # A subclass holds more than K and V.
-    if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer):
-        raise _refusal(model, f"has recurrent or compressed state ({type(layer).__name__})")
-    keys, values = layer.keys, layer.values
-    if (
-        layer.get_seq_length() != _PROBE_TOKENS
-        or keys.ndim != 4
-        or keys.shape[0] != 1
-        or keys.shape[:3] != values.shape[:3]
-    ):
-        raise _refusal(model, "has a layer that does not keep one K and V for each token")
-    window = layer.sliding_window if layer.is_sliding else None
-    return LayerShape(keys.shape[1], keys.shape[3], values.shape[3], window)
-
-
-def _tensors(cache: Any) -> Iterator[torch.Tensor]:
-    for layer in cache.layers:
-        if layer.keys is not None:
-            yield from (layer.keys, layer.values)
 
 
 def _refusal(model: Model, reason: str) -> InvalidArgument:

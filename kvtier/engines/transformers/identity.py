@@ -69,18 +69,13 @@ class Identity:
     def _spec(self, geometry: ModelGeometry, state: ModelSignature) -> ModelSpec:
         adapters: list[tuple[str, torch.Tensor]] = []
         weights = digest_tensors(self._base_tensors(state, adapters))
-        groups = geometry.groups
         return ModelSpec(
             name=self._name,
-            layers=sum(group.layers for group in groups),
-            kv_heads=groups[0].kv_heads,
-            head_dim=groups[0].head_dim,
-            dtype=str(geometry.dtype),
             revision=digest_settings(weights, self._revision, state.settings),
             tokenizer=self._tokenizer,
             adapter=state.adapters and digest_settings(digest_tensors(adapters), state.adapters),
             salt=self._salt,
-            groups=groups,
+            **geometry.spec_fields(),
         )
 
     def _base_tensors(

@@ -1,6 +1,7 @@
 """A turn of a conversation: restore, generate, save."""
 
 import contextlib
+import functools
 import threading
 import time
 import warnings
@@ -20,10 +21,11 @@ from kvtier import (
     Unavailable,
 )
 from kvtier.client.connectors.serving import is_retired, silence_retirement
+from kvtier.engines.transformers.feed import TextFeed
 from kvtier.engines.transformers.geometry import Model, ModelGeometry
 from kvtier.engines.transformers.identity import Identity, ModelSignature
 from kvtier.engines.transformers.request import GenerateRequest
-from kvtier.engines.transformers.turn_cache import TurnCache
+from kvtier.engines.transformers.turn_cache import Caches, TurnCache
 from kvtier.threads.breaker import Breaker
 
 _PROBE_SECONDS = 1.0
@@ -59,7 +61,7 @@ class SessionModel:
         self._identity = Identity(model, revision, tokenizer, salt)
         self._client = client or Client()
         self._timeout_seconds = timeout
-        self._cache: Cache | None = None
+        self._recent: dict[ModelSpec, Cache] = {}
         # Kept, so that weights which only `revision` names never escape an `invalidate`.
         self._unsure: dict[ModelSpec, Cache] = {}
         self._breaker = Breaker(1, pause_seconds=0.0)
@@ -86,40 +88,40 @@ class SessionModel:
         began_at = time.time()
         request = GenerateRequest(self._model, input_ids, options)  # type: ignore[arg-type]
         cache, geometry, state = self._bind(must_read=True)
-        turn = TurnCache(
-            self._model, geometry, request.input_ids, request.setting("prefill_chunk_size")
-        )
+        caches = self._both(cache, geometry)
         prompt = request.input_ids[0].cpu()
+        feed = TextFeed(self._model, request.input_ids)
+        turn = TurnCache(geometry, feed, len(prompt), request.setting("prefill_chunk_size"))
         # `generate` needs a token to take logits from.
         limit = len(prompt) - 1
         failure: Error | None = None
         try:
-            restored = self._restore(cache, session_id, prompt, turn, limit)
+            restored = self._restore(caches, session_id, prompt, turn, limit)
         except InvalidArgument:
             raise
         except Error as error:
             failure = error.with_traceback(None)
-            turn.prefill(0, limit)
+            turn.recompute(limit)
             restored = Restored(ready=limit, loaded=0, recomputed=limit, by_tier={}, version=0)
-        if is_retired(cache) and not restored.loaded:
+        if any(one and is_retired(one) for one in caches) and not restored.loaded:
             # Nothing from before the `invalidate` is in this turn's KV, so it can be stored.
-            cache = self._cache_of(cache.spec)
+            caches = self._both(self._cache_of(cache.spec), geometry)
         self.restored = restored
-        turn.seek(restored.ready)
 
         options.pop("past_key_values", None)
-        output = self._model.generate(request.input_ids, **options | {"cache": turn.cache})
+        options.pop("cache", None)
+        output = self._model.generate(request.input_ids, **options | turn.inputs)
         turn.finish()
 
         if not isinstance(failure, Unavailable):
             tokens = (output if isinstance(output, torch.Tensor) else output.sequences)[0].cpu()
             # KV that two sets of weights had a part in belongs to neither.
-            kv = turn.kv(turn.length) if self._identity.state() == state else None
+            has_kv = self._identity.state() == state
+            save = functools.partial(turn.save, caches) if has_kv else caches.short.save
             try:
-                cache.save(
+                save(
                     session_id,
                     tokens,
-                    kv,
                     replace=True,
                     began_at=began_at,
                     output_tokens=len(tokens) - len(prompt),
@@ -131,10 +133,10 @@ class SessionModel:
                 pass
             except Error as error:
                 failure = error.with_traceback(None)
-                if isinstance(error, Overloaded) and session_id is not None and kv is not None:
+                if isinstance(error, Overloaded) and session_id is not None and has_kv:
                     # There is no room for the history. A bare prefix needs none.
                     with contextlib.suppress(Error):
-                        cache.save(None, tokens, kv, timeout=self._timeout_seconds)
+                        save(None, tokens, timeout=self._timeout_seconds)
         self._note(failure)
         return output
 
@@ -146,18 +148,24 @@ class SessionModel:
     def _cache_of(self, spec: ModelSpec) -> Cache:
         """A new one after an `invalidate`, where the spec is sure to name the weights."""
         with self._lock:
-            cache, is_sure = self._cache, self._identity.is_complete
-            if cache is None or cache.spec != spec or (is_sure and is_retired(cache)):
-                cache = self._cache = self._unsure.get(spec) or self._client.cache(spec)
+            cache, is_sure = self._recent.pop(spec, None), self._identity.is_complete
+            if cache is None or (is_sure and is_retired(cache)):
+                cache = self._unsure.get(spec) or self._client.cache(spec)
                 if is_sure:
                     silence_retirement(cache)
                 else:
                     self._unsure[spec] = cache
+            # One set of weights has at most two specs.
+            self._recent = dict([*self._recent.items()][-1:]) | {spec: cache}
             return cache
+
+    def _both(self, short: Cache, geometry: ModelGeometry) -> Caches:
+        spec = geometry.long_spec(short.spec)
+        return Caches(short, self._cache_of(spec) if spec else None)
 
     def _restore(
         self,
-        cache: Cache,
+        caches: Caches,
         session_id: str | None,
         prompt: torch.Tensor,
         turn: TurnCache,
@@ -166,11 +174,9 @@ class SessionModel:
         seconds = self._timeout_seconds
         if self._breaker.is_tripped:
             # A daemon that still hangs costs the turn one short wait, and not two long ones.
-            cache.lookup(prompt[:1], session_id=session_id, timeout=min(seconds, _PROBE_SECONDS))
-        into = turn.kv(len(prompt))
-        return cache.restore(
-            session_id, into, tokens=prompt, prefill=turn.prefill, limit=limit, timeout=seconds
-        )
+            wait = min(seconds, _PROBE_SECONDS)
+            caches.short.lookup(prompt[:1], session_id=session_id, timeout=wait)
+        return turn.restore(caches, session_id, prompt, limit, seconds)
 
     def _note(self, failure: Error | None) -> None:
         if failure is None:

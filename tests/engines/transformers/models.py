@@ -33,6 +33,13 @@ def extend(conversation, count):
     return torch.cat([conversation, ids(count, seed=conversation.shape[1])], dim=1)
 
 
+def edit(conversation, position):
+    """It is the same up to `position`, and has five other tokens from there."""
+    edited = extend(conversation[:, :position], 5)
+    edited[0, position] = 3 + (conversation[0, position] == 3)
+    return edited
+
+
 def turn(chat, model, session, input_ids, **options):
     """Returns the conversation, once its tokens and logits have matched plain `generate`."""
     options = {"max_new_tokens": 4} | WITH_LOGITS | options

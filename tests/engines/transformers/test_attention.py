@@ -5,7 +5,7 @@ import pytest
 from kvtier.client.connection.prefill_reporter import PrefillReporter
 from kvtier.engines.transformers import SessionModel
 from tests.engines.transformers.live import Beside
-from tests.engines.transformers.models import extend, ids, tiny
+from tests.engines.transformers.models import edit, extend, ids, tiny
 
 WINDOW = {"sliding_window": 8, "head_dim": 8}
 MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
@@ -39,18 +39,17 @@ def test_past_the_window_after_an_edit_and_from_disk(daemon, session, kind, dtyp
     model = tiny(kind, dtype=dtype, **MODELS[kind])
     with daemon.client() as client:
         chat = SessionModel(model, client, salt=session, timeout=60)
-        beside = Beside(chat, model, session)
-        inside = beside.turn(ids(3), 0)
+        beside = Beside(session)
+        inside = beside.turn(chat, model, ids(3), 0)
         # Past the window, and past the first chunk.
-        second = beside.turn(extend(inside, 260), 5)
-        third = beside.turn(extend(second, 12), 268)
+        second = beside.turn(chat, model, extend(inside, 260), 5)
+        third = beside.turn(chat, model, extend(second, 20), 268)
         assert chat.restored.by_tier == {"host": 268}
 
         # The window that ends at the edit has long slid out of the live cache.
-        edited = extend(third[:, :265], 5)
-        edited[0, 265] = 0
-        fourth = beside.turn(edited, 265)
+        kept = 288 if kind.startswith("deepseek") else beside.ends[-5]
+        fourth = beside.turn(chat, model, edit(third, 288), kept)
 
         daemon.move(session, "disk")
-        beside.turn(extend(fourth, 4), 272)
-        assert chat.restored.by_tier == {"disk": 272}
+        beside.turn(chat, model, extend(fourth, 4), 295)
+        assert chat.restored.by_tier == {"disk": 295}

@@ -3,6 +3,7 @@ import torch
 from transformers import DynamicCache, GenerationConfig
 
 import kvtier
+from kvtier.engines.transformers.feed import TextFeed
 from kvtier.engines.transformers.geometry import measure
 from kvtier.engines.transformers.turn_cache import TurnCache
 from tests.engines.transformers.models import WITH_LOGITS, extend, ids, tiny, turn
@@ -131,10 +132,16 @@ def test_the_cache_in_the_output_is_an_ordinary_one(wrap, session):
 @pytest.mark.parametrize(("kind", "settings"), [("llama", {}), ("mistral", {"sliding_window": 8})])
 def test_prefill_keeps_to_its_range(kind, settings):
     model, prompt = tiny(kind, **settings), ids(40)
-    whole, steps = (TurnCache(model, measure(model), prompt, None) for _ in range(2))
-    whole.prefill(0, 40)
-    expected = [tensor for pair in whole.kv(40) for tensor in pair]
-    into = [tensor.fill_(torch.nan) for pair in steps.kv(40) for tensor in pair]
+    geometry = measure(model)
+    whole, steps = (TurnCache(geometry, TextFeed(model, prompt), 40, None) for _ in range(2))
+    whole.recompute(40)
+    steps.recompute(0)
+    expected, into = (
+        [side for run in one.live.destinations(40, is_long=False) for side in run]
+        for one in (whole, steps)
+    )
+    for tensor in into:
+        tensor.fill_(torch.nan)
     logits = []
     model.lm_head.register_forward_hook(lambda _, __, output: logits.append(output.shape[1]))
 
@@ -143,7 +150,7 @@ def test_prefill_keeps_to_its_range(kind, settings):
         for tensor, source in zip(into, expected, strict=True):
             tensor[:, :, 10:start] = source[:, :, 10:start]
         before = [tensor[:, :, :start].clone() for tensor in into]
-        steps.prefill(start, end)
+        steps._prefill_part(start, end)
         for tensor, source, earlier in zip(into, expected, before, strict=True):
             assert torch.equal(tensor[:, :, :start], earlier)
             torch.testing.assert_close(tensor[:, :, :end], source[:, :, :end], atol=1e-4, rtol=0)

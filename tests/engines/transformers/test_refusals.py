@@ -62,14 +62,6 @@ def t5():
     return T5ForConditionalGeneration(config).eval()
 
 
-def multimodal():
-    from transformers import LlavaConfig, LlavaForConditionalGeneration
-
-    vision = {"hidden_size": 12, "intermediate_size": 8, "num_hidden_layers": 1}
-    config = LlavaConfig(text_config=dict(SIZES), vision_config=vision)
-    return LlavaForConditionalGeneration(config).eval()
-
-
 def speaking():
     """Its config is its text config too, so only its outputs give it away."""
     from transformers import MoshiConfig, MoshiForConditionalGeneration
@@ -91,8 +83,7 @@ def speaking():
     ("named", "make"),
     [
         ("encoder-decoder", t5),
-        ("multimodal", multimodal),
-        ("MoshiForConditionalGeneration is multimodal", speaking),
+        ("MoshiForConditionalGeneration generates more than text", speaking),
         ("MoshiForCausalLM has a window", lambda: tiny("moshi", ffn_dim=8)),
         ("LlamaForCausalLM has a window", lambda: tiny(sliding_window=8)),
         ("bidirectional", lambda: tiny(is_causal=False)),
@@ -103,28 +94,6 @@ def speaking():
 def test_a_model_is_refused_by_name(wrap, named, make):
     with pytest.raises(kvtier.InvalidArgument, match=named):
         wrap(make())
-
-
-LINEAR = {"layer_types": ["linear_attention", "full_attention"]}
-EXPERTS = {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8}
-
-
-@pytest.mark.parametrize(
-    ("kind", "settings"),
-    [
-        ("mamba", {}),
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
-        ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 2}),
-        ("qwen3_next", LINEAR | EXPERTS),
-        ("minimax", LINEAR | {"num_local_experts": 2}),
-        ("recurrent_gemma", {"num_hidden_layers": 3}),
-    ],
-    ids=lambda value: value if isinstance(value, str) else "",
-)
-def test_a_recurrent_model_or_hybrid_is_refused_by_name_at_start(wrap, kind, settings):
-    model = tiny(kind, **settings)
-    with pytest.raises(kvtier.InvalidArgument, match=f"{type(model).__name__} .*recurrent"):
-        wrap(model)
 
 
 def test_autocast_is_refused(wrap, session):

@@ -1,0 +1,45 @@
+"""What each architecture must do: a turn after a restart of the daemon, and one after an edit."""
+
+from unittest import mock
+
+import torch
+
+from kvtier.client.connection.prefill_reporter import PrefillReporter
+from kvtier.engines.transformers import SessionModel
+from tests.engines.transformers.live import REPLY, Beside
+from tests.engines.transformers.models import edit, extend, ids
+
+# Past a chunk, and long enough that windows go into snapshots.
+_FIRST_TOKENS = 270
+# Once it knew how fast so small a model is, the daemon could rightly have it recompute.
+_untimed = mock.patch.object(PrefillReporter, "add", lambda *_: None)
+
+
+class Conversation:
+    def __init__(self, session):
+        self._beside = Beside(session)
+
+    @_untimed
+    def begin(self, model, client):
+        chat = SessionModel(model, client, timeout=60)
+        self._tokens = self._beside.turn(chat, model, ids(_FIRST_TOKENS), 0)
+
+    @_untimed
+    def go_on(self, model, client):
+        """With a new wrapper, and perhaps a new daemon and model."""
+        chat = SessionModel(model, client, timeout=60)
+        stored = self._tokens.shape[1] - 1
+        tokens = self._turn(chat, model, extend(self._tokens, 20))
+        assert chat.restored.by_tier == {"disk": stored}
+
+        position = stored + 15
+        self._turn(chat, model, edit(tokens, position))
+        assert stored < chat.restored.loaded <= position
+
+    def _turn(self, chat, model, prompt):
+        """One prefill of it all would show a step that the live cache gets wrong too."""
+        tokens = self._beside.turn(chat, model, prompt)
+        plain = model.generate(prompt, **REPLY)
+        assert tokens.tolist() == plain.sequences.tolist()
+        torch.testing.assert_close(self._beside.output.logits, plain.logits, atol=1e-2, rtol=0)
+        return tokens
