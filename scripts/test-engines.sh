@@ -21,8 +21,6 @@ for version in ${TEST_VLLM_VERSION:-0.32.0 0.35.0 0.36.0}; do
         scripts/install-vllm.sh "$folder" && .venv/bin/pytest tests/real_engines/vllm "$@"
     ) || status=$?
 done
-TEST_CHAT_MODEL=HuggingFaceTB/SmolLM2-135M-Instruct .venv/bin/pytest \
-    tests/engines/transformers/test_chat_model.py \
-    tests/engines/transformers/test_examples.py::test_chat || status=$?
+scripts/test-transformers.sh || status=$?
 scripts/test-sglang.sh || status=$?
 exit "$status"

@@ -45,7 +45,8 @@ def test_no_page_has_code_that_is_not_run_here():
         "docs/fleet.md": 1,
         "docs/gpu.md": 2,
         "docs/security.md": 1,
-        "docs/transformers.md": 1,
+        # The last three need a tokenizer, and run in tests/engines/transformers/test_pipelines.py.
+        "docs/transformers.md": 4,
     }
 
 

@@ -95,8 +95,6 @@ def check_model(model: Model) -> None:
         raise InvalidArgument(
             "the model is in training mode, where dropout changes KV; call model.eval()"
         )
-    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
-        raise InvalidArgument("autocast changes KV; load the model in the dtype that you want")
 
 
 def measure(model: Model) -> ModelGeometry:

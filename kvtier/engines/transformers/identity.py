@@ -139,4 +139,10 @@ def _settings(model: Model) -> str:
     """All but the tensors. The config has rope and quantisation."""
     config, kind = model.config, type(model).__name__
     attention = config._attn_implementation
-    return digest_settings(kind, config_settings(config), attention, transformers.__version__)
+    autocast = [
+        (device, torch.get_autocast_dtype(device))
+        for device in ("cpu", "cuda")
+        if torch.is_autocast_enabled(device)
+    ]
+    version = transformers.__version__
+    return digest_settings(kind, config_settings(config), attention, version, *autocast)

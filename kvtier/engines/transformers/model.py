@@ -1,41 +1,33 @@
-"""A turn of a conversation: restore, generate, save."""
+"""The wrapper: ties a model's weights to their caches, and runs each call on them."""
 
-import contextlib
 import functools
+import inspect
 import threading
 import time
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from kvtier import (
-    Cache,
-    Client,
-    Error,
-    InvalidArgument,
-    ModelSpec,
-    Overloaded,
-    Restored,
-    SessionNotFound,
-    Unavailable,
-)
+from kvtier import Cache, Client, Error, InvalidArgument, ModelSpec, Restored
 from kvtier.client.connectors.serving import is_retired, silence_retirement
-from kvtier.engines.transformers.feed import TextFeed
+from kvtier.engines.transformers.call import Call
 from kvtier.engines.transformers.geometry import Model, ModelGeometry
 from kvtier.engines.transformers.identity import Identity, ModelSignature
-from kvtier.engines.transformers.request import GenerateRequest
-from kvtier.engines.transformers.turn_cache import Caches, TurnCache
+from kvtier.engines.transformers.inputs.request import GenerateRequest
+from kvtier.engines.transformers.turn_cache import Caches
 from kvtier.threads.breaker import Breaker
-
-_PROBE_SECONDS = 1.0
 
 
 class SessionModel:
-    """Wraps a causal language model, so that each turn computes only what kvtier does not hold."""
+    """Wraps a language model, so that each turn computes only what kvtier does not hold.
 
-    restored: Restored | None
-    """Where the last turn's context came from. None before the first turn."""
+    It has the model's other attributes too, so it can stand for the model in a pipeline.
+    """
+
+    restored_rows: list[Restored]
+    """Where the context of each row of the last call came from."""
 
     def __init__(
         self,
@@ -56,7 +48,9 @@ class SessionModel:
             raise InvalidArgument(f"client must be a kvtier.Client, not {type(client).__name__}")
         if not isinstance(timeout, int | float) or not timeout > 0:
             raise InvalidArgument(f"timeout must be a positive number of seconds, not {timeout!r}")
-        self.restored = None
+        if isinstance(model, SessionModel):
+            raise InvalidArgument("model is a SessionModel already; pass the model that it wraps")
+        self.restored_rows = []
         self._model = model
         self._identity = Identity(model, revision, tokenizer, salt)
         self._client = client or Client()
@@ -68,77 +62,77 @@ class SessionModel:
         self._lock = threading.Lock()
         self._bind(must_read=True)
 
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(object.__getattribute__(self, "_model"), name)
+        if not inspect.ismethod(found):
+            return found
+
+        @functools.wraps(found)
+        def method(*args: Any, **options: Any) -> Any:
+            result = found(*args, **options)
+            # Otherwise `SessionModel(model).to(device)` would lose the wrapper.
+            return self if result is self._model else result
+
+        return method
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Any]:
+        """A pipeline logs an error unless this is one of the classes of its task."""
+        return type(self._model)
+
+    @property
+    def restored(self) -> Restored | None:
+        """Where the last turn's context came from: in a batch, the first row's."""
+        return self.restored_rows[0] if self.restored_rows else None
+
     @property
     def cache(self) -> Cache:
-        """The cache of the model as it is now, for `history`, `prefetch`, `drop` and the rest.
+        """The cache of the model as it is now, for `history`, `delete` and the rest.
 
         It costs no pass over the weights unless torch has seen them change, so a write through
         `.data` shows here from the next turn on.
         """
         return self._bind(must_read=False)[0]
 
-    def generate(
-        self, session_id: str | None, input_ids: torch.Tensor | None = None, **options: Any
-    ) -> Any:
-        """`model.generate(input_ids, **options)`, where `input_ids` is the whole conversation.
+    def prefetch(self, session_id: str) -> int:
+        """`Cache.prefetch`, also for a long conversation of a model with windows."""
+        return max(cache.prefetch(session_id) for cache in self._current_caches())
 
-        It and the reply become the session's history. If kvtier fails, the result is the same,
-        with a RuntimeWarning at the start of the outage.
+    def drop(self, session_id: str) -> bool:
+        """`Cache.drop`, also for a long conversation of a model with windows."""
+        existed = [cache.drop(session_id) for cache in self._current_caches()]
+        return any(existed)
+
+    def generate(
+        self,
+        session_id: str | Iterable[str | None] | None = None,
+        input_ids: torch.Tensor | None = None,
+        **options: Any,
+    ) -> Any:
+        """`model.generate(input_ids, **options)`, where each row is a whole conversation.
+
+        It and its reply become the history of the row's session. If kvtier fails, the result is
+        the same, with a RuntimeWarning at the start of the outage.
         """
         began_at = time.time()
-        request = GenerateRequest(self._model, input_ids, options)  # type: ignore[arg-type]
+        request = GenerateRequest(self._model, session_id, input_ids, options)
         cache, geometry, state = self._bind(must_read=True)
         caches = self._both(cache, geometry)
-        prompt = request.input_ids[0].cpu()
-        feed = TextFeed(self._model, request.input_ids)
-        turn = TurnCache(geometry, feed, len(prompt), request.setting("prefill_chunk_size"))
-        # `generate` needs a token to take logits from.
-        limit = len(prompt) - 1
-        failure: Error | None = None
-        try:
-            restored = self._restore(caches, session_id, prompt, turn, limit)
-        except InvalidArgument:
-            raise
-        except Error as error:
-            failure = error.with_traceback(None)
-            turn.recompute(limit)
-            restored = Restored(ready=limit, loaded=0, recomputed=limit, by_tier={}, version=0)
-        if any(one and is_retired(one) for one in caches) and not restored.loaded:
+        call = Call(request, geometry, self._timeout_seconds)
+        self.restored_rows = restored = call.restore(caches, is_outage=self._breaker.is_tripped)
+        has_loaded = any(row.loaded for row in restored)
+        if any(one and is_retired(one) for one in caches) and not has_loaded:
             # Nothing from before the `invalidate` is in this turn's KV, so it can be stored.
             caches = self._both(self._cache_of(cache.spec), geometry)
-        self.restored = restored
-
-        options.pop("past_key_values", None)
-        options.pop("cache", None)
-        output = self._model.generate(request.input_ids, **options | turn.inputs)
-        turn.finish()
-
-        if not isinstance(failure, Unavailable):
-            tokens = (output if isinstance(output, torch.Tensor) else output.sequences)[0].cpu()
-            # KV that two sets of weights had a part in belongs to neither.
-            has_kv = self._identity.state() == state
-            save = functools.partial(turn.save, caches) if has_kv else caches.short.save
-            try:
-                save(
-                    session_id,
-                    tokens,
-                    replace=True,
-                    began_at=began_at,
-                    output_tokens=len(tokens) - len(prompt),
-                    stop=request.stop_reason(tokens),
-                    timeout=self._timeout_seconds,
-                )
-            except SessionNotFound:
-                # It was deleted during the turn, and stays so.
-                pass
-            except Error as error:
-                failure = error.with_traceback(None)
-                if isinstance(error, Overloaded) and session_id is not None and has_kv:
-                    # There is no room for the history. A bare prefix needs none.
-                    with contextlib.suppress(Error):
-                        save(None, tokens, timeout=self._timeout_seconds)
-        self._note(failure)
+        output = call.generate()
+        # KV that two sets of weights had a part in belongs to neither.
+        call.save(caches, output, began_at, has_kv=self._identity.state() == state)
+        self._note(call.failure)
         return output
+
+    def _current_caches(self) -> list[Cache]:
+        short, geometry, _ = self._bind(must_read=False)
+        return [cache for cache in self._both(short, geometry) if cache]
 
     def _bind(self, *, must_read: bool) -> tuple[Cache, ModelGeometry, ModelSignature]:
         with self._lock:
@@ -162,21 +156,6 @@ class SessionModel:
     def _both(self, short: Cache, geometry: ModelGeometry) -> Caches:
         spec = geometry.long_spec(short.spec)
         return Caches(short, self._cache_of(spec) if spec else None)
-
-    def _restore(
-        self,
-        caches: Caches,
-        session_id: str | None,
-        prompt: torch.Tensor,
-        turn: TurnCache,
-        limit: int,
-    ) -> Restored:
-        seconds = self._timeout_seconds
-        if self._breaker.is_tripped:
-            # A daemon that still hangs costs the turn one short wait, and not two long ones.
-            wait = min(seconds, _PROBE_SECONDS)
-            caches.short.lookup(prompt[:1], session_id=session_id, timeout=wait)
-        return turn.restore(caches, session_id, prompt, limit, seconds)
 
     def _note(self, failure: Error | None) -> None:
         if failure is None:

@@ -1,7 +1,9 @@
 """Tiny random models, and a turn that is checked against plain `generate`."""
 
+import inspect
+
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
 
 VOCABULARY = 128
 SIZES = {
@@ -18,6 +20,12 @@ SIZES = {
     "initializer_range": 0.2,
 }
 WITH_LOGITS = {"return_dict_in_generate": True, "output_logits": True}
+# What this release of transformers calls the cache, in arguments and outputs.
+CACHE = (
+    "cache"
+    if "cache" in inspect.signature(LlamaForCausalLM.forward).parameters
+    else "past_key_values"
+)
 
 
 def tiny(kind="llama", seed=0, **settings):

@@ -1,7 +1,7 @@
 import torch
 
 from kvtier.engines.transformers import SessionModel
-from tests.engines.transformers.models import WITH_LOGITS
+from tests.engines.transformers.models import CACHE, WITH_LOGITS
 
 
 def prompt_for(tokenizer, messages):
@@ -15,7 +15,9 @@ def test_logits_from_restored_kv_equal_the_live_caches_bit_for_bit(pretrained, m
     prompt = prompt_for(tokenizer, [{"role": "user", "content": "Tell me about Lisbon."}])
     live = chat.generate("chat", **prompt, max_new_tokens=3, **WITH_LOGITS)
     history = live.sequences
-    expected = model.generate(history, cache=live.cache, max_new_tokens=2, **WITH_LOGITS).logits
+    expected = model.generate(
+        history, **{CACHE: live[CACHE]}, max_new_tokens=2, **WITH_LOGITS
+    ).logits
 
     for tier in ("host", "disk"):
         if tier == "disk":

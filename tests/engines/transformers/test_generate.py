@@ -3,10 +3,10 @@ import torch
 from transformers import DynamicCache, GenerationConfig
 
 import kvtier
-from kvtier.engines.transformers.feed import TextFeed
 from kvtier.engines.transformers.geometry import measure
+from kvtier.engines.transformers.inputs.feed import TextFeed
 from kvtier.engines.transformers.turn_cache import TurnCache
-from tests.engines.transformers.models import WITH_LOGITS, extend, ids, tiny, turn
+from tests.engines.transformers.models import CACHE, WITH_LOGITS, extend, ids, tiny, turn
 
 ARCHITECTURES = {
     "grouped queries": ("llama", {}),
@@ -123,9 +123,9 @@ def test_the_cache_in_the_output_is_an_ordinary_one(wrap, session):
         wrap(model).generate(session, ids(20), max_new_tokens=3, **WITH_LOGITS),
         model.generate(ids(20), max_new_tokens=3, **WITH_LOGITS),
     ]
-    assert type(outputs[0].cache) is DynamicCache
-    assert len({tuple(map(type, output.cache.layers)) for output in outputs}) == 1
-    ours, plain = (model(out.sequences[:, -1:], cache=out.cache).logits for out in outputs)
+    assert type(outputs[0][CACHE]) is DynamicCache
+    assert len({tuple(map(type, output[CACHE].layers)) for output in outputs}) == 1
+    ours, plain = (model(out.sequences[:, -1:], **{CACHE: out[CACHE]}).logits for out in outputs)
     torch.testing.assert_close(ours, plain, atol=2e-4, rtol=1e-4)
 
 
@@ -204,3 +204,27 @@ def test_a_delete_during_a_turn_outlasts_it(wrap, session):
     # A turn that begins after the delete starts the session again.
     output = turn(chat, model, session, ids(20))
     assert chat.cache.history(session) == output[0].tolist()
+
+
+def test_autocast_has_kv_of_its_own(wrap, session):
+    model = tiny()
+    chat = wrap(model)
+    turn(chat, model, session, ids(30))
+    with torch.autocast("cpu"):
+        computed = chat.generate(session, ids(30), max_new_tokens=2, **WITH_LOGITS).logits
+        assert chat.restored.loaded == 0
+        loaded = chat.generate(session, ids(30), max_new_tokens=2, **WITH_LOGITS).logits
+        assert chat.restored.loaded == 29
+        plain = model.generate(ids(30), max_new_tokens=1, **WITH_LOGITS).logits
+    assert torch.equal(torch.cat(computed), torch.cat(loaded))
+    torch.testing.assert_close(loaded[0], plain[0], atol=0.1, rtol=0)
+
+
+@pytest.mark.parametrize("tokens", [20, 300])
+def test_prefetch_and_drop_find_short_and_long_conversations(wrap, session, tokens):
+    chat = wrap(tiny("mistral", sliding_window=8))
+    assert chat.eval() is chat
+    chat.generate(session, ids(tokens), max_new_tokens=1)
+    assert chat.prefetch(session) == tokens
+    assert chat.drop(session)
+    assert chat.prefetch(session) == 0

@@ -18,12 +18,13 @@ PROMPT = ids(6)
         ("input_ids", {"input_ids": PROMPT.tolist()}),
         ("input_ids", {"input_ids": PROMPT.float()}),
         ("input_ids", {"input_ids": PROMPT + VOCABULARY}),
-        ("attention_mask", {"attention_mask": torch.tensor([[0, 1, 1, 1, 1, 1]])}),
+        ("attention_mask", {"attention_mask": torch.tensor([[1, 1, 1, 1, 1, 0]])}),
+        ("attention_mask", {"attention_mask": torch.tensor([[1, 0, 1, 1, 1, 1]])}),
+        ("attention_mask", {"attention_mask": torch.zeros(1, 6)}),
         ("attention_mask", {"attention_mask": torch.ones(1, 4)}),
-        ("pad token", {"pad_token_id": int(PROMPT[0, 0]), "eos_token_id": 0}),
+        ("pad token", {"pad_token_id": int(PROMPT[0, 2]), "eos_token_id": 0}),
         ("beam search", {"num_beams": 2}),
         ("beam search", {"generation_config": GenerationConfig(num_beams=2)}),
-        ("num_return_sequences", {"num_return_sequences": 2, "do_sample": True}),
         ("assistant_model", {"assistant_model": object()}),
         ("assisted decoding", {"prompt_lookup_num_tokens": 3}),
         ("inputs_embeds", {"input_ids": None, "inputs_embeds": torch.zeros(1, 6, 32)}),
@@ -94,12 +95,6 @@ def speaking():
 def test_a_model_is_refused_by_name(wrap, named, make):
     with pytest.raises(kvtier.InvalidArgument, match=named):
         wrap(make())
-
-
-def test_autocast_is_refused(wrap, session):
-    chat = wrap(tiny())
-    with torch.autocast("cpu"), pytest.raises(kvtier.InvalidArgument, match="autocast"):
-        chat.generate(session, PROMPT)
 
 
 def test_bad_arguments_are_named(wrap, daemon):

@@ -1,0 +1,136 @@
+"""A padded batch with a session for each row. Every row equals the same row run alone."""
+
+import pytest
+import torch
+from transformers import StoppingCriteria
+
+import kvtier
+from kvtier.engines.transformers import SessionModel
+from tests.engines.transformers.architectures import build
+from tests.engines.transformers.models import WITH_LOGITS, extend, ids, tiny, turn
+
+PAD = 0
+REPLY = {"max_new_tokens": 5, "pad_token_id": PAD, "eos_token_id": None} | WITH_LOGITS
+
+
+def padded(rows, width=0):
+    width = max(width, *(row.shape[1] for row in rows))
+    columns = torch.arange(width)
+    return {
+        "input_ids": torch.cat([torch.nn.functional.pad(r, (width - r.shape[1], 0)) for r in rows]),
+        "attention_mask": torch.stack([columns >= width - row.shape[1] for row in rows]).long(),
+    }
+
+
+def batch(chat, model, sessions, rows, width=0, **options):
+    """Returns each row's conversation."""
+    inputs, options = padded(rows, width), REPLY | options
+    ours = chat.generate(sessions, **inputs, **options)
+    conversations = []
+    for number, (session, row) in enumerate(zip(sessions, rows, strict=True)):
+        alone = model.generate(row, attention_mask=torch.ones_like(row), **options)
+        padding = inputs["input_ids"].shape[1] - row.shape[1]
+        expected = alone.sequences[0].tolist()
+        assert ours.sequences[number, padding:][: len(expected)].tolist() == expected
+        logits = [step[number : number + 1] for step in ours.logits[: len(alone.logits)]]
+        torch.testing.assert_close(logits, list(alone.logits), atol=5e-4, rtol=1e-4)
+        assert session is None or chat.cache.history(session) == expected
+        conversations.append(alone.sequences)
+    return conversations
+
+
+def loaded(chat):
+    return [row.loaded for row in chat.restored_rows]
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "bloom", "gemma2", "qwen3_next"])
+def test_rows_with_other_hits_and_a_row_that_ends_early(wrap, session, kind):
+    model, names = build(kind), [f"{session}/{name}" for name in "abc"]
+    chat = wrap(model)
+    (known,) = batch(chat, model, names[:1], [ids(20)])
+    rows = [extend(known, 3), ids(1, seed=1), ids(12, seed=2)]
+    end = int(model.generate(rows[2], **REPLY).sequences[0, 13])
+
+    first = batch(chat, model, names, rows, eos_token_id=end)
+    assert loaded(chat) == [24, 0, 0]
+    assert first[2].shape[1] <= 14
+    assert max(one.shape[1] - row.shape[1] for one, row in zip(first, rows, strict=True)) > 2
+
+    chat = wrap(model)
+    batch(chat, model, [*names[::-1], None], [*(extend(row, 4) for row in first[::-1]), ids(3)])
+    assert loaded(chat) == [*(row.shape[1] - 1 for row in first[::-1]), 0]
+
+
+@pytest.mark.parametrize("lengths", [[5], [5, 9]])
+def test_padding_to_a_fixed_width(wrap, session, lengths):
+    model, names = tiny(), [f"{session}/{length}" for length in lengths]
+    chat = wrap(model)
+    first = batch(chat, model, names, [ids(length, seed=length) for length in lengths], width=16)
+    batch(chat, model, names, first, width=16)
+    assert loaded(chat) == [length + 4 for length in lengths]
+
+
+def test_padding_with_no_mask_is_found_by_its_token(wrap, session):
+    model, rows = tiny(), [ids(9), ids(4, seed=1)]
+    chat = wrap(model)
+    options = {"max_new_tokens": 2, "pad_token_id": PAD}
+    output = chat.generate([None, session], padded(rows)["input_ids"], **options)
+    assert output.tolist() == model.generate(**padded(rows), **options).tolist()
+    assert chat.cache.history(session) == output[1, 5:].tolist()
+
+
+def test_a_callers_criterion_ends_a_row_and_is_asked_once_a_step(wrap, session):
+    class SecondRowEndsAtOnce(StoppingCriteria):
+        calls = 0
+
+        def __call__(self, input_ids, scores):
+            self.calls += 1
+            return torch.tensor([False, self.calls == 1])
+
+    model, criterion = build("lfm2"), SecondRowEndsAtOnce()
+    chat = wrap(model)
+    inputs = padded([ids(9), ids(4, seed=1)])
+    output = chat.generate([None, session], **inputs, stopping_criteria=[criterion], **REPLY)
+    assert criterion.calls == 5
+    history = output.sequences[1:, 5:10]
+    assert chat.cache.history(session) == history[0].tolist()
+    turn(chat, model, session, extend(history, 2))
+    assert chat.restored.loaded == 4
+
+
+@pytest.mark.parametrize("kind", ["llama", "lfm2"])
+def test_the_first_of_several_replies_is_the_history(wrap, session, kind):
+    model, names = build(kind), [f"{session}/a", f"{session}/b"]
+    chat = wrap(model)
+    inputs = padded([ids(9), ids(4, seed=1)])
+    options = REPLY | {"do_sample": True, "num_return_sequences": 3, "suppress_tokens": [PAD]}
+    torch.manual_seed(1)
+    ours = chat.generate(names, **inputs, **options).sequences
+    torch.manual_seed(1)
+    assert ours.tolist() == model.generate(**inputs, **options).sequences.tolist()
+    assert chat.cache.history(names[1]) == ours[3, 5:].tolist()
+    turn(chat, model, names[1], extend(ours[3:4, 5:], 2))
+    assert chat.restored.loaded == 8
+
+
+def test_a_batch_during_an_outage_warns_once(make_daemon):
+    model, rows = tiny(), [ids(9), ids(4, seed=1)]
+    chat = SessionModel(model, make_daemon().client())
+    with pytest.warns(RuntimeWarning) as caught:
+        batch(chat, model, [None, None], rows)
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize(
+    ("named", "sessions"),
+    [
+        ("batch of 2 .* got 1", "a"),
+        ("batch of 2 .* got 3", ["a", "b", "c"]),
+        ("one session id", ["a", "a"]),
+        ("session id", ["a", 7]),
+        ("first argument", ids(3)),
+    ],
+)
+def test_session_ids_that_do_not_fit_the_rows(wrap, named, sessions):
+    with pytest.raises(kvtier.InvalidArgument, match=named):
+        wrap(tiny()).generate(sessions, **padded([ids(9), ids(4)]))
