@@ -171,3 +171,11 @@ def test_a_plan_covers_only_start_to_end():
     assert (got.recompute_seconds, got.load_seconds) == pytest.approx((3.5, 2))
     assert plan([], end=300).split_seconds == pytest.approx(3)
     assert plan(["disk"], start=500).split_seconds == 0
+
+
+def test_a_tier_that_was_timed_as_slow_is_still_tried_now_and_then():
+    costs = Costs()
+    costs.bind(b"kv", ModelSpec("org/model", 2, 2, 16, "float16"))
+    assert not costs.declines_hit(b"kv")
+    costs.observe_prefill(b"kv", 0, 1000, 0.001)
+    assert [costs.declines_hit(b"kv") for _ in range(64)].count(False) == 2

@@ -20,6 +20,7 @@ _MAX_WORKERS = 1024
 _MIN_TRANSFERS = {"gpu": 3, "host": 3}
 _REPORT_SECONDS = 60.0
 _MAX_PRESSURE = 10.0
+_HITS_PER_PROBE = 32
 _UNKNOWN = Prefill(PUBLISHED.a, PUBLISHED.b, "guessed: the model is unknown", is_guess=True)
 _UNKNOWN_TOKEN_BYTES = 128 * 1024
 
@@ -35,6 +36,7 @@ class _ModelCosts:
     """Per worker: how busy it was, and when."""
     busy: float = 0.0
     busy_until: float = 0.0
+    declined_hits: int = 0
     state_name: str = ""
     """Where the model's recurrent state would be filed, which the same prefill rebuilds."""
 
@@ -165,6 +167,18 @@ class Costs:
     def is_measured(self, namespace: bytes) -> bool:
         """Whether workers' timings have taken the prior's place."""
         return namespace in self._bound and bool(self._bound[namespace].model.fit.timings)
+
+    def declines_hit(self, namespace: bytes) -> bool:
+        """Whether to turn down a hit that should load more slowly than it computes.
+
+        A prior is no reason to. And now and then one is loaded all the same, or a tier that was
+        once timed as slow would never be timed again.
+        """
+        if not self.is_measured(namespace):
+            return False
+        model = self._bound[namespace].model
+        model.declined_hits += 1
+        return model.declined_hits % _HITS_PER_PROBE > 0
 
     def pressure(self, namespace: bytes, now: float) -> float:
         """How many times dearer prefill is for the other work that it waits for or delays."""

@@ -174,12 +174,11 @@ class CacheService:
         if request.parts or request.HasField("limit"):
             raise InvalidArgument("parts and limit are only for a binding with state")
         plan, stored = await self.restores.plan(target, request.start, call.deadline)
-        # A prior is no reason to turn a hit down.
-        is_measured = self.cache.costs.is_measured(target.namespace.key)
+        is_cut = plan.prefix_end < stored and self.cache.costs.declines_hit(target.namespace.key)
         return pb.PlanRestoreResponse(
             stored=stored,
-            prefix=plan.prefix_end if is_measured else stored,
-            prefix_seconds=plan.prefix_seconds if is_measured else plan.load_seconds,
+            prefix=plan.prefix_end if is_cut else stored,
+            prefix_seconds=plan.prefix_seconds if is_cut else plan.load_seconds,
             load_seconds=plan.load_seconds,
             recompute_seconds=plan.recompute_seconds,
             split_seconds=plan.split_seconds,
@@ -196,7 +195,7 @@ class CacheService:
             [target, *others], start, _limit(request), has_session, call.deadline
         )
         is_slower = plan.load_seconds > plan.recompute_seconds
-        is_declined = is_slower and self.cache.costs.is_measured(target.namespace.key)
+        is_declined = is_slower and self.cache.costs.declines_hit(target.namespace.key)
         seconds = plan.recompute_seconds if is_declined else plan.load_seconds
         return pb.PlanRestoreResponse(
             stored=plan.stored,
