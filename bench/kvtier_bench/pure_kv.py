@@ -1,7 +1,8 @@
 """A stand-in model whose KV is a pure function of identity, token prefix, layer and position."""
 
+import hashlib
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +35,21 @@ def kv_for(tokens: Sequence[int], spec: ModelSpec, identity: str = "") -> Pairs:
         return (values >> (32 - 8 * unsigned.itemsize)).astype(unsigned).view(_carrier(spec))
 
     return [(tensor(), tensor()) for _ in range(spec.layers)]
+
+
+def state_for(tokens: Sequence[int], spec: ModelSpec) -> list[NDArray[Any]]:
+    """The recurrent state after these tokens."""
+    seed = hashlib.sha256(spec.name.encode() + np.array(tokens, "<u4").tobytes()).digest()
+    rng = np.random.default_rng(list(seed))
+    return _state(spec, lambda size_bytes: rng.integers(0, 256, size_bytes, np.uint8))
+
+
+def poisoned_state(spec: ModelSpec) -> list[NDArray[Any]]:
+    return _state(spec, lambda size_bytes: np.full(size_bytes, POISON, np.uint8))
+
+
+def _state(spec: ModelSpec, fill: Callable[[int], NDArray[np.uint8]]) -> list[NDArray[Any]]:
+    return [fill(one.size_bytes).view(one.dtype).reshape(one.shape) for one in spec.state]
 
 
 def poisoned(count: int, spec: ModelSpec) -> Pairs:

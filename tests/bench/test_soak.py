@@ -10,6 +10,7 @@ from contextlib import closing, contextmanager
 import numpy as np
 import pytest
 from kvtier_bench.errors import BenchError
+from kvtier_bench.pure_kv import state_for
 from kvtier_bench.soak import checks, leaks, node, run, traffic, workers
 from kvtier_bench.soak.disk import small_disk
 from kvtier_bench.soak.engine import Engine
@@ -76,13 +77,26 @@ def test_one_wrong_bit_is_seen(cache, session, way):
     assert wrong.violation == "wrong byte" and "the first at 400" in wrong.message
 
 
+@pytest.mark.parametrize("way", ["plain", "layers", "prefill"])
+@pytest.mark.parametrize("model", ["hybrid", "recurrent"])
+def test_a_snapshot_of_another_position_is_seen(daemon, session, model, way):
+    spec, tokens = SPECS[model], tokens_for(len(way), 600)
+    engine = Engine({model: (cache := daemon.cache(spec))})
+    engine.answer(Order("save", model, session, tokens, end=600, snapshots=[400]))
+    right = engine.answer(Order("restore", model, session, tokens, way, end=600))
+    assert (right.violation, right.by_tier) == (None, {"host": 400})
+    cache.save(session, tokens, snapshots={600: state_for(tokens[:599], spec)})
+    wrong = engine.answer(Order("restore", model, session, tokens, way, end=600))
+    assert wrong.violation == "wrong byte" and "not that at 600" in wrong.message
+
+
 def test_a_write_outside_the_range_or_after_the_call_is_seen(cache, session, monkeypatch):
     tokens, engine = tokens_for(100, 600), Engine({"small": cache})
     engine.answer(Order("save", "small", session, tokens, end=600))
     order = Order("restore", "small", session, tokens, start=10, end=500)
     restore, given, stray = cache.restore, [], []
 
-    def straying(session, into, *arguments):
+    def straying(session, into, *arguments, state):
         given.append(into)
         into[0][0][0, stray] = 0
         return restore(session, into, *arguments)

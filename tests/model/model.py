@@ -62,7 +62,10 @@ class History(NamedTuple):
 
 @dataclass(eq=False)
 class Claim:
-    """KV of this prompt may be stored. Each floor is a count of leading tokens that must be."""
+    """KV of this prompt may be stored. Each floor is a count of leading tokens that must be.
+
+    With recurrent state a floor is the position of a snapshot, so it holds whole or not at all.
+    """
 
     name: Name
     spec: kvtier.ModelSpec
@@ -71,13 +74,16 @@ class Claim:
     floor_on_disk: int = 0
     floor_in_s3: int = 0
 
+    def within(self, floor, tokens):
+        return 0 if self.spec.state and floor > tokens else min(floor, tokens)
+
     def lower(self, tokens):
-        self.floor = min(self.floor, tokens)
+        self.floor = self.within(self.floor, tokens)
         self.lower_durable(tokens)
 
     def lower_durable(self, tokens):
-        self.floor_on_disk = min(self.floor_on_disk, tokens)
-        self.floor_in_s3 = min(self.floor_in_s3, tokens)
+        self.floor_on_disk = self.within(self.floor_on_disk, tokens)
+        self.floor_in_s3 = self.within(self.floor_in_s3, tokens)
 
     def ownerless(self):
         return Claim(self.name._replace(id=None), self.spec, self.prompt)
@@ -89,6 +95,8 @@ class Model:
     claims: list = field(default_factory=list)
     undeleted: list = field(default_factory=list)
     """Claims that ended since the last flush. A kill may leave their KV behind."""
+    snapshots: set = field(default_factory=set)
+    """The tenant, spec and prefix of each that was ever saved."""
     past: dict = field(default_factory=dict)
     """For each session, its earlier histories since it was last deleted, by version."""
     replaced: dict = field(default_factory=dict)
@@ -155,6 +163,8 @@ class Model:
                     # The short last chunk is deleted before the one that replaces it is written.
                     claim.lower_durable(whole(claim.floor_on_disk))
                     claim.floor_in_s3 = whole(claim.floor_in_s3)
+                    if spec.state:  # The new snapshots may thin out the old.
+                        claim.lower(0)
                     self.undeleted.append(claim.ownerless())
                     return claim
             prompt = self.history(name).prompt
@@ -165,17 +175,26 @@ class Model:
         """A session matches its own KV to the token, and anyone's in whole chunks."""
         floors = [0]
         for claim in self._claims_in(name.tenant, spec):
-            common = min(claim.floor, claim.prompt.common(prompt))
+            common = claim.within(claim.floor, claim.prompt.common(prompt))
             if claim.name == name and name.id is not None:
                 floors.append(whole(common, spec.block_tokens))
             elif name.id is None or not is_own_only:
-                floors.append(whole(common))
+                floors.append(claim.within(common, whole(common)))
         return max(floors)
 
     def ceiling(self, name, spec, prompt):
         """A chunk may stay for as long as anyone shares its first token."""
         commons = (claim.prompt.common(prompt) for claim in self._claims_in(name.tenant, spec))
-        return min(len(prompt), whole(max(commons, default=0) + CHUNK - 1))
+        common = max(commons, default=0)
+        return common if spec.state else min(len(prompt), whole(common + CHUNK - 1))
+
+    def snapshots_left(self):
+        """The most that may be stored once no session is left: those of bare prefixes."""
+        return sum(
+            self.ceiling(Name(tenant, None), spec, prefix) == len(prefix)
+            for tenant, spec, prefix in self.snapshots
+            if len(prefix) % CHUNK == 0
+        )
 
     def _claims_in(self, tenant, spec):
         return (c for c in self.claims if (c.name.tenant, c.spec) == (tenant, spec))

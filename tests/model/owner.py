@@ -9,7 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kvtier
+from kvtier.core.spec import state_bytes
+from kvtier.memory.pages import whole_pages
 from kvtier.memory.tokens import unpack_tokens
+from kvtier.tiers.disk.record import BLOCK_BYTES, blocks_for
 from kvtier.wire.v1 import admin_pb2 as pb
 from tests.model import faults
 from tests.model.model import CHUNK, History, Name, Prompt
@@ -63,15 +66,16 @@ class Owner(Player):
         spec = self.rng.choice([spec, spec, PAGE_SPEC])
         old, prompt = self.cache(name, spec), self.prompt(name)
         self.lookup(name, spec, prompt)
-        kv = None if spec is PAGE_SPEC else self.memory(name, spec, prompt, room=1).filled()
+        has_kv = spec is not PAGE_SPEC and prompt
+        kv, snapshots = self.to_save(name, spec, prompt, len(prompt)) if has_kv else (None, None)
         self.world.admin(pb.InvalidateRequest(model=spec.name), pb.InvalidateResponse)
         self.world.weights[spec.name] += 1
         claims = [claim for claim in self.model.claims if claim.spec.name == spec.name]
         self.model.invalidate(spec.name)
-        if kv is not None:
+        if has_kv:
             # A worker that still has the old weights.
             with warnings.catch_warnings(action="ignore"):
-                assert old.save(None, prompt.tokens, kv.head(len(prompt))).stored == 0
+                assert old.save(None, prompt.tokens, kv, snapshots=snapshots).stored == 0
                 assert old.lookup(self.model.history(name).prompt.tokens, session_id=name.id) == 0
         for claim in claims:
             self.lookup(claim.name, claim.spec, claim.prompt)
@@ -205,9 +209,9 @@ class Owner(Player):
 
     def kill_in_a_call(self, name, spec):
         prompt, old = self.prompt(name), self.model.history(name)
-        cache, kv = (
+        cache, (kv, snapshots) = (
             self.cache(name, spec),
-            self.memory(name, spec, prompt).filled().head(len(prompt)),
+            self.to_save(name, spec, prompt, len(prompt)),
         )
         is_delete, new = self.rng.random() < 0.25, History()
         with ThreadPoolExecutor(1) as thread:
@@ -217,6 +221,7 @@ class Owner(Player):
                 new = History(0, spec.tokenizer, prompt, None)
                 new = self.model.revised(name, new, replace=True)
                 options = {"media": prompt.media, "replace": True, "timeout": 3}
+                options["snapshots"] = snapshots
                 call = thread.submit(cache.save, name.id, prompt.tokens, kv, **options)
             time.sleep(self.rng.uniform(0, 0.01))
             self.daemon.kill()
@@ -290,12 +295,23 @@ class Owner(Player):
         """Nothing may be left that no session or bare prefix accounts for."""
         for name in list(self.model.histories):
             self.delete(name, SPECS[0])
+        self.check_snapshots_left()
         for model in {claim.spec.name for claim in self.model.claims}:
             self.world.admin(pb.InvalidateRequest(model=model), pb.InvalidateResponse)
         self.flush()
         self.check_integrity()
         status = self.world.status()
         assert (status.chunks, status.history.used_bytes) == (0, 0), status
+
+    def check_snapshots_left(self):
+        """No lookup finds a deleted session's snapshot in mid-chunk, but it would take room."""
+        size_bytes, most = state_bytes(SPECS[-1]), self.model.snapshots_left()
+        footprints = {"gpu": whole_pages(size_bytes), "host": whole_pages(size_bytes)}
+        footprints["disk"] = blocks_for(size_bytes) * BLOCK_BYTES
+        for name, tier in self.world.status().tiers.items():
+            left = tier.snapshot_bytes // footprints.get(name, 1)
+            # A snapshot may be on both GPUs.
+            assert left <= most * (1 + (name == "gpu")), f"{left} snapshots are left in {name}"
 
     def _episode(self, kind):
         def episode(*_):

@@ -16,6 +16,7 @@ from kvtier.transfer.grants import Grant
 from kvtier.transfer.restore import RestoreLease
 from kvtier.transfer.session_chunks import SessionChunks
 from kvtier.transfer.session_refs import SessionRefs
+from kvtier.transfer.session_snapshots import SessionSnapshots
 from kvtier.wire.v1.records_pb2 import StampsRecord
 
 
@@ -62,6 +63,8 @@ BUGS = {
     ),
     "deletes shared KV": Bug(SessionRefs, "__contains__", lambda *_: False, "are owed"),
     "keeps dropped KV": Bug(SessionChunks, "_erase", lambda *_: None, "past the"),
+    "keeps dropped snapshots": Bug(SessionSnapshots, "_erase", lambda *_: None, "past the|left in"),
+    "forgets snapshots at a start": Bug(SessionSnapshots, "is_orphan", lambda *_: True, "owed"),
     "ignores an invalidate": Bug(Namespaces, "retire", _nothing, "past the|== 0"),
     "flips a bit from disk": Bug(DriveQueue, "_read", _flip, "wrong|does not hold just"),
     "leaves a deleted history": Bug(records, "deletion", lambda *_: [], "are stored|, not Hist"),

@@ -12,6 +12,7 @@ import kvtier
 from kvtier.client.connectors.pages import PageKeys, Spans
 from kvtier.wire.v1 import admin_pb2 as pb
 from tests.model.model import CHUNK, History, Model, Name, Prompt, whole
+from tests.model.state import State, positions
 from tests.model.world import PAGE_BYTES, PAGE_SPEC, ROUTES, SPECS, TENANTS, Workers
 from tests.support.daemon import wait_until
 from tests.support.kv import POISON
@@ -208,6 +209,8 @@ class Player:
 
     def store(self, name, spec, prompt, count, new, options, way=None):
         """Save the KV of `count` tokens, in one of the three ways. The history becomes `new`."""
+        if spec.state:
+            return self.store_state(name, spec, prompt, count, new, options)
         cache, model = self.cache(name, spec), self.model
         kv = self.memory(name, spec, prompt).filled().head(count) if count else None
         ways = ["save", "save", "submit_save", *["save_layers"] * bool(kv)]
@@ -242,13 +245,47 @@ class Player:
             model.claims.remove(held)
             model.undeleted.append(held)
         assert saved.version == new.version and saved.stored <= count
-        if is_overtaken or not kv:
-            return
-        if self.must_store(name, count * 2**10):
+        if kv and not is_overtaken and self.must_store(name, count * 2**10):
             is_all = name.id and prompt == new.prompt and count == len(prompt)
             least = whole(count, spec.block_tokens if is_all else CHUNK)
             assert saved.stored >= least, f"{saved.stored} tokens are stored, not {least}"
             claim.floor = max(claim.floor, saved.stored)
+            self.lookup(name, spec, prompt)
+        return None
+
+    def to_save(self, name, spec, prompt, count):
+        """The `kv` and `snapshots` of a save of so many tokens."""
+        memory = self.memory(name, spec, prompt).filled()
+        places = positions(self.rng, count) if spec.state else []
+        self.log += [f"  snapshots at {places}"] * bool(places)
+        # An image that goes on past a snapshot is part of its key, so the prefix keeps it whole.
+        self.model.snapshots |= {
+            (
+                name.tenant,
+                spec,
+                Prompt(prompt.tokens[:at], tuple(m for m in prompt.media if m[0] < at)),
+            )
+            for at in places
+        }
+        return memory.head(count), State(memory).snapshots(places) or None
+
+    def store_state(self, name, spec, prompt, count, new, options):
+        cache, model = self.cache(name, spec), self.model
+        kv, snapshots = self.to_save(name, spec, prompt, count) if count else (None, None)
+        try:
+            with self.writing(name, new) if name.id else contextlib.nullcontext():
+                saved = cache.save(name.id, prompt.tokens, kv, snapshots=snapshots, **options)
+        except kvtier.Error:
+            model.claim(name._replace(id=None), spec, prompt)
+            raise
+        assert saved.version == new.version and saved.stored <= count
+        if not count:
+            return
+        claim = model.claim(name, spec, prompt)
+        is_last = (prompt, count) == (new.prompt, len(prompt)) if name.id else count % CHUNK == 0
+        if is_last and self.must_store(name, count * 2**10):
+            assert saved.stored == count, f"{saved.stored} tokens are stored, not {count}"
+            claim.floor = count
             self.lookup(name, spec, prompt)
 
     def restore(self, name, spec):
@@ -258,9 +295,9 @@ class Player:
             name, history = name._replace(id=None), History()
         if given is None and history.tokenizer != spec.tokenizer:
             with pytest.raises(kvtier.Conflict if history.version else kvtier.SessionNotFound):
-                self.cache(name, spec).restore(
-                    name.id, self.memory(name, spec, Prompt(), room=1).arg
-                )
+                into = self.memory(name, spec, Prompt(), room=1)
+                state = State(into).tensors if spec.state else None
+                self.cache(name, spec).restore(name.id, into.arg or None, state=state)
             return
         prompt = history.prompt if given is None else given
         start = whole(rng.choice([0, 0, rng.randint(0, len(prompt))]), spec.block_tokens)
@@ -280,6 +317,8 @@ class Player:
         if given is not None:
             options |= {"tokens": given.tokens, "media": given.media}
         stored, floor = self.lookup(name, spec, prompt), self.floor(name, spec, prompt)
+        if spec.state:
+            return self.load_state(cache, name, into, options, way, range(start, end), floor)
         if way == "restore_layers":
             with cache.restore_layers(name.id, into.arg, **options) as handle:
                 self.meanwhile()
@@ -301,6 +340,22 @@ class Player:
         promised = max(0, whole(min(stored, end), spec.block_tokens) - start)
         if not self.fault:
             self.seen.update(promised=promised, broken=max(0, promised - got.loaded))
+        return got
+
+    def load_state(self, cache, name, into, options, way, wanted, floor):
+        state, start, end = State(into), wanted.start, wanted.stop
+        prefill = state.prefill_from(start) if way == "prefill" else None
+        got = cache.restore(
+            name.id, into.arg or None, prefill=prefill, state=state.tensors, **options
+        )
+        version = self.model.history(name).version
+        assert (got.version, got.ready) == (version, start + got.loaded + got.recomputed)
+        if got.ready > start:
+            state.assert_at(got.ready)
+        owed = end if prefill else floor * (floor <= end)
+        assert owed <= got.ready <= end, f"{got}, where {owed} are owed"
+        self.seen.update(got.by_tier, recomputed=got.recomputed)
+        self.seen[f"{cache.spec.name} loaded"] += got.loaded
         return got
 
     def ask(self, name, spec):

@@ -103,6 +103,7 @@ else:
         seen = play_alone(QUICK["roomy"], 1, request, left_out=slow)
         assert_every_path_was_taken(seen, "gpu", "s3", "pages loaded", "refused", "recovered")
         assert seen["owed"] > 100 * CHUNK
+        assert seen["hybrid loaded"] and seen["recurrent loaded"], seen
 
     def test_with_tiny_tiers_and_quotas(request):
         seen = play_alone(QUICK["tight"], 2, request)

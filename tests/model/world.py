@@ -22,6 +22,7 @@ from tests.device.models import BLOCK, Kv
 from tests.device.rigs import HostRig, LateRig
 from tests.memory import late_device
 from tests.model.model import CHUNK
+from tests.model.state import STATE
 from tests.support import s3
 from tests.support.kv import POISON
 from tests.support.tls import NetworkDaemon
@@ -32,12 +33,14 @@ ROUTES = ("local", "bulk", "streams")
 _SHARED = {"tokenizer": "words", "chunk_tokens": CHUNK}
 _PAGED = {"block_tokens": BLOCK, "layout": "test"}
 _GROUPS = (LayerGroup(1, 2, 64), LayerGroup(1, 1, 200, value_dim=200))
-# Up to 1 KiB a token. Two ranks and another model share histories; the last has its own tokenizer.
+# Up to 1 KiB a token. All share histories but the fourth, which has its own tokenizer.
 SPECS = (
     ModelSpec("dense", 2, 2, 128, "uint8", ranks=2, **_SHARED),
     ModelSpec("dense", 2, 2, 128, "uint8", ranks=2, rank=1, **_SHARED),
     ModelSpec("paged", 2, 2, 64, "uint8", groups=_GROUPS, **_SHARED | _PAGED),
     ModelSpec("other", 3, 1, 40, "uint8", tokenizer="letters", chunk_tokens=CHUNK),
+    ModelSpec("hybrid", 1, 2, 64, "uint8", state=STATE, **_SHARED),
+    ModelSpec("recurrent", 0, 0, 0, "uint8", state=STATE, **_SHARED),
 )
 PAGE_BYTES = 20_000
 PAGE_SPEC = ModelSpec(
@@ -89,6 +92,8 @@ class Memory(Kv):
 
     def head(self, tokens):
         """As `arg`, for a save of only so many tokens."""
+        if not self.layers:
+            return None
         if self.spec.layout:
             return kvtier.Paged(self.layers, self._tables, block_axis=1, tokens=tokens)
         return [layer[:, :, :tokens] for layer in self.layers]

@@ -12,6 +12,7 @@ def test_a_minute_of_every_fault(tmp_path):
     assert_clean(tmp_path, done, report)
     assert report["transport_tokens"].keys() == {"local", "bulk", "streams"}
     assert report["kills"]["workers"] >= 10
+    assert report["snapshots_loaded"] > 0
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,8 @@
 """A stand-in model with recurrent state, which is a pure function of the tokens so far."""
 
 import dataclasses
-import hashlib
 
-import numpy as np
-from kvtier_bench.pure_kv import POISON
+from kvtier_bench import pure_kv
 
 from tests.support.kv import SPEC, assert_exact, kv_for, poisoned
 
@@ -13,18 +11,12 @@ HYBRID = dataclasses.replace(SPEC, name="test/hybrid", state=STATE)
 RECURRENT = dataclasses.replace(HYBRID, name="test/recurrent", layers=0, kv_heads=0, head_dim=0)
 
 
-def _tensors(spec, fill):
-    return [fill(one.size_bytes).view(one.dtype).reshape(one.shape) for one in spec.state]
-
-
 def state_for(tokens, spec=HYBRID):
-    seed = hashlib.sha256(spec.name.encode() + np.array(tokens, "<u4").tobytes()).digest()
-    random = np.random.default_rng(list(seed))
-    return _tensors(spec, lambda size: random.integers(0, 256, size, np.uint8))
+    return pure_kv.state_for(tokens, spec)
 
 
 def poisoned_state(spec=HYBRID):
-    return _tensors(spec, lambda size: np.full(size, POISON, np.uint8))
+    return pure_kv.poisoned_state(spec)
 
 
 def assert_state(state, tokens, spec=HYBRID):

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 import kvtier
-from kvtier_bench.pure_kv import POISON, Pairs, kv_for, poisoned
+from kvtier_bench.pure_kv import POISON, Pairs, kv_for, poisoned, poisoned_state, state_for
 from kvtier_bench.soak.orders import CALL_SECONDS, SPECS, Answer, Order
 from kvtier_bench.soak.record import Violation
 
@@ -97,10 +97,17 @@ class Engine:
         into = poisoned(order.end + _GUARD_TOKENS, spec) if order.call == "restore" else []
         return [(array(k), array(v)) for k, v in right], [(array(k), array(v)) for k, v in into]
 
+    def _state_at(self, order: Order, position: int) -> list[Any]:
+        spec = SPECS[order.model]
+        state = state_for(order.tokens[:position], spec) if spec.state else []
+        return list(map(self._arrays.asarray, state))
+
     def _save(self, cache: kvtier.Cache, order: Order, kv: Pairs) -> kvtier.Saved:
         options = dict(order.options)
         if "metadata" in options:
             options["metadata"] = options["metadata"].encode()
+        if order.snapshots:
+            options["snapshots"] = {at: self._state_at(order, at) for at in order.snapshots}
         if order.way == "future":
             return cache.submit_save(order.session, order.tokens, kv or None, **options).result()
         if order.way != "layers" or not kv:
@@ -115,26 +122,39 @@ class Engine:
     ) -> None:
         start, end = order.start, order.end
         tokens = order.tokens if order.sends_tokens else None
+        state = list(map(self._arrays.asarray, poisoned_state(cache.spec)))
+
+        def check(position: int, when: str) -> None:
+            _check(into, right, start, position, when)
+            pairs = zip(state, self._state_at(order, position), strict=True)
+            if position > start and any(a.tobytes() != b.tobytes() for a, b in pairs):
+                raise Violation("wrong byte", f"{when}, the state is not that at {position}")
 
         def prefill(first: int, last: int) -> None:
-            _check(into, right, start, first, "before a prefill")
+            check(first, "before a prefill")
+            for target, source in zip(state, self._state_at(order, last), strict=True):
+                target[...] = source
             for target, source in zip(_tensors(into), _tensors(right), strict=True):
                 target[:, first:last] = source[:, first:last]
             time.sleep((last - first) * _PREFILL_SECONDS_PER_TOKEN)
 
         if order.way == "layers":
-            with cache.restore_layers(order.session, into, tokens, start=start, limit=end) as begun:
+            with cache.restore_layers(
+                order.session, into or None, tokens, start=start, limit=end, state=state or None
+            ) as begun:
                 for layer in range(len(into)):
                     begun.wait_layer(layer)
                 got = begun.wait()
         else:
             compute = prefill if order.way == "prefill" else None
-            got = cache.restore(order.session, into, tokens, compute, start, end)
+            got = cache.restore(
+                order.session, into or None, tokens, compute, start, end, state=state or None
+            )
         answer.version, answer.by_tier, answer.recomputed = got.version, got.by_tier, got.recomputed
         least = end if order.way == "prefill" else start
         if not least <= got.ready == start + sum(got.by_tier.values()) + got.recomputed <= end:
             raise Violation("wrong answer", f"a restore of tokens {start}..{end} gave {got}")
-        _check(into, right, start, got.ready, f"after {got}")
+        check(got.ready, f"after {got}")
         if not _is_poison(into, 0, start) or not _is_poison(into, end):
             raise Violation("wrong byte", f"a restore wrote outside tokens {start}..{end}")
 

@@ -9,6 +9,7 @@ from kvtier_bench.soak.record import Kind
 CALL_SECONDS = 5.0
 
 _SMALL = ModelSpec("soak", 2, 2, 16, "float16", tokenizer="soak")
+_STATE = [((96, 3), "float16"), ((8, 64, 64), "float32")]
 SPECS = {
     "small": _SMALL,
     # The same shape and tokens, so that only the key keeps their bytes apart.
@@ -16,6 +17,8 @@ SPECS = {
     "compressible": replace(_SMALL, name="soak-compressible", head_dim=48, chunk_tokens=192),
     # Chunks of over 1 MiB, which the disk tier writes straight from the arena.
     "large": replace(_SMALL, name="soak-large", layers=4, kv_heads=4, head_dim=72),
+    "hybrid": replace(_SMALL, name="soak-hybrid", state=_STATE),
+    "recurrent": ModelSpec("soak-recurrent", 0, 0, 0, "float16", tokenizer="soak", state=_STATE),
 }
 
 Call = Literal["save", "restore", "session", "lookup", "prefetch", "drop", "delete"]
@@ -33,6 +36,8 @@ class Order:
     start: int = 0
     end: int = 0
     """Where the KV of a save ends, or the limit of a restore."""
+    snapshots: list[int] = field(default_factory=list)
+    """The positions at which a save of a model with recurrent state has one."""
     sends_tokens: bool = True
     """Otherwise a restore is of the stored history."""
     options: dict[str, Any] = field(default_factory=dict)

@@ -243,6 +243,7 @@ def run(plan: Plan, folder: Path, progress: Progress) -> dict[str, Any]:
         "daemon_starts": record["daemon_starts"],
         **{name: record.group(name) for name in groups},
         "recomputed_tokens": record["recomputed_tokens"],
+        "snapshots_loaded": record["snapshots_loaded"],
         "faults": {
             name: {"dealt": record[f"dealt.{name}"], "bit": record[f"bit.{name}"]}
             for name in plan.faults

@@ -3,6 +3,7 @@
 import random
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 from kvtier import Overloaded, SessionNotFound, Unavailable
@@ -13,7 +14,7 @@ from kvtier_bench.soak.orders import CALL_SECONDS, SPECS, Answer, Call, Order, W
 from kvtier_bench.soak.record import Record, Violation
 from kvtier_bench.soak.workers import Worker
 
-MODELS = [*SPECS] * 12
+MODELS = [*SPECS] * 8
 """One for each session."""
 _BEAT_SECONDS = 1.0
 _LONG_TOKENS = 2500
@@ -129,7 +130,7 @@ class Caller:
             end=len(tokens) - rng.choices([0, 1, len(tokens)], [10, 9, 1])[0],
             options=options,
         )
-        answer = self.ask(order, *["Conflict"] * bool(talk.doubts))
+        answer = self.ask(self._with_snapshots(order), *["Conflict"] * bool(talk.doubts))
         if not answer.error:
             self._check_version(talk, answer, new.version)
             talk.acknowledged(new)
@@ -138,6 +139,12 @@ class Caller:
             talk.doubts.append(new)
             self._record.count("histories.unanswered")
         return not answer.error
+
+    def _with_snapshots(self, order: Order) -> Order:
+        """At its end, at the last whole chunk, and anywhere."""
+        spec, end = SPECS[order.model], order.end
+        positions = {end, end - end % spec.chunk_tokens, self._rng.randint(0, end)} - {0}
+        return replace(order, snapshots=sorted(positions)) if spec.state else order
 
     def _model(self, talk: Talk) -> str:
         return talk.model if self._rng.random() < 0.85 else self._rng.choice(["small", "revised"])
@@ -170,7 +177,9 @@ class Caller:
                 tokens = tokens[: rng.randrange(len(tokens))] + fresh_tokens(rng, 50)
             order = self._restoring(talk, session, tokens, sends_tokens=True)
         elif call == "save":
-            order = Order(call, talk.model, None, list(tokens), end=len(tokens))
+            order = self._with_snapshots(
+                Order(call, talk.model, None, list(tokens), end=len(tokens))
+            )
         else:
             order = Order(call, talk.model, session, list(tokens))
         # A restore that computed everything says nothing of the daemon.

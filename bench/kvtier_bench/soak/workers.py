@@ -14,7 +14,7 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from kvtier_bench.soak.orders import CALL_SECONDS, Answer, Order
+from kvtier_bench.soak.orders import CALL_SECONDS, SPECS, Answer, Order
 from kvtier_bench.soak.record import Record, Violation
 
 THREADS = 2
@@ -129,6 +129,8 @@ class Worker:
         for tier, tokens in answer.by_tier.items():
             record.count(f"hit_tokens.{tier}", tokens)
             record.count(f"transport_tokens.{self.route.name}", tokens)
+        if SPECS[order.model].state:
+            record.count("snapshots_loaded", bool(answer.by_tier))
         record.count("recomputed_tokens", answer.recomputed)
         return answer
 

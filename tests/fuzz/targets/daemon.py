@@ -250,6 +250,7 @@ def grpc_requests(folder):
     values |= {"keys": [b"a", b"b"], "tier": "disk", "seconds": 0.1, "window": 1, "starts": [0]}
     values |= {"holder": 1, "number": 1, "tokens": 8, "slots": 2, "token_bytes": 64, "version": 1}
     spec = dataclasses.replace(SPEC, name="m", chunk_tokens=4, block_tokens=4)
+    state = kvtier.ModelSpec("m", 0, 0, 0, "float16", chunk_tokens=4, state=[((3, 5), "int32")])
 
     def call(name, data):
         method = channel.unary_stream(f"/kvtier.v1.{name}")
@@ -262,7 +263,7 @@ def grpc_requests(folder):
 
     def run(dice):
         with RawWorker(daemon.tcp, spec) as worker:
-            binding = cache_pb2.Binding(spec=encode_spec(spec))
+            binding = cache_pb2.Binding(spec=encode_spec(dice.pick(spec, spec, state)))
             for _ in dice.some(dice.pick(0, 3)):
                 bend(dice, binding.spec)
             given = values | {"binding": binding, "spec": binding.spec}
