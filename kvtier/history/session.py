@@ -202,11 +202,17 @@ class Edit(NamedTuple):
     """For an import, which carries its version along."""
     began_at: float | None = None
     """When its turn began. A delete since then stands."""
+    keeps_history: bool = False
+    """It only adds KV, and so is no write that could undo another."""
 
 
 def revise(session: Session, prompt: Prompt, edit: Edit) -> History:
     """The history after a save: the session's own object if nothing changes."""
     old = session.history
+    if edit.keeps_history:
+        if edit.tokenizer != old.tokenizer or prompt.common(old.prompt) < len(prompt):
+            raise Conflict(f"the history of session {session.id!r} has changed during the save")
+        return old
     metadata = old.metadata if edit.metadata is None else edit.metadata
     if (edit.tokenizer, prompt, metadata) == old[1:]:
         return old

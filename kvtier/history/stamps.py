@@ -15,6 +15,8 @@ _TOGETHER_SECONDS = 0.02
 
 
 def stamps_of(edit: Edit, new: History, began_at: float) -> StampsRecord:
+    if edit.keeps_history:
+        return StampsRecord()
     is_whole = len(edit.prompt) == len(new.prompt)
     return StampsRecord(
         saved_at=began_at,

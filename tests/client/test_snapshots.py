@@ -66,6 +66,12 @@ def test_a_hit_ends_at_the_last_snapshot_that_fits(cache, session):
     assert restore(cache, session, TOKENS[:900], start=880).loaded == 0
 
 
+def test_a_save_of_an_earlier_turn_leaves_the_longer_history(cache, session):
+    save(cache, session, TOKENS[:900])
+    saved = save(cache, session, TOKENS[:600])
+    assert (saved, saved.stored, cache.history(session)) == (1, 600, TOKENS[:900])
+
+
 def test_another_image_is_another_state(cache, session):
     save(cache, session, TOKENS[:900], [400, 900], media=[(500, 520, "cat")])
     for name, expected in (("cat", 900), ("dog", 400)):

@@ -45,8 +45,9 @@ def _rig(endpoint):
 def rig(_rig):
     _rig.questions()
     yield _rig
-    _rig.a.assert_sound()
-    _rig.b.assert_sound()
+    for daemon in (_rig.a, _rig.b):
+        daemon.flush()
+        daemon.assert_sound()
 
 
 @pytest.fixture(params=[HYBRID, RECURRENT], ids=["hybrid", "recurrent"])
@@ -66,12 +67,20 @@ def test_one_question_finds_a_sessions_latest_snapshot(rig, spec, session):
     assert restore(cache, session, edited, tokens=edited).ready == 600
 
 
+def test_a_stale_daemons_snapshot_replaces_no_longer_history(rig, spec, session):
+    ours, theirs = rig.a.cache(spec), rig.b.cache(spec)
+    save(ours, session, TOKENS[:100], wait_for_s3=True)
+    save(theirs, session, TOKENS[:900], wait_for_s3=True)
+    save(ours, session, TOKENS[:600], wait_for_s3=True)
+    assert ours.history(session) == theirs.history(session) == TOKENS[:900]
+
+
 def test_a_damaged_snapshot_gives_way_to_the_one_before(rig, spec, session):
     before = rig.snapshots()
     save(rig.a.cache(spec), session, TOKENS[:900], [600, 900])
     rig.a.flush()
     latest = max(rig.snapshots() - before)
-    rig.bucket.put(latest, rig.bucket.get(latest)[:-1] + b"?")
+    rig.bucket.put(latest, rig.bucket.get(latest)[:-8] + b"damaged!")
     assert restore(rig.b.cache(spec), session, TOKENS[:900]).ready == 600
 
 

@@ -57,9 +57,7 @@ class SaveCall:
     def _store_snapshots(self, saved: Saved) -> int:
         """Returns the last position that is known to have all of its parts stored."""
         # If another writer has changed or deleted the history meanwhile, that must stand.
-        options = pb.SaveRequest(needs_s3=False, hints=self.options.hints)
-        if self.session_id is not None:
-            options.if_version = saved.version
+        options = pb.SaveRequest(needs_s3=False, hints=self.options.hints, keeps_history=True)
         call = replace(self, options=options, began_at=self.began_at or self.created_at)
         call.is_snapshot = True
         reach, stored = saved.stored if self.binding.spec.layers else len(self.prompt), 0

@@ -92,6 +92,8 @@ class BucketSync(HistorySync):
                     raise
             return await save(need)
 
+        if edit.keeps_history:
+            return await self.sessions.save(tenant, session_id, edit, namespace)
         if edit.if_version is None:
             # It may diverge only from a stale copy.
             with contextlib.suppress(Conflict):

@@ -84,6 +84,7 @@ class CacheService:
             request.replace,
             decode_hints(request.hints),
             began_at=decode_began_at(request),
+            keeps_history=request.keeps_history,
         )
         kv = SaveRange(request.kv_start, request.kv_tokens, request.is_interim)
         version, lineage, window = await self.saves.save(
