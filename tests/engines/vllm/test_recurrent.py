@@ -189,3 +189,15 @@ def test_conversations_in_a_pool_that_forces_preemption(start, session, layout):
         preemptions += sum(request.num_preemptions for request in requests)
     assert hits
     assert preemptions
+
+
+@pytest.mark.parametrize("layout", ["hybrid", "pure"])
+def test_a_turn_s_snapshots_outlast_the_daemon(start, frail, session, layout):
+    engine = start(specs=LAYOUTS[layout])
+    first = engine.run(PROMPT, 20, session)
+    frail.flush()
+    frail.kill()
+    frail.start()
+    engine = start(specs=LAYOUTS[layout])
+    assert engine.run(first.all_token_ids + MORE, 2, session).promised == 619
+    assert engine.run(PROMPT[:590] + MORE, 2, session).promised == BEFORE_PROMPT_END

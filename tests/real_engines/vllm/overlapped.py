@@ -1,4 +1,4 @@
-"""overlapped.py ADDRESS MODEL_FOLDER: random traffic through vLLM's asynchronous scheduler.
+"""overlapped.py ADDRESS MODEL_FOLDER KIND...: random traffic through vLLM's async scheduler.
 
 On a GPU, vLLM schedules a step while the last one runs, which it never does on a CPU. So this
 drives the real scheduler and block manager that way, with a scripted model on two ranks. A token's
@@ -6,6 +6,7 @@ KV is a function of its prefix, rejected drafts leave garbage, and each pass che
 It runs in vLLM's environment, and prints a line of counts for each case.
 """
 
+import dataclasses
 import itertools
 import json
 import pickle
@@ -18,6 +19,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+from recurrent.runner import RecurrentGroup
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
@@ -41,9 +43,24 @@ SHAPE = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 1, "dtype": torch.
 FULL = kinds.FullAttentionSpec(**SHAPE)
 SLIDING = kinds.SlidingWindowSpec(**SHAPE, sliding_window=100)
 LOCAL = kinds.ChunkedLocalAttentionSpec(**SHAPE, attention_chunk_size=256)
-MODELS = {"full": [FULL], "sliding": [SLIDING], "hybrid": [FULL, SLIDING, LOCAL]}
+STATE = kinds.MambaSpec(block_size=BLOCK, shapes=((BLOCK,),), dtypes=(torch.int64,))
+# As in Mamba-2, whose kernel also leaves a state from within a prefill.
+CHECKPOINTED = dataclasses.replace(
+    STATE, num_prefill_checkpoint_blocks=1, prefill_checkpoint_alignment=1
+)
+MODELS = {
+    "full": [FULL],
+    "sliding": [SLIDING],
+    "hybrid": [FULL, SLIDING, LOCAL],
+    "state": [STATE],
+    "state+full": [STATE, FULL, STATE],
+    "state+sliding": [FULL, SLIDING, STATE],
+    "checkpoints": [CHECKPOINTED, FULL],
+}
 # Little more than the longest request needs.
-POOLS = {"full": 105, "sliding": 40, "hybrid": 150}
+POOLS = {"full": 105, "sliding": 40, "hybrid": 150, "state": 16, "state+sliding": 150}
+# This one has room for most requests at once.
+POOLS |= {"state+full": 400, "checkpoints": 120}
 
 
 def first_needed(spec, computed):
@@ -69,14 +86,36 @@ class Rank:
         tensor = torch.from_numpy(self.memory.view(np.float32)).unflatten(1, (1, BLOCK, 2))
         placement.get_tp_group = lambda: SimpleNamespace(rank_in_group=number, world_size=RANKS)
         placement.get_pp_group = lambda: SimpleNamespace(rank_in_group=0, world_size=1)
+        self.recurrent = {
+            at: RecurrentGroup(
+                group.kv_cache_spec, self.memory, config.cache_config.hash_block_size
+            )
+            for at, group in enumerate(pool.kv_cache_groups)
+            if isinstance(group.kv_cache_spec, kinds.MambaSpec)
+        }
         self.connector = KvtierConnector(config, KVConnectorRole.WORKER, pool)
         self.connector.register_kv_caches({g.layer_names[0]: tensor for g in pool.kv_cache_groups})
 
     def get_model(self):
         return torch.nn.Module()
 
+    def begin(self, plan):
+        metadata = pickle.loads(pickle.dumps(plan.kv_connector_metadata))
+        self.connector.handle_preemptions(metadata)
+        self.memory[plan.new_block_ids_to_zero or []] = GARBAGE
+        for source, target in plan.kv_cache_block_copies or ():
+            self.memory[target] = self.memory[source]
+        self.connector.bind_connector_metadata(metadata)
+
+    def recur(self, name, is_fresh, tables, states, *span):
+        for group, layer in self.recurrent.items():
+            values = states + (group * RANKS + self.number << 32)
+            layer.run(name, is_fresh, tables[group], values, *span)
+
     def attend(self, specs, tables, states, start, end, written):
         for group, (spec, table) in enumerate(zip(specs, tables, strict=True)):
+            if group in self.recurrent:
+                continue
             at = np.arange(first_needed(spec, start), written)
             blocks, slots = np.array(table)[at // BLOCK], at % BLOCK
             kv = np.where(at < end, states[at] + (group * RANKS + self.number << 32), GARBAGE)
@@ -100,10 +139,16 @@ class Engine:
     def __init__(self, config, specs, chance):
         groups = [kinds.KVCacheGroupSpec([f"layer.{at}"], spec) for at, spec in enumerate(specs)]
         pool = kinds.KVCacheConfig(config.cache_config.num_gpu_blocks, [], groups)
+        self.hash_tokens = config.cache_config.hash_block_size
+        if any(isinstance(spec, kinds.MambaSpec) for spec in specs) and self.hash_tokens >= BLOCK:
+            # vLLM's default. Without it, its own cache keeps the state at the end of every block.
+            pool.prefix_cache_retention_interval = 0
         self.specs, self.chance = specs, chance
         self.queue, self.truths, self.computed, self.counts = deque(), {}, {}, Counter()
+        self.loaded = {}
         self.ranks = [Rank(config, pool, number) for number in range(RANKS)]
-        self.scheduler = AsyncScheduler(config, pool, StructuredOutputManager(config), BLOCK, BLOCK)
+        sizes = max(spec.block_size for spec in specs), self.hash_tokens
+        self.scheduler = AsyncScheduler(config, pool, StructuredOutputManager(config), *sizes)
         executor = SimpleNamespace(collective_rpc=self._call, is_sleeping=False, shutdown=None)
         self.scheduler.connector.bind_executor(executor)
         self.scheduler.get_kv_connector()
@@ -120,10 +165,14 @@ class Engine:
 
     def add(self, name, prompt, count, session):
         extra = {"kv_transfer_params": {"session_id": session}}
-        sampling = SamplingParams(max_tokens=count, ignore_eos=True, extra_args=extra)
-        hasher = get_request_block_hasher(BLOCK, sha256)
+        self.truths[name] = _, tokens, _ = len(prompt), *unroll(prompt, count + 20)
+        # vLLM can't foresee a stop token, so the next step is in flight when it comes.
+        stops = [tokens[len(prompt) + count - 1]] if self.chance.random() < 0.6 else []
+        sampling = SamplingParams(
+            max_tokens=count + 5 * len(stops), stop_token_ids=stops, extra_args=extra
+        )
+        hasher = get_request_block_hasher(self.hash_tokens, sha256)
         request = Request(name, list(prompt), sampling, None, block_hasher=hasher)
-        self.truths[name] = len(prompt), *unroll(prompt, count + 20)
         self.scheduler.add_request(request)
         return request
 
@@ -153,17 +202,20 @@ class Engine:
         metadata = plan.kv_connector_metadata
         self.counts["loads"] += len(metadata.loads)
         self.counts["preemptions"] += len(plan.preempted_req_ids)
+        self.counts["state_copies"] += len(metadata.copies)
+        self.loaded |= {load.request: load.transfer.end for load in metadata.loads}
         for rank in self.ranks:
-            rank.connector.bind_connector_metadata(pickle.loads(pickle.dumps(metadata)))
+            rank.begin(plan)
         sampled = []
         for name, count in plan.num_scheduled_tokens.items():
             (tables, start, is_chunk), (_, tokens, states) = views[name], self.truths[name]
-            start = self.computed[name] if start is None else start
+            is_fresh, start = start is not None, self.computed[name] if start is None else start
             drafts = len(plan.scheduled_spec_decode_tokens.get(name, ()))
             accepted = self.chance.randint(0, drafts)
             end = self.computed[name] = start + count - drafts + accepted
             for rank in self.ranks:
                 rank.attend(self.specs, tables, states, start, end, start + count)
+                rank.recur(name, is_fresh, tables, states, start, count, drafts, accepted)
             sampled.append([] if is_chunk else tokens[end - accepted : end + 1])
         time.sleep(0.0005)
         names = list(plan.num_scheduled_tokens)
@@ -177,6 +229,20 @@ class Engine:
         news = output.kv_connector_output
         self.counts["failed_loads"] += bool(news.failed_recving or news.invalid_block_ids)
         return output
+
+
+def take_turns(engine, session, chance):
+    """One calm conversation. Gives how many tokens of each turn the next one computes again."""
+    history, lost = [], []
+    for turn in range(9):
+        prompt = history + chance.choices(range(500), k=chance.randint(20, 40))
+        request = engine.add(f"turn-{turn}", prompt, chance.randint(1, 30), session)
+        while engine.scheduler.has_requests() or engine.queue:
+            engine.step()
+        assert engine.scheduler.reset_prefix_cache()
+        lost.append(len(history) - engine.loaded.get(request.request_id, 0))
+        history = list(request.all_token_ids)
+    return lost[1:]
 
 
 def converse(engine, cache, chance):
@@ -213,18 +279,28 @@ def converse(engine, cache, chance):
                 del live[session]
                 if turns_left[session]:
                     turns_left[session] -= 1
-                    live[session] = ask(session, history[: -chance.choice([1, 1, 1, 40])])
+                    live[session] = ask(session, history[: chance.choice([None, None, -1, -40])])
     pool = scheduler.kv_cache_manager.block_pool
     assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1
 
 
-def main(address, folder):
+def fitted(spec, config):
+    """As vLLM would make it for this engine."""
+    if not isinstance(spec, kinds.MambaSpec):
+        return spec
+    spec = dataclasses.replace(spec, num_speculative_blocks=config.num_speculative_tokens)
+    if config.cache_config.enable_prefix_caching:
+        return dataclasses.replace(spec, mamba_cache_mode="align")
+    return dataclasses.replace(spec, block_size=2048, num_prefill_checkpoint_blocks=0)
+
+
+def main(address, folder, *wanted):
     init_none_hash(sha256)
     # The scripted passes are so fast that the cost model would turn every hit down.
     worker.ConnectorWorker._report = lambda *_: None
     backend = SimpleNamespace(get_name=lambda: "scripted")
     layers = defaultdict(lambda: SimpleNamespace(get_attn_backend=lambda: backend))
-    for kind, drafts, caching in itertools.product(MODELS, (0, 3), (False, True)):
+    for kind, drafts, caching in itertools.product(wanted, (0, 3), (False, True)):
         name = f"{kind}-{drafts}-{caching}"
         speculation = {"method": "ngram", "num_speculative_tokens": drafts, "prompt_lookup_max": 2}
         config = EngineArgs(
@@ -252,7 +328,14 @@ def main(address, folder):
         config.cache_config.kv_cache_size_tokens = POOLS[kind] * BLOCK
         config.compilation_config.static_forward_context = layers
         chance = random.Random(name)
-        engine = Engine(config, MODELS[kind], chance)
+        specs = [fitted(spec, config) for spec in MODELS[kind]]
+        config.cache_config.mamba_cache_mode = "align" if caching else "none"
+        is_fine = caching and kind == "checkpoints"
+        config.cache_config.hash_block_size = 4 if is_fine else max(it.block_size for it in specs)
+        engine = Engine(config, specs, chance)
+        if engine.ranks[0].recurrent:
+            print("lost", drafts, json.dumps(take_turns(engine, name, chance)))
+            engine.counts.clear()
         with kvtier.Client(address) as client:
             converse(engine, client.cache(kvtier.ModelSpec(name, 1, 1, 1, "uint8")), chance)
         for connector in (engine.scheduler.connector, *(rank.connector for rank in engine.ranks)):

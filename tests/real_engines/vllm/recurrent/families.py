@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import safetensors.torch
 import torch
 import transformers
 
@@ -44,6 +45,8 @@ KIMI = {
 }
 # vLLM's gated delta rule for a CPU takes nothing else.
 BFLOAT16 = {"dtype": "bfloat16"}
+# With vLLM's own for a CPU, these models' output depends on how their prefill is cut.
+PLAIN_OPERATORS = {"compilation_config": {"custom_ops": ["none"]}}
 
 
 class Family(NamedTuple):
@@ -57,12 +60,12 @@ class Family(NamedTuple):
 FAMILIES = {
     "lfm2": Family(
         transformers.Lfm2Config(
-            **SIZES, conv_dim=128, block_dim=128, layer_types=["conv", "full_attention"] * 2
-        )
+            **SIZES, conv_dim=128, block_dim=128, layer_types=["conv"] * 3 + ["full_attention"]
+        ),
+        PLAIN_OPERATORS,
     ),
     "qwen3_next": Family(transformers.Qwen3NextConfig(**QWEN, **EXPERTS), BFLOAT16),
-    "qwen3_5": Family(transformers.Qwen3_5TextConfig(**QWEN), BFLOAT16, "qwen_without_images"),
-    "olmo_hybrid": Family(transformers.OlmoHybridConfig(**DELTA), stand_in="olmo"),
+    "qwen3_5": Family(transformers.Qwen3_5TextConfig(**QWEN), BFLOAT16),
     "nemotron_h": Family(
         transformers.NemotronHConfig(
             **{name: size for name, size in SIZES.items() if name != "num_hidden_layers"},
@@ -109,7 +112,7 @@ FAMILIES = {
             linear_num_heads=2,
             linear_head_dim=64,
         ),
-        {"hf_overrides": KIMI},
+        PLAIN_OPERATORS | {"hf_overrides": KIMI},
         "kimi",
     ),
     "mamba": Family(transformers.MambaConfig(**WIDTH), stand_in="mamba1"),
@@ -124,3 +127,8 @@ FAMILIES = {
 def build(name, folder):
     torch.manual_seed(0)
     transformers.AutoModelForCausalLM.from_config(FAMILIES[name].config).save_pretrained(folder)
+    if name == "kimi_linear":
+        # transformers writes a dense layer under the name that is for experts.
+        tensors = safetensors.torch.load_file(path := folder / "model.safetensors")
+        renamed = {key.replace("block_sparse_moe", "mlp"): one for key, one in tensors.items()}
+        safetensors.torch.save_file(renamed, path)

@@ -1,22 +1,31 @@
 """Plain torch in place of the recurrent kernels that vLLM has only for GPUs.
 
 The layers, their state's layout, the runner and the scheduler stay vLLM's own. It runs in vLLM's
-environment, where `STAND_INS` has a function for each kind of layer.
+environment.
 """
 
-import sys
 from importlib import import_module
 from itertools import pairwise
-from unittest import mock
 
 import torch
 from torch.nn.functional import normalize, silu, softplus
+from vllm.platforms import current_platform
 
 _LAYERS = "vllm.model_executor.layers.mamba"
 
 
 def mamba1():
-    import_module(f"{_LAYERS}.mamba_mixer").selective_scan_fn = _selective_scan
+    mixer = import_module(f"{_LAYERS}.mamba_mixer")
+    mixer.selective_scan_fn, mixer.selective_state_update = _selective_scan, _selective_step
+
+
+def _selective_step(states, x, step, decay, write, read, skip, step_bias, z, out, **batch):
+    out.T[:] = _selective_scan(
+        *(x.T, states, step.T, decay, write.T, read.T, skip, z.T, step_bias),
+        query_start_loc=torch.arange(len(x) + 1),
+        cache_indices=batch["state_batch_indices"].flatten(),
+        has_initial_state=torch.ones(len(x), dtype=torch.bool),
+    )
 
 
 def _selective_scan(x, states, step, decay, write, read, skip, gate, step_bias, **batch):
@@ -69,9 +78,9 @@ def mamba2_checkpoints():
 
 
 def _delta_rule(q, k, v, log_decay, beta, states, edges):
-    """States are [rows, heads, values, keys]. A head decays as a whole, or key by key."""
+    """States are [rows, heads, values, keys], and each key decays at its own rate."""
     q, k = normalize(q[0], dim=-1) / q.shape[-1] ** 0.5, normalize(k[0], dim=-1)
-    decay = log_decay[0].exp().reshape(*k.shape[:2], 1, -1)
+    decay = log_decay[0].exp().unsqueeze(2)
     out, states = torch.empty_like(v), states.clone()
     for state, (start, end) in zip(states, pairwise(edges), strict=False):
         for at in range(start, end):
@@ -82,27 +91,9 @@ def _delta_rule(q, k, v, log_decay, beta, states, edges):
     return out, states
 
 
-def olmo():
-    layer = import_module(f"{_LAYERS}.gdn.olmo_gdn_linear_attn")
-
-    def gating(log_rate, a, b, bias, is_doubled):
-        return (-log_rate.exp() * softplus(a + bias))[None], b.sigmoid()[None] * (1 + is_doubled)
-
-    def prefill(q, k, v, g, beta, initial_state, cu_seqlens, **_):
-        return _delta_rule(q, k, v, g, beta, initial_state, cu_seqlens.tolist())
-
-    def decode(initial_state, ssm_state_indices, **inputs):
-        out, initial_state[ssm_state_indices] = prefill(
-            initial_state=initial_state[ssm_state_indices], **inputs
-        )
-        return out, None
-
-    layer.set_triton_allocator = lambda device: None
-    layer.fused_olmo_hybrid_gdn_gating = gating
-    layer.chunk_gated_delta_rule, layer.fused_recurrent_gated_delta_rule = prefill, decode
-
-
 def kimi():
+    # Its MLA kernel takes blocks of 16. The runner can cut larger ones, which the platform refuses.
+    type(current_platform)._check_aligned_block_size = classmethod(lambda *_: None)
     kernels = import_module("vllm.models.kimi_k3.nvidia.ops.third_party.kda")
 
     def run(q, k, v, inputs, bias, states, edges):
@@ -131,12 +122,17 @@ def kimi():
     import_module("vllm").ModelRegistry.register_model(portable.__name__, portable)
 
 
-def qwen_without_images():
-    """No kernel: vLLM's module for Qwen3.5 imports image processors, and those need torchvision."""
-    for name in ("qwen2_vl.image_processing_qwen2_vl", "qwen3_vl.video_processing_qwen3_vl"):
-        sys.modules[f"transformers.models.{name}"] = mock.MagicMock()
+def full_drafts():
+    """No kernel: on a CPU, the gated delta rule fails on a step with fewer drafts than the most."""
+
+    def propose(self, count, sampled, *_, **__):
+        return [[7, 8, 8][:count] if tokens else [] for tokens in sampled]
+
+    import_module("vllm.v1.spec_decode.ngram_proposer").NgramProposer.propose = propose
 
 
-STAND_INS = {
-    one.__name__: one for one in (mamba1, mamba2_checkpoints, olmo, kimi, qwen_without_images)
-}
+def install(name):
+    # The worker would do this later, and trip over what a stand-in has imported.
+    current_platform.register_triton_kernel_overrides()
+    type(current_platform).register_triton_kernel_overrides = lambda _: None
+    {one.__name__: one for one in (mamba1, mamba2_checkpoints, kimi, full_drafts)}[name]()
