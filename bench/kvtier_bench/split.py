@@ -98,6 +98,7 @@ def _real(repeats: int, folder: Path) -> Row:
     from transformers import AutoModelForCausalLM
 
     from kvtier.engines.transformers.identity import Identity
+    from kvtier.engines.transformers.inputs.feed import TextFeed
     from kvtier.engines.transformers.turn_cache import TurnCache
 
     # With more, torch's threads spin while the loader or the daemon has a core.
@@ -105,9 +106,11 @@ def _real(repeats: int, folder: Path) -> Row:
     model = AutoModelForCausalLM.from_pretrained(_MODEL, dtype=torch.float32)
     spec, geometry, _ = Identity(model, "benchmark", "", "").current(must_read=True)
     ids = torch.randint(model.config.vocab_size, (1, _MODEL_TOKENS))
-    whole, room = (TurnCache(model, geometry, ids, None) for _ in range(2))
-    whole.prefill(0, _MODEL_TOKENS)
-    kv, into, session_id = whole.kv(_MODEL_TOKENS), room.kv(_MODEL_TOKENS), uuid.uuid4().hex
+    whole, room = (TurnCache(geometry, TextFeed(model, ids), _MODEL_TOKENS, None) for _ in range(2))
+    whole.recompute(_MODEL_TOKENS)
+    room.recompute(0)
+    kv, into = (turn.live.destinations(_MODEL_TOKENS, is_long=False) for turn in (whole, room))
+    session_id = uuid.uuid4().hex
     with launch_rigged(folder, **_SIZES) as (daemon, dials), daemon.client() as client:
         cache = client.cache(replace(spec, chunk_tokens=_MODEL_CHUNK_TOKENS), timeout=60)
         cache.save(session_id, ids[0], kv)
@@ -116,14 +119,14 @@ def _real(repeats: int, folder: Path) -> Row:
             for pair in into:
                 for tensor in pair:
                     tensor.fill_(torch.nan)
-            prefill = room.prefill if can_prefill else None
+            prefill = room.prefill_part if can_prefill else None
             got, span = timed(lambda: cache.restore(session_id, into, prefill=prefill))
             # Prefill in steps rounds differently.
             torch.testing.assert_close(into, kv, atol=1e-2, rtol=1e-2)
             return got, span.seconds
 
         def recompute() -> float:
-            return timed(lambda: room.prefill(0, _MODEL_TOKENS))[1].seconds
+            return timed(lambda: room.prefill_part(0, _MODEL_TOKENS))[1].seconds
 
         engine = _Engine(cache, session_id, _MODEL_TOKENS, restore, recompute)
         return {"prefill": _MODEL} | _measure(daemon, dials, engine, 1.0, repeats)

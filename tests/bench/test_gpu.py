@@ -15,7 +15,7 @@ from kvtier_bench.gpu import conversation
 from kvtier_bench.gpu.__main__ import main
 from kvtier_bench.gpu.parts import Setup
 
-from kvtier.engines.transformers.turn_cache import TurnCache
+from kvtier.engines.transformers.inputs.feed import TextFeed
 from kvtier.memory import copy
 from tests.device.rehearsal import SIZES, rehearsing
 from tests.support.daemon import BIN
@@ -61,13 +61,13 @@ def test_logits_from_exact_kv_that_is_wrongly_used_miss_their_target(tmp_path):
         with contextlib.closing(findings):
             return next(found for found in findings if isinstance(found, targets.Row))
 
-    def with_other_tokens(turn, start, end, real=TurnCache.prefill):
+    def with_other_tokens(feed, inputs, start, end, real=TextFeed.forward):
         if start:
-            turn._input_ids = turn._input_ids.flip(1)
-        real(turn, start, end)
+            feed._input_ids = feed._input_ids.flip(1)
+        return real(feed, inputs, start, end)
 
     assert logits_row().is_met
-    with mock.patch.object(TurnCache, "prefill", with_other_tokens):
+    with mock.patch.object(TextFeed, "forward", with_other_tokens):
         assert not logits_row().is_met
 
 

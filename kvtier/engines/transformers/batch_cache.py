@@ -28,7 +28,7 @@ class BatchCache:
 
     @property
     def inputs(self) -> dict[str, Any]:
-        return self._live.inputs(self._length)
+        return self._live.last_step_inputs(self._length, len(self._paddings) * self._copies)
 
     def take(self, row: int) -> None:
         """Give a turn what its first copy has now, unless it has been taken before."""

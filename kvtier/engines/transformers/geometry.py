@@ -18,8 +18,8 @@ Model = Any
 
 _MEDIA = {"audio", "image", "video"}
 _WINDOWED_MASKS = {"create_sliding_window_causal_mask", "create_chunked_causal_mask"}
-# A session has about this many snapshots, so below as many windows its tokens are the fewer bytes.
-_SHORT_WINDOWS = 4
+# A session soon has this many snapshots, so up to as many windows its tokens are the fewer bytes.
+_SHORT_WINDOWS = 6
 _LEAST_SHORT_TOKENS = 256
 
 

@@ -11,7 +11,7 @@ from kvtier.engines.transformers.geometry import Model, stable_rope_tokens
 def named_tensors(model: Model) -> Iterator[tuple[str, torch.Tensor]]:
     """Parameters, buffers and quantisation scales. Offloaded ones are fetched one at a time."""
     # Unlike the parameters, the state has the scales of quantised weights.
-    found = dict(model.named_buffers()) | model.state_dict(keep_vars=True)
+    found = dict(model.named_buffers(remove_duplicate=False)) | model.state_dict(keep_vars=True)
     if stable_rope_tokens(model.config) is not None:
         # A long input leaves other frequencies there, until a short one puts these back.
         for name in [name for name in found if name.endswith("original_inv_freq")]:

@@ -99,7 +99,7 @@ class TurnCache:
         if state:
             options["state"] = state
         elif outgrown is None and self._feed.can_split and not geometry.steps_singly:
-            options["prefill"] = self._prefill_part
+            options["prefill"] = self.prefill_part
         restored = cache.restore(session_id, into, limit=min(limit, room), **options)
 
         start = self._start_after(restored.ready, limit, has_state=bool(state))
@@ -114,6 +114,12 @@ class TurnCache:
         self._begin(is_long=self._prompt_tokens > self._geometry.short_tokens)
         self._seek(0)
         self._prefill(limit, ())
+
+    def prefill_part(self, start: int, end: int) -> None:
+        """Reads the KV before `start`, writes that of `start..end`, and touches nothing later."""
+        self._seek(start)
+        self._run_to(end)
+        self.live.store_streams(start, end)
 
     def finish(self) -> None:
         """Make the cache an ordinary one, which a caller may crop, reorder or continue."""
@@ -188,12 +194,6 @@ class TurnCache:
             if position and not pauses:
                 self._snapshots[position] = self.live.snapshot(position)
         return timings
-
-    def _prefill_part(self, start: int, end: int) -> None:
-        """Reads the KV before `start`, writes that of `start..end`, and touches nothing later."""
-        self._seek(start)
-        self._run_to(end)
-        self.live.store_streams(start, end)
 
     @torch.no_grad()
     def _run_to(self, end: int) -> list[tuple[int, int, float]]:

@@ -33,7 +33,8 @@ _NAMES_BY_SIZE = {
         kv_lora_rank q_lora_rank o_lora_rank linear_head_dim linear_key_head_dim
         linear_value_head_dim index_head_dim indexer_head_dim mamba_d_head mamba_head_dim
         chunk_size mamba_chunk_size block_size local_attention router_hidden_size index_topk
-        indexer_budget index_n_heads index_num_heads indexer_n_heads""",
+        indexer_budget rel_extent
+        index_n_heads index_num_heads indexer_n_heads""",
     64: """hidden_size d_model n_embd emb_dim embedding_dim embedding_size input_embedding_size
         output_embedding_size word_embed_proj_dim lru_width ple_embed_dim shape_embed_dim
         pronunciation_embed_dim hidden_size_global backbone_hidden_size d_inner dff dim_ff
@@ -46,8 +47,8 @@ _SIZES = {name: size for size, names in _NAMES_BY_SIZE.items() for name in names
 _FEED_FORWARD = ("intermediate_size", "ffn_dim", "ffn_hidden_size")
 
 
-def _hybrid(field="layer_types", recurrent="linear_attention", attention="full_attention"):
-    return {field: [recurrent, attention] * 2}
+def alternating(first="linear_attention", second="full_attention", field="layer_types"):
+    return {field: [first, second] * (_LAYERS // 2)}
 
 
 _HEAD = {"head_dim": 16}
@@ -87,14 +88,16 @@ _SETTINGS = {
     "gemma3n_text": {"intermediate_size": 32},
     "falcon_h1": {"mamba_d_ssm": 64},
     "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
-    "granitemoehybrid": _hybrid(),
+    "granitemoehybrid": alternating(),
     "hunyuan_v1_dense": _HEAD,
     "hunyuan_v1_moe": _HEAD,
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
-    "lfm2": _hybrid(recurrent="conv"),
-    "lfm2_moe": _hybrid(recurrent="conv"),
+    "kolibri1_1": {"index_num_heads": 2, "index_num_local_tokens": 8, "index_compression": 4},
+    "lfm2": alternating("conv"),
+    "lfm2_moe": alternating("conv"),
     "longcat_flash": {"head_dim": 8},
     "mamba2": {"num_heads": 8},
+    "minimax_m3_vl_text": alternating("indexed_attention") | {"index_n_heads": 2},
     "ministral": _HEAD,
     "nemotron": {"num_key_value_heads": 2},
     "qwen4_exp_text": _INDEXER | {"ple_layer_ids": [1]},
@@ -102,7 +105,7 @@ _SETTINGS = {
     "xmod": {"default_language": "en_XX"},
     "xlstm": {"qk_dim_factor": 1.0},
     "zamba": {"attn_layer_period": 2, "attn_layer_offset": 0, "num_hidden_layers": 6},
-    "zamba2": _hybrid("layers_block_type", attention="hybrid"),
+    "zamba2": alternating(second="hybrid", field="layers_block_type"),
 }
 
 

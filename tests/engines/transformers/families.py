@@ -4,10 +4,11 @@ from unittest import mock
 
 import torch
 
+from kvtier import InvalidArgument
 from kvtier.client.connection.prefill_reporter import PrefillReporter
 from kvtier.engines.transformers import SessionModel
 from tests.engines.transformers.live import REPLY, Beside
-from tests.engines.transformers.models import edit, extend, ids
+from tests.engines.transformers.models import edit, extend, ids, padded
 
 # Past a chunk, and long enough that windows go into snapshots.
 _FIRST_TOKENS = 270
@@ -21,20 +22,41 @@ class Conversation:
 
     @_untimed
     def begin(self, model, client):
-        chat = SessionModel(model, client, timeout=60)
+        chat = SessionModel(model, client, salt=self._beside.session, timeout=60)
         self._tokens = self._beside.turn(chat, model, ids(_FIRST_TOKENS), 0)
 
     @_untimed
     def go_on(self, model, client):
         """With a new wrapper, and perhaps a new daemon and model."""
-        chat = SessionModel(model, client, timeout=60)
+        chat = SessionModel(model, client, salt=self._beside.session, timeout=60)
         stored = self._tokens.shape[1] - 1
         tokens = self._turn(chat, model, extend(self._tokens, 20))
         assert chat.restored.by_tier == {"disk": stored}
 
         position = stored + 15
-        self._turn(chat, model, edit(tokens, position))
+        self._tokens = self._turn(chat, model, edit(tokens, position))
         assert stored < chat.restored.loaded <= position
+
+    @_untimed
+    def join_a_batch(self, model, client):
+        """Beside a short row, whose padding is longer than any window. Returns whether it can."""
+        session = self._beside.session
+        chat = SessionModel(model, client, salt=session, timeout=60)
+        names, rows = [session, f"{session} short"], [extend(self._tokens, 2), ids(9, seed=1)]
+        for _ in range(2):
+            inputs = padded(rows)
+            try:
+                ours = chat.generate(names, **inputs, **REPLY)
+            except InvalidArgument as error:
+                assert "one row at a time" in str(error)
+                return False
+            for number, row in enumerate(rows):
+                alone = model.generate(row, **REPLY)
+                logits = [step[number : number + 1] for step in ours.logits]
+                torch.testing.assert_close(logits, list(alone.logits), atol=1e-2, rtol=0)
+                rows[number] = extend(alone.sequences, 1)
+        assert [row.recomputed for row in chat.restored_rows] == [1, 1]
+        return True
 
     def _turn(self, chat, model, prompt):
         """One prefill of it all would show a step that the live cache gets wrong too."""

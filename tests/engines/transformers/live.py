@@ -10,7 +10,7 @@ from transformers import DynamicCache
 from kvtier.engines.transformers.caches.live import LiveCache
 from tests.engines.transformers.models import WITH_LOGITS
 
-REPLY = {"max_new_tokens": 3, "min_new_tokens": 3, "do_sample": False} | WITH_LOGITS
+REPLY = {"max_new_tokens": 3, "min_new_tokens": 3, "use_cache": True} | WITH_LOGITS
 # A pad token in a reply would be masked in the next prompt.
 REPLY["suppress_tokens"] = [0]
 _KEYWORDS = ("cache", "past_key_values", "cache_params", "state")

@@ -48,6 +48,15 @@ def edit(conversation, position):
     return edited
 
 
+def padded(rows, width=0):
+    width = max(width, *(row.shape[1] for row in rows))
+    columns = torch.arange(width)
+    return {
+        "input_ids": torch.cat([torch.nn.functional.pad(r, (width - r.shape[1], 0)) for r in rows]),
+        "attention_mask": torch.stack([columns >= width - row.shape[1] for row in rows]).long(),
+    }
+
+
 def turn(chat, model, session, input_ids, **options):
     """Returns the conversation, once its tokens and logits have matched plain `generate`."""
     options = {"max_new_tokens": 4} | WITH_LOGITS | options

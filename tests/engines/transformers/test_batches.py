@@ -7,19 +7,10 @@ from transformers import StoppingCriteria
 import kvtier
 from kvtier.engines.transformers import SessionModel
 from tests.engines.transformers.architectures import build
-from tests.engines.transformers.models import WITH_LOGITS, extend, ids, tiny, turn
+from tests.engines.transformers.models import WITH_LOGITS, extend, ids, padded, tiny, turn
 
 PAD = 0
 REPLY = {"max_new_tokens": 5, "pad_token_id": PAD, "eos_token_id": None} | WITH_LOGITS
-
-
-def padded(rows, width=0):
-    width = max(width, *(row.shape[1] for row in rows))
-    columns = torch.arange(width)
-    return {
-        "input_ids": torch.cat([torch.nn.functional.pad(r, (width - r.shape[1], 0)) for r in rows]),
-        "attention_mask": torch.stack([columns >= width - row.shape[1] for row in rows]).long(),
-    }
 
 
 def batch(chat, model, sessions, rows, width=0, **options):
@@ -43,7 +34,7 @@ def loaded(chat):
     return [row.loaded for row in chat.restored_rows]
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "bloom", "gemma2", "qwen3_next"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "bloom", "gemma2", "qwen3_next", "mamba2"])
 def test_rows_with_other_hits_and_a_row_that_ends_early(wrap, session, kind):
     model, names = build(kind), [f"{session}/{name}" for name in "abc"]
     chat = wrap(model)

@@ -150,7 +150,7 @@ def test_prefill_keeps_to_its_range(kind, settings):
         for tensor, source in zip(into, expected, strict=True):
             tensor[:, :, 10:start] = source[:, :, 10:start]
         before = [tensor[:, :, :start].clone() for tensor in into]
-        steps._prefill_part(start, end)
+        steps.prefill_part(start, end)
         for tensor, source, earlier in zip(into, expected, before, strict=True):
             assert torch.equal(tensor[:, :, :start], earlier)
             torch.testing.assert_close(tensor[:, :, :end], source[:, :, :end], atol=1e-4, rtol=0)

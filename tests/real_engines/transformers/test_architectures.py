@@ -23,6 +23,39 @@ REFUSED = {
     "xlm": "does not keep one K and V for each token",
     "xlnet": "keeps no cache",
 }
+# Those with an indexer or compressed KV, state outside a cache, or positions that count padding.
+ONE_ROW = [
+    "axk2",
+    "bart",
+    "bigbird_pegasus",
+    "blenderbot",
+    "blenderbot-small",
+    "deepseek_v32",
+    "deepseek_v4",
+    "dots3_note",
+    "dots3_note_text",
+    "git",
+    "glm_moe_dsa",
+    "hy_v4",
+    "marian",
+    "mbart",
+    "minimax_m3_vl_text",
+    "moss_transcribe_diarize",
+    "mvp",
+    "pegasus",
+    "plbart",
+    "qwen4",
+    "qwen4_exp",
+    "qwen4_exp_text",
+    "qwen4_moe",
+    "qwen4_moe_text",
+    "qwen4_text",
+    "recurrent_gemma",
+    "roformer",
+    "rwkv",
+    "trocr",
+    "whisper",
+]
 WORKING = [kind for kind in KINDS if kind not in REFUSED]
 
 pytestmark = pytest.mark.timeout(1800)
@@ -52,7 +85,9 @@ def test_works(restarted, kind):
     client, begun = restarted
     if isinstance(begun[kind], Exception):
         raise begun[kind]
-    begun[kind].go_on(build(kind), client)
+    model = build(kind)
+    begun[kind].go_on(model, client)
+    assert begun[kind].join_a_batch(model, client) == (kind not in ONE_ROW)
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind in REFUSED])

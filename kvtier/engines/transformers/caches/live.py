@@ -84,11 +84,15 @@ class LiveCache:
                 vars(cache).update(stand_in)
         return {keyword: cache}
 
-    def last_step_inputs(self, length: int) -> dict[str, Any]:
-        """For `generate`, which passes over cached tokens only if it has a mask or can make one."""
-        if self.layout.takes_mask:
+    def last_step_inputs(self, length: int, rows: int = 1) -> dict[str, Any]:
+        """For `generate`, which passes over cached tokens only if it has a mask or can make one.
+
+        Without attention there is no padding left to mask, and Mamba would apply the whole
+        prompt's mask to the one token.
+        """
+        if self.layout.takes_mask and self.buffers:
             return self.inputs(length)
-        mask = torch.ones((1, length + 1), dtype=torch.long, device=self.layout.device)
+        mask = torch.ones((rows, length + 1), dtype=torch.long, device=self.layout.device)
         return self.inputs(length) | {"attention_mask": mask}
 
     def destinations(self, tokens: int, *, is_long: bool) -> Runs:

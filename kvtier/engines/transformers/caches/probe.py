@@ -161,7 +161,8 @@ class _Probe:
         ids = torch.nn.functional.pad(self._ids, (_PADDING, 0)).repeat(2, 1)
         try:
             batch = rows.join([row, row], [_PADDING] * 2, ids.shape[1] - 1)
-            logits = self._generate(ids, batch.inputs(ids.shape[1] - 1) | {"attention_mask": mask})
+            inputs = {"attention_mask": mask} | batch.last_step_inputs(ids.shape[1] - 1, 2)
+            logits = self._generate(ids, inputs)
         except _FAILURES:
             return "has a cache whose rows can't be joined"
         is_same = self._distance(logits) <= self._tolerance

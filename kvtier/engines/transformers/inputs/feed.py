@@ -27,18 +27,27 @@ class TextFeed:
         self._accepted = inspect.signature(self._model.forward).parameters
 
     def forward(self, inputs: dict[str, Any], start: int, end: int) -> Any:
-        # Logits are of no use here: take them for one token, or leave the head out.
-        if "logits_to_keep" in self._accepted:
-            forward, options = self._model, dict[str, Any](logits_to_keep=1)
-        else:
-            forward, options = self._model.base_model, {}
         ids = self._input_ids[:, start:end]
+        options = inputs | {"use_cache": True}
         # As `generate` does. Some models count from elsewhere if left to themselves.
         if "position_ids" in self._accepted:
             options["position_ids"] = torch.arange(start, end, device=ids.device)[None]
         if self._token_types is not None:
             options["token_type_ids"] = self._token_types[:, start:end].to(ids.device)
-        return forward(input_ids=ids, use_cache=True, return_dict=True, **inputs, **options)
+        # Logits are of no use here: take them for one token, or leave the head out.
+        if takes_logits := "logits_to_keep" in self._accepted:
+            options["logits_to_keep"] = 1
+        if type(self._model).__module__.startswith("transformers.models."):
+            forward = self._model if takes_logits else self._model.base_model
+            return forward(input_ids=ids, return_dict=True, **options)
+        # Other code may do part of its work anywhere, so it is called as the probe called it.
+        prepared = self._model.prepare_inputs_for_generation(
+            self._input_ids[:, :end],
+            next_sequence_length=end - start,
+            is_first_iteration=True,
+            **options,
+        )
+        return self._model(**prepared, return_dict=True)
 
     def boundary(self, position: int) -> int:
         return position
