@@ -68,8 +68,10 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         workers.notify(self.lifecycle)
 
     def bind_scheduler(self, engine_scheduler: Any) -> None:
-        if self._geometry.state is not None:
-            pauses.install(engine_scheduler, lambda request: self._scheduler.pauses_of(request))
+        if (state := self._geometry.state) is not None:
+            pauses.install(
+                engine_scheduler, state.block_tokens, lambda it: self._scheduler.pauses_of(it)
+            )
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Any, Any]) -> None:
         """It can only be another connector's."""

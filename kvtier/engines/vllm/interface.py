@@ -49,8 +49,9 @@ _USED = {
     """,
     "v1.core.sched.output:SchedulerOutput": """
         num_scheduled_tokens total_num_scheduled_tokens scheduled_encoder_inputs
-        free_encoder_mm_hashes
+        free_encoder_mm_hashes scheduled_spec_decode_tokens kv_connector_block_state
     """,
+    "v1.core.sched.output:KVConnectorBlockState": "boundary_state_offloads",
     "v1.core.sched.scheduler:Scheduler": """
         get_kv_connector() reset_prefix_cache(reset_running_requests,reset_connector) running
         requests recompute_kv_load_failures defer_block_free deferred_frees
@@ -67,8 +68,8 @@ _USED = {
     "v1.request:Request": """
         all_token_ids arrival_time cache_salt get_finished_reason() kv_transfer_params lora_request
         max_tokens mm_features num_computed_tokens num_in_flight_tokens num_nans_in_logits
-        num_output_tokens num_preemptions num_stale_output_tokens num_tokens prompt_embeds
-        resumable skip_reading_prefix_cache|skip_reading_external_kv
+        num_output_tokens num_preemptions num_prompt_tokens num_stale_output_tokens num_tokens
+        prompt_embeds resumable skip_reading_prefix_cache|skip_reading_external_kv
     """,
 }
 

@@ -285,6 +285,7 @@ class Engine(stubs.Scheduler):
             scheduled_encoder_inputs={it.request_id: self._encode(it) for it in scheduled},
             free_encoder_mm_hashes=[],
             scheduled_spec_decode_tokens={},
+            kv_connector_block_state=SimpleNamespace(boundary_state_offloads={}),
         )
         metadata = self.connector.build_connector_meta(output)
         passes = [

@@ -201,3 +201,12 @@ def test_a_turn_s_snapshots_outlast_the_daemon(start, frail, session, layout):
     engine = start(specs=LAYOUTS[layout])
     assert engine.run(first.all_token_ids + MORE, 2, session).promised == 619
     assert engine.run(PROMPT[:590] + MORE, 2, session).promised == BEFORE_PROMPT_END
+
+
+def test_a_prefill_from_mid_block_stops_at_that_block_s_end(start, session):
+    """vLLM's prefix cache takes a block's state for that at its end."""
+    engine = start(specs=LAYOUTS["aligned"])
+    first = engine.run(PROMPT[:100], 1, session)
+    second = engine.add(first.all_token_ids + PROMPT[:200], 1, session)
+    engine.step_until(lambda: second.computed)
+    assert (second.promised, second.computed) == (100, 2 * WIDE - 100)

@@ -129,6 +129,10 @@ class BlockOrigins:
         for block in self._blocks(request, start, end):
             self._origins[block.block_id] = origin
 
+    def mark_state(self, block_id: int, origin: KvOrigin) -> None:
+        """vLLM may cache a request's recurrent state in a block that is in none of its tables."""
+        self._origins[block_id] = origin
+
     def are_of(self, request: Any, end: int, origin: KvOrigin) -> bool:
         """Whether all that the request starts from, with `end` tokens computed, has this origin."""
         return all(

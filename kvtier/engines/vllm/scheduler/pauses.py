@@ -21,7 +21,9 @@ def possible_pauses(request: Any, wanted: Iterable[int], geometry: KvCacheGeomet
     ]
 
 
-def install(engine_scheduler: Any, pauses_of: Callable[[Any], list[int]]) -> None:
+def install(
+    engine_scheduler: Any, block_tokens: int, pauses_of: Callable[[Any], list[int]]
+) -> None:
     """vLLM has a method that cuts steps for its own snapshots, and no such hook for a connector."""
     has_own = engine_scheduler.need_mamba_block_aligned_split
     own: _Split = engine_scheduler._mamba_block_aligned_split if has_own else _whole
@@ -29,6 +31,12 @@ def install(engine_scheduler: Any, pauses_of: Callable[[Any], list[int]]) -> Non
     def split(request: Any, tokens: int, local_tokens: int = 0, loaded_tokens: int = 0) -> int:
         allowed = own(request, tokens, local_tokens, loaded_tokens)
         start = request.num_computed_tokens + local_tokens + loaded_tokens
+        if start >= request.num_tokens - 1:
+            return allowed
+        # If its kernel leaves states from within a prefill, vLLM would run past this block's end,
+        # and then cache the state at `start` as that of the whole block.
+        if start % block_tokens:
+            allowed = min(allowed, -start % block_tokens)
         for position in pauses_of(request):
             if 0 < (gap := position - start) < (allowed or tokens + 1):
                 # vLLM first stops at the last block's edge, and allows nothing short of the next.

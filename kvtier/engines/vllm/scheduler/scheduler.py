@@ -310,6 +310,8 @@ class ConnectorScheduler:
                 unsaved >= stride or (is_replying and self._may_lose_prompt(tracked))
             ):
                 self._save(tracked, end - end % chunk, None)
+        if snapshots is not None:
+            self._mark_states(scheduler_output.kv_connector_block_state.boundary_state_offloads)
         if self._arrived:
             self._prefetch_queued()
         loads, self._loads = self._loads, []
@@ -361,6 +363,15 @@ class ConnectorScheduler:
             return origin
         self.block_origins.mark(request, start, end, UNKNOWN if tracked.is_mixed else origin)
         return origin
+
+    def _mark_states(self, cached: dict[str, list[tuple[int, int, int]]]) -> None:
+        """Takes the states that vLLM has newly cached, by request."""
+        for request_id, states in cached.items():
+            tracked = self._tracked.get(request_id)
+            if tracked is not None and tracked.has_computed:
+                origin = UNKNOWN if tracked.is_mixed else tracked.origin
+                for _, block_id, _ in states:
+                    self.block_origins.mark_state(block_id, origin)
 
     def _prefetch_queued(self) -> None:
         """A hit that has to queue can come up from the slow tiers in that time."""

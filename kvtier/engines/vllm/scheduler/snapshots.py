@@ -73,7 +73,7 @@ class Snapshots:
     def begin_step(self, is_roomy: bool) -> Iterator[tuple[RequestState, HeldState]]:
         """Gives the snapshots to save now, since a preemption may come."""
         for tracked, run in list(self._runs.items()):
-            if run.preemptions != tracked.request.num_preemptions:
+            if _is_over(tracked, run):
                 self.forget(tracked)
                 continue
             if run.unplaced:
@@ -129,7 +129,7 @@ class Snapshots:
         A pass that is still in flight counts, since it ends before any later save begins.
         """
         run, held = self._runs.get(tracked), None
-        if run is not None and run.preemptions == tracked.request.num_preemptions:
+        if run is not None and not _is_over(tracked, run):
             _place(tracked.request, run)
             if (last := run.last) is not None and self._is_new(tracked, run, last):
                 held = self._pin(tracked, last, last.position)
@@ -189,6 +189,10 @@ class Snapshots:
         tables = self._manager.get_blocks(tracked.request.request_id).blocks
         at = (end - 1) // self._state.block_tokens
         return {group: tables[group][at] for group in self._state.groups}
+
+
+def _is_over(tracked: RequestState, run: _Run) -> bool:
+    return tracked.is_mixed or bool(run.preemptions != tracked.request.num_preemptions)
 
 
 def _is_known(tracked: RequestState, one: _Pass) -> bool:

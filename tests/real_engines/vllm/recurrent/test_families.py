@@ -40,7 +40,7 @@ class Case(NamedTuple):
             "served_model_name": str(self),
             "enable_prefix_caching": self.has_prefix_cache,
         }
-        requests = {label: one | {"session": str(self)} for label, one in requests.items()}
+        requests = {label: {"session": str(self)} | one for label, one in requests.items()}
         if self.has_drafts:
             drafts = {"num_speculative_tokens": DRAFT_TOKENS, "prompt_lookup_max": 2}
             options["speculative_config"] = drafts | {"method": "ngram"}
@@ -97,10 +97,11 @@ def replies(request, tmp_path_factory):
     for family in {case.family for case in cases}:
         build(family, folder / family)
     first = {"prompt": PROMPT, "count": REPLY_TOKENS}
-    live = first | {"count": REPLY_TOKENS + NEXT_TOKENS, "salt": "live"}
+    live = first | {"count": REPLY_TOKENS + NEXT_TOKENS, "session": "live"}
     daemon = Daemon(host_memory="256MiB", disk_size="1GiB").start()
     try:
-        requests = {"first": first, "live": live}
+        # With prefix caching on, the first turn starts from what the live one left there.
+        requests = {"live": live, "first": first | {"resets": False}}
         before = run([case.job(daemon, folder, requests) for case in cases], folder)
         daemon.flush()
         daemon.kill()
@@ -127,6 +128,7 @@ def test_a_second_turn_goes_on_as_the_live_cache_does(replies, case):
     live, second, computed = got["live"], got["second"], len(PROMPT) + REPLY_TOKENS - 1
     expected = live.logprobs[REPLY_TOKENS:]
     print(case, {label: distance(one.logprobs[-8:], expected) for label, one in got.items()})
+    assert got["first"].cached or not case.has_prefix_cache
     assert got["first"].tokens + second.tokens == live.tokens
     # The state after a step's accepted drafts is not kept, so they are computed again.
     assert computed - DRAFT_TOKENS * case.has_drafts <= second.cached <= computed

@@ -57,10 +57,10 @@ def run(name, address, options, stand_in, requests):
     engine.llm_engine.engine_core.shutdown()
 
 
-def complete(engine, prompt, count, session=None, salt=None, zero=None, allowed=None):
+def complete(engine, prompt, count, session=None, salt=None, zero=None, allowed=None, resets=True):
     global zeroed
     zeroed = zero
-    assert engine.reset_prefix_cache()
+    assert not resets or engine.reset_prefix_cache()
     sampling = SamplingParams(
         max_tokens=count,
         temperature=0,
