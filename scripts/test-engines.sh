@@ -22,5 +22,10 @@ for version in ${TEST_VLLM_VERSION:-0.32.0 0.35.0 0.36.0}; do
     ) || status=$?
 done
 scripts/test-transformers.sh || status=$?
+# The planner's bytes, against the caches of vLLM 0.32 and transformers.
+(
+    export TEST_VLLM_VERSION=0.32.0 TEST_VLLM_DIR=build/vllm
+    scripts/install-vllm.sh build/vllm && .venv/bin/pytest tests/real_engines/planning
+) || status=$?
 scripts/test-sglang.sh || status=$?
 exit "$status"

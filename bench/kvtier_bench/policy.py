@@ -19,6 +19,7 @@ from kvtier.planning.simulator.sweep import capacities, gap_closed
 from kvtier.policy.eviction.factory import make_policy
 from kvtier.policy.eviction.settings import PolicySettings
 from kvtier.policy.index import make_tier_states
+from kvtier.policy.placement import PlacementIndex
 
 Progress = Callable[[str], None]
 PARTS = ("one_tier", "four_tiers", "synthetic", "eviction")
@@ -129,7 +130,7 @@ def eviction(chunks: int) -> dict[str, float]:
     """
     tiers = make_tier_states([("host", chunks + _CHAIN_CHUNKS)])
     tier = tiers[0]
-    replay = Replay(tiers, make_policy("learned", tiers), 256, 1)
+    replay = Replay(PlacementIndex(tiers, make_policy("learned", tiers)), 256, 1)
     placement = replay.placement
     filled = chunks // _CHAIN_CHUNKS
     spent, longest_seconds = [], 0.0

@@ -145,7 +145,7 @@ def test_the_command_sweeps_and_plots(command, options, tmp_path):
         ("--sweep --policy fifo", "belady"),
         ("--sweep --block-tokens 4096", "line 1"),
         ("--sweep --plot out.doc", "plot"),
-        ("--model gpt", "llama-3.1-8b"),
+        ("--model absent.json", "absent.json"),
         ("--model llama-3.1-8b --host-memory 0", "host tier"),
         ("--sweep --workers 8", "--workers has no effect"),
     ],

@@ -28,6 +28,15 @@ class Measured(NamedTuple):
     """A prompt's tokens and an idle worker's seconds, if workers have reported timings."""
 
 
+class _Probed(NamedTuple):
+    """What one session shows. The bytes are those of all ranks."""
+
+    ranks: int
+    token_bytes: float
+    snapshot_bytes: float
+    prefill: tuple[int, float] | None
+
+
 def measure(
     context: typer.Context,
     served_name: str | None,
@@ -53,16 +62,26 @@ def measure(
     probes = sorted(sessions[:_CANDIDATES], key=lambda pair: abs(pair[0].tokens - usual))
     for _, session_id in probes[:_PROBES]:
         if probed := _probe(context, session_id, name):
-            ranks, token_bytes, prefill = probed
-            expected = model.token_bytes(ranks)
-            if abs(token_bytes / expected - 1) > 0.02:
-                warning = (
-                    f"The daemon stores {token_bytes:,.0f} bytes a token, but this model has "
-                    f"{expected:,}. Check --model and --dtype."
-                )
-                workload = replace(workload, warnings=(warning,))
+            ranks, prefill = probed.ranks, probed.prefill
+            workload = replace(workload, warnings=tuple(_differences(probed, model)))
             break
     return Measured(replace(workload, notes=workload.notes + notes), ranks, prefill)
+
+
+def _differences(probed: _Probed, model: Architecture) -> Iterator[str]:
+    expected = model.token_bytes(probed.ranks)
+    if abs(probed.token_bytes - expected) > 0.02 * expected:
+        yield (
+            f"The daemon stores {probed.token_bytes:,.0f} bytes a token, but this model has "
+            f"{expected:,}. Check --model and --dtype."
+        )
+    # vLLM pads a state to whole blocks, whose size depends on its attention kernel.
+    expected = model.snapshot_bytes(probed.ranks)
+    if abs(probed.snapshot_bytes - expected) > 0.15 * expected:
+        yield (
+            f"The daemon stores {probed.snapshot_bytes:,.0f} bytes a snapshot, but this model has "
+            f"{expected:,} in vLLM. Check --model and --state-dtype."
+        )
 
 
 def _sessions(context: typer.Context) -> Iterator[pb.SessionSummary]:
@@ -87,10 +106,8 @@ def _choose(names: list[str], served_name: str | None, model_name: str) -> str:
     return wanted
 
 
-def _probe(
-    context: typer.Context, session_id: str, name: str
-) -> tuple[int, float, tuple[int, float] | None] | None:
-    """The ranks, their bytes for a token, and a prefill timing. None if the session has no KV."""
+def _probe(context: typer.Context, session_id: str, name: str) -> _Probed | None:
+    """None if the session has no KV."""
     tenant = context.obj.tenant
     try:
         show = pb.ShowSessionRequest(tenant=tenant, session=session_id)
@@ -103,12 +120,20 @@ def _probe(
         return None
     namespaces = max(kv.rank for kv in detail.kv if kv.model == name) + 1
     ranks = max(namespaces, shards[0].stripes)
+    snapshots = [kv.snapshots[-1].size_bytes for kv in shards if kv.snapshots]
+    # A hybrid's attention KV may reach past its last snapshot, which is what `tokens` tells.
+    tokens = [
+        kv.size_bytes / max([kv.tokens * (not snapshots), *kv.tiers.values(), 1])
+        for kv in shards
+        if not kv.snapshots
+    ]
     timings = (
         (explained.session.tokens, kv.measured_prefill_seconds)
         for kv in explained.kv
         if kv.model == name and kv.measured_prefill_seconds
     )
-    return ranks, namespaces * shards[0].size_bytes / shards[0].tokens, next(timings, None)
+    token_bytes, snapshot_bytes = (namespaces * sum(sizes[:1]) for sizes in (tokens, snapshots))
+    return _Probed(ranks, token_bytes, snapshot_bytes, next(timings, None))
 
 
 def _with_admission(context: typer.Context, name: str, workload: Workload) -> Workload:

@@ -21,16 +21,16 @@ from kvtier.cli.flags import (
 )
 from kvtier.cli.output import Json, print_table, printable
 from kvtier.core.errors import InvalidArgument
-from kvtier.core.spec import dtype_name
 from kvtier.core.units import parse_duration
 
 if TYPE_CHECKING:
     from kvtier.planning.models.architecture import Architecture
+    from kvtier.planning.models.precision import Serving
     from kvtier.planning.planner.results import CapacityPlan
 
 app = typer.Typer()
 
-_MODEL, _LOAD, _FILE, _GPU, _TIERS = "Model", "Workload", "TraceOptions a trace", "GPUs", "Tiers"
+_MODEL, _LOAD, _FILE, _GPU, _TIERS = "Model", "Workload", "Reading a trace", "GPUs", "Tiers"
 _DEFAULT_CONTEXT = 4096
 _MOST_BARE_SECONDS = 5
 
@@ -60,6 +60,12 @@ def plan(
     dtype: Annotated[
         str | None, flag(_MODEL, "Of the KV. Default: the config's, or bf16.", "NAME")
     ] = None,
+    state_dtype: Annotated[
+        str | None, flag(_MODEL, "Of the recurrent state. Default: as in vLLM.", "NAME")
+    ] = None,
+    mtp_tokens: Annotated[
+        int, count_flag(_MODEL, "Tokens that the model's MTP layers draft.", 64, low=0)
+    ] = 0,
     weights: Annotated[int | None, size_flag(_MODEL, "Default: estimated.", 1)] = None,
     context: Annotated[
         int | None, count_flag(_LOAD, f"Tokens in the median session. Default: {_DEFAULT_CONTEXT}.")
@@ -132,6 +138,7 @@ def plan(
 ) -> None:
     """Work out KV sizes, concurrency, GPUs and tiers for a model and a workload."""
     from kvtier.cli.planning.live import measure
+    from kvtier.planning.models.precision import Serving
     from kvtier.planning.planner.capacity import make_plan
     from kvtier.planning.planner.inputs import PlanInputs
     from kvtier.planning.planner.queueing import Goals
@@ -148,7 +155,8 @@ def plan(
         raise InvalidArgument("--kv-memory and --prefill depend on --gpus-per-worker; give it too")
     if html:
         check_report(html)
-    architecture = _model(model, (layers, kv_heads, head_dim), dtype, weights)
+    serving = Serving.from_flags(dtype, state_dtype, mtp_tokens)
+    architecture = _model(model, (layers, kv_heads, head_dim), serving, weights)
     returns = Turns(**given(per_session=turns, gap_seconds=gap, new_tokens=new_tokens))
     timing = _timing(prefill) if prefill is not None else None
     if live:
@@ -204,22 +212,22 @@ def _at_most_one(flags: dict[str, object]) -> None:
 def _model(
     name: str | None,
     geometry: tuple[int | None, int | None, int | None],
-    dtype: str | None,
+    serving: "Serving",
     weight_bytes: int | None,
 ) -> "Architecture":
     from kvtier.planning.models.find import find_model, from_geometry
 
     layers, kv_heads, head_dim = geometry
     if name and not any(geometry):
-        model = find_model(name)
+        model = find_model(name, serving)
     elif layers and kv_heads and head_dim and not name:
-        model = from_geometry(layers, kv_heads, head_dim)
+        model = from_geometry(layers, kv_heads, head_dim, serving)
     else:
         raise InvalidArgument("give either --model, or all of --layers, --kv-heads and --head-dim")
     if weight_bytes:
         note = "--weights takes the place of their estimated size, but not of their compute."
         model = replace(model, weight_bytes=weight_bytes, notes=(*model.notes, note))
-    return model if dtype is None else replace(model, dtype=dtype_name(dtype.lower()))
+    return model
 
 
 def _timing(text: str) -> tuple[int, float]:

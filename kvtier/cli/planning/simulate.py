@@ -1,6 +1,7 @@
 """`kvtier-admin simulate`: replays a trace through the policy code. It needs no daemon."""
 
 import json
+import sys
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -46,7 +47,16 @@ def simulate(
     plot: Annotated[Path | None, typer.Option(help="Draw the results to this file.")] = None,
     as_json: Json = False,
     model: Annotated[
-        str | None, flag(_HARDWARE, "A model's profile, such as llama-3.1-8b.", "NAME")
+        str | None,
+        flag(
+            _HARDWARE, "A Hugging Face name, a config.json, or a profile like llama-3.1-8b.", "NAME"
+        ),
+    ] = None,
+    dtype: Annotated[
+        str | None, flag(_HARDWARE, "Of the KV. Default: the config's, or bf16.", "NAME")
+    ] = None,
+    state_dtype: Annotated[
+        str | None, flag(_HARDWARE, "Of the recurrent state. Default: as in vLLM.", "NAME")
     ] = None,
     gpu: Annotated[str | None, flag(_HARDWARE, "A GPU's profile. Default: h100.", "NAME")] = None,
     workers: Annotated[
@@ -78,6 +88,8 @@ def simulate(
 ) -> None:
     """Replay a trace through the daemon's policy code, on one tier or on all four."""
     from kvtier.planning.inputs.trace import distinct_blocks, read_trace
+    from kvtier.planning.models.find import find_model
+    from kvtier.planning.models.precision import Serving
     from kvtier.planning.simulator import sweep as sweeps
     from kvtier.planning.simulator.hardware import Hardware
     from kvtier.policy.costs.profiles import LINKS, Link
@@ -97,6 +109,9 @@ def simulate(
     else:
         if capacity_blocks:
             raise InvalidArgument("--capacity-blocks is for one tier; use --host-memory")
+        architecture = find_model(model, Serving.from_flags(dtype, state_dtype, 0))
+        for warning in architecture.warnings:
+            print(f"Warning: {printable(warning)}", file=sys.stderr)
         disk, s3 = LINKS["disk"], LINKS["s3"]
         links = LINKS | {
             "disk": Link(disk.latency_seconds, disk_speed or disk.bytes_per_second),
@@ -104,7 +119,7 @@ def simulate(
         }
         tiers = given(gpu=gpu_memory, host=host_memory, disk=disk_size, s3=s3_size)
         hardware = Hardware(
-            model.lower(),
+            architecture,
             **given(gpu=gpu and gpu.lower(), workers=workers, gpus_per_worker=gpus_per_worker),
             capacity_bytes=Hardware().capacity_bytes | tiers,
             links=links,

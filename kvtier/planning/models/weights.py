@@ -1,85 +1,130 @@
-"""Estimates a model's weights from its config. Norms, biases and any vision tower are left out."""
+"""Counts a model's weights from its config. Norms, biases and any vision tower are left out."""
 
-from kvtier.core.spec import DTYPE_BYTES
-from kvtier.planning.models.architecture import ParameterCounts
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from kvtier.planning.models import layout
+from kvtier.planning.models.architecture import Heads, Mixer, ParameterCounts
+from kvtier.planning.models.attention import shares_kv
 from kvtier.planning.models.config import Config
-from kvtier.planning.models.layers import layer_config, layer_kinds
+from kvtier.planning.models.families import names
+from kvtier.planning.models.layout import Block
 
 # Their MLP has two matrices. That of newer models has a gate too.
-_UNGATED = {"apertus", "arcee", "bloom", "codegen", "falcon", "gpt2", "gpt_bigcode", "gpt_neo"}
-_UNGATED |= {"gpt_neox", "gptj", "mpt", "nemotron", "opt", "persimmon", "phi", "starcoder2"}
-_UNGATED |= {"biogpt", "gpt_neox_japanese", "jais2", "nanochat", "xglm"}
-_METHOD_BITS = {"fp8": 8.0, "fbgemm_fp8": 8.0, "mxfp4": 4.25}
+_UNGATED = names("""
+    apertus apertus1p5 arcee bert bert-generation big_bird biogpt bloom camembert codegen ctrl
+    data2vec-text electra ergo ernie falcon git gpt2 gpt_bigcode gpt_neo gpt_neox gpt_neox_japanese
+    gptj jais2 megatron-bert mpt nanochat nemotron nemotron_h opt persimmon phi rembert roberta
+    roberta-prelayernorm roc_bert roformer starcoder2 xglm xlm-roberta xlm-roberta-xl xmod
+""")
+# In these, a recurrent layer has no MLP.
+_BARE_RECURRENCE = {"falcon_mamba", "mamba", "mamba2", "nemotron_h", "zamba2"}
 
 
-def count_weights(config: Config) -> ParameterCounts:
-    width = config.count("hidden_size")
-    matrices = width * (2 if config.kind in _UNGATED else 3)
-    # Gemma 3n lists a width for each layer.
-    if isinstance(widths := config.fields.get("intermediate_size"), list):
-        config = config.changed({"intermediate_size": widths[0] if widths else None})
-    mlp = config.count("intermediate_size", 4 * width)
-    experts = config.count("num_experts", 1) if config.flag("is_moe", True) else 1
-    expert = config.count("moe_intermediate_size", mlp)
-    shared = config.count("num_shared_experts", int(config.kind == "llama4")) * expert
-    shared = config.count("shared_expert_intermediate_size", shared)
-    dense = routed = 0
-    for at, kind in enumerate(layer_kinds(config)):
-        dense += _attention(layer_config(config, at, kind))
-        if experts > 1 and _has_experts(config, at):
-            dense += matrices * shared + width * experts
-            routed += matrices * expert * experts
-        else:
-            dense += matrices * config.count("intermediate_size_mlp", mlp)
+class _FeedForward(NamedTuple):
+    dense: int = 0
+    experts: int = 0
+    unsplit: int = 0
+    """Of the dense ones."""
+    expert_parts: int = 0
+    """If ranks can't split the experts any further than this."""
+
+
+def count_weights(
+    config: Config, blocks: Sequence[Block], mixers: Sequence[Mixer]
+) -> ParameterCounts:
+    parts = [_feed_forward(block) for block in blocks]
+    mixing = sum(mixer.parameters for mixer in mixers)
+    dense, repeated = mixing + sum(part.dense for part in parts), 0
+    # Qwen4 mixes several residual streams around each half of a layer, by a product of low rank.
+    streams = config.count("hc_count", 0) * config.width
+    dense += len(blocks) * 4 * streams * config.count("hc_lowrank", 0)
+    if config.kind == "zamba2":
+        # Its attention layers take turns at a few sets of weights, and each adds a projection.
+        shared = [mixer.parameters for mixer in mixers if mixer.layers]
+        spare = max(len(shared) - config.count("num_mem_blocks", 1), 0) / max(len(shared), 1)
+        repeated = int(spare * (sum(shared) + dense - mixing))
+        dense += len(shared) * config.width**2 - repeated
+    # LongCat also routes tokens to experts that do nothing.
+    last = blocks[-1].config
+    choices = last.count("num_experts", 1) + last.count("zero_expert_num", 0)
+    return ParameterCounts(
+        _embeddings(config),
+        dense,
+        sum(part.experts for part in parts),
+        min(last.count("num_experts_per_tok", 1) / choices, 1.0),
+        min(mixing, dense),
+        repeated,
+        (
+            *(heads for mixer in mixers for heads in mixer.unsplit),
+            Heads(1, sum(part.unsplit for part in parts)),
+            *(
+                Heads(it.expert_parts, it.experts / it.expert_parts)
+                for it in parts
+                if it.expert_parts
+            ),
+        ),
+    )
+
+
+def _embeddings(config: Config) -> int:
     tables = 1 if config.flag("tie_word_embeddings") else 2
-    embeddings = tables * width * config.count("vocab_size", 0)
+    total = tables * config.width * config.count("vocab_size", 0)
     per_layer = config.layers * config.count("hidden_size_per_layer_input", 0)
-    embeddings += per_layer * config.count("vocab_size_per_layer_input", 0)
-    share = min(config.count("num_experts_per_tok", 1) / experts, 1.0)
-    return ParameterCounts(embeddings, dense, routed, share)
+    return total + per_layer * config.count("vocab_size_per_layer_input", 0)
 
 
-def weight_bytes(config: Config, weights: ParameterCounts, dtype: str) -> tuple[int, str]:
-    """And how they are stored, in words."""
-    plain = max(DTYPE_BYTES[dtype], 2)
-    settings = config.table("quantization_config")
-    if not settings:
-        return weights.total * plain, f"in {8 * plain} bits"
-    if (bits := _bits(Config(settings))) is None:
-        return weights.total * plain, f"in {8 * plain} bits, as their quantization is unknown"
-    is_partial = settings.get("quant_method") == "mxfp4" and weights.experts
-    packed = weights.experts + (0 if is_partial else weights.dense)
-    size_bytes = int(packed * bits / 8 + (weights.total - packed) * plain)
-    return size_bytes, f"mostly in {bits:g} bits"
+def _feed_forward(block: Block) -> _FeedForward:
+    config, width = block.config, block.config.width
+    is_bare = block.kind == layout.RECURRENT and config.kind in _BARE_RECURRENCE
+    if is_bare or (config.kind == "nemotron_h" and block.kind == layout.FULL):
+        return _FeedForward()
+    matrices, mlp = 2 if config.kind in _UNGATED else 3, _mlp_width(block)
+    experts = config.count("num_experts", 1) if config.flag("is_moe", True) else 1
+    if experts == 1 or not _has_experts(block):
+        if config.kind == "granitemoehybrid":
+            mlp = config.count("shared_expert_intermediate_size", mlp)
+        return _FeedForward(matrices * width * config.count("dense_intermediate_size", mlp))
+    expert = config.count("moe_intermediate_size", mlp)
+    shared = config.count("num_shared_experts", 0) * expert
+    shared = config.count("shared_expert_intermediate_size", shared)
+    if config.kind in ("gemma4", "longcat_flash"):
+        shared = mlp
+    # Some experts work on a narrower projection of the hidden state.
+    latent = config.count("moe_latent_size", 0)
+    unsplit = width * (experts + 2 * latent)
+    routed = matrices * (latent or width) * expert * experts
+    # vLLM pads each rank's share of Kimi Linear's narrow experts to 256 columns.
+    parts = expert // 256 if config.kind == "kimi_linear" and expert <= 1024 else 0
+    return _FeedForward(matrices * width * shared + unsplit, routed, unsplit, parts)
 
 
-def _bits(settings: Config) -> float | None:
-    for group in settings.table("config_groups").values():
-        if isinstance(group, dict):
-            return Config(Config(group).table("weights")).count("num_bits", 0) or None
-    for bits in (4, 8):
-        if settings.flag(f"load_in_{bits}bit"):
-            return bits
-    return settings.count("bits", 0) or _METHOD_BITS.get(str(settings.fields.get("quant_method")))
+def _mlp_width(block: Block) -> int:
+    config = block.config
+    width = config.count("intermediate_size", 4 * config.width)
+    if config.flag("block_auto_adjust_ff_dim"):
+        unit = config.count("block_multiple_of", 256)
+        return unit * math.ceil(2 * width // 3 / unit)
+    return width * (2 if config.flag("use_double_wide_mlp") and shares_kv(block) else 1)
 
 
-def _attention(config: Config) -> int:
-    width, heads = config.count("hidden_size"), config.count("num_attention_heads")
-    if not (latent := config.count("kv_lora_rank", 0)):
-        return 2 * width * config.head_dim * (heads + config.kv_heads)
-    rope, plain = config.count("qk_rope_head_dim", 0), config.count("qk_nope_head_dim")
-    queries, values = heads * (rope + plain), heads * config.count("v_head_dim")
-    rank = config.count("q_lora_rank", 0)
-    query = rank * (width + queries) if rank else width * queries
-    return query + width * (latent + rope + values) + latent * (heads * plain + values)
-
-
-def _has_experts(config: Config, at: int) -> bool:
-    if kinds := config.items("mlp_layer_types"):
-        return at >= len(kinds) or kinds[at] != "dense"
+def _has_experts(block: Block) -> bool:
+    config, at = block.config, block.at
+    if block.kind in (layout.MLP, layout.MOE):
+        return block.kind == layout.MOE
+    if config.kind == "longcat_flash":
+        return at % 2 == 0
+    if period := config.count("expert_layer_period", 0):
+        return at % period == config.count("expert_layer_offset", 0)
+    if numbers := config.fields.get("moe_layers_enum"):
+        return str(at) in str(numbers).strip("[]").replace(" ", "").split(",")
+    for listed in (config.items("mlp_layer_types"), config.fields.get("moe_layer_freq")):
+        if listed and isinstance(listed, list):
+            return at >= len(listed) or listed[at] not in ("dense", 0)
     step = config.count("interleave_moe_layer_step", config.count("decoder_sparse_step", 1))
     return (
-        at >= config.count("first_k_dense_replace", 0)
+        at >= config.count("first_k_dense_replace", config.count("dense_mlp_idx", 0))
         and (at + 1) % step == 0
         and at not in (config.items("mlp_only_layers") or [])
     )

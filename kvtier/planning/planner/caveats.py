@@ -29,7 +29,13 @@ def assumptions(sizing: Sizing) -> list[str]:
         else "The engine keeps no KV between turns."
     )
     speeds = ", ".join(f"{tier.name} {tier.link.bytes_per_second / 1e9:,.3g}" for tier in tiers[1:])
+    slow = (
+        "a slow tier shares a restore with prefill"
+        if sizing.tiering.can_split
+        else "takes the whole hit or none of it"
+    )
     notes = [
+        *_of_state(sizing),
         f"{memory} (--kv-memory). A request holds room for its whole reply.",
         f"Prefill of k thousand tokens takes {prefill.a * 1e6:.3g}k + {prefill.b * 1e9:.3g}k² ms, "
         f"{prefill.source} (--prefill).",
@@ -38,7 +44,7 @@ def assumptions(sizing: Sizing) -> list[str]:
         "Requests arrive at random and are spread evenly over the workers.",
         engine,
         f"A worker reads its tiers at these GB/s: {speeds} (--disk-speed, --s3-speed). A load "
-        "holds no GPU, and a slow tier shares a restore with prefill.",
+        f"holds no GPU, and {slow}.",
         "Tiers evict the least recently used, and each holds a copy of what faster ones have. "
         "Their figures are for the most load that meets the goals.",
         "A tier of no given size gets what pays, and the host tier at least the worker's KV "
@@ -55,9 +61,27 @@ def assumptions(sizing: Sizing) -> list[str]:
             "(--disk-writes-per-day). The plan picks them at random, and a daemon by worth."
         )
     if worker.gpus > 1:
-        copies = inputs.model.token_bytes(worker.gpus) / inputs.model.token_bytes()
-        held = f" They hold the KV {copies:.3g} times, as heads are not split." * (copies > 1)
+        size, tokens = inputs.model.session_bytes, max(inputs.workload.session_at(50), 1)
+        copies = float(size(tokens, worker.gpus) / size(tokens))
+        held = f" They hold a session {copies:.3g} times, as heads are not split." * (copies > 1.01)
         notes.insert(0, f"A worker's {worker.gpus} GPUs scale perfectly (--gpus-per-worker).{held}")
+    return notes
+
+
+def _of_state(sizing: Sizing) -> list[str]:
+    model, gpus, snapshots = sizing.inputs.model, sizing.worker.gpus, sizing.tiering.snapshots
+    if not snapshots.size_bytes:
+        return []
+    notes = [
+        "A turn stores a snapshot near the end of its prompt, one at its own end, and some along a "
+        "long prompt. Older ones are thinned out as a daemon does, since one must spare the "
+        f"prefill of {snapshots.payback_tokens:,} tokens to pay for its way to disk and back."
+    ]
+    if (block := model.block_tokens(gpus)) > 1:
+        notes.append(
+            f"vLLM's blocks for this model have about {block:,} tokens. A request takes whole "
+            "ones, the engine's own cache hits only whole ones, and a snapshot carries the last."
+        )
     return notes
 
 
@@ -81,11 +105,16 @@ def warnings(sizing: Sizing, plan: CapacityPlan) -> list[str]:
     if worker.gpus > NODE_GPUS:
         found.append(f"A worker of {worker.gpus} GPUs spans nodes, so it will be slower than this.")
     found += _impossible(sizing)
+    if (stored := plan.stored) and stored.payback_tokens > plan.sessions["p50"].tokens:
+        found.append(
+            f"A snapshot takes as long to go to disk and back as {stored.payback_tokens:,} tokens "
+            "take to compute, so a disk tier gains little for sessions shorter than that."
+        )
     if plan.check and not plan.check.fits:
         fleet = "1 GPU misses" if plan.check.gpus == 1 else f"{plan.check.gpus:,} GPUs miss"
         found.append(f"{fleet} the goals; {plan.gpus_needed:,} are needed.")
     found += [
-        f"The {name} tier can write only {use.stored_share:.0%} of the new KV."
+        f"The {name} tier can write only {use.stored_share:.0%} of what is saved."
         + (_MORE_WRITES if name == "disk" and _is_held_back(sizing, plan) else "")
         for name, use in most.uses.items()
         if use.stored_share < 0.99
@@ -109,13 +138,13 @@ def _is_held_back(sizing: Sizing, plan: CapacityPlan) -> bool:
 def _impossible(sizing: Sizing) -> list[str]:
     """What the flags say of a worker, and no engine could run."""
     worker, model, found = sizing.worker, sizing.inputs.model, []
-    left_bytes = MEMORIES[worker.gpu].memory_bytes - model.weight_bytes / worker.gpus
+    left_bytes = MEMORIES[worker.gpu].memory_bytes - worker.weight_bytes / worker.gpus
     if worker.kv_memory_bytes and worker.kv_memory_bytes > left_bytes:
         found.append(
             f"--kv-memory is for each GPU, and the weights leave only "
             f"{format_size(max(left_bytes, 0))} of one {worker.gpu}. Check it, --gpu and --weights."
         )
-    for heads in sorted({layer.kv_heads for layer in model.layers}):
+    for heads in sorted({layer.token_bytes.number for layer in model.layers}):
         if heads % worker.gpus and worker.gpus % heads:
             found.append(
                 f"{heads} KV heads can't be split evenly over {worker.gpus} GPUs, so an engine "

@@ -54,7 +54,8 @@ class PlanInputs:
         """All four, with the sizes that are given."""
         tiers = []
         for name in TIERS:
-            buses = 1.0 if name in SHARED_TIERS else worker.gpus
+            own = worker.gpus / self.model.copies_loaded(worker.gpus)
+            buses = 1.0 if name in SHARED_TIERS else own
             buses *= MEMORIES[self.gpu].bus_share if name == "host" else 1
             speed = self.speeds.get(name, LINKS[name].bytes_per_second * buses)
             size_bytes = self.sizes.get(name, 0) * (worker.gpus if name == "gpu" else 1)

@@ -31,7 +31,8 @@ def plots(inputs: PlanInputs, plan: CapacityPlan, sizing: Sizing | None) -> Iter
         yield _plot("What limits a worker's requests at once", lambda axes: _limits(axes, plan))
         if len(sizing.tiering.gaps):
             yield _plot("Reusable input, by the size of a tier", lambda axes: _hits(axes, sizing))
-    yield _plot("KV per session", lambda axes: _sessions(axes, inputs, plan))
+    held = "KV and state" if plan.state_bytes_per_session else "KV"
+    yield _plot(f"{held} per session", lambda axes: _sessions(axes, inputs, plan))
     if len(inputs.workload.rate_by_minute) > 2:
         yield _plot("Arrivals, by the minute", lambda axes: _arrivals(axes, inputs))
 

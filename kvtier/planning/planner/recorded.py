@@ -28,7 +28,8 @@ _SAMPLE = 20_000
 _MOST_TURNS = 1000
 _OUTPUT_TOKENS = 256
 
-_Stretch = tuple[int, int, int, float]
+_Stretch = tuple[int, int, int, float, bool, bool]
+"""A row of `ReuseSpans`."""
 
 
 class TraceOptions(NamedTuple):
@@ -87,16 +88,22 @@ def _from_prefixes(
     last_user: dict[int, int] = {}
     stretches: list[_Stretch] = []
     gaps = []
+    snapshots: set[int] = set()
     for number, request in enumerate(requests):
         known = [last_user[block] for block in takewhile(last_user.__contains__, request.blocks)]
-        start = 0
-        for user, run in groupby(known):
-            end = min(start + len(list(run)) * block_tokens, request.input_tokens)
-            stretches.append((number, start, end, request.at - requests[user].at))
-            start = end
         # A next turn has all of the last one but its short block. One block is a system prompt.
-        if known and len(known) >= max(len(requests[known[-1]].blocks) - 1, 2):
+        goes_on = bool(known) and len(known) >= max(len(requests[known[-1]].blocks) - 1, 2)
+        start = blocks = 0
+        for user, run in groupby(known):
+            blocks += len(list(run))
+            end = min(blocks * block_tokens, request.input_tokens)
+            gap, is_turn = request.at - requests[user].at, goes_on and blocks == len(known)
+            has_snapshot = is_turn or request.blocks[blocks - 1] in snapshots
+            stretches.append((number, start, end, gap, is_turn, has_snapshot))
+            start = end
+        if goes_on:
             gaps.append(stretches[-1][3])
+        snapshots.update(request.blocks[: len(known)][-1:], request.blocks[-2:])
         last_user.update(dict.fromkeys(request.blocks, number))
     seconds = np.array([request.at for request in requests])
     outputs, notes = _outputs([request.output_tokens for request in requests], output)
@@ -126,7 +133,7 @@ def _from_table(name: str, table: RequestTable, output: int | None, turns: Turns
             # A prompt that has shrunk was cut or summarised, and so starts anew.
             if inputs[number] >= inputs[before]:
                 end = int(min(inputs[before] + outputs[before], inputs[number]))
-                stretches.append((number, 0, end, gaps[-1]))
+                stretches.append((number, 0, end, gaps[-1], True, True))
         if session:
             last_turn[session] = number
     basis = "A session's prompt is taken to extend its last turn, unless it is shorter."
@@ -155,14 +162,14 @@ def _measured(
     kept = _sample(inputs)
     place = np.full(len(inputs), -1)
     place[kept] = np.arange(len(kept))
-    rows = np.array(stretches, dtype=np.float64).reshape(-1, 4)
+    rows = np.array(stretches, dtype=np.float64).reshape(-1, 6)
     owners = place[rows[:, 0].astype(np.intp)]
-    rows = rows[owners >= 0]
+    _, start, end, gap, goes_on, has_snapshot = rows[owners >= 0].T
     return Workload(
         name,
         inputs[kept],
         outputs[kept],
-        ReuseSpans(owners[owners >= 0], rows[:, 1], rows[:, 2], rows[:, 3]),
+        ReuseSpans(owners[owners >= 0], start, end, gap, goes_on > 0, has_snapshot > 0),
         len(gaps) / len(inputs),
         float(np.mean(gaps)) if gaps else 0.0,
         inputs + outputs,

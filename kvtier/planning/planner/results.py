@@ -4,9 +4,21 @@ from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
+class LayerSizes:
+    """Layers that are alike. The bytes are for all of them."""
+
+    count: int
+    keeps: str
+    bytes_per_token: float = 0
+    window: int | None = None
+    state_bytes: int = 0
+
+
+@dataclass(frozen=True)
 class SessionSize:
     tokens: int
     kv_bytes: int
+    """With any state."""
     per_worker: int | None
     """How many of this length its memory holds."""
 
@@ -27,8 +39,29 @@ class WorkerSize:
     weight_bytes: int
     kv_memory_bytes: int
     """For live requests, so without the gpu tier."""
+    request_bytes: int
+    """What a running request takes of that, on average."""
     ttft_goal_seconds: float
     tpot_goal_seconds: float
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What a worker's ranks put in a tier. A session is the median one."""
+
+    bytes_per_token: int
+    bytes_per_snapshot: int
+    tokens_per_turn: float
+    snapshots_per_turn: float
+    bytes_per_turn: int
+    bytes_per_day: int
+    """At full load, whatever a write budget then lets in."""
+    snapshots_per_session: float
+    bytes_per_session: int
+    load_bytes_per_session: int
+    recompute_seconds: float
+    payback_tokens: int
+    """So many take as long to compute as a snapshot takes to go to disk and back."""
 
 
 @dataclass(frozen=True)
@@ -73,6 +106,8 @@ class TierSize:
     break_even_seconds: float
     write_bytes_per_day: int
     """For each worker."""
+    load_seconds: float
+    """For the median session, with no other reads."""
 
 
 @dataclass(frozen=True)
@@ -89,10 +124,13 @@ class Replayed:
 class CapacityPlan:
     model: str
     geometry: str
+    dtype: str
     workload: str
     kv_bytes_per_token: int
     kv_bytes_per_session: int
-    """At p50."""
+    """At p50, with any state."""
+    state_bytes_per_session: int
+    layers: list[LayerSizes]
     sessions: dict[str, SessionSize]
     redundancy: float
     gpus_needed: int | None = None
@@ -101,6 +139,7 @@ class CapacityPlan:
     check: LoadCheck | None = None
     with_tiering: Served | None = None
     without_tiering: Served | None = None
+    stored: Stored | None = None
     tiers: dict[str, TierSize] = field(default_factory=dict)
     replayed: list[Replayed] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

@@ -29,12 +29,12 @@ class Sizing:
         if not (worker.memory_limit and worker.holds(longest)):
             raise Unservable(
                 f"{worker.gpus} x {worker.gpu} leave {format_size(max(worker.kv_bytes, 0))} for "
-                f"KV beside {format_size(inputs.model.weight_bytes)} of weights, which is too "
+                f"KV beside {format_size(worker.weight_bytes)} of weights, which is too "
                 f"little for sessions of {longest:,} tokens. Try more --gpus-per-worker, a "
                 "larger --gpu, a smaller --gpu-memory or --dtype fp8."
             )
-        self.tiering = Tiering(worker)
         tiers = inputs.tiers(worker)
+        self.tiering = Tiering(worker, next(tier.link for tier in tiers if tier.name == "disk"))
         off = {name for name, size_bytes in inputs.sizes.items() if not size_bytes}
         self.retention = retention_by_tier(worker, self.tiering, tiers, off, inputs.prices)
         tiers = [self._open_ended(tier) for tier in tiers]

@@ -1,6 +1,7 @@
 """One copy of the model on its GPUs: its memory, and what prefill and decoding take."""
 
 from bisect import bisect_right
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from kvtier.planning.models.architecture import Architecture, Floats
 from kvtier.planning.planner.workload import Workload
-from kvtier.policy.costs.profiles import Prefill, derive
+from kvtier.policy.costs.profiles import Prefill
 
 USABLE_SHARE = 0.9
 """Of a GPU's memory. The rest is for activations and the runtime."""
@@ -64,11 +65,16 @@ class WorkerModel:
     measured_prefill: tuple[int, float] | None = None
     """A prompt's tokens, and its seconds."""
 
+    @cached_property
+    def weight_bytes(self) -> int:
+        """With the copies of those that ranks can't split."""
+        return self.model.weight_bytes_on(self.gpus)
+
     @property
     def kv_bytes(self) -> float:
         """What live requests may use: the gpu tier comes out of it."""
         if self.kv_memory_bytes is None:
-            total = self.usable_bytes - self.model.weight_bytes
+            total = self.usable_bytes - self.weight_bytes
         else:
             total = self.kv_memory_bytes * self.gpus
         return total - self.gpu_tier_bytes * self.gpus
@@ -79,15 +85,11 @@ class WorkerModel:
 
     def holds(self, tokens: int) -> int:
         """How many sessions of this length fit."""
-        return max(int(self.kv_bytes // self.model.session_bytes(max(tokens, 1), self.gpus)), 0)
+        return max(int(self.kv_bytes // self.model.running_bytes(max(tokens, 1), self.gpus)), 0)
 
     @cached_property
     def prefill(self) -> Prefill:
-        inputs = self.workload.input_tokens
-        # Attention's share of the work is that of the long prompts.
-        typical = float(np.average(inputs, weights=inputs**2))
-        width = self.model.attention_width(typical)
-        a, b = derive(self.model.weights.active, width, self.gpu, self.gpus)
+        a, b = self.model.prefill_terms(self.workload.input_tokens, self.gpu, self.gpus)
         source = "derived from Llama-3.1-8B on an H100 in the vLLM blog of 2026-01-08"
         if self.measured_prefill is None:
             return Prefill(a, b, source)
@@ -101,13 +103,13 @@ class WorkerModel:
 
     @cached_property
     def live_bytes(self) -> float:
-        """The KV of a request that is being served, with room for its whole reply."""
-        return self._live_bytes(1.0)
+        """The KV and state of a request that is being served, with room for its whole reply."""
+        return self._in_a_batch(self.model.running_bytes, 1.0)
 
     def step_seconds(self, batch: ArrayLike) -> Floats:
         """One token for each request: a pass over the weights and their KV, or else the compute."""
         sizes = np.asarray(batch, np.float64)
-        read = self.model.weight_bytes * self.model.weights.share_read(sizes)
+        read = self.weight_bytes * self.model.weights.share_read(sizes)
         speed = MEMORIES[self.gpu].bytes_per_second * BANDWIDTH_SHARE * self.gpus
         return np.maximum((read + sizes * self._read_bytes) / speed, sizes * self.prefill.a)
 
@@ -122,10 +124,10 @@ class WorkerModel:
 
     @cached_property
     def _read_bytes(self) -> float:
-        return self._live_bytes(0.5)
+        return self._in_a_batch(self.model.step_bytes, 0.5)
 
-    def _live_bytes(self, reply_share: float) -> float:
+    def _in_a_batch(self, size: Callable[[Floats, int], Floats], reply_share: float) -> float:
         """A batch is mostly requests with long replies, as they stay longer."""
         inputs, outputs = self.workload.input_tokens, self.workload.output_tokens
-        sizes = self.model.session_bytes(np.maximum(inputs + reply_share * outputs, 1), self.gpus)
+        sizes = size(np.maximum(inputs + reply_share * outputs, 1), self.gpus)
         return float(np.average(sizes, weights=np.maximum(outputs, 1)))

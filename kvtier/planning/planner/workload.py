@@ -25,6 +25,10 @@ class ReuseSpans(NamedTuple):
     start: Floats
     end: Floats
     gap_seconds: Floats
+    goes_on: NDArray[np.bool_]
+    """It ends where the last turn of the request's own session did."""
+    has_snapshot: NDArray[np.bool_]
+    """An earlier request ended or branched off where it ends, and so left a snapshot there."""
 
 
 class Turns(NamedTuple):
@@ -122,6 +126,7 @@ def with_turns(
         seconds = np.quantile(np.asarray(gaps), np.linspace(0, 1, len(returning)))
         spread = f"measured gaps with a median of {format_duration(np.median(np.asarray(gaps)))}"
     ends = np.maximum(inputs[returning] - turns.new_tokens, 0)
+    always = np.full(len(ends), True)
     note = (
         f"Reuse is modelled: {turns.per_session:.3g} turns a session (--turns), {spread} (--gap), "
         f"and {turns.new_tokens:,} new tokens in each later prompt (--new-tokens)."
@@ -130,7 +135,7 @@ def with_turns(
         source,
         inputs,
         outputs,
-        ReuseSpans(returning, np.zeros_like(ends), ends, seconds[steps]),
+        ReuseSpans(returning, np.zeros_like(ends), ends, seconds[steps], always, always),
         share,
         float(seconds.mean()) if len(returning) else 0.0,
         session_tokens,

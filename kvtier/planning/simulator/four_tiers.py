@@ -7,16 +7,16 @@ is not simulated: a prompt is saved when its first token is out.
 
 import heapq
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import count, groupby, takewhile
 
 import numpy as np
 
 from kvtier.core.errors import InvalidArgument
-from kvtier.core.spec import block_bytes
+from kvtier.core.snapshots import split_spec
 from kvtier.planning.inputs.trace import TraceRequest
 from kvtier.planning.simulator.hardware import (
     SHARED_TIERS,
@@ -25,13 +25,15 @@ from kvtier.planning.simulator.hardware import (
     default_write_budget,
 )
 from kvtier.planning.simulator.replay import NAMESPACE, Replay
+from kvtier.planning.simulator.snapshots import STATE_NAMESPACE, SnapshotReplay, position_of
 from kvtier.policy.budget import BURST_SECONDS, WriteBudget
 from kvtier.policy.costs.model import Costs
-from kvtier.policy.costs.profiles import profile
+from kvtier.policy.costs.profiles import Prefill
 from kvtier.policy.costs.restore import plan_restore
 from kvtier.policy.eviction.factory import expires_at, make_policy
 from kvtier.policy.eviction.settings import PolicySettings
 from kvtier.policy.index import Chunk, TierState, make_tier_states
+from kvtier.policy.placement import PlacementIndex
 
 # For each name: what is kept, and whether a restore follows the plan or loads all that it can.
 STRATEGIES = {
@@ -43,6 +45,9 @@ STRATEGIES = {
 }
 _BUSY_SECONDS = 30.0
 _MIN_BURST_SECONDS = 600.0
+
+_Event = Callable[[float], None]
+"""It is given the time."""
 
 
 @dataclass(frozen=True)
@@ -71,10 +76,13 @@ def simulate_four_tiers(
         raise InvalidArgument(
             f"policy {strategy!r} is not one of {', '.join(STRATEGIES)}, which run on all tiers"
         )
-    machine = _Machine(strategy, block_tokens, hardware, settings)
+    prompts = [request.input_tokens for request in requests]
+    terms = hardware.model.prefill_terms(prompts, hardware.gpu, hardware.gpus_per_worker)
+    kind = _MachineWithState if hardware.snapshot_bytes else _Machine
+    machine = kind(strategy, block_tokens, hardware, Prefill(*terms, "derived"), settings)
     machine.limit_writes(hardware, requests)
     machine.run(requests)
-    input_tokens = sum(request.input_tokens for request in requests)
+    input_tokens = sum(prompts)
     p50, p99 = np.percentile(machine.ttfts, [50, 99]).tolist()
     return FourTierResult(
         strategy,
@@ -92,21 +100,29 @@ def simulate_four_tiers(
 
 class _Machine:
     def __init__(
-        self, strategy: str, block_tokens: int, hardware: Hardware, settings: PolicySettings | None
+        self,
+        strategy: str,
+        block_tokens: int,
+        hardware: Hardware,
+        curve: Prefill,
+        settings: PolicySettings | None,
     ) -> None:
         self.ttfts: list[float] = []
         self.hits: Counter[str] = Counter()
         self.written_bytes: Counter[str] = Counter()
         self.prefill_seconds = 0.0
         self._keeps, self._plans = STRATEGIES[strategy]
-        self._curve = profile(hardware.model, hardware.gpu, hardware.gpus_per_worker)
+        self._curve = curve
+        self._hardware = hardware
         # The policy is told of compute pressure. The clock goes by `_exact`, and by real queues.
         self._costs, self._exact = (Costs(hardware.gpu, hardware.links) for _ in range(2))
+        attention, state = split_spec(hardware.spec)
         for costs in (self._costs, self._exact):
-            costs.bind(NAMESPACE, hardware.spec, self._curve)
+            if state:
+                costs.bind(STATE_NAMESPACE, state, curve)
+            costs.bind(NAMESPACE, attention, curve)
         self._links = hardware.links
         self._is_first_come = hardware.is_first_come
-        self._block_bytes = block_tokens * block_bytes(hardware.spec)
         sizes = hardware.capacity_bytes
         tier_states = make_tier_states([(name, sizes[name]) for name in TIERS if sizes.get(name)])
         self._tiers = {tier_state.name: tier_state for tier_state in tier_states}
@@ -114,12 +130,13 @@ class _Machine:
             tier_state for tier_state in tier_states if tier_state.name in SHARED_TIERS
         ]
         self._policy = make_policy(self._keeps or "lru", tier_states, self._costs, settings)
-        self._replay = Replay(tier_states, self._policy, block_tokens, self._block_bytes)
+        placement = PlacementIndex(tier_states, self._policy)
+        self._replay = Replay(placement, block_tokens, block_tokens * hardware.token_bytes)
         self._workers_free_at = [-math.inf] * hardware.workers
         self._reads_done_at = dict.fromkeys(SHARED_TIERS, -math.inf)
         self._writes_done_at = dict.fromkeys(SHARED_TIERS, -math.inf)
         self._busy, self._busy_at = 0.0, -math.inf
-        self._events: list[tuple[float, int, Callable[[float], None]]] = []
+        self._events: list[tuple[float, int, _Event]] = []
         self._serial = count()
 
     def limit_writes(self, hardware: Hardware, requests: Sequence[TraceRequest]) -> None:
@@ -140,7 +157,7 @@ class _Machine:
             now, _, event = heapq.heappop(self._events)
             event(now)
 
-    def _at(self, when: float, event: Callable[[float], None]) -> None:
+    def _at(self, when: float, event: _Event) -> None:
         heapq.heappush(self._events, (when, next(self._serial), event))
 
     def _arrive(self, request: TraceRequest, session: bytes, now: float) -> None:
@@ -158,16 +175,17 @@ class _Machine:
             first_token_at = self._plan(request, chain, tiers, now)
         loaded = [(chunk, tier) for chunk, tier in zip(chain, tiers, strict=True) if tier]
         ready_at = self._load(loaded, now)
+        for chunk, tier in loaded:
+            self.hits[tier] += chunk.info.tokens
+        save = partial(self._save, request, session)
         seconds = self._curve.seconds(0, request.input_tokens) - sum(
             self._curve.seconds(chunk.info.start, chunk.info.start + chunk.info.tokens)
             for chunk, _ in loaded
         )
-        # An engine computes at least the last token, for its logits.
-        seconds = max(seconds, self._curve.seconds(request.input_tokens, request.input_tokens + 1))
         if first_token_at is None:
-            self._at(ready_at, partial(self._compute, request, session, seconds, ready_at))
+            self._at(ready_at, partial(self._compute, request, save, seconds, ready_at))
         else:
-            self._compute(request, session, seconds, max(first_token_at, ready_at), now)
+            self._compute(request, save, seconds, max(first_token_at, ready_at), now)
 
     def _plan(
         self, request: TraceRequest, chain: list[Chunk], tiers: list[str | None], now: float
@@ -193,26 +211,41 @@ class _Machine:
     def _load(self, loaded: list[tuple[Chunk, str]], now: float) -> float:
         """When the loads are done. Tiers are read one after another, as the plan assumes."""
         ready_at = now
-        for name, chunks in Counter(tier for _, tier in loaded).items():
+        for name, size_bytes in self._load_bytes(loaded).items():
             link = self._links[name]
-            seconds = chunks * self._block_bytes / link.bytes_per_second
+            seconds = size_bytes / link.bytes_per_second
             if name in SHARED_TIERS:
                 self._reads_done_at[name] = max(self._reads_done_at[name], now) + seconds
                 self._writes_done_at[name] = max(self._writes_done_at[name], now) + seconds
                 seconds = self._reads_done_at[name] - now
             ready_at += link.latency_seconds + seconds
-        for chunk, tier in loaded:
-            self.hits[tier] += chunk.info.tokens
         slow = [chunk for chunk, tier in loaded if tier in SHARED_TIERS]
-        if slow:
-            self._replay.placement.pin(slow[-1])
-            self._place(slow, self._tiers["host"], now)
-            self._replay.placement.unpin(slow[-1])
+        # A snapshot and the last chunk before it have no ancestor in common.
+        for chunk in slow[-2:]:
+            self._replay.placement.pin(chunk)
+        self._place(slow, self._tiers["host"], now)
+        for chunk in slow[-2:]:
+            self._replay.placement.unpin(chunk)
         return ready_at
 
+    def _load_bytes(self, loaded: list[tuple[Chunk, str]]) -> dict[str, float]:
+        """By tier. Of the layers with a window, only that is read."""
+        hardware, share = self._hardware, 1.0
+        if loaded and hardware.token_bytes:
+            end = position_of(loaded[-1][0])
+            read_bytes = float(hardware.model.kv_bytes(end, hardware.gpus_per_worker))
+            share = read_bytes / (end * hardware.token_bytes)
+        sizes: dict[str, float] = defaultdict(float)
+        for chunk, tier in loaded:
+            is_kv = chunk.info.namespace == NAMESPACE
+            sizes[tier] += chunk.info.size_bytes * (share if is_kv else 1)
+        return sizes
+
     def _compute(
-        self, request: TraceRequest, session: bytes, seconds: float, not_before: float, now: float
+        self, request: TraceRequest, save: _Event, seconds: float, not_before: float, now: float
     ) -> None:
+        # An engine computes at least the last token, for its logits.
+        seconds = max(seconds, self._curve.seconds(request.input_tokens, request.input_tokens + 1))
         begin = max(self._workers_free_at[0], now)
         done_at = max(begin + seconds, not_before)
         heapq.heapreplace(self._workers_free_at, done_at)
@@ -220,13 +253,16 @@ class _Machine:
         self._busy += seconds / (_BUSY_SECONDS * len(self._workers_free_at))
         self.ttfts.append(done_at - request.at)
         if self._keeps and request.blocks:
-            self._at(done_at, partial(self._save, request, session))
+            self._at(done_at, save)
 
     def _save(self, request: TraceRequest, session: bytes, now: float) -> None:
         self._report(now)
-        placement, host = self._replay.placement, self._tiers["host"]
         chain = self._replay.known(request)
         self._replay.save(request, chain, session, now)
+        self._store(chain, now)
+
+    def _store(self, chain: list[Chunk], now: float) -> None:
+        placement, host = self._replay.placement, self._tiers["host"]
         placement.pin(chain[-1])
         self._place([chunk for chunk in chain if not chunk.tiers], host, now)
         for tier_state in self._backing:
@@ -242,19 +278,17 @@ class _Machine:
             if is_due:
                 chunks = list(stretch)
                 placed = self._replay.admit_all(chunks, gpu, now)
-                self.written_bytes[gpu.name] += placed * self._block_bytes
+                self.written_bytes[gpu.name] += placed * chunks[0].info.size_bytes
                 if placed < len(chunks):
                     break
 
     def _place(self, chunks: list[Chunk], tier_state: TierState, now: float) -> None:
         """Into host memory, head first, for as long as there is room."""
-        placed = 0
         for chunk in chunks:
             if not chunk.tiers & tier_state.bit:
                 if not self._replay.admit(chunk, tier_state, now, self._write_before_evicting):
                     break
-                placed += 1
-        self.written_bytes[tier_state.name] += placed * self._block_bytes
+                self.written_bytes[tier_state.name] += chunk.info.size_bytes
 
     def _write_before_evicting(self, victim: Chunk, now: float) -> None:
         if victim.tiers < 2 * self._tiers["host"].bit:
@@ -289,10 +323,10 @@ class _Machine:
             and self._replay.admit(chunk, tier_state, now)
         ):
             return False
-        self._writes_done_at[tier_state.name] = begin + self._block_bytes / bytes_per_second
-        self.written_bytes[tier_state.name] += self._block_bytes
+        self._writes_done_at[tier_state.name] = begin + chunk.info.size_bytes / bytes_per_second
+        self.written_bytes[tier_state.name] += chunk.info.size_bytes
         if budget := self._replay.placement.budgets.get(tier_state):
-            budget.spend(self._block_bytes, now)
+            budget.spend(chunk.info.size_bytes, now)
         return True
 
     def _expire(self, last: Chunk, now: float) -> None:
@@ -300,7 +334,7 @@ class _Machine:
         while chunk is not None and (expires_at(self._policy, chunk) or 0.0) <= now:
             for tier_state in self._tiers.values():
                 if chunk.tiers & tier_state.bit:
-                    self._replay.placement.remove(chunk, tier_state, self._block_bytes)
+                    self._replay.placement.remove(chunk, tier_state, chunk.info.size_bytes)
             chunk = chunk.parent
 
     def _report(self, now: float) -> None:
@@ -313,3 +347,44 @@ class _Machine:
             writes = max(self._writes_done_at[name] - now - reads, 0.0)
             for costs in (self._costs, self._exact):
                 costs.observe_queue(name, int(reads * speed), int(writes * speed))
+
+
+class _MachineWithState(_Machine):
+    """A hit ends at a snapshot, and is loaded whole or not at all."""
+
+    @cached_property
+    def _snapshots(self) -> SnapshotReplay:
+        return SnapshotReplay(self._replay, self._exact, self._hardware.snapshot_bytes)
+
+    def _arrive(self, request: TraceRequest, session: bytes, now: float) -> None:
+        self._report(now)
+        chain, reach = [], request.input_tokens
+        if self._hardware.token_bytes:
+            self._replay.restore(request, known := self._replay.known(request), session)
+            chain = list(takewhile(lambda chunk: chunk.tiers, known))
+            reach = len(chain) * self._replay.block_tokens
+        found, wanted = self._snapshots.restore(request, reach, session)
+        hit = position_of(found)
+        needed = [*takewhile(lambda chunk: chunk.info.start < hit, chain), found] if found else []
+        tiers = map(self._replay.placement.fastest, needed)
+        loaded = [(chunk, tier.name) for chunk, tier in zip(needed, tiers, strict=True) if tier]
+        if self._plans and not self._pays(loaded, hit, now):
+            loaded, hit = [], 0
+        if loaded:
+            self.hits[loaded[-1][1]] += hit
+        ready_at, seconds = self._load(loaded, now), self._curve.seconds(hit, request.input_tokens)
+        save = partial(self._save_with_state, request, session, wanted)
+        self._at(ready_at, partial(self._compute, request, save, seconds, ready_at))
+
+    def _pays(self, loaded: list[tuple[Chunk, str]], hit: int, now: float) -> bool:
+        sizes = self._load_bytes(loaded).items()
+        seconds = sum(self._costs.load_seconds(name, int(size_bytes)) for name, size_bytes in sizes)
+        return seconds <= self._costs.prefill_seconds(STATE_NAMESPACE, 0, hit, now)
+
+    def _save_with_state(
+        self, request: TraceRequest, session: bytes, wanted: list[int], now: float
+    ) -> None:
+        if self._hardware.token_bytes:
+            self._save(request, session, now)
+        for snapshot in self._snapshots.save(request, wanted, session, now):
+            self._store([snapshot], now)

@@ -8,6 +8,7 @@ from kvtier.planning.simulator.belady import belady_hits
 from kvtier.planning.simulator.replay import Replay
 from kvtier.policy.eviction.factory import make_policy
 from kvtier.policy.index import make_tier_states
+from kvtier.policy.placement import PlacementIndex
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ def _replay(
     requests: Sequence[TraceRequest], policy: str, block_tokens: int, capacity_blocks: int
 ) -> list[int]:
     tiers = make_tier_states([("host", capacity_blocks)])
-    replay = Replay(tiers, make_policy(policy, tiers), block_tokens, block_bytes=1)
+    replay = Replay(PlacementIndex(tiers, make_policy(policy, tiers)), block_tokens, block_bytes=1)
     found = []
     for request in requests:
         # Only leaves go, so every chunk that is in the index is on the tier.

@@ -7,7 +7,7 @@ from operator import attrgetter, is_not
 
 from kvtier.core.chunks import ChunkInfo
 from kvtier.planning.inputs.trace import TraceRequest
-from kvtier.policy.eviction.base import Policy, Use
+from kvtier.policy.eviction.base import Use
 from kvtier.policy.index import Chunk, TierState
 from kvtier.policy.placement import PlacementIndex
 
@@ -21,10 +21,15 @@ class Replay:
     """Each block is a chunk, and takes `block_bytes` even if it is short."""
 
     def __init__(
-        self, tiers: Sequence[TierState], policy: Policy, block_tokens: int, block_bytes: int
+        self,
+        placement: PlacementIndex,
+        block_tokens: int,
+        block_bytes: int,
+        namespace: bytes = NAMESPACE,
     ) -> None:
-        self.placement = PlacementIndex(tiers, policy)
-        self._block_tokens = block_tokens
+        self.placement = placement
+        self._namespace = namespace
+        self.block_tokens = block_tokens
         self._block_bytes = block_bytes
         self._keys: list[bytes] = []
 
@@ -32,7 +37,7 @@ class Replay:
         """The leading chunks that are in the index."""
         keys = self._keys
         needed = max(request.blocks, default=0) + 1
-        keys += [block.to_bytes(8, "little") for block in range(len(keys), needed)]
+        keys += [self._namespace + block.to_bytes(8) for block in range(len(keys), needed)]
         chain = []
         for chunk in map(self.placement.index.get, map(keys.__getitem__, request.blocks)):
             if chunk is None:
@@ -41,26 +46,34 @@ class Replay:
         return chain
 
     def restore(self, request: TraceRequest, chain: Sequence[Chunk], session: bytes) -> None:
-        use = Use(request.at, False, request.input_tokens, session, self._block_tokens)
+        use = Use(request.at, False, request.input_tokens, session, self.block_tokens)
         self.placement.use(chain, use)
 
     def save(self, request: TraceRequest, chain: list[Chunk], session: bytes, now: float) -> None:
+        self.note_save(request, self.extend(request, chain, now), session, now)
+
+    def extend(self, request: TraceRequest, chain: list[Chunk], now: float) -> list[Chunk]:
         """Extend `chain`, which `known` has just given, to all of the request's chunks."""
-        size = self._block_tokens
+        size = self.block_tokens
         if keys := list(map(self._keys.__getitem__, request.blocks[len(chain) :])):
-            parents = [chain[-1].info.key if chain else NAMESPACE, *keys]
+            parents = [chain[-1].info.key if chain else self._namespace, *keys]
             starts = range(len(chain) * size, len(request.blocks) * size, size)
             tokens = [size] * len(keys)
             tokens[-1] = min(size, request.input_tokens - starts[-1]) or 1
             sizes = repeat(self._block_bytes)
-            rows = zip(keys, parents, repeat(NAMESPACE), starts, tokens, sizes)
+            rows = zip(keys, parents, repeat(self._namespace), starts, tokens, sizes)
             chain += self.placement.index.extend(map(_info, rows), now)
+        return chain
+
+    def note_save(
+        self, request: TraceRequest, chain: Sequence[Chunk], session: bytes, now: float
+    ) -> None:
         use = Use(
             now,
             True,
             request.input_tokens,
             session,
-            size,
+            self.block_tokens,
             request.output_tokens,
             request.stop,
             request.expected_return_seconds,
@@ -73,10 +86,11 @@ class Replay:
 
         The policy is asked once for each run of chunks that it can't tell apart.
         """
-        placement, policy, size_bytes = self.placement, self.placement.policy, self._block_bytes
+        placement, policy = self.placement, self.placement.policy
         placed = 0
         for _, alike in groupby(chunks, _likeness):
             run = list(alike)
+            size_bytes = run[0].info.size_bytes
             while run:
                 free_blocks = (tier.capacity_bytes - tier.used_bytes) // size_bytes
                 if not free_blocks:
@@ -85,8 +99,8 @@ class Replay:
                     if victim is None or not policy.displaces(run[0], victim, tier, now):
                         return placed
                     leaving = tier.run_to(victim, len(run), parent)
-                    placement.remove_run(leaving, tier, size_bytes)
-                    free_blocks = len(leaving)
+                    placement.remove_run(leaving, tier, victim.info.size_bytes)
+                    continue
                 coming, run = run[:free_blocks], run[free_blocks:]
                 placement.add_run(coming, tier, size_bytes)
                 placed += len(coming)
@@ -104,7 +118,7 @@ class Replay:
         `rescue` is given for the host tier, which all moves pass through. It may write a victim
         down. There, a newcomer must outbid the victim only if one of the two would be lost.
         """
-        placement, size_bytes, parent = self.placement, self._block_bytes, chunk.parent
+        placement, size_bytes, parent = self.placement, chunk.info.size_bytes, chunk.parent
         while tier.used_bytes + size_bytes > tier.capacity_bytes:
             victim = placement.policy.victim(tier, now, lambda leaf: leaf is not parent)
             if victim is None:
@@ -114,6 +128,6 @@ class Replay:
             is_free = rescue and (victim.tiers != tier.bit or chunk.tiers)
             if not (is_free or placement.policy.displaces(chunk, victim, tier, now)):
                 return False
-            placement.remove(victim, tier, size_bytes)
+            placement.remove(victim, tier, victim.info.size_bytes)
         placement.add(chunk, tier, size_bytes)
         return True

@@ -185,6 +185,6 @@ MODELS = [json.dumps(_MODEL | extra, indent=1) for extra in _EXTRAS]
 def model_config(folder):
     def read(path):
         model = from_config(path.name, read_config(path))
-        assert model.token_bytes() > 0 and model.weight_bytes > 0 and model.describe()
+        assert model.session_bytes(1) > 0 and model.weight_bytes > 0 and model.describe()
 
     yield _reader(folder / "config.json", MODELS, read, InvalidArgument)

@@ -64,8 +64,8 @@ def test_the_queue_agrees_with_a_stepped_engine(rate, slots):
 def test_hit_ratios_agree_with_the_lru_simulator(tmp_path, shape):
     requests = synthetic_trace(shape, 2000)
     rows = (
-        {"timestamp": at * 1000, "input_length": tokens, "output_length": 0, "hash_ids": blocks}
-        for at, tokens, blocks, *_ in requests
+        {"timestamp": round(at * 1000), "input_length": tokens, "output_length": 0, "hash_ids": ids}
+        for at, tokens, ids, *_ in requests
     )
     (path := tmp_path / "trace").write_text("\n".join(map(json.dumps, rows)))
     workload = from_trace(path, TraceOptions(BLOCK_TOKENS), None, Turns())

@@ -143,8 +143,8 @@ def test_milliseconds_without_their_unit_do_not_pass_for_seconds(plan, run):
 
 def test_replay(plan, tmp_path):
     rows = (
-        {"timestamp": at * 1000, "input_length": tokens, "output_length": 9, "hash_ids": blocks}
-        for at, tokens, blocks, *_ in synthetic_trace("memoryless", 500)
+        {"timestamp": round(at * 1000), "input_length": tokens, "output_length": 9, "hash_ids": ids}
+        for at, tokens, ids, *_ in synthetic_trace("memoryless", 500)
     )
     (path := tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
     answer = plan(f"{LLAMA} --block-tokens 256 --replay --turns 9 --host-memory 1TB --trace", path)

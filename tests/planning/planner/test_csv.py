@@ -146,7 +146,7 @@ def test_sessions_give_the_reuse(tmp_path):
     rows = ["30,a,150,10", "0,a,100,20", "5,NULL,70,1", "6,NULL,80,", "10,b,500,5", "100,b,90,5"]
     (path := tmp_path / "t.csv").write_text("\n".join(["time_s,Session ID,input,output", *rows]))
     workload = from_trace(path, TraceOptions(), None, Turns())
-    [request], [start], [end], [gap] = workload.reuse
+    [request], [start], [end], [gap], *_ = workload.reuse
     assert (workload.input_tokens[request], start, end, gap) == (150, 0, 120, 30)
     assert (workload.returning_share, workload.mean_gap_seconds) == (2 / 6, 60)
     assert workload.rate == 5 / 60

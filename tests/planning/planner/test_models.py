@@ -117,14 +117,17 @@ def test_a_multimodal_config_that_leaves_out_its_defaults():
 def test_gpus_hold_copies_of_heads_that_they_cant_split():
     grouped = from_config("gqa", Config(SIZES))
     latent = from_config("mla", Config(SIZES | MLA))
-    assert [grouped.token_bytes(gpus) for gpus in (1, 2, 8)] == [128, 128, 512]
-    assert [latent.token_bytes(gpus) for gpus in (1, 2, 8)] == [64, 128, 512]
+    assert [grouped.session_bytes(1, gpus) for gpus in (1, 2, 8)] == [128, 128, 512]
+    assert [latent.session_bytes(1, gpus) for gpus in (1, 2, 8)] == [64, 128, 512]
+    assert (grouped.token_bytes(8), latent.token_bytes(8)) == (512, 64)
 
 
 @pytest.mark.parametrize(
     ("settings", "bits"),
     [
         ({"quant_method": "awq", "bits": 4}, 4),
+        ({"quant_method": "gptq", "bits": 4, "group_size": 32}, 4.5),
+        ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, 4.5),
         ({"quant_method": "fp8"}, 8),
         ({"quant_method": "bitsandbytes", "load_in_4bit": True, "load_in_8bit": False}, 4),
         ({"config_groups": {"group_0": {"weights": {"num_bits": 8}}}}, 8),
@@ -135,12 +138,6 @@ def test_quantized_weights_leave_the_kv_as_it_is(settings, bits):
     model = from_config("packed", Config(SIZES | {"quantization_config": settings}))
     assert model.weight_bytes == model.weights.dense * bits // 8 + 2 * 2 * 128 * 32
     assert model.token_bytes() == 128
-
-
-def test_recurrent_layers_keep_no_kv_and_the_plan_says_so():
-    model = from_config("hybrid", Config(SIZES | {"layer_types": ["mamba", "attention"]}))
-    assert model.token_bytes() == 64
-    assert "1 layers keep a state of fixed size, which is not counted." in model.notes
 
 
 @pytest.mark.parametrize(
@@ -155,7 +152,16 @@ def test_recurrent_layers_keep_no_kv_and_the_plan_says_so():
         ({"layer_types": ["full_attention"]}, "names 1 layers"),
         ({"layer_types": ["novel", "novel"]}, "'novel' layers"),
         ({"layer_types": ["sliding_attention"] * 2}, "sliding_window is missing"),
-        ({"mamba_d_state": 16}, "mamba_d_state"),
+        ({"mamba_d_state": 16}, "no model_type, nor how mamba_d_state"),
+        ({"model_type": "novel", "num_kv_heads": 1}, "'novel', nor how num_kv_heads"),
+        ({"model_type": "novel", "layer_types": ["mamba"] * 2}, "state of its linear_attention"),
+        ({"model_type": "llama", "mamba_d_state": 16}, "how mamba_d_state changes"),
+        ({"model_type": "mllama_text_model"}, "attends to images"),
+        ({"model_type": "rwkv"}, "KV of rwkv models"),
+        ({"model_type": "granitemoehybrid"}, "layer_types is missing"),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "M?"}, "what '.' in hybrid_over"),
+        ({"model_type": "nemotron_h", "hybrid_override_pattern": "M*"}, "mamba_d_state is missing"),
+        ({"quantization_config": {"kv_cache_quant_algo": "NVFP4"}}, "needs --dtype"),
         ({"is_encoder_decoder": True}, "encoder-decoder"),
         ({"use_sliding_window": "maybe"}, "true or false"),
         ({"dtype": "float128"}, "float128"),
