@@ -16,7 +16,7 @@ def has_draft_kv(vllm_config: Any) -> bool:
 
 def lookahead_tokens(vllm_config: Any) -> int:
     """How many later tokens a draft's KV of a token depends on, as under EAGLE and MTP."""
-    if hasattr(vllm_config, "num_hash_lookahead_tokens"):
-        return int(vllm_config.num_hash_lookahead_tokens)
     speculative = vllm_config.speculative_config
-    return int(speculative is not None and speculative.use_eagle_block_drop())
+    # Later releases put those tokens in a block's hash, where earlier ones drop the block.
+    drops_block = getattr(speculative, "use_eagle_block_drop", lambda: False)
+    return max(getattr(vllm_config, "num_hash_lookahead_tokens", 0), int(drops_block()))

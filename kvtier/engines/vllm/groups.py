@@ -62,6 +62,8 @@ class CacheGroup(NamedTuple):
 
 def read_groups(vllm_config: Any, kv_cache_config: Any) -> list[CacheGroup]:
     """In vLLM's order, which is that of a request's block tables."""
+    if vllm_config.attention_config.use_non_causal:
+        raise refusal(vllm_config, "layers whose KV depends on later tokens", "use_non_causal")
     for layer in vllm_config.compilation_config.static_forward_context.values():
         if (kind := type(layer).__name__) == "PrefillPrefixLMAttention":
             raise refusal(vllm_config, "layers whose KV depends on later tokens", kind)

@@ -13,6 +13,10 @@ _UNRELATED = frozenset(
         *("max_model_len", "use_cache", "initializer_range"),
     ]
 )
+MEDIA_SETTINGS = (
+    *("mm_processor_kwargs", "mm_encoder_attn_dtype"),
+    *("video_pruning_rate", "video_pruning_method"),
+)
 
 
 def digest(*values: object) -> str:
@@ -45,5 +49,7 @@ def model_revision(vllm_config: Any, given: str) -> str:
         vllm_config.cache_config.cache_dtype,
         has_draft_kv(vllm_config)
         and (speculative.method, speculative.draft_model_config.hf_config.to_dict()),
-        media and (media.mm_processor_kwargs, media.video_pruning_rate),
+        vllm_config.attention_config.indexer_kv_dtype,
+        getattr(vllm_config.cache_config, "sliding_window_cache_dtype", None),
+        media and [getattr(media, name) for name in MEDIA_SETTINGS],
     )

@@ -1,4 +1,4 @@
-"""Checks the installed vLLM against all that the connector takes from it.
+"""Checks the installed vLLM against what the connector takes from it.
 
 vLLM's interface for connectors changes from release to release, and this one reaches beyond it.
 A name that has gone would otherwise fail a request hours later, or leave a hook uncalled.
@@ -10,6 +10,7 @@ from importlib import import_module
 from typing import Any
 
 from kvtier import InvalidArgument
+from kvtier.engines.vllm.identity import MEDIA_SETTINGS
 
 TESTED = ("0.32", "0.35", "0.36")
 
@@ -18,9 +19,10 @@ _BASE = "distributed.kv_transfer.kv_connector.v1.base"
 _USED = {
     "envs": "VLLM_ENABLE_V1_MULTIPROCESSING",
     "config:VllmConfig": "aux_output_config num_prefill_lookahead_tokens",
+    "config:AttentionConfig": "indexer_kv_dtype use_non_causal",
     "config:CacheConfig": "kv_cache_size_tokens cache_dtype enable_prefix_caching",
     "config:ModelConfig": "served_model_name disable_sliding_window model_impl multimodal_config",
-    "config:MultiModalConfig": "mm_processor_cache_gb mm_processor_kwargs video_pruning_rate",
+    "config:MultiModalConfig": " ".join(("mm_processor_cache_gb", *MEDIA_SETTINGS)),
     "config:ParallelConfig": """
         decode_context_parallel_size cp_kv_cache_interleave_size is_moe_model enable_elastic_ep
     """,

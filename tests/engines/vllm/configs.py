@@ -83,13 +83,18 @@ def engine_config(name, extra, changes):
             disable_sliding_window=False,
             model_impl="auto",
             multimodal_config=SimpleNamespace(
-                mm_processor_cache_gb=4, mm_processor_kwargs=None, video_pruning_rate=None
+                mm_processor_cache_gb=4,
+                mm_processor_kwargs=None,
+                video_pruning_rate=None,
+                video_pruning_method="evs",
+                mm_encoder_attn_dtype=None,
             ),
         ),
         cache_config=SimpleNamespace(
             cache_dtype="auto", enable_prefix_caching=False, kv_cache_size_tokens=8192
         ),
         scheduler_config=SimpleNamespace(max_num_seqs=3, enable_chunked_prefill=True),
+        attention_config=SimpleNamespace(indexer_kv_dtype="auto", use_non_causal=False),
         aux_output_config=SimpleNamespace(enabled=False),
         lora_config=object(),
         num_prefill_lookahead_tokens=0,

@@ -12,7 +12,9 @@ CHANGES = {
     "model_config.dtype": "torch.float16",
     "model_config.quantization": "fp8",
     "model_config.multimodal_config.mm_processor_kwargs": {"crop": True},
+    "model_config.multimodal_config.video_pruning_method": "other",
     "cache_config.cache_dtype": "fp8",
+    "attention_config.indexer_kv_dtype": "nvfp4",
     "speculative_config": drafts("draft_model"),
     "backend": "FLASHINFER",
     "hf": {"rope_theta": 1e6},
@@ -92,6 +94,7 @@ def test_a_bad_session_id_is_named_in_the_answer(start, name):
 REFUSED = {
     r"org/model, which has a kind .* \(RSWASpec\)": {"specs": [layer_spec("RSWASpec")]},
     "depends on later tokens": {"specs": [full(non_causal=True)]},
+    "use_non_causal": {"changes": {"attention_config.use_non_causal": True}},
     "does not hand to a prefix cache": {"specs": [full(prefix_cacheable=False)]},
     "'adress'; kvtier knows address": {"settings": {"adress": "x"}},
     "timeout": {"settings": {"timeout": "soon"}},

@@ -139,3 +139,16 @@ class ScriptedWorker(CPUWorker):
         wrong = (pool[blocks[old], :, slots[old]] != states[old]).any(axis=(1, 2))
         assert not wrong.any(), f"wrong KV in {layer} at {last[old][wrong]}"
         pool[blocks[~old], :, slots[~old]] = states[~old]
+
+
+class ReplayingWorker(ScriptedWorker):
+    """DeepSeek V4 with its windows replayed after a hit, as V4.1 has them. Only ROCm offers it."""
+
+    def load_model(self, **options):
+        from vllm.models.deepseek_v4 import attention, compressor
+
+        attention.dsv4_swa_replay_enabled = compressor.dsv4_swa_replay_enabled = lambda _: True
+        super().load_model(**options)
+        assert any(
+            getattr(layer, "bounded_replay", False) for layer in self.model_runner.model.modules()
+        )

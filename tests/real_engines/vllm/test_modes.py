@@ -56,7 +56,7 @@ def test_launched_ranks_agree_through_updates_sleep_and_an_outage(engines, daemo
         *(do("on_rank", 1, "apply_model", 0.5), RESET, ask(2, HIT), RESET),
         *(do("begin_load", 1), (("reset", True), True), (("finish",), ["length"]), RESET),
         # vLLM recomputes on all ranks what one of them has failed to load.
-        *(do("on_rank", 1, "fail_loads", True), ask(1, HIT), do("fail_loads", False), RESET),
+        *(do("on_rank", 1, "fail_loads", True), ask(1, 0), do("fail_loads", False), RESET),
     ]
     batch = ("batch", list(range(1, 11)))
     steps = [*(step for step, _ in script), batch, ("reset",), batch]

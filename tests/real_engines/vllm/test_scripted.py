@@ -30,15 +30,17 @@ V4 = transformers.DeepseekV4Config(
     **SIZES,
     architectures=["DeepseekV4ForCausalLM"],
 )
+REPLAYING = "scripted_worker.ReplayingWorker"
 TWO = {"launched": 2, "tensor_parallel_size": 2}
 DECODE, PREFILL = ({f"{kind}_context_parallel_size": 2} for kind in ("decode", "prefill"))
 CASES = {
     "deepseek-v3.2": (V32, {}),
     "glm-5": (GLM5, {}),
     "deepseek-v4": (V4, {"kv_cache_dtype": "fp8", "max_num_batched_tokens": 600}),
+    "replayed-windows": (V4, {"kv_cache_dtype": "fp8", "worker_cls": REPLAYING}),
     "decode-context": (LATENT, TWO | DECODE),
     "prefill-context": (LATENT, {"in_process": False} | PREFILL),
-    "both-contexts": (LATENT, {"launched": 2} | PREFILL | DECODE),
+    "both-contexts": (V32, {"launched": 2} | PREFILL | DECODE),
 }
 
 
@@ -47,11 +49,11 @@ def test_turns_and_a_fork_after_a_restart(engines, make_daemon, tmp_path, case):
     daemon = make_daemon(host_memory="256MiB", disk_size="256MiB").start()
     config, options = CASES[case]
     config.save_pretrained(folder := tmp_path / "model")
-    options = options | {
+    options = {
         "worker_cls": "scripted_worker.ScriptedWorker",
         "dtype": "bfloat16",
         "num_gpu_blocks_override": 2000,
-    }
+    } | options
     first = prompt_of(1, 700)
     ((_, reply),) = engines.run(daemon, folder, [("reply", first, 80, "chat")], **options)
     daemon.restart()

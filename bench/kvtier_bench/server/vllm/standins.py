@@ -143,6 +143,7 @@ def _config(address: str, sizes: Sizes, ranks: int) -> Fields:
         ),
         scheduler_config=Fields(max_num_seqs=sizes.conversations),
         compilation_config=Fields(static_forward_context=defaultdict(lambda: layer)),
+        attention_config=Fields(indexer_kv_dtype="auto", use_non_causal=False),
         aux_output_config=Fields(enabled=False),
         num_prefill_lookahead_tokens=0,
         lora_config=None,

@@ -73,8 +73,9 @@ class Lifecycle:
         while engine_scheduler.deferred_frees:
             _, blocks = engine_scheduler.deferred_frees.popleft()
             engine_scheduler.kv_cache_manager.block_pool.free_blocks(reversed(blocks))
-        for request in list(scheduler.loading):
-            if engine_scheduler.requests.get(request.request_id) is request:
+        # In vLLM's order, which is the same in the schedulers of all ranks.
+        for request in engine_scheduler.requests.values():
+            if request in scheduler.loading:
                 scheduler.take_blocks(request)
                 if request.status.name == "WAITING_FOR_REMOTE_KVS":
                     engine_scheduler.failed_recving_kv_req_ids.add(request.request_id)
