@@ -20,6 +20,7 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 from recurrent.runner import RecurrentGroup
+from releases import Layer, cache_group, runner_output
 from vllm import SamplingParams
 from vllm.config import KVTransferConfig
 from vllm.distributed.kv_transfer.kv_connector.utils import KVOutputAggregator
@@ -29,8 +30,7 @@ from vllm.utils.hashing import sha256
 from vllm.v1 import kv_cache_interface as kinds
 from vllm.v1.core.kv_cache_utils import get_request_block_hasher, init_none_hash
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.core.single_type_kv_cache_manager import register_all_kvcache_specs
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.request import Request, RequestStatus
 from vllm.v1.structured_output import StructuredOutputManager
 
@@ -39,11 +39,10 @@ from kvtier.engines.vllm import KvtierConnector
 from kvtier.engines.vllm.worker import placement, worker
 
 BLOCK, RANKS, GARBAGE = 16, 2, -1
-SHAPE = {"block_size": BLOCK, "num_kv_heads": 1, "head_size": 1, "dtype": torch.float32}
-FULL = kinds.FullAttentionSpec(**SHAPE)
-SLIDING = kinds.SlidingWindowSpec(**SHAPE, sliding_window=100)
-LOCAL = kinds.ChunkedLocalAttentionSpec(**SHAPE, attention_chunk_size=256)
-STATE = kinds.MambaSpec(block_size=BLOCK, shapes=((BLOCK,),), dtypes=(torch.int64,))
+FULL = Layer("FullAttention", BLOCK, BLOCK)
+SLIDING = Layer("SlidingWindow", BLOCK, BLOCK, 100)
+LOCAL = Layer("ChunkedLocalAttention", BLOCK, BLOCK, 256)
+STATE = Layer("Mamba", BLOCK, BLOCK)
 # As in Mamba-2, whose kernel also leaves a state from within a prefill.
 CHECKPOINTED = dataclasses.replace(
     STATE, num_prefill_checkpoint_blocks=1, prefill_checkpoint_alignment=1
@@ -80,18 +79,16 @@ def unroll(prompt, count):
 
 
 class Rank:
-    def __init__(self, config, pool, number):
+    def __init__(self, config, pool, specs, number):
         self.number = number
         self.memory = np.full((pool.num_blocks, BLOCK), GARBAGE, np.int64)
         tensor = torch.from_numpy(self.memory.view(np.float32)).unflatten(1, (1, BLOCK, 2))
         placement.get_tp_group = lambda: SimpleNamespace(rank_in_group=number, world_size=RANKS)
         placement.get_pp_group = lambda: SimpleNamespace(rank_in_group=0, world_size=1)
         self.recurrent = {
-            at: RecurrentGroup(
-                group.kv_cache_spec, self.memory, config.cache_config.hash_block_size
-            )
-            for at, group in enumerate(pool.kv_cache_groups)
-            if isinstance(group.kv_cache_spec, kinds.MambaSpec)
+            at: RecurrentGroup(spec, self.memory, config.cache_config.hash_block_size)
+            for at, spec in enumerate(specs)
+            if spec.kind == "Mamba"
         }
         self.connector = KvtierConnector(config, KVConnectorRole.WORKER, pool)
         self.connector.register_kv_caches({g.layer_names[0]: tensor for g in pool.kv_cache_groups})
@@ -137,16 +134,16 @@ class Rank:
 
 class Engine:
     def __init__(self, config, specs, chance):
-        groups = [kinds.KVCacheGroupSpec([f"layer.{at}"], spec) for at, spec in enumerate(specs)]
+        groups = [cache_group(config, f"layer.{at}", spec) for at, spec in enumerate(specs)]
         pool = kinds.KVCacheConfig(config.cache_config.num_gpu_blocks, [], groups)
         self.hash_tokens = config.cache_config.hash_block_size
-        if any(isinstance(spec, kinds.MambaSpec) for spec in specs) and self.hash_tokens >= BLOCK:
+        if any(spec.kind == "Mamba" for spec in specs) and self.hash_tokens >= BLOCK:
             # vLLM's default. Without it, its own cache keeps the state at the end of every block.
             pool.prefix_cache_retention_interval = 0
         self.specs, self.chance = specs, chance
         self.queue, self.truths, self.computed, self.counts = deque(), {}, {}, Counter()
         self.loaded = {}
-        self.ranks = [Rank(config, pool, number) for number in range(RANKS)]
+        self.ranks = [Rank(config, pool, specs, number) for number in range(RANKS)]
         sizes = max(spec.block_size for spec in specs), self.hash_tokens
         self.scheduler = AsyncScheduler(config, pool, StructuredOutputManager(config), *sizes)
         executor = SimpleNamespace(collective_rpc=self._call, is_sleeping=False, shutdown=None)
@@ -182,7 +179,7 @@ class Engine:
         if scheduler.has_requests():
             plan = scheduler.schedule()
             fresh = {new.req_id for new in plan.scheduled_new_reqs}
-            fresh |= plan.scheduled_cached_reqs.resumed_req_ids
+            fresh |= getattr(plan.scheduled_cached_reqs, "resumed_req_ids", set())
             views = {
                 name: (
                     scheduler.kv_cache_manager.get_block_ids(name),
@@ -219,12 +216,8 @@ class Engine:
             sampled.append([] if is_chunk else tokens[end - accepted : end + 1])
         time.sleep(0.0005)
         names = list(plan.num_scheduled_tokens)
-        places = {name: at for at, name in enumerate(names)}
         output = self.aggregator.aggregate(
-            [
-                ModelRunnerOutput(names, places, sampled, kv_connector_output=rank.conclude())
-                for rank in self.ranks
-            ]
+            [runner_output(names, sampled, rank.conclude()) for rank in self.ranks]
         )
         news = output.kv_connector_output
         self.counts["failed_loads"] += bool(news.failed_recving or news.invalid_block_ids)
@@ -286,11 +279,11 @@ def converse(engine, cache, chance):
 
 def fitted(spec, config):
     """As vLLM would make it for this engine."""
-    if not isinstance(spec, kinds.MambaSpec):
+    if spec.kind != "Mamba":
         return spec
     spec = dataclasses.replace(spec, num_speculative_blocks=config.num_speculative_tokens)
     if config.cache_config.enable_prefix_caching:
-        return dataclasses.replace(spec, mamba_cache_mode="align")
+        return spec
     return dataclasses.replace(spec, block_size=2048, num_prefill_checkpoint_blocks=0)
 
 
@@ -322,14 +315,12 @@ def main(address, folder, *wanted):
                 kv_connector_extra_config={"address": address, "lookup_timeout": 30, "timeout": 60},
             ),
         ).create_engine_config()
-        register_all_kvcache_specs(config)
         config.scheduler_config.async_scheduling = True
         config.cache_config.num_gpu_blocks = POOLS[kind]
         config.cache_config.kv_cache_size_tokens = POOLS[kind] * BLOCK
         config.compilation_config.static_forward_context = layers
         chance = random.Random(name)
         specs = [fitted(spec, config) for spec in MODELS[kind]]
-        config.cache_config.mamba_cache_mode = "align" if caching else "none"
         is_fine = caching and kind == "checkpoints"
         config.cache_config.hash_block_size = 4 if is_fine else max(it.block_size for it in specs)
         engine = Engine(config, specs, chance)

@@ -10,24 +10,19 @@ import zlib
 
 import numpy as np
 import torch
+from releases import runner_output
 from vllm.config import set_current_vllm_config
 from vllm.distributed.kv_transfer import ensure_kv_transfer_initialized, get_kv_transfer_group
 from vllm.distributed.parallel_state import get_dcp_group
+from vllm.model_executor.layers.attention import MLAAttention
 from vllm.model_executor.model_loader.utils import initialize_model
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
-from vllm.v1.outputs import KVConnectorOutput, ModelRunnerOutput
+from vllm.v1.outputs import KVConnectorOutput
 from vllm.v1.worker.cpu_worker import CPUWorker
 from vllm.v1.worker.utils import allocate_kv_cache
 from vllm.v1.worker.worker_base import CompilationTimes
-
-
-def runner_output(names, sampled, news):
-    fields = {"req_ids": names, "sampled_token_ids": sampled, "kv_connector_output": news}
-    if "req_id_to_index" in ModelRunnerOutput.__dataclass_fields__:
-        fields["req_id_to_index"] = {name: at for at, name in enumerate(names)}
-    return ModelRunnerOutput(**fields)
 
 
 def _allow_sparse_attention():
@@ -39,6 +34,8 @@ def _allow_sparse_attention():
         return dense(selected_backend, attn_selector_config, num_heads)
 
     type(current_platform).get_attn_backend_cls = classmethod(choose)
+    # As the class that a GPU uses for these models does.
+    MLAAttention.supports_pcp_dcp = True
 
 
 class ScriptedWorker(CPUWorker):

@@ -8,12 +8,15 @@ from pathlib import Path
 import pytest
 import transformers
 
-from tests.real_engines.vllm.server import ENV, VARIABLES
+from tests.real_engines.vllm.server import ENV, VARIABLES, VERSION
 
 KINDS = {
     "attention": ["full", "sliding", "hybrid"],
-    "recurrent": ["state", "state+full", "state+sliding", "checkpoints"],
+    "recurrent": ["state", "state+full", "state+sliding"],
 }
+# The scripted runner takes checkpoints as that release does.
+if VERSION < (0, 33):
+    KINDS["recurrent"].append("checkpoints")
 
 
 @pytest.mark.timeout(1800)

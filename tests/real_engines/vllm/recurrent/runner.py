@@ -4,8 +4,6 @@ A block's first slot is the state proper, of which each draft gets a copy in a b
 The next slots are the convolution's inputs, where one block has a window for each draft.
 """
 
-from vllm.model_executor.layers.mamba.checkpoint import compute_mamba_prefill_checkpoints
-
 GARBAGE = -1
 
 
@@ -44,6 +42,9 @@ class RecurrentGroup:
         memory[table[target], 0], memory[table[target], 1 : 1 + len(inputs)] = state, inputs
 
     def _checkpoint(self, table, values, start, count):
+        # Only earlier releases have it.
+        from vllm.model_executor.layers.mamba.checkpoint import compute_mamba_prefill_checkpoints
+
         (offset,), (column,) = compute_mamba_prefill_checkpoints(
             [start + count],
             [count],
