@@ -1,7 +1,9 @@
 """Keys of pages that an engine names by hashes of its own."""
 
 import hashlib
+from collections.abc import Sequence
 
+from kvtier.core.chunks import ChunkInfo
 from kvtier.core.prompt import Prompt
 
 MAX_PAGE_KEY_BYTES = 128
@@ -36,3 +38,16 @@ class PagePrompt(Prompt):
 
     def extend_keys(self, keys: list[bytes], root: bytes, chunk_tokens: int, end: int) -> None:
         keys += self.keys[len(keys) : end // self.page_tokens]
+
+
+class StatePages(Prompt):
+    """A prompt of which only some places for a snapshot are known, in order."""
+
+    __slots__ = ("infos",)
+
+    def __init__(self, infos: Sequence[ChunkInfo]) -> None:
+        super().__init__()
+        self.infos = infos
+
+    def __len__(self) -> int:
+        return sum(info.start + info.tokens for info in self.infos[-1:])

@@ -101,7 +101,7 @@ def plan_save(index: PrefixIndex, target: Target, kv_tokens: int) -> Iterator[li
 def enter(index: PrefixIndex, target: Target, info: ChunkInfo) -> Chunk:
     """Index a chunk of the target, after its ancestors. The caller puts it in a tier at once."""
     now = time.time()
-    if info.start and index.get(info.parent) is None:
+    if info.parent != info.namespace and index.get(info.parent) is None:
         for ancestor in whole_chunks(target, info.start):
             index.insert(ancestor, now)
     return index.insert(info, now)

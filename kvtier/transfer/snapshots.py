@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from kvtier.core.chunks import ChunkInfo
+from kvtier.core.page_keys import StatePages
 from kvtier.core.snapshots import snapshot_key
 from kvtier.history.session import Chain
 from kvtier.policy.index import PrefixIndex
@@ -23,6 +24,8 @@ def snapshot_info(target: Target, keys: list[bytes], position: int) -> ChunkInfo
 def candidates(target: Target, start: int, end: int) -> Iterator[ChunkInfo]:
     """The snapshots past `start` and up to `end` that the prompt could use, latest first."""
     namespace, prompt, session = target
+    if isinstance(prompt, StatePages):
+        return reversed(prompt.infos)
     size, end, common = namespace.spec.chunk_tokens, min(end, len(prompt)), common_tokens(target)
     keys = prompt_keys(target, common, end)
     own = session.chains.get(namespace.key, Chain()).snapshots if session else ()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from kvtier.client.client import Client
 from kvtier.client.connection.lease import ClientLease
 from kvtier.core.errors import InvalidArgument
-from kvtier.core.spec import ModelSpec
+from kvtier.core.spec import ModelSpec, block_bytes, is_state
 from kvtier.memory.views.spans import Spans as Spans
 from kvtier.memory.views.spans import views_of_spans
 from kvtier.memory.views.view import View
@@ -29,11 +29,13 @@ class PageKeys(NamedTuple):
     keys: Sequence[bytes]
     after: bytes = b""
     """The page before them, if it is known. It orders evictions, and decides no hit."""
+    pages_before: int = 0
+    """As far as is known. It tells what a snapshot is worth, and decides no hit."""
 
     def part(self, first: int) -> "PageKeys":
         """What one call takes, from `first` on."""
         after = self.keys[first - 1] if first else self.after
-        return PageKeys(self.keys[first : first + _CALL_KEYS], after)
+        return PageKeys(self.keys[first : first + _CALL_KEYS], after, self.pages_before + first)
 
 
 def _by_view(
@@ -75,13 +77,16 @@ class PageClient:
         deadline, stored = Deadline.after(timeout), list[bool]()
         for first in range(0, len(keys.keys), _CALL_KEYS):
             is_searching = all(stored[search_from:])
-            request = pb.FindPagesRequest(
-                pages=self._message(spec, keys.part(first), deadline),
-                search_from=max(0, search_from - first) if is_searching else _CALL_KEYS,
-            )
-            found = self._link.channel.call(request, pb.FindPagesResponse, deadline)
-            self.is_retired = found.epoch_retired
-            stored += found.stored
+            sought = max(0, search_from - first) if is_searching else _CALL_KEYS
+            stored += self._find(spec, keys.part(first), sought, deadline)
+        return stored
+
+    def find_states(self, spec: ModelSpec, keys: PageKeys, timeout: float) -> list[bool]:
+        """Which pages end in a stored snapshot. S3 and peers are searched for the latest."""
+        deadline, stored = Deadline.after(timeout), list[bool]()
+        for end in range(len(keys.keys), 0, -_CALL_KEYS):
+            part = keys._replace(keys=keys.keys[:end]).part(max(0, end - _CALL_KEYS))
+            stored[:0] = self._find(spec, part, _CALL_KEYS if stored else 0, deadline)
         return stored
 
     def save(self, spec: ModelSpec, keys: PageKeys, spans: Spans, timeout: float) -> int:
@@ -92,16 +97,25 @@ class PageClient:
         """Returns how many leading pages are valid. Later ones may have been written in part."""
         return self._move(spec, keys, spans, Deadline.after(timeout), is_save=False)
 
+    def _find(
+        self, spec: ModelSpec, keys: PageKeys, search_from: int, deadline: Deadline
+    ) -> Sequence[bool]:
+        pages = self._message(spec, keys, deadline)
+        request = pb.FindPagesRequest(pages=pages, search_from=search_from)
+        found = self._link.channel.call(request, pb.FindPagesResponse, deadline)
+        self.is_retired = found.epoch_retired
+        return found.stored
+
     def _move(
         self, spec: ModelSpec, keys: PageKeys, spans: Spans, deadline: Deadline, *, is_save: bool
     ) -> int:
-        page_bytes = sum(group.layers * (group.block_bytes or 0) for group in spec.groups)
+        page_bytes = block_bytes(spec)
         if len(spans.addresses) != len(keys.keys) or sum(spans.sizes) != page_bytes:
             raise InvalidArgument(
                 f"got {len(spans.addresses)} pages of {sum(spans.sizes)} bytes; expected "
                 f"{len(keys.keys)} of {page_bytes}"
             )
-        size, done = spec.chunk_tokens, 0
+        size, done = spec.block_tokens, 0
         kind = pb.SavePagesRequest if is_save else pb.RestorePagesRequest
         copy: Callable[[ClientLease, list[View], pb.PageLease, Deadline], int]
         copy = self._send if is_save else self._receive
@@ -117,6 +131,8 @@ class PageClient:
             run = spans._replace(addresses=spans.addresses[done : done + opened.pages])
             views = views_of_spans(run, size, opened.start, writable=not is_save)
             moved = max(0, copy(lease, views, opened, deadline) - opened.start) // size
+            # A snapshot that is stored stands for all tokens before it.
+            moved = min(moved, 1) if is_state(spec) else moved
             return moved, moved == opened.pages
 
         def attempt() -> tuple[int, bool]:
@@ -159,7 +175,7 @@ class PageClient:
             window = lease.read(request, cache_pb2.Window, deadline)
 
     def _message(self, spec: ModelSpec, keys: PageKeys, deadline: Deadline) -> pb.PageKeys:
-        return pb.PageKeys(binding=self._bound(spec, deadline), keys=keys.keys, after=keys.after)
+        return pb.PageKeys(binding=self._bound(spec, deadline), **keys._asdict())
 
     def _bound(self, spec: ModelSpec, deadline: Deadline) -> cache_pb2.Binding:
         epoch = self._binding.message(deadline).epoch

@@ -46,25 +46,37 @@ def pool_spec(
         [getattr(host, trait, None) for trait in (*_POOL_TRAITS, *_GEOMETRY)],
         pool.order,
     ]
-    # From here on it only guides the cost model and the codec.
-    layers = getattr(host, "layer_num", 1)
-    layers = layers if layers and not pool.page_bytes % layers else 1
-    heads, dim = getattr(host, "head_num", 1), getattr(host, "head_dim", 128)
     dtype = str(getattr(host, "dtype", "")).removeprefix("torch.")
     return ModelSpec(
         name,
-        layers,
-        heads,
-        dim,
-        dtype if dtype in DTYPE_BYTES else "uint8",
+        dtype=dtype if dtype in DTYPE_BYTES else "uint8",
         salt=salt,
         rank=rank,
         ranks=ranks,
-        groups=[LayerGroup(layers, heads, dim, block_bytes=pool.page_bytes // layers)],
         layout=f"sglang/{pool.name}/{getattr(host, 'layout', '')}/{_digest(traits)[:32]}",
-        block_tokens=page_tokens,
         chunk_tokens=page_tokens,
+        **(_state_geometry(pool) if pool.is_state else _page_geometry(pool, page_tokens)),
     )
+
+
+def _page_geometry(pool: HiCachePool, page_tokens: int) -> dict[str, Any]:
+    """Beyond the size, it only guides the cost model and the codec."""
+    layers = getattr(pool.host, "layer_num", 1)
+    layers = layers if layers and not pool.page_bytes % layers else 1
+    heads, dim = getattr(pool.host, "head_num", 1), getattr(pool.host, "head_dim", 128)
+    return {
+        "layers": layers,
+        "kv_heads": heads,
+        "head_dim": dim,
+        "groups": [LayerGroup(layers, heads, dim, block_bytes=pool.page_bytes // layers or None)],
+        "block_tokens": page_tokens,
+    }
+
+
+def _state_geometry(pool: HiCachePool) -> dict[str, Any]:
+    """Each tensor's dtype is in the key, since --mamba-ssm-dtype has two of the same width."""
+    state = [(tuple(tensor.shape), tensor.dtype) for tensor in pool.state_tensors()]
+    return {"layers": 0, "kv_heads": 0, "head_dim": 0, "state": state}
 
 
 def _digest(value: object) -> str:
@@ -73,7 +85,7 @@ def _digest(value: object) -> str:
 
 def _is_replicated(config: Any, pool: HiCachePool) -> bool:
     """Whether all tensor-parallel ranks hold the same bytes, which SGLang has rank 0 write."""
-    if not getattr(config, "is_rank_replicated", config.is_mla_model) or pool.name == "mamba":
+    if not getattr(config, "is_rank_replicated", config.is_mla_model) or pool.is_state:
         return False
     is_mha = any(kind.__name__ == "MHATokenToKVPoolHost" for kind in type(pool.host).__mro__)
     return not (is_mha and pool.name in ("draft", "draft_swa"))

@@ -31,25 +31,32 @@ class HiCachePool:
                 f"kvtier can't store the pages of {kind}; start without --enable-kv-cache-sharding"
             )
         self._slots: int = getattr(host, "storage_page_span", None) or host.page_size
-        stretches = self._probe_stretches() if is_zero_copy else None
+        self.is_logical = getattr(host, "size_per_token", None) == 0
+        """It only hands out slots, as DeepSeek V4's main pool does. Other pools have the bytes."""
+        self.is_state = self.name == "mamba"
+        stretches = self._probe_stretches() if is_zero_copy and not self.is_logical else None
         self._columns: list[int] | None = None
         """The order in which a page's stretches are stored. None where pages are staged."""
         self._sizes: list[int] = []
         self.order = "flat"
         if stretches is None:
-            self.page_bytes = self._probe_flat_bytes()
+            self.page_bytes = 0 if self.is_logical else self._probe_flat_bytes()
         else:
             addresses, self._sizes = stretches
             self.page_bytes = sum(self._sizes)
             self._columns = sorted(range(len(addresses)), key=addresses.__getitem__)
             if not self._is_flat_by_address(addresses):
                 self._columns, self.order = list(range(len(addresses))), f"{self._sizes}"
-        if not self.page_bytes:
+        if not self.page_bytes and not self.is_logical:
             raise InvalidArgument(
                 f"kvtier can't store the {self.name!r} pool of this model, since {kind} "
                 + ("has no pages of its own" if is_zero_copy else "has no flat pages")
                 + ("" if is_zero_copy else '; add "interface_v1": 1 to the extra config')
             )
+
+    def state_tensors(self) -> list[torch.Tensor]:
+        """One slot of each buffer of a pool of recurrent state."""
+        return [buffer[0] for buffer in self.host.get_hybrid_pool_buffer() if buffer.numel()]
 
     def read(self, indices: torch.Tensor, pages: int) -> Spans:
         """The pages at these slots, to save."""

@@ -27,6 +27,8 @@ _SETTINGS = (
     "speculative_draft_kv_cache_dtype",
     "training_free_loop",
 )
+# Of the device pool. They can change a page's format and leave its size.
+_FORMATS = ("kv_layout", "compressed_kv_layout_option", "uniform_fp8", "kv_scale_ue8m0")
 # With these, some weights are kept outside the model's tensors.
 _ELSEWHERE = ("kt_weight_path", "enable_paged_experts", "enable_hi_engram")
 # Rope's tables follow from the config, but for their length, which --context-length sets.
@@ -58,10 +60,12 @@ def read_settings(scheduler: Scheduler) -> str:
     arguments = scheduler.server_args
     scales = arguments.quantization_param_path
     models = [runner.model_config for _, runner in _runners(scheduler)]
+    pool = scheduler.tp_worker.model_runner.token_to_kv_pool
     return digest_settings(
         [getattr(arguments, name, None) for name in _SETTINGS],
         scales and Path(scales).read_text(),
         [(config_settings(one.hf_config), one.dtype, one.quantization) for one in models],
+        *((name, str(getattr(pool, name))) for name in _FORMATS if hasattr(pool, name)),
     )
 
 

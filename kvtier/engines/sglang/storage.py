@@ -32,11 +32,15 @@ log = logging.getLogger(__name__)
 
 _KV = "kv"
 _SMALL_PAGE_TOKENS = 16
+_POLICIES = ("all_pages", "trailing_pages")
+# A second form of the same KV, which a hit does not need.
+_OPTIONAL = "block_groups"
 
 
 def _keys(keys: Sequence[str], extra_info: Any) -> PageKeys:
-    before = getattr(extra_info, "prefix_keys", None)
-    return PageKeys([key.encode() for key in keys], before[-1].encode() if before else b"")
+    before = getattr(extra_info, "prefix_keys", None) or ()
+    after = before[-1].encode() if before else b""
+    return PageKeys([key.encode() for key in keys], after, len(before))
 
 
 def _leading(flags: Sequence[bool]) -> int:
@@ -79,7 +83,8 @@ class KvtierStorage(HiCacheStorage):
         self._guard.run(lambda: log.info("kvtier stores the KV of %r", self._model), None)
         if spec.chunk_tokens < _SMALL_PAGE_TOKENS:
             log.warning(
-                "kvtier keeps books for each page, and these have %d tokens; use --page-size 64",
+                "kvtier keeps books for each page, and these have %d tokens; use --page-size 64 "
+                "if SGLang allows it for this model",
                 spec.chunk_tokens,
             )
 
@@ -199,48 +204,59 @@ class KvtierStorage(HiCacheStorage):
         return _flags(self._guard.run(save, 0) if keys else 0, keys)
 
     def _restorable(self, keys: PageKeys, transfers: list[Any]) -> tuple[list[int], dict[str, int]]:
-        """The lengths, in pages, at which a hit can end; and the longest for each pool alone."""
-        pages = _leading(self._find(_KV, keys))
-        keys, ends, by_pool = (
-            PageKeys(keys.keys[:pages], keys.after),
-            range(1, pages + 1),
-            {_KV: pages},
-        )
-        agreed = list(ends)
-        for transfer in transfers if pages else ():
-            if transfer.hit_policy == "all_pages":
-                fitting = list(ends[: _leading(self._find(transfer.name, keys))])
-            elif transfer.hit_policy == "trailing_pages":
-                window = max(1, len(transfer.keys or ()))
-                fitting, run = [], 0
-                stored = self._find(transfer.name, keys, max(0, pages - window))
-                for end, is_stored in enumerate(stored, start=1):
-                    run = run + 1 if is_stored else 0
-                    fitting += [end] if run >= min(window, end) else []
-            elif transfer.hit_policy == "block_groups":
-                # A second form of the same KV, which a hit does not need.
-                continue
-            else:
-                raise InvalidArgument(f"the hit policy {transfer.hit_policy!r} is unknown")
+        """The lengths, in pages, at which a hit can end; and the longest for each pool alone.
+
+        A pool is asked only about the pages that those before it have left, since S3 and peers
+        are searched for a window or a state at the end of those.
+        """
+        if unknown := {transfer.hit_policy for transfer in transfers} - {*_POLICIES, _OPTIONAL}:
+            raise InvalidArgument(f"the hit policy {unknown.pop()!r} is unknown")
+        needed = [one for policy in _POLICIES for one in transfers if one.hit_policy == policy]
+        is_logical = self._pools[_KV][0].is_logical
+        pages = len(keys.keys) if is_logical and needed else _leading(self._find(_KV, keys))
+        agreed, by_pool = list(range(1, pages + 1)), {_KV: pages}
+        for transfer in needed if pages else ():
+            left = keys._replace(keys=keys.keys[: max(agreed, default=0)])
+            fitting = self._ends(transfer, left)
             by_pool[transfer.name] = max(fitting, default=0)
             agreed = sorted({*agreed} & {*fitting})
+        if is_logical:
+            # SGLang writes none of the other pools for pages that it believes to be stored.
+            by_pool[_KV] = max(agreed, default=0)
         return agreed, by_pool
 
+    def _ends(self, transfer: Any, keys: PageKeys) -> Sequence[int]:
+        if transfer.hit_policy == "all_pages":
+            return range(1, _leading(self._find(transfer.name, keys)) + 1)
+        window, ends, run = max(1, len(transfer.keys or ())), [], 0
+        stored = self._find(transfer.name, keys, max(0, len(keys.keys) - window))
+        for end, is_stored in enumerate(stored, start=1):
+            run = run + 1 if is_stored else 0
+            ends += [end] if run >= min(window, end) else []
+        return ends
+
     def _find(self, name: str, keys: PageKeys, search_from: int = 0) -> list[bool]:
-        if (weights := self._weights.name_to_find()) is None:
+        pool = self._pools[name][0]
+        if pool.is_logical or (weights := self._weights.name_to_find()) is None:
             return [False] * len(keys.keys)
-        spec = self._spec(name, weights)
-        return self._live_pages().find(spec, keys, self._options.timeout, search_from)
+        spec, pages = self._spec(name, weights), self._live_pages()
+        if pool.is_state:
+            return pages.find_states(spec, keys, self._options.timeout)
+        return pages.find(spec, keys, self._options.timeout, search_from)
 
     def _restore(self, name: str, keys: PageKeys, spans: Spans) -> int:
         if (weights := self._weights.name_to_load()) is None:
             return 0
+        if self._pools[name][0].is_logical:
+            return len(keys.keys)
         spec = self._spec(name, weights)
         return self._live_pages().restore(spec, keys, spans, self._options.timeout)
 
     def _save(self, name: str, keys: PageKeys, spans: Spans) -> int:
         if (weights := self._weights.name_to_save()) is None:
             return 0
+        if self._pools[name][0].is_logical:
+            return len(keys.keys)
         spec = self._spec(name, weights)
         return self._live_pages().save(spec, keys, spans, self._options.timeout)
 

@@ -13,7 +13,7 @@ from itertools import islice
 
 from kvtier.cache import CacheManager
 from kvtier.core.errors import Damaged, Unavailable
-from kvtier.core.snapshots import snapshot_key
+from kvtier.core.snapshots import is_snapshot_key, snapshot_key
 from kvtier.core.spec import is_state
 from kvtier.eventloop.slices import in_slices
 from kvtier.history import Namespaces, Sessions, records
@@ -81,7 +81,7 @@ class Announcer:
         ):
             self._sessions[session.key] = now
         size = target.namespace.spec.chunk_tokens
-        if target.namespace.is_state:
+        if is_snapshot_key(chain[-1].info.key):
             # After a restart, the index lacks the chunks above a snapshot.
             keys = prompt_keys(target, common_tokens(target), position(chain[-1]))
             announced = _snapshot_keys(keys, is_bare=chain[-1].info.tokens == size)
@@ -178,9 +178,8 @@ class Announcer:
             length = info.start // info.tokens + 1
             chain = [] if chunk.children else [one.info.key for one in ancestry(chunk)]
             if is_state(spec):
-                keys.update(
-                    _snapshot_keys(chain, is_bare=True) if len(chain) == length else [info.key]
-                )
+                is_whole = len(chain) == length and is_snapshot_key(info.key)
+                keys.update(_snapshot_keys(chain, is_bare=True) if is_whole else [info.key])
             elif len(chain) == length:
                 keys.update(chain[at - 1] for at in announced_at(length, is_bare=True))
             elif length.bit_count() == 1:

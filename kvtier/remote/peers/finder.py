@@ -142,6 +142,8 @@ class PeerFinder:
         is_away = target.session is not None and target.session.history.version and not is_home
         if not (own or guessed or (is_away and held < end)):
             return None
+        if guessed and is_page_key(guessed[0].key):
+            return _Search(guessed, [info.key for info in guessed[:_PAGE_LANDMARKS]])
         size = target.namespace.spec.chunk_tokens
         keys = prompt_keys(target, common_tokens(target), end)
         lengths = sorted(sought_at(held // size, len(keys)), reverse=True)

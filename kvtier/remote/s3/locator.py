@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from kvtier.cache import CacheManager
 from kvtier.core.chunks import ChunkInfo
 from kvtier.core.errors import Error, Unavailable
+from kvtier.core.page_keys import is_page_key
 from kvtier.history import Namespaces
 from kvtier.remote.s3.backend import MAX_PROBES, S3Backend
 from kvtier.remote.s3.calls import BucketCalls
@@ -77,7 +78,11 @@ class BucketLocator(ChunkLocator):
         """
         own, guessed, _, is_own_held = sought_snapshots(target, start, end, self.cache.index.stored)
         rounds = [own[:1], own[1:]]
-        if not own and not is_own_held:
+        if guessed and is_page_key(guessed[0].key):
+            # SGLang keeps a state only where a prefill or a reply ends, which may be far back.
+            later = range(_GUESSES, len(guessed), MAX_PROBES)
+            rounds = [guessed[:_GUESSES], *(guessed[at : at + MAX_PROBES] for at in later)]
+        elif not own and not is_own_held:
             rounds = [guessed[:_GUESSES], guessed[_GUESSES:][-_GUESSES:]]
         for infos in filter(None, rounds):
             if await self._probe(target, infos, deadline):

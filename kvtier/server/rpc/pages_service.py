@@ -18,14 +18,14 @@ from kvtier.wire.v1 import pages_pb2 as pb
 
 def _pages(namespaces: Namespaces, message: pb.PageKeys, call: Call) -> PageRun:
     namespace = namespaces.bound(decode_namespace(message.binding, call))
-    if namespace.spec.block_tokens != namespace.spec.chunk_tokens:
+    if not namespace.is_state and namespace.spec.block_tokens != namespace.spec.chunk_tokens:
         raise InvalidArgument("a page is one chunk, so block_tokens must equal chunk_tokens")
     check_count("the number of keys", len(message.keys), 1, MAX_CHUNKS)
     check_count("the length of after", len(message.after), 0, MAX_PAGE_KEY_BYTES)
     if not all(0 < len(key) <= MAX_PAGE_KEY_BYTES for key in message.keys):
         raise InvalidArgument(f"each key must have 1 to {MAX_PAGE_KEY_BYTES} bytes")
     keys = [page_key(namespace.key, key) for key in message.keys]
-    return PageRun(namespace, keys, page_key(namespace.key, message.after))
+    return PageRun(namespace, keys, page_key(namespace.key, message.after), message.pages_before)
 
 
 def _worker(request: pb.SavePagesRequest | pb.RestorePagesRequest) -> Lessee:

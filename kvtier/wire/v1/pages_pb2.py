@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from kvtier.wire.v1 import cache_pb2 as kvtier_dot_v1_dot_cache__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15kvtier/v1/pages.proto\x12\tkvtier.v1\x1a\x15kvtier/v1/cache.proto\"L\n\x08PageKeys\x12#\n\x07\x62inding\x18\x01 \x01(\x0b\x32\x12.kvtier.v1.Binding\x12\x0c\n\x04keys\x18\x02 \x03(\x0c\x12\r\n\x05\x61\x66ter\x18\x03 \x01(\x0c\"K\n\x10\x46indPagesRequest\x12\"\n\x05pages\x18\x01 \x01(\x0b\x32\x13.kvtier.v1.PageKeys\x12\x13\n\x0bsearch_from\x18\x02 \x01(\r\":\n\x11\x46indPagesResponse\x12\x0e\n\x06stored\x18\x01 \x03(\x08\x12\x15\n\repoch_retired\x18\x02 \x01(\x08\"m\n\x10SavePagesRequest\x12\"\n\x05pages\x18\x01 \x01(\x0b\x32\x13.kvtier.v1.PageKeys\x12!\n\x05lease\x18\x02 \x01(\x0b\x32\x12.kvtier.v1.LeaseId\x12\x12\n\nnuma_nodes\x18\x03 \x03(\r\"p\n\x13RestorePagesRequest\x12\"\n\x05pages\x18\x01 \x01(\x0b\x32\x13.kvtier.v1.PageKeys\x12!\n\x05lease\x18\x02 \x01(\x0b\x32\x12.kvtier.v1.LeaseId\x12\x12\n\nnuma_nodes\x18\x03 \x03(\r\"c\n\tPageLease\x12\r\n\x05pages\x18\x01 \x01(\r\x12\r\n\x05start\x18\x02 \x01(\r\x12!\n\x06window\x18\x03 \x01(\x0b\x32\x11.kvtier.v1.Window\x12\x15\n\repoch_retired\x18\x04 \x01(\x08\"9\n\x12RetirePagesRequest\x12#\n\x07\x62inding\x18\x01 \x01(\x0b\x32\x12.kvtier.v1.Binding\"$\n\x13RetirePagesResponse\x12\r\n\x05\x65poch\x18\x01 \x01(\x06\x32\x8f\x02\n\x05Pages\x12\x41\n\x04\x46ind\x12\x1b.kvtier.v1.FindPagesRequest\x1a\x1c.kvtier.v1.FindPagesResponse\x12\x39\n\x04Save\x12\x1b.kvtier.v1.SavePagesRequest\x1a\x14.kvtier.v1.PageLease\x12?\n\x07Restore\x12\x1e.kvtier.v1.RestorePagesRequest\x1a\x14.kvtier.v1.PageLease\x12G\n\x06Retire\x12\x1d.kvtier.v1.RetirePagesRequest\x1a\x1e.kvtier.v1.RetirePagesResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15kvtier/v1/pages.proto\x12\tkvtier.v1\x1a\x15kvtier/v1/cache.proto\"b\n\x08PageKeys\x12#\n\x07\x62inding\x18\x01 \x01(\x0b\x32\x12.kvtier.v1.Binding\x12\x0c\n\x04keys\x18\x02 \x03(\x0c\x12\r\n\x05\x61\x66ter\x18\x03 \x01(\x0c\x12\x14\n\x0cpages_before\x18\x04 \x01(\r\"K\n\x10\x46indPagesRequest\x12\"\n\x05pages\x18\x01 \x01(\x0b\x32\x13.kvtier.v1.PageKeys\x12\x13\n\x0bsearch_from\x18\x02 \x01(\r\":\n\x11\x46indPagesResponse\x12\x0e\n\x06stored\x18\x01 \x03(\x08\x12\x15\n\repoch_retired\x18\x02 \x01(\x08\"m\n\x10SavePagesRequest\x12\"\n\x05pages\x18\x01 \x01(\x0b\x32\x13.kvtier.v1.PageKeys\x12!\n\x05lease\x18\x02 \x01(\x0b\x32\x12.kvtier.v1.LeaseId\x12\x12\n\nnuma_nodes\x18\x03 \x03(\r\"p\n\x13RestorePagesRequest\x12\"\n\x05pages\x18\x01 \x01(\x0b\x32\x13.kvtier.v1.PageKeys\x12!\n\x05lease\x18\x02 \x01(\x0b\x32\x12.kvtier.v1.LeaseId\x12\x12\n\nnuma_nodes\x18\x03 \x03(\r\"c\n\tPageLease\x12\r\n\x05pages\x18\x01 \x01(\r\x12\r\n\x05start\x18\x02 \x01(\r\x12!\n\x06window\x18\x03 \x01(\x0b\x32\x11.kvtier.v1.Window\x12\x15\n\repoch_retired\x18\x04 \x01(\x08\"9\n\x12RetirePagesRequest\x12#\n\x07\x62inding\x18\x01 \x01(\x0b\x32\x12.kvtier.v1.Binding\"$\n\x13RetirePagesResponse\x12\r\n\x05\x65poch\x18\x01 \x01(\x06\x32\x8f\x02\n\x05Pages\x12\x41\n\x04\x46ind\x12\x1b.kvtier.v1.FindPagesRequest\x1a\x1c.kvtier.v1.FindPagesResponse\x12\x39\n\x04Save\x12\x1b.kvtier.v1.SavePagesRequest\x1a\x14.kvtier.v1.PageLease\x12?\n\x07Restore\x12\x1e.kvtier.v1.RestorePagesRequest\x1a\x14.kvtier.v1.PageLease\x12G\n\x06Retire\x12\x1d.kvtier.v1.RetirePagesRequest\x1a\x1e.kvtier.v1.RetirePagesResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,21 +23,21 @@ _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvtier.wire.v1.pages_pb2', 
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_PAGEKEYS']._serialized_start=59
-  _globals['_PAGEKEYS']._serialized_end=135
-  _globals['_FINDPAGESREQUEST']._serialized_start=137
-  _globals['_FINDPAGESREQUEST']._serialized_end=212
-  _globals['_FINDPAGESRESPONSE']._serialized_start=214
-  _globals['_FINDPAGESRESPONSE']._serialized_end=272
-  _globals['_SAVEPAGESREQUEST']._serialized_start=274
-  _globals['_SAVEPAGESREQUEST']._serialized_end=383
-  _globals['_RESTOREPAGESREQUEST']._serialized_start=385
-  _globals['_RESTOREPAGESREQUEST']._serialized_end=497
-  _globals['_PAGELEASE']._serialized_start=499
-  _globals['_PAGELEASE']._serialized_end=598
-  _globals['_RETIREPAGESREQUEST']._serialized_start=600
-  _globals['_RETIREPAGESREQUEST']._serialized_end=657
-  _globals['_RETIREPAGESRESPONSE']._serialized_start=659
-  _globals['_RETIREPAGESRESPONSE']._serialized_end=695
-  _globals['_PAGES']._serialized_start=698
-  _globals['_PAGES']._serialized_end=969
+  _globals['_PAGEKEYS']._serialized_end=157
+  _globals['_FINDPAGESREQUEST']._serialized_start=159
+  _globals['_FINDPAGESREQUEST']._serialized_end=234
+  _globals['_FINDPAGESRESPONSE']._serialized_start=236
+  _globals['_FINDPAGESRESPONSE']._serialized_end=294
+  _globals['_SAVEPAGESREQUEST']._serialized_start=296
+  _globals['_SAVEPAGESREQUEST']._serialized_end=405
+  _globals['_RESTOREPAGESREQUEST']._serialized_start=407
+  _globals['_RESTOREPAGESREQUEST']._serialized_end=519
+  _globals['_PAGELEASE']._serialized_start=521
+  _globals['_PAGELEASE']._serialized_end=620
+  _globals['_RETIREPAGESREQUEST']._serialized_start=622
+  _globals['_RETIREPAGESREQUEST']._serialized_end=679
+  _globals['_RETIREPAGESRESPONSE']._serialized_start=681
+  _globals['_RETIREPAGESRESPONSE']._serialized_end=717
+  _globals['_PAGES']._serialized_start=720
+  _globals['_PAGES']._serialized_end=991
 # @@protoc_insertion_point(module_scope)

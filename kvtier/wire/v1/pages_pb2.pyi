@@ -7,14 +7,16 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class PageKeys(_message.Message):
-    __slots__ = ("binding", "keys", "after")
+    __slots__ = ("binding", "keys", "after", "pages_before")
     BINDING_FIELD_NUMBER: _ClassVar[int]
     KEYS_FIELD_NUMBER: _ClassVar[int]
     AFTER_FIELD_NUMBER: _ClassVar[int]
+    PAGES_BEFORE_FIELD_NUMBER: _ClassVar[int]
     binding: _cache_pb2.Binding
     keys: _containers.RepeatedScalarFieldContainer[bytes]
     after: bytes
-    def __init__(self, binding: _Optional[_Union[_cache_pb2.Binding, _Mapping]] = ..., keys: _Optional[_Iterable[bytes]] = ..., after: _Optional[bytes] = ...) -> None: ...
+    pages_before: int
+    def __init__(self, binding: _Optional[_Union[_cache_pb2.Binding, _Mapping]] = ..., keys: _Optional[_Iterable[bytes]] = ..., after: _Optional[bytes] = ..., pages_before: _Optional[int] = ...) -> None: ...
 
 class FindPagesRequest(_message.Message):
     __slots__ = ("pages", "search_from")

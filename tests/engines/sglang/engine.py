@@ -27,11 +27,13 @@ class HostPool:
 
     storage_format_tag = None
 
-    def __init__(self, layout="page_first", sides=2, pages=96, page_size=PAGE, dtype=torch.float16):
+    def __init__(
+        self, layout="page_first", sides=2, pages=96, page_size=PAGE, dtype=torch.float16, row=ROW
+    ):
         self.layout, self.page_size, self.dtype = layout, page_size, dtype
-        self.size, self.layer_num, self.head_num, self.head_dim = pages * page_size, LAYERS, 1, ROW
+        self.size, self.layer_num, self.head_num, self.head_dim = pages * page_size, LAYERS, 1, row
         dims = (LAYERS, self.size) if layout == "layer_first" else (self.size, LAYERS)
-        self.buffer = torch.empty((sides, *dims, ROW), dtype=dtype)
+        self.buffer = torch.empty((sides, *dims, row), dtype=dtype)
         self.poison()
 
     def poison(self):
@@ -61,6 +63,16 @@ class HostPool:
 
     def bytes_at(self, index):
         return HostPool.get_data_page(self, index).view(torch.uint8).numpy().tobytes()
+
+
+class StatePool(HostPool):
+    """As SGLang's Mamba pool, it has a slot for each state."""
+
+    def __init__(self, **options):
+        super().__init__(page_size=1, **options)
+
+    def get_hybrid_pool_buffer(self):
+        return list(self.buffer)
 
 
 @dataclass
@@ -116,7 +128,8 @@ class Engine:
     def compute(self, keys, name="kv"):
         pool, indices = self.pools[name], self.allocate(len(keys), name)
         for key, index in zip(keys, indices[:: pool.page_size].tolist(), strict=True):
-            flat = torch.frombuffer(bytearray(self.kv_of(key, name)), dtype=pool.dtype)
+            flat = torch.from_numpy(np.frombuffer(bytearray(self.kv_of(key, name)), np.uint8))
+            flat = flat.view(pool.dtype) if len(flat) else flat
             HostPool.set_from_flat_data_page(pool, index, flat)
         return indices
 
@@ -179,6 +192,31 @@ class Engine:
     def prefetch(self, keys, prefix=()):
         found = self.lookup(keys, prefix)
         return self.load(keys[:found], prefix) if found else 0
+
+    def store_part(self, name, keys, first, end):
+        """Back up these pages of a pool beside the main one."""
+        sent = transfer(name, keys[first:end], self.compute(keys[first:end], name))
+        stored = self.storage.batch_set_v2([sent], info(keys[:first]))
+        assert stored == {name: [True] * (end - first)}
+
+    def load_part(self, name, keys, first, end):
+        slots = self.allocate(end - first, name)
+        wanted = transfer(name, keys[first:end], slots)
+        flags = self.storage.batch_get_v2([wanted], info(keys[:first]))[name]
+        self.check(keys[first : first + sum(flags)], slots, name)
+        return sum(flags)
+
+    def store_turn(self, keys, end):
+        self.store_part("mamba", keys, end - 1, end)
+        self.backup(keys[:end])
+
+    def resume(self, keys):
+        """Load the longest prefix that ends in a state. Returns its pages."""
+        state = transfer("mamba", keys[-1:], hit_policy="trailing_pages")
+        end = self.storage.batch_exists_v2(keys, [state], info(None)).kv_hit_pages
+        if end:
+            assert (self.load(keys[:end]), self.load_part("mamba", keys, end - 1, end)) == (end, 1)
+        return end
 
 
 def info(prefix_keys):

@@ -54,6 +54,7 @@ class Scheduler:
         self.model_config = SimpleNamespace(hf_config=config, dtype="half", quantization=None)
         self.server_args = SimpleNamespace(quantization_param_path=None, **arguments)
         runner = SimpleNamespace(model=self.model, model_config=self.model_config)
+        runner.token_to_kv_pool = SimpleNamespace(**arguments)
         runner.lora_manager = None if adapters is None else SimpleNamespace(loras=adapters)
         self.tp_worker = SimpleNamespace(
             model_runner=runner, weight_update_runners=lambda: [("target", runner)]

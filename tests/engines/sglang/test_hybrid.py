@@ -3,12 +3,12 @@
 import pytest
 
 import kvtier
-from tests.engines.sglang.engine import HostPool, info, page_hashes, transfer
+from tests.engines.sglang.engine import HostPool, StatePool, info, page_hashes, transfer
 
 KEYS = page_hashes(0, 12)
 
 
-class Stateful(HostPool):
+class Stateful(StatePool):
     """As SGLang's Mamba pool with side states, it has only flat pages."""
 
     def get_page_buffer_meta(self, indices):
@@ -30,24 +30,12 @@ class MHATokenToKVPoolHost(HostPool):
     """SGLang goes by this class to decide which ranks write a draft model's KV."""
 
 
-def store(engine, name, first, end):
-    sent = transfer(name, KEYS[first:end], engine.compute(KEYS[first:end], name))
-    assert engine.storage.batch_set_v2([sent], info(KEYS[:first])) == {name: [True] * (end - first)}
-
-
-def load(engine, name, first, end):
-    slots = engine.allocate(end - first, name)
-    flags = engine.storage.batch_get_v2([transfer(name, KEYS[first:end], slots)])[name]
-    engine.check(KEYS[first : first + sum(flags)], slots, name)
-    return sum(flags)
-
-
 def trailing(name, pages):
     return transfer(name, KEYS[-pages:], hit_policy="trailing_pages")
 
 
 def test_a_hit_ends_only_where_every_pool_has_its_part(start):
-    side_pools = {"swa": Scaled(), "mamba": Stateful(page_size=1), "indexer": HostPool(sides=1)}
+    side_pools = {"swa": Scaled(), "mamba": Stateful(), "indexer": HostPool(sides=1)}
     engine = start(side_pools=side_pools)
 
     def ends(*transfers):
@@ -60,39 +48,63 @@ def test_a_hit_ends_only_where_every_pool_has_its_part(start):
     engine.backup(KEYS[:10])
     assert ends(window) == ([], {"kv": 10, "swa": 0})
     for first, end in [(0, 2), (4, 8), (9, 12)]:
-        store(engine, "swa", first, end)
+        engine.store_part("swa", KEYS, first, end)
     for end in (2, 5, 8, 12):
-        store(engine, "mamba", end - 1, end)
-    store(engine, "indexer", 0, 7)
+        engine.store_part("mamba", KEYS, end - 1, end)
+    engine.store_part("indexer", KEYS, 0, 7)
 
     assert ends(window) == ([1, 2, 7, 8], {"kv": 10, "swa": 8})
     assert ends(window, state) == ([2, 8], {"kv": 10, "swa": 8, "mamba": 8})
     assert ends(window, state, index)[0] == [2]
     assert ends(transfer("swa", KEYS, hit_policy="block_groups"))[0] == list(range(1, 11))
     assert ends(transfer("swa", KEYS, hit_policy="newer")) == ([], {})
-    assert [load(engine, *span) for span in [("swa", 5, 9), ("mamba", 7, 8)]] == [3, 1]
-    assert load(engine, "indexer", 0, 12) == 7
+    assert [engine.load_part("swa", KEYS, 5, 9), engine.load_part("mamba", KEYS, 7, 8)] == [3, 1]
+    assert engine.load_part("indexer", KEYS, 0, 12) == 7
+
+
+@pytest.mark.parametrize("interface_v1", [0, 1])
+def test_a_main_pool_without_bytes_leaves_the_hit_to_the_others(start, interface_v1):
+    class LogicalHostPool(HostPool):
+        size_per_token = 0
+
+    pools = {"c4": HostPool(), "swa": HostPool()}
+    engine = start(LogicalHostPool(sides=0), side_pools=pools, interface_v1=interface_v1)
+
+    def ends(*transfers):
+        found = engine.storage.batch_exists_v2(KEYS, list(transfers), info(None))
+        return found.restorable_prefix_pages, found.extra_pool_hit_pages["kv"]
+
+    needed = trailing("swa", 1), transfer("c4", KEYS)
+    assert engine.backup(KEYS) == 12
+    assert ends(*needed) == ends() == ([], 0)
+    engine.store_part("c4", KEYS, 0, 9)
+    for end in (4, 7, 11):
+        engine.store_part("swa", KEYS, end - 1, end)
+    assert ends(*needed) == ([4, 7], 7)
+    assert (engine.load(KEYS[:7]), engine.load_part("c4", KEYS, 0, 7)) == (7, 7)
+    # Nothing says which other pools this lookup is for.
+    assert engine.lookup(KEYS) == 0
 
 
 def test_a_window_without_the_pages_before_it_survives_a_restart(start, make_daemon):
     daemon = make_daemon().start()
     engine = start(address=daemon.address, side_pools={"swa": HostPool()})
-    store(engine, "swa", 8, 12)
+    engine.store_part("swa", KEYS, 8, 12)
     daemon.restart()
-    assert load(engine, "swa", 8, 12) == 4
+    assert engine.load_part("swa", KEYS, 8, 12) == 4
 
 
 def test_beside_mla_only_sharded_pools_are_kept_by_rank(start):
     def rank(number):
-        pools = {"indexer": HostPool(), "mamba": HostPool(), "draft": MHATokenToKVPoolHost()}
+        pools = {"indexer": HostPool(), "mamba": StatePool(), "draft": MHATokenToKVPoolHost()}
         config = {"is_mla_model": True, "tp_size": 2, "tp_rank": number}
         return start(HostPool(sides=1), side_pools=pools, config=config)
 
     first, second = rank(0), rank(1)
     names = ["indexer", "mamba", "draft"]
     for name in names:
-        store(first, name, 0, 2)
-    assert [load(second, name, 0, 2) for name in names] == [2, 0, 0]
+        first.store_part(name, KEYS, 0, 2)
+    assert [second.load_part(name, KEYS, 0, 2) for name in names] == [2, 0, 0]
 
 
 def test_a_pool_without_flat_pages_needs_the_zero_copy_calls(start):
@@ -104,13 +116,13 @@ def test_a_pool_without_flat_pages_needs_the_zero_copy_calls(start):
 
 
 def test_pools_that_cannot_be_stored_are_refused_by_name(start):
-    class LogicalHostPool(Scaled):
+    class OpaquePool(Scaled):
         def get_page_buffer_meta(self, indices):
             return None
 
     class PageInterleaveHostPool(HostPool):
         owned_storage_pages = None
 
-    for kind in (LogicalHostPool, PageInterleaveHostPool):
+    for kind in (OpaquePool, PageInterleaveHostPool):
         with pytest.raises(kvtier.InvalidArgument, match=kind.__name__):
             start(kind())

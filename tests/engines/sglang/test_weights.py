@@ -80,7 +80,8 @@ def test_what_is_in_the_key(serve):
     assert serve(context=128, weight_version="7", **named).prefetch(KEYS) == 3
     others = [serve(), serve(1.0, **named), serve(theta=1.0, **named)]
     others.append(serve(kv_cache_dtype="fp8_e4m3", **named))
-    assert [other.prefetch(KEYS) for other in others] == [0] * 4
+    others.append(serve(kv_layout="v41", **named))
+    assert [other.prefetch(KEYS) for other in others] == [0] * 5
 
 
 def test_copies_of_a_folder_share(serve, tmp_path, daemon):
