@@ -1,8 +1,9 @@
 """A conversation that returns after SGLang has forgotten it, and gets its KV from kvtier.
 
-Start kvtier and SGLang as docs/sglang.md says. This empties the server's own cache, so don't point
-it at one that is in use.
+This empties the server's own cache, so don't point it at one that is in use.
 
+    kvtier serve &
+    sglang serve --model-path MODEL --page-size 64 --hicache-storage-backend kvtier &
     python examples/sglang_return.py [http://127.0.0.1:30000]
 """
 
