@@ -36,6 +36,12 @@ def cached_bytes(folder: Path) -> int:
     return sum(map(_cached_pages, _files(folder))) * mmap.PAGESIZE
 
 
+def sync(folder: Path) -> None:
+    for path in _files(folder):
+        with path.open("rb") as file:
+            os.fdatasync(file)
+
+
 def drop_cached(folder: Path) -> None:
     """Pages that a process has mapped stay."""
     for path in _files(folder):

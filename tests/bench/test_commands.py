@@ -149,6 +149,7 @@ def test_sigterm_ends_the_daemon_and_deletes_its_folder(tmp_path):
         ("swap", "--tokens", "256,0"),
         ("swap", "--limit-size", "1KiB"),
         ("targets", "--only", "lookups"),
+        ("sglang", "--only", "servers"),
     ],
 )
 def test_a_wrong_flag_is_named(command, flag, value):

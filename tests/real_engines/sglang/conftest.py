@@ -6,6 +6,7 @@ from tests.real_engines.sglang.server import Server
 
 # Left alone, SGLang and gloo look for an address beyond loopback.
 os.environ.update(SGLANG_HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS="1")
+os.environ["TRITON_INTERPRET"] = "1"
 
 
 @pytest.fixture

@@ -2,10 +2,9 @@
 
 import contextlib
 import json
+import multiprocessing
 import os
-import re
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -22,41 +21,55 @@ ON_CPU = f"""--device cpu --dtype float32 --attention-backend torch_native
     --skip-server-warmup --host 127.0.0.1 --max-total-tokens 4096 --context-length 1024
     --page-size {PAGE}"""
 # A prefetch is waited for, so that a slow machine gets the same hits.
-HICACHE = """--enable-hierarchical-cache --hicache-storage-backend dynamic --hicache-ratio 2
-    --hicache-io-backend direct --hicache-mem-layout page_first_direct
+HICACHE = """--hicache-ratio 2 --hicache-io-backend direct --hicache-mem-layout page_first_direct
     --hicache-storage-prefetch-policy wait_complete"""
+LONG_FORM = {
+    "backend_name": "kvtier",
+    "module_path": "kvtier.engines.sglang",
+    "class_name": "KvtierStorage",
+    "interface_v1": 1,
+    "hicache_storage_pass_prefix_keys": True,
+}
+
+# SGLang's imports are most of a start, so servers are forks of a process that has done them.
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(["sglang.srt.entrypoints.http_server", "sglang.srt.models.registry"])
 
 
-def documented_config():
-    text = (ROOT / "docs/sglang.md").read_text()
-    return json.loads(re.search(r"extra-config '(\{.*?\})'", text, re.DOTALL)[1])
+def _run(arguments, log, env, is_forked):
+    os.setsid()
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+    os.environ.update(env)
+    if not is_forked:
+        os.execv(sys.executable, [sys.executable, "-m", "kvtier_bench.sglang.on_cpu", *arguments])
+    from tests.real_engines.sglang import forked
+
+    forked.serve(arguments, log.with_suffix(".spoil"))
 
 
 class Server:
     """Without a daemon, it runs with no HiCache at all."""
 
-    def __init__(self, log, model, daemon=None, flags=(), **config):
+    def __init__(self, log, model, daemon=None, flags=(), is_forked=True, env=None, **config):
         self.log, port = log, free_port()
         self.url = f"http://127.0.0.1:{port}"
-        command = [sys.executable, Path(__file__).with_name("on_cpu.py"), *ON_CPU.split()]
-        command += ["--model-path", model, "--port", str(port)]
+        arguments = [*ON_CPU.split(), "--model-path", str(model), "--port", str(port)]
         if daemon is not None:
             ours = {"address": daemon.address, "timeout": 60, "prefetch_threshold": PAGE}
-            extra = json.dumps(documented_config() | ours | config)
-            command += [*HICACHE.split(), "--hicache-storage-backend-extra-config", extra]
+            arguments += [*HICACHE.split(), "--hicache-storage-backend", "kvtier"]
+            arguments += ["--hicache-storage-backend-extra-config", json.dumps(ours | config)]
         ranks = int(flags[flags.index("--tp-size") + 1]) if "--tp-size" in flags else 1
         cores = ",".join(map(str, os.sched_getaffinity(0)))
-        env = os.environ | {"SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * ranks)}
-        env["TRITON_INTERPRET"] = "1"
-        with log.open("w") as out:
-            self.process = subprocess.Popen(
-                [*command, *flags], env=env, stdout=out, stderr=out, start_new_session=True
-            )
+        env = {"SGLANG_CPU_OMP_THREADS_BIND": "|".join([cores] * ranks)} | (env or {})
+        log.touch()
+        self.process = _forks.Process(target=_run, args=([*arguments, *flags], log, env, is_forked))
+        self.process.start()
 
     def wait(self):
         def is_up():
             text = self.log.read_text()
-            assert self.process.poll() is None, text[-6000:]
+            assert self.process.is_alive(), text[-6000:]
             return "ready to roll" in text and is_listening()
 
         def is_listening():
@@ -91,7 +104,12 @@ class Server:
         """Empty SGLang's own caches, once its writes are done."""
         self.post("/flush_cache?timeout=120")
 
+    def spoil(self, pool):
+        """From now on, what kvtier loads into this pool is overwritten with zeros."""
+        self.log.with_suffix(".spoil").write_text(pool)
+
     def stop(self):
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
+        self.process.kill()
+        self.process.join()

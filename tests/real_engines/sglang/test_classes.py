@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from kvtier_bench.sglang import on_cpu  # noqa: F401
 from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, HiCacheStorageExtraInfo
 from sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler import build_kv_host_pool
@@ -9,8 +10,7 @@ from sglang.srt.mem_cache.storage import StorageBackendFactory
 from sglang.srt.mem_cache.utils import get_hash_str
 from sglang.srt.runtime_context import get_context
 
-from tests.real_engines.sglang import on_cpu  # noqa: F401
-from tests.real_engines.sglang.server import PAGE, documented_config
+from tests.real_engines.sglang.server import LONG_FORM, PAGE
 
 SIZES = {
     "size": 16 * PAGE,
@@ -53,7 +53,7 @@ def attach(daemon, session):
             enable_storage_metrics=False,
             is_page_first_layout=layout == "page_first",
             model_name=session,
-            extra_config=documented_config() | {"address": daemon.address} | extra,
+            extra_config=LONG_FORM | {"address": daemon.address} | extra,
         )
         backends.append(StorageBackendFactory.create_backend("dynamic", config, pool))
         backends[-1].register_mem_pool_host(pool)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.real_engines.sglang.models import ids, tiny
-from tests.real_engines.sglang.server import PAGE, ROOT
+from tests.real_engines.sglang.server import LONG_FORM, PAGE, ROOT
 from tests.support.daemon import wait_until
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -33,14 +33,15 @@ def test_conversations_equal_a_run_without_kvtier(serve, make_daemon):
     plain.stop()
 
     daemon = make_daemon(host_memory="256MiB", disk_size="1GiB").start()
-    server = serve(REAL_MODEL, daemon)
+    server = serve(REAL_MODEL, daemon, is_forked=False)
     assert talk(server, firsts) == (replies, [0] * 8)
     server.forget()
     assert talk(server, seconds) == (expected, [3 * PAGE] * 8)
 
     server.stop()
     daemon.restart()
-    server = serve(REAL_MODEL, daemon, interface_v1=0)
+    flags = ["--enable-hierarchical-cache", "--hicache-storage-backend", "dynamic"]
+    server = serve(REAL_MODEL, daemon, flags, **LONG_FORM | {"interface_v1": 0})
     assert talk(server, seconds) == (expected, [3 * PAGE] * 8)
     assert daemon.counter("hit_tokens.disk") == 8 * 3 * PAGE
 

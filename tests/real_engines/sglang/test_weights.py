@@ -13,11 +13,11 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from tests.real_engines.sglang.models import ids, tiny
-from tests.real_engines.sglang.server import ADMIN_KEY, HICACHE, PAGE, documented_config
+from tests.real_engines.sglang.server import ADMIN_KEY, HICACHE, PAGE
 from tests.support.tls import free_port
 
 FLAGS = ["--skip-tokenizer-init", "--admin-api-key", ADMIN_KEY]
-LATER = HICACHE.replace("--hicache-storage-backend dynamic", "").split()
+LATER = ["--enable-hierarchical-cache", *HICACHE.split()]
 ALL = 4 * PAGE
 _seeds = count()
 
@@ -186,8 +186,8 @@ def test_adapters_and_a_backend_that_is_attached_later(serve, make_daemon, tmp_p
     theirs.post(
         "/hicache/storage-backend",
         "PUT",
-        hicache_storage_backend="dynamic",
-        hicache_storage_backend_extra_config_json=json.dumps(documented_config() | settings),
+        hicache_storage_backend="kvtier",
+        hicache_storage_backend_extra_config_json=json.dumps(settings),
         hicache_storage_prefetch_policy="wait_complete",
     )
     new = prompt()
