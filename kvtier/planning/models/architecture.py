@@ -115,13 +115,17 @@ class Architecture:
     weight_bytes: int
     states: tuple[State, ...] = ()
     draft_tokens: int = 0
+    edge_tokens: int = 0
+    """If not 0, a tier has no snapshots, but the windows and the state at each multiple of this."""
     notes: tuple[str, ...] = ()
     """What was assumed to get here."""
     warnings: tuple[str, ...] = ()
     max_tokens: int | None = None
 
     def token_bytes(self, gpus: int = 1) -> int:
-        """What a tier stores for a token. Windows don't shrink this."""
+        """What a tier stores for a token. Windows don't shrink this, as a hit may end anywhere."""
+        if self.edge_tokens:
+            return math.ceil(self.kv_bytes(self.edge_tokens, gpus) / self.edge_tokens)
         return math.ceil(self.kv_bytes(1, gpus))
 
     def state_bytes(self, gpus: int = 1) -> int:
@@ -130,8 +134,17 @@ class Architecture:
 
     def snapshot_bytes(self, gpus: int = 1) -> int:
         """What a tier stores for a state. From vLLM, the last block of KV goes with it."""
+        if self.edge_tokens:
+            return 0
         tokens = self.block_tokens(gpus) if self._recurrent_bytes(1) else 0
         return self.state_bytes(self._stored_ranks(gpus)) + tokens * self.token_bytes(gpus)
+
+    def can_split_state(self, gpus: int) -> bool:
+        """vLLM copies a recurrent layer's only group to each rank, and divides all else evenly."""
+        parts = (
+            part for state, _ in self._states if state.is_recurrent for part in state.size_bytes
+        )
+        return all(part.number == 1 or part.number % gpus == 0 for part in parts)
 
     def copies_loaded(self, gpus: int) -> int:
         """How many ranks read each stored byte."""
@@ -139,7 +152,10 @@ class Architecture:
 
     def kv_bytes(self, tokens: ArrayLike, gpus: int = 1) -> Floats:
         """What a restore reads from a tier: at most a window of the layers that have one."""
-        return self._sum(tokens, self._stored_ranks(gpus), lambda layer: layer.window)
+        ranks = self._stored_ranks(gpus)
+        edge_bytes = self.state_bytes(ranks) if self.edge_tokens else 0
+        total = self._sum(tokens, ranks, lambda layer: layer.window)
+        return total + edge_bytes * (total > 0)
 
     def session_bytes(self, tokens: ArrayLike, gpus: int = 1) -> Floats:
         """The KV and state that a session has on the GPUs."""
@@ -189,7 +205,7 @@ class Architecture:
             for layer, count in self.kinds_of_layer()
         ]
         parts += [f"{_layers(count)} with {state.shape}" for state, count in self._states]
-        return "; ".join([*parts, self.dtype])
+        return "; ".join([*parts, self.dtype] if self.layers else parts)
 
     def kinds_of_layer(self) -> Iterable[tuple[Layer, int]]:
         """With how many there are of each. Those that differ only in their work count as one."""

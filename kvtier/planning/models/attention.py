@@ -55,7 +55,7 @@ def _grouped(config: Config, window: int | None, precision: Precision) -> Mixer:
     heads, width = config.count("num_attention_heads"), config.width
     # Zamba's attention reads the embeddings beside the hidden state.
     inputs = 2 * width if config.kind == "zamba2" else width
-    keys = inputs // heads if config.kind == "zamba2" else config.head_dim
+    keys = max(inputs // heads, 1) if config.kind == "zamba2" else config.head_dim
     values = config.count("v_head_dim", keys)
     work = heads * (keys + values) / 2
     layer = grouped_layer(config.kv_heads, (keys, values), work, precision.kv_bytes, window)
@@ -107,7 +107,7 @@ def _with_indexer(mixer: Mixer, block: Block, precision: Precision) -> Mixer:
         elements = size * _WAITING_VECTORS.get(config.kind, 1)
         # vLLM keeps a token's three rotary positions with its key, in 64 bits each.
         has_axes = config.kind == "qwen4_exp" and "mrope_section" in config.table("rope_parameters")
-        states = (_waiting(pooled * (2 * elements + 24 * has_axes)),)
+        states = (_waiting(pooled, 2 * elements + 24 * has_axes),)
     own = config.count("q_lora_rank", config.width) * heads * size + config.width * (size + heads)
     return Mixer(mixer.parameters + own, (layer, keys), states, (*mixer.unsplit, Heads(1, own)))
 
@@ -132,9 +132,7 @@ def _compressed(block: Block, precision: Precision) -> Mixer:
     heads, size = config.count("num_attention_heads"), config.count("head_dim")
     rope, rank = config.count("qk_rope_head_dim", 64), config.count("q_lora_rank")
     # vLLM's format is in 8 bits, but for the rotary part, with a byte of scale for each 64.
-    entry_bytes = size + rope + size // 64
-    if precision.is_kv_chosen and precision.kv_bytes > 1:
-        entry_bytes = size * precision.kv_bytes
+    entry_bytes = size + rope + size // 64 if precision.kv_bytes == 1 else size * precision.kv_bytes
     window = config.count("sliding_window")
     recent = Layer(f"a latent of {size}", Heads(1, entry_bytes), heads * size, window, None, True)
     layers, states, unsplit = [recent], [], width * (rank + size)
@@ -147,7 +145,7 @@ def _compressed(block: Block, precision: Precision) -> Mixer:
         layers.append(Layer(shape, Heads(1, entry_bytes / rate), work, None, read, True))
         # Where there is an indexer, an entry is made from the tokens of the one before it too.
         span, elements = (2, size + config.count("index_head_dim")) if is_indexed else (1, size)
-        states.append(_waiting(span * rate * 2 * span * elements * 4))
+        states.append(_waiting(span * rate, 2 * span * elements * 4))
         unsplit += width * 2 * span * elements
         if is_indexed:
             key, index_heads = config.count("index_head_dim"), config.count("index_n_heads")
@@ -163,8 +161,9 @@ def _indexer_keys(size: int, heads: int, key_bytes: int, tokens: int) -> Layer:
     return Layer(shape, Heads(1, key_bytes / tokens), heads * size / 2 / tokens, is_latent=True)
 
 
-def _waiting(size_bytes: int) -> State:
-    return State("tokens that wait to be compressed", (Heads(1, size_bytes),), is_recurrent=False)
+def _waiting(tokens: int, token_bytes: int) -> State:
+    shape = f"{tokens} tokens that wait to be compressed"
+    return State(shape, (Heads(1, tokens * token_bytes),), is_recurrent=False)
 
 
 def _scaled_bytes(elements: int) -> int:

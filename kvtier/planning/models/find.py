@@ -19,13 +19,14 @@ from kvtier.planning.models.precision import (
     precision_of,
     weight_bytes,
 )
-from kvtier.planning.models.recurrent import RECURRENCES, recurrence
+from kvtier.planning.models.recurrent import CONVOLVED, RECURRENCES, recurrence
 from kvtier.planning.models.weights import count_weights
 from kvtier.policy.costs.profiles import MODELS, ModelShape, guess
 
 _HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _OTHERWISE = f"give the path of its config.json, or one of {', '.join(MODELS)}"
 _LLAMA_VOCABULARY = 128_256
+_COMPRESSED_BLOCK_TOKENS = 256
 _AS_IT_IS = Serving()
 _QUANTIZATION_FILE = "hf_quant_config.json"
 """NVIDIA's checkpoints have it, in place of a field in their config."""
@@ -104,6 +105,7 @@ def _from_config(name: str, config: Config, serving: Serving) -> Architecture:
         size_bytes,
         tuple(state for mixer in mixers for state in mixer.states),
         serving.draft_tokens if drafts else 0,
+        _COMPRESSED_BLOCK_TOKENS if config.kind == "deepseek_v4" else 0,
         (counted, *_notes(config, precision, mixers)),
         warnings,
         config.count("max_position_embeddings", 0) or None,
@@ -136,6 +138,13 @@ def _notes(config: Config, precision: Precision, mixers: list[Mixer]) -> list[st
             notes.append("The KV is in 8 bits, as the checkpoint has scales for that (--dtype).")
         elif precision.model == "float32":
             notes.append("The config says float32, which vLLM serves in 16 bits: --dtype bf16.")
+    if config.kind == "deepseek_v4":
+        notes.append(
+            "A tier stores the windows and the waiting tokens too, once in each "
+            f"{_COMPRESSED_BLOCK_TOKENS} tokens, so it takes far more for a token than a GPU does."
+        )
+    if config.kind in CONVOLVED:
+        notes.append("The convolutions' inputs are counted as transformers keeps them.")
     if config.kind == "minicpm3":
         notes.append("vLLM keeps whole keys and values for this model, and not its latent.")
     if config.items("ple_layer_ids"):

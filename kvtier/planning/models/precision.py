@@ -49,7 +49,8 @@ def precision_of(config: Config, serving: Serving) -> Precision:
     # A dtype of 8 bits is that of the weights or of the KV. The model computes in more.
     wide = (name for name in (serving.dtype, own_dtype(config)) if name and DTYPE_BYTES[name] > 1)
     model = next(wide, "bfloat16")
-    kv = serving.dtype or calibrated_kv(config) or model
+    usual = dtype_name("fp8") if config.kind == "deepseek_v4" else model
+    kv = serving.dtype or calibrated_kv(config) or usual
     return Precision(
         model, kv, serving.dtype is not None, serving.state_dtype, serving.draft_tokens
     )

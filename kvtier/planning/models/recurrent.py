@@ -12,6 +12,9 @@ from kvtier.planning.models.config import Config
 from kvtier.planning.models.layout import Block, has_delta_rule
 from kvtier.planning.models.precision import Precision, own_dtype
 
+CONVOLVED = ("inkling", "inkling2", "zaya")
+"""Their attention layers have convolutions, and no other state."""
+
 
 class _Recurrence(NamedTuple):
     """Sizes are in elements."""
@@ -28,7 +31,7 @@ class _Recurrence(NamedTuple):
 
 def recurrence(block: Block, precision: Precision) -> Mixer:
     config = block.config
-    if config.kind in ("inkling", "inkling2", "zaya"):
+    if config.kind in CONVOLVED:
         return Mixer(0, states=(_last_inputs(config, precision),))
     if (rule := RECURRENCES.get(config.kind)) is None:
         raise ValueError(f"the planner does not know the state of its {block.kind} layers")

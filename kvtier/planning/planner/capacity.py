@@ -1,5 +1,6 @@
 """Makes a `CapacityPlan` from `PlanInputs`."""
 
+import math
 from dataclasses import replace
 
 from kvtier.core.errors import InvalidArgument
@@ -48,7 +49,7 @@ def make_plan(inputs: PlanInputs, replay: bool = False) -> tuple[CapacityPlan, S
         model.describe(),
         model.dtype,
         workload.source,
-        model.token_bytes(),
+        math.ceil(model.session_bytes(1)) - model.state_bytes(),
         sessions["p50"].kv_bytes,
         model.state_bytes(),
         _layers(model),
@@ -191,7 +192,7 @@ def _replayed(sizing: Sizing) -> list[Replayed]:
 def _simulated(sizing: Sizing, prefixes: Prefixes, policy: str, size_bytes: float) -> float:
     requests, block_tokens, _ = prefixes
     worker = sizing.worker
-    if not worker.model.states:
+    if not sizing.tiering.snapshots.size_bytes:
         blocks = int(size_bytes // (block_tokens * sizing.tiering.token_bytes))
         return simulate_one_tier(requests, policy, block_tokens, blocks).hit_ratio
     # Only this simulator knows snapshots. With a worker for each request, none waits.

@@ -73,9 +73,9 @@ def _of_state(sizing: Sizing) -> list[str]:
     if not snapshots.size_bytes:
         return []
     notes = [
-        "A turn stores a snapshot near the end of its prompt, one at its own end, and some along a "
-        "long prompt. Older ones are thinned out as a daemon does, since one must spare the "
-        f"prefill of {snapshots.payback_tokens:,} tokens to pay for its way to disk and back."
+        "As a daemon does, a turn stores a snapshot at its end, and older ones are thinned out. A "
+        f"prompt with {snapshots.payback_tokens:,} new tokens or more, which pay for a snapshot's "
+        "way to disk and back, gets one near its own end too, and a long one some along the way."
     ]
     if (block := model.block_tokens(gpus)) > 1:
         notes.append(
@@ -105,21 +105,24 @@ def warnings(sizing: Sizing, plan: CapacityPlan) -> list[str]:
     if worker.gpus > NODE_GPUS:
         found.append(f"A worker of {worker.gpus} GPUs spans nodes, so it will be slower than this.")
     found += _impossible(sizing)
-    if (stored := plan.stored) and stored.payback_tokens > plan.sessions["p50"].tokens:
+    payback, disk = sizing.tiering.snapshots.payback_tokens, plan.tiers["disk"]
+    if disk.size_bytes and payback > plan.sessions["p50"].tokens:
         found.append(
-            f"A snapshot takes as long to go to disk and back as {stored.payback_tokens:,} tokens "
+            f"A snapshot takes as long to go to disk and back as {payback:,} tokens "
             "take to compute, so a disk tier gains little for sessions shorter than that."
         )
     if plan.check and not plan.check.fits:
         fleet = "1 GPU misses" if plan.check.gpus == 1 else f"{plan.check.gpus:,} GPUs miss"
         found.append(f"{fleet} the goals; {plan.gpus_needed:,} are needed.")
+    snapshots = sizing.tiering.snapshots
+    share = snapshots.per_turn * snapshots.size_bytes / sizing.tiering.written_bytes
     found += [
-        f"The {name} tier can write only {use.stored_share:.0%} of what is saved."
+        f"The {name} tier can write only {use.stored_share:.0%} of what is saved"
+        + (f", of which {share:.0%} is snapshots." if share else ".")
         + (_MORE_WRITES if name == "disk" and _is_held_back(sizing, plan) else "")
         for name, use in most.uses.items()
         if use.stored_share < 0.99
     ]
-    disk = plan.tiers["disk"]
     if disk.size_bytes and disk.write_bytes_per_day > 1.01 * default_write_budget(disk.size_bytes):
         found.append(
             f"At full load all day, a worker writes {format_size(disk.write_bytes_per_day)} to "
@@ -150,4 +153,9 @@ def _impossible(sizing: Sizing) -> list[str]:
                 f"{heads} KV heads can't be split evenly over {worker.gpus} GPUs, so an engine "
                 "may refuse to start. Change --gpus-per-worker."
             )
+    if not model.can_split_state(worker.gpus):
+        found.append(
+            f"The recurrent layers' heads or groups can't be split evenly over {worker.gpus} GPUs, "
+            "so vLLM refuses to start. Change --gpus-per-worker."
+        )
     return found

@@ -47,8 +47,9 @@ class PlanInputs:
 
     def workers(self) -> list[WorkerModel]:
         """Those to choose from, smallest first."""
-        counts = (self.gpus_per_worker,) if self.gpus_per_worker else _GPU_COUNTS
-        return [self._worker(gpus) for gpus in counts]
+        if self.gpus_per_worker:
+            return [self._worker(self.gpus_per_worker)]
+        return [self._worker(gpus) for gpus in _GPU_COUNTS if self.model.can_split_state(gpus)]
 
     def tiers(self, worker: WorkerModel) -> list[TierShare]:
         """All four, with the sizes that are given."""

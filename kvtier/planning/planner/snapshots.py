@@ -51,22 +51,26 @@ class SnapshotCounts:
         self._kept = np.array([self._left(int(end), count, *steps) for end in self._lengths])
 
     def kept(self, tokens: ArrayLike) -> Floats:
-        """By a conversation that has grown to this length in the usual number of turns."""
+        """By a conversation of this length, on average over its turns."""
         return np.asarray(np.interp(np.asarray(tokens, np.float64), self._lengths, self._kept))
 
     def _taken(self, hit: int, branch: int, prompt: int, reply: int) -> list[int]:
         payback = max(self.payback_tokens, prompt // _MOST_PAYBACKS)
-        wanted = wanted_positions(hit, branch, prompt - PROMPT_MARGIN_TOKENS, payback, CHUNK_TOKENS)
-        return [*wanted, prompt + reply]
+        # As a daemon decides once its workers have timed their prefill.
+        if (end := prompt - PROMPT_MARGIN_TOKENS) - hit < self.payback_tokens:
+            return [prompt + reply]
+        return [*wanted_positions(hit, branch, end, payback, CHUNK_TOKENS), prompt + reply]
 
-    def _left(self, tokens: int, turns: int, new_tokens: int, reply: int) -> int:
+    def _left(self, tokens: int, turns: int, new_tokens: int, reply: int) -> float:
         kept: list[int] = []
+        counts = []
         step = max(new_tokens + reply, 1)
         for end in range(tokens, 0, -step)[:turns][::-1]:
             hit = kept[-1] if kept else 0
             for position in self._taken(hit, hit, end - reply, reply):
                 kept = thin([*kept, position], self.payback_tokens)
-        return len(kept)
+            counts.append(len(kept))
+        return sum(counts) / len(counts)
 
 
 def _up_to_snapshots(reuse: ReuseSpans, payback: int) -> ReuseSpans:

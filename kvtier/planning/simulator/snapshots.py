@@ -50,8 +50,10 @@ class SnapshotReplay:
         if found and hit not in self._conversations.get(self._last_turn(request), ()):
             self._shared.add(found.info.key)
         branch = max(len(known) * size, reach if reach < request.input_tokens else 0)
+        if end - hit < max(self._payback, 2):
+            return Turn(found, [end] * (end > hit))
         wanted = wanted_positions(hit, min(branch, end), end, self._payback, size)
-        return Turn(found, sorted({*wanted, end - 1} - {0}) if wanted else [])
+        return Turn(found, sorted({*wanted, end - 1}))
 
     def save(
         self, request: TraceRequest, wanted: list[int], session: bytes, now: float

@@ -1,7 +1,6 @@
 """Each family's bytes, against figures that tests/real_engines/planning has read from vLLM 0.32."""
 
 import json
-import math
 
 import pytest
 
@@ -78,7 +77,7 @@ def model(fields, *serving):
 def test_a_familys_bytes(family):
     token, growing, windows, state, billions = VLLM[family]
     found = model(CONFIGS[family])
-    assert (found.token_bytes(), found.state_bytes()) == (math.ceil(token), state)
+    assert (found.session_bytes(1), found.state_bytes()) == (token + state, state)
     assert found.session_bytes(100_000) == 100_000 * growing + windows + state
     assert found.weights.total == pytest.approx(billions * 1e9, rel=0.02)
     assert not found.warnings
@@ -99,6 +98,13 @@ def test_ranks_split_state_and_store_a_latent_once_unless_there_is_state():
     assert (deepseek.token_bytes(8), deepseek.session_bytes(1, 8)) == (100_152, 8 * 100_152)
     # Its one group of B and C is on every rank.
     assert granite.state_bytes(8) == 8 * 36 * 269_824
+
+
+def test_deepseek_v4_stores_its_windows_and_state_once_in_256_tokens():
+    _, growing, windows, state, _ = VLLM["deepseek-v4"]
+    found = model(CONFIGS["deepseek-v4"])
+    assert found.token_bytes(8) == pytest.approx(growing + (windows + state) / 256, abs=1)
+    assert (found.snapshot_bytes(), found.kv_bytes(1024)) == (0, 1024 * growing + windows + state)
 
 
 def test_a_type_of_its_own_is_known_by_its_class_or_else_warned_of():

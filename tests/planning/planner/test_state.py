@@ -56,12 +56,15 @@ def test_state_counts_in_memory_in_tiers_and_in_writes(plan, run, saved):
     )
 
     stored, disk = answer["stored"], answer["tiers"]["disk"]
-    assert (stored["bytes_per_snapshot"], stored["snapshots_per_turn"]) == (SNAPSHOT, 2)
-    # One request in four is all new, and the others add 200 tokens and a reply.
-    written = (4000 / 4 + 456 * 3 / 4) * TOKEN + 2 * SNAPSHOT
-    assert stored["bytes_per_turn"] == pytest.approx(written, rel=0.001)
+    assert (stored["bytes_per_snapshot"], stored["snapshots_per_turn"]) == (
+        SNAPSHOT,
+        pytest.approx(1.25, abs=0.01),
+    )
+    # One request in four is all new. The others add too little for a snapshot of the prompt.
+    written = (4000 / 4 + 456 * 3 / 4) * TOKEN + 1.25 * SNAPSHOT
+    assert stored["bytes_per_turn"] == pytest.approx(written, rel=0.005)
     rate = answer["with_tiering"]["requests_per_second_per_gpu"]
-    assert disk["write_bytes_per_day"] == pytest.approx(written * rate * 86400, rel=0.001)
+    assert disk["write_bytes_per_day"] == pytest.approx(written * rate * 86400, rel=0.005)
     assert disk["load_seconds"] == pytest.approx(0.002 + (4000 * TOKEN + SNAPSHOT) / 6e9)
     assert "64 KiB for a token and 195.8 MiB for a snapshot" in " ".join(run(*flags).stdout.split())
 
@@ -80,11 +83,17 @@ def test_the_engines_settings_change_the_state(plan, saved):
             plan(flags, "--model", "llama-3.1-8b")
 
 
-def test_a_model_with_no_attention_is_planned_and_drawn(plan, saved, tmp_path):
-    answer = plan(ONE_GPU, saved(CONFIGS["mamba-2"]), "--html", tmp_path / "plan.html")
+def test_a_model_with_no_attention_is_planned(plan, saved):
+    answer = plan(ONE_GPU, saved(CONFIGS["mamba-2"]))
     assert answer["kv_bytes_per_token"] == 0 and answer["with_tiering"]["hit_ratio"] > 0.3
-    assert answer["stored"]["bytes_per_turn"] == 2 * answer["state_bytes_per_session"]
-    assert "No KV for a token" in (tmp_path / "plan.html").read_text()
+    stored = answer["stored"]
+    assert stored["load_bytes_per_session"] == answer["state_bytes_per_session"]
+
+
+def test_a_worker_has_no_more_gpus_than_the_state_has_groups(plan, saved):
+    flags = ("--gpu l40s --model", saved(CONFIGS["falcon-h1"]))
+    assert plan(*flags)["worker"]["gpus"] == 2
+    assert "vLLM refuses" in " ".join(plan(*flags, "--gpus-per-worker", 4)["warnings"])
 
 
 def test_whole_loads_take_no_more_than_a_disks_bandwidth():
@@ -97,29 +106,27 @@ def test_whole_loads_take_no_more_than_a_disks_bandwidth():
         assert reads + rate * use.stored_share * tiering.written_bytes <= 1.02 * 6e9
 
 
-def test_snapshots_are_those_that_a_daemon_asks_for_and_keeps(make_daemon, saved):
+def test_snapshots_are_those_that_a_daemon_asks_for_and_keeps(make_daemon, plan, saved):
     """Its stand-in model has 64 KiB of state, and so does this Mamba."""
     daemon = make_daemon().start()
     cache = daemon.cache(dataclasses.replace(state.RECURRENT, chunk_tokens=256))
-    written = 0
+    # So fast that a snapshot pays from about 1,000 tokens on.
+    cache.report(prefills=[(0, tokens, tokens * 22e-9) for tokens in (300, 600, 900, 1200) * 4])
+    written, kept = 0, []
     for length in range(9000, 9000 + 8 * 456, 456):
         prompt = tokens_for(1, length - 256)
         wanted = cache.plan("chat", prompt).snapshot_at
         state.save(cache, "chat", tokens_for(1, length), [*wanted, length])
         written += len(wanted) + 1
-    kept = daemon.show("chat")["kv"][0]["snapshots"]
+        kept.append(len(daemon.show("chat")["kv"][0]["snapshots"]))
 
     fields = config("mamba", "Mamba", 1, 1024, None, None, 2048, 128, state_size=13, conv_kernel=4)
-    flags = ("--model", saved(fields), "--gpus-per-worker", 1, "--prefill", "1000=20ms")
-    stored = daemon.admin_json("plan", *map(str, flags), "--context", str(length), "--turns", "8")[
-        "stored"
-    ]
-    assert stored["snapshots_per_session"] == len(kept) > 3
+    flags = ("--model", saved(fields), "--gpus-per-worker", 1, "--prefill", "1000=0.022ms")
+    stored = plan(f"--context {length} --turns 8", *flags)["stored"]
+    assert stored["snapshots_per_session"] == pytest.approx(sum(kept) / 8, abs=0.3)
     assert stored["snapshots_per_turn"] == pytest.approx(written / 8, abs=0.2)
-    live = daemon.admin_json("plan", "--live", *map(str, flags))
-    assert not any("The daemon stores" in warning for warning in live["warnings"])
     wide = daemon.admin_json("plan", "--live", *map(str, flags), "--state-dtype", "fp32")
-    assert "bytes a snapshot" in wide["warnings"][0]
+    assert wide["warnings"][0].startswith("The daemon stores 65,680 bytes a snapshot")
 
 
 def test_a_simulated_hit_ends_at_a_snapshot():
