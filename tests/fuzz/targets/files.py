@@ -173,10 +173,15 @@ def csv_file(folder):
 _MODEL = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "vocab_size": 99}
 _EXTRAS = (
     {"model_type": "gemma3", "num_key_value_heads": 2, "sliding_window": 8, "dtype": "float16"},
-    {"layer_types": ["full_attention", "mamba"], "per_layer_config": {"0": {"head_dim": 8}}},
+    {"layer_types": ["full_attention", "mlp"], "per_layer_config": {"0": {"head_dim": 8}}},
     {"kv_lora_rank": 8, "qk_nope_head_dim": 8, "v_head_dim": 8, "num_experts": 4, "moe_k": 2},
     {"quantization_config": {"config_groups": {"a": {"weights": {"num_bits": 4}}}, "bits": 4}},
-    {"attention_chunk_size": 8, "no_rope_layers": [1, 0], "intermediate_size": [8], "is_moe": 0},
+    {"model_type": "llama4", "attention_chunk_size": 8, "no_rope_layers": [1, 0]}
+    | {"intermediate_size": [8], "is_moe": 0},
+    {"model_type": "nemotron_h", "hybrid_override_pattern": "M*", "mamba_num_heads": 4}
+    | {"mamba_head_dim": 8, "ssm_state_size": 8, "n_groups": 2, "conv_kernel": 4},
+    {"model_type": "deepseek_v4", "compress_ratios": [4, 128], "head_dim": 64, "q_lora_rank": 8}
+    | {"sliding_window": 8, "index_topk": 8, "index_n_heads": 2, "o_lora_rank": 8, "o_groups": 2},
 )
 MODELS = [json.dumps(_MODEL | extra, indent=1) for extra in _EXTRAS]
 
