@@ -10,6 +10,7 @@ from itertools import takewhile
 
 from kvtier.cache.backends.write_queue import WriteQueue
 from kvtier.cache.tenants.lease_shares import LeaseShares
+from kvtier.core.snapshots import is_snapshot_key
 from kvtier.core.units import format_size
 from kvtier.eventloop.wait_queue import TenantWaitQueues
 from kvtier.memory.arena import Arena
@@ -67,17 +68,27 @@ class Pool:
         """Pages for the chunk, if they can be had at once and its tenant is not waiting."""
         return self.take_run((chunk,), nodes)
 
-    def take_run(self, run: Sequence[Chunk], nodes: Nodes = ()) -> PageRef | None:
-        """The same for as many leading chunks as can have them."""
+    def take_run(
+        self, run: Sequence[Chunk], nodes: Nodes = (), prefix: Chunk | None = None
+    ) -> PageRef | None:
+        """The same for as many leading chunks as can have them.
+
+        For a snapshot, `prefix` is the last chunk of its attention KV, which counts as its parent.
+        """
         if self.waiters and self.placement.tenant_of(run[0]) in self.waiters:
             return None
         try:
-            return self._allocate(run, nodes)
+            return self._allocate(run, nodes, prefix)
         except _NotWorthIt:
             return None
 
     async def reserve(
-        self, chunk: Chunk, deadline: Deadline, insist: bool = False, nodes: Nodes = ()
+        self,
+        chunk: Chunk,
+        deadline: Deadline,
+        insist: bool = False,
+        nodes: Nodes = (),
+        prefix: Chunk | None = None,
     ) -> PageRef | None:
         """Pages for the chunk, or None to do without. The caller holds no others meanwhile."""
         tenant, timer = self.placement.tenant_of(chunk), None
@@ -88,7 +99,7 @@ class Pool:
         def attempt() -> PageRef | None:
             is_overdue = timer is not None and time.monotonic() > timer.when() - 0.001
             is_overdue = is_overdue and not self._has_leased(tenant)
-            return self._allocate((chunk,), nodes, insist, is_overdue)
+            return self._allocate((chunk,), nodes, prefix, insist, is_overdue)
 
         self._wanted_bytes[tenant] += size_bytes
         try:
@@ -138,20 +149,30 @@ class Pool:
         return bool(self.queues)
 
     def _allocate(
-        self, run: Sequence[Chunk], nodes: Nodes, insist: bool = False, is_overdue: bool = False
+        self,
+        run: Sequence[Chunk],
+        nodes: Nodes,
+        prefix: Chunk | None,
+        insist: bool = False,
+        is_overdue: bool = False,
     ) -> PageRef | None:
         size_bytes, allocator = run[0].info.size_bytes, self.tier.allocator
         footprint_bytes = self.tier.footprint(size_bytes)
         if self.tier.bytes_to_evict(footprint_bytes * len(run), nodes) > 0:
             try:
-                self._make_room(run, nodes, insist, is_overdue)
+                self._make_room(run, nodes, prefix, insist, is_overdue)
             except _NotWorthIt:
                 if footprint_bytes > allocator.free_bytes:
                     raise
         return self.tier.allocate(size_bytes, nodes, len(run))
 
     def _make_room(
-        self, run: Sequence[Chunk], nodes: Nodes, insist: bool, is_overdue: bool
+        self,
+        run: Sequence[Chunk],
+        nodes: Nodes,
+        prefix: Chunk | None,
+        insist: bool,
+        is_overdue: bool,
     ) -> None:
         """Evict for the run, as far as that can be done without a wait."""
         chunk, state = run[0], self.state
@@ -159,13 +180,16 @@ class Pool:
         if size_bytes > self.tier.capacity_bytes:
             if self.tier.capacity_bytes > 0 and not self._has_warned:
                 self._has_warned = True
+                is_snapshot = is_snapshot_key(chunk.info.key)
                 log.warning(
-                    "a chunk of %s does not fit the %s tier of %s, so such KV is not stored there; "
-                    "raise %s_memory, or lower the spec's chunk_tokens",
+                    "a %s of %s does not fit the %s tier of %s, so such KV is not stored there; "
+                    "raise %s_memory%s",
+                    "snapshot" if is_snapshot else "chunk",
                     format_size(size_bytes),
                     state.name,
                     format_size(self.tier.capacity_bytes),
                     state.name,
+                    "" if is_snapshot else ", or lower the spec's chunk_tokens",
                 )
             raise _NotWorthIt
         is_selective, now = self.is_selective and not insist, time.time()
@@ -174,7 +198,8 @@ class Pool:
             run = list(takewhile(lambda other: other.state is chunk.state, run))
         wanted_bytes = self.tier.footprint(size_bytes) * len(run)
         while (lacking_bytes := self.tier.bytes_to_evict(wanted_bytes, nodes)) > 0:
-            if (victim := self._victim(chunk, now, is_overdue)) is None:
+            ancestor = self._ancestor(chunk, prefix)
+            if (victim := self._victim(chunk, ancestor, now, is_overdue)) is None:
                 return
             if is_selective and not self.placement.displaces(run[-1], victim, state, now):
                 if len(run) == 1:
@@ -185,24 +210,28 @@ class Pool:
             if is_last_copy and self._spill(victim):
                 return
             # A new tail is of no use without its head. A stored chunk only passes through.
-            if is_last_copy and not chunk.tiers and victim is self._ancestor(chunk):
+            if is_last_copy and not chunk.tiers and victim is ancestor:
                 raise _NotWorthIt
             if is_last_copy and self._can_spill:
                 lacking_bytes = 1  # A slower tier may yet take its ancestors.
-            leaving = self._run_to(victim, chunk, lacking_bytes)
+            leaving = self._run_to(victim, chunk, ancestor, lacking_bytes)
             self.counters[f"evicted_chunks.{state.name}"] += len(leaving)
             self.remove_run(leaving)
 
-    def _run_to(self, victim: Chunk, chunk: Chunk, lacking_bytes: int) -> Sequence[Chunk]:
+    def _run_to(
+        self, victim: Chunk, chunk: Chunk, ancestor: Chunk | None, lacking_bytes: int
+    ) -> Sequence[Chunk]:
         """The victim, and the ancestors that would be the next to make room for the chunk."""
         if (count := -(-lacking_bytes // self.tier.footprint(victim.info.size_bytes))) == 1:
             return (victim,)
-        run = self.placement.victims(chunk, victim, self.state, count, self._ancestor(chunk))
+        run = self.placement.victims(chunk, victim, self.state, count, ancestor)
         return run[len(run) - self.tier.stored.count_idle(keys_of(run)) :]
 
-    def _victim(self, chunk: Chunk, now: float, is_overdue: bool) -> Chunk | None:
+    def _victim(
+        self, chunk: Chunk, ancestor: Chunk | None, now: float, is_overdue: bool
+    ) -> Chunk | None:
         """The chunk's own prefix goes last, so that what was just saved can be restored."""
-        placement, ancestor = self.placement, self._ancestor(chunk)
+        placement = self.placement
 
         def may_leave(leaf: Chunk) -> bool:
             return leaf is not ancestor and self.is_idle(leaf)
@@ -214,11 +243,11 @@ class Pool:
             return placement.policy.victim(self.state, now, may_leave)
         return victim
 
-    def _ancestor(self, chunk: Chunk) -> Chunk | None:
+    def _ancestor(self, chunk: Chunk, prefix: Chunk | None) -> Chunk | None:
         """The nearest one that is here."""
-        above, bit = chunk.parent, self.state.bit
+        above, bit = prefix or chunk.parent, self.state.bit
         asked, answer = self._last_ancestor
-        if asked is chunk:
+        if asked is chunk and prefix is None:
             above = answer
         while above is not None and not above.tiers & bit:
             # A restore asks for one chunk after another, while a thousand before them are loading.

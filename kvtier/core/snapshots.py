@@ -22,6 +22,11 @@ def is_snapshot_key(key: bytes) -> bool:
     return key.endswith(_MARK)
 
 
+def weights_of(spec: ModelSpec) -> tuple[str, ...]:
+    """What the specs of one model's attention and of its state have in common."""
+    return spec.name, spec.revision, spec.adapter, spec.salt
+
+
 def split_spec(spec: ModelSpec) -> tuple[ModelSpec, ModelSpec | None]:
     """The specs that the daemon is shown: one for attention if there is any, and one for state."""
     if not spec.state or is_state(spec):

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from itertools import takewhile
 from typing import NamedTuple
 
+from kvtier.core.snapshots import weights_of
 from kvtier.policy.index import Chunk, PrefixIndex
 from kvtier.policy.placement import PlacementIndex
 from kvtier.transfer.base import Piece, Target
@@ -26,8 +27,7 @@ def by_model(targets: Iterable[Target]) -> list[list[Target]]:
     """The parts of a model with recurrent state together, state first. Any other stands alone."""
     found: defaultdict[tuple[str, ...], list[Target]] = defaultdict(list)
     for target in targets:
-        spec = target.namespace.spec
-        found[spec.name, spec.revision, spec.adapter, spec.salt].append(target)
+        found[weights_of(target.namespace.spec)].append(target)
     models = []
     for parts in found.values():
         parts.sort(key=lambda part: not part.namespace.is_state)

@@ -11,7 +11,9 @@ from kvtier.cache import CacheManager
 from kvtier.cache.backends.write_queue import Demand
 from kvtier.cache.gpu import GpuPool
 from kvtier.core.errors import InvalidArgument, Unavailable
+from kvtier.core.limits import MAX_CHUNKS
 from kvtier.core.namespace import Namespace
+from kvtier.core.snapshots import weights_of
 from kvtier.eventloop.slices import Pacer
 from kvtier.history import HistorySync, Namespaces
 from kvtier.history.session import Edit
@@ -21,7 +23,7 @@ from kvtier.transfer.base import SLICE_CHUNKS, Piece, PieceQueue, Target, chunks
 from kvtier.transfer.grants import Grant
 from kvtier.transfer.keys import check_chunk_count
 from kvtier.transfer.leases import WINDOW_SLOTS, Connection, Lease, Leases, Lessee, Window
-from kvtier.transfer.matching import plan_save
+from kvtier.transfer.matching import match, plan_save
 from kvtier.transfer.session_chunks import SessionChunks
 from kvtier.transfer.uses import UseRecorder
 from kvtier.wire.deadline import Deadline
@@ -46,6 +48,8 @@ class SavePlan(NamedTuple):
     on_planned: Callable[[list[Chunk]], None]
     on_stored: Callable[[Chunk, int], None] = lambda tail, tokens: None
     """Is told the last chunk that is stored, and how far its tokens count."""
+    prefix: Chunk | None = None
+    """The last chunk of the attention KV that a snapshot needs, and so must not evict."""
 
 
 class SaveOutcome(NamedTuple):
@@ -87,7 +91,7 @@ class Saves:
             )
             target = Target(namespace, prompt, session)
             has_kv = has_kv and session.history.version > 0
-        self.cache.counters["saves"] += 1
+        self.cache.counters["saves"] += not edit.keeps_history
         if not has_kv or not self.namespaces.is_live(namespace):
             return SaveOutcome(version, lineage)
         connection, gpu = self.leases.route(worker)
@@ -106,9 +110,22 @@ class Saves:
             if gpu is not None:
                 self.cache.prefetcher.promote([tail] if namespace.is_state else ancestry(tail), gpu)
 
-        plan = SavePlan(plan_save(self.cache.index, target, kv.end), on_planned, on_stored)
+        prefix = self._attention_tail(target) if namespace.is_state else None
+        plan = SavePlan(plan_save(self.cache.index, target, kv.end), on_planned, on_stored, prefix)
         lease = SaveLease(connection, self.cache, target, plan, kv, worker, gpu)
         return SaveOutcome(version, lineage, await self.leases.open(worker.lease, lease, deadline))
+
+    def _attention_tail(self, state: Target) -> Chunk | None:
+        """Of all the prompt, since the save's later snapshots need what follows this one."""
+        weights = weights_of(state.namespace.spec), state.namespace.epoch
+        for other in self.namespaces.of_tenant(state.namespace.tenant):
+            if other.is_state or (weights_of(other.spec), other.epoch) != weights:
+                continue
+            end = min(len(state.prompt), MAX_CHUNKS * other.spec.chunk_tokens)
+            attention = state._replace(namespace=other)
+            if pieces := match(self.cache.index, attention, 0, end, past_gaps=False):
+                return pieces[-1].chunks[-1]
+        return None
 
 
 class SaveLease(Lease):
@@ -239,7 +256,7 @@ class SaveLease(Lease):
         pages = None
         try:
             pages = await self._cache.host.reserve(
-                piece.chunks[0], deadline, nodes=self._worker.nodes
+                piece.chunks[0], deadline, nodes=self._worker.nodes, prefix=self._plan.prefix
             )
         finally:
             is_granted = self._accept(grant, pages)
@@ -262,7 +279,8 @@ class SaveLease(Lease):
             count = min(room, fitting)
             if count <= 0 or (grant := connection.claim(piece.head(count))) is None:
                 return
-            if not self._accept(grant, host.take_run(grant.piece.chunks, self._worker.nodes)):
+            pages = host.take_run(grant.piece.chunks, self._worker.nodes, self._plan.prefix)
+            if not self._accept(grant, pages):
                 return
             room -= len(grant.piece.chunks)
             await self._pacer.did(len(grant.piece.chunks))

@@ -6,6 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.namespace import hash_fields
+from kvtier.core.snapshots import weights_of
 from kvtier.core.spec import ModelSpec, block_bytes, is_state
 from kvtier.policy.costs.fit import Fit, PrefillFit
 from kvtier.policy.costs.profiles import GPUS, LINKS, PUBLISHED, Link, Prefill, prior
@@ -90,7 +91,7 @@ class Costs:
         model.state_name = state_name
         model.prior = prefill or prior(spec, self._gpu)
         _put(self._models, name, model, _MAX_MODELS)
-        weights = tenant, spec.name, spec.revision, spec.adapter, spec.salt
+        weights = tenant, *weights_of(spec)
         footprint = self._footprints.get(weights) or _Footprint()
         if is_state(spec):
             footprint.snapshot_bytes = size_bytes
