@@ -11,7 +11,14 @@ from kvtier.client.transfer.hybrid import HybridRestore
 from kvtier.client.transfer.restore import Prefill, RestoreCall
 from kvtier.client.transfer.save import SaveCall
 from kvtier.core.errors import InvalidArgument
-from kvtier.core.limits import MAX_TOKENS, check_count, check_metadata, check_name, check_number
+from kvtier.core.limits import (
+    MAX_CHUNKS,
+    MAX_TOKENS,
+    check_count,
+    check_metadata,
+    check_name,
+    check_number,
+)
 from kvtier.core.media import NO_MEDIA, PackedMedia
 from kvtier.core.prompt import TOKEN_BYTES, Prompt
 from kvtier.memory.media import repack_media
@@ -130,6 +137,11 @@ def _check_snapshots(binding: Binding, snapshots: object, tokens: int) -> dict[i
         position = check_count("a snapshot's position", key, 1, tokens)
         if position % block:
             raise InvalidArgument(f"a snapshot is at {position}, inside a block of {block} tokens")
+        if position > MAX_CHUNKS * binding.spec.chunk_tokens:
+            raise InvalidArgument(
+                f"a snapshot is at {position}, past the limit of {MAX_CHUNKS} chunks; "
+                "raise chunk_tokens"
+            )
         name = f"snapshots[{position}]"
         views[position] = binding.view(Snapshot(position, tensors), name, writable=False)
     return dict(sorted(views.items()))

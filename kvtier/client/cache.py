@@ -170,7 +170,8 @@ class Cache:
         deadline = self._after_saves(
             check_name("session id", session_id), self._link.deadline(timeout)
         )
-        return unpack_tokens(read_prompt(self._binding, session_id, deadline).ids)
+        prompt, _ = read_prompt(self._binding, session_id, deadline)
+        return unpack_tokens(prompt.ids)
 
     def session(self, session_id: str, *, timeout: float | None = None) -> SessionInfo:
         """The session's history, with its version and metadata."""

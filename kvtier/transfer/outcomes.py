@@ -47,7 +47,7 @@ def misses(
         chain = session.chains.get(namespace.key, Chain())
         saved = min(common, chain.tokens)
         if namespace.is_state:
-            saved = max((at for at, _ in chain.snapshots if at <= common), default=0)
+            saved = max((at for at, _ in chain.snapshots if at <= min(common, end)), default=0)
         stretches = [
             ("evicted", saved - saved % namespace.spec.block_tokens),
             ("unsaved", common),

@@ -16,6 +16,7 @@ from kvtier.cache.gpu import GpuPool
 from kvtier.cache.loader import Load
 from kvtier.cache.pool import Pool
 from kvtier.core.errors import Conflict, Damaged, InvalidArgument
+from kvtier.core.limits import MAX_TOKENS
 from kvtier.core.namespace import Namespace
 from kvtier.history import HistorySync, Namespaces, Need
 from kvtier.history.session import SentPrompt
@@ -150,9 +151,11 @@ class Restores:
         counters["requested_tokens"] += tokens
         return RestoreStats(counters, self.observer, target, tokens, missed, began_at)
 
-    def count_lookup(self, target: Target, pieces: list[Piece], start: int) -> None:
+    def count_lookup(
+        self, target: Target, pieces: list[Piece], start: int, limit: int = MAX_TOKENS
+    ) -> None:
         """An engine that asks first restores only what is there, so its misses show here."""
-        end, is_live = len(target.prompt), self.namespaces.is_live(target.namespace)
+        end, is_live = min(limit, len(target.prompt)), self.namespaces.is_live(target.namespace)
         found = misses(target, pieces, start, end, is_live)
         found["stored"] = end - start - found.total()
         for result, tokens in found.items():

@@ -42,7 +42,9 @@ class SessionSnapshots:
         # The session shares those of others that it has gone through, and its delete counts too.
         keys = known_keys(namespace, session, position)
         passed = self._stored(namespace, keys, chain.tokens, position)
-        self._merge(namespace, session, [*passed, SnapshotRef(position, snapshot.info.key)])
+        own = SnapshotRef(position, snapshot.info.key)
+        # Its save says that it is stored, even if it is of an earlier turn.
+        self._merge(namespace, session, [*passed, own], spared=[position])
         return session.chains[namespace.key] != chain
 
     def adopt(self, namespace: Namespace, session: Session, chain: Chain) -> None:
@@ -74,6 +76,7 @@ class SessionSnapshots:
         size, keys = namespace.spec.chunk_tokens, list[bytes]()
         prompt.extend_keys(keys, namespace.key, size, min(len(prompt), MAX_CHUNKS * size))
         self._erase(namespace, {*own, *self._stored(namespace, keys, 0, len(prompt))})
+        self._cache.log_erased()
 
     def erase_unowned(self, chunk: Chunk) -> None:
         if chunk.tiers and chunk.info.key not in self._refs:
@@ -94,12 +97,18 @@ class SessionSnapshots:
         found = self._index.stored_among(map(snapshot_key, keys[start // size : end // size]))
         return [SnapshotRef(chunk.info.start + size, chunk.info.key) for chunk in found]
 
-    def _merge(self, namespace: Namespace, session: Session, new: Iterable[SnapshotRef]) -> None:
+    def _merge(
+        self,
+        namespace: Namespace,
+        session: Session,
+        new: Iterable[SnapshotRef],
+        spared: Iterable[int] = (),
+    ) -> None:
         own = session.chains.get(namespace.key, Chain()).snapshots
         keys = dict([*own, *new])
         shared = {at for at, key in keys.items() if self._refs.holders(key) > ((at, key) in own)}
         payback = payback_tokens(self._cache.costs, namespace.key, namespace.size_bytes(1))
-        kept = thin(sorted(keys), payback, shared)[-_MAX_SNAPSHOTS:]
+        kept = thin(sorted(keys), payback, shared.union(spared))[-_MAX_SNAPSHOTS:]
         self._keep(namespace, session, [SnapshotRef(at, keys.pop(at)) for at in kept])
         self._erase(namespace, {*map(SnapshotRef._make, keys.items())} - {*own})
 

@@ -3,12 +3,16 @@
 import asyncio
 import dataclasses
 import shutil
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
 
 import kvtier
+from kvtier.client.connection.queries import ask_plan
+from kvtier.wire.messages import encode_spec
 from tests.support.kv import CHUNK, kv_for, poisoned, tokens_for
 from tests.support.state import (
     HYBRID,
@@ -145,6 +149,8 @@ def test_older_snapshots_are_thinned_out(cache, session):
     for edit_at in range(1000, 9000, 500):
         hit = cache.lookup(TOKENS[:edit_at], session_id=session)
         assert edit_at - hit <= max(9000 - edit_at, 300)
+    assert save(cache, session, TOKENS[:10]).stored == 10
+    assert cache.lookup(TOKENS[:10], session_id=session) == 10
 
 
 def test_a_shared_snapshot_outlives_thinning_and_goes_with_its_last_session(make_daemon, spec):
@@ -312,3 +318,84 @@ def test_a_full_tier_keeps_the_snapshots_that_save_the_most(make_daemon, spec):
         save(cache, f"short {number}", tokens_for(10 + number, 100))
     assert restore(cache, "long", TOKENS).ready == len(TOKENS)
     assert cache.lookup(tokens_for(10, 100), session_id="short 0") == 0
+
+
+@only(HYBRID)
+def test_a_snapshot_does_not_evict_its_own_attention_kv(make_daemon, spec):
+    daemon = make_daemon(host_memory="4MiB", disk_size=0, policy="lru").start()
+    sizes = {"layers": 2, "kv_heads": 2, "head_dim": 64, "dtype": "float16"}  # 1 KiB a token
+    cache = daemon.cache(dataclasses.replace(spec, **sizes, state=[((1200, 256), "float32")]))
+    for session in ("chat", None):
+        tokens = tokens_for(3 + bool(session), 2048)
+        assert save(cache, session, tokens, [1024, 1792, 2048]).stored == 2048
+        assert restore(cache, session, tokens, tokens=tokens).ready == 2048
+    assert save(cache, "long", TOKENS[:3500]).stored == 0
+    assert cache.lookup(TOKENS[:3500], session_id="long") == 0
+    daemon.assert_sound()
+
+
+@only(RECURRENT)
+def test_a_snapshot_that_outsizes_the_host_tier_is_named(make_daemon, spec):
+    daemon = make_daemon(host_memory="4MiB", disk_size=0).start()
+    cache = daemon.cache(dataclasses.replace(spec, state=[((5, 2**20), "uint8")]))
+    assert save(cache, "chat", TOKENS[:10]).stored == 0
+    assert "a snapshot of 5 MiB does not fit" in daemon.log and "chunk_tokens" not in daemon.log
+
+
+def test_a_worker_whose_clock_lags_saves_snapshots_after_a_delete(cache, session, monkeypatch):
+    clock = SimpleNamespace(time=lambda: time.time() - 2, monotonic=time.monotonic)
+    monkeypatch.setattr("kvtier.client.transfer.save.time", clock)
+    cache.delete(session)
+    assert save(cache, session, TOKENS[:300]).stored == 300
+
+
+def test_a_restore_gives_the_version_that_it_loaded(daemon, cache, session, monkeypatch):
+    save(cache, session, TOKENS[:300])
+
+    def ask_after_another_save(*arguments):
+        daemon.cache(cache.spec).save(session, TOKENS[:400])
+        return ask_plan(*arguments)
+
+    monkeypatch.setattr("kvtier.client.transfer.hybrid.ask_plan", ask_after_another_save)
+    got = restore(cache, session, TOKENS[:400])
+    assert (got.ready, got.version) == (300, 1)
+
+
+@only(HYBRID)
+def test_a_daemon_that_knows_no_state_stores_no_half_of_a_save(daemon, cache, session, monkeypatch):
+    def with_unknown_field(spec):
+        message = encode_spec(spec)
+        message.MergeFromString(b"\xf8\x07\x01" if spec.state else b"")
+        return message
+
+    monkeypatch.setattr("kvtier.client.connection.binding.encode_spec", with_unknown_field)
+    with pytest.raises(kvtier.InvalidArgument, match="upgrade it"):
+        save(daemon.cache(cache.spec), session, TOKENS[:300])
+    with pytest.raises(kvtier.SessionNotFound):
+        cache.history(session)
+
+
+@only(RECURRENT)
+def test_the_limit_on_chunks_holds_before_any_work(daemon, spec, session):
+    cache, tokens = daemon.cache(dataclasses.replace(spec, chunk_tokens=1)), np.arange(70_000)
+    with pytest.raises(kvtier.InvalidArgument, match="raise chunk_tokens"):
+        cache.save(session, tokens, snapshots={len(tokens): poisoned_state()})
+    with pytest.raises(kvtier.SessionNotFound):
+        cache.history(session)
+    assert cache.restore(None, None, tokens, limit=10, state=poisoned_state()).ready == 0
+
+
+@only(RECURRENT)
+def test_a_branch_is_found_far_into_a_prompt(daemon, spec, session):
+    cache = daemon.cache(dataclasses.replace(spec, chunk_tokens=4))
+    slow_prefill(cache)
+    save(cache, session, TOKENS[:1500])
+    assert 1100 in cache.plan(None, TOKENS[:1101] + OTHER[:300]).snapshot_at
+
+
+def test_a_retry_counts_as_no_eviction_and_a_turn_as_one_save(daemon, cache, session):
+    names = "saves", "lookup_tokens.evicted", "lookup_tokens.unsaved"
+    before = [daemon.counter(name) for name in names]
+    save(cache, session, TOKENS[:900], [600, 900])
+    assert restore(cache, session, TOKENS[:900], limit=899).ready == 600
+    assert np.subtract([daemon.counter(name) for name in names], before).tolist() == [1, 0, 299]

@@ -53,10 +53,10 @@ class Binding:
 
     def message(self, deadline: Deadline) -> pb.Binding:
         if not self._bound:
+            # Both halves have one epoch. A daemon that takes no state says so before any save.
             spec = encode_spec(self.spec)
-            epoch = self.link.channel.call(
-                pb.BindRequest(spec=spec), pb.BindResponse, deadline
-            ).epoch
+            request = pb.BindRequest(spec=self._state_message or spec)
+            epoch = self.link.channel.call(request, pb.BindResponse, deadline).epoch
             self._bound.append(pb.Binding(spec=spec, epoch=epoch))
             self.misses = SureMisses(self.link.filter, self._bound[0], self.spec.chunk_tokens)
         return self._bound[0]

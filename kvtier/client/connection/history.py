@@ -27,11 +27,12 @@ def read_history(
     return found, prompt
 
 
-def read_prompt(binding: Binding, session_id: str, deadline: Deadline) -> Prompt:
+def read_prompt(binding: Binding, session_id: str, deadline: Deadline) -> tuple[Prompt, int]:
+    """The history, and its version."""
     found, prompt = read_history(binding, session_id, deadline)
     if prompt is None:
         raise Conflict(
             f"session {session_id!r} has a history for the tokenizer {found.tokenizer!r}, "
             f"not {_tokenizer(binding)!r}"
         )
-    return prompt
+    return prompt, found.version

@@ -23,11 +23,11 @@ class HybridRestore(RestoreCall):
     state: View = field(kw_only=True)
 
     def _run(self) -> Restored:
-        binding, prompt = self.binding, self.prompt
+        binding, prompt, version = self.binding, self.prompt, 0
         if prompt is None:
             # Each part is a call of its own, and all must be of one version of the history.
             assert self.session_id is not None
-            prompt = read_prompt(binding, self.session_id, self.deadline)
+            prompt, version = read_prompt(binding, self.session_id, self.deadline)
         try:
             plan = self._plan(prompt, self.limit)
         except (Unavailable, Overloaded) as error:
@@ -44,8 +44,8 @@ class HybridRestore(RestoreCall):
                     ready = end
             if plan.recompute_seconds:  # The daemon has answered.
                 binding.timings.send_later(binding.message(self.deadline))
-        wanted = tuple(plan.snapshot_at)
-        return Restored(ready, hit - self.start, ready - hit, by_tier, plan.version, wanted)
+        version, wanted = version or plan.version, tuple(plan.snapshot_at)
+        return Restored(ready, hit - self.start, ready - hit, by_tier, version, wanted)
 
     def _plan(self, prompt: Prompt, limit: int) -> pb.PlanRestoreResponse:
         return ask_plan(self.binding, self.session_id, prompt, self.deadline, self.start, limit)

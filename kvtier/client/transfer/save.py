@@ -35,7 +35,6 @@ class SaveCall:
     """By position, in order."""
     is_snapshot: bool = False
     """`view` is the state after `kv_tokens` tokens."""
-    created_at: float = field(default_factory=time.monotonic)
 
     def run(self) -> Saved:
         return self.conclude(self.binding.retrying(self.session_id, self._attempt))
@@ -58,8 +57,7 @@ class SaveCall:
         """Returns the last position that is known to have all of its parts stored."""
         # If another writer has changed or deleted the history meanwhile, that must stand.
         options = pb.SaveRequest(needs_s3=False, hints=self.options.hints, keeps_history=True)
-        call = replace(self, options=options, began_at=self.began_at or self.created_at)
-        call.is_snapshot = True
+        call = replace(self, options=options, is_snapshot=True)
         reach, stored = saved.stored if self.binding.spec.layers else len(self.prompt), 0
         try:
             for call.kv_tokens, call.view in self.snapshots.items():
