@@ -36,12 +36,12 @@ class Order:
     start: int = 0
     end: int = 0
     """Where the KV of a save ends, or the limit of a restore."""
-    snapshots: list[int] = field(default_factory=list)
-    """The positions at which a save of a model with recurrent state has one."""
     sends_tokens: bool = True
     """Otherwise a restore is of the stored history."""
     options: dict[str, Any] = field(default_factory=dict)
     """Further keywords of a save. The metadata is text."""
+    snapshots: list[int] = field(default_factory=list)
+    """The positions at which a save of a model with recurrent state has one."""
 
 
 @dataclass

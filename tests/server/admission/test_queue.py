@@ -5,6 +5,7 @@ import random
 import pytest
 
 import kvtier
+from kvtier.policy.admission.capacity import WorkerCapacity
 from kvtier.policy.admission.claim import ClaimState
 from kvtier.policy.admission.scheduler import AGED_TURN
 from tests.server.admission.rig import MODEL, Rig, held
@@ -179,6 +180,16 @@ def test_nobody_is_asked_to_yield_in_vain():
     rig.ask(70), rig.ask(30, rank="free"), rig.ask(50)
     rig.sleep(2)
     assert asked(rig) == []
+
+
+def test_a_request_that_needs_room_for_its_state_waits_and_has_others_yield():
+    rig = Rig(yield_after=1)
+    rig.admission.offer(MODEL, 0, WorkerCapacity(tokens=100, token_bytes=10, state_bytes=300), 0)
+    holders = [rig.ask(10, rank="free") for _ in range(2)]
+    paid = rig.ask(35)
+    assert held(paid) == [False] and paid.wait_seconds > 0
+    rig.sleep(2)
+    assert asked(rig) == holders
 
 
 def test_estimates_follow_the_learned_service_time():
