@@ -11,6 +11,7 @@ import tokenizers
 import torch
 import transformers
 
+import kvtier
 from tests.real_engines.vllm.offline import RESET, ask, assert_as_live, do
 from tests.real_engines.vllm.server import BLOCK, Server
 from tests.real_engines.vllm.test_models import FLAGS, SIZES, VOCABULARY, build, prompt_of
@@ -154,16 +155,18 @@ def test_another_image_misses_from_the_image_on(engines, daemon, tmp_path):
     assert blue[2] != pytest.approx(red[2], abs=1e-3)
 
 
-def test_data_parallel_engines_load_each_other_s_kv(daemon, llama):
-    flags = (*FLAGS, "--data-parallel-size", 2)
-    with Server(daemon, *flags, model=llama) as server:
-        second = FIRST + server.complete(FIRST, 12, "chat", engine=0).tokens + MORE
-        live = server.complete(second, 8, engine=0)
+def test_data_parallel_engines_share_with_each_other_and_a_lone_one(engines, daemon, llama):
+    steps = [("complete", FIRST, 12, "chat"), ("go_on", MORE, 8)]
+    (_, reply, _), live = engines.run(daemon, llama, steps)
     daemon.restart()
-    with Server(daemon, *flags, model=llama) as server:
-        loaded = server.complete(second, 8, "chat", engine=1)
+    with Server(daemon, *FLAGS, "--data-parallel-size", 2, model=llama) as server:
+        # The second engine's hit has two blocks that only the first has computed.
+        loaded = server.complete(FIRST + reply + MORE, 72, "chat", engine=0)
+        assert_as_live((loaded.cached, loaded.tokens[:8], loaded.logprobs[:8]), live, STORED)
+        third = FIRST + reply + MORE + loaded.tokens + MORE
+        histories = daemon.cache(kvtier.ModelSpec(str(llama), 1, 1, 1, "uint8"))
+        wait_until(lambda: len(histories.history("chat")) > len(third) - 8)
+        live = server.complete(third, 8, engine=0)
+        loaded = server.complete(third, 8, "chat", engine=1)
+        assert loaded.cached == live.cached == STORED + 2 * BLOCK
         assert_as_live(*((it.cached, it.tokens, it.logprobs) for it in (loaded, live)), STORED)
-        first = prompt_of(5, 300)
-        first += server.complete(first, 2, "other", engine=0).tokens
-        wait_until(lambda: daemon.admin("show", "other").returncode == 0)
-        assert server.complete(first, 2, "other", engine=1).cached == 288

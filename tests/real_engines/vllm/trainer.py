@@ -5,6 +5,7 @@ each step gave, and then exits without a shutdown.
 """
 
 import functools
+import inspect
 import json
 import os
 import shutil
@@ -53,14 +54,14 @@ def replace_packed(worker, factor):
 def replace_int8(worker, step):
     """Gives oneDNN the checkpoint's weight, with `step` added to one of its numbers."""
     from safetensors.torch import load_file
-    from vllm._custom_ops import create_onednn_scaled_mm
 
     layer = worker.get_model().model.layers[0].self_attn.o_proj
-    assert layer.weight is None
+    assert layer.weight is None or not layer.weight.numel()
     tensors = load_file(f"{worker.model_config.model}/model.safetensors")
     weight = tensors["model.layers.0.self_attn.o_proj.weight"].clone()
     weight[0, 0] += step
-    layer.scheme.kernel.dnnl_handler = create_onednn_scaled_mm(
+    kernel = layer.scheme.kernel
+    kernel.dnnl_handler = inspect.getmodule(kernel).ops.create_onednn_scaled_mm(
         weight.t(), layer.weight_scale, layer.params_dtype, True, False, 32
     )
 
