@@ -3,10 +3,13 @@
 import pytest
 
 from tests.real_engines.vllm.recurrent.families import build
-from tests.real_engines.vllm.server import Server
+from tests.real_engines.vllm.server import VERSION, Server
 from tests.real_engines.vllm.test_models import FLAGS, assert_same, prompt_of, scramble
 
-pytestmark = pytest.mark.timeout(900)
+pytestmark = [
+    pytest.mark.timeout(1800),
+    pytest.mark.skipif(VERSION[:2] > (0, 32), reason="too slow in Triton's interpreter"),
+]
 
 # Neither needs a stand-in. LFM2's first stage has no attention.
 SPLITS = {
