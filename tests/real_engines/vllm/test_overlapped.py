@@ -46,7 +46,7 @@ def test_random_traffic_through_the_asynchronous_scheduler(make_daemon, tmp_path
             lost[drafts] += json.loads(tokens)
         # A turn's last token is in its snapshot if a step was in flight.
         assert set(lost["0"]) == {0, 1}
-        # With drafts, the state may be past the stop token. Then the prompt's snapshot serves.
+        # With drafts, a step in flight leaves none at the turn's end, and the prompt's serves.
         assert min(lost["3"]) <= 1
         assert max(lost["3"]) <= 35 + 16
     assert set(sum(cases, Counter())) >= kinds

@@ -126,11 +126,12 @@ class Snapshots:
     def finish(self, tracked: RequestState) -> HeldState | None:
         """The latest snapshot within the request's tokens, unless that is saved already.
 
-        A pass that is still in flight counts, since it ends before any later save begins.
+        A pass that is still in flight counts, since it ends before any later save begins. One that
+        follows drafts does not: it may go on from tokens past the stop, which vLLM has cut off, and
+        some releases take those out of `num_computed_tokens` too.
         """
         run, held = self._runs.get(tracked), None
         if run is not None and not _is_over(tracked, run):
-            _place(tracked.request, run)
             if (last := run.last) is not None and self._is_new(tracked, run, last):
                 held = self._pin(tracked, last, last.position)
             elif run.reserve is not None and self._is_new(tracked, run, run.reserve.after):

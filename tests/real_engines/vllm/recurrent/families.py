@@ -54,7 +54,7 @@ class Family(NamedTuple):
     options: dict | None = None
     """For `LLM`."""
     stand_in: str | None = None
-    """From kernels.py."""
+    """From stand_ins.py."""
 
 
 FAMILIES = {

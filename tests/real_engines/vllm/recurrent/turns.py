@@ -8,7 +8,7 @@ import multiprocessing
 import sys
 from pathlib import Path
 
-import kernels
+import stand_ins
 import torch
 import vllm.model_executor.models.qwen3_next
 import vllm.v1.worker.cpu_worker  # noqa: F401
@@ -32,7 +32,7 @@ def end_load(self, load, parts, end=transfers.Transfers._end_load):
 
 def run(name, address, options, stand_in, requests):
     if stand_in:
-        kernels.install(stand_in)
+        stand_ins.install(stand_in)
     # It would inspect the model's class in a new interpreter, which has no stand-ins.
     registry._run_in_subprocess = lambda function: function()
     # So tiny a model prefills faster than it loads, and the cost model would turn every hit down.
