@@ -31,11 +31,11 @@ class Conversation:
         chat = SessionModel(model, client, salt=self._beside.session, timeout=60)
         stored = self._tokens.shape[1] - 1
         tokens = self._turn(chat, model, extend(self._tokens, 20))
-        assert chat.restored.by_tier == {"disk": stored}
+        assert chat.restored.by_tier == {"disk": stored}, chat.restored
 
         position = stored + 15
         self._tokens = self._turn(chat, model, edit(tokens, position))
-        assert stored < chat.restored.loaded <= position
+        assert stored < chat.restored.loaded <= position, chat.restored
 
     @_untimed
     def join_a_batch(self, model, client):

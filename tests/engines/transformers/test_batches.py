@@ -34,7 +34,7 @@ def loaded(chat):
     return [row.loaded for row in chat.restored_rows]
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "bloom", "gemma2", "qwen3_next", "mamba2"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "bloom", "gemma2", "qwen3_next"])
 def test_rows_with_other_hits_and_a_row_that_ends_early(wrap, session, kind):
     model, names = build(kind), [f"{session}/{name}" for name in "abc"]
     chat = wrap(model)

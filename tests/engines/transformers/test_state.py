@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from transformers import DynamicCache, LlamaConfig, LlamaForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import kvtier
 from kvtier.engines.transformers.caches import streams
@@ -17,9 +17,8 @@ COMPRESSED = {
     "layer_types": ["heavily_compressed_attention", "compressed_sparse_attention"],
     "mlp_layer_types": ["moe", "moe"],
 }
-has_streams = pytest.mark.skipif(
-    not hasattr(DynamicCache, "update_compressed_states"), reason="this release's is refused"
-)
+# Older releases compress KV in classes of their own, and can't generate from Mamba's cache.
+recent = pytest.mark.skipif(CACHE != "cache", reason="it needs a later transformers")
 SHORT_CONV = TWO_LAYERS | {"layer_types": ["conv", "full_attention"]}
 
 
@@ -27,7 +26,7 @@ SHORT_CONV = TWO_LAYERS | {"layer_types": ["conv", "full_attention"]}
     ("kind", "settings"),
     [
         ("qwen3_next", TWO_LAYERS | {"layer_types": ["linear_attention", "full_attention"]}),
-        pytest.param("deepseek_v4", TWO_LAYERS | COMPRESSED, id="deepseek_v4", marks=has_streams),
+        pytest.param("deepseek_v4", TWO_LAYERS | COMPRESSED, id="deepseek_v4", marks=recent),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -42,7 +41,7 @@ def test_from_disk_and_after_an_edit(daemon, session, kind, settings):
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [
-        pytest.param("mamba", TWO_LAYERS, id="one token at a time"),
+        pytest.param("mamba", TWO_LAYERS, id="one token at a time", marks=recent),
         pytest.param("recurrent_gemma", {"num_hidden_layers": 3}, id="state on its modules"),
         pytest.param("rwkv", TWO_LAYERS, id="state in a list"),
         pytest.param("xlstm", TWO_LAYERS | {"num_blocks": 2}, id="a cache with no length"),
@@ -80,6 +79,7 @@ def test_sessions_share_a_snapshot_where_they_branch(wrap, session):
     assert loaded == [0, 0, 512]
 
 
+@recent
 def test_a_step_that_ignores_state_is_seen_in_16_bits():
     assert measure(build("mamba", **TWO_LAYERS).bfloat16()).steps_singly
     assert not measure(build("lfm2", **SHORT_CONV).bfloat16()).steps_singly
@@ -97,9 +97,6 @@ def test_a_stream_at_every_length(group):
         assert torch.equal(run, streams.to_run(stream, final, 13)[:, :, :tokens])
         last = streams.carried(stream, entries, tokens) if group > 1 else None
         assert torch.equal(streams.from_run(stream, run, tokens, last), entries)
-
-
-own_code = pytest.mark.skipif(CACHE != "cache", reason="these classes call their cache so")
 
 
 class Custom(LlamaForCausalLM):
@@ -141,7 +138,7 @@ def custom(kind):
     return kind(LlamaConfig(**SIZES)).eval()
 
 
-@own_code
+@recent
 @pytest.mark.parametrize(("kind", "loaded"), [(Custom, 23), (Late, 0)])
 def test_unknown_state_is_stored_whole_or_not_at_all(wrap, session, kind, loaded):
     model = custom(kind)
@@ -150,7 +147,7 @@ def test_unknown_state_is_stored_whole_or_not_at_all(wrap, session, kind, loaded
     assert chat.restored.loaded == loaded
 
 
-@own_code
+@recent
 def test_state_that_cannot_be_found_is_refused(wrap):
     with pytest.raises(kvtier.InvalidArgument, match="Hidden gives other logits from a copy"):
         wrap(custom(Hidden))

@@ -7,6 +7,7 @@ import kvtier
 from kvtier.engines.transformers import SessionModel
 from tests.engines.transformers.architectures import KINDS, build
 from tests.engines.transformers.families import Conversation
+from tests.engines.transformers.models import CACHE
 from tests.support.daemon import Daemon
 
 REFUSED = {
@@ -58,7 +59,10 @@ ONE_ROW = [
 ]
 WORKING = [kind for kind in KINDS if kind not in REFUSED]
 
-pytestmark = pytest.mark.timeout(1800)
+pytestmark = [
+    pytest.mark.timeout(1800),
+    pytest.mark.skipif(CACHE != "cache", reason="the lists above are not those of this release"),
+]
 
 
 @pytest.fixture(scope="module")
@@ -66,7 +70,7 @@ def restarted(request):
     """One restart serves all: it follows the first turn of each selected architecture."""
     torch.set_num_threads(1)
     tests = [item for item in request.session.items if item.originalname == "test_works"]
-    daemon, begun = Daemon(), {}
+    daemon, begun = Daemon(host_memory="512MiB", disk_size="1GiB"), {}
     request.addfinalizer(daemon.close)
     with daemon.start().client() as client:
         for kind in (test.callspec.params["kind"] for test in tests):

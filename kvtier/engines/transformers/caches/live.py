@@ -1,11 +1,13 @@
 """The cache that a model runs on: built from runs and a snapshot, and taken apart into them."""
 
+import inspect
 import types
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import pad
+from transformers import GenerationMixin
 
 from kvtier.engines.transformers.caches import streams
 from kvtier.engines.transformers.caches.buffers import KvBuffer, attach, detach
@@ -13,6 +15,12 @@ from kvtier.engines.transformers.caches.layout import Attention, CacheLayout, Ru
 from kvtier.engines.transformers.caches.tree import Path, leaf_at, leaves, rebuild
 
 Runs = list[list[torch.Tensor]]
+
+_GENERATE_KEYWORD = (
+    "cache"
+    if "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
+    else "past_key_values"
+)
 
 
 class Snapshot(NamedTuple):
@@ -69,31 +77,27 @@ class LiveCache:
 
     def inputs(self, length: int) -> dict[str, Any]:
         """What the model needs to go on after `length` tokens."""
-        keyword, cache = self.layout.keyword, self.cache
-        if cache is None:
+        if self.cache is None:
             return {}
-        # `generate` asks the cache how much of the prompt to pass over. Some can't say, and some
-        # ask their first layer, which may be one that counts nothing.
-        stand_in = {"get_seq_length": lambda *_: length, "is_compileable": False}
-        if isinstance(cache, list):
-            return {keyword: cache, "cache": types.SimpleNamespace(**stand_in)}
-        if _stated_length(cache) != length:
-            if self.buffers:
-                cache.layers[0].get_seq_length = self._layers()[0].get_seq_length
-            else:
-                vars(cache).update(stand_in)
-        return {keyword: cache}
+        # Masks and `generate` ask the first layer for the length, and it may count nothing.
+        if self.buffers and _stated_length(self.cache) != length:
+            self.cache.layers[0].get_seq_length = self._layers()[0].get_seq_length
+        return {self.layout.keyword: self.cache}
 
     def last_step_inputs(self, length: int, rows: int = 1) -> dict[str, Any]:
-        """For `generate`, which passes over cached tokens only if it has a mask or can make one.
-
-        Without attention there is no padding left to mask, and Mamba would apply the whole
-        prompt's mask to the one token.
-        """
-        if self.layout.takes_mask and self.buffers:
-            return self.inputs(length)
-        mask = torch.ones((rows, length + 1), dtype=torch.long, device=self.layout.device)
-        return self.inputs(length) | {"attention_mask": mask}
+        """For `generate`, which passes over cached tokens only given their count and a mask."""
+        inputs = self.inputs(length)
+        counted = {"get_seq_length": lambda *_: length, "is_compileable": False}
+        if inputs and self.layout.keyword not in ("cache", "past_key_values"):
+            inputs[_GENERATE_KEYWORD] = types.SimpleNamespace(**counted)
+        elif inputs and _stated_length(self.cache) != length:
+            vars(self.cache).update(counted)
+        if not (self.layout.takes_mask and self.buffers):
+            # Without attention there is no padding left to mask, and Mamba would apply the
+            # whole prompt's mask to the one token.
+            shape, device = (rows, length + 1), self.layout.device
+            inputs["attention_mask"] = torch.ones(shape, dtype=torch.long, device=device)
+        return inputs
 
     def destinations(self, tokens: int, *, is_long: bool) -> Runs:
         """Where a restore puts its runs, for `seek`."""
