@@ -26,6 +26,8 @@ VARIABLES = {
     "DO_NOT_TRACK": "1",
     "VLLM_CPU_KVCACHE_SPACE": "1",
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    # Unless it is set, later releases want a NUMA node for each worker.
+    "VLLM_CPU_SIM_MULTI_NUMA": "0",
     "OMP_NUM_THREADS": "1",
     # For /reset_prefix_cache.
     "VLLM_SERVER_DEV_MODE": "1",

@@ -13,8 +13,8 @@ import transformers
 
 import kvtier
 from tests.real_engines.vllm.offline import RESET, ask, assert_as_live, do
-from tests.real_engines.vllm.server import BLOCK, Server
-from tests.real_engines.vllm.test_models import FLAGS, SIZES, VOCABULARY, build, prompt_of
+from tests.real_engines.vllm.server import BLOCK, VERSION, Server
+from tests.real_engines.vllm.test_models import FLAGS, LATENT, SIZES, VOCABULARY, build, prompt_of
 from tests.support.daemon import wait_until
 
 pytestmark = pytest.mark.timeout(1800)
@@ -46,6 +46,17 @@ def check_restart(engines, daemon, folder, then=(), *, first=FIRST, colours=(), 
     loaded, *others = engines.run(daemon, folder, [second, *then], **options)
     assert_as_live(loaded, live, STORED)
     return loaded[0], others
+
+
+@pytest.mark.skipif(VERSION < (0, 35), reason="it needs the V2 model runner")
+def test_prefill_context_ranks_agree(engines, daemon, tmp_path):
+    """On a CPU, vLLM has no prefix cache for MLA. So the reply must be that of a whole prefill."""
+    build(LATENT, folder := tmp_path / "model")
+    options = {"launched": 2, "prefill_context_parallel_size": 2}
+    options["compilation_config"] = {"custom_ops": ["none"]}
+    engines.drive(daemon, folder, [ask(1, 0)], **options)
+    daemon.restart()
+    engines.drive(daemon, folder, [ask(1, HIT)], **options)
 
 
 def test_launched_ranks_agree_through_updates_sleep_and_an_outage(engines, daemon, llama):
@@ -155,11 +166,14 @@ def test_another_image_misses_from_the_image_on(engines, daemon, tmp_path):
     assert blue[2] != pytest.approx(red[2], abs=1e-3)
 
 
-def test_data_parallel_engines_share_with_each_other_and_a_lone_one(engines, daemon, llama):
+def test_data_parallel_engines_share_their_kv(engines, daemon, llama, monkeypatch):
     steps = [("complete", FIRST, 12, "chat"), ("go_on", MORE, 8)]
     (_, reply, _), live = engines.run(daemon, llama, steps)
     daemon.restart()
-    with Server(daemon, *FLAGS, "--data-parallel-size", 2, model=llama) as server:
+    # Each engine has its worker in its own process.
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    flags = ("--data-parallel-size", 2, "--api-server-count", 1)
+    with Server(daemon, *FLAGS, *flags, model=llama) as server:
         # The second engine's hit has two blocks that only the first has computed.
         loaded = server.complete(FIRST + reply + MORE, 72, "chat", engine=0)
         assert_as_live((loaded.cached, loaded.tokens[:8], loaded.logprobs[:8]), live, STORED)
