@@ -1,14 +1,19 @@
 """The backend from SGLang's factory, on its host pools, in the layouts that need a GPU to serve."""
 
+import json
+
 import pytest
 import torch
 from kvtier_bench.sglang import on_cpu  # noqa: F401
+from sglang.srt.arg_groups.model_override_base import resolving_view
 from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig, HiCacheStorageExtraInfo
 from sglang.srt.mem_cache.hybrid_cache.hybrid_pool_assembler import build_kv_host_pool
 from sglang.srt.mem_cache.storage import StorageBackendFactory
 from sglang.srt.mem_cache.utils import get_hash_str
+from sglang.srt.plugins import load_plugins
 from sglang.srt.runtime_context import get_context
+from sglang.srt.server_args import ServerArgs
 
 from tests.real_engines.sglang.server import LONG_FORM, PAGE
 
@@ -103,3 +108,15 @@ def test_pages_arrive_exact_and_nothing_else_is_written(attach, kind, layout, dt
         pages = plain.batch_get(keys[:4], [target.get_dummy_flat_data_page() for _ in written])
         for page, number in zip(pages, written, strict=True):
             assert torch.equal(page.view(torch.uint8), page_of(source, number))
+
+
+@pytest.mark.parametrize("name", ["kvtier", "file"])
+def test_the_plugin_spells_out_its_own_name_alone(name):
+    """As `sglang.Engine` builds its arguments, with no command line."""
+    load_plugins()
+    arguments = ServerArgs(model_path="dummy", hicache_storage_backend=name)
+    arguments.resolve_once()
+    view = resolving_view(arguments)
+    config = json.loads(view.hicache_storage_backend_extra_config or "{}")
+    expected = (True, "dynamic", LONG_FORM) if name == "kvtier" else (False, "file", {})
+    assert (view.enable_hierarchical_cache, view.hicache_storage_backend, config) == expected
