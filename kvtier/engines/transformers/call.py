@@ -11,11 +11,11 @@ from transformers import StoppingCriteriaList
 from kvtier import Error, InvalidArgument, Overloaded, Restored, SessionNotFound, Unavailable
 from kvtier.client.arguments import SaveOptions
 from kvtier.engines.transformers.batch_cache import BatchCache
-from kvtier.engines.transformers.geometry import ModelGeometry, unwrap
+from kvtier.engines.transformers.geometry import ModelGeometry
 from kvtier.engines.transformers.inputs.feed import MediaMismatch
 from kvtier.engines.transformers.inputs.prompts import Prompt, split_prompts
 from kvtier.engines.transformers.inputs.request import GenerateRequest
-from kvtier.engines.transformers.inputs.stopping import RowEnds
+from kvtier.engines.transformers.inputs.stopping import RowEnds, beam_width
 from kvtier.engines.transformers.turn_cache import Caches, TurnCache
 
 log = logging.getLogger(__name__)
@@ -34,11 +34,6 @@ class Call:
     """The last way in which kvtier failed during the call."""
 
     def __init__(self, request: GenerateRequest, geometry: ModelGeometry, timeout: float) -> None:
-        if request.is_batch and geometry.batch_refusal:
-            raise InvalidArgument(
-                f"{type(unwrap(request.model)).__name__} {geometry.batch_refusal}; pass one row at "
-                "a time, with no padding"
-            )
         self._request = request
         self._geometry = geometry
         self._timeout_seconds = timeout
@@ -47,7 +42,14 @@ class Call:
         self._rows: list[_Row] = []
         self._widths: dict[int, int] = {}
 
-    def restore(self, caches: Caches, *, is_outage: bool) -> list[Restored]:
+    @property
+    def restored(self) -> list[Restored]:
+        width, padding = self._request.input_ids.shape[1], self._request.padding
+        return [row.restored for row in self._rows] or [
+            _computed(width - pad - 1) for pad in padding
+        ]
+
+    def restore(self, caches: Caches, *, is_outage: bool) -> None:
         """Load or compute all but the last token of each row."""
         request = self._request
         if is_outage:
@@ -60,8 +62,6 @@ class Call:
                 log.warning("no KV is reused: the model refused a part of the media: %s", error)
             else:
                 self._inputs = prompts.inputs
-                return [row.restored for row in self._rows]
-        return [_computed(request.input_ids.shape[1] - pad - 1) for pad in request.padding]
 
     def generate(self) -> Any:
         request, turns = self._request, [row.turn for row in self._rows]
@@ -69,7 +69,10 @@ class Call:
         batch = None
         if turns and request.is_batch:
             batch = BatchCache(turns, request.input_ids.shape[1], request.copies)
-        if request.is_batch:
+        if batch and request.has_beams:
+            # Beams overwrite each other's KV, so each turn keeps that of its prompt alone.
+            batch.finish()
+        elif request.is_batch and not request.has_beams:
             ends = RowEnds(request, batch.take if batch else None)
             options["stopping_criteria"] = StoppingCriteriaList([*ends.for_generate, ends])
             self._widths = ends.widths
@@ -90,7 +93,9 @@ class Call:
             if isinstance(self.failure, Unavailable):
                 return
             row = self._rows[number] if self._rows else None
-            padded = sequences[number * request.copies, : self._widths.get(number)]
+            padded = sequences[number * request.replies, : self._widths.get(number)]
+            if request.has_beams:
+                padded = padded[: beam_width(request, padded.tolist())]
             options: SaveOptions = {
                 "media": row.prompt.media if row else [],
                 "replace": True,

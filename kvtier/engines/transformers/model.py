@@ -15,6 +15,7 @@ from kvtier.client.connectors.serving import is_retired, silence_retirement
 from kvtier.engines.transformers.call import Call
 from kvtier.engines.transformers.geometry import Model, ModelGeometry
 from kvtier.engines.transformers.identity import Identity, ModelSignature
+from kvtier.engines.transformers.inputs.apart import join_outputs, rows_apart
 from kvtier.engines.transformers.inputs.request import GenerateRequest
 from kvtier.engines.transformers.turn_cache import Caches
 from kvtier.threads.breaker import Breaker
@@ -116,19 +117,39 @@ class SessionModel:
         """
         began_at = time.time()
         request = GenerateRequest(self._model, session_id, input_ids, options)
-        cache, geometry, state = self._bind(must_read=True)
+        bound = self._bind(must_read=True)
+        refusal = bound[1].batch_refusal if request.is_batch else None
+        parts = rows_apart(request, refusal) if refusal else [request]
+        outputs, restored = [], []
+        for part in parts:
+            output, call = self._run(part, *bound, began_at)
+            outputs.append(output)
+            restored += call.restored
+            self._note(call.failure)
+        self.restored_rows = restored
+        return join_outputs(request, outputs) if refusal else outputs[0]
+
+    def _run(
+        self,
+        request: GenerateRequest,
+        cache: Cache,
+        geometry: ModelGeometry,
+        state: ModelSignature,
+        began_at: float,
+    ) -> tuple[Any, Call]:
         caches = self._both(cache, geometry)
         call = Call(request, geometry, self._timeout_seconds)
-        self.restored_rows = restored = call.restore(caches, is_outage=self._breaker.is_tripped)
-        has_loaded = any(row.loaded for row in restored)
+        call.restore(caches, is_outage=self._breaker.is_tripped)
+        # A streamer's reader may look while the reply is still coming.
+        self.restored_rows = call.restored
+        has_loaded = any(row.loaded for row in call.restored)
         if any(one and is_retired(one) for one in caches) and not has_loaded:
             # Nothing from before the `invalidate` is in this turn's KV, so it can be stored.
             caches = self._both(self._cache_of(cache.spec), geometry)
         output = call.generate()
         # KV that two sets of weights had a part in belongs to neither.
         call.save(caches, output, began_at, has_kv=self._identity.state() == state)
-        self._note(call.failure)
-        return output
+        return output, call
 
     def _current_caches(self) -> list[Cache]:
         short, geometry, _ = self._bind(must_read=False)

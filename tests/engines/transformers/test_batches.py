@@ -34,7 +34,9 @@ def loaded(chat):
     return [row.loaded for row in chat.restored_rows]
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "bloom", "gemma2", "qwen3_next"])
+@pytest.mark.parametrize(
+    "kind", ["llama", "gpt2", "bloom", "gemma2", "qwen3_next", "mamba", "deepseek_v32"]
+)
 def test_rows_with_other_hits_and_a_row_that_ends_early(wrap, session, kind):
     model, names = build(kind), [f"{session}/{name}" for name in "abc"]
     chat = wrap(model)
@@ -102,6 +104,32 @@ def test_the_first_of_several_replies_is_the_history(wrap, session, kind):
     assert chat.cache.history(names[1]) == ours[3, 5:].tolist()
     turn(chat, model, names[1], extend(ours[3:4, 5:], 2))
     assert chat.restored.loaded == 8
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "lfm2"])
+def test_beam_search_stores_the_prompts_kv_and_the_best_reply(wrap, session, kind):
+    model, names = build(kind), [f"{session}/a", f"{session}/b"]
+    chat, rows = wrap(model), [ids(12), ids(4, seed=1)]
+    inputs, options = padded(rows), REPLY | {"num_beams": 3, "num_return_sequences": 2}
+    end = int(model.generate(**inputs, **options).sequences[2, 13])
+    options |= {"eos_token_id": end, "length_penalty": 0.0}
+    expected = model.generate(**inputs, **options).sequences
+    for hits in ([0, 0], [11, 3]):
+        assert chat.generate(names, **inputs, **options).sequences.tolist() == expected.tolist()
+        assert loaded(chat) == hits
+    reply = expected[2, 12:].tolist()
+    assert chat.cache.history(names[1]) == rows[1][0].tolist() + reply[: reply.index(end) + 1]
+
+
+def test_rows_that_run_apart_give_one_output(wrap):
+    model, inputs = build("deepseek_v32"), padded([ids(9), ids(4, seed=1)])
+    chat, options = wrap(model), {"max_length": 12, "pad_token_id": PAD}
+    end = int(model.generate(**inputs, **options)[1, 9])
+    ours, plain = (one.generate(**inputs, **options, eos_token_id=end) for one in (chat, model))
+    assert ours.tolist() == plain.tolist()
+    for name, value in [("streamer", object()), ("num_beams", 2)]:
+        with pytest.raises(kvtier.InvalidArgument, match=f"indexer.*rules out {name}"):
+            chat.generate(**inputs, **{name: value})
 
 
 def test_a_batch_during_an_outage_warns_once(make_daemon):

@@ -23,8 +23,8 @@ PROMPT = ids(6)
         ("attention_mask", {"attention_mask": torch.zeros(1, 6)}),
         ("attention_mask", {"attention_mask": torch.ones(1, 4)}),
         ("pad token", {"pad_token_id": int(PROMPT[0, 2]), "eos_token_id": 0}),
-        ("beam search", {"num_beams": 2}),
-        ("beam search", {"generation_config": GenerationConfig(num_beams=2)}),
+        ("beam search", {"num_beams": 2, "num_beam_groups": 2}),
+        ("beam search", {"generation_config": GenerationConfig(force_words_ids=[[3]])}),
         ("assistant_model", {"assistant_model": object()}),
         ("assisted decoding", {"prompt_lookup_num_tokens": 3}),
         ("inputs_embeds", {"input_ids": None, "inputs_embeds": torch.zeros(1, 6, 32)}),
@@ -51,11 +51,11 @@ def test_a_call_is_refused_by_name_and_stores_nothing(wrap, session, named, opti
 
 def test_the_models_own_generation_config_counts(wrap, session):
     model = tiny()
-    model.generation_config.num_beams = 2
+    model.generation_config.guidance_scale = 2
     chat = wrap(model)
-    with pytest.raises(kvtier.InvalidArgument, match="pass num_beams=1"):
+    with pytest.raises(kvtier.InvalidArgument, match="pass guidance_scale=1"):
         chat.generate(session, PROMPT)
-    assert chat.generate(session, PROMPT, num_beams=1, max_new_tokens=1).shape == (1, 7)
+    assert chat.generate(session, PROMPT, guidance_scale=1, max_new_tokens=1).shape == (1, 7)
 
 
 def t5():

@@ -41,7 +41,6 @@ _GEMMA_4 = {
     "use_bidirectional_attention": "vision",
     "layer_types": ["sliding_attention", "full_attention"] * 2,
 }
-_MOLMO = {"vision_feature_layer": [1, 2]}
 # By the `model_type` of a config, or of a part of one.
 _SETTINGS = {
     **dict.fromkeys(
@@ -50,6 +49,10 @@ _SETTINGS = {
     ),
     **dict.fromkeys(["glm4v_text", "glm_ocr_text", "cosmos3_edge_text"], _sections(2, 3, 3)),
     "aria": {"projector_patch_to_query_dict": {16: 4}},
+    "chameleon": {
+        "vocabulary_map": {"<image>": 6} | {f"IMGIMG{c}Z": 7 + n for n, c in enumerate("ABCD")}
+    },
+    "chameleon_vqgan": {"num_embeddings": 4, "resolution": _SIDE, "channel_multiplier": [1, 1, 1]},
     "cohere2_vision": {"alignment_intermediate_size": 32},
     "ernie4_5_vl_moe_text": _sections(3, 3, 2) | {"moe_intermediate_size": [8, 8]},
     "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"] * 2},
@@ -58,6 +61,11 @@ _SETTINGS = {
     "gemma4_vision": {"pooling_kernel_size": 2, "num_key_value_heads": 4},
     "gemma4_unified_vision": {"pooling_kernel_size": 1, "mm_embed_dim": 8, "output_proj_dims": 8},
     "glm4v_moe_text": _sections(2, 1, 1),
+    "granite4_vision": {
+        "downsample_rate": "1/2",
+        "deepstack_layer_map": [[-1, 0], [-2, 1]],
+        "spatial_target_layers": [0, 1, 2, 3],
+    },
     "hunyuan_vl_text": _sections(2, 2, 2, 2) | {"head_dim": 16},
     "hy_v4_vl_text": _sections(2, 1, 1),
     "llama4_vision_model": {"intermediate_size": 4 * _WIDTH},
@@ -65,9 +73,10 @@ _SETTINGS = {
     "minicpmv4_7": {"image_token_id": 6, "video_token_id": 7, "insert_layer_id": 1},
     "mllama_text_model": {"cross_attention_layers": [1]},
     "mllama_vision_model": {"intermediate_layers_indices": [0], "vision_output_dim": 2 * _WIDTH},
-    "molmo2_adapter": _MOLMO,
-    "molmo3_adapter": _MOLMO,
+    "molmo2_adapter": {"vision_feature_layer": [1, 2]},
     "muse_glimmer": {"out_hidden_size": 4 * _WIDTH},
+    "muse_spark": {"out_hidden_size": 4 * _WIDTH},
+    "muse_spark_audio": {"hidden_sizes": [8] * 4},
     "ovis2_5": {"image_start_token_id": START, "image_end_token_id": END},
     "step3p5": {"sliding_window": 8},
     "vipllava": {"vision_feature_layer": [-2, -1]},
@@ -244,7 +253,7 @@ class Processor:
                 "pixel_attention_mask": (torch.arange(64) < height * width).int()[None],
                 "spatial_shapes": torch.tensor([[height, width]]),
             }
-        if "image_position_ids" in takes and "image_grids" not in takes:
+        if "image_position_ids" in takes:
             places = torch.cartesian_prod(torch.arange(height), torch.arange(width)).flip(1)
             places = _padded(places[None] + 1, [64, 2]) - 1
             return {"pixel_values": patches, "image_position_ids": places}
@@ -254,11 +263,7 @@ class Processor:
                 "image_token_pooling": torch.arange(16).view(4, 4),
                 "image_grids": torch.tensor([[1, 2, 1, 2]]),
                 "image_num_crops": torch.tensor([1]),
-            } | (
-                {"image_position_ids": torch.zeros(1, 16, 2).long()}
-                if "image_position_ids" in takes
-                else {}
-            )
+            }
         if "target_sizes" in takes:
             return {
                 "pixel_values": pixels(1, 3, _PATCH, _PATCH * 8 * 2 * width),

@@ -14,11 +14,13 @@ from tests.engines.transformers.pictures import REPLY, Talk, assert_same
 from tests.engines.transformers.vision import Picture, words
 from tests.support.daemon import Daemon
 
-_NOT_BUILT = """apertus1p5 blip chameleon cohere_compass deepseek_ocr2 deepseek_vl_hybrid
-    diffusion_gemma dots3_note emu3 evolla fast_vlm florence2 gemma3n git granite4_vision idefics
-    inkling_mm_model instructblip instructblipvideo kosmos-2 kosmos-2.5 mistral4 molmo3 muse_spark
-    nemotron_h_omni perception_lm pi0 pi05 pix2struct pp_formulanet qwen4_exp t5gemma2 udop
-    unlimited_ocr vision-encoder-decoder"""
+# Encoder-decoder models, which are refused; those that need timm or SciPy; those with no `generate`
+# or no placeholders; and those whose config or inputs `vision` can't make.
+_NOT_BUILT = """florence2 pix2struct pp_formulanet t5gemma2 udop vision-encoder-decoder
+    fast_vlm gemma3n inkling_mm_model perception_lm
+    blip evolla git idefics kosmos-2 kosmos-2.5 mistral4 pi0 pi05
+    apertus1p5 deepseek_ocr2 deepseek_vl_hybrid diffusion_gemma emu3 instructblip instructblipvideo
+    molmo3 nemotron_h_omni unlimited_ocr"""
 NOT_BUILT = _NOT_BUILT.split()
 REFUSED = {
     "blip-2": "keeps no cache",
@@ -29,7 +31,6 @@ REFUSED = {
 JOINT = {"minicpm_ocr", "minicpmv4_6", "minicpmv4_7", "molmo2"}
 # With an image, they compute the whole prompt.
 NO_REUSE = {"mllama"}
-NO_BATCH = {"exaone4_5", "hyperclovax_vision_v2", "ovis2_5", "qwen4", "qwen4_moe"}
 
 
 OPENING = [*words(40), Picture(1), *words(4)]
@@ -102,13 +103,14 @@ def test_text_and_pictures(restarted, kind):
 
     other = [Picture(3, is_wide=True) if part == wide else part for part in third]
     rows = [[*text, Picture(4), *words(2)], words(7), [*other, *words(2)]]
-    if kind in NO_BATCH:
-        with pytest.raises(kvtier.InvalidArgument, match="one row at a time"):
-            chat.generate(None, **talk.process(*rows))
+    if kind in NO_REUSE:
+        # transformers itself gives such a row other logits in a batch than alone.
+        inputs = talk.process(*rows)
+        assert_same(chat.generate(**inputs, **REPLY), model.generate(**inputs, **REPLY))
         return
     talk.batch(chat, [f"{kind}/text", None, kind], rows)
     loaded = [row.loaded for row in chat.restored_rows]
     assert loaded[2] <= talk.length([*second, wide]) - talk.process.count(wide)
-    if kind not in JOINT | NO_REUSE:
+    if kind not in JOINT:
         assert loaded[0] == len(text) - 1
         assert loaded[2] >= talk.length(second) - 1

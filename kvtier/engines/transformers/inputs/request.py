@@ -33,9 +33,9 @@ _REFUSED_INPUTS = frozenset(
 )
 # Each setting, with what it turns on and the values, beside None, that leave that off.
 _REFUSED: dict[str, tuple[str, tuple[object, ...]]] = {
-    "num_beams": ("beam search", (1,)),
-    "constraints": ("beam search", ()),
-    "force_words_ids": ("beam search", ()),
+    "num_beam_groups": ("group beam search", (1,)),
+    "constraints": ("constrained beam search", ()),
+    "force_words_ids": ("constrained beam search", ()),
     "prompt_lookup_num_tokens": ("assisted decoding", ()),
     "assistant_early_exit": ("assisted decoding", ()),
     "use_mtp": ("assisted decoding", (False,)),
@@ -70,7 +70,11 @@ class GenerateRequest:
         self.padding = self._padding()
         """How many tokens at the start of each row are padding."""
         self.session_ids = _session_ids(session_ids, len(self.padding))
-        self.copies: int = self.setting("num_return_sequences") or 1
+        self.replies: int = self.setting("num_return_sequences") or 1
+        beams = self.setting("num_beams") or 1
+        self.has_beams: bool = beams > 1
+        self.copies: int = max(self.replies, beams)
+        """How many rows `generate` makes of each."""
         self._check_token_types()
         self._check_length()
 
@@ -78,6 +82,17 @@ class GenerateRequest:
     def is_batch(self) -> bool:
         """Whether `generate` has anything other than one row with no padding."""
         return self.padding != [0] or self.copies > 1
+
+    @property
+    def filler(self) -> int:
+        """The token that `generate` puts after the end of a row."""
+        pad = self.setting("pad_token_id")
+        return int(pad) if pad is not None else next(iter(self.end_tokens), 0)
+
+    @property
+    def end_tokens(self) -> list[int]:
+        ends = self.setting("eos_token_id")
+        return [] if ends is None else torch.as_tensor(ends).flatten().tolist()
 
     def setting(self, name: str) -> Any:
         """From the call, else from its `generation_config`, else from the model's."""
@@ -88,8 +103,7 @@ class GenerateRequest:
 
     def stop_reason(self, tokens: torch.Tensor) -> str:
         """Why `generate` ended a row, which still has its padding, in the words of OpenAI's API."""
-        ends = self.setting("eos_token_id")
-        has_ended = ends is not None and int(tokens[-1]) in torch.as_tensor(ends)
+        has_ended = int(tokens[-1]) in self.end_tokens
         return "length" if len(tokens) >= self._max_tokens and not has_ended else "stop"
 
     @property
@@ -140,8 +154,8 @@ class GenerateRequest:
     def _padding(self) -> list[int]:
         mask, ids = self.options.get("attention_mask"), self.input_ids
         if mask is None:
-            pad, ends = self.setting("pad_token_id"), self.setting("eos_token_id")
-            if pad is None or (ends is not None and pad in torch.as_tensor(ends)):
+            pad = self.setting("pad_token_id")
+            if pad is None or pad in self.end_tokens:
                 return [0] * len(ids)
             mask = ids != pad
             fault = (

@@ -27,8 +27,8 @@ class RowEnds(StoppingCriteria):
         self._copies = request.copies
         self._on_end = on_end
         kinds = {type(criterion) for criterion in given}
-        ends, strings = request.setting("eos_token_id"), request.setting("stop_strings")
-        if ends is not None and EosTokenCriteria not in kinds:
+        ends, strings = request.end_tokens, request.setting("stop_strings")
+        if ends and EosTokenCriteria not in kinds:
             self._criteria.append(EosTokenCriteria(ends))
         tokenizer = request.options.get("tokenizer")
         if strings is not None and tokenizer is not None and StopStringCriteria not in kinds:
@@ -48,3 +48,16 @@ class RowEnds(StoppingCriteria):
                 if self._on_end:
                     self._on_end(row)
         return ended
+
+
+def beam_width(request: GenerateRequest, sequence: list[int]) -> int:
+    """The columns that belong to a beam. Beams change rows, so only its tokens can tell."""
+    width = request.input_ids.shape[1]
+    for column in range(width, len(sequence)):
+        if sequence[column] in request.end_tokens:
+            return column + 1
+    end = len(sequence)
+    # With no end token to fill with, beam search takes -1.
+    while end > width and sequence[end - 1] in (request.filler, -1):
+        end -= 1
+    return end
