@@ -77,6 +77,7 @@ _SETTINGS = {
     "muse_glimmer": {"out_hidden_size": 4 * _WIDTH},
     "muse_spark": {"out_hidden_size": 4 * _WIDTH},
     "muse_spark_audio": {"hidden_sizes": [8] * 4},
+    "ovis2": {"visual_indicator_token_ids": [START, END, BREAK, 22, 23]},
     "ovis2_5": {"image_start_token_id": START, "image_end_token_id": END},
     "step3p5": {"sliding_window": 8},
     "vipllava": {"vision_feature_layer": [-2, -1]},
@@ -202,6 +203,9 @@ class Processor:
         features = (
             output.last_hidden_state if output.pooler_output is None else output.pooler_output
         )
+        if features is None:
+            # Granite's features all go to later layers.
+            features = output.deepstack_features[0][1]
         return sum(part.numel() // part.shape[-1] for part in features)
 
     def _join(self, rows):

@@ -76,7 +76,7 @@ def test_refused(daemon, kind):
 
 
 @pytest.mark.parametrize("kind", [one for one in vision.KINDS if one not in {*NOT_BUILT, *REFUSED}])
-def test_text_and_pictures(restarted, kind):
+def test_text_and_pictures(restarted, kind, caplog):
     daemon, turns = restarted
     if isinstance(turns[kind], Exception):
         raise turns[kind]
@@ -108,9 +108,15 @@ def test_text_and_pictures(restarted, kind):
         inputs = talk.process(*rows)
         assert_same(chat.generate(**inputs, **REPLY), model.generate(**inputs, **REPLY))
         return
+    # Every step is as short as it can be.
+    inputs = talk.process([*words(2), Picture(5), *words(1), wide, *words(2)])
+    ours = chat.generate(**inputs, prefill_chunk_size=1, **REPLY)
+    assert_same(ours, model.generate(**inputs, **REPLY))
+
     talk.batch(chat, [f"{kind}/text", None, kind], rows)
     loaded = [row.loaded for row in chat.restored_rows]
     assert loaded[2] <= talk.length([*second, wide]) - talk.process.count(wide)
     if kind not in JOINT:
         assert loaded[0] == len(text) - 1
         assert loaded[2] >= talk.length(second) - 1
+    assert "no KV is reused" not in caplog.text

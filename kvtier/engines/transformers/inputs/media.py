@@ -27,6 +27,17 @@ _VIDEO_TYPE = 2
 _PREFIX_MODELS = ("paligemma",)
 # Every image attends to every other, the later ones too.
 _JOINT_MODELS = ("molmo2",)
+# The config's names for tokens around an item that count only in a step that has the item.
+_DELIMITERS = {
+    "glm5_next": ("video_start_token_id", "image_start_token_id"),
+    "ovis2": ("visual_indicator_token_ids",),
+    "ovis2_5": (
+        "image_start_token_id",
+        "image_end_token_id",
+        "video_start_token_id",
+        "video_end_token_id",
+    ),
+}
 
 
 class Span(NamedTuple):
@@ -81,19 +92,16 @@ def locate_media(
     model: Any, input_ids: torch.Tensor, padding: list[int], inputs: Mapping[str, Any]
 ) -> BatchMedia | None:
     """None where it is not known which tokens the inputs affect, or the last token is one."""
-    kind = model.config.model_type
-    has_own_code = model.is_remote_code() or type(model).generate is not GenerationMixin.generate
-    if inputs.keys() - _KNOWN or (kind in _PREFIX_MODELS and "token_type_ids" in inputs):
+    if not _is_understood(model, inputs):
         return None
-    # Such a `generate` may switch adapters by its inputs.
-    if has_own_code and (inputs.keys() - set(TOKEN_TYPES) or hasattr(model, "peft_config")):
-        return None
+    config, ids, width = model.config, input_ids.cpu(), input_ids.shape[1]
+    is_real = torch.arange(width) >= torch.tensor(padding)[:, None]
+    masks = {name: mask & is_real for name, mask in _placeholders(config, ids, inputs).items()}
     found: list[list[Span]] = [[] for _ in padding]
-    for name in inputs.keys() & TOKEN_TYPES:
-        for row, start, end in _runs(inputs[name] != 0):
-            if end > padding[row]:
-                found[row].append(Span(max(start - padding[row], 0), end - padding[row], ()))
-    masks, items = _placeholders(model.config, input_ids, padding, inputs), {}
+    for block in _blocks(config, ids, inputs):
+        for row, start, end in _runs(block & is_real):
+            found[row].append(Span(start - padding[row], end - padding[row], ()))
+    items = {}
     for modality, names in INPUTS.items():
         if not (tensors := {name: inputs[name] for name in names if name in inputs}):
             continue
@@ -108,11 +116,11 @@ def locate_media(
                 return None
             pad = padding[row]
             found[row].append(Span(start - pad, end + 1 - pad, ((modality, index),)))
-    spans = [_merged(row, is_joint=kind in _JOINT_MODELS) for row in found]
-    # `generate` computes the last token, and is given no media.
-    width = input_ids.shape[1]
-    if any(row and row[-1].end + pad == width for row, pad in zip(spans, padding, strict=True)):
-        return None
+    spans = [_merged(row, is_joint=config.model_type in _JOINT_MODELS) for row in found]
+    for row_spans, pad in zip(spans, padding, strict=True):
+        # `generate` computes the last token, and is given no media.
+        if any(not span.items or span.end + pad == width for span in row_spans):
+            return None
     return BatchMedia(inputs, items, spans)
 
 
@@ -126,12 +134,28 @@ def type_changes(types: torch.Tensor) -> list[Media]:
     ]
 
 
+def _is_understood(model: Any, inputs: Mapping[str, Any]) -> bool:
+    if model.config.model_type in _PREFIX_MODELS and "token_type_ids" in inputs:
+        return False
+    if model.is_remote_code() or type(model).generate is not GenerationMixin.generate:
+        # Such a `generate` may also switch adapters by its inputs.
+        return inputs.keys() <= set(TOKEN_TYPES) and not hasattr(model, "peft_config")
+    return inputs.keys() <= _KNOWN
+
+
+def _blocks(config: Any, ids: torch.Tensor, inputs: Mapping[str, Any]) -> list[torch.Tensor]:
+    """Masks whose runs can't be cut, and may reach past an item's placeholders."""
+    blocks = [inputs[name].cpu() != 0 for name in inputs.keys() & TOKEN_TYPES]
+    if names := _DELIMITERS.get(config.model_type):
+        tokens = [*placeholder_ids(config).values(), *(getattr(config, name) for name in names)]
+        blocks.append(torch.isin(ids, torch.hstack([torch.tensor(one) for one in tokens])))
+    return blocks
+
+
 def _placeholders(
-    config: Any, input_ids: torch.Tensor, padding: list[int], inputs: Mapping[str, Any]
+    config: Any, ids: torch.Tensor, inputs: Mapping[str, Any]
 ) -> dict[str, torch.Tensor]:
-    ids = input_ids.cpu()
-    real = torch.arange(ids.shape[1]) >= torch.tensor(padding)[:, None]
-    masks = {modality: real & (ids == token) for modality, token in placeholder_ids(config).items()}
+    masks = {modality: ids == token for modality, token in placeholder_ids(config).items()}
     if "image" in masks and "mm_token_type_ids" in inputs:
         # GLM writes a video's frames with the image token.
         frames = masks["image"] & (inputs["mm_token_type_ids"].cpu() == _VIDEO_TYPE)
