@@ -35,7 +35,7 @@ def loaded(chat):
 
 
 @pytest.mark.parametrize(
-    "kind", ["llama", "gpt2", "bloom", "gemma2", "qwen3_next", "mamba", "deepseek_v32"]
+    "kind", ["llama", "gpt2", "bloom", "gemma2", "qwen3_next", "mamba2", "deepseek_v32"]
 )
 def test_rows_with_other_hits_and_a_row_that_ends_early(wrap, session, kind):
     model, names = build(kind), [f"{session}/{name}" for name in "abc"]

@@ -4,6 +4,7 @@ from contextlib import closing
 
 import pytest
 import torch
+import transformers
 
 import kvtier
 from kvtier.client.connection.prefill_reporter import PrefillReporter
@@ -32,6 +33,11 @@ JOINT = {"minicpm_ocr", "minicpmv4_6", "minicpmv4_7", "molmo2"}
 # With an image, they compute the whole prompt.
 NO_REUSE = {"mllama"}
 
+
+if transformers.__version__.startswith("5.19."):
+    NOT_BUILT += ["fuyu", "granite4_vision", "video_llava", "vipllava"]
+    REFUSED["qwen4_exp"] = "state that changes its size"
+    JOINT.add("minimax_m3_vl")
 
 OPENING = [*words(40), Picture(1), *words(4)]
 

@@ -96,9 +96,11 @@ class MediaFeed:
             use_cache=True,
             **inputs | options | self._media.inputs(spans),
         )
-        if "token_type_ids" in options:
-            # Gemma 3 reads them by position in the prompt, but transformers 5.19 cuts them.
-            prepared["token_type_ids"] = options["token_type_ids"].to(self._model.device)
+        # transformers 5.19 cuts Gemma 3's types, which its mask reads by position in the prompt,
+        # and leaves whole those that route ERNIE's tokens.
+        for name, first in (("token_type_ids", 0), ("moe_mm_token_type_ids", start)):
+            if name in options:
+                prepared[name] = options[name][:, first:].to(self._model.device)
         try:
             return self._model(**prepared, return_dict=True)
         except (ValueError, IndexError, RuntimeError) as error:

@@ -7,6 +7,7 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
+import transformers
 from transformers import GenerationMixin
 
 from kvtier.core.media import Media
@@ -25,8 +26,9 @@ _KNOWN = frozenset([*TOKEN_TYPES, *_ENCODER_SETTINGS]).union(*INPUTS.values())
 _VIDEO_TYPE = 2
 # Given token types, every token of the prompt attends to every other.
 _PREFIX_MODELS = ("paligemma",)
-# Every image attends to every other, the later ones too.
-_JOINT_MODELS = ("molmo2",)
+_RELEASE = tuple(map(int, transformers.__version__.split(".")[:2]))
+# Every image attends to every other, the later ones too. MiniMax's do so in its encoder in 5.19.
+_JOINT_MODELS = ["molmo2", *(["minimax_m3_vl"] if _RELEASE < (5, 27) else [])]
 # The config's names for tokens around an item that count only in a step that has the item.
 _DELIMITERS = {
     "glm5_next": ("video_start_token_id", "image_start_token_id"),
