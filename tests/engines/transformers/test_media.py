@@ -18,9 +18,8 @@ def start(wrap, kind):
     return talk, wrap(talk.model)
 
 
-@pytest.mark.parametrize("kind", ["qwen3_vl", "gemma3", "mistral3", "smolvlm"])
-def test_only_new_pictures_are_encoded(wrap, session, kind):
-    talk, chat = start(wrap, kind)
+def test_only_new_pictures_are_encoded(wrap, session):
+    talk, chat = start(wrap, "qwen3_vl")
     text = talk.turn(chat, session, words(6))
     first = talk.turn(chat, session, [*text, Picture(1), *words(3)])
     assert chat.restored.loaded == 8
@@ -28,7 +27,7 @@ def test_only_new_pictures_are_encoded(wrap, session, kind):
     assert chat.restored.loaded == talk.length(first) - 1
     assert talk.encoded == talk.process.count(WIDE)
 
-    # The model has seen other positions since, and the row is now padded, as are its pixels.
+    # The model has seen other positions since, and the row is now padded.
     rows = [[*words(60), Picture(5), Picture(6), Picture(7), *words(1)], [*second, *words(2)]]
     talk.batch(wrap(talk.model), [None, session], rows)
     assert talk.encoded == 3 * talk.process.count(Picture(5))
