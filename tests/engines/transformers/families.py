@@ -4,9 +4,9 @@ from unittest import mock
 
 import torch
 
-from kvtier import InvalidArgument
 from kvtier.client.connection.prefill_reporter import PrefillReporter
 from kvtier.engines.transformers import SessionModel
+from kvtier.engines.transformers.geometry import measure
 from tests.engines.transformers.live import REPLY, Beside
 from tests.engines.transformers.models import edit, extend, ids, padded
 
@@ -39,24 +39,23 @@ class Conversation:
 
     @_untimed
     def join_a_batch(self, model, client):
-        """Beside a short row, whose padding is longer than any window. Returns whether it can."""
+        """Beside a short row, whose padding is longer than any window.
+
+        Returns whether the rows ran together, and not one after another.
+        """
         session = self._beside.session
         chat = SessionModel(model, client, salt=session, timeout=60)
         names, rows = [session, f"{session} short"], [extend(self._tokens, 2), ids(9, seed=1)]
         for _ in range(2):
             inputs = padded(rows)
-            try:
-                ours = chat.generate(names, **inputs, **REPLY)
-            except InvalidArgument as error:
-                assert "one row at a time" in str(error)
-                return False
+            ours = chat.generate(names, **inputs, **REPLY)
             for number, row in enumerate(rows):
                 alone = model.generate(row, **REPLY)
                 logits = [step[number : number + 1] for step in ours.logits]
                 torch.testing.assert_close(logits, list(alone.logits), atol=1e-2, rtol=0)
                 rows[number] = extend(alone.sequences, 1)
         assert [row.recomputed for row in chat.restored_rows] == [1, 1]
-        return True
+        return measure(model).batch_refusal is None
 
     def _turn(self, chat, model, prompt):
         """One prefill of it all would show a step that the live cache gets wrong too."""

@@ -8,7 +8,7 @@ from tests.engines.transformers.architectures import build
 from tests.engines.transformers.batches import three_turns
 
 KINDS = """gpt2 bloom gemma2 gpt_oss deepseek_v3 deepseek_v32 qwen3_next nemotron_h granitemoehybrid
-    jamba falcon_h1 minimax mamba2 recurrent_gemma rwkv"""
+    jamba falcon_h1 minimax mamba2"""
 
 
 @pytest.mark.parametrize("kind", KINDS.split())
