@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from kvtier import InvalidArgument
 from kvtier.engines.vllm.drafts import lookahead_tokens
 from kvtier.engines.vllm.groups import AttentionWindow, CacheGroup, Role, read_groups
 
@@ -111,6 +112,12 @@ def _state_part(vllm_config: Any, groups: list[CacheGroup], block_tokens: int) -
     numbers = tuple(at for at, group in enumerate(groups) if group.role is Role.RECURRENT)
     if not numbers:
         return None
+    # Its pass leaves the state after the accepted drafts, which the scheduler can't name ahead.
+    if vllm_config.cache_config.use_replayssm:
+        raise InvalidArgument(
+            "kvtier can't tell which tokens a recurrent state has taken in under "
+            "--use-replayssm; serve without that flag, or without the connector"
+        )
     # vLLM's runners take these from the first such group too.
     first = groups[numbers[0]]
     is_cached = vllm_config.cache_config.enable_prefix_caching

@@ -91,7 +91,10 @@ def engine_config(name, extra, changes):
             ),
         ),
         cache_config=SimpleNamespace(
-            cache_dtype="auto", enable_prefix_caching=False, kv_cache_size_tokens=8192
+            cache_dtype="auto",
+            enable_prefix_caching=False,
+            kv_cache_size_tokens=8192,
+            use_replayssm=False,
         ),
         scheduler_config=SimpleNamespace(max_num_seqs=3, enable_chunked_prefill=True),
         attention_config=SimpleNamespace(indexer_kv_dtype="auto", use_non_causal=False),

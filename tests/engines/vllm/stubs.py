@@ -41,7 +41,7 @@ class Scheduler:
 
 process = SimpleNamespace(connector=None)
 """The worker that is running a call."""
-envs = SimpleNamespace(VLLM_ENABLE_V1_MULTIPROCESSING=True)
+envs = SimpleNamespace(VLLM_ENABLE_V1_MULTIPROCESSING=True, VLLM_BATCH_INVARIANT=False)
 offloader = SimpleNamespace(module_offloaders=[])
 gpu_worker = SimpleNamespace(request_memory=None)
 

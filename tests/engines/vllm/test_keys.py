@@ -3,6 +3,7 @@
 import pytest
 
 import kvtier
+from tests.engines.vllm import stubs
 from tests.engines.vllm.configs import drafts, full, layer_spec
 from tests.support.kv import tokens_for
 
@@ -21,13 +22,16 @@ CHANGES = {
 }
 
 
-def test_each_setting_of_the_engine_is_in_the_key(start):
+def test_each_setting_of_the_engine_is_in_the_key(start, monkeypatch):
     start().run(PROMPT, 1)
     for path, value in CHANGES.items():
         assert start(changes={path: value}).run(PROMPT, 1).promised == 0, path
     assert start({"revision": "v2"}).run(PROMPT, 1).promised == 0
     assert start(specs=[full(block_size=32)]).run(PROMPT, 1).promised == 0
     assert start(weights="second").run(PROMPT, 1).promised == 0
+    with monkeypatch.context() as patch:
+        patch.setattr(stubs.envs, "VLLM_BATCH_INVARIANT", True)
+        assert start().run(PROMPT, 1).promised == 0
     unrelated = {
         "hf": {"transformers_version": "5.2", "rope_theta": 1e4, "_name_or_path": "/elsewhere"},
         "model_config.max_model_len": 4096,

@@ -1,9 +1,11 @@
 """Recurrent and hybrid models. Each pass of the engine checks the state that it starts from."""
 
+import contextlib
 import random
 
 import pytest
 
+import kvtier
 from tests.engines.vllm.configs import drafts, full, recurrent, sliding
 from tests.engines.vllm.stubs import package
 from tests.support.kv import tokens_for
@@ -210,3 +212,19 @@ def test_a_prefill_from_mid_block_stops_at_that_block_s_end(start, session):
     second = engine.add(first.all_token_ids + PROMPT[:200], 1, session)
     engine.step_until(lambda: second.computed)
     assert (second.promised, second.computed) == (100, 2 * WIDE - 100)
+
+
+@pytest.mark.parametrize(("layout", "requests"), [("hybrid", 4), ("windowed", 3), ("pure", 16)])
+def test_admission_charges_each_request_for_its_state(start, histories, layout, requests):
+    """A request of two blocks takes those for each attention group, and one for each other."""
+    start(specs=LAYOUTS[layout], blocks=17, tensor=2, changes={"scheduler_config.max_num_seqs": 99})
+    with contextlib.ExitStack() as tickets:
+        for number in range(requests):
+            tickets.enter_context(histories.admit(str(number), tokens=2 * WIDE, timeout=0))
+        with pytest.raises(kvtier.Overloaded), histories.admit("more", tokens=2 * WIDE, timeout=0):
+            pass
+
+
+def test_a_kernel_that_commits_accepted_drafts_to_the_state_is_refused(start):
+    with pytest.raises(kvtier.InvalidArgument, match="--use-replayssm"):
+        start(specs=HYBRID, changes={"cache_config.use_replayssm": True})

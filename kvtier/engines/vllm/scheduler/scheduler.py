@@ -1,6 +1,5 @@
 """The scheduler's side: it decides what is loaded and saved, and no daemon holds up its step."""
 
-import dataclasses
 import itertools
 import math
 import time
@@ -9,7 +8,7 @@ from concurrent.futures import wait
 from typing import Any
 
 from kvtier import Error, ModelSpec
-from kvtier.core.spec import block_bytes, is_state
+from kvtier.core.spec import is_state
 from kvtier.engines.vllm.daemon import DaemonClient
 from kvtier.engines.vllm.geometry import KvCacheGeometry
 from kvtier.engines.vllm.log import log, warn_rarely
@@ -22,6 +21,7 @@ from kvtier.engines.vllm.messages import (
     Tables,
     WorkerMetadata,
 )
+from kvtier.engines.vllm.scheduler.capacity import capacity
 from kvtier.engines.vllm.scheduler.hooks import WorkerRpc
 from kvtier.engines.vllm.scheduler.lockstep import Lockstep, SharedLookups
 from kvtier.engines.vllm.scheduler.lookups import Lookups
@@ -105,12 +105,12 @@ class ConnectorScheduler:
     def _offer_capacity(self, vllm_config: Any, spec: ModelSpec) -> None:
         """For `admit`. The client repeats it by itself, to a daemon that is down or restarts."""
         log.info("kvtier keeps this engine's KV under the model name %s", spec.name)
-        served = dataclasses.replace(spec, name=vllm_config.model_config.served_model_name)
-        blocks = vllm_config.cache_config.kv_cache_size_tokens // spec.block_tokens
+        blocks = len(self._manager.block_pool.blocks)
+        served, kv_bytes = capacity(vllm_config, self._geometry, blocks, spec)
         try:
             self._daemon.cache(served).report(
                 slots=vllm_config.scheduler_config.max_num_seqs,
-                kv_bytes=None if is_state(spec) else blocks * block_bytes(spec),
+                kv_bytes=kv_bytes,
                 timeout=self._settings.lookup_timeout,
             )
         except Error as error:

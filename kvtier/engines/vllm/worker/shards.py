@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 import vllm
+from vllm import envs
 
 from kvtier import LayerGroup, ModelSpec, Paged
 from kvtier.engines.names import model_name
@@ -76,7 +77,9 @@ def describe(
     def layout_of(forms: list[object], pool: Any) -> str:
         layout = kv_cache_config.kv_cache_layout
         inner = digest(forms, layout, _hardware(pool), *placement.token_split)
-        return f"vllm {vllm.__version__} {inner}"
+        # Such an engine promises the same bits in every run, which other kernels' KV would break.
+        kernels = " batch-invariant" if envs.VLLM_BATCH_INVARIANT else ""
+        return f"vllm {vllm.__version__} {inner}{kernels}"
 
     shards: list[Shard | StateShard] = []
     for number, part in enumerate(geometry.parts):
