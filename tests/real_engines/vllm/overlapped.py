@@ -58,8 +58,8 @@ MODELS = {
 }
 # Little more than the longest request needs.
 POOLS = {"full": 105, "sliding": 40, "hybrid": 150, "state": 16, "state+sliding": 150}
-# This one has room for most requests at once.
-POOLS |= {"state+full": 400, "checkpoints": 120}
+# The first of these has room to hold back snapshots.
+POOLS |= {"state+full": 220, "checkpoints": 120}
 
 
 def first_needed(spec, computed):

@@ -1,5 +1,6 @@
 """A tiny random model of each recurrent family, and what vLLM needs to run it on a CPU."""
 
+import copy
 from typing import NamedTuple
 
 import safetensors.torch
@@ -124,9 +125,10 @@ FAMILIES = {
 }
 
 
-def build(name, folder):
+def build(name, folder, **changes):
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(FAMILIES[name].config).save_pretrained(folder)
+    (config := copy.deepcopy(FAMILIES[name].config)).update(changes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     if name == "kimi_linear":
         # transformers writes a dense layer under the name that is for experts.
         tensors = safetensors.torch.load_file(path := folder / "model.safetensors")

@@ -46,7 +46,7 @@ class Case(NamedTuple):
             options["speculative_config"] = drafts | {"method": "ngram"}
             # With two tokens to choose from, some drafts are accepted and some are not.
             requests = {label: one | {"allowed": [7, 8]} for label, one in requests.items()}
-        job = {"name": str(self), "address": daemon.address, "stand_in": not IS_LATER and stand_in}
+        job = {"name": str(self), "address": daemon.address, "stand_in": stand_in}
         return job | {"options": options, "requests": requests}
 
 
@@ -56,9 +56,9 @@ CASES = [
     *(Case(family, False) for family in FAMILIES),
     Case("qwen3_5", False, has_drafts=True),
 ]
-# The stand-ins fit 0.32, and a later release's model runner is slow in Triton's interpreter.
-if IS_LATER := VERSION[:2] > (0, 32):
-    CASES = [Case("qwen3_5", True), Case("qwen3_5", True, True), Case("falcon_h1", False)]
+# The other families of a later release call CPU kernels that the wheel of 0.32 does not have.
+if VERSION[:2] > (0, 32):
+    CASES = [Case("lfm2", True)]
 
 
 def run(jobs, folder):

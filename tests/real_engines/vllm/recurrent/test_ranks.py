@@ -11,7 +11,7 @@ pytestmark = [
     pytest.mark.skipif(VERSION[:2] > (0, 32), reason="too slow in Triton's interpreter"),
 ]
 
-# Neither needs a stand-in. LFM2's first stage has no attention.
+# Neither needs a stand-in.
 SPLITS = {
     "falcon_h1": ["--tensor-parallel-size", 2, "--no-enable-prefix-caching"],
     "lfm2": ["--pipeline-parallel-size", 2, "--compilation-config", '{"custom_ops": ["none"]}'],
@@ -21,7 +21,9 @@ SPLITS = {
 @pytest.mark.parametrize("family", SPLITS)
 def test_a_turn_loads_every_rank_s_state(make_daemon, tmp_path, family):
     daemon = make_daemon(host_memory="256MiB", disk_size=0).start()
-    build(family, tmp_path)
+    # vLLM does not start if a stage has no attention.
+    changes = {"layer_types": ["conv", "full_attention"] * 2} if family == "lfm2" else {}
+    build(family, tmp_path, **changes)
     with Server(daemon, *FLAGS, *SPLITS[family], model=tmp_path) as server:
         # On a CPU, eager vLLM skips the warm-up that makes a later stage's input buffers.
         server.call("/collective_rpc", {"method": "execute_dummy_batch"})
