@@ -185,8 +185,8 @@ def _model(kv: pb.SessionKv | pb.Explanation) -> str:
 def _reach(position: int, tokens: int) -> str:
     if not position:
         return "no snapshot can be used, so a restore computes all of the history."
-    left = tokens - position
-    return f"a restore loads to the snapshot at {position}, and computes {left} tokens."
+    rest = "the last token" if (left := tokens - position) == 1 else f"{left} tokens"
+    return f"a restore loads to the snapshot at {position}, and computes {rest}."
 
 
 def _snapshot(one: pb.Snapshot) -> list[object]:

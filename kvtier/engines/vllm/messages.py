@@ -55,6 +55,8 @@ class LoadJob(NamedTuple):
     number: int
     request: str
     transfer: BlockTransfer
+    local_tokens: int
+    """vLLM's own hit, from which it goes on."""
 
 
 class SaveJob(NamedTuple):

@@ -23,7 +23,7 @@ class Snapshot(NamedTuple):
     idle: bool = False
     """As in `Paged`."""
     start: int | None = None
-    """In a restore with no attention layers to count the hit: where the hit begins."""
+    """In a restore, the first token of the hit that no attention layer's chunk counts."""
 
 
 def describe_snapshot(snapshot: Snapshot, spec: ModelSpec, name: str) -> ViewBuilder:

@@ -228,3 +228,14 @@ def test_admission_charges_each_request_for_its_state(start, histories, layout, 
 def test_a_kernel_that_commits_accepted_drafts_to_the_state_is_refused(start):
     with pytest.raises(kvtier.InvalidArgument, match="--use-replayssm"):
         start(specs=HYBRID, changes={"cache_config.use_replayssm": True})
+
+
+@pytest.mark.parametrize("layout", ["hybrid", "pure"])
+def test_the_daemon_counts_each_loaded_token_as_a_hit(start, session, daemon, layout):
+    def hit_tokens():
+        return daemon.counter("hit_tokens.host") + daemon.counter("hit_tokens.disk")
+
+    engine = start(specs=LAYOUTS[layout], tensor=2)
+    first, before = engine.run(PROMPT, 20, session), hit_tokens()
+    assert engine.run(first.all_token_ids + MORE, 2, session).promised == 619
+    assert hit_tokens() - before == 619

@@ -247,7 +247,8 @@ class ConnectorScheduler:
             snapshot = None if self._geometry.state is None else (end, self._last(tables, end))
             transfer = BlockTransfer(tracked.sequence(lookup.origin), tables, starts, end, snapshot)
             tracked.loaded_tokens = end
-            self._loads.append(LoadJob(next(self._load_numbers), request.request_id, transfer))
+            number = next(self._load_numbers)
+            self._loads.append(LoadJob(number, request.request_id, transfer, tracked.local_tokens))
             self.loading.add(request)
             self.block_origins.mark(request, tracked.local_tokens, end, lookup.origin)
 

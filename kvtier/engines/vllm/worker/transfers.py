@@ -101,6 +101,9 @@ class Transfers:
         prompt = check_prompt(tokens, media)
         # A snapshot brings the block of its last token.
         end = load.transfer.end - (load.transfer.snapshot is not None)
+        # So the daemon counts a snapshot as a hit of the tokens that no chunk brings.
+        chunked = [end - end % part.block_tokens for part in self._geometry.parts]
+        start = max([load.local_tokens, *chunked])
         return [
             RankRestore(
                 f"load {load.number}/{shard.part}",
@@ -108,7 +111,7 @@ class Transfers:
                 functools.partial(self._cache, weights, at),
                 session,
                 prompt,
-                into,
+                into._replace(start=start) if isinstance(into, Snapshot) else into,
             )
             for at, (shard, share) in enumerate(self._shards)
             if (into := _kv(shard, load.transfer, end)) is not None
