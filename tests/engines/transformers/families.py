@@ -1,31 +1,27 @@
 """What each architecture must do: a turn after a restart of the daemon, and one after an edit."""
 
-from unittest import mock
-
 import torch
 
-from kvtier.client.connection.prefill_reporter import PrefillReporter
 from kvtier.engines.transformers import SessionModel
 from kvtier.engines.transformers.geometry import measure
 from tests.engines.transformers.live import REPLY, Beside
 from tests.engines.transformers.models import edit, extend, ids, padded
+from tests.engines.transformers.untimed import untimed
 
 # Past a chunk, and long enough that windows go into snapshots.
 _FIRST_TOKENS = 270
-# Once it knew how fast so small a model is, the daemon could rightly have it recompute.
-_untimed = mock.patch.object(PrefillReporter, "add", lambda *_: None)
 
 
 class Conversation:
     def __init__(self, session):
         self._beside = Beside(session)
 
-    @_untimed
+    @untimed()
     def begin(self, model, client):
         chat = SessionModel(model, client, salt=self._beside.session, timeout=60)
         self._tokens = self._beside.turn(chat, model, ids(_FIRST_TOKENS), 0)
 
-    @_untimed
+    @untimed()
     def go_on(self, model, client):
         """With a new wrapper, and perhaps a new daemon and model."""
         chat = SessionModel(model, client, salt=self._beside.session, timeout=60)
@@ -37,7 +33,7 @@ class Conversation:
         self._tokens = self._turn(chat, model, edit(tokens, position))
         assert stored < chat.restored.loaded <= position, chat.restored
 
-    @_untimed
+    @untimed()
     def join_a_batch(self, model, client):
         """Beside a short row, whose padding is longer than any window.
 

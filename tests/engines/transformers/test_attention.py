@@ -2,10 +2,10 @@
 
 import pytest
 
-from kvtier.client.connection.prefill_reporter import PrefillReporter
 from kvtier.engines.transformers import SessionModel
 from tests.engines.transformers.live import Beside
 from tests.engines.transformers.models import edit, extend, ids, tiny
+from tests.engines.transformers.untimed import untimed
 
 WINDOW = {"sliding_window": 8, "head_dim": 8}
 MIXED = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
@@ -33,9 +33,8 @@ MODELS = {
     ("kind", "dtype"),
     [*((kind, "float32") for kind in MODELS), ("gemma2", "bfloat16"), ("deepseek_v3", "bfloat16")],
 )
-def test_past_the_window_after_an_edit_and_from_disk(daemon, session, kind, dtype, monkeypatch):
-    # Once it knew how fast so small a model is, the daemon could rightly have it recompute.
-    monkeypatch.setattr(PrefillReporter, "add", lambda *_: None)
+@untimed()
+def test_past_the_window_after_an_edit_and_from_disk(daemon, session, kind, dtype):
     model = tiny(kind, dtype=dtype, **MODELS[kind])
     with daemon.client() as client:
         chat = SessionModel(model, client, salt=session, timeout=60)

@@ -11,6 +11,7 @@ from kvtier.engines.transformers.geometry import measure
 from tests.engines.transformers.architectures import alternating, build
 from tests.engines.transformers.families import Conversation
 from tests.engines.transformers.models import CACHE, SIZES, edit, extend, ids, turn
+from tests.engines.transformers.untimed import untimed
 
 TWO_LAYERS = {"num_hidden_layers": 2}
 COMPRESSED = {
@@ -48,6 +49,7 @@ def test_from_disk_and_after_an_edit(daemon, session, kind, settings):
         pytest.param("minimax", alternating(), id="a first layer with no length"),
     ],
 )
+@untimed()
 def test_turns_of_two_sessions_and_edits(wrap, session, kind, settings):
     model = build(kind, **settings)
     chat, reply = wrap(model), {"max_new_tokens": 3, "suppress_tokens": [0, 2]}
@@ -62,6 +64,7 @@ def test_turns_of_two_sessions_and_edits(wrap, session, kind, settings):
     assert chat.restored.loaded == 0
 
 
+@untimed()
 def test_a_reply_that_loses_its_generation_prompt(wrap, session):
     model = build("lfm2", **SHORT_CONV)
     chat = wrap(model)
@@ -70,6 +73,7 @@ def test_a_reply_that_loses_its_generation_prompt(wrap, session):
     assert 40 <= chat.restored.loaded <= 56
 
 
+@untimed()
 def test_sessions_share_a_snapshot_where_they_branch(wrap, session):
     model = build("lfm2", **SHORT_CONV)
     chat, loaded = wrap(model), []
