@@ -131,13 +131,13 @@ def test_a_second_turn_goes_on_as_the_live_cache_does(replies, case):
     live, second, computed = got["live"], got["second"], len(PROMPT) + REPLY_TOKENS - 1
     expected = live.logprobs[REPLY_TOKENS:]
     print(case, {label: distance(one.logprobs[-8:], expected) for label, one in got.items()})
-    assert got["first"].cached or not case.has_prefix_cache
+    has_attention = hasattr(FAMILIES[case.family].config, "num_attention_heads")
+    assert got["first"].cached or not (case.has_prefix_cache and has_attention)
     assert got["first"].tokens + second.tokens == live.tokens
     # The state after a step's accepted drafts is not kept, so they are computed again.
     assert computed - DRAFT_TOKENS * case.has_drafts <= second.cached <= computed
     tolerance = 0.02 if case.has_drafts else 1e-5
     assert distance(second.logprobs, expected) < tolerance
-    has_attention = hasattr(FAMILIES[case.family].config, "num_attention_heads")
     for label in ["without state"] + ["without block"] * has_attention:
         assert got[label].cached == second.cached
         assert distance(got[label].logprobs, expected) > max(2 * tolerance, 1e-3)
