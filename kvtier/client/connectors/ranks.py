@@ -23,7 +23,7 @@ from kvtier.core.spec import ModelSpec, is_state
 from kvtier.core.stripes import Stripe, stripe_of
 from kvtier.memory.pool import runs_within
 from kvtier.memory.views.paged import Paged
-from kvtier.memory.views.snapshot import Snapshot
+from kvtier.memory.views.snapshot import Snapshot as Snapshot
 from kvtier.memory.views.view import View, view_of
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.messages import decode_slot

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 
 from kvtier import ModelSpec
+from kvtier.client.connectors.ranks import Snapshot
 from kvtier.engines.vllm.messages import BlockCopy, SnapshotBlocks
-from kvtier.memory.views.snapshot import Snapshot
 
 
 @dataclass(frozen=True)

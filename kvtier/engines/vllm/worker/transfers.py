@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from kvtier import Cache, Paged, SessionNotFound
 from kvtier.client.arguments import check_prompt
-from kvtier.client.connectors.ranks import RankJob, RankRestore, RankSave, Step, Turn
+from kvtier.client.connectors.ranks import RankJob, RankRestore, RankSave, Snapshot, Step, Turn
 from kvtier.engines.vllm.daemon import Caches, DaemonClient
 from kvtier.engines.vllm.geometry import KvCacheGeometry
 from kvtier.engines.vllm.log import warn_rarely
@@ -16,7 +16,6 @@ from kvtier.engines.vllm.messages import Assignment, BlockTransfer, LoadJob, Sav
 from kvtier.engines.vllm.worker.shards import Shard
 from kvtier.engines.vllm.worker.state import StateShard
 from kvtier.engines.vllm.worker.timing import TimingEvent
-from kvtier.memory.views.snapshot import Snapshot
 
 _Job = TypeVar("_Job", LoadJob, SaveJob)
 _Part = TypeVar("_Part", bound=RankJob)

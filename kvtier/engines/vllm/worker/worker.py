@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from kvtier import Cache, Error, InvalidArgument, Paged, Unavailable
+from kvtier.client.connectors.ranks import Snapshot
 from kvtier.client.connectors.startup import gpu_tier_bytes, numa_node, try_copy
 from kvtier.engines.vllm.daemon import DaemonClient
 from kvtier.engines.vllm.geometry import KvCacheGeometry
@@ -30,7 +31,6 @@ from kvtier.engines.vllm.worker.state import StateShard
 from kvtier.engines.vllm.worker.timing import Timer, TimingEvent, TimingReport
 from kvtier.engines.vllm.worker.transfers import LoadResult, Transfers
 from kvtier.engines.vllm.worker.weights import WeightsHasher
-from kvtier.memory.views.snapshot import Snapshot
 
 _LOAD_THREADS = 4
 _SAVE_THREADS = 2
