@@ -70,7 +70,10 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
     def bind_scheduler(self, engine_scheduler: Any) -> None:
         if (state := self._geometry.state) is not None:
             pauses.install(
-                engine_scheduler, state.block_tokens, lambda it: self._scheduler.pauses_of(it)
+                engine_scheduler,
+                state.block_tokens,
+                pauses.misread_length(self._vllm_config, self._geometry),
+                lambda request: self._scheduler.pauses_of(request),
             )
 
     def set_xfer_handshake_metadata_pp_aware(self, metadata: Mapping[Any, Any]) -> None:

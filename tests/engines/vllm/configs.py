@@ -26,10 +26,10 @@ def local(size):
     return layer_spec("ChunkedLocalAttentionSpec", attention_chunk_size=size)
 
 
-def recurrent(block_size=None, shapes=((3, 8),)):
+def recurrent(block_size=None, shapes=((3, 8),), draft_tokens=0):
     """Without a size it is as with prefix caching off, where a request has one block."""
     mode = "align" if block_size else "none"
-    fields = {"shapes": shapes, "dtypes": ("float32",), "num_speculative_blocks": 0}
+    fields = {"shapes": shapes, "dtypes": ("float32",), "num_speculative_blocks": draft_tokens}
     return layer_spec("MambaSpec", block_size or 8192, mamba_cache_mode=mode, **fields)
 
 
@@ -102,6 +102,7 @@ def engine_config(name, extra, changes):
         lora_config=object(),
         num_prefill_lookahead_tokens=0,
         speculative_config=None,
+        use_v2_model_runner=True,
         compilation_config=SimpleNamespace(static_forward_context=defaultdict(lambda: layer)),
         parallel_config=SimpleNamespace(
             pipeline_parallel_size=1,

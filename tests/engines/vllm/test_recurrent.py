@@ -239,3 +239,15 @@ def test_the_daemon_counts_each_loaded_token_as_a_hit(start, session, daemon, la
     first, before = engine.run(PROMPT, 20, session), hit_tokens()
     assert engine.run(first.all_token_ids + MORE, 2, session).promised == 619
     assert hit_tokens() - before == 619
+
+
+@pytest.mark.parametrize(("is_v2", "steps"), [(True, [4, 16]), (False, [3, 1, 16])])
+def test_no_prefill_step_looks_like_drafts_to_the_v1_runner(start, session, is_v2, steps):
+    specs = [full(block_size=WIDE), recurrent(draft_tokens=3)]
+    engine = start(specs=specs, changes={"use_v2_model_runner": is_v2})
+    request, lengths = engine.add(PROMPT[:20], 1, session), []
+    while request.stop is None:
+        computed = request.computed
+        engine.step()
+        lengths.append(request.computed - computed)
+    assert list(filter(None, lengths)) == steps

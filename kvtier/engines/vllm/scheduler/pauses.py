@@ -21,8 +21,25 @@ def possible_pauses(request: Any, wanted: Iterable[int], geometry: KvCacheGeomet
     ]
 
 
+def misread_length(vllm_config: Any, geometry: KvCacheGeometry) -> int | None:
+    """The length of a prefill's step that vLLM's V1 runner takes for a token and its drafts.
+
+    It then replays the CUDA graph of such a decode, on the state blocks of an earlier step. Pauses
+    and loads make short steps common. Later releases have only the V2 runner.
+    """
+    assert geometry.state is not None
+    is_v1 = not getattr(vllm_config, "use_v2_model_runner", True)
+    # With unsettled tokens, vLLM allows no step that leaves just one.
+    can_cut = vllm_config.scheduler_config.enable_chunked_prefill and not geometry.unsettled_tokens
+    drafts = geometry.state.draft_tokens
+    return drafts + 1 if drafts and is_v1 and can_cut else None
+
+
 def install(
-    engine_scheduler: Any, block_tokens: int, pauses_of: Callable[[Any], list[int]]
+    engine_scheduler: Any,
+    block_tokens: int,
+    misread_tokens: int | None,
+    pauses_of: Callable[[Any], list[int]],
 ) -> None:
     """vLLM has a method that cuts steps for its own snapshots, and no such hook for a connector."""
     has_own = engine_scheduler.need_mamba_block_aligned_split
@@ -40,7 +57,10 @@ def install(
         for position in pauses_of(request):
             if 0 < (gap := position - start) < (allowed or tokens + 1):
                 # vLLM first stops at the last block's edge, and allows nothing short of the next.
-                return own(request, gap, local_tokens, loaded_tokens) or gap
+                allowed = own(request, gap, local_tokens, loaded_tokens) or gap
+                break
+        if allowed == misread_tokens and start + allowed <= request.num_prompt_tokens:
+            return allowed - 1
         return allowed
 
     engine_scheduler._mamba_block_aligned_split = split
