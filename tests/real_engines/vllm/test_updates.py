@@ -16,6 +16,7 @@ import transformers
 
 import kvtier
 from tests.real_engines.vllm.offline import RESET, ask, do
+from tests.real_engines.vllm.server import VERSION
 from tests.real_engines.vllm.test_models import SIZES, build
 
 pytestmark = pytest.mark.timeout(1800)
@@ -102,8 +103,10 @@ def test_an_update_on_two_ranks(engines, daemon, folder, tmp_path):
     other.save_pretrained(tmp_path / "other")
     script = [ask(1, 0), RESET, ask(1, HIT), do("apply_model", 2), RESET, ask(1, 0)]
     script += [do("apply_model", 0.5), do("sleep"), ask(1, HIT)]
-    script += [do("reload", tmp_path / "other"), RESET, ask(1, 0)]
-    script += [do("reload", folder), RESET, ask(1, HIT)]
+    # Later releases refuse to reload a weight that a CPU kernel has taken.
+    if VERSION < (0, 35):
+        script += [do("reload", tmp_path / "other"), RESET, ask(1, 0)]
+        script += [do("reload", folder), RESET, ask(1, HIT)]
     engines.drive(daemon, folder, script, in_process=False, tensor_parallel_size=2)
 
 
