@@ -68,7 +68,8 @@ class Snapshots:
         self._state = geometry.state
         self._chunk_tokens = geometry.chunk_tokens
         self._runs: dict[RequestState, _Run] = {}
-        self._copies: list[BlockCopy] = []
+        self._copies: dict[int, BlockCopy] = {}
+        """By target. A spare may be taken twice in a step, and a step's copies run at once."""
 
     def begin_step(self, is_roomy: bool) -> Iterator[tuple[RequestState, HeldState]]:
         """Gives the snapshots to save now, since a preemption may come."""
@@ -151,8 +152,8 @@ class Snapshots:
         self._pool.free_blocks(held.blocks.values())
 
     def take_copies(self) -> list[BlockCopy]:
-        copies, self._copies = self._copies, []
-        return copies
+        copies, self._copies = self._copies, {}
+        return list(copies.values())
 
     def _drop_reserve(self, run: _Run) -> None:
         if run.reserve is not None:
@@ -175,10 +176,8 @@ class Snapshots:
         if self._pool.get_num_free_blocks() < len(sources):
             return None
         spares = dict(zip(sources, self._pool.get_new_blocks(len(sources)), strict=True))
-        self._copies += [
-            BlockCopy(group, sources[group].block_id, spare.block_id)
-            for group, spare in spares.items()
-        ]
+        for group, spare in spares.items():
+            self._copies[spare.block_id] = BlockCopy(group, sources[group].block_id, spare.block_id)
         return HeldState(one, spares)
 
     def _pin(self, tracked: RequestState, one: _Pass, end: int) -> HeldState:
