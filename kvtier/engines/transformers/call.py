@@ -113,7 +113,7 @@ class Call:
         request, seconds = self._request, min(self._timeout_seconds, _PROBE_SECONDS)
         try:
             caches.short.lookup([0], session_id=request.session_ids[0], timeout=seconds)
-        except Unavailable as error:
+        except Error as error:
             self.failure = error.with_traceback(None)
 
     def _restore_row(self, caches: Caches, session_id: str | None, prompt: Prompt) -> _Row:

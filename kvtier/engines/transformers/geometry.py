@@ -64,8 +64,9 @@ class ModelGeometry:
 
 
 def unwrap(model: Model) -> Model:
-    """The transformers model inside PEFT's wrapper. Its layers hold the adapters."""
-    return model.get_base_model() if hasattr(model, "get_base_model") else model
+    """The transformers model inside PEFT's wrapper, or torch.compile's. Its layers hold adapters."""
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    return getattr(inner, "_orig_mod", inner)
 
 
 def check_model(model: Model) -> None:
@@ -91,7 +92,9 @@ def check_model(model: Model) -> None:
         raise _refusal(model, "has bidirectional attention")
     if getattr(inner, "tp_size", None) or getattr(config, "distributed_config", None):
         raise _refusal(model, "is sharded over several processes")
-    if inner.training:
+    # An adapter that is added to a model in eval mode may bring dropout that is not.
+    dropouts = (part for part in inner.modules() if isinstance(part, torch.nn.Dropout))
+    if inner.training or any(dropout.training and dropout.p for dropout in dropouts):
         raise InvalidArgument(
             "the model is in training mode, where dropout changes KV; call model.eval()"
         )

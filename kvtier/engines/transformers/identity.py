@@ -135,14 +135,19 @@ def _of_used(value: object, used: set[str]) -> object:
     return {k: v for k, v in value.items() if k in used} if isinstance(value, dict) else value
 
 
+def _attention(config: Any) -> list[Any]:
+    """Each part of a model may have its own implementation, and not all compute the same."""
+    parts = filter(None, (getattr(config, name, None) for name in config.sub_configs))
+    return [config._attn_implementation, *map(_attention, parts)]
+
+
 def _settings(model: Model) -> str:
     """All but the tensors. The config has rope and quantisation."""
     config, kind = model.config, type(model).__name__
-    attention = config._attn_implementation
     autocast = [
         (device, torch.get_autocast_dtype(device))
         for device in ("cpu", "cuda")
         if torch.is_autocast_enabled(device)
     ]
     version = transformers.__version__
-    return digest_settings(kind, config_settings(config), attention, version, *autocast)
+    return digest_settings(kind, config_settings(config), *_attention(config), version, *autocast)

@@ -1,5 +1,6 @@
 """The wrapper: ties a model's weights to their caches, and runs each call on them."""
 
+import contextlib
 import functools
 import inspect
 import threading
@@ -13,9 +14,11 @@ import torch
 from kvtier import Cache, Client, Error, InvalidArgument, ModelSpec, Restored
 from kvtier.client.connectors.serving import is_retired, silence_retirement
 from kvtier.engines.transformers.call import Call
-from kvtier.engines.transformers.geometry import Model, ModelGeometry
+from kvtier.engines.transformers.geometry import Model, ModelGeometry, unwrap
 from kvtier.engines.transformers.identity import Identity, ModelSignature
 from kvtier.engines.transformers.inputs.apart import join_outputs, rows_apart
+from kvtier.engines.transformers.inputs.media import takes_media
+from kvtier.engines.transformers.inputs.pipelines import pass_session_ids_to
 from kvtier.engines.transformers.inputs.request import GenerateRequest
 from kvtier.engines.transformers.turn_cache import Caches
 from kvtier.threads.breaker import Breaker
@@ -61,7 +64,18 @@ class SessionModel:
         self._unsure: dict[ModelSpec, Cache] = {}
         self._breaker = Breaker(1, pause_seconds=0.0)
         self._lock = threading.Lock()
+        self._module_state_lock = threading.Lock()
         self._bind(must_read=True)
+        if takes_media(unwrap(model)):
+            pass_session_ids_to(SessionModel)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Otherwise a new `generation_config` would be read back, and never used."""
+        is_models = not name.startswith("_") and hasattr(vars(self).get("_model"), name)
+        if is_models and not hasattr(type(self), name):
+            setattr(self._model, name, value)
+        else:
+            object.__setattr__(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
         found = getattr(object.__getattribute__(self, "_model"), name)
@@ -118,11 +132,14 @@ class SessionModel:
         began_at = time.time()
         request = GenerateRequest(self._model, session_id, input_ids, options)
         bound = self._bind(must_read=True)
+        layout = bound[1].layout
         refusal = bound[1].batch_refusal if request.is_batch else None
         parts = rows_apart(request, refusal) if refusal else [request]
         outputs, restored = [], []
         for part in parts:
-            output, call = self._run(part, *bound, began_at)
+            # Where state is kept on the model, a turn would store that of another thread's.
+            with self._module_state_lock if layout.attributes else contextlib.nullcontext():
+                output, call = self._run(part, *bound, began_at)
             outputs.append(output)
             restored += call.restored
             self._note(call.failure)

@@ -6,6 +6,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import kvtier
+from tests.engines.transformers import vision
 from tests.engines.transformers.models import ids, tiny, turn
 
 
@@ -239,3 +240,27 @@ def test_offloaded_weights_are_read_too(wrap, session, tmp_path, revision):
         chat = wrap(model, revision=revision)
         turn(chat, model, session, ids(20))
         assert chat.restored.loaded == loaded
+
+
+def test_an_adapters_dropout_must_be_off(wrap):
+    model = lora(1, lora_dropout=0.01)
+    chat = wrap(model)
+    model.get_base_model().model.layers[0].self_attn.q_proj.lora_dropout.train()
+    with pytest.raises(kvtier.InvalidArgument, match="training mode"):
+        chat.generate(None, ids(4))
+
+
+def test_the_attention_of_a_models_text_part_is_in_the_spec(wrap):
+    model = vision.build("llava")
+    chat = wrap(model)
+    before = chat.cache.spec
+    model.set_attn_implementation({"text_config": "eager"})
+    assert chat.cache.spec != before
+
+
+def test_a_compiled_model_shares_the_kv_of_its_original(wrap, session):
+    model = tiny()
+    first = turn(wrap(model), model, session, ids(5))
+    chat = wrap(torch.compile(model, backend="eager"))
+    turn(chat, model, session, first)
+    assert chat.restored.loaded == 8

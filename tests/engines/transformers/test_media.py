@@ -4,8 +4,9 @@ import pytest
 import torch
 from transformers import Qwen2AudioConfig, Qwen2AudioForConditionalGeneration
 
-from kvtier.engines.transformers.inputs import items
+from kvtier.engines.transformers.inputs import architectures, items, media
 from tests.engines.transformers import vision
+from tests.engines.transformers.architectures import build
 from tests.engines.transformers.models import SIZES, extend, ids, tiny, turn
 from tests.engines.transformers.pictures import REPLY, Talk, assert_same
 from tests.engines.transformers.vision import Picture, words
@@ -161,4 +162,30 @@ def test_a_text_models_token_types_are_in_the_key(wrap, session):
     turn(chat, model, session, prompt, token_type_ids=types.index_fill(1, torch.tensor(8), 0))
     assert chat.restored.loaded == 8
     turn(chat, model, session, prompt)
+    assert chat.restored.loaded == 0
+
+
+def test_types_that_make_a_prefix_bidirectional_reuse_nothing(wrap, session):
+    model = build("hrm_text", num_layers_per_stack=1, H_cycles=1, L_cycles=1, num_hidden_layers=2)
+    chat, prompt = wrap(model), ids(10)
+    for value, loaded in [(1, 0), (1, 0), (0, 0), (0, 9)]:
+        turn(chat, model, session, prompt, token_type_ids=torch.full_like(prompt, value))
+        assert chat.restored.loaded == loaded
+
+
+@pytest.mark.parametrize("is_subclass", [False, True])
+def test_an_unknown_class_reuses_text_alone(wrap, session, monkeypatch, is_subclass):
+    """Its images attend to each other, and nothing says so."""
+    model = vision.build("molmo2")
+    monkeypatch.setattr(media, "JOINT_MODELS", [])
+    if is_subclass:
+        model.__class__ = type("Own", (type(model),), {})
+    else:
+        monkeypatch.setattr(architectures, "CHECKED_MODELS", ())
+    talk, chat = Talk(model), wrap(model)
+    text = talk.turn(chat, session, words(6))
+    talk.turn(chat, session, [*text, *words(2)])
+    assert chat.restored.loaded == 8
+    first = talk.turn(chat, session, [*text, Picture(1), *words(3)])
+    talk.turn(chat, session, [*first, Picture(2), *words(3)])
     assert chat.restored.loaded == 0

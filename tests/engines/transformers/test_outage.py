@@ -1,11 +1,14 @@
+import secrets
 import time
 import warnings
+from contextlib import closing
 
 import pytest
 
 import kvtier
 from kvtier.engines.transformers import SessionModel
 from tests.engines.transformers.models import extend, ids, tiny, turn
+from tests.server.auth.test_revocation import Guarded
 
 
 class Conversation:
@@ -74,3 +77,10 @@ def test_a_refused_history_warns_once_and_its_kv_is_still_cached(make_daemon):
     assert talk.chat.restored.loaded == 1280
     talk.tokens = ids(5)
     talk.assert_recovers()
+
+
+def test_a_token_that_is_refused_fails_no_turn():
+    with closing(Guarded().start()) as daemon:
+        daemon.options = {"token": secrets.token_hex(16)}
+        talk = Conversation(daemon)
+        assert len(talk.warnings_of(3)) == 1

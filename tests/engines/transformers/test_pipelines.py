@@ -7,12 +7,18 @@ import logging
 import numpy as np
 import pytest
 from PIL import Image
-from transformers import AutoTokenizer, LlavaProcessor, TextIteratorStreamer, pipeline
+from transformers import (
+    AutoTokenizer,
+    GenerationConfig,
+    LlavaProcessor,
+    TextIteratorStreamer,
+    pipeline,
+)
 from transformers.models.clip.image_processing_pil_clip import CLIPImageProcessorPil
 
 import kvtier
 from tests.engines.transformers import vision
-from tests.engines.transformers.models import tiny
+from tests.engines.transformers.models import ids, tiny
 from tests.manual.pages import blocks
 
 GREEDY = {"max_new_tokens": 3, "do_sample": False}
@@ -128,6 +134,28 @@ def test_images(llava, wrap, session):
         assert replies(ours, chats, session_id=names) == replies(plain, chats)
     assert [row.loaded for row in ours.model.restored_rows] == [len("<user>?<") + 16, len("<user>")]
     assert replies(ours, chats) == replies(plain, chats)
+
+
+@pytest.mark.parametrize("task", ["image-text-to-text", "any-to-any"])
+def test_a_session_id_reaches_the_model_wherever_it_is_given(
+    llava, wrap, session, task, monkeypatch
+):
+    model, processor = llava
+    # It asks for libraries that only video and audio need.
+    monkeypatch.setattr("transformers.pipelines.any_to_any.requires_backends", lambda *_: None)
+    chat, names = wrap(model), [f"{session}/{number}" for number in range(3)]
+    make = functools.partial(pipeline, task, model=chat, processor=processor)
+    options = {"text": [question(1)], "max_new_tokens": 1}
+    make()(**options, session_id=names[0])
+    make(session_id=names[1])(**options)
+    make(generate_kwargs={"session_id": names[2]})(**options)
+    assert [len(chat.cache.session(name).media) for name in names] == [1, 1, 1]
+
+
+def test_a_setting_that_is_assigned_reaches_the_model(wrap):
+    chat = wrap(tiny())
+    chat.generation_config = GenerationConfig(max_new_tokens=2)
+    assert chat.generate(None, ids(4)).shape == (1, 6)
 
 
 def test_the_manuals_code(llava, chat_model, wrap):

@@ -1,5 +1,7 @@
 """Recurrent state and compressed KV. `make test-engines` has every architecture."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM
@@ -155,3 +157,13 @@ def test_unknown_state_is_stored_whole_or_not_at_all(wrap, session, kind, loaded
 def test_state_that_cannot_be_found_is_refused(wrap):
     with pytest.raises(kvtier.InvalidArgument, match="Hidden gives other logits from a copy"):
         wrap(custom(Hidden))
+
+
+def test_threads_take_turns_on_a_model_that_holds_the_state(wrap, session):
+    model = build("recurrent_gemma", num_hidden_layers=3)
+    chat, reply = wrap(model), {"max_new_tokens": 8, "suppress_tokens": [0, 2]}
+    with ThreadPoolExecutor(2) as pool:
+        firsts = [pool.submit(chat.generate, f"{session} {n}", ids(9, n), **reply) for n in (0, 1)]
+    for number, first in enumerate(firsts):
+        turn(chat, model, f"{session} {number}", extend(first.result(), 2), **reply)
+        assert chat.restored.loaded == 16

@@ -31,7 +31,7 @@ _KEYWORDS = ("cache", "past_key_values", "cache_params", "state")
 _STORED, _TOKENS = 5, 8
 _PADDING = 3
 # What a model's code raises for inputs that it does not expect.
-_FAILURES = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
+FAILURES = (AssertionError, AttributeError, LookupError, RuntimeError, TypeError, ValueError)
 
 
 class Findings(NamedTuple):
@@ -47,7 +47,7 @@ def probe(model: Any) -> Findings:
         return _Probe(model).run()
     except torch.OutOfMemoryError:
         raise
-    except _FAILURES as error:
+    except FAILURES as error:
         raise Unsupported(f"fails on token ids with a cache ({error!r})") from error
 
 
@@ -59,7 +59,7 @@ class _Probe:
         self._empty: Any = None
         if model._supports_default_dynamic_cache():
             self._empty = DynamicCache(config=model.config.get_text_config(decoder=True))
-        self._ids, self._other_ids = _token_ids(model)
+        self._ids, self._other_ids = token_ids(model)
         self._expected = torch.empty(0)
         self._tolerance = 0.0
 
@@ -121,7 +121,7 @@ class _Probe:
             for start, end in pairwise(ends):
                 self._forward(self._ids[:, :end], end - start, live.inputs(start))
             logits = self._generate(self._ids, live.last_step_inputs(_TOKENS - 1))
-        except _FAILURES:
+        except FAILURES:
             return False
         return self._distance(logits) <= self._tolerance
 
@@ -142,7 +142,7 @@ class _Probe:
             try:
                 ids = self._ids[:, : _STORED + tokens]
                 output = self._forward(ids, tokens, live.inputs(_STORED))
-            except _FAILURES:
+            except FAILURES:
                 return False
             return bool(_last_logits(output).isnan().any())
 
@@ -163,7 +163,7 @@ class _Probe:
             batch = rows.join([row, row], [_PADDING] * 2, ids.shape[1] - 1)
             inputs = {"attention_mask": mask} | batch.last_step_inputs(ids.shape[1] - 1, 2)
             logits = self._generate(ids, inputs)
-        except _FAILURES:
+        except FAILURES:
             return "has a cache whose rows can't be joined"
         is_same = self._distance(logits) <= self._tolerance
         return None if is_same else "gives other logits for a row that is padded"
@@ -215,7 +215,7 @@ class _Probe:
         return float((logits - self._expected).norm())
 
 
-def _token_ids(model: Any) -> tuple[torch.Tensor, torch.Tensor]:
+def token_ids(model: Any) -> tuple[torch.Tensor, torch.Tensor]:
     """Two texts that differ in the tokens before the restore, and have no special token."""
     configs = (model.config, model.config.get_text_config(decoder=True))
     special = [

@@ -7,10 +7,10 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
-import transformers
 from transformers import GenerationMixin
 
 from kvtier.core.media import Media
+from kvtier.engines.transformers.inputs.architectures import DELIMITERS, JOINT_MODELS, is_checked
 from kvtier.engines.transformers.inputs.items import INPUTS, Items, split_items
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids", "moe_mm_token_type_ids")
@@ -24,22 +24,6 @@ _ENCODER_SETTINGS = (
 )
 _KNOWN = frozenset([*TOKEN_TYPES, *_ENCODER_SETTINGS]).union(*INPUTS.values())
 _VIDEO_TYPE = 2
-# Given token types, every token of the prompt attends to every other.
-_PREFIX_MODELS = ("paligemma",)
-_RELEASE = tuple(map(int, transformers.__version__.split(".")[:2]))
-# Every image attends to every other, the later ones too. MiniMax's do so in its encoder in 5.19.
-_JOINT_MODELS = ["molmo2", *(["minimax_m3_vl"] if _RELEASE < (5, 27) else [])]
-# The config's names for tokens around an item that count only in a step that has the item.
-_DELIMITERS = {
-    "glm5_next": ("video_start_token_id", "image_start_token_id"),
-    "ovis2": ("visual_indicator_token_ids",),
-    "ovis2_5": (
-        "image_start_token_id",
-        "image_end_token_id",
-        "video_start_token_id",
-        "video_end_token_id",
-    ),
-}
 
 
 class Span(NamedTuple):
@@ -118,7 +102,7 @@ def locate_media(
                 return None
             pad = padding[row]
             found[row].append(Span(start - pad, end + 1 - pad, ((modality, index),)))
-    spans = [_merged(row, is_joint=config.model_type in _JOINT_MODELS) for row in found]
+    spans = [_merged(row, is_joint=config.model_type in JOINT_MODELS) for row in found]
     for row_spans, pad in zip(spans, padding, strict=True):
         # `generate` computes the last token, and is given no media.
         if any(not span.items or span.end + pad == width for span in row_spans):
@@ -137,18 +121,19 @@ def type_changes(types: torch.Tensor) -> list[Media]:
 
 
 def _is_understood(model: Any, inputs: Mapping[str, Any]) -> bool:
-    if model.config.model_type in _PREFIX_MODELS and "token_type_ids" in inputs:
+    has_own_generate = type(model).generate is not GenerationMixin.generate
+    if is_checked(model) and not has_own_generate:
+        return inputs.keys() <= _KNOWN
+    # Such code may switch adapters by its inputs.
+    if hasattr(model, "peft_config") and (has_own_generate or model.is_remote_code()):
         return False
-    if model.is_remote_code() or type(model).generate is not GenerationMixin.generate:
-        # Such a `generate` may also switch adapters by its inputs.
-        return inputs.keys() <= set(TOKEN_TYPES) and not hasattr(model, "peft_config")
-    return inputs.keys() <= _KNOWN
+    return inputs.keys() <= set(TOKEN_TYPES)
 
 
 def _blocks(config: Any, ids: torch.Tensor, inputs: Mapping[str, Any]) -> list[torch.Tensor]:
     """Masks whose runs can't be cut, and may reach past an item's placeholders."""
     blocks = [inputs[name].cpu() != 0 for name in inputs.keys() & TOKEN_TYPES]
-    if names := _DELIMITERS.get(config.model_type):
+    if names := DELIMITERS.get(config.model_type):
         tokens = [*placeholder_ids(config).values(), *(getattr(config, name) for name in names)]
         blocks.append(torch.isin(ids, torch.hstack([torch.tensor(one) for one in tokens])))
     return blocks

@@ -1,12 +1,15 @@
 """Takes a call's padded batch apart into prompts, each with all that decides its KV."""
 
+import functools
 import inspect
+import logging
 from typing import Any, NamedTuple
 
 import torch
 
 from kvtier.core.media import Media
 from kvtier.engines.transformers.geometry import Model, unwrap
+from kvtier.engines.transformers.inputs.architectures import is_causal_with, is_checked
 from kvtier.engines.transformers.inputs.feed import MediaFeed, TextFeed
 from kvtier.engines.transformers.inputs.media import (
     TOKEN_TYPES,
@@ -15,6 +18,8 @@ from kvtier.engines.transformers.inputs.media import (
     type_changes,
 )
 from kvtier.engines.transformers.inputs.request import GenerateRequest
+
+log = logging.getLogger(__name__)
 
 
 class Prompt(NamedTuple):
@@ -31,8 +36,24 @@ class Prompts(NamedTuple):
 
 def split_prompts(request: GenerateRequest) -> Prompts | None:
     """None if the inputs can't be tied to tokens, so that no KV of this call can be named."""
-    if takes_media(unwrap(request.model)):
-        return _with_media(request)
+    model, types = unwrap(request.model), request.inputs.get("token_type_ids")
+    prompts = _with_media(request) if takes_media(model) else _text_only(request)
+    if prompts and (types is None or is_checked(model) or is_causal_with(model, types)):
+        return prompts
+    _warn_once(type(model).__name__, ", ".join(sorted(request.inputs)))
+    return None
+
+
+@functools.cache
+def _warn_once(model_class: str, inputs: str) -> None:
+    log.warning(
+        "a call of %s reuses and stores no KV: it is not known which tokens depend on %s",
+        model_class,
+        inputs or "its adapters",
+    )
+
+
+def _text_only(request: GenerateRequest) -> Prompts:
     rows = []
     for row, pad in enumerate(request.padding):
         ids = request.input_ids[row : row + 1, pad:]
