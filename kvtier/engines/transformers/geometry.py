@@ -64,7 +64,7 @@ class ModelGeometry:
 
 
 def unwrap(model: Model) -> Model:
-    """The transformers model inside PEFT's wrapper, or torch.compile's. Its layers hold adapters."""
+    """The model inside PEFT's wrapper or torch.compile's. Its layers hold the adapters."""
     inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     return getattr(inner, "_orig_mod", inner)
 

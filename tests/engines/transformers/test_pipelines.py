@@ -137,9 +137,7 @@ def test_images(llava, wrap, session):
 
 
 @pytest.mark.parametrize("task", ["image-text-to-text", "any-to-any"])
-def test_a_session_id_reaches_the_model_wherever_it_is_given(
-    llava, wrap, session, task, monkeypatch
-):
+def test_a_session_id_always_reaches_the_model(llava, wrap, session, task, monkeypatch):
     model, processor = llava
     # It asks for libraries that only video and audio need.
     monkeypatch.setattr("transformers.pipelines.any_to_any.requires_backends", lambda *_: None)
