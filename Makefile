@@ -59,7 +59,7 @@ lint: install
 stubs: install
 	$(BIN)/python scripts/stubs.py
 
-# What later versions are held to. See docs/compatibility.md.
+# What later versions are held to. See docs/internals/compatibility.md.
 record-release: install
 	$(BIN)/python -m tests.compat.record
 

@@ -1,1 +1,1 @@
-"""An OpenAI-compatible front that acts on kvtier's tickets. docs/capacity.md describes it."""
+"""An OpenAI-compatible front that acts on kvtier's tickets. docs/admission.md describes it."""

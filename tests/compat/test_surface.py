@@ -28,7 +28,7 @@ def test_this_version_is_recorded():
 
 def test_nothing_released_is_gone(release, endpoint):
     released, present = (release / LISTING).read_text().splitlines(), surface(endpoint)
-    assert broken(released, present) == [], "see docs/compatibility.md"
+    assert broken(released, present) == [], "see docs/internals/compatibility.md"
     for kind in ("python", "command", "settings", "metric", "http"):
         assert broken(released, (line for line in present if not line.startswith(kind)))
 

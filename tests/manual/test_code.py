@@ -41,7 +41,7 @@ def test_no_page_has_code_that_is_not_run_here():
     assert counts == {
         "README.md": 2,
         "docs/api.md": 2,
-        "docs/capacity.md": 2,
+        "docs/admission.md": 2,
         "docs/fleet.md": 1,
         "docs/gpu.md": 2,
         "docs/security.md": 1,
@@ -86,7 +86,7 @@ def test_recurrent_state(client):
 def test_admitting(client):
     calls = []
     names = {"kvtier": kvtier, "cache": client.cache(LLAMA)}
-    run("docs/capacity.md", 0, generate=lambda **asked: calls.append(asked), **names)
+    run("docs/admission.md", 0, generate=lambda **asked: calls.append(asked), **names)
     assert calls == [{"model": "org/model", "max_tokens": 500}]
 
 
@@ -96,7 +96,7 @@ def test_giving_way(client):
     with cache.admit("chat-42", tokens=len(TOKENS)) as ticket:
         asked = SimpleNamespace(should_yield=True, give_way=ticket.give_way)
         names = {"cache": cache, "session": "chat-42", "tokens": TOKENS, "kv": kv}
-        run("docs/capacity.md", 1, ticket=asked, run_model=prefill_from(kv, kv), **names)
+        run("docs/admission.md", 1, ticket=asked, run_model=prefill_from(kv, kv), **names)
     assert cache.history("chat-42") == TOKENS
 
 

@@ -57,5 +57,5 @@ def test_make_targets_exist(page):
 
 
 def test_the_example_configuration_loads(tmp_path):
-    (tmp_path / "kvtier.toml").write_text(blocks("docs/configuration.md", "toml")[0])
+    (tmp_path / "kvtier.toml").write_text(blocks("docs/settings.md", "toml")[0])
     assert load_settings(tmp_path / "kvtier.toml", {}).host_memory == 256 * 2**30

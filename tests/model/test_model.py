@@ -1,4 +1,4 @@
-"""Random calls, faults and restarts, against a model. docs/testing.md says how to run it long.
+"""Random calls, faults and restarts, against a model. docs/internals/testing.md has long runs.
 
 Steps come from a shuffled deck, so that even a short run takes every kind. The daemon's timing
 differs from run to run, so a failure is not shrunk: it lists the steps that led to it.

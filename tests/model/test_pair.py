@@ -1,4 +1,4 @@
-"""Two daemons on one bucket, and values that come back. docs/testing.md says how to run it long."""
+"""Two daemons on one bucket, and values that come back. docs/internals/testing.md has long runs."""
 
 import random
 

@@ -6,7 +6,7 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# The daemon's config file, with the keys of docs/configuration.md. The chart sets the addresses,
+# The daemon's config file, with the keys of docs/settings.md. The chart sets the addresses,
 # the paths and the secrets itself.
 config:
   host_memory: 8GiB

@@ -1,4 +1,4 @@
-"""The backup file: JSON lines, a header and then one history each. docs/formats.md describes it."""
+"""The backup file: JSON lines, a header and then one history each (docs/internals/formats.md)."""
 
 import base64
 import contextlib

@@ -1,6 +1,6 @@
 """Valkey or Redis: who is in the fleet, and hints on who holds what. All of it expires.
 
-docs/formats.md lists the keys. Nothing here is believed until a node has confirmed it.
+docs/internals/formats.md lists the keys. Nothing here is believed until a node has confirmed it.
 """
 
 import asyncio

@@ -1,4 +1,4 @@
-"""A protobuf message as a versioned, checksummed object. docs/formats.md gives the layout."""
+"""A protobuf message as a versioned, checksummed object. See docs/internals/formats.md."""
 
 import struct
 from typing import TypeVar

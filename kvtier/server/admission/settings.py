@@ -20,7 +20,7 @@ _RULES = Rules()
 
 
 class CapacitySettings(BaseModel):
-    """docs/capacity.md describes each key. A reload changes all of them."""
+    """docs/admission.md describes each key. A reload changes all of them."""
 
     plans: dict[Name, PlanSettings] = {}
     default_plan: str | None = None

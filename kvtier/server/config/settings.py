@@ -59,7 +59,7 @@ def _default_data_dir() -> Path:
 
 
 class Settings(BaseSettings, SecuritySettings, CapacitySettings, FleetSettings):
-    """docs/configuration.md describes each key."""
+    """docs/settings.md describes each key."""
 
     model_config = SettingsConfigDict(env_prefix=_ENV_PREFIX, env_ignore_empty=True, frozen=True)
 

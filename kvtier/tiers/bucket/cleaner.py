@@ -34,7 +34,7 @@ _OURS = {
     "fleet": "",
     "probe-": r"[0-9a-f]{32}",
 }
-"""How the names in docs/formats.md begin and go on. Other objects' versions are their owners'."""
+"""How the names in docs/internals/formats.md begin and go on. Others keep their own versions."""
 _SWEEP_SECONDS = 6 * 3600.0
 _THREADS = 16
 _BATCH = 256

@@ -1,4 +1,4 @@
-"""The disk tier: chunks on one drive or several. docs/formats.md describes the files.
+"""The disk tier: chunks on one drive or several. docs/internals/formats.md describes the files.
 
     tier       `DiskTier` spreads each conversation over the drives, and works around one that fails
     queue      a drive's threads, and whether the drive keeps up

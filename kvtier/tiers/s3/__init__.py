@@ -1,4 +1,4 @@
-"""The S3 tier. docs/formats.md describes its objects."""
+"""The S3 tier. docs/internals/formats.md describes its objects."""
 
 from kvtier.tiers.s3.tier import S3Tier
 

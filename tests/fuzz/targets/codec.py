@@ -54,7 +54,7 @@ def codec(dice):
 
 @target(1000, "lost", "decoded")
 def codec_trailers(dice):
-    """Blocks made by hand as docs/formats.md says, with any numbers and any zstd frame."""
+    """Blocks made as docs/internals/formats.md says, with any numbers and any zstd frame."""
     coded, raw, is_bent = b"", b"", False
     for _ in dice.some(3, 1):
         width, count = dice.pick(1, 2, 4), dice.between(60, 400)

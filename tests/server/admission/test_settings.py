@@ -21,7 +21,7 @@ def load(tmp_path):
 
 
 def test_the_manuals_examples_load(load):
-    blocks = re.findall(r"```toml\n(.*?)```", Path("docs/capacity.md").read_text(), re.DOTALL)
+    blocks = re.findall(r"```toml\n(.*?)```", Path("docs/admission.md").read_text(), re.DOTALL)
     rules = load("".join(blocks))
     assert set(rules.steps) == set(StepKind)
     assert rules.plans.of("acme", 0).quotas["host"] == 64 * 2**30
