@@ -1,4 +1,4 @@
-"""The command `delete`: some sessions, those with a prefix, or a whole tenant."""
+"""The command `delete`: some sessions, those with a prefix or of a user, or a whole tenant."""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -39,16 +39,22 @@ def delete(
         list[str] | None,
         typer.Option("--prefix", metavar="TEXT", help="Every session whose id starts with this."),
     ] = None,
+    users: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--user", metavar="NAME", help="Every session whose requests named this user."
+        ),
+    ] = None,
     is_all: Annotated[
         bool, typer.Option("--all", help="Every session and all KV of --tenant.")
     ] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
-    yes: Annotated[bool, typer.Option("--yes", help="Do not ask, for --prefix or --all.")] = False,
+    yes: Annotated[bool, typer.Option("--yes", help="Do not ask before deleting many.")] = False,
     as_json: Json = False,
 ) -> None:
     """Forget sessions' KV and histories, in every tier."""
-    if bool(ids) + len(prefixes or ()) + is_all != 1:
-        context.fail("Give session ids, or one --prefix, or --all.")
+    if bool(ids) + len(prefixes or ()) + len(users or ()) + is_all != 1:
+        context.fail("Give session ids, or one --prefix, or one --user, or --all.")
     if is_all and not context.obj.tenant:
         context.fail("Name the tenant: kvtier-admin --tenant NAME delete --all")
     refuse_blank_tenant(context)
@@ -56,16 +62,22 @@ def delete(
         return _delete_named(context, ids, dry_run, as_json)
     if prefixes == [""]:
         context.fail("--prefix is empty. For every session of a tenant, use --all.")
-    prefix = check_name("--prefix", prefixes[0]) if prefixes else None
+    wanted = pb.DeleteSessionsRequest(tenant=context.obj.tenant)
+    if prefixes:
+        wanted.prefix = check_name("--prefix", prefixes[0])
+    elif users:
+        wanted.user = check_name("--user", users[0])
+    else:
+        wanted.all = True
     if not dry_run and not yes:
         if not sys.stdin.isatty():
             context.fail("Nothing was deleted: add --yes to go ahead, or --dry-run for a list.")
-        found = _delete_many(context, prefix, dry_run=True)
-        question = f"Delete {_describe(found, prefix)}? It can't be undone."
+        found = _delete_many(context, wanted, dry_run=True)
+        question = f"Delete {_describe(found, wanted)}? It can't be undone."
         if found.sessions or is_all:
             typer.confirm(question, abort=True, err=True)
-    totals = _delete_many(context, prefix, dry_run)
-    done = f"{'Would delete' if dry_run else 'Deleted'} {_describe(totals, prefix)}."
+    totals = _delete_many(context, wanted, dry_run)
+    done = f"{'Would delete' if dry_run else 'Deleted'} {_describe(totals, wanted)}."
     lines = [*totals.ids, *(f"Left as it is: {problem}." for problem in totals.problems), done]
     show_as(context, as_json, asdict(totals), lambda _: print("\n".join(map(printable, lines))))
     raise typer.Exit(int(bool(totals.problems)))
@@ -102,12 +114,13 @@ def _exists(context: typer.Context, session_id: str) -> bool:
     return True
 
 
-def _delete_many(context: typer.Context, prefix: str | None, dry_run: bool) -> _DeleteTotals:
-    """No `prefix` means the whole tenant."""
+def _delete_many(
+    context: typer.Context, wanted: pb.DeleteSessionsRequest, dry_run: bool
+) -> _DeleteTotals:
     totals = _DeleteTotals(dry_run)
     try:
-        _delete_sessions(context, prefix, totals)
-        if prefix is None:
+        _delete_sessions(context, wanted, totals)
+        if wanted.all:
             if not dry_run:
                 say(f"Deleted {totals.sessions:,} sessions; removing the tenant's other KV.")
             request = pb.DropTenantRequest(tenant=totals.tenant, dry_run=dry_run)
@@ -119,12 +132,11 @@ def _delete_many(context: typer.Context, prefix: str | None, dry_run: bool) -> _
     return totals
 
 
-def _delete_sessions(context: typer.Context, prefix: str | None, totals: _DeleteTotals) -> None:
-    request = pb.DeleteSessionsRequest(tenant=context.obj.tenant, dry_run=totals.dry_run)
-    if prefix is None:
-        request.all = True
-    else:
-        request.prefix = prefix
+def _delete_sessions(
+    context: typer.Context, wanted: pb.DeleteSessionsRequest, totals: _DeleteTotals
+) -> None:
+    request = pb.DeleteSessionsRequest(dry_run=totals.dry_run)
+    request.MergeFrom(wanted)
     searched, progress = 0, Progress()
     while True:
         page = call(context, request, pb.DeleteSessionsResponse, SLOW_SECONDS)
@@ -141,8 +153,10 @@ def _delete_sessions(context: typer.Context, prefix: str | None, totals: _Delete
         progress(f"{verb} {totals.sessions:,} sessions so far{in_bucket}.")
 
 
-def _describe(totals: _DeleteTotals, prefix: str | None) -> str:
+def _describe(totals: _DeleteTotals, wanted: pb.DeleteSessionsRequest) -> str:
     whose = f"{totals.sessions:,} sessions of tenant {totals.tenant!r}"
-    if prefix is not None:
-        return f"{whose} whose ids start with {prefix!r}"
+    if wanted.prefix:
+        return f"{whose} whose ids start with {wanted.prefix!r}"
+    if wanted.user:
+        return f"{whose} and user {wanted.user!r}"
     return f"{whose}, and {totals.chunks:,} {'' if totals.dry_run else 'more '}chunks of its KV"

@@ -293,6 +293,7 @@ class Cache:
         priority_class: str | None = None,
         images: bool = False,
         tenant: str | None = None,
+        returning: bool = False,
         on_wait: OnWait | None = None,
         timeout: float | None = None,
     ) -> Ticket:
@@ -302,10 +303,11 @@ class Cache:
         twice a second. Raises `Overloaded` if it gets no slot. Use the ticket in a `with`.
 
         `priority_class` is "premium", "paid" or "free", and at most that of the tenant's plan.
-        `images` says that a fallback model must take images. A trusted caller may name a `tenant`.
+        `images` says that a fallback model must take images. A trusted caller may name a `tenant`,
+        and say that the session is `returning`, as one that another node has served so far.
         """
         request = check_admit(
-            self.spec, session_id, tokens, output_tokens, priority_class, images, tenant
+            self.spec, session_id, tokens, output_tokens, priority_class, images, tenant, returning
         )
         return Ticket._admit(self._link, request, on_wait, timeout)
 
@@ -348,6 +350,6 @@ class Cache:
         deadline = self._after_saves(
             check_name("session id", session_id), self._link.deadline(timeout)
         )
-        self._link.prompts.forget(session_id)
-        request = pb.ForgetRequest(session=session_id, history=history)
+        self._link.prompts.forget(self._binding.known_as(session_id))
+        request = pb.ForgetRequest(session=session_id, history=history, tenant=self._binding.tenant)
         return self._link.channel.call(request, pb.ForgetResponse, deadline).existed

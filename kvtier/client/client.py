@@ -9,7 +9,7 @@ from kvtier.client.connection.binding import Binding
 from kvtier.client.connection.link import DaemonLink
 from kvtier.client.location import Location
 from kvtier.core.errors import Error, InvalidArgument
-from kvtier.core.limits import check_name
+from kvtier.core.limits import check_name, check_tenant
 from kvtier.core.spec import ModelSpec
 from kvtier.threads.primitives import shielded
 from kvtier.wire.address import find_address
@@ -57,13 +57,16 @@ class Client:
         self._bind_early(cache, timeout)
         return cache
 
-    def locate(self, session_id: str, *, timeout: float | None = None) -> list[Location]:
+    def locate(
+        self, session_id: str, *, tenant: str | None = None, timeout: float | None = None
+    ) -> list[Location]:
         """The nodes of the fleet, ranked by how soon each should have the session restored.
 
         It is never empty, and a session that is new ranks them too. A daemon without a directory
-        names itself.
+        names itself. A trusted caller may name a `tenant`.
         """
         request = LocateRequest(session=check_name("session id", session_id))
+        request.tenant = "" if tenant is None else check_tenant(tenant)
         channel = self._link.channel
         found = channel.call(request, LocateResponse, self._link.deadline(timeout)).locations
         return [

@@ -8,6 +8,7 @@ from itertools import islice
 
 from kvtier.core.errors import Damaged
 from kvtier.core.media import NO_MEDIA, PackedMedia
+from kvtier.core.owners import user_in
 from kvtier.core.prompt import TOKEN_BYTES, Prompt
 from kvtier.core.rope import Rope, common_blocks
 from kvtier.history.database import (
@@ -157,6 +158,13 @@ def _attachments(session: Session, new: History) -> Iterator[Change]:
         yield put_media(session.key, media, first)
     if len(media.blocks) < len(stored):
         yield delete_parts("attachments", session.digest, len(media.blocks))
+
+
+def read_user(database: Database, key: bytes) -> str:
+    """Whom the session's metadata names. Raises `Damaged`."""
+    with database.snapshot() as snapshot:
+        attached = snapshot.owned("attachments", digest_of(key))
+    return user_in(AttachmentsRecord.FromString(attached or b"").metadata)
 
 
 def read_session(database: Database, tenant: str, session_id: str) -> Session:

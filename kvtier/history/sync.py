@@ -53,9 +53,9 @@ class Inventory:
         yield
 
     async def names(
-        self, tenant: str, prefix: str, after: str
+        self, tenant: str, prefix: str, after: str, user: str = ""
     ) -> AsyncIterator[tuple[str, str | None]]:
-        """The same names, each with its session's id if that is the tenant's and starts so."""
+        """The same names, each with its session's id if it has this tenant, prefix and user."""
         return
         yield
 

@@ -47,8 +47,6 @@ class Connection:
     ) -> None:
         self.cap_bytes = cap_bytes
         self.shares = shares
-        self.tenant = ""
-        """Known from its first lease on."""
         self.is_remote = is_remote
         """The daemon copies for this worker, which never touches a page itself."""
         self.uses_gpu = False
@@ -59,34 +57,34 @@ class Connection:
         """Leases released before they were opened, by a worker that had given up waiting."""
         self._waiters = WaitQueue()
 
-    def claim(self, piece: Piece) -> Grant | None:
+    def claim(self, piece: Piece, tenant: str) -> Grant | None:
         """Room under the cap and the tenant's share for the piece's head, if nobody waits."""
         shares = self.shares
-        if not self._waiters.is_empty or (shares and self.tenant in shares.waiters):
+        if not self._waiters.is_empty or (shares and tenant in shares.waiters):
             return None
-        return self._within_share(self._claim(piece), shares)
+        return self._within_share(self._claim(piece), shares, tenant)
 
-    async def wait_to_claim(self, piece: Piece, deadline: Deadline) -> Grant | None:
+    async def wait_to_claim(self, piece: Piece, tenant: str, deadline: Deadline) -> Grant | None:
         grant = await self._waiters.wait(lambda: self._claim(piece), deadline)
         if grant is None or (shares := self.shares) is None:
             return grant
         claimed = None
         try:
-            attempt = partial(grant.take_share, shares, self.tenant)
-            claimed = await shares.waiters.wait(self.tenant, attempt, deadline)
+            attempt = partial(grant.take_share, shares, tenant)
+            claimed = await shares.waiters.wait(tenant, attempt, deadline)
         finally:
             if claimed is None:
                 grant.release()
         return claimed
 
-    def claim_gpu(self, piece: Piece, pool: GpuPool) -> Grant | None:
+    def claim_gpu(self, piece: Piece, tenant: str, pool: GpuPool) -> Grant | None:
         """The same for a gpu pool. Nobody waits for that, since the host tier can serve instead."""
         cap_bytes = int(_GPU_SHARE * pool.tier.capacity_bytes)
         if (fitting := _fitting(piece, self.gpu_bytes, cap_bytes)) is None:
             return None
         grant = Grant(fitting, self._give_back_gpu, on_gpu=True)
         self.gpu_bytes += grant.size_bytes
-        return self._within_share(grant, pool.lease_shares)
+        return self._within_share(grant, pool.lease_shares, tenant)
 
     def _claim(self, piece: Piece) -> Grant | None:
         if (fitting := _fitting(piece, self.held_bytes, self.cap_bytes)) is None:
@@ -95,8 +93,10 @@ class Connection:
         self.held_bytes += grant.size_bytes
         return grant
 
-    def _within_share(self, grant: Grant | None, shares: LeaseShares | None) -> Grant | None:
-        if grant and shares and not grant.take_share(shares, self.tenant):
+    def _within_share(
+        self, grant: Grant | None, shares: LeaseShares | None, tenant: str
+    ) -> Grant | None:
+        if grant and shares and not grant.take_share(shares, tenant):
             grant.release()
             return None
         return grant
@@ -123,6 +123,7 @@ class Lease(ABC):
     def __init__(self, connection: Connection, target: Target) -> None:
         self.connection = connection
         self.target = target
+        self.tenant = target.namespace.tenant
         self.window: list[Grant] = []
         self.window_number = 0
         self.computed = 0
@@ -291,7 +292,6 @@ class Leases:
                 lease.void()
 
     async def open(self, lease_id: LeaseId, lease: Lease, deadline: Deadline) -> Window:
-        lease.connection.tenant = lease.target.namespace.tenant
         lease.connection.leases[lease_id.number] = lease
         return await self.advance(lease_id, 0, deadline)
 

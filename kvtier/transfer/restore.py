@@ -318,10 +318,14 @@ class RestoreLease(Lease):
         while (piece := self._next_piece()) and (room := WINDOW_SLOTS - self._ahead_slots):
             chunk = piece.chunks[0]
             is_on_gpu = gpu is not None and gpu.state.holds(chunk)
-            if gpu and is_on_gpu and (grant := self.connection.claim_gpu(piece.head(room), gpu)):
+            if (
+                gpu
+                and is_on_gpu
+                and (grant := self.connection.claim_gpu(piece.head(room), self.tenant, gpu))
+            ):
                 self._pin(grant, gpu)
             elif host.state.holds(chunk):
-                if (grant := self.connection.claim(piece.head(room))) is None:
+                if (grant := self.connection.claim(piece.head(room), self.tenant)) is None:
                     return
                 self._pin(grant, host)
             else:
@@ -336,7 +340,9 @@ class RestoreLease(Lease):
         """Start to load the piece's leading chunks, if that needs no wait."""
         loader, tiers = self._cache.loader, piece.tiers
         unasked = takewhile(lambda it: it.tiers == tiers and not loader.loading(it), piece.chunks)
-        if (grant := self.connection.claim(piece.head(len(list(unasked)) or 1))) is None:
+        if (
+            grant := self.connection.claim(piece.head(len(list(unasked)) or 1), self.tenant)
+        ) is None:
             return False
         if not self._join(grant):
             if (pages := self._cache.host.take_run(grant.piece.chunks, self._nodes)) is None:
@@ -356,7 +362,7 @@ class RestoreLease(Lease):
 
     async def _wait_for_pages(self, deadline: Deadline) -> bool:
         piece, host = self._pending[0].head(1), self._cache.host
-        if not (grant := await self.connection.wait_to_claim(piece, deadline)):
+        if not (grant := await self.connection.wait_to_claim(piece, self.tenant, deadline)):
             return False
         if self._pending and self._join(grant):
             return True

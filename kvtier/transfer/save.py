@@ -251,7 +251,7 @@ class SaveLease(Lease):
     async def _wait_for_first(self, deadline: Deadline) -> bool:
         if (piece := self._next_piece()) is None:
             return False
-        if not (grant := await self.connection.wait_to_claim(piece.head(1), deadline)):
+        if not (grant := await self.connection.wait_to_claim(piece.head(1), self.tenant, deadline)):
             return False
         pages = None
         try:
@@ -265,7 +265,9 @@ class SaveLease(Lease):
     def _take_gpu_pages(self) -> None:
         room = WINDOW_SLOTS
         while self._gpu and room and (piece := self._next_piece()):
-            if (grant := self.connection.claim_gpu(piece.head(room), self._gpu)) is None:
+            if (
+                grant := self.connection.claim_gpu(piece.head(room), self.tenant, self._gpu)
+            ) is None:
                 return
             if not self._accept(grant, self._gpu.take_run(grant.piece.chunks)):
                 return
@@ -277,7 +279,7 @@ class SaveLease(Lease):
         while piece := self._next_piece():
             fitting = (cap_bytes - connection.held_bytes) // piece.chunks[0].info.size_bytes
             count = min(room, fitting)
-            if count <= 0 or (grant := connection.claim(piece.head(count))) is None:
+            if count <= 0 or (grant := connection.claim(piece.head(count), self.tenant)) is None:
                 return
             pages = host.take_run(grant.piece.chunks, self._worker.nodes, self._plan.prefix)
             if not self._accept(grant, pages):

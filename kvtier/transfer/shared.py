@@ -55,6 +55,8 @@ def wake(waiter: asyncio.Future[None]) -> None:
 class JobRequest(NamedTuple):
     """What all ranks of a job agree on."""
 
+    caller: str
+    """The engine's own tenant, which for a trusted one need not be the namespace's."""
     engine: int
     name: str
     namespace: Namespace
@@ -285,7 +287,7 @@ class SharedJobs:
         if stripe >= (stripes := stripe_count(namespace.spec)):
             raise InvalidArgument(f"stripe is {stripe}, but the spec has {stripes}")
         connection, _ = self.leases.route(worker)
-        key = namespace.tenant, request.engine, request.name
+        key = request.caller, request.engine, request.name
         if key in self._awaited:
             job, timer = self._awaited[key]
             _check_agreement(job.request, request)
@@ -294,16 +296,15 @@ class SharedJobs:
                 timer.cancel()
                 del self._awaited[key]
         else:
-            lease_id = self._next_lease(namespace.tenant, request.engine)
+            lease_id = self._next_lease(request.caller, request.engine)
             # A pool is one GPU's, and only a worker on the daemon's machine can map it.
             opening = open_lease(lease_id, request.ranks == 1 and not connection.is_remote)
-            on_end = partial(self._end, namespace.tenant, request.engine)
+            on_end = partial(self._end, request.caller, request.engine)
             job = SharedJob(request, self.leases, lease_id, opening, advance, deadline, on_end)
             job.join(stripe)
             if job.absent:
                 at = deadline.within(self.patience_seconds).at
                 self._awaited[key] = job, asyncio.get_running_loop().call_at(at, self._expire, key)
-        connection.tenant = namespace.tenant
         lease = connection.leases[worker.lease.number] = RankLease(connection, job, stripe)
         return lease
 

@@ -5,6 +5,7 @@ import json
 import pytest
 
 import kvtier
+from kvtier.core.owners import user_metadata
 from kvtier.wire.v1 import admin_pb2 as pb
 from tests.support.daemon import wait_until
 from tests.support.kv import CHUNK, SPEC, restore, save, tokens_for
@@ -25,6 +26,22 @@ def make_branch(winner, loser, name):
     winner.save(name, [1, 2], wait_for_s3=True)
     with pytest.raises(kvtier.Conflict, match="branch"):
         loser.save(name, [1, 3], wait_for_s3=True)
+
+
+def test_a_users_sessions_go_from_here_and_from_the_bucket(node, admin_of):
+    a, b = node(), node()
+    admin, user = admin_of(b), 'a"n\u00f1'
+    for side, cache in (("a", a.cache(SPEC)), ("b", b.cache(SPEC))):
+        cache.save(f"{side}/hers", [1], metadata=user_metadata(user), wait_for_s3=True)
+        long = json.dumps({"user": user, "more": "x" * 2**17}, ensure_ascii=False).encode()
+        cache.save(f"{side}/long", [1], metadata=long, wait_for_s3=True)
+        for name, metadata in [("his", user_metadata(user + "a")), ("odd", b'{"user": "\\x"}')]:
+            cache.save(f"{side}/{name}", [1], metadata=metadata, wait_for_s3=True)
+    assert admin.ids("--user", user) == ["b/hers", "b/long"]
+    assert "must not be empty" in admin("delete", "--user", "", "--yes").code
+    assert len(admin.json("delete", "--user", user, "--dry-run")["ids"]) == 4
+    assert admin.json("delete", "--user", user, "--yes")["sessions"] == 4
+    assert [name for name, _ in exported(b)] == ["a/his", "a/odd", "b/his", "b/odd"]
 
 
 def test_a_prefix_reaches_what_only_the_bucket_has(node, bucket, admin_of):

@@ -17,6 +17,7 @@ def check_admit(
     priority_class: str | None,
     images: bool,
     tenant: str | None,
+    returning: bool,
 ) -> pb.AdmitRequest:
     if hasattr(tokens, "__len__") and not hasattr(tokens, "__index__"):
         raise InvalidArgument("tokens must be how many there are: pass len(tokens)")
@@ -29,6 +30,7 @@ def check_admit(
         if priority_class is None
         else check_name("priority_class", priority_class),
         has_images=bool(images),
+        is_returning=bool(returning),
         tenant="" if tenant is None else check_tenant(tenant),
         token_bytes=_token_bytes(spec),
         state_bytes=_state_bytes(spec),

@@ -209,12 +209,13 @@ class AsyncCache:
         priority_class: str | None = None,
         images: bool = False,
         tenant: str | None = None,
+        returning: bool = False,
         on_wait: OnWait | None = None,
         timeout: float | None = None,
     ) -> AdmitCoroutine:
         """For `await` or `async with`. A waiter takes no thread, and `on_wait` may be async."""
         request = check_admit(
-            self.spec, session_id, tokens, output_tokens, priority_class, images, tenant
+            self.spec, session_id, tokens, output_tokens, priority_class, images, tenant, returning
         )
         link, start = self._cache._link, self._threads.start
         return AdmitCoroutine(AsyncTicket._admit(link, start, request, on_wait, timeout))

@@ -47,10 +47,13 @@ class AsyncClient:
             self._threads.executor.submit(self._client._bind_early, cache, timeout)
         return AsyncCache(cache, self._threads)
 
-    async def locate(self, session_id: str, *, timeout: float | None = None) -> list[Location]:
+    async def locate(
+        self, session_id: str, *, tenant: str | None = None, timeout: float | None = None
+    ) -> list[Location]:
         deadline = self._client._link.deadline(timeout)
         return await self._threads.start(
-            lambda: self._client.locate(session_id, timeout=deadline.left_seconds), deadline
+            lambda: self._client.locate(session_id, tenant=tenant, timeout=deadline.left_seconds),
+            deadline,
         )
 
     async def close(self, *, timeout: float | None = None) -> None:

@@ -20,12 +20,17 @@ from kvtier.wire.status import Stale
 from kvtier.wire.v1 import cache_pb2 as pb
 
 Result = TypeVar("Result")
+_Id = TypeVar("_Id", bound=str | None)
 
 
 class Binding:
     def __init__(self, link: DaemonLink, spec: ModelSpec) -> None:
         self.link = link
         self.whole_spec = spec
+        self.tenant = ""
+        """Empty for the client's own."""
+        self.may_name_tenants = False
+        self.of_tenants: dict[str, Binding] = {}
         self.spec, self.state_spec = split_spec(spec)
         """For a hybrid model, the first is that of its attention layers."""
         self._state_message = None if self.state_spec is None else encode_spec(self.state_spec)
@@ -56,14 +61,20 @@ class Binding:
             # Both halves have one epoch. A daemon that takes no state says so before any save.
             spec = encode_spec(self.spec)
             request = pb.BindRequest(spec=self._state_message or spec)
-            epoch = self.link.channel.call(request, pb.BindResponse, deadline).epoch
-            self._bound.append(pb.Binding(spec=spec, epoch=epoch))
+            bound = self.link.channel.call(request, pb.BindResponse, deadline)
+            self.may_name_tenants = bound.may_name_tenants
+            self._bound.append(pb.Binding(spec=spec, epoch=bound.epoch))
             self.misses = SureMisses(self.link.filter, self._bound[0], self.spec.chunk_tokens)
         return self._bound[0]
 
     def state_message(self, deadline: Deadline) -> pb.Binding:
         """The same for the model's recurrent state, under the same epoch."""
-        return pb.Binding(spec=self._state_message, epoch=self.message(deadline).epoch)
+        epoch = self.message(deadline).epoch
+        return pb.Binding(spec=self._state_message, epoch=epoch, tenant=self.tenant)
+
+    def known_as(self, session_id: _Id) -> _Id | str:
+        """The session's key in `link.prompts`, which serves all tenants."""
+        return f"{self.tenant}\0{session_id}" if self.tenant and session_id else session_id
 
     def is_sure_miss(
         self,
@@ -102,7 +113,7 @@ class Binding:
             try:
                 return attempt()
             except Stale:
-                self.link.prompts.forget(session_id)
+                self.link.prompts.forget(self.known_as(session_id))
                 if also_connection:
                     self.link.reconnect()
         return attempt()

@@ -17,13 +17,15 @@ def read_history(
 ) -> tuple[pb.GetHistoryResponse, Prompt | None]:
     """There is no prompt if the history is in another tokenizer's ids."""
     binding.message(deadline)
-    request = pb.GetHistoryRequest(session=session_id, tokenizer=_tokenizer(binding))
+    request = pb.GetHistoryRequest(
+        session=session_id, tokenizer=_tokenizer(binding), tenant=binding.tenant
+    )
     found = binding.link.channel.call(request, pb.GetHistoryResponse, deadline)
     if found.tokenizer != request.tokenizer:
         return found, None
     ids, media = found.prompt.ids, [(one.start, one.end, one.hash) for one in found.prompt.media]
     prompt = Prompt(ids, pack_media(media, len(ids) // TOKEN_BYTES))
-    binding.link.prompts.learn(session_id, found, prompt)
+    binding.link.prompts.learn(binding.known_as(session_id), found, prompt)
     return found, prompt
 
 

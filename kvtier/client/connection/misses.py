@@ -100,7 +100,7 @@ class SureMisses:
         self._retry_at = time.monotonic() + _RETRY_SECONDS
         with contextlib.suppress(OSError, Error):
             socket = self._link.connect(deadline)
-            request = pb.BindRequest(spec=self._binding.spec)
+            request = pb.BindRequest(spec=self._binding.spec, tenant=self._binding.tenant)
             bound = self._link.channel.call(request, pb.BindResponse, deadline)
             # Under a retired epoch every call is made, and its answer says so.
             if bound.namespace_key and bound.epoch == self._binding.epoch:

@@ -26,7 +26,8 @@ def ask(
 
     def attempt() -> Answer:
         if prompt is not None:
-            request.prompt.CopyFrom(binding.link.prompts.encode(session_id, prompt))
+            known_as = binding.known_as(session_id)
+            request.prompt.CopyFrom(binding.link.prompts.encode(known_as, prompt))
         return binding.link.channel.call(request, answer, deadline)
 
     response = binding.retrying(session_id, attempt)

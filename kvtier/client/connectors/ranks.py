@@ -18,6 +18,7 @@ from kvtier.client.connection.lease import ClientLease
 from kvtier.client.connection.queries import ask
 from kvtier.core.errors import Error, Overloaded, Unavailable
 from kvtier.core.limits import MAX_STEP_JOBS
+from kvtier.core.owners import user_metadata
 from kvtier.core.prompt import Prompt
 from kvtier.core.spec import ModelSpec, is_state
 from kvtier.core.stripes import Stripe, stripe_of
@@ -95,7 +96,8 @@ class RankJob(ABC):
         join.stripe, join.readers = self._share.stripe, self._share.readers
         request = self._request(join)
         request.binding.CopyFrom(binding.message(deadline))
-        request.prompt.CopyFrom(binding.link.prompts.encode(self.session_id, self.prompt))
+        self._known_as = binding.known_as(self.session_id)
+        request.prompt.CopyFrom(binding.link.prompts.encode(self._known_as, self.prompt))
         if self.session_id is not None:
             request.session = self.session_id
         if self.view is not None and (gpu := lease.gpu(self.view, deadline)) is not None:
@@ -108,12 +110,12 @@ class RankJob(ABC):
         link, error = self._binding.link, None
         if answer.code:
             error = from_status(status_of(answer.code, answer.error, 0), link.channel.address)
-        elif answer.lineage and self.session_id is not None:
+        elif answer.lineage and self._known_as is not None:
             saved = cache_pb2.SaveResponse(lineage=answer.lineage, takes_base_media=True)
-            link.prompts.learn(self.session_id, saved, self.prompt)
+            link.prompts.learn(self._known_as, saved, self.prompt)
         self._binding.note(answer.epoch_retired)
         if isinstance(error, Stale):
-            link.prompts.forget(self.session_id)
+            link.prompts.forget(self._known_as)
         is_due = answer.epoch_retired or isinstance(error, Stale) or self._adapt_to(error)
         if is_due and self._retries < _MAX_RETRIES:
             self._retries += 1
@@ -181,6 +183,7 @@ class Turn(NamedTuple):
     stop: str | None
     """Why it ended. None while it runs, so that its next save is not taken for a return."""
     output_tokens: int
+    user: str = ""
 
 
 class RankSave(RankJob):
@@ -204,7 +207,7 @@ class RankSave(RankJob):
         self._turn = turn
 
     def _request(self, join: pb.JoinJob) -> cache_pb2.SaveRequest:
-        request, (began_at, stop, output_tokens) = join.save, self._turn
+        request, (began_at, stop, output_tokens, user) = join.save, self._turn
         request.kv_start, request.kv_tokens = self._start, self._end
         # The engine's blocks must not wait for S3, and each request brings its history anyway.
         request.needs_s3 = False
@@ -215,6 +218,8 @@ class RankSave(RankJob):
         if self.session_id is not None:
             request.replace, request.sent_at = True, time.time()
             request.turn_seconds = max(0.0, request.sent_at - began_at)
+            if user:
+                request.metadata = user_metadata(user)
         return request
 
     def _adapt_to(self, error: Error | None) -> bool:
@@ -361,7 +366,9 @@ def shortest_hit(
     )
 
     def attempt() -> pb.PlanRanksResponse:
-        request.request.prompt.CopyFrom(link.prompts.encode(session_id, prompt))
+        request.request.prompt.CopyFrom(
+            link.prompts.encode(bindings[0].known_as(session_id), prompt)
+        )
         return link.channel.call(request, pb.PlanRanksResponse, deadline)
 
     response = bindings[0].retrying(session_id, attempt)

@@ -218,7 +218,8 @@ class LayerRestore(_Handle):
             is_layerwise=True,
         )
         if restore.prompt is not None:
-            request.prompt.CopyFrom(binding.link.prompts.encode(restore.session_id, restore.prompt))
+            known_as = binding.known_as(restore.session_id)
+            request.prompt.CopyFrom(binding.link.prompts.encode(known_as, restore.prompt))
         response = binding.link.channel.call(request, pb.RestoreResponse, restore.deadline)
         binding.note(response.epoch_retired)
         self._version = response.version

@@ -93,7 +93,9 @@ class RestoreCall:
             numa_nodes=lease.numa_nodes(self.view),
         )
         if self.prompt is not None:
-            request.prompt.CopyFrom(link.prompts.encode(self.session_id, self.prompt))
+            request.prompt.CopyFrom(
+                link.prompts.encode(self.binding.known_as(self.session_id), self.prompt)
+            )
         # With `prefill`, only the answer says whether loading and computing take turns.
         into = self.view if self.prefill is None else None
         response = lease.read(request, pb.RestoreResponse, self.deadline, into)

@@ -49,7 +49,9 @@ class SaveCall:
         if self.binding.state_spec is not None:
             saved = Saved(saved, self._store_snapshots(saved))
         if self.options.needs_s3:
-            request = pb.AwaitS3Request(session=self.session_id, version=saved)
+            request = pb.AwaitS3Request(
+                tenant=self.binding.tenant, session=self.session_id, version=saved
+            )
             self.binding.link.channel.call(request, pb.AwaitS3Response, self.deadline)
         return saved
 
@@ -83,7 +85,7 @@ class SaveCall:
         request = pb.SaveRequest(
             binding=bound(self.deadline),
             session=self.session_id,
-            prompt=link.prompts.encode(self.session_id, self.prompt),
+            prompt=link.prompts.encode(self.binding.known_as(self.session_id), self.prompt),
             kv_tokens=self.kv_tokens,
             lease=lease.id if lease else None,
             gpu=lease.gpu(self.view, self.deadline) if lease and self.view else None,
@@ -96,7 +98,7 @@ class SaveCall:
             request.turn_seconds = time.monotonic() - self.began_at
         response = link.channel.call(request, pb.SaveResponse, self.deadline)
         if self.session_id is not None:
-            link.prompts.learn(self.session_id, response, self.prompt)
+            link.prompts.learn(self.binding.known_as(self.session_id), response, self.prompt)
             if response.advises_s3 and not self.options.HasField("needs_s3"):
                 self.options.needs_s3 = True
         self.binding.note(response.epoch_retired)

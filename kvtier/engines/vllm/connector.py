@@ -12,13 +12,11 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
-from kvtier import InvalidArgument
 from kvtier.engines.vllm.geometry import measure
 from kvtier.engines.vllm.messages import StepMetadata, Tables, WorkerMetadata
 from kvtier.engines.vllm.scheduler import hooks, pauses
 from kvtier.engines.vllm.scheduler.lifecycle import Lifecycle
 from kvtier.engines.vllm.scheduler.peers import Peers, has_peers
-from kvtier.engines.vllm.scheduler.requests import read_session
 from kvtier.engines.vllm.scheduler.scheduler import ConnectorScheduler
 from kvtier.engines.vllm.settings import read_settings
 from kvtier.engines.vllm.worker.shards import describe
@@ -109,12 +107,9 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def request_finished_all_groups(self, request: Any, block_ids: Tables) -> _Finished:
         """vLLM may free the blocks at once, since a save holds its own references."""
+        complaint = self._scheduler.complaint(request)
         self._scheduler.finished(request)
-        try:
-            read_session(request)
-        except InvalidArgument as error:
-            return False, {"kvtier_error": f"{error}, so the request ran without a session"}
-        return False, None
+        return False, {"kvtier_error": complaint} if complaint else None
 
     def has_pending_block_frees(self) -> bool:
         """A preemption would not free what a save holds, and vLLM would preempt on and on."""

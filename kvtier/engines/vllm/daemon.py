@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from kvtier import Cache, Client, Error, ModelSpec, Unavailable
 from kvtier.client.connectors.serving import is_retired, ping, silence_retirement
+from kvtier.client.connectors.tenants import for_tenant
 from kvtier.engines.vllm.log import log, warn_rarely
 from kvtier.engines.vllm.settings import ConnectorSettings
 from kvtier.threads.breaker import Breaker
@@ -86,12 +87,15 @@ class Caches:
         self._caches: dict[str, list[Cache]] = {}
         self._lock = threading.Lock()
 
-    def at_hand(self, weights: str) -> list[Cache]:
+    def at_hand(self, weights: str, tenant: str) -> list[Cache]:
         """As `of`, but empty where that would contact the daemon for the first time."""
-        return self._caches.get(weights, [])
+        return [for_tenant(cache, tenant) for cache in self._caches.get(weights, [])]
 
-    def of(self, weights: str) -> list[Cache]:
+    def of(self, weights: str, tenant: str = "") -> list[Cache]:
         """One for each spec. The first call contacts the daemon, as does one after `invalidate`."""
+        return [for_tenant(cache, tenant) for cache in self._own(weights)]
+
+    def _own(self, weights: str) -> list[Cache]:
         if (caches := self._caches.get(weights)) is not None and not any(map(is_retired, caches)):
             return caches
         with self._lock:
@@ -102,7 +106,7 @@ class Caches:
                 self._caches[weights] = list(map(self._daemon.cache, specs))
             return self._caches[weights]
 
-    def run(self, weights: str, job: Callable[[list[Cache]], _Result]) -> _Result:
+    def run(self, weights: str, tenant: str, job: Callable[[list[Cache]], _Result]) -> _Result:
         """The call that learns of an `invalidate` has missed, so the job is then done again."""
-        result = job(caches := self.of(weights))
-        return job(self.of(weights)) if any(map(is_retired, caches)) else result
+        result = job(caches := self.of(weights, tenant))
+        return job(self.of(weights, tenant)) if any(map(is_retired, caches)) else result

@@ -29,6 +29,9 @@ class TokenSequence(NamedTuple):
     media: Media
     weights: str
     """The name of those that compute it."""
+    tenant: str = ""
+    """Empty for the engine's own."""
+    user: str = ""
 
 
 class BlockTransfer(NamedTuple):

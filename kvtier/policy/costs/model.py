@@ -54,6 +54,7 @@ class _Bound(NamedTuple):
     model: _ModelCosts
     token_bytes: int
     footprint: _Footprint
+    tenant: str
 
 
 class Costs:
@@ -73,13 +74,21 @@ class Costs:
         self._footprints: dict[tuple[str, ...], _Footprint] = {}
 
     def bind(
-        self, namespace: bytes, spec: ModelSpec, prefill: Prefill | None = None, tenant: str = ""
+        self,
+        namespace: bytes,
+        spec: ModelSpec,
+        prefill: Prefill | None = None,
+        tenant: str = "",
+        timed_by: str = "",
     ) -> None:
         """Say which model a namespace holds. `prefill` takes the place of its profile.
 
-        Tenants share no timings: one could read another's load from them, or falsify them.
+        Tenants share no timings: one could read another's load from them, or falsify them. But a
+        trusted engine that serves several reports its timings once, under its own tenant, which
+        is then `timed_by`.
         """
-        if namespace in self._bound and prefill is None:
+        bound, tenant = self._bound.get(namespace), timed_by or tenant
+        if bound is not None and prefill is None and timed_by in ("", bound.tenant):
             return
         self.changes += 1
         size_bytes = block_bytes(spec) // spec.block_tokens
@@ -98,7 +107,7 @@ class Costs:
         else:
             footprint.token_bytes = max(footprint.token_bytes, size_bytes)
         _put(self._footprints, weights, footprint, _MAX_NAMESPACES)
-        _put(self._bound, namespace, _Bound(model, size_bytes, footprint), _MAX_NAMESPACES)
+        _put(self._bound, namespace, _Bound(model, size_bytes, footprint, tenant), _MAX_NAMESPACES)
 
     def observe_read(self, tier: str, size_bytes: int, seconds: float) -> None:
         """One restore's bytes from one tier took this long, apart from waiting for their turn."""

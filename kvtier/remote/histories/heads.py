@@ -17,6 +17,7 @@ from kvtier.core.limits import (
     check_name,
     check_number,
 )
+from kvtier.core.owners import user_in
 from kvtier.core.prompt import TOKEN_BYTES, Prompt
 from kvtier.history.expiry import Name
 from kvtier.history.records import to_backup
@@ -230,13 +231,20 @@ class Heads:
         old = [item.key for item in items if _holds_history(item) and item.modified_at < unix_time]
         return old, items[-1].key if len(items) == count else ""
 
-    def owner(self, name: str) -> Name | None:
-        """The session that one of those names belongs to, unless it has been deleted."""
+    def owner(self, name: str, user: str = "") -> Name | None:
+        """The session that one of those names belongs to, unless deleted or another user's."""
         if is_branch_name(name):
             branch, _ = objects.read(self.bucket, name, StoredHistory)
-            return (branch.tenant, branch.id) if branch else None
+            is_wanted = branch and user in ("", user_in(branch.metadata))
+            return (branch.tenant, branch.id) if branch and is_wanted else None
         head, _ = self.read_object(name)
-        return (head.tenant, head.id) if head and not head.deleted else None
+        if head is None or head.deleted:
+            return None
+        if user:
+            attached = AttachmentsRecord.FromString(self._part(head, head.parts[0], {}))
+            if user_in(attached.metadata) != user:
+                return None
+        return head.tenant, head.id
 
     def backup(self, name: str) -> StoredHistory | None:
         """The history under one of those names, unless it has been deleted."""

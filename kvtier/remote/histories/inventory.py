@@ -52,9 +52,9 @@ class BucketInventory(Inventory):
             yield pair
 
     async def names(
-        self, tenant: str, prefix: str, after: str
+        self, tenant: str, prefix: str, after: str, user: str = ""
     ) -> AsyncIterator[tuple[str, str | None]]:
-        async for name, owner in self._walk(self._heads.owner, after):
+        async for name, owner in self._walk(lambda name: self._heads.owner(name, user), after):
             if isinstance(owner, tuple) and owner[0] == tenant and owner[1].startswith(prefix):
                 yield name, owner[1]
             else:

@@ -7,7 +7,7 @@ import math
 import time
 
 from kvtier.core.errors import Damaged, Error, InvalidArgument, Overloaded, PermissionDenied
-from kvtier.core.limits import MAX_TOKENS, check_count, check_name, check_number, check_tenant
+from kvtier.core.limits import MAX_TOKENS, check_count, check_name, check_number
 from kvtier.history import HistorySync
 from kvtier.history.sync import Need
 from kvtier.policy.admission.admission import Admission
@@ -50,7 +50,10 @@ class AdmissionService:
         check_count("the ticket's number", request.number, 1)
         check_number("patience_seconds", request.patience_seconds)
         was_held = last.state in (pb.Ticket.HELD, pb.Ticket.GROWING)
-        wanted = wanted._replace(is_returning=was_held or await self._exists(wanted, call))
+        if request.is_returning and call.caller.role < Role.TRUSTED:
+            raise PermissionDenied("it takes the trusted role to say that a session is returning")
+        is_known = was_held or request.is_returning
+        wanted = wanted._replace(is_returning=is_known or await self._exists(wanted, call))
         now = time.monotonic()
         holder = self._registry.heard_from(call.caller, request.holder, now)
         if (ticket := holder.tickets.get(request.number)) is not None:
@@ -113,7 +116,10 @@ class AdmissionService:
     async def offer_capacity(
         self, request: pb.OfferCapacityRequest, call: Call
     ) -> pb.OfferCapacityResponse:
-        _check_trusted(call, "to report capacity, which all tenants share")
+        if call.caller.role < Role.TRUSTED:
+            raise PermissionDenied(
+                "it takes the trusted role to report capacity, which all tenants share"
+            )
         name, models = check_name("the model's name", request.model), self._admission.models
         offer = WorkerCapacity(
             request.slots if request.HasField("slots") else math.inf,
@@ -156,7 +162,7 @@ class AdmissionService:
             raise
 
     async def _exists(self, wanted: SlotRequest, call: Call) -> bool:
-        """A gateway's workers save under their own tenant, so the caller's counts too."""
+        """Workers that can't name a tenant save under their own, so the caller's counts too."""
         sync = self._sync
         if self._admission.recent.has(wanted.tenant, wanted.session, time.monotonic()):
             return True
@@ -188,20 +194,13 @@ class AdmissionService:
         self._registry.forget(holder)
 
 
-def _check_trusted(call: Call, purpose: str) -> None:
-    if call.caller.role < Role.TRUSTED:
-        raise PermissionDenied(f"it takes the trusted role {purpose}")
-
-
 def _slot_request(request: pb.AdmitRequest, call: Call) -> SlotRequest:
-    if request.tenant not in ("", call.tenant):
-        _check_trusted(call, "to admit for another tenant")
     if request.priority_class and request.priority_class not in _RANKS:
         raise InvalidArgument(
             f"priority_class {request.priority_class[:64]!r} is not one of {', '.join(_RANKS)}"
         )
     return SlotRequest(
-        check_tenant(request.tenant or call.tenant),
+        call.tenant_for(request.tenant),
         check_name("session id", request.session),
         check_name("the model's name", request.model),
         check_count("tokens", request.tokens, 0, MAX_TOKENS),

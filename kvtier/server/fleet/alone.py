@@ -23,7 +23,8 @@ class AloneService:
     flush: Callable[[], Awaitable[None]]
 
     async def locate(self, request: pb.LocateRequest, call: Call) -> pb.LocateResponse:
-        estimator, name = self.estimator, (call.tenant, check_name("session id", request.session))
+        estimator = self.estimator
+        name = call.tenant_for(request.tenant), check_name("session id", request.session)
         found = await estimator.here(*name) or await estimator.in_s3(*name, call.deadline)
         by_node = {"": found} if found else {}
         forecast = RestoreForecast(self.costs, by_node, (), self.sync.has_bucket)

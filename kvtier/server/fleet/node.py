@@ -28,7 +28,8 @@ class NodeService:
 
     async def locate(self, request: pb.LocateRequest, call: Call) -> pb.LocateResponse:
         session_id, own = check_name("session id", request.session), self.heartbeat.describe()
-        if not (ranked := await self.ranker.rank([own], call.tenant, session_id, call.deadline)):
+        tenant = call.tenant_for(request.tenant)
+        if not (ranked := await self.ranker.rank([own], tenant, session_id, call.deadline)):
             raise Unavailable("every node that this one knows of is draining")
         return pb.LocateResponse(
             locations=(

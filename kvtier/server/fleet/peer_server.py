@@ -77,7 +77,9 @@ class PeerServer:
         if chunk is None or chunk.info.size_bytes != read.size_bytes:
             return await _send(peer, Answer(refusal="the chunk is not here"))
         piece = Piece.whole((chunk,))
-        if not (grant := await self._peer_reads.wait_to_claim(piece, Deadline.after(ASK_SECONDS))):
+        if not (
+            grant := await self._peer_reads.wait_to_claim(piece, "", Deadline.after(ASK_SECONDS))
+        ):
             return await _send(peer, Answer(refusal="too many chunks are being lent"))
         self.source.served_reads += 1
         try:

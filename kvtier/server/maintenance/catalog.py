@@ -33,6 +33,7 @@ class Filter(NamedTuple):
     prefix: str
     model: str
     idle_seconds: float
+    user: str = ""
 
 
 class SnapshotPlacement(NamedTuple):
@@ -86,10 +87,13 @@ class Catalog:
 
         def scan() -> tuple[list[SessionRecord], bytes]:
             page: list[SessionRecord] = []
-            for key, record in records.scan_records(self.sync.sessions.database, max(first, head)):
+            database = self.sync.sessions.database
+            for key, record in records.scan_records(database, max(first, head)):
                 if not key.startswith(head):
                     break
-                if passes(record):
+                if passes(record) and (
+                    not wanted.user or records.read_user(database, key) == wanted.user
+                ):
                     if len(page) == count:
                         return page, key
                     page.append(record)

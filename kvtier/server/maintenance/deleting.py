@@ -27,6 +27,8 @@ class Selection(NamedTuple):
     prefix: str
     """Empty for all of the tenant's sessions."""
     is_dry_run: bool
+    user: str = ""
+    """Empty for any."""
 
 
 @dataclass
@@ -69,7 +71,7 @@ class BulkDeleter:
         for at in range(0, len(rows), _AT_ONCE):
             batch = rows[at : at + _AT_ONCE]
             page.problems += [str(records.damaged_record(key)) for key, one in batch if one is None]
-            ids = [one for _, one in batch if one is not None and one.startswith(wanted.prefix)]
+            ids = [one for _, one in batch if one and one.startswith(wanted.prefix)]
             if not wanted.is_dry_run:
                 ids = list(compress(ids, await self._delete(wanted.tenant, ids, deadline)))
             page.ids += ids
@@ -85,7 +87,7 @@ class BulkDeleter:
     ) -> DeletePage:
         page = DeletePage()
         async for cursor, session_id in self.sync.inventory.names(
-            wanted.tenant, wanted.prefix, after
+            wanted.tenant, wanted.prefix, after, wanted.user
         ):
             # A session's head and branches come together, and stay on one page.
             if session_id not in page.ids[-1:]:
@@ -122,7 +124,7 @@ class BulkDeleter:
 def _local_ids(
     database: Database, wanted: Selection, first: bytes
 ) -> list[tuple[bytes, str | None]]:
-    """Keys, each with its id. That is None if the record is damaged and the key has only a part."""
+    """Keys, each with its id. That is empty for another user's, and None where damage hides it."""
     head = key_head(wanted.tenant, wanted.prefix)
     found: list[tuple[bytes, str | None]] = []
     for key, row in islice(database.scan("sessions", max(first, head)), _PAGE_SESSIONS):
@@ -130,5 +132,12 @@ def _local_ids(
             break
         in_key = key.partition(b"\0")[2].decode(errors="replace")
         session_id = in_key if row is None else SessionRecord.FromString(row).id
-        found.append((key, session_id if session_key(wanted.tenant, session_id) == key else None))
+        try:
+            if wanted.user and records.read_user(database, key) != wanted.user:
+                found.append((key, ""))
+            else:
+                is_whole = session_key(wanted.tenant, session_id) == key
+                found.append((key, session_id if is_whole else None))
+        except Damaged:
+            found.append((key, None))
     return found

@@ -60,7 +60,11 @@ class AdminService:
         except ValueError:
             raise InvalidArgument("the page token is not one that a listing gave") from None
         wanted = catalog.Filter(
-            request.tenant or call.tenant, request.prefix, request.model, request.idle_seconds
+            request.tenant or call.tenant,
+            request.prefix,
+            request.model,
+            request.idle_seconds,
+            request.user,
         )
         count = min(request.page_size or _PAGE_SIZE, _MAX_PAGE_SIZE)
         page, following = await self.catalog.list_sessions(wanted, first, count)
@@ -165,12 +169,10 @@ class AdminService:
     async def delete_sessions(
         self, request: pb.DeleteSessionsRequest, call: Call
     ) -> pb.DeleteSessionsResponse:
-        if request.all:
-            tenant, prefix = check_tenant(request.tenant), ""
-        else:
-            tenant = check_tenant(request.tenant or call.tenant)
-            prefix = check_name("prefix", request.prefix)
-        wanted = deleting.Selection(tenant, prefix, request.dry_run)
+        tenant = check_tenant(request.tenant if request.all else request.tenant or call.tenant)
+        if not request.all:
+            check_name(request.WhichOneof("which") or "prefix", request.user or request.prefix)
+        wanted = deleting.Selection(tenant, request.prefix, request.dry_run, request.user)
         page = await self.deleter.delete_page(wanted, request.page_token, call.deadline)
         return pb.DeleteSessionsResponse(
             ids=page.ids,

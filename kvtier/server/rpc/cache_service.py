@@ -68,8 +68,10 @@ class CacheService:
         await self.locator.sync_epochs(call.deadline)
         response = pb.BindResponse(epoch=self.namespaces.epoch(spec.name))
         if call.caller.role >= Role.TRUSTED:
-            namespace = self._bound(pb.Binding(spec=request.spec, epoch=response.epoch), call)
-            response.namespace_key, response.tenant = namespace.key, call.tenant
+            binding = pb.Binding(spec=request.spec, epoch=response.epoch, tenant=request.tenant)
+            namespace = self._bound(binding, call)
+            response.namespace_key, response.tenant = namespace.key, namespace.tenant
+            response.may_name_tenants = True
         return response
 
     async def save(self, request: pb.SaveRequest, call: Call) -> pb.SaveResponse:
@@ -101,7 +103,7 @@ class CacheService:
 
     async def await_s3(self, request: pb.AwaitS3Request, call: Call) -> pb.AwaitS3Response:
         session_id = check_name("session id", request.session)
-        session = await self.sync.sessions.load(call.tenant, session_id)
+        session = await self.sync.sessions.load(call.tenant_for(request.tenant), session_id)
         await self.sync.wait_for_history(session, request.version, call.deadline)
         return pb.AwaitS3Response()
 
@@ -148,7 +150,9 @@ class CacheService:
 
     async def get_history(self, request: pb.GetHistoryRequest, call: Call) -> pb.GetHistoryResponse:
         session = await self.sync.find(
-            call.tenant, check_name("session id", request.session), call.deadline
+            call.tenant_for(request.tenant),
+            check_name("session id", request.session),
+            call.deadline,
         )
         self.sync.sessions.touch(session)
         version, tokenizer, prompt, metadata = session.history
@@ -162,7 +166,9 @@ class CacheService:
     async def forget(self, request: pb.ForgetRequest, call: Call) -> pb.ForgetResponse:
         forget = self.lifecycle.delete if request.history else self.lifecycle.drop
         existed = await forget(
-            call.tenant, check_name("session id", request.session), call.deadline
+            call.tenant_for(request.tenant),
+            check_name("session id", request.session),
+            call.deadline,
         )
         return pb.ForgetResponse(existed=existed)
 
@@ -222,6 +228,7 @@ class CacheService:
                 self.fallbacks.append(reason)
         if request.prefills or request.HasField("busy"):
             namespace, costs = self._bound(request.binding, call), self.cache.costs
+            costs.bind(namespace.key, namespace.spec, timed_by=call.tenant)
             self.cache.bind(namespace)
             for timing in request.prefills:
                 costs.observe_prefill(namespace.key, timing.start, timing.end, timing.seconds)
@@ -250,7 +257,10 @@ class CacheService:
         return await self.restores.target(namespace, session_id, sent, call.deadline, wanted, nodes)
 
     def _bound(self, binding: pb.Binding, call: Call) -> Namespace:
-        return self.namespaces.bound(decode_namespace(binding, call))
+        namespace = self.namespaces.bound(decode_namespace(binding, call))
+        if binding.tenant:
+            self.cache.costs.bind(namespace.key, namespace.spec, timed_by=call.tenant)
+        return namespace
 
     def _is_retired(self, namespace: Namespace) -> bool:
         return not self.namespaces.is_live(namespace)

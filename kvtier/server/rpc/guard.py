@@ -17,7 +17,7 @@ from google.protobuf.descriptor import MethodDescriptor
 from google.protobuf.message import Message
 
 from kvtier.core.errors import Error, InvalidArgument, PermissionDenied, Unavailable
-from kvtier.core.limits import MAX_PARSED_BYTES
+from kvtier.core.limits import MAX_PARSED_BYTES, check_tenant
 from kvtier.core.rope import Buffer
 from kvtier.server.auth.access import Access
 from kvtier.server.auth.certificates import names_in_grpc
@@ -47,6 +47,14 @@ class Call(NamedTuple):
     @property
     def tenant(self) -> str:
         return self.caller.tenant
+
+    def tenant_for(self, named: str) -> str:
+        """The tenant that a request names, or else the caller's own."""
+        if named in ("", self.tenant):
+            return self.tenant
+        if self.caller.role < Role.TRUSTED:
+            raise PermissionDenied("it takes the trusted role to act for another tenant")
+        return check_tenant(named)
 
 
 def deadline_within(left_seconds: float) -> Deadline:

@@ -38,7 +38,7 @@ def _decode_binding(tenant: str, data: bytes) -> Namespace:
 
 
 def decode_namespace(binding: pb.Binding, call: Call) -> Namespace:
-    return _decode_binding(call.tenant, binding.SerializeToString())
+    return _decode_binding(call.tenant_for(binding.tenant), binding.SerializeToString())
 
 
 def decode_session(request: ReadRequest | pb.SaveRequest) -> str | None:

@@ -86,7 +86,8 @@ class RanksService:
             ranks = stripe_count(namespace.spec) if join.save.kv_tokens else 1
         else:
             ranks = check_count("readers", join.readers, 1, MAX_RANKS)
-        job = JobRequest(engine, check_name("a job's name", join.name), namespace, is_save, ranks)
+        name = check_name("a job's name", join.name)
+        job = JobRequest(call.tenant, engine, name, namespace, is_save, ranks)
         worker = Lessee(LeaseId(connection, join.lease), request.gpu.uuid)
         return self.jobs.join(
             job,

@@ -157,20 +157,22 @@ class Status(_message.Message):
     def __init__(self, version: _Optional[str] = ..., pid: _Optional[int] = ..., uptime_seconds: _Optional[float] = ..., tiers: _Optional[_Mapping[str, TierStatus]] = ..., history: _Optional[_Union[HistoryStatus, _Mapping]] = ..., leases: _Optional[int] = ..., leased_bytes: _Optional[int] = ..., connections: _Optional[int] = ..., chunks: _Optional[int] = ..., counters: _Optional[_Mapping[str, int]] = ..., policy: _Optional[str] = ..., fallbacks: _Optional[_Iterable[str]] = ..., ring_bytes: _Optional[int] = ...) -> None: ...
 
 class ListSessionsRequest(_message.Message):
-    __slots__ = ("tenant", "prefix", "model", "idle_seconds", "page_size", "page_token")
+    __slots__ = ("tenant", "prefix", "model", "idle_seconds", "page_size", "page_token", "user")
     TENANT_FIELD_NUMBER: _ClassVar[int]
     PREFIX_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
     IDLE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     prefix: str
     model: str
     idle_seconds: float
     page_size: int
     page_token: str
-    def __init__(self, tenant: _Optional[str] = ..., prefix: _Optional[str] = ..., model: _Optional[str] = ..., idle_seconds: _Optional[float] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ...) -> None: ...
+    user: str
+    def __init__(self, tenant: _Optional[str] = ..., prefix: _Optional[str] = ..., model: _Optional[str] = ..., idle_seconds: _Optional[float] = ..., page_size: _Optional[int] = ..., page_token: _Optional[str] = ..., user: _Optional[str] = ...) -> None: ...
 
 class SessionSummary(_message.Message):
     __slots__ = ("id", "tenant", "version", "tokens", "tokenizer", "models", "created_at", "used_at", "snapshots")
@@ -440,18 +442,20 @@ class RecoverReplacedResponse(_message.Message):
     def __init__(self, session: _Optional[_Union[SessionSummary, _Mapping]] = ..., previous_version: _Optional[int] = ..., is_previous_kept: bool = ...) -> None: ...
 
 class DeleteSessionsRequest(_message.Message):
-    __slots__ = ("tenant", "prefix", "all", "dry_run", "page_token")
+    __slots__ = ("tenant", "prefix", "all", "user", "dry_run", "page_token")
     TENANT_FIELD_NUMBER: _ClassVar[int]
     PREFIX_FIELD_NUMBER: _ClassVar[int]
     ALL_FIELD_NUMBER: _ClassVar[int]
+    USER_FIELD_NUMBER: _ClassVar[int]
     DRY_RUN_FIELD_NUMBER: _ClassVar[int]
     PAGE_TOKEN_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     prefix: str
     all: bool
+    user: str
     dry_run: bool
     page_token: str
-    def __init__(self, tenant: _Optional[str] = ..., prefix: _Optional[str] = ..., all: bool = ..., dry_run: bool = ..., page_token: _Optional[str] = ...) -> None: ...
+    def __init__(self, tenant: _Optional[str] = ..., prefix: _Optional[str] = ..., all: bool = ..., user: _Optional[str] = ..., dry_run: bool = ..., page_token: _Optional[str] = ...) -> None: ...
 
 class DeleteSessionsResponse(_message.Message):
     __slots__ = ("ids", "next_page_token", "searched", "tenant", "problems")

@@ -7,12 +7,14 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Binding(_message.Message):
-    __slots__ = ("spec", "epoch")
+    __slots__ = ("spec", "epoch", "tenant")
     SPEC_FIELD_NUMBER: _ClassVar[int]
     EPOCH_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     spec: _model_pb2.ModelSpec
     epoch: int
-    def __init__(self, spec: _Optional[_Union[_model_pb2.ModelSpec, _Mapping]] = ..., epoch: _Optional[int] = ...) -> None: ...
+    tenant: str
+    def __init__(self, spec: _Optional[_Union[_model_pb2.ModelSpec, _Mapping]] = ..., epoch: _Optional[int] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class Prompt(_message.Message):
     __slots__ = ("ids", "media", "base_lineage", "base_tokens", "base_media")
@@ -67,20 +69,24 @@ class Window(_message.Message):
     def __init__(self, slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., last: bool = ..., stored_tokens: _Optional[int] = ..., number: _Optional[int] = ...) -> None: ...
 
 class BindRequest(_message.Message):
-    __slots__ = ("spec",)
+    __slots__ = ("spec", "tenant")
     SPEC_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     spec: _model_pb2.ModelSpec
-    def __init__(self, spec: _Optional[_Union[_model_pb2.ModelSpec, _Mapping]] = ...) -> None: ...
+    tenant: str
+    def __init__(self, spec: _Optional[_Union[_model_pb2.ModelSpec, _Mapping]] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class BindResponse(_message.Message):
-    __slots__ = ("epoch", "namespace_key", "tenant")
+    __slots__ = ("epoch", "namespace_key", "tenant", "may_name_tenants")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     NAMESPACE_KEY_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
+    MAY_NAME_TENANTS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     namespace_key: bytes
     tenant: str
-    def __init__(self, epoch: _Optional[int] = ..., namespace_key: _Optional[bytes] = ..., tenant: _Optional[str] = ...) -> None: ...
+    may_name_tenants: bool
+    def __init__(self, epoch: _Optional[int] = ..., namespace_key: _Optional[bytes] = ..., tenant: _Optional[str] = ..., may_name_tenants: bool = ...) -> None: ...
 
 class SaveRequest(_message.Message):
     __slots__ = ("binding", "session", "prompt", "kv_tokens", "lease", "if_version", "replace", "metadata", "needs_s3", "gpu", "hints", "is_layerwise", "kv_start", "is_interim", "turn_seconds", "sent_at", "numa_nodes", "keeps_history")
@@ -161,12 +167,14 @@ class SaveResponse(_message.Message):
     def __init__(self, version: _Optional[int] = ..., lineage: _Optional[int] = ..., window: _Optional[_Union[Window, _Mapping]] = ..., epoch_retired: bool = ..., advises_s3: bool = ..., takes_base_media: bool = ...) -> None: ...
 
 class AwaitS3Request(_message.Message):
-    __slots__ = ("session", "version")
+    __slots__ = ("session", "version", "tenant")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     session: str
     version: int
-    def __init__(self, session: _Optional[str] = ..., version: _Optional[int] = ...) -> None: ...
+    tenant: str
+    def __init__(self, session: _Optional[str] = ..., version: _Optional[int] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class AwaitS3Response(_message.Message):
     __slots__ = ()
@@ -275,12 +283,14 @@ class LookupResponse(_message.Message):
     def __init__(self, tokens: _Optional[int] = ..., epoch_retired: bool = ...) -> None: ...
 
 class GetHistoryRequest(_message.Message):
-    __slots__ = ("session", "tokenizer")
+    __slots__ = ("session", "tokenizer", "tenant")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     session: str
     tokenizer: str
-    def __init__(self, session: _Optional[str] = ..., tokenizer: _Optional[str] = ...) -> None: ...
+    tenant: str
+    def __init__(self, session: _Optional[str] = ..., tokenizer: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class GetHistoryResponse(_message.Message):
     __slots__ = ("prompt", "version", "lineage", "tokenizer", "metadata", "takes_base_media")
@@ -323,12 +333,14 @@ class PrefetchResponse(_message.Message):
     def __init__(self, tokens: _Optional[int] = ..., epoch_retired: bool = ...) -> None: ...
 
 class ForgetRequest(_message.Message):
-    __slots__ = ("session", "history")
+    __slots__ = ("session", "history", "tenant")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     session: str
     history: bool
-    def __init__(self, session: _Optional[str] = ..., history: bool = ...) -> None: ...
+    tenant: str
+    def __init__(self, session: _Optional[str] = ..., history: bool = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class ForgetResponse(_message.Message):
     __slots__ = ("existed",)

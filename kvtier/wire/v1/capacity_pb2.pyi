@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class AdmitRequest(_message.Message):
-    __slots__ = ("holder", "number", "session", "model", "tokens", "output_tokens", "priority_class", "has_images", "tenant", "patience_seconds", "token_bytes", "rejoin", "state_bytes")
+    __slots__ = ("holder", "number", "session", "model", "tokens", "output_tokens", "priority_class", "has_images", "tenant", "patience_seconds", "token_bytes", "rejoin", "state_bytes", "is_returning")
     HOLDER_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
@@ -21,6 +21,7 @@ class AdmitRequest(_message.Message):
     TOKEN_BYTES_FIELD_NUMBER: _ClassVar[int]
     REJOIN_FIELD_NUMBER: _ClassVar[int]
     STATE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    IS_RETURNING_FIELD_NUMBER: _ClassVar[int]
     holder: int
     number: int
     session: str
@@ -34,7 +35,8 @@ class AdmitRequest(_message.Message):
     token_bytes: float
     rejoin: Ticket
     state_bytes: float
-    def __init__(self, holder: _Optional[int] = ..., number: _Optional[int] = ..., session: _Optional[str] = ..., model: _Optional[str] = ..., tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., priority_class: _Optional[str] = ..., has_images: bool = ..., tenant: _Optional[str] = ..., patience_seconds: _Optional[float] = ..., token_bytes: _Optional[float] = ..., rejoin: _Optional[_Union[Ticket, _Mapping]] = ..., state_bytes: _Optional[float] = ...) -> None: ...
+    is_returning: bool
+    def __init__(self, holder: _Optional[int] = ..., number: _Optional[int] = ..., session: _Optional[str] = ..., model: _Optional[str] = ..., tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., priority_class: _Optional[str] = ..., has_images: bool = ..., tenant: _Optional[str] = ..., patience_seconds: _Optional[float] = ..., token_bytes: _Optional[float] = ..., rejoin: _Optional[_Union[Ticket, _Mapping]] = ..., state_bytes: _Optional[float] = ..., is_returning: bool = ...) -> None: ...
 
 class Ticket(_message.Message):
     __slots__ = ("number", "version", "state", "tokens", "priority_class", "place", "wait_seconds", "should_yield", "refusal", "retry_after_seconds", "model", "step", "max_output_tokens", "max_context_tokens", "features_off")

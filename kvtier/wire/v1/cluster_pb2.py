@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from kvtier.wire.v1 import admin_pb2 as kvtier_dot_v1_dot_admin__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvtier/v1/cluster.proto\x12\tkvtier.v1\x1a\x15kvtier/v1/admin.proto\" \n\rLocateRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\"<\n\x08Location\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\x0e\n\x06tokens\x18\x03 \x01(\r\"8\n\x0eLocateResponse\x12&\n\tlocations\x18\x01 \x03(\x0b\x32\x13.kvtier.v1.Location\"\xfc\x01\n\x04Node\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\x13\n\x0bis_draining\x18\x04 \x01(\x08\x12\x16\n\x0euptime_seconds\x18\x05 \x01(\x01\x12)\n\x05tiers\x18\x06 \x03(\x0b\x32\x1a.kvtier.v1.Node.TiersEntry\x12)\n\x07history\x18\x07 \x01(\x0b\x32\x18.kvtier.v1.HistoryStatus\x1a\x43\n\nTiersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.kvtier.v1.TierStatus:\x02\x38\x01\"\x12\n\x10ListNodesRequest\"g\n\x11ListNodesResponse\x12\x1e\n\x05nodes\x18\x01 \x03(\x0b\x32\x0f.kvtier.v1.Node\x12\x11\n\tthis_node\x18\x02 \x01(\t\x12\x11\n\tdirectory\x18\x03 \x01(\t\x12\x0c\n\x04note\x18\x04 \x01(\t\"\x1e\n\x0c\x44rainRequest\x12\x0e\n\x06\x63\x61ncel\x18\x01 \x01(\x08\"\xb7\x01\n\rDrainResponse\x12\x10\n\x08sessions\x18\x01 \x01(\x04\x12\x11\n\thanded_on\x18\x02 \x01(\x04\x12\x14\n\x0chanded_bytes\x18\x03 \x01(\x04\x12\x30\n\x04left\x18\x04 \x03(\x0b\x32\".kvtier.v1.DrainResponse.LeftEntry\x12\x0c\n\x04note\x18\x05 \x01(\t\x1a+\n\tLeftEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x32H\n\x07Locator\x12=\n\x06Locate\x12\x18.kvtier.v1.LocateRequest\x1a\x19.kvtier.v1.LocateResponse2\x8d\x01\n\x07\x43luster\x12\x46\n\tListNodes\x12\x1b.kvtier.v1.ListNodesRequest\x1a\x1c.kvtier.v1.ListNodesResponse\x12:\n\x05\x44rain\x12\x17.kvtier.v1.DrainRequest\x1a\x18.kvtier.v1.DrainResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvtier/v1/cluster.proto\x12\tkvtier.v1\x1a\x15kvtier/v1/admin.proto\"0\n\rLocateRequest\x12\x0f\n\x07session\x18\x01 \x01(\t\x12\x0e\n\x06tenant\x18\x02 \x01(\t\"<\n\x08Location\x12\x0f\n\x07\x61\x64\x64ress\x18\x01 \x01(\t\x12\x0f\n\x07seconds\x18\x02 \x01(\x01\x12\x0e\n\x06tokens\x18\x03 \x01(\r\"8\n\x0eLocateResponse\x12&\n\tlocations\x18\x01 \x03(\x0b\x32\x13.kvtier.v1.Location\"\xfc\x01\n\x04Node\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\x0f\n\x07version\x18\x03 \x01(\t\x12\x13\n\x0bis_draining\x18\x04 \x01(\x08\x12\x16\n\x0euptime_seconds\x18\x05 \x01(\x01\x12)\n\x05tiers\x18\x06 \x03(\x0b\x32\x1a.kvtier.v1.Node.TiersEntry\x12)\n\x07history\x18\x07 \x01(\x0b\x32\x18.kvtier.v1.HistoryStatus\x1a\x43\n\nTiersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.kvtier.v1.TierStatus:\x02\x38\x01\"\x12\n\x10ListNodesRequest\"g\n\x11ListNodesResponse\x12\x1e\n\x05nodes\x18\x01 \x03(\x0b\x32\x0f.kvtier.v1.Node\x12\x11\n\tthis_node\x18\x02 \x01(\t\x12\x11\n\tdirectory\x18\x03 \x01(\t\x12\x0c\n\x04note\x18\x04 \x01(\t\"\x1e\n\x0c\x44rainRequest\x12\x0e\n\x06\x63\x61ncel\x18\x01 \x01(\x08\"\xb7\x01\n\rDrainResponse\x12\x10\n\x08sessions\x18\x01 \x01(\x04\x12\x11\n\thanded_on\x18\x02 \x01(\x04\x12\x14\n\x0chanded_bytes\x18\x03 \x01(\x04\x12\x30\n\x04left\x18\x04 \x03(\x0b\x32\".kvtier.v1.DrainResponse.LeftEntry\x12\x0c\n\x04note\x18\x05 \x01(\t\x1a+\n\tLeftEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x04:\x02\x38\x01\x32H\n\x07Locator\x12=\n\x06Locate\x12\x18.kvtier.v1.LocateRequest\x1a\x19.kvtier.v1.LocateResponse2\x8d\x01\n\x07\x43luster\x12\x46\n\tListNodes\x12\x1b.kvtier.v1.ListNodesRequest\x1a\x1c.kvtier.v1.ListNodesResponse\x12:\n\x05\x44rain\x12\x17.kvtier.v1.DrainRequest\x1a\x18.kvtier.v1.DrainResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -27,27 +27,27 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_DRAINRESPONSE_LEFTENTRY']._options = None
   _globals['_DRAINRESPONSE_LEFTENTRY']._serialized_options = b'8\001'
   _globals['_LOCATEREQUEST']._serialized_start=61
-  _globals['_LOCATEREQUEST']._serialized_end=93
-  _globals['_LOCATION']._serialized_start=95
-  _globals['_LOCATION']._serialized_end=155
-  _globals['_LOCATERESPONSE']._serialized_start=157
-  _globals['_LOCATERESPONSE']._serialized_end=213
-  _globals['_NODE']._serialized_start=216
-  _globals['_NODE']._serialized_end=468
-  _globals['_NODE_TIERSENTRY']._serialized_start=401
-  _globals['_NODE_TIERSENTRY']._serialized_end=468
-  _globals['_LISTNODESREQUEST']._serialized_start=470
-  _globals['_LISTNODESREQUEST']._serialized_end=488
-  _globals['_LISTNODESRESPONSE']._serialized_start=490
-  _globals['_LISTNODESRESPONSE']._serialized_end=593
-  _globals['_DRAINREQUEST']._serialized_start=595
-  _globals['_DRAINREQUEST']._serialized_end=625
-  _globals['_DRAINRESPONSE']._serialized_start=628
-  _globals['_DRAINRESPONSE']._serialized_end=811
-  _globals['_DRAINRESPONSE_LEFTENTRY']._serialized_start=768
-  _globals['_DRAINRESPONSE_LEFTENTRY']._serialized_end=811
-  _globals['_LOCATOR']._serialized_start=813
-  _globals['_LOCATOR']._serialized_end=885
-  _globals['_CLUSTER']._serialized_start=888
-  _globals['_CLUSTER']._serialized_end=1029
+  _globals['_LOCATEREQUEST']._serialized_end=109
+  _globals['_LOCATION']._serialized_start=111
+  _globals['_LOCATION']._serialized_end=171
+  _globals['_LOCATERESPONSE']._serialized_start=173
+  _globals['_LOCATERESPONSE']._serialized_end=229
+  _globals['_NODE']._serialized_start=232
+  _globals['_NODE']._serialized_end=484
+  _globals['_NODE_TIERSENTRY']._serialized_start=417
+  _globals['_NODE_TIERSENTRY']._serialized_end=484
+  _globals['_LISTNODESREQUEST']._serialized_start=486
+  _globals['_LISTNODESREQUEST']._serialized_end=504
+  _globals['_LISTNODESRESPONSE']._serialized_start=506
+  _globals['_LISTNODESRESPONSE']._serialized_end=609
+  _globals['_DRAINREQUEST']._serialized_start=611
+  _globals['_DRAINREQUEST']._serialized_end=641
+  _globals['_DRAINRESPONSE']._serialized_start=644
+  _globals['_DRAINRESPONSE']._serialized_end=827
+  _globals['_DRAINRESPONSE_LEFTENTRY']._serialized_start=784
+  _globals['_DRAINRESPONSE_LEFTENTRY']._serialized_end=827
+  _globals['_LOCATOR']._serialized_start=829
+  _globals['_LOCATOR']._serialized_end=901
+  _globals['_CLUSTER']._serialized_start=904
+  _globals['_CLUSTER']._serialized_end=1045
 # @@protoc_insertion_point(module_scope)

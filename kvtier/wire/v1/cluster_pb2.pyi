@@ -7,10 +7,12 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class LocateRequest(_message.Message):
-    __slots__ = ("session",)
+    __slots__ = ("session", "tenant")
     SESSION_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
     session: str
-    def __init__(self, session: _Optional[str] = ...) -> None: ...
+    tenant: str
+    def __init__(self, session: _Optional[str] = ..., tenant: _Optional[str] = ...) -> None: ...
 
 class Location(_message.Message):
     __slots__ = ("address", "seconds", "tokens")

@@ -109,9 +109,7 @@ def test_leases_in_a_gpu_pool_are_bounded_for_each_tenant():
     def claim_all(tenant):
         seen.note(tenant)
         connections = [Connection(0) for _ in range(16)]
-        for connection in connections:
-            connection.tenant = tenant
-        return list(filter(None, (it.claim_gpu(piece, pool) for it in connections)))
+        return list(filter(None, (it.claim_gpu(piece, tenant, pool) for it in connections)))
 
     grants = claim_all("eve")
     assert (len(grants), len(claim_all("ann"))) == (12, 3)

@@ -67,9 +67,9 @@ class Lookups:
 
     def _is_sure_miss(self, sequence: TokenSequence) -> bool:
         """Such a request costs no thread, no call and no step. A hit needs every cache."""
-        session, tokens, media, weights = sequence
+        session, tokens, media, weights, tenant, *_ = sequence
         with self._daemon.trying("a lookup"):
-            if caches := self._caches.at_hand(weights):
+            if caches := self._caches.at_hand(weights, tenant):
                 return is_sure_miss(caches[0], session, check_prompt(tokens, media))
         return False
 
@@ -94,14 +94,14 @@ class Lookups:
                 give_up_at = time.monotonic() + timeout_seconds
                 find = self._latest_snapshot if self._has_state else self._shortest_hit
                 job = functools.partial(find, sequence, limit, give_up_at)
-                tokens, snapshot_at = self._caches.run(sequence.weights, job)
+                tokens, snapshot_at = self._caches.run(sequence.weights, sequence.tenant, job)
                 return Found(max(tokens - self._dropped_tokens, 0), snapshot_at)
         return Found()
 
     def _latest_snapshot(
         self, sequence: TokenSequence, limit: int, give_up_at: float, caches: list[Cache]
     ) -> Found:
-        session, tokens, media, _ = sequence
+        session, tokens, media, *_ = sequence
         prompt = check_prompt(tokens, media)
         whole = [caches[at] for at in self._unwindowed]
 
@@ -125,7 +125,7 @@ class Lookups:
     def _shortest_hit(
         self, sequence: TokenSequence, limit: int, give_up_at: float, caches: list[Cache]
     ) -> Found:
-        session, tokens, media, _ = sequence
+        session, tokens, media, *_ = sequence
         prompt = check_prompt(tokens, media)
 
         def plan(ranks: slice, start: int) -> Hit:
@@ -152,9 +152,9 @@ class Lookups:
         return Found(min(hit, *(aligned(plan(ranks, 0).stored) for _, ranks in windowed)))
 
     def _prefetch(self, sequence: TokenSequence, timeout_seconds: float) -> Found:
-        session, tokens, media, weights = sequence
+        session, tokens, media, weights, tenant, *_ = sequence
         with self._daemon.trying("a prefetch"):
-            caches, prompt = self._caches.of(weights), check_prompt(tokens, media)
+            caches, prompt = self._caches.of(weights, tenant), check_prompt(tokens, media)
             for at in self._unwindowed:
                 if self._daemon.is_up:
                     prefetch(caches[at], session, prompt, self._numa_nodes[at], timeout_seconds)

@@ -6,12 +6,12 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kvtier import InvalidArgument
-from kvtier.core.limits import check_name
+from kvtier import InvalidArgument, PermissionDenied
+from kvtier.core.owners import Owner, read_owner
 from kvtier.engines.vllm.identity import digest
+from kvtier.engines.vllm.log import warn_rarely
 from kvtier.engines.vllm.messages import Media, TokenSequence
 from kvtier.engines.vllm.scheduler.origins import UNKNOWN, KvOrigin
-from kvtier.engines.vllm.sessions import stored_session_id
 
 
 class Found(NamedTuple):
@@ -33,9 +33,11 @@ class Lookup:
 @dataclass(eq=False)
 class RequestState:
     request: Any
-    session: str | None
+    owner: Owner
     is_cached: bool
     """If not, it is followed only since vLLM may give its blocks to other requests."""
+    complaint: str = ""
+    """What its caller is told at the end."""
     arrived_at: float = field(default_factory=time.monotonic)
     lookup: Lookup | None = None
     local_tokens: int = 0
@@ -56,9 +58,13 @@ class RequestState:
     """Where its hit or its last save ended, in whole chunks."""
 
     @property
+    def session(self) -> str | None:
+        return self.owner.session
+
+    @property
     def queue_key(self) -> object:
         """Saves with the same key run one after the other."""
-        return self if self.session is None else self.session
+        return self if self.session is None else (self.owner.tenant, self.session)
 
     @property
     def has_blocks(self) -> bool:
@@ -67,26 +73,19 @@ class RequestState:
     def sequence(self, origin: KvOrigin) -> TokenSequence:
         request = self.request
         media = _media(request, origin.adapter or None)
-        return TokenSequence(
-            self.session, array("q", request.all_token_ids[:]), media, origin.weights
-        )
+        tokens, (session, tenant, user) = array("q", request.all_token_ids[:]), self.owner
+        return TokenSequence(session, tokens, media, origin.weights, tenant, user)
 
 
-def read_session(request: Any) -> str | None:
-    """The stored id. Raises `InvalidArgument`: the parameters come straight from an HTTP body."""
-    parameters = request.kv_transfer_params
-    session = parameters.get("session_id") if isinstance(parameters, dict) else None
-    if session is None:
-        return None
-    session = check_name("session_id in kv_transfer_params", session)
-    return stored_session_id(session, request.cache_salt)
-
-
-def session_or_none(request: Any) -> str | None:
+def read_request_owner(request: Any, secret: bytes | None) -> tuple[Owner | None, str]:
+    """With what is wrong, for the caller. None for a request that must leave nothing in kvtier."""
     try:
-        return read_session(request)
-    except InvalidArgument:
-        return None
+        return read_owner(request.kv_transfer_params, request.cache_salt, secret), ""
+    except InvalidArgument as error:
+        return Owner(), f"{error}, so the request ran without a session"
+    except PermissionDenied as error:
+        warn_rarely("kvtier passes a request by: %s", error)
+        return None, f"the request ran without kvtier: {error}"
 
 
 def may_read_cache(request: Any) -> bool:

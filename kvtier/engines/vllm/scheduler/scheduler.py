@@ -2,12 +2,14 @@
 
 import itertools
 import math
+import os
 import time
 import weakref
 from concurrent.futures import wait
 from typing import Any
 
 from kvtier import Error, ModelSpec
+from kvtier.core.owners import Owner, read_secret
 from kvtier.core.spec import is_state
 from kvtier.engines.vllm.daemon import DaemonClient
 from kvtier.engines.vllm.geometry import KvCacheGeometry
@@ -32,7 +34,7 @@ from kvtier.engines.vllm.scheduler.requests import (
     RequestState,
     may_read_cache,
     names_media_by_content,
-    session_or_none,
+    read_request_owner,
 )
 from kvtier.engines.vllm.scheduler.saves import PendingSaves
 from kvtier.engines.vllm.scheduler.shares import assign
@@ -60,6 +62,7 @@ class ConnectorScheduler:
         workers: WorkerRpc,
     ) -> None:
         self._settings = settings
+        self._secret = read_secret(os.environ)
         self._geometry = geometry
         self._manager = manager
         transfer = vllm_config.kv_transfer_config
@@ -129,7 +132,9 @@ class ConnectorScheduler:
                 "kvtier keeps no KV for prompts with media, which vLLM does not hash while both "
                 "prefix caching and mm_processor_cache_gb are off"
             )
-        tracked = RequestState(request, session_or_none(request), is_cached)
+        owner, complaint = read_request_owner(request, self._secret)
+        is_cached = is_cached and owner is not None
+        tracked = RequestState(request, owner or Owner(), is_cached, complaint)
         self._tracked[request.request_id] = tracked
         # Requests also arrive in the midst of an update, which is no time to read the weights.
         origin = self.origins.known(request.lora_request, tracked.arrived_at)
@@ -385,6 +390,10 @@ class ConnectorScheduler:
             elif answer.result().tokens > tracked.local_tokens:
                 sequence = tracked.sequence(lookup.origin)
                 self._lookups.prefetch(sequence, self._settings.lookup_timeout)
+
+    def complaint(self, request: Any) -> str:
+        tracked = self._tracked.get(request.request_id)
+        return "" if tracked is None else tracked.complaint
 
     def finished(self, request: Any) -> None:
         if (tracked := self._tracked.pop(request.request_id, None)) is None:

@@ -92,11 +92,11 @@ class Transfers:
         for at, job in unended.items():
             end(job, parts.get(at))
 
-    def _cache(self, weights: str, at: int) -> Cache:
-        return self.caches.of(weights)[at]
+    def _cache(self, weights: str, tenant: str, at: int) -> Cache:
+        return self.caches.of(weights, tenant)[at]
 
     def _restores(self, load: LoadJob) -> list[RankRestore]:
-        session, tokens, media, weights = load.transfer.sequence
+        session, tokens, media, weights, tenant, *_ = load.transfer.sequence
         prompt = check_prompt(tokens, media)
         # A snapshot brings the block of its last token.
         end = load.transfer.end - (load.transfer.snapshot is not None)
@@ -107,7 +107,7 @@ class Transfers:
             RankRestore(
                 f"load {load.number}/{shard.part}",
                 share,
-                functools.partial(self._cache, weights, at),
+                functools.partial(self._cache, weights, tenant, at),
                 session,
                 prompt,
                 into._replace(start=start) if isinstance(into, Snapshot) else into,
@@ -128,10 +128,10 @@ class Transfers:
             self._loaded.append(LoadResult(load.request, [], has_failed))
 
     def _saves(self, save: SaveJob) -> list[RankSave]:
-        session, tokens, media, weights = save.transfer.sequence
+        session, tokens, media, weights, tenant, user = save.transfer.sequence
         prompt, turn = (
             check_prompt(tokens, media),
-            Turn(save.began_at, save.stop, save.output_tokens),
+            Turn(save.began_at, save.stop, save.output_tokens, user),
         )
         parts = []
         for at, (shard, share) in enumerate(self._shards):
@@ -140,7 +140,7 @@ class Transfers:
             is_due = not (isinstance(shard, StateShard) and shard.part)
             if kv is not None or (session is not None and not share.stripe and is_due):
                 name = f"save {save.number}/{shard.part}"
-                cache = functools.partial(self._cache, weights, at)
+                cache = functools.partial(self._cache, weights, tenant, at)
                 parts.append(RankSave(name, share, cache, session, prompt, kv, turn))
         return parts
 

@@ -1,0 +1,29 @@
+"""The id under which a session is stored, if its requests have a `cache_salt`."""
+
+import hashlib
+import re
+
+from kvtier.core.limits import MAX_NAME_CHARACTERS
+
+_SALTED = re.compile(r"salt-[0-9a-f]{32}/")
+
+
+def salt_prefix(cache_salt: str) -> str:
+    """What the stored ids of all sessions with this `cache_salt` begin with."""
+    return f"salt-{_sha256(cache_salt)[:32]}/"
+
+
+def stored_session_id(session_id: str, cache_salt: str | None) -> str:
+    """Requests name the same session only if their ids and their salts are both equal."""
+    # An id that looks salted goes under the empty salt, and so never reaches another's session.
+    if not cache_salt and not _SALTED.match(session_id):
+        return session_id
+    stored = salt_prefix(cache_salt or "") + session_id
+    if len(stored) < MAX_NAME_CHARACTERS:
+        return stored
+    tail = _sha256(session_id)
+    return stored[: MAX_NAME_CHARACTERS - len(tail)] + tail
+
+
+def _sha256(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
