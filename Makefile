@@ -4,7 +4,7 @@ FUZZ_SECONDS ?= 60
 SEEDS ?= 1-20
 ROUNDS ?= 1
 
-.PHONY: install demo test test-bench test-model test-services test-engines test-numa fuzz sanitize gpu-check lint stubs constraints record-release
+.PHONY: install demo test test-bench test-model test-services test-engines test-numa fuzz sanitize gpu-check lint stubs reference constraints record-release
 
 install: .venv/installed
 
@@ -55,9 +55,14 @@ lint: install
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/python scripts/stubs.py --check
+	$(BIN)/python -m scripts.reference --check
 
 stubs: install
 	$(BIN)/python scripts/stubs.py
+
+# The pages of the manual that are made from the code.
+reference: install
+	$(BIN)/python -m scripts.reference
 
 # What later versions are held to. See docs/internals/compatibility.md.
 record-release: install

@@ -130,7 +130,10 @@ def _s3(
         str | None,
         typer.Option("--s3", metavar="s3://BUCKET/PREFIX", help="Default: moto, on loopback."),
     ] = None,
-    endpoint: Annotated[str | None, typer.Option("--s3-endpoint", metavar="URL")] = None,
+    endpoint: Annotated[
+        str | None,
+        typer.Option("--s3-endpoint", metavar="URL", help="With --s3, for a store other than AWS."),
+    ] = None,
     geometry: Geometry = "llama-3.1-8b",
     tokens: Tokens = 4096,
     repeats: Repeats = 5,

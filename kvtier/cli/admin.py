@@ -75,7 +75,11 @@ def sessions(
     page_token: Annotated[str, typer.Option(help="From the page before.")] = "",
     as_json: Json = False,
 ) -> None:
-    """List sessions in the order of their ids."""
+    """List sessions in the order of their ids.
+
+    It lists those on this daemon's disk. The commands that take an id also find those that only S3
+    has.
+    """
     request = pb.ListSessionsRequest(
         tenant=context.obj.tenant,
         prefix=check_name("--prefix", prefix, may_be_empty=True),
@@ -91,7 +95,11 @@ def sessions(
 
 @app.command()
 def show(context: typer.Context, session_id: SessionId, as_json: Json = False) -> None:
-    """Show a session, and where its KV is."""
+    """Show a session, and where its KV is.
+
+    For a model with recurrent state it lists the snapshots, and says which one a restore would
+    reach. A snapshot with no tier has been evicted or lost.
+    """
     request = pb.ShowSessionRequest(
         tenant=context.obj.tenant, session=check_name("session id", session_id)
     )
@@ -116,7 +124,10 @@ def move(
     tier: Annotated[str, typer.Argument(metavar="TIER", help="A tier that `status` lists.")],
     as_json: Json = False,
 ) -> None:
-    """Put a session's KV in a tier, and in no faster one."""
+    """Put a session's KV in a tier, and in no faster one.
+
+    A move to the disk is charged to the write budget, but never held back.
+    """
     request = pb.MoveSessionRequest(
         tenant=context.obj.tenant,
         session=check_name("session id", session_id),
@@ -128,7 +139,7 @@ def move(
 
 @app.command()
 def drop(context: typer.Context, session_id: SessionId, as_json: Json = False) -> None:
-    """Forget a session's KV, and keep its history."""
+    """Forget a session's KV, except what other sessions share, and keep its history."""
     request = pb.ForgetSessionRequest(
         tenant=context.obj.tenant, session=check_name("session id", session_id)
     )
@@ -147,7 +158,11 @@ def invalidate(
     model: Annotated[str, typer.Argument(metavar="MODEL", help="The name in its ModelSpec.")],
     as_json: Json = False,
 ) -> None:
-    """After a weights update: never serve the model's KV stored so far. Histories stay."""
+    """Never serve the model's KV stored so far, for any tenant. Histories stay.
+
+    The engines' connectors need this for no update of the weights. It is for a program that writes
+    its own ModelSpec and can't change the revision.
+    """
     request = pb.InvalidateRequest(model=check_name("model", model))
     response = call(context, request, pb.InvalidateResponse, SLOW_SECONDS)
     caveat = "" if response.known else " No KV was stored under this name; is it spelled right?"
@@ -158,7 +173,10 @@ def invalidate(
 
 @app.command()
 def flush(context: typer.Context, as_json: Json = False) -> None:
-    """Wait until pending writes are done."""
+    """Wait until pending writes to disk and S3 are done, or fail with the reason.
+
+    It spends what is left of the disk's write budget, and no more.
+    """
     response = call(context, pb.FlushRequest(), pb.FlushResponse, SLOW_SECONDS)
     show_as(context, as_json, response, lambda _: print("Pending writes are done."))
 

@@ -52,7 +52,22 @@ def delete(
     yes: Annotated[bool, typer.Option("--yes", help="Do not ask before deleting many.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Forget sessions' KV and histories, in every tier."""
+    """Forget sessions' KV and histories, in every tier.
+
+    A delete takes a session's history, its branches and replaced histories, and the KV that no
+    other session shares. With several ids, it deletes those that exist, and exits 1 if any does
+    not.
+
+    --prefix and --all take this daemon's sessions and then those that only the bucket has, for
+    which they read the head of every session there. On a terminal they ask first, and anywhere else
+    they need --yes. If one fails, run it again. A session that is made meanwhile, or that another
+    daemon has yet to upload, may be missed, so stop the traffic first. Daemons that share no bucket
+    each need the command.
+
+    --all needs --tenant, even for default. It also removes the tenant's KV that belongs to no
+    session, as other daemons on the bucket do at their next poll. Objects of a model that no daemon
+    remembers are never read again, but stay in the bucket until kv_ttl or the quota removes them.
+    """
     if bool(ids) + len(prefixes or ()) + len(users or ()) + is_all != 1:
         context.fail("Give session ids, or one --prefix, or one --user, or --all.")
     if is_all and not context.obj.tenant:

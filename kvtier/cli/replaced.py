@@ -23,7 +23,11 @@ def replaced(
     version: Annotated[int | None, _VERSION] = None,
     as_json: Json = False,
 ) -> None:
-    """List the histories of a session that saves have replaced, or print one as JSON."""
+    """List the histories of a session that saves have replaced, or print one as JSON.
+
+    They are kept for replaced_ttl, on the daemon that saw the replacement, and are in neither the
+    bucket nor a backup. Where daemons share a bucket, ask each.
+    """
     name = {"tenant": context.obj.tenant, "session": check_name("session id", session_id)}
     if version is None:
         listing = call(

@@ -21,7 +21,13 @@ _Update = pb.VerifyWithProgressResponse
 
 
 def verify(context: typer.Context, as_json: Json = False) -> None:
-    """Read back all that is stored, and drop damaged chunks. Exits 1 if anything is wrong."""
+    """Read back all that is stored, and drop damaged chunks. Exits 1 if anything is wrong.
+
+    It reads all drives at once, leaves the host tier alone, and pauses for four fifths of the time
+    while restores read the disk. It also checks the counts of chunks and bytes, and up to 4,096
+    chunks the whole index, and names any check that it had to skip. It writes a damaged key file
+    again from memory. Ctrl-C ends it.
+    """
     with connect(context, _TIMEOUT_SECONDS) as (channel, deadline):
         result = channel.download(pb.VerifyWithProgressRequest(), _follow, deadline)
     show_as(context, as_json, result, reports.show_findings)

@@ -29,7 +29,7 @@ def _overload(
     noise: Annotated[
         float, typer.Option(min=0, max=2, help="How far replies stray from the expected length.")
     ] = 0.0,
-    seed: int = 0,
+    seed: Annotated[int, typer.Option(help="Of the random arrivals and lengths.")] = 0,
     folder: Folder = Path(),
     out: Out = None,
     as_json: Json = False,

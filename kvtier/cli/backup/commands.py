@@ -33,7 +33,16 @@ def export(
     local: Annotated[bool, typer.Option("--local", help="Leave out what only S3 has.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Back up the histories of all tenants, or of --tenant. Exits 1 if any is damaged."""
+    """Back up the histories of all tenants, or of --tenant. Exits 1 if any is damaged.
+
+    It includes branches and the histories that only S3 has, but no KV. It runs beside traffic, so
+    each history is whole, but the file is not of one instant.
+
+    A new file can be read only by its owner. An existing one is replaced once the new one is whole
+    and on disk, and keeps its mode and owner. If a history is damaged, it is named and left out,
+    the existing file stays, and the new one's name ends in .partial. After a failure, what went
+    into a pipe lacks its closing line, so import refuses it.
+    """
     refuse_blank_tenant(context)
     problems: list[str] = []
     written = check_name("the file's name", printable(file))
@@ -98,7 +107,22 @@ def import_(
     ] = None,
     as_json: Json = False,
 ) -> None:
-    """Restore histories from a backup. Exits 1 if a session is left with other tokens."""
+    """Restore histories from a backup. Exits 1 if a session is left with other tokens.
+
+    It checks the whole backup before it changes anything, and holds a pipe's contents in TMPDIR
+    meanwhile. It can be repeated, and can run beside traffic, since it undoes no save and no
+    delete.
+
+    It imports a session that does not exist, that is as an earlier backup left it, or that is an
+    older and shorter state of the backup's. It leaves one that has grown, has newer metadata or was
+    deleted after the backup. It also leaves, lists and exits 1 for one that is shorter but newer,
+    diverges, is damaged or changes meanwhile. Only the daemon that imported a history knows that it
+    came from a backup, so give a series of backups to one daemon, or the newest first.
+
+    A daemon knows of the deletes in its data folder and its bucket. If both are lost, repeat the
+    deletes since the backup. Past a million deletes, any session that was last used before the
+    oldest one on record counts as deleted.
+    """
     refuse_blank_tenant(context)
     ids = {check_name("--session", one) for one in sessions or ()}
     absent = set(ids)

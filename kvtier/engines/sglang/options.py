@@ -15,11 +15,21 @@ _SGLANGS_OWN = ("backend_name", "module_path", "class_name", "hicache_", "prefet
 @dataclass(frozen=True)
 class StorageOptions:
     address: str | None = None
+    """The daemon. Without it, `KVTIER_ADDRESS` or the daemon's default."""
     revision: str = ""
+    """Goes into the key beside the weights. It is needed only where kvtier can't read them: with
+    `--kt-weight-path`, `--enable-paged-experts`, `--enable-hi-engram`, MegaMoE's localised shared
+    experts, or offloading to the meta device. Change it whenever those weights change. Such a
+    server shares KV until its first update, and an `invalidate` lasts until it restarts."""
     salt: str = ""
+    """Keeps otherwise equal engines apart."""
     timeout: float = 10.0
+    """Seconds for one call. SGLang reads and writes up to 128 pages in each."""
     interface_v1: bool = False
-    """SGLang's own switch for the zero-copy calls."""
+    """SGLang's own switch for the zero-copy calls. Without it, SGLang copies each page through a
+    tensor of its own, and passes no prefix. The backend name `kvtier` turns it on. It also turns on
+    SGLang's `hicache_storage_pass_prefix_keys`, which tells kvtier the pages that a write follows,
+    so that a conversation's tail is evicted before its head."""
 
 
 def read_options(extra_config: Mapping[str, Any] | None) -> StorageOptions:

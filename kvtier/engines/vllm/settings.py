@@ -11,9 +11,14 @@ from kvtier.core.limits import check_name, check_number
 @dataclass(frozen=True)
 class ConnectorSettings:
     address: str | None = None
+    """The daemon. Without it, `KVTIER_ADDRESS` or the daemon's default. The scheduler looks up for
+    all ranks, so they need one daemon, or one fleet."""
     revision: str = ""
+    """Engines share KV only if this is equal. The weights are in the key without it."""
     lookup_timeout: float = 1.0
+    """Seconds that a request waits for its lookup, and before that for its session's last save."""
     timeout: float = 10.0
+    """Seconds for a load or a save, with its time in the queue."""
 
     def __post_init__(self) -> None:
         if self.address is not None:

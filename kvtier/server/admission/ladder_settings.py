@@ -21,7 +21,9 @@ class _Step(Table):
     # Every recovery level is below 1, so a step ends only when all demand fits again.
     levels: ClassVar[tuple[float, float]]
     trigger: _Load | None = None
+    """The load at which the step comes on."""
     recover: _Load | None = None
+    """The load below which it goes off."""
 
     @model_validator(mode="after")
     def _has_a_gap(self) -> Self:
@@ -37,67 +39,96 @@ class _Step(Table):
 
 class _ForClasses(_Step):
     classes: frozenset[Class] = frozenset((Rank.PAID, Rank.FREE))
+    """The priority classes that it applies to."""
 
     def as_step(self) -> StepRule:
         return replace(super().as_step(), ranks=self.classes)
 
 
 class _CutFree(_Step):
+    """Cuts the rate, the concurrency, and the gpu and host quotas of free plans."""
+
     levels = 1.0, 0.8
     share: Share = 0.5
+    """The share that they keep."""
 
     def as_step(self) -> StepRule:
         return replace(super().as_step(), amount=self.share)
 
 
 class _ShortenRetention(_ForClasses):
+    """Moves idle KV out of the fast tiers, while any model has this step on."""
+
     levels = 1.1, 0.82
     idle: Seconds = 300.0
+    """How long KV may be idle."""
     tiers: tuple[Literal["gpu", "host", "disk"], ...] = ("gpu", "host")
+    """The tiers that it leaves; `disk` may be added."""
 
     def as_step(self) -> StepRule:
         return replace(super().as_step(), amount=self.idle, names=self.tiers)
 
 
 class _PreemptSooner(_Step):
+    """Asks lower classes to yield sooner."""
+
     levels = 1.2, 0.84
     after: Seconds = 0.5
+    """The most that `yield_after` may be."""
 
     def as_step(self) -> StepRule:
         return replace(super().as_step(), amount=self.after)
 
 
 class _CapOutput(_ForClasses):
+    """Limits the length of replies, through `ticket.max_output_tokens`."""
+
     levels = 1.35, 0.86
     tokens: _Tokens
+    """The limit."""
 
     def as_step(self) -> StepRule:
         return replace(super().as_step(), amount=self.tokens)
 
 
 class _CapContext(_CapOutput):
+    """Limits the length of prompts, through `ticket.max_context_tokens`."""
+
     levels = 1.5, 0.88
 
 
 class _FeaturesOff(_ForClasses):
+    """Turns costly features off, through `ticket.features_off`."""
+
     levels = 1.65, 0.9
     features: Annotated[tuple[Name, ...], Field(min_length=1)]
+    """Names of your choice. The gateway removes the request's fields of these names."""
 
     def as_step(self) -> StepRule:
         return replace(super().as_step(), names=self.features)
 
 
 class _FallbackModel(Table):
+    """A model that may stand in. Write each as an entry of an array of tables."""
+
     name: Name
+    """The name under which its workers report their capacity."""
     classes: frozenset[Class] = frozenset((Rank.PAID, Rank.FREE))
+    """The priority classes that may be sent to it."""
     max_context_tokens: _Tokens | None = None
+    """The longest request that it takes."""
     images: bool = False
+    """Whether it takes images."""
     replaces: frozenset[Name] = frozenset()
+    """The models that it stands in for. Without any, it stands in for all."""
 
 
 class _Fallback(_Step):
+    """Sends a request that would wait to another model, through `ticket.model`."""
+
     levels = 1.8, 0.92
     models: Annotated[tuple[_FallbackModel, ...], Field(min_length=1)]
+    """The request gets the first of these that suits it and whose workers report room."""
 
     def as_step(self) -> StepRule:
         models = tuple(
@@ -108,9 +139,14 @@ class _Fallback(_Step):
 
 
 class _CloseGate(_ForClasses):
+    """Refuses new sessions. No gate ever stops a session that exists."""
+
     levels = 2.0, 0.95
     classes: frozenset[Class] = frozenset(Rank)
+    """The priority classes that it applies to."""
     refill_below: Annotated[float, Field(ge=0, le=1, strict=True)] = 0.8
+    """New sessions still pass while nobody waits and less than this share of the capacity is held.
+    Otherwise the workers would idle as conversations end."""
 
     def as_step(self) -> StepRule:
         return replace(super().as_step(), amount=self.refill_below)

@@ -7,12 +7,19 @@ import re
 from datetime import UTC, date, datetime, time
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    model_validator,
+)
 
 from kvtier.core.limits import check_name, check_tenant
 from kvtier.core.units import parse_duration
 from kvtier.policy.admission.rules import Rank, TenantPlan
-from kvtier.server.config.values import Size
+from kvtier.server.config.values import Section, Size
 
 _RATE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:/|per\s)\s*([\d.]*)\s*([a-z]+)", re.ASCII)
 _PERIODS = {"sec": "s", "second": "s", "minute": "min", "hour": "h", "day": "d"}
@@ -51,14 +58,16 @@ def _not_a_flag(value: object) -> object:
     return value
 
 
-Class = Annotated[Rank, BeforeValidator(_rank)]
+Class = Annotated[
+    Rank, BeforeValidator(_rank), PlainSerializer(lambda rank: rank.label, when_used="json")
+]
 Count = Annotated[int, BeforeValidator(_not_a_flag), Field(lt=2**32)]
 Share = Annotated[float, BeforeValidator(_not_a_flag), Field(gt=0, le=1)]
 Name = Annotated[str, AfterValidator(lambda name: check_name("a name", name))]
 TenantName = Annotated[str, AfterValidator(check_tenant)]
 
 
-class Table(BaseModel):
+class Table(Section):
     """A misspelt key is an error, since a limit that is passed over limits nothing."""
 
     model_config = ConfigDict(frozen=True)
@@ -78,12 +87,22 @@ class Table(BaseModel):
 
 
 class PlanSettings(Table):
+    """The limits of each tenant that has this plan."""
+
     rank: Class = Field(Rank.PAID, alias="class")
+    """Its place in the queue: `premium`, `paid` or `free`."""
     rate: Annotated[tuple[float, float], BeforeValidator(_rate)] | None = None
+    """How often it may call `admit`, such as `"10/s"` or `"600/h"`."""
     burst: Annotated[Count, Field(gt=0)] | None = None
+    """How many calls it may make at once. Without it, one period's worth of `rate`."""
     concurrency: Annotated[Count, Field(gt=0)] | None = None
-    quotas: dict[Literal["gpu", "host", "disk", "s3", "history"], Size] = {}
+    """How many tickets it may have, waiting ones included. One more is refused at once."""
+    quotas: dict[Literal["gpu", "host", "disk", "s3", "history"], Size] = Field({})
+    """The bytes that it may store in `gpu` (on each device), `host`, `disk`, `s3` and `history`. At
+    a tier's quota its least worthy KV moves down or is dropped, and in S3 its oldest goes first. At
+    the quota of `history`, a save that would grow one raises `Overloaded`."""
     gate_exempt: bool = False
+    """Whether its new sessions pass a closed gate."""
 
     @model_validator(mode="after")
     def _burst_needs_rate(self) -> Self:
@@ -105,8 +124,14 @@ class PlanSettings(Table):
 
 
 class TenantSettings(Table):
+    """One tenant's plan."""
+
     plan: str
+    """The name of a table in `plans`."""
     expires: Annotated[datetime, BeforeValidator(_moment)] | None = None
+    """A date or a time, in UTC unless it has an offset; a date means its start. From then on the
+    tenant has `default_plan`. With none, `admit` raises `PermissionDenied`, and its histories and
+    KV stay within reach."""
 
     @property
     def expires_at(self) -> float:

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from pydantic import BaseModel, Field, ValidationInfo, field_validator
+from pydantic import Field, ValidationInfo, field_validator
 
 from kvtier.policy.admission.rules import Plans, Rules, Tenancy
 from kvtier.server.admission.ladder_settings import LadderSettings
@@ -14,25 +14,44 @@ from kvtier.server.admission.plan_settings import (
     TenantName,
     TenantSettings,
 )
-from kvtier.server.config.values import Lifetime, Seconds
+from kvtier.server.config.values import Lifetime, Seconds, Section
 
 _RULES = Rules()
 
 
-class CapacitySettings(BaseModel):
-    """docs/admission.md describes each key. A reload changes all of them."""
+class CapacitySettings(Section):
+    """Admission and tenants
 
-    plans: dict[Name, PlanSettings] = {}
+    `kvtier-admin reload` or SIGHUP applies all of these without disturbing a ticket.
+    """
+
+    plans: dict[Name, PlanSettings] = Field({})
+    """A table for each plan, with the limits of the tenants that have it."""
     default_plan: str | None = None
-    tenants: dict[TenantName, TenantSettings] = {}
+    """The plan of a tenant that `tenants` does not list. Without it, that tenant has no limits."""
+    tenants: dict[TenantName, TenantSettings] = Field({})
+    """A table for each tenant, which names its plan."""
     ladder: LadderSettings = LadderSettings()
+    """The steps that are taken under lasting overload. Set a step to `true`, `false` or a table of
+    its keys. Only `close_gate` is on the ladder by default. Every step takes `trigger`, the load at
+    which it comes on, and `recover`, the load below which it goes off after a `ladder_window`."""
     ladder_window: Annotated[Seconds, Field(ge=0.1, le=86400)] = _RULES.window_seconds
+    """The time over which a model's load is averaged."""
     queue_length: Annotated[Count, Field(ge=0, le=2**14)] = _RULES.queue_length
+    """How many requests may wait for each model. A full queue refuses the last in line, who need
+    not be the latest."""
     queue_ageing: Seconds = _RULES.ageing_seconds
+    """Shorter work passes a waiter for at most this long. Those who have waited this long get one
+    slot in eight, whatever their class, and are never asked to yield."""
     yield_after: Lifetime = _RULES.yield_after_seconds
+    """How long a class waits before a holder of a lower class is asked to yield; or `never`."""
     long_context_tokens: Annotated[Count, Field(gt=0)] = _RULES.long_tokens
+    """Requests of this many tokens wait in a lane of their own."""
     long_context_share: Share = _RULES.long_share
+    """The share of KV memory that this lane may hold while short requests are about. One long
+    request may always run."""
     ticket_timeout: Annotated[Seconds, Field(ge=2, le=86400)] = 10.0
+    """How long a client may be silent before it loses its tickets."""
 
     @field_validator("default_plan")
     @classmethod

@@ -6,12 +6,12 @@ import socket
 from collections.abc import Iterable
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BeforeValidator, Field
 
 from kvtier.core.errors import InvalidArgument, StartupError
-from kvtier.core.units import parse_duration
 from kvtier.server.auth.access import Access
 from kvtier.server.auth.tls import watch_server_tls
+from kvtier.server.config.values import Seconds, Section
 from kvtier.wire.address import Address, TcpAddress, parse_address
 
 # A socket's path may hold a comma, so only one that another address follows divides the list.
@@ -36,10 +36,6 @@ def _host_and_port(value: object) -> str | None:
     raise ValueError(f"{value!r} is not HOST:PORT, such as 127.0.0.1:9090")
 
 
-def _duration(value: object) -> object:
-    return value if type(value) in (int, float) else parse_duration(str(value))
-
-
 def _port(value: object) -> object:
     return None if str(value).lower() == "off" else value
 
@@ -51,19 +47,42 @@ AddressList = Annotated[
 _File = Annotated[str | None, Field(repr=False)]
 
 
-class SecuritySettings(BaseModel):
-    """docs/security.md describes each key."""
+class SecuritySettings(Section):
+    """Network and security
+
+    The daemon follows changes to the files that these settings name, with no restart.
+    """
 
     http: Annotated[str | None, BeforeValidator(_host_and_port)] = None
+    """`HOST:PORT` for the status page, `/metrics` and `/healthz`."""
     bulk_port: Annotated[Annotated[int, Field(ge=0, lt=2**16)] | None, BeforeValidator(_port)] = 0
-    lease_timeout: Annotated[float, BeforeValidator(_duration), Field(ge=0.1, le=86400)] = 30.0
+    """The port that carries remote workers' KV, on each TCP host in `listen`. 0 takes any free
+    port. Fix it for a firewall or a container, and publish it under the same number. With `off`, KV
+    goes over gRPC, which is slower."""
+    lease_timeout: Annotated[Seconds, Field(ge=0.1, le=86400)] = 30.0
+    """How long a remote worker may stall in a transfer before the daemon takes its pages back."""
     tokens_file: _File = None
+    """A file with lines of `TENANT ROLE TOKEN`, divided by spaces, tabs, commas or semicolons. A
+    token has 16 to 512 letters, digits and `-._~+/=`, and may be given as `sha256:HEX`. A tenant
+    has at most 64 printable bytes. Once this is set, Unix sockets need a token too."""
     tls_cert: _File = None
+    """A PEM file with the daemon's certificate and then its chain. It turns on TLS 1.2 or later for
+    every TCP port, and needs the system's OpenSSL 3."""
     tls_key: _File = None
+    """The certificate's private key, as an unencrypted PEM file."""
     tls_client_ca: _File = None
+    """Requires client certificates that an authority in this file has signed. Without `tokens_file`
+    or `tls_client_roles`, each holder is a `worker` of the tenant `default`, and may read
+    `/metrics`."""
     tls_client_roles: _File = None
+    """A file with lines of `TENANT ROLE NAME`, in place of tokens. NAME is a client certificate's
+    common name, or one of its DNS or URI alternative names, letter for letter. The first line that
+    matches counts."""
     allow_unauthenticated: bool = False
+    """Lets the daemon listen beyond loopback with neither tokens nor client certificates. Anyone
+    who connects is then an admin."""
     allow_plaintext_tokens: bool = False
+    """Lets the daemon take tokens beyond loopback without TLS, as behind a mesh that encrypts."""
 
 
 def load_security(settings: SecuritySettings, addresses: Iterable[Address]) -> Access:

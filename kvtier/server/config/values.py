@@ -1,12 +1,13 @@
 """The kinds of value that settings have."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, PlainSerializer
 from pydantic_settings import NoDecode
 
-from kvtier.core.units import parse_budget, parse_duration, parse_size
+from kvtier.core.units import format_duration, format_size, parse_budget, parse_duration, parse_size
 
 _MIN_POOL_BYTES = 256 * 1024
 
@@ -49,11 +50,34 @@ def _pool_size(size_bytes: int) -> int:
     return size_bytes
 
 
-Size = Annotated[int, BeforeValidator(_size), Field(ge=0, lt=2**60)]
+def _written(form: Callable[[float], str], none: str | None = None) -> PlainSerializer:
+    """Shows a value, such as a default, as people write it."""
+    return PlainSerializer(
+        lambda value: none if value is None else form(value).replace(" ", "") if value else "0",
+        when_used="json",
+    )
+
+
+class Section(BaseModel):
+    """Settings whose docstrings are what `kvtier serve --help` and docs/settings.md say.
+
+    The first line of a section's own docstring is its heading there.
+    """
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+Size = Annotated[int, BeforeValidator(_size), Field(ge=0, lt=2**60), _written(format_size)]
 PoolSize = Annotated[Size, AfterValidator(_pool_size)]
-Seconds = Annotated[float, BeforeValidator(_duration), Field(ge=0, allow_inf_nan=False)]
-Lifetime = Annotated[Annotated[float, Field(gt=0)] | None, BeforeValidator(_lifetime)]
-Budget = Annotated[float | None, BeforeValidator(_budget)]
+Seconds = Annotated[
+    float, BeforeValidator(_duration), Field(ge=0, allow_inf_nan=False), _written(format_duration)
+]
+Lifetime = Annotated[
+    Annotated[float, Field(gt=0)] | None,
+    BeforeValidator(_lifetime),
+    _written(format_duration, "never"),
+]
+Budget = Annotated[float | None, BeforeValidator(_budget), _written(format_size, "auto")]
 """Bytes a day. None is "auto", and infinity is "unlimited"."""
 Price = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 Folder = Annotated[Path, BeforeValidator(_folder)]

@@ -3,11 +3,11 @@
 import ipaddress
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, Field, SecretStr
+from pydantic import BeforeValidator, Field, SecretStr
 
 from kvtier.core.errors import InvalidArgument
 from kvtier.remote.fleet.url import parse_url
-from kvtier.server.config.values import Seconds
+from kvtier.server.config.values import Seconds, Section
 from kvtier.wire.address import TcpAddress, parse_address
 
 
@@ -59,9 +59,18 @@ def _advertise(value: object) -> object:
     return value
 
 
-class FleetSettings(BaseModel):
-    """docs/fleet.md describes each key."""
+class FleetSettings(Section):
+    """A fleet"""
 
     directory: Annotated[SecretStr | None, BeforeValidator(_directory)] = None
+    """The Valkey or Redis server through which daemons form a fleet:
+    `redis://[[USER]:PASSWORD@]HOST[:PORT][/DB]`, or `rediss://` for TLS; `valkey://` and
+    `valkeys://` mean the same. It needs `s3` and the bulk port. Give a password by variable or
+    file, since `ps` shows flags, and percent-encode `/ ? # [ ] %` in it. TLS files go in the query,
+    as `?ssl_ca_certs=FILE&ssl_certfile=FILE&ssl_keyfile=FILE`."""
     advertise: Annotated[str | None, BeforeValidator(_advertise)] = None
+    """`HOST` or `HOST:PORT`, where routers and other nodes reach this one. The default is the TCP
+    address in `listen`, or for `0.0.0.0`, this machine's address on its route to the directory."""
     node_timeout: Annotated[Seconds, Field(ge=1, le=3600)] = 10.0
+    """A node that is silent this long leaves the fleet's list. It sends five heartbeats in that
+    time."""

@@ -1,0 +1,1 @@
+"""Makes the manual's references from the code's own descriptions."""
