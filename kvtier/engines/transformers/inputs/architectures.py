@@ -52,7 +52,7 @@ def is_checked(model: Any) -> bool:
 def is_causal_with(model: Any, token_types: torch.Tensor) -> bool:
     """A prefix LM lets the tokens of one type attend to later ones. This runs two short rows."""
     ids = torch.cat(token_ids(model)).flip(1)
-    for value in token_types.unique().tolist():
+    for value in set(token_types.flatten().tolist()):
         types = torch.full_like(ids, value)
         try:
             output = model(input_ids=ids, token_type_ids=types, use_cache=False, return_dict=True)
