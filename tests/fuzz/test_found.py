@@ -12,7 +12,8 @@ from kvtier.core.limits import check_number
 from kvtier.core.prompt import Prompt
 from kvtier.history.backup.exports import check_stored
 from kvtier.history.session import History
-from kvtier.planning.inputs.cells import CellError, Column
+from kvtier.planning.inputs.cells import Column
+from kvtier.planning.inputs.text import RowError
 from kvtier.planning.inputs.times import read_times
 from kvtier.planning.inputs.trace import read_trace
 from kvtier.remote.histories.heads import Heads, folder
@@ -80,7 +81,7 @@ def test_spaces_around_a_stop_reason_make_no_other_reason(tmp_path):
 
 @pytest.mark.parametrize("rest", ["9" * 40, "15" + " (" * 500_000], ids=["digits", "megabyte"])
 def test_a_time_that_dateutil_cannot_cope_with(rest):
-    with pytest.raises(CellError, match="which is not a time"):
+    with pytest.raises(RowError, match="which is not a time"):
         read_times(Column("time", ["2024-01-31 18:" + rest], [2]), None, None)
 
 

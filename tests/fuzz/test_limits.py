@@ -22,8 +22,9 @@ from kvtier.core.limits import (
     MAX_PARSED_BYTES,
     MAX_TOKENS,
 )
+from kvtier.planning.inputs.trace import TraceOptions
 from kvtier.planning.models.config import read_config
-from kvtier.planning.planner.recorded import TraceOptions, from_trace
+from kvtier.planning.planner.recorded import from_trace
 from kvtier.planning.planner.workload import Turns
 from kvtier.server.config.settings import load_settings
 from kvtier.server.rpc.decoding import decode_request

@@ -71,7 +71,7 @@ def plan(
         int | None, count_flag(_LOAD, f"Tokens in the median session. Default: {_DEFAULT_CONTEXT}.")
     ] = None,
     context_p99: Annotated[int | None, count_flag(_LOAD, "Default: as --context.")] = None,
-    trace: Annotated[Path | None, flag(_LOAD, "CSV or JSON lines.", "FILE")] = None,
+    trace: Annotated[Path | None, flag(_LOAD, "Requests as CSV, JSON or Parquet.", "FILE")] = None,
     live: Annotated[
         bool, typer.Option("--live", help="From the daemon's sessions.", rich_help_panel=_LOAD)
     ] = False,
@@ -88,7 +88,9 @@ def plan(
     new_tokens: Annotated[
         int | None, count_flag(_LOAD, "That a later prompt adds. Default: 200.", low=0)
     ] = None,
-    block_tokens: Annotated[int, count_flag(_FILE, "In a block of hash_ids.")] = 512,
+    block_tokens: Annotated[
+        int | None, count_flag(_FILE, "In a block of hash_ids. Default: what fits them, or 512.")
+    ] = None,
     time_unit: Annotated[
         str | None, choice_flag(_FILE, "Of numeric times", "s", "ms", "us", "ns", "d")
     ] = None,
@@ -138,11 +140,12 @@ def plan(
 ) -> None:
     """Work out KV sizes, concurrency, GPUs and tiers for a model and a workload."""
     from kvtier.cli.planning.live import measure
+    from kvtier.planning.inputs.trace import TraceOptions
     from kvtier.planning.models.precision import Serving
     from kvtier.planning.planner.capacity import make_plan
     from kvtier.planning.planner.inputs import PlanInputs
     from kvtier.planning.planner.queueing import Goals
-    from kvtier.planning.planner.recorded import TraceOptions, from_trace
+    from kvtier.planning.planner.recorded import from_trace
     from kvtier.planning.planner.report import check_report, write_report
     from kvtier.planning.planner.retention import Prices
     from kvtier.planning.planner.workload import Turns, from_numbers

@@ -15,7 +15,7 @@ from kvtier.core.errors import InvalidArgument
 from kvtier.core.units import format_duration, format_size
 
 if TYPE_CHECKING:
-    from kvtier.planning.inputs.trace import TraceRequest
+    from kvtier.planning.inputs.trace import TraceOptions, TraceRequest
     from kvtier.planning.simulator.hardware import Hardware
 
 _Row = dict[str, Any]
@@ -26,10 +26,16 @@ _HARDWARE = "All tiers (with --model)"
 
 def simulate(
     context: typer.Context,
-    trace: Annotated[Path, typer.Argument(help="JSON lines, plain or gzipped.")],
-    block_tokens: Annotated[int, typer.Option(min=1, help="Tokens in a block of the trace.")] = 512,
+    trace: Annotated[Path, typer.Argument(help="Requests as CSV, JSON or Parquet.")],
+    block_tokens: Annotated[
+        int | None,
+        typer.Option(min=1, help="Tokens in a block. Default: what fits the hash_ids, or 512."),
+    ] = None,
     time_unit: Annotated[
         str | None, choice_flag("Options", "Of the timestamps", "s", "ms", "us", "ns", "d")
+    ] = None,
+    date_order: Annotated[
+        str | None, choice_flag("Options", "Of dates like 01/02/2024", "dmy", "mdy", "ymd")
     ] = None,
     capacity_blocks: Annotated[
         list[int] | None, typer.Option(min=0, help="Simulate one tier of this size. May repeat.")
@@ -87,7 +93,7 @@ def simulate(
     ] = None,
 ) -> None:
     """Replay a trace through the daemon's policy code, on one tier or on all four."""
-    from kvtier.planning.inputs.trace import distinct_blocks, read_trace
+    from kvtier.planning.inputs.trace import TraceOptions, distinct_blocks
     from kvtier.planning.models.find import find_model
     from kvtier.planning.models.precision import Serving
     from kvtier.planning.simulator import sweep as sweeps
@@ -96,6 +102,7 @@ def simulate(
 
     if plot:
         sweeps.check_plot(plot)
+    options = TraceOptions(block_tokens, time_unit, date_order)
     if model is None:
         if bool(capacity_blocks) == sweep:
             raise InvalidArgument(
@@ -103,7 +110,7 @@ def simulate(
             )
         _refuse_hardware(context)
         names = _names(policy or (_ONE_TIER if sweep else _ONE_TIER[:1]), _ONE_TIER)
-        requests = read_trace(trace, block_tokens, time_unit)
+        requests, block_tokens = _read(trace, options)
         sizes = capacity_blocks or sweeps.capacities(distinct_blocks(requests))
         rows = _one_tier(requests, names, block_tokens, sorted(set(sizes)))
     else:
@@ -126,7 +133,7 @@ def simulate(
             disk_write_bytes_per_day=disk_writes_per_day,
             is_first_come=first_come,
         )
-        requests = read_trace(trace, block_tokens, time_unit)
+        requests, block_tokens = _read(trace, options)
         rows = _all_tiers(requests, policy, block_tokens, hardware, sweep)
     if as_json or context.obj.as_json:
         alone = rows[0] if len(rows) == 1 else {}
@@ -138,6 +145,15 @@ def simulate(
         print(_table(rows))
     if plot:
         _plot(plot, trace.name, rows)
+
+
+def _read(path: Path, options: "TraceOptions") -> "tuple[list[TraceRequest], int]":
+    from kvtier.planning.inputs.trace import load_trace
+
+    trace = load_trace(path, options)
+    for note in trace.notes:
+        print(note, file=sys.stderr)
+    return trace.with_blocks(), trace.block_tokens
 
 
 def _refuse_hardware(context: typer.Context) -> None:

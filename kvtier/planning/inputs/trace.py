@@ -1,15 +1,29 @@
-"""Reads a trace: JSON lines, one request each."""
+"""Reads a trace or a log of requests, for the planner, the simulator and the benchmarks."""
 
-import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvtier.core.text import json_object
-from kvtier.planning.inputs.text import TraceError, numbered_lines
-from kvtier.planning.inputs.times import UNITS, unix_unit
+from kvtier.planning.inputs.blocks import (
+    DEFAULT_BLOCK_TOKENS,
+    BlockNumbers,
+    fitting_block_tokens,
+    session_blocks,
+)
+from kvtier.planning.inputs.cells import Column, read_counts, read_numbers
+from kvtier.planning.inputs.columns import find_columns
+from kvtier.planning.inputs.containers import Row, open_rows
+from kvtier.planning.inputs.text import RowError, TraceError
+from kvtier.planning.inputs.times import read_times
 
-_MAX_NUMBER = 2**62
+
+class TraceOptions(NamedTuple):
+    """What a file may leave open."""
+
+    block_tokens: int | None = None
+    time_unit: str | None = None
+    date_order: str | None = None
 
 
 class TraceRequest(NamedTuple):
@@ -25,145 +39,205 @@ class TraceRequest(NamedTuple):
     line: int = 0
 
 
-def read_trace(
-    path: Path, block_tokens: int | None = None, time_unit: str | None = None
-) -> list[TraceRequest]:
-    """The requests in time order, ties in file order, with blocks numbered from 0.
+class Trace(NamedTuple):
+    path: Path
+    requests: list[TraceRequest]
+    """In time order, and ties in the file's."""
+    sessions: list[str]
+    """Each request's, or "" if it has none."""
+    has_blocks: bool
+    block_tokens: int
+    notes: tuple[str, ...]
+    """What was skipped, which whoever shows a result must say."""
 
-    Given `block_tokens`, each request's number of blocks is checked against its length.
-    """
-    return parse_trace(path, numbered_lines(path), block_tokens, time_unit)
-
-
-def parse_trace(
-    path: Path, lines: Iterable[tuple[int, str]], block_tokens: int | None, time_unit: str | None
-) -> list[TraceRequest]:
-    """As `read_trace`, for a file that is open already, since a pipe can be read only once."""
-    requests = []
-    numbers: dict[int | str, int] = {}
-    parents: list[int] = []
-    other_sizes: set[int] = set()
-    for line, text in lines:
-        if not (text := text.strip()):
-            continue
+    def with_blocks(self) -> list[TraceRequest]:
+        """Where the file has no `hash_ids`, the blocks follow from its sessions."""
+        if self.has_blocks:
+            return self.requests
+        if not any(self.sessions):
+            raise TraceError(
+                f"{self.path} has neither hash_ids nor session_id, so it does not tell which "
+                "prompts share a prefix; `kvtier-admin plan` can do with lengths alone"
+            )
+        lengths = [request.input_tokens for request in self.requests]
         try:
-            row = _row(text)
-            # Alibaba's Bailian traces count seconds, and nothing else in them says so.
-            time_unit = time_unit or ("s" if "parent_chat_id" in row else None)
-            recorded = _count(row, "block_tokens")
-            if block_tokens is not None and recorded is not None and recorded != block_tokens:
-                other_sizes.add(recorded)
-                continue
-            request = _request(row, _blocks(row, numbers, parents), line)
-            if block_tokens is not None:
-                _check_length(request, block_tokens)
+            blocks = session_blocks(lengths, self.sessions, self.block_tokens)
         except ValueError as error:
-            raise TraceError(f"{path}, line {line}: {error}") from None
-        requests.append(request)
-    if other_sizes and not requests:
-        sizes = " or ".join(map(str, sorted(other_sizes)))
-        raise TraceError(f"{path} was recorded with other blocks; pass --block-tokens {sizes}")
-    if not requests:
-        raise TraceError(f"{path} has no requests; a trace has one JSON object on each line")
-    per_second = 1 / UNITS[time_unit or _time_unit(path, requests)]
-    timed = (request._replace(at=request.at / per_second) for request in requests)
-    return sorted(timed, key=lambda request: request.at)
+            raise TraceError(f"{self.path}: {error}") from None
+        return [one._replace(blocks=ids) for one, ids in zip(self.requests, blocks, strict=True)]
 
 
-def _time_unit(path: Path, requests: list[TraceRequest]) -> str:
-    """Of timestamps that are still as the file has them."""
-    if unit := unix_unit([request.at for request in requests]):
-        return unit
-    if odd := next((request for request in requests if request.at % 1), None):
-        raise TraceError(
-            f"{path}, line {odd.line}: timestamp is {odd.at}, which could be seconds or "
-            "milliseconds; pass --time-unit s or ms"
-        )
-    return "ms"
+def load_trace(path: Path, options: TraceOptions) -> Trace:
+    counted = "line"
+    try:
+        with open_rows(path) as (counted, rows):
+            table = _Table(rows, counted)
+        return table.trace(path, options)
+    except RowError as error:
+        raise TraceError(f"{path}, {counted} {error.number}: {error}") from None
+    except TraceError:
+        raise
+    except ValueError as error:
+        raise TraceError(f"{path}: {error}") from None
+
+
+def read_trace(path: Path, block_tokens: int | None = None) -> list[TraceRequest]:
+    """The requests of a trace that leaves nothing open, with their blocks."""
+    return load_trace(path, TraceOptions(block_tokens)).with_blocks()
 
 
 def distinct_blocks(requests: list[TraceRequest]) -> int:
     return len({block for request in requests for block in request.blocks})
 
 
-def _row(text: str) -> dict[str, Any]:
-    row = json_object(
-        text, "a trace has one JSON object on each line, with timestamp, input_length and hash_ids"
-    )
-    for name in ("timestamp", "input_length", "hash_ids"):
-        if row.get(name) is None:
-            raise ValueError(f"{name} is missing")
-    if (version := _number(row, "version") or 1) > 1:
-        raise ValueError(f"the trace has version {version:g}; upgrade kvtier to read it")
-    return row
+class _Table:
+    """The cells of each role, without the gaps. A column is read whole, since one cell may tell
+    how to read the others."""
 
+    def __init__(self, rows: Iterable[Row], counted: str) -> None:
+        self._counted = counted
+        self._names: dict[str, str] = {}
+        self._cells: defaultdict[str, dict[int, Any]] = defaultdict(dict)
+        """By the index of the request."""
+        self._numbers: list[int] = []
+        self._failed: list[int] = []
+        self._time_unit: str | None = None
+        self._blocks = BlockNumbers()
+        for row in rows:
+            try:
+                self._add(row)
+            except ValueError as error:
+                raise RowError(row.number, str(error)) from None
 
-def _blocks(row: dict[str, Any], numbers: dict[int | str, int], parents: list[int]) -> list[int]:
-    ids = row["hash_ids"]
-    if isinstance(ids, list) and float in map(type, ids):
-        # A data frame writes 7 as 7.0. From 2**53 on, it may have merged distinct ids.
-        ids = [
-            int(it) if type(it) is float and abs(it) < 2**53 and not it % 1 else it for it in ids
-        ]
-    if not isinstance(ids, list) or not set(map(type, ids)) <= {int, str}:
-        raise ValueError("hash_ids must be a list of integers or strings")
-    blocks, parent = [], -1
-    for name in ids:
-        block = numbers.get(name)
-        if block is None:
-            block = numbers[name] = len(parents)
-            parents.append(parent)
-        elif parents[block] != parent:
+    def _add(self, row: Row) -> None:
+        places, date, unit = find_columns(row.names)
+        cells = {role: row.cells[at] for role, at in places.items() if row.cells[at] is not None}
+        # Some logs give a request that failed a prompt of 0 tokens.
+        is_empty = cells.get("input") in (0, "0") and not cells.keys() & {"blocks", "cache_read"}
+        if "input" not in cells or is_empty:
+            self._failed.append(row.number)
+            return
+        if "time" not in cells:
+            raise ValueError("timestamp is missing")
+        if self._numbers and unit != self._time_unit:
+            raise ValueError("its time's name gives another unit than that of the rows before it")
+        if date is not None:
+            cells["time"] = f"{row.cells[date]} {cells['time']}"
+        if "blocks" in cells:
+            cells["blocks"] = self._blocks.of(cells["blocks"])
+        if not isinstance(cells.get("stop", ""), str):
+            raise ValueError(f"stop must be a string, not {cells['stop']!r:.80}")
+        for role, cell in cells.items():
+            self._names.setdefault(role, row.names[places[role]])
+            self._cells[role][len(self._numbers)] = cell
+        self._numbers.append(row.number)
+        self._time_unit = unit
+
+    def trace(self, path: Path, options: TraceOptions) -> Trace:
+        if not self._numbers:
             raise ValueError(
-                f"hash_ids has {name!r} after another prefix than before; an id must stand for "
-                "the whole prefix up to its block"
+                "it has no requests; each needs a timestamp and a number of tokens, such as "
+                "input_tokens or usage.prompt_tokens"
             )
-        blocks.append(parent := block)
-    return blocks
-
-
-def _request(row: dict[str, Any], blocks: list[int], line: int) -> TraceRequest:
-    stop = row.get("stop")
-    if stop is not None and not isinstance(stop, str):
-        raise ValueError(f"stop must be a string, not {stop!r}")
-    priority = _number(row, "priority")
-    if priority == 0:
-        raise ValueError("priority must be more than 0")
-    return TraceRequest(
-        _number(row, "timestamp", low=-_MAX_NUMBER) or 0.0,
-        _count(row, "input_length") or 0,
-        blocks,
-        _count(row, "output_length"),
-        stop and stop.strip(),
-        _number(row, "expected_return_seconds"),
-        priority or 1.0,
-        line,
-    )
-
-
-def _number(row: dict[str, Any], name: str, low: int = 0) -> float | None:
-    value = row.get(name)
-    if value is None:
-        return None
-    try:
-        number = math.nan if isinstance(value, bool) else float(value)
-    except (OverflowError, TypeError, ValueError):
-        number = math.nan
-    if not low <= number <= _MAX_NUMBER:
-        raise ValueError(f"{name} must be a number{'' if low else ', 0 or more'}, not {value!r}")
-    return number
-
-
-def _count(row: dict[str, Any], name: str) -> int | None:
-    number = _number(row, name)
-    if number is not None and not number.is_integer():
-        raise ValueError(f"{name} must be a whole number, not {row[name]!r}")
-    return None if number is None else int(number)
-
-
-def _check_length(request: TraceRequest, block_tokens: int) -> None:
-    if (len(request.blocks) - 1) * block_tokens > request.input_tokens:
-        raise ValueError(
-            f"{len(request.blocks)} blocks of {block_tokens} tokens are more than input_length "
-            f"({request.input_tokens}) can fill; check --block-tokens"
+        requests = self._requests(options)
+        sessions, notes = self._sessions(requests), []
+        if self._failed:
+            notes.append(
+                f"Skipped {len(self._failed):,} of the rows for having no input tokens, like a "
+                f"request that failed. The first is {self._counted} {self._failed[0]}."
+            )
+        size, kept = self._block_tokens(requests, options.block_tokens)
+        if others := len(requests) - len(kept):
+            notes.append(f"Skipped {others:,} of the rows for having blocks of another size.")
+        kept.sort(key=lambda at: requests[at].at)
+        return Trace(
+            path,
+            [requests[at] for at in kept],
+            [sessions[at] for at in kept],
+            bool(self._cells["blocks"]),
+            size,
+            tuple(notes),
         )
+
+    def _requests(self, options: TraceOptions) -> list[TraceRequest]:
+        for at, version in self._amounts("version").items():
+            if version > 1:
+                problem = f"the trace has version {version:g}; upgrade kvtier to read it"
+                raise RowError(self._numbers[at], problem)
+        blocks, stops = self._cells["blocks"], self._cells["stop"]
+        if blocks and len(blocks) < len(self._numbers):
+            lacking = (number for at, number in enumerate(self._numbers) if at not in blocks)
+            raise RowError(next(lacking), "hash_ids is missing, though other rows have it")
+        unit = options.time_unit or self._time_unit
+        # The format that has `hash_ids` counts whole milliseconds.
+        times = read_times(self._column("time"), unit, options.date_order, "ms" if blocks else None)
+        inputs = Counter(self._counts("input"))
+        inputs.update(self._counts("cache_read"))
+        inputs.update(self._counts("cache_write"))
+        outputs, returns = self._counts("output"), self._amounts("expected_return_seconds")
+        priorities = self._amounts("priority")
+        for at, priority in priorities.items():
+            if not priority:
+                raise RowError(self._numbers[at], "priority must be more than 0")
+        return [
+            TraceRequest(
+                times[at],
+                inputs[at],
+                blocks.get(at, []),
+                outputs.get(at),
+                stops.get(at),
+                returns.get(at),
+                priorities.get(at, 1.0),
+                number,
+            )
+            for at, number in enumerate(self._numbers)
+        ]
+
+    def _sessions(self, requests: list[TraceRequest]) -> list[str]:
+        """In Bailian's traces each turn has an id of its own, and names the turn before it."""
+        sessions, roots = [""] * len(requests), dict[str, str]()
+        parents, tenants = self._cells["parent"], self._cells["tenant"]
+        for at in sorted(self._cells["session"], key=lambda at: requests[at].at):
+            name = str(self._cells["session"][at])
+            root = roots[name] = roots.get(str(parents[at]), name) if at in parents else name
+            sessions[at] = repr((tenants[at], root)) if at in tenants else root
+        return sessions
+
+    def _block_tokens(
+        self, requests: list[TraceRequest], size: int | None
+    ) -> tuple[int, list[int]]:
+        """And the requests that have such blocks: a daemon records all models in one file."""
+        recorded = self._counts("block_tokens")
+        sizes = sorted(set(recorded.values()) - {0})
+        if size is None and sizes:
+            size = sizes[0] if len(sizes) == 1 else DEFAULT_BLOCK_TOKENS
+        elif size is None and self._cells["blocks"]:
+            lengths = [request.input_tokens for request in requests]
+            size = fitting_block_tokens(lengths, [request.blocks for request in requests])
+        size = size or DEFAULT_BLOCK_TOKENS
+        kept = [at for at in range(len(requests)) if recorded.get(at, size) == size]
+        if not kept:
+            choices = " or ".join(map(str, sizes))
+            raise ValueError(f"it was recorded with other blocks; pass --block-tokens {choices}")
+        for request in (requests[at] for at in kept):
+            if (len(request.blocks) - 1) * size > request.input_tokens:
+                raise RowError(
+                    request.line,
+                    f"{len(request.blocks)} blocks of {size} tokens are more than its "
+                    f"{request.input_tokens} input tokens can fill; check --block-tokens",
+                )
+        return size, kept
+
+    def _column(self, role: str) -> Column:
+        cells = self._cells[role]
+        numbers = [self._numbers[at] for at in cells]
+        return Column(self._names.get(role, role), list(cells.values()), numbers)
+
+    def _counts(self, role: str) -> dict[int, int]:
+        return dict(zip(self._cells[role], read_counts(self._column(role)), strict=True))
+
+    def _amounts(self, role: str) -> dict[int, float]:
+        amounts = read_numbers(column := self._column(role))
+        if (lowest := min(amounts, default=0)) < 0:
+            raise column.error(column.cells[amounts.index(lowest)], "and must be 0 or more")
+        return dict(zip(self._cells[role], amounts, strict=True))

@@ -1,8 +1,8 @@
-"""A workload from records: JSON lines with prefixes, a table, or a daemon's sessions."""
+"""A workload from records: a trace with prefixes, a log of lengths, or a daemon's sessions."""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import chain, dropwhile, groupby, takewhile
+from itertools import groupby, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,9 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvtier.core.units import format_duration
-from kvtier.planning.inputs.csv_trace import RequestTable, parse_csv
-from kvtier.planning.inputs.text import TraceError, numbered_lines
-from kvtier.planning.inputs.trace import TraceRequest, parse_trace
+from kvtier.planning.inputs.text import TraceError
+from kvtier.planning.inputs.trace import Trace, TraceOptions, TraceRequest, load_trace
 from kvtier.planning.models.architecture import Floats
 from kvtier.planning.planner.summary import number as rounded
 from kvtier.planning.planner.workload import (
@@ -32,14 +31,6 @@ _Stretch = tuple[int, int, int, float, bool, bool]
 """A row of `ReuseSpans`."""
 
 
-class TraceOptions(NamedTuple):
-    """What a file may leave open."""
-
-    block_tokens: int = 512
-    time_unit: str | None = None
-    date_order: str | None = None
-
-
 class SessionRecord(NamedTuple):
     tokens: int
     turns: int
@@ -49,15 +40,12 @@ class SessionRecord(NamedTuple):
 
 def from_trace(path: Path, options: TraceOptions, output: int | None, turns: Turns) -> Workload:
     """`output` and `turns` stand in for what the trace does not record."""
-    rest = dropwhile(lambda line: not line[1].strip(), numbered_lines(path))
-    if (first := next(rest, None)) is None:
-        raise TraceError(f"{path} is empty")
-    lines = chain([first], rest)
-    if ".json" in path.name.lower() or first[1].lstrip().startswith(("{", "[{")):
-        requests = parse_trace(path, lines, options.block_tokens, options.time_unit)
-        return _from_prefixes(path.name, requests, options.block_tokens, output)
-    table = parse_csv(path, lines, options.time_unit, options.date_order)
-    return _from_table(path.name, table, output, turns)
+    trace = load_trace(path, options)
+    if trace.has_blocks:
+        workload = _from_prefixes(path.name, trace.requests, trace.block_tokens, output)
+    else:
+        workload = _from_table(path.name, trace, output, turns)
+    return replace(workload, notes=(*workload.notes[:1], *trace.notes, *workload.notes[1:]))
 
 
 def from_sessions(
@@ -115,21 +103,20 @@ def _from_prefixes(
     return workload
 
 
-def _from_table(name: str, table: RequestTable, output: int | None, turns: Turns) -> Workload:
-    seconds = np.array(table.seconds)
-    inputs = np.array(table.input_tokens, dtype=np.float64)
-    unknown = [None] * len(inputs)
-    outputs, notes = _outputs(table.output_tokens or unknown, output)
-    if not (table.sessions and any(table.sessions)):
+def _from_table(name: str, trace: Trace, output: int | None, turns: Turns) -> Workload:
+    seconds = np.array([request.at for request in trace.requests])
+    inputs = np.array([request.input_tokens for request in trace.requests], dtype=np.float64)
+    outputs, notes = _outputs([request.output_tokens for request in trace.requests], output)
+    if not any(trace.sessions):
         kept = _sample(inputs)
         workload = with_turns(name, inputs[kept], outputs[kept], inputs + outputs, turns, notes)
         return _timed(replace(workload, recorded=("output_tokens",) * (not notes)), seconds)
     last_turn: dict[str, int] = {}
     stretches: list[_Stretch] = []
     gaps = []
-    for number in np.argsort(seconds, kind="stable").tolist():
-        if (before := last_turn.get(session := table.sessions[number])) is not None:
-            gaps.append(table.seconds[number] - table.seconds[before])
+    for number, session in enumerate(trace.sessions):
+        if (before := last_turn.get(session)) is not None:
+            gaps.append(float(seconds[number] - seconds[before]))
             # A prompt that has shrunk was cut or summarised, and so starts anew.
             if inputs[number] >= inputs[before]:
                 end = int(min(inputs[before] + outputs[before], inputs[number]))

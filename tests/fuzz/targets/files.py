@@ -9,9 +9,10 @@ import warnings
 from kvtier.cli.backup import jsonl
 from kvtier.core.errors import InvalidArgument, StartupError
 from kvtier.history.backup.exports import check_stored
+from kvtier.planning.inputs.trace import TraceOptions
 from kvtier.planning.models.config import read_config
 from kvtier.planning.models.find import from_config
-from kvtier.planning.planner.recorded import TraceOptions, from_trace
+from kvtier.planning.planner.recorded import from_trace
 from kvtier.planning.planner.workload import Turns
 from kvtier.server.config.settings import load_settings
 from tests.fuzz.dice import target

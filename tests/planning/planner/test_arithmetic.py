@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 from kvtier.planning.inputs.synthetic import BLOCK_TOKENS, synthetic_trace
+from kvtier.planning.inputs.trace import TraceOptions
 from kvtier.planning.models.find import find_model
 from kvtier.planning.planner.queueing import Queue
-from kvtier.planning.planner.recorded import TraceOptions, from_trace
+from kvtier.planning.planner.recorded import from_trace
 from kvtier.planning.planner.retention import Prices, retention_by_tier
 from kvtier.planning.planner.tiering import Tiering, TierShare
 from kvtier.planning.planner.worker import WorkerModel

@@ -2,13 +2,14 @@
 
 import gzip
 from datetime import datetime, timedelta, timezone
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from kvtier.planning.inputs.csv_trace import parse_csv
-from kvtier.planning.inputs.text import TraceError, numbered_lines
-from kvtier.planning.planner.recorded import TraceOptions, from_trace
+from kvtier.planning.inputs.text import TraceError
+from kvtier.planning.inputs.trace import TraceOptions, load_trace
+from kvtier.planning.planner.recorded import from_trace
 from kvtier.planning.planner.workload import Turns
 
 START = datetime(2023, 11, 30, 23, 59, 30, tzinfo=timezone(timedelta(0)))
@@ -35,6 +36,7 @@ PLAIN = table()
 FORMS = {
     "plain": PLAIN,
     "semicolons": table(join=";".join),
+    "comma-in-a-name": "cost (USD, net);" + table(join=";".join).replace("\n2", "\n0,5;2"),
     "tabs": table(join="\t".join),
     "padded": table(join=" , ".join),
     "quoted": table(join=quoted),
@@ -84,7 +86,11 @@ FORMS = {
 def read(tmp_path):
     def parse(data, **options):
         (path := tmp_path / "trace.csv").write_bytes(data.encode() if type(data) is str else data)
-        return parse_csv(path, numbered_lines(path), **options)
+        trace = load_trace(path, TraceOptions(**options))
+        seconds, inputs, _, outputs, *_ = map(list, zip(*trace.requests, strict=True))
+        return SimpleNamespace(
+            seconds=seconds, input_tokens=inputs, output_tokens=outputs, sessions=trace.sessions
+        )
 
     return parse
 
@@ -118,10 +124,10 @@ def test_bare_numbers_need_a_unit(read):
         ("\n\n", "empty"),
         (HEADER, "no requests"),
         ("when,size\n1,2\n", "no header names timestamp or input_tokens.*'when, size'"),
-        ("time,input_tokens,prompt_tokens\n", "line 1: .*could each be the input"),
+        ("time,input_tokens,prompt_tokens\n1,2,3\n", "line 2: .*could each be the input"),
         (PLAIN + "Total,13719,1244\n", "line 5: TIMESTAMP is 'Total'"),
-        (PLAIN.replace("1000", ""), "line 3: ContextTokens is empty"),
-        (PLAIN.replace("1000", "N/A"), "line 3: ContextTokens is 'N/A'"),
+        (PLAIN.replace("1000", "many"), "line 3: ContextTokens is 'many'"),
+        (PLAIN + ",5,5\n", "line 5: timestamp is missing"),
         (PLAIN.replace("1000", "-1"), "line 3: .*not a number of tokens"),
         (PLAIN.replace("1000", "1.5"), "line 3: .*not a number of tokens"),
         (PLAIN.replace("1000", "1e999"), "line 3: .*not a number"),

@@ -7,10 +7,10 @@ import pytest
 
 from kvtier import InvalidArgument
 from kvtier.planning.inputs.synthetic import BLOCK_TOKENS, synthetic_trace
-from kvtier.planning.inputs.trace import TraceRequest
+from kvtier.planning.inputs.trace import TraceOptions, TraceRequest
 from kvtier.planning.models.config import Config
 from kvtier.planning.models.find import from_config
-from kvtier.planning.planner.recorded import TraceOptions, from_trace
+from kvtier.planning.planner.recorded import from_trace
 from kvtier.planning.planner.tiering import Tiering, TierShare
 from kvtier.planning.planner.worker import WorkerModel
 from kvtier.planning.planner.workload import Turns, from_numbers

@@ -1,9 +1,11 @@
+"""Traces with `hash_ids`."""
+
 import gzip
 import json
 
 import pytest
 
-from kvtier.planning.inputs.trace import TraceError, read_trace
+from kvtier.planning.inputs.trace import TraceError, TraceOptions, load_trace, read_trace
 
 ROWS = [
     {"timestamp": 0, "input_length": 20, "output_length": 5, "hash_ids": [7, 8]},
@@ -29,6 +31,7 @@ FORMS = {
     "crlf": TEXT.replace("\n", "\r\n").encode(),
     "cr": TEXT.replace("\n", "\r").encode(),
     "blank": ("\n \t\n" + TEXT.replace("\n", "\n\n")).rstrip().encode(),
+    "remarks": f"```json\n// From March\n{TEXT}```\n".encode(),
     "gzip": gzip.compress(TEXT.encode("utf-16")),
     "unsorted": "\n".join(LINES[1:] + LINES[:1]).encode(),
     "unix-seconds": retimed(lambda at: 1_772_000_000 + at / 1000),
@@ -57,12 +60,11 @@ def test_every_form_reads_the_same(tmp_path, form):
         ("[" * 100_000, "nested"),
         ({"hash_ids": None}, "hash_ids is missing"),
         ({"hash_ids": [[1]]}, "list of integers"),
-        ({"hash_ids": [1, 8]}, "another prefix"),
-        ({"hash_ids": [1, 1]}, "another prefix"),
+        ({"hash_ids": "[1 2 ... 9]"}, "cut short"),
         ({"hash_ids": [1, 2, 3, 4]}, "--block-tokens"),
-        ({"timestamp": float("nan")}, "timestamp must be a number"),
-        ({"input_length": -1}, "0 or more"),
-        ({"input_length": 20.5}, "whole number"),
+        ({"timestamp": float("nan")}, "timestamp is missing"),
+        ({"input_length": -1}, "not a number of tokens"),
+        ({"input_length": 20.5}, "not a number of tokens"),
         ({"input_length": True}, "must be a number"),
         ({"priority": 0}, "more than 0"),
         ({"stop": 3}, "must be a string"),
@@ -94,7 +96,9 @@ def test_block_tokens_selects_among_a_recording_of_two_chunk_sizes(tmp_path):
         for size in (128, 256)
     ]
     (path := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    assert [request.input_tokens for request in read_trace(path, 128)] == [128]
+    trace = load_trace(path, TraceOptions(128))
+    assert [request.input_tokens for request in trace.requests] == [128]
+    assert trace.notes == ("Skipped 1 of the rows for having blocks of another size.",)
     with pytest.raises(TraceError, match="--block-tokens 128 or 256"):
         read_trace(path, 512)
 
@@ -103,4 +107,23 @@ def test_times_with_fractions_need_their_unit(tmp_path):
     (path := tmp_path / "trace").write_bytes(retimed(lambda at: at / 1000))
     with pytest.raises(TraceError, match=r"line 2: timestamp is 1\.5, .* pass --time-unit"):
         read_trace(path)
-    assert [read_trace(path, time_unit=unit)[-1].at for unit in ("s", "ms")] == [1.5, 0.0015]
+    ends = [load_trace(path, TraceOptions(None, unit)).requests[-1].at for unit in ("s", "ms")]
+    assert ends == [1.5, 0.0015]
+
+
+def test_ids_that_name_a_blocks_content_are_chained(tmp_path):
+    prompts = [[1, 2, 3], [4, 2, 3], [1, 2, 2], [4, 2, 3]]
+    rows = [{"timestamp": 0, "input_length": 48, "hash_ids": ids} for ids in prompts]
+    (path := tmp_path / "trace").write_text("\n".join(map(json.dumps, rows)))
+    blocks = [request.blocks for request in read_trace(path)]
+    assert blocks == [[0, 1, 2], [3, 4, 5], [0, 1, 6], [3, 4, 5]]
+
+
+@pytest.mark.parametrize(("size", "short"), [(16, 0), (16, 1), (512, 1), (2048, 0)])
+def test_the_size_of_a_block_follows_from_the_lengths(tmp_path, size, short):
+    rows = [
+        {"timestamp": 0, "input_length": size * blocks + 3, "hash_ids": [*range(blocks + short)]}
+        for blocks in (1, 7)
+    ]
+    (path := tmp_path / "trace").write_text("\n".join(map(json.dumps, rows)))
+    assert load_trace(path, TraceOptions()).block_tokens == size
