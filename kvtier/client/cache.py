@@ -191,7 +191,7 @@ class Cache:
         media: MediaList | None = None,
         timeout: float | None = None,
     ) -> int:
-        """How many leading tokens are stored: whole chunks, or to the token with `session_id`."""
+        """How many leading tokens are stored. With `session_id`, all of that session's count."""
         prompt = check_prompt(tokens, media, self._link.prompts.media_of(check_session(session_id)))
         deadline = self._after_saves(session_id, self._link.deadline(timeout))
         if self._is_sure_miss(Spared.LOOKUP, session_id, prompt):

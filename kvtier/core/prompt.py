@@ -64,16 +64,18 @@ class Prompt:
         return sha256(head + self.cut(start, end) + media).digest()
 
     def extend_keys(self, keys: list[bytes], root: bytes, chunk_tokens: int, end: int) -> None:
-        """Add to `keys`, those of the first chunks, the other whole chunks before `end`.
+        """Add to `keys`, those of the first chunks, the other whole chunks before `end`."""
+        if (chunks := end // chunk_tokens - len(keys)) > 0:
+            parent = keys[-1] if keys else root
+            keys += self.chain_keys(parent, len(keys) * chunk_tokens, chunk_tokens, chunks)
 
-        It is `key` for each, without the work that they can share.
-        """
-        if (chunks := end // chunk_tokens - len(keys)) <= 0:
-            return
-        start, size_bytes = len(keys) * chunk_tokens, chunk_tokens * TOKEN_BYTES
+    def chain_keys(self, parent: bytes, start: int, chunk_tokens: int, chunks: int) -> list[bytes]:
+        """`key` for so many chunks from `start` on, without the work that they can share."""
+        keys, size_bytes = [], chunk_tokens * TOKEN_BYTES
         ids = self.cut(start, start + chunks * chunk_tokens)
         by_chunk = self.media.by_chunk(start, chunk_tokens, chunks) if self.media else repeat(b"")
-        parent, length = keys[-1] if keys else root, chunk_tokens.to_bytes(4, "little")
+        length = chunk_tokens.to_bytes(4, "little")
         for at, media in zip(range(0, chunks * size_bytes, size_bytes), by_chunk, strict=False):
             parent = sha256(parent + length + ids[at : at + size_bytes] + media).digest()
             keys.append(parent)
+        return keys

@@ -11,6 +11,7 @@ from kvtier.core.namespace import Namespace
 from kvtier.core.spec import ModelSpec, is_state
 
 _MARK = b"kvt-snap"
+_BARE_MARK = b"bare" + _MARK
 
 
 def snapshot_key(chunk_key: bytes) -> bytes:
@@ -20,6 +21,15 @@ def snapshot_key(chunk_key: bytes) -> bytes:
 
 def is_snapshot_key(key: bytes) -> bool:
     return key.endswith(_MARK)
+
+
+def bare_snapshot_key(chunk_key: bytes) -> bytes:
+    """Of a bare prefix's snapshot in mid-chunk. A session's must leave with the session."""
+    return chunk_key[: -len(_BARE_MARK)] + _BARE_MARK
+
+
+def is_bare_snapshot_key(key: bytes) -> bool:
+    return key.endswith(_BARE_MARK)
 
 
 def weights_of(spec: ModelSpec) -> tuple[str, ...]:

@@ -5,7 +5,9 @@ from functools import partial
 
 from kvtier._index import RUN_CHUNKS, Chunk, insert_below, keys_of, runs_of
 from kvtier.core.chunks import ChunkInfo
+from kvtier.core.presence import Presence
 from kvtier.core.sharded import Sharded
+from kvtier.policy.partial import BlockMarks, SnapshotEnds
 
 __all__ = [
     "RUN_CHUNKS",
@@ -16,6 +18,7 @@ __all__ = [
     "keys_of",
     "make_tier_states",
     "runs_of",
+    "without_inner_blocks",
 ]
 
 _info = partial(tuple.__new__, ChunkInfo)
@@ -28,6 +31,14 @@ def ancestry(chunk: Chunk) -> list[Chunk]:
         chain.append(chunk := parent)
     chain.reverse()
     return chain
+
+
+def without_inner_blocks(chain: Sequence[Chunk], chunk_tokens: int) -> Sequence[Chunk]:
+    """The chain with its last tail block standing for all, as if they were one short chunk."""
+    whole = len(chain)
+    while whole and chain[whole - 1].info.tokens < chunk_tokens:
+        whole -= 1
+    return [*chain[:whole], chain[-1]] if whole < len(chain) - 1 else chain
 
 
 class TierState:
@@ -101,7 +112,9 @@ def make_tier_states(capacities: Sequence[tuple[str, int]]) -> list[TierState]:
 
 
 class PrefixIndex:
-    def __init__(self) -> None:
+    def __init__(self, presence: Presence | None = None) -> None:
+        self.marks = BlockMarks(presence)
+        self.snapshot_ends = SnapshotEnds()
         self._chunks: Sharded[Chunk] = Sharded()
         self._shards = self._chunks.shards
         self._gaps: dict[tuple[bytes, int], Chunk] = {}

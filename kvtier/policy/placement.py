@@ -6,9 +6,10 @@ from itertools import groupby
 from operator import attrgetter
 
 from kvtier.core.presence import Presence
+from kvtier.core.snapshots import is_snapshot_key
 from kvtier.policy.budget import WriteBudget
 from kvtier.policy.eviction.base import Policy, Use
-from kvtier.policy.index import RUN_CHUNKS, Chunk, PrefixIndex, TierState
+from kvtier.policy.index import RUN_CHUNKS, Chunk, PrefixIndex, TierState, without_inner_blocks
 from kvtier.policy.shares import MayLeave, Shares
 
 
@@ -25,7 +26,7 @@ class PlacementIndex:
         presence: Presence | None = None,
     ) -> None:
         """Each of `on_lost` is told of a run that has left its last tier."""
-        self.index = PrefixIndex()
+        self.index = PrefixIndex(presence)
         self.tiers = tier_states
         self.policy = policy
         self.shares: dict[TierState, Shares] = {}
@@ -41,7 +42,9 @@ class PlacementIndex:
         """What lets `shares` be opened without a walk."""
 
     def use(self, chain: Sequence[Chunk], use: Use) -> None:
-        self.policy.used(chain, use)
+        self.policy.used(seen := without_inner_blocks(chain, use.chunk_tokens), use)
+        for block in chain[len(seen) - 1 : -1]:
+            block.state = chain[-1].state
         now = use.now
         for chunk in chain:
             chunk.used_at = now
@@ -79,6 +82,8 @@ class PlacementIndex:
         if tier in self.shares:
             self.shares[tier].removed(run, size_bytes)
         if not last.tiers:
+            self.index.marks.lost(run)
+            self.index.snapshot_ends.lost(last)
             self.prune(last)
             for listener in self._on_lost:
                 listener(run)
@@ -99,6 +104,8 @@ class PlacementIndex:
 
     def _place(self, run: Sequence[Chunk], tier: TierState, footprint_bytes: int) -> None:
         tier.add_run(run, footprint_bytes)
+        if is_snapshot_key(run[0].info.key):
+            self.index.snapshot_ends.added(run)
         if self._presence is not None:
             self._presence.add([chunk.info.key for chunk in run])
 

@@ -5,9 +5,11 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from kvtier.core.chunks import ChunkInfo
+from kvtier.core.page_keys import StatePages
 from kvtier.history.session import Chain
 from kvtier.transfer import Target
-from kvtier.transfer.snapshots import candidates
+from kvtier.transfer.keys import prompt_keys
+from kvtier.transfer.snapshots import bare_snapshot_info, candidates
 
 
 class Sought(NamedTuple):
@@ -36,6 +38,15 @@ def sought_snapshots(
         max((info.start + info.tokens for info in held), default=start),
         any(info.key in keys for info in held),
     )
+
+
+def handed_snapshot(target: Target, held: int, end: int) -> list[ChunkInfo]:
+    """A bare prefix's in mid-chunk, for a request that ends just there, as a decoder's does."""
+    if end <= held or not end % target.namespace.spec.chunk_tokens:
+        return []
+    if isinstance(target.prompt, StatePages):
+        return []
+    return [bare_snapshot_info(target, prompt_keys(target, 0, end), end)]
 
 
 def held_chain(chain: Chain, is_held: Callable[[bytes], object]) -> Chain | None:

@@ -111,7 +111,7 @@ class ChunkLocator:
     async def survey(self, target: Target, deadline: Deadline) -> None:
         """Check, for every chunk of the target, whether the bucket has it. Never fails."""
 
-    def used(self, target: Target, chain: Sequence[Chunk]) -> None:
+    def used(self, target: Target, chain: Sequence[Chunk], *, is_save: bool) -> None:
         """These chunks are being saved or loaded, so they are here or soon will be."""
 
     async def dropped(self, session: Session, deadline: Deadline) -> None:

@@ -103,7 +103,8 @@ class HybridPlanner:
         size = namespace.spec.chunk_tokens
         payback = payback_tokens(costs, namespace.key, namespace.size_bytes(1))
         end = min(limit, len(target.prompt) - PROMPT_MARGIN_TOKENS)
-        end -= 0 if has_session else end % size
+        # Other daemons can't guess where in a chunk a bare prefix has its snapshot.
+        end -= end % size if not has_session and self.restores.locator.is_shared else 0
         # A prior is no reason to go without a snapshot.
         if end - hit < payback and costs.is_measured(namespace.key):
             return []

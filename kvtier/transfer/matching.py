@@ -1,4 +1,4 @@
-"""Matches a prompt against the index: whole chunks by key, and a session's own to the token."""
+"""Matches a prompt against the index: whole chunks, a session's own, and then tails."""
 
 import time
 from bisect import insort
@@ -21,7 +21,8 @@ from kvtier.transfer.keys import (
     proven_chain,
     whole_chunks,
 )
-from kvtier.transfer.snapshots import match_snapshot, snapshot_info
+from kvtier.transfer.snapshots import bare_snapshot_info, match_snapshot, snapshot_info
+from kvtier.transfer.tails import block_infos, has_tails, match_tail, plan_tail, tail_at
 
 
 def match(
@@ -51,6 +52,14 @@ def match(
                 reach = min(reach, common - common % block, end, (at + 1) * size)
                 if chunk is not None and reach > first:
                     insort(pieces, Piece((chunk,), first, reach), key=attrgetter("first"))
+    if has_tails(namespace):
+        edges = [start, *(edge for piece in pieces for edge in (piece.first, piece.end)), end]
+        gaps = [gap for gap in zip(edges[::2], edges[1::2], strict=True) if gap[0] < gap[1]]
+        for first, until in gaps if past_gaps else gaps[:1]:
+            # Where a session's own chunk has matched, no other is likely to reach further.
+            if first == start or not first % size:
+                pieces += match_tail(index, tail_at(target, keys, first), first, until)
+        pieces.sort(key=attrgetter("first"))
     return pieces if past_gaps else leading(pieces, start)
 
 
@@ -70,14 +79,14 @@ def stored_prefix(index: PrefixIndex, target: Target) -> list[Piece]:
 def plan_save(index: PrefixIndex, target: Target, kv_tokens: int) -> Iterator[list[Chunk]]:
     """Enters the chunks that would hold the first `kv_tokens` tokens into the index, in steps.
 
-    The caller pins the last of each step at once. Only a session gets a short chunk, or a snapshot
-    that is not at the end of a whole one.
+    The caller pins the last of each step at once. What follows the whole chunks is one short chunk
+    for a session, and tail blocks for a bare prefix.
     """
     namespace, _, session = target
     size, now, parent = namespace.spec.chunk_tokens, time.time(), namespace.key
     kv_tokens -= kv_tokens % namespace.spec.block_tokens
     whole_tokens = kv_tokens - namespace.is_state
-    if namespace.is_state and kv_tokens % size and common_tokens(target) < kv_tokens:
+    if namespace.is_state and session and kv_tokens % size and common_tokens(target) < kv_tokens:
         return
     keys: list[bytes] = []
     for at in range(0, whole_tokens // size, SLICE_CHUNKS):
@@ -87,8 +96,11 @@ def plan_save(index: PrefixIndex, target: Target, kv_tokens: int) -> Iterator[li
         yield index.insert_chain(step, chunk_info(namespace, step[0], parent, at, size), now)
         parent = step[-1]
     if namespace.is_state:
-        yield [index.insert(snapshot_info(target, keys, kv_tokens), now)]
-    elif session is not None and kv_tokens % size and common_tokens(target) >= kv_tokens:
+        describe = snapshot_info if session else bare_snapshot_info
+        yield [index.insert(describe(target, keys, kv_tokens), now)]
+    elif session is None:
+        yield from plan_tail(index, namespace, tail_at(target, keys, kv_tokens), kv_tokens)
+    elif kv_tokens % size and common_tokens(target) >= kv_tokens:
         own, reach = _own_chunk(index, namespace, session, len(keys))
         if own is not None and reach >= kv_tokens:
             yield [own]
@@ -102,7 +114,12 @@ def enter(index: PrefixIndex, target: Target, info: ChunkInfo) -> Chunk:
     """Index a chunk of the target, after its ancestors. The caller puts it in a tier at once."""
     now = time.time()
     if info.parent != info.namespace and index.get(info.parent) is None:
-        for ancestor in whole_chunks(target, info.start):
+        within = info.start % target.namespace.spec.chunk_tokens
+        ancestors = whole_chunks(target, info.start - within)
+        if within:
+            tail = tail_at(target, [one.key for one in ancestors], info.start)
+            ancestors += block_infos(target.namespace, tail, tail.blocks_before(info.start))
+        for ancestor in ancestors:
             index.insert(ancestor, now)
     return index.insert(info, now)
 

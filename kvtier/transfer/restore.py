@@ -22,13 +22,14 @@ from kvtier.history import HistorySync, Namespaces, Need
 from kvtier.history.session import SentPrompt
 from kvtier.memory.pages import Nodes, PageRef
 from kvtier.policy.costs.restore import RestoreEstimate
-from kvtier.policy.index import Chunk, ancestry
+from kvtier.policy.index import Chunk
 from kvtier.transfer import matching
 from kvtier.transfer.base import ChunkLocator, ExpectedRead, Piece, PieceQueue, Target, chunks_of
 from kvtier.transfer.forecast import Split, forecast, split
 from kvtier.transfer.grants import Grant
 from kvtier.transfer.leases import WINDOW_SLOTS, Connection, Lease, Leases, Lessee, Window
 from kvtier.transfer.outcomes import ReadMeter, RestoreObserver, RestoreStats, misses
+from kvtier.transfer.tails import used_chain
 from kvtier.transfer.uses import UseRecorder
 from kvtier.wire.deadline import Deadline
 
@@ -94,7 +95,7 @@ class Restores:
         connection, gpu = self.leases.route(worker)
         if target.session is not None and target.session.history.version:
             self.sync.sessions.touch(target.session)
-        self.uses.loaded(target, ancestry(pieces[-1].chunks[-1]) if pieces else [])
+        self.uses.loaded(target, used_chain(target, pieces))
         missed = misses(target, pieces, start, end, self.namespaces.is_live(target.namespace))
         stats = self.count_restore(target, max(0, end - start), missed, began_at)
         sharing = None
@@ -136,7 +137,7 @@ class Restores:
         """Start to bring the stored prefix into memory. Returns its length."""
         pieces = await self.match(target, 0, min(limit, len(target.prompt)), False, deadline)
         if chunks := chunks_of(pieces):
-            self.uses.loaded(target, ancestry(chunks[0]) if target.namespace.is_state else chunks)
+            self.uses.loaded(target, used_chain(target, pieces))
             self.cache.prefetcher.prefetch(chunks, self.cache.gpus.get(gpu), nodes)
         return pieces[-1].end if pieces else 0
 

@@ -19,6 +19,7 @@ from kvtier.history import HistorySync, Namespaces
 from kvtier.history.session import Edit
 from kvtier.memory.pages import PageRef
 from kvtier.policy.index import Chunk, ancestry, runs_of
+from kvtier.transfer.bare_prefixes import BarePrefixes
 from kvtier.transfer.base import SLICE_CHUNKS, Piece, PieceQueue, Target, chunks_of
 from kvtier.transfer.grants import Grant
 from kvtier.transfer.keys import check_chunk_count
@@ -98,7 +99,11 @@ class Saves:
         if namespace.is_state:  # The chunks above a snapshot get no bytes.
             kv = kv._replace(start=kv.end - 1 - (kv.end - 1) % namespace.spec.chunk_tokens)
 
+        first_new: Chunk | None = None
+
         def on_planned(chain: list[Chunk]) -> None:
+            nonlocal first_new
+            first_new = None if target.session else next(filterfalse(_tiers, chain), None)
             is_traced = not kv.is_interim and not namespace.is_state
             self.uses.saved(
                 target, chain, edit.hints, is_interim=kv.is_interim, is_traced=is_traced
@@ -107,6 +112,8 @@ class Saves:
         def on_stored(tail: Chunk, tokens: int) -> None:
             if self.chunks.extend(target, tail, tokens) and target.session is not None:
                 self.sync.sessions.changed(target.session)
+            if target.session is None:
+                BarePrefixes(self.cache, self.chunks.refs).stored(target, ancestry(tail), first_new)
             if gpu is not None:
                 self.cache.prefetcher.promote([tail] if namespace.is_state else ancestry(tail), gpu)
 

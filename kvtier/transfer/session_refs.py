@@ -23,6 +23,9 @@ class SessionRefs:
         """How many sessions end in the chunk. All bare prefixes that do count as one more."""
         return self._counts[key] + (_BARE in self._lost_at.get(key, ()))
 
+    def ends_session(self, key: bytes) -> bool:
+        return key in self._counts
+
     def are(self, tails: Counter[bytes]) -> bool:
         """Whether just so many sessions end in each of these chunks, and none elsewhere."""
         return self._counts.items() == tails.items()

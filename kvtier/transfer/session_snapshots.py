@@ -7,7 +7,7 @@ from kvtier.core.chunks import ChunkInfo
 from kvtier.core.limits import MAX_CHUNKS
 from kvtier.core.namespace import Namespace
 from kvtier.core.prompt import Prompt
-from kvtier.core.snapshots import is_snapshot_key, snapshot_key
+from kvtier.core.snapshots import is_bare_snapshot_key, is_snapshot_key, snapshot_key
 from kvtier.history.session import Chain, Session, SnapshotRef
 from kvtier.policy.index import Chunk
 from kvtier.policy.snapshots import payback_tokens, thin
@@ -85,9 +85,8 @@ class SessionSnapshots:
     def is_orphan(self, chunk: Chunk, namespace: Namespace) -> bool:
         """Whether only a session could find it, and a crash has lost that session's note of it."""
         key, _, _, _, tokens, _ = chunk.info
-        return (
-            tokens < namespace.spec.chunk_tokens and is_snapshot_key(key) and key not in self._refs
-        )
+        is_listed = is_snapshot_key(key) and not is_bare_snapshot_key(key)
+        return tokens < namespace.spec.chunk_tokens and is_listed and key not in self._refs
 
     def _stored(
         self, namespace: Namespace, keys: list[bytes], start: int, end: int

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kvtier.cache import CacheManager
 from kvtier.history.session import Hints
 from kvtier.policy.eviction.base import Use
-from kvtier.policy.index import Chunk
+from kvtier.policy.index import Chunk, without_inner_blocks
 from kvtier.transfer.base import ChunkLocator, Target
 from kvtier.transfer.trace import Trace
 
@@ -25,7 +25,7 @@ class UseRecorder:
     ) -> None:
         use = self._record(target, chain, hints, is_save=True, is_interim=is_interim)
         if self.trace is not None and is_traced:
-            self.trace.record(chain, use)
+            self.trace.record(without_inner_blocks(chain, use.chunk_tokens), use)
 
     def _record(
         self, target: Target, chain: list[Chunk], hints: Hints, *, is_save: bool, is_interim: bool
@@ -45,5 +45,5 @@ class UseRecorder:
         )
         self.cache.bind(namespace)
         self.cache.use(chain, use)
-        self.locator.used(target, chain)
+        self.locator.used(target, chain, is_save=is_save)
         return use

@@ -110,11 +110,11 @@ def test_another_prompt_matches_its_session_to_the_token(cache, session, differs
     assert cache.history(session) == tokens
 
 
-def test_a_bare_prefix_is_stored_in_whole_chunks(cache):
+def test_a_bare_prefix_is_stored_for_anyone(cache):
     tokens = tokens_for(1, 600)
     saved = save(cache, None, tokens)
-    assert (saved.version, saved.stored) == (0, 512)
-    assert restore(cache, "a new session", tokens, tokens=tokens).by_tier == {"host": 512}
+    assert (saved.version, saved.stored) == (0, 600)
+    assert restore(cache, "a new session", tokens, tokens=tokens).by_tier == {"host": 600}
 
 
 def test_a_dropped_session_is_rebuilt_from_its_history(cache, session):

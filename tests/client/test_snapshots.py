@@ -101,7 +101,7 @@ def test_attention_kv_is_of_no_use_without_a_snapshot(cache, session):
 
 
 def test_others_hit_the_snapshots_at_whole_chunks(cache, session):
-    assert save(cache, None, TOKENS[:600], [512, 600]).stored == 512
+    assert save(cache, None, TOKENS[:600], [512]).stored == 512
     save(cache, session, OTHER[:900], [768, 900])
     assert restore(cache, session + "2", TOKENS[:700], tokens=TOKENS[:700]).ready == 512
     assert restore(cache, None, OTHER[:1000], tokens=OTHER[:1000]).ready == 768

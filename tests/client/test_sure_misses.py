@@ -55,7 +55,7 @@ def test_a_sure_miss_makes_no_call_and_counts_as_one(daemon, cache, session):
 
 def test_what_is_stored_is_no_miss_until_it_goes_even_across_a_restart(make_daemon):
     daemon = make_daemon().start()
-    reader, short = daemon.cache(SPEC), KNOWN + NEW[:9]
+    reader, short = daemon.cache(SPEC), KNOWN + NEW[:19]
     assert is_sure(reader, KNOWN) and is_sure(reader, short, "chat", len(KNOWN))
     save(daemon.cache(SPEC), "chat", short)
     for _ in range(2):

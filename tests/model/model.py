@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import kvtier
 
-CHUNK = 64
+CHUNK, TAIL_BLOCK = 64, 16
 
 
 def whole(tokens, unit=CHUNK):
@@ -73,6 +73,8 @@ class Claim:
     floor: int = 0
     floor_on_disk: int = 0
     floor_in_s3: int = 0
+    is_outgrown: bool = False
+    """A bare prefix's tail may have given way to a whole chunk, whose marks a restart loses."""
 
     def within(self, floor, tokens):
         return 0 if self.spec.state and floor > tokens else min(floor, tokens)
@@ -96,7 +98,7 @@ class Model:
     undeleted: list = field(default_factory=list)
     """Claims that ended since the last flush. A kill may leave their KV behind."""
     snapshots: set = field(default_factory=set)
-    """The tenant, spec and prefix of each that was ever saved."""
+    """The tenant, spec and prefix of each that was ever saved for anyone to hit."""
     past: dict = field(default_factory=dict)
     """For each session, its earlier histories since it was last deleted, by version."""
     replaced: dict = field(default_factory=dict)
@@ -168,16 +170,39 @@ class Model:
                     self.undeleted.append(claim.ownerless())
                     return claim
             prompt = self.history(name).prompt
+        else:
+            self._outgrow(name, spec, prompt)
         self.claims.append(Claim(name, spec, prompt))
         return self.claims[-1]
 
+    def _outgrow(self, name, spec, prompt):
+        for claim in self.claims_of(name):
+            common, start = claim.prompt.common(prompt), whole(claim.floor)
+            if claim.spec != spec or common <= start:
+                continue
+            if spec.state and claim.floor > start:
+                claim.lower(0)
+            elif not spec.state:
+                claim.is_outgrown |= len(prompt) >= start + CHUNK
+
+    def restarted(self):
+        for claim in self.claims:
+            if claim.is_outgrown:
+                claim.lower(whole(claim.floor))
+
     def floor(self, name, spec, prompt, *, is_own_only=False):
-        """A session matches its own KV to the token, and anyone's in whole chunks."""
+        """A session matches its own KV to the token, and anyone's in whole chunks.
+
+        A prompt with no KV of its own also gets a bare prefix's tail, or its snapshot in mid-chunk.
+        """
         floors = [0]
+        gets_tails = not is_own_only and (name.id is None or not self.history(name).version)
         for claim in self._claims_in(name.tenant, spec):
             common = claim.within(claim.floor, claim.prompt.common(prompt))
             if claim.name == name and name.id is not None:
                 floors.append(whole(common, spec.block_tokens))
+            elif gets_tails and claim.name.id is None and common >= whole(claim.floor):
+                floors.append(common if spec.state else whole(common, TAIL_BLOCK))
             elif name.id is None or not is_own_only:
                 floors.append(claim.within(common, whole(common)))
         return max(floors)
@@ -193,7 +218,6 @@ class Model:
         return sum(
             self.ceiling(Name(tenant, None), spec, prefix) == len(prefix)
             for tenant, spec, prefix in self.snapshots
-            if len(prefix) % CHUNK == 0
         )
 
     def _claims_in(self, tenant, spec):

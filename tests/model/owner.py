@@ -373,6 +373,7 @@ class Owner(Player):
 
     def _check_all(self, *, was_killed=False):
         """After a start: every history is whole, and all KV that is owed comes back."""
+        self.model.restarted()
         if not self.world.is_roomy:
             self.model.lose_kv()
         if self.world.has_gaps:

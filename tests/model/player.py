@@ -11,7 +11,7 @@ import pytest
 import kvtier
 from kvtier.client.connectors.pages import PageKeys, Spans
 from kvtier.wire.v1 import admin_pb2 as pb
-from tests.model.model import CHUNK, History, Model, Name, Prompt, whole
+from tests.model.model import CHUNK, TAIL_BLOCK, History, Model, Name, Prompt, whole
 from tests.model.state import State, positions
 from tests.model.world import PAGE_BYTES, PAGE_SPEC, ROUTES, SPECS, TENANTS, Workers
 from tests.support.daemon import wait_until
@@ -246,7 +246,8 @@ class Player:
             model.undeleted.append(held)
         assert saved.version == new.version and saved.stored <= count
         if kv and not is_overtaken and self.must_store(name, count * 2**10):
-            is_all = name.id and prompt == new.prompt and count == len(prompt)
+            is_all = prompt == new.prompt and count == len(prompt)
+            is_all = is_all if name.id else count >= TAIL_BLOCK
             least = whole(count, spec.block_tokens if is_all else CHUNK)
             assert saved.stored >= least, f"{saved.stored} tokens are stored, not {least}"
             claim.floor = max(claim.floor, saved.stored)
@@ -266,6 +267,7 @@ class Player:
                 Prompt(prompt.tokens[:at], tuple(m for m in prompt.media if m[0] < at)),
             )
             for at in places
+            if name.id is None or at % CHUNK == 0
         }
         return memory.head(count), State(memory).snapshots(places) or None
 
@@ -282,7 +284,7 @@ class Player:
         if not count:
             return
         claim = model.claim(name, spec, prompt)
-        is_last = (prompt, count) == (new.prompt, len(prompt)) if name.id else count % CHUNK == 0
+        is_last = (prompt, count) == (new.prompt, len(prompt)) if name.id else count >= TAIL_BLOCK
         if is_last and self.must_store(name, count * 2**10):
             assert saved.stored == count, f"{saved.stored} tokens are stored, not {count}"
             claim.floor = count

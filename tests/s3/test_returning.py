@@ -29,8 +29,8 @@ def test_a_daemon_with_an_empty_disk_resumes_a_session(node, proxy):
     info = cache.session("../chat")
     assert (info.tokens, info.media, info.metadata) == (tokens, media, b"m" * 5000)
     bare = tokens_for(2, 900)
-    assert cache.lookup(bare) == 512
-    assert restore(cache, None, bare, tokens=bare).by_tier == {"s3": 512}
+    assert cache.lookup(bare[:570] + bare) == 560
+    assert restore(cache, None, bare, tokens=bare).by_tier == {"s3": 600}
     assert save(cache, "../chat", [*tokens, 7], media=media, wait_for_s3=True) == 3
     with pytest.raises(kvtier.SessionNotFound):
         cache.history("another")

@@ -64,7 +64,7 @@ class Binding:
             bound = self.link.channel.call(request, pb.BindResponse, deadline)
             self.may_name_tenants = bound.may_name_tenants
             self._bound.append(pb.Binding(spec=spec, epoch=bound.epoch))
-            self.misses = SureMisses(self.link.filter, self._bound[0], self.spec.chunk_tokens)
+            self.misses = SureMisses(self.link.filter, self._bound[0], self.spec)
         return self._bound[0]
 
     def state_message(self, deadline: Deadline) -> pb.Binding:

@@ -11,6 +11,8 @@ from kvtier.core.errors import Error
 from kvtier.core.limits import MAX_CHUNKS
 from kvtier.core.presence import presence_key
 from kvtier.core.prompt import Prompt
+from kvtier.core.spec import ModelSpec
+from kvtier.core.tails import Tail
 from kvtier.threads.primitives import start_thread
 from kvtier.wire.address import UnixAddress
 from kvtier.wire.deadline import Deadline
@@ -56,10 +58,10 @@ class _Names(NamedTuple):
 class SureMisses:
     """For one binding."""
 
-    def __init__(self, link: FilterLink, binding: pb.Binding, chunk_tokens: int) -> None:
+    def __init__(self, link: FilterLink, binding: pb.Binding, spec: ModelSpec) -> None:
         self._link = link
         self._binding = binding
-        self._chunk_tokens = chunk_tokens
+        self._spec = spec
         self._names = _Names(None, "", b"")
         self._retry_at = -math.inf
 
@@ -70,7 +72,7 @@ class SureMisses:
 
         If so, the daemon is told of the call that this spares. It never waits.
         """
-        socket, names, size = self._link.socket, self._names, self._chunk_tokens
+        socket, names, size = self._link.socket, self._names, self._spec.chunk_tokens
         token = self._link.channel.credentials.token
         if socket is None or socket.opening is not names.opening or socket.token != token:
             self._renew_later()
@@ -86,6 +88,10 @@ class SureMisses:
             hashed_tokens = min(until + -until % size, len(prompt))
             prompt.extend_keys(keys, names.namespace_key, size, hashed_tokens)
             if may_hold_any(keys[start // size :]):
+                return False
+        if start < end:
+            parent = keys[start // size - 1] if start >= size else names.namespace_key
+            if may_hold_any(Tail(prompt, self._spec, parent, start - start % size).keys_at(start)):
                 return False
         if socket.report(spared, max(0, end - start)):
             return True

@@ -13,8 +13,9 @@ from itertools import islice
 
 from kvtier.cache import CacheManager
 from kvtier.core.errors import Damaged, Unavailable
-from kvtier.core.snapshots import is_snapshot_key, snapshot_key
+from kvtier.core.snapshots import is_bare_snapshot_key, is_snapshot_key, snapshot_key
 from kvtier.core.spec import is_state
+from kvtier.core.tails import tail_block_tokens
 from kvtier.eventloop.slices import in_slices
 from kvtier.history import Namespaces, Sessions, records
 from kvtier.policy.index import Chunk, ancestry
@@ -56,6 +57,18 @@ def _snapshot_keys(whole_keys: Sequence[bytes], is_bare: bool) -> list[bytes]:
     return [snapshot_key(whole_keys[at - 1]) for at in announced_at(len(whole_keys), is_bare)]
 
 
+def _chain_keys(
+    chain: Sequence[Chunk], chunk_tokens: int, *, is_bare: bool, with_tail: bool
+) -> list[bytes]:
+    """A tail goes by its first block and its last."""
+    whole = len(chain)
+    while whole and chain[whole - 1].info.tokens < chunk_tokens:
+        whole -= 1
+    tail = chain[whole:] if is_bare and with_tail else ()
+    announced = [chain[at - 1] for at in announced_at(whole, is_bare)]
+    return [chunk.info.key for chunk in (*announced, *tail[:1], *tail[-1:])]
+
+
 class Announcer:
     def __init__(
         self, sessions: Sessions, namespaces: Namespaces, cache: CacheManager, directory: Directory
@@ -72,7 +85,7 @@ class Announcer:
         self._round_ended = asyncio.Event()
         self._is_lost = asyncio.Event()
 
-    def used(self, target: Target, chain: Sequence[Chunk]) -> None:
+    def used(self, target: Target, chain: Sequence[Chunk], *, is_save: bool = False) -> None:
         if not chain:
             return
         session, now = target.session, time.time()
@@ -85,9 +98,10 @@ class Announcer:
             # After a restart, the index lacks the chunks above a snapshot.
             keys = prompt_keys(target, common_tokens(target), position(chain[-1]))
             announced = _snapshot_keys(keys, is_bare=chain[-1].info.tokens == size)
+            announced += [chain[-1].info.key] * is_bare_snapshot_key(chain[-1].info.key)
         else:
-            whole = len(chain) - (chain[-1].info.tokens < size)
-            announced = [chain[at - 1].info.key for at in announced_at(whole, session is None)]
+            # A node that only loads a tail is about to outgrow it.
+            announced = _chain_keys(chain, size, is_bare=session is None, with_tail=is_save)
         for key in announced:
             if self._has_changed(key, None, now):
                 self._chunks.add(key)
@@ -173,7 +187,14 @@ class Announcer:
         async for chunk in in_slices(cache.index):
             info, spec = chunk.info, self._namespaces.spec(chunk.info.namespace)
             is_held = chunk.tiers & cache.local_tiers and chunk.used_at > oldest
-            if not is_held or spec is None or info.tokens < spec.chunk_tokens:
+            if not is_held or spec is None:
+                continue
+            if info.tokens < spec.chunk_tokens:
+                if info.tokens <= tail_block_tokens(spec) and not (
+                    chunk.children or is_state(spec)
+                ):
+                    size = spec.chunk_tokens
+                    keys.update(_chain_keys(ancestry(chunk), size, is_bare=True, with_tail=True))
                 continue
             length = info.start // info.tokens + 1
             chain = [] if chunk.children else [one.info.key for one in ancestry(chunk)]

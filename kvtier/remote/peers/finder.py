@@ -21,7 +21,8 @@ from kvtier.remote.fleet.members import Members
 from kvtier.remote.histories.consistency import Puller
 from kvtier.remote.peers.client import PeerClient
 from kvtier.remote.peers.source import PeerSource
-from kvtier.remote.snapshots import sought_snapshots
+from kvtier.remote.snapshots import handed_snapshot, sought_snapshots
+from kvtier.remote.tails import sought_tail
 from kvtier.transfer import Target
 from kvtier.transfer.keys import common_tokens, own_chunks, prompt_keys, whole_chunks
 from kvtier.transfer.matching import enter
@@ -86,6 +87,45 @@ class PeerFinder:
     ) -> None:
         """Put in the peer tier what other nodes have of the tokens `start..end`."""
         is_home = is_home and not self.directory.note
+        await self._discover_chunks(target, start, end, is_home, deadline)
+        await self._discover_tail(target, start, end, deadline.within(deadline.left_seconds / 2))
+
+    async def _discover_tail(
+        self, target: Target, start: int, end: int, deadline: Deadline
+    ) -> None:
+        """A tail is announced by its first block and its last."""
+        near = self.cache.local_tiers | self.source.state.bit
+        tail = None if self.source.is_full else sought_tail(self.cache, target, start, end, near)
+        if tail is None:
+            return
+        wanted = tail.blocks + tail.stubs
+        _, members = await self._holders(
+            None, [*(info.key for info in reversed(wanted)), tail.first_key], deadline
+        )
+        bare = target._replace(session=None)
+        await self._assume_present(bare, wanted, await self._ask(bare, wanted, members, deadline))
+        rest = sought_tail(self.cache, target, start, end, near) if members else None
+        if rest and rest.stubs and rest.stubs != tail.stubs:
+            answers = await self._ask(bare, rest.stubs, members, deadline)
+            await self._assume_present(bare, rest.stubs, answers)
+
+    async def _holders(
+        self, session: Session | None, announced: list[bytes], deadline: Deadline
+    ) -> tuple[list[str], list[MemberRecord]]:
+        """The nodes that had the session, and all whom to ask."""
+        holders: list[str] = []
+        with contextlib.suppress(Unavailable, TimeoutError):
+            async with asyncio.timeout_at(deadline.at):
+                holders, others = await self.directory.holders(
+                    session.key if session else None, announced
+                )
+                others = [node for node in dict.fromkeys(others) if node != self.members.id]
+                return holders, await self.members.some([*holders, *others[:_PREFIX_HOLDERS]])
+        return holders, []
+
+    async def _discover_chunks(
+        self, target: Target, start: int, end: int, is_home: bool, deadline: Deadline
+    ) -> None:
         search = self._search_state if target.namespace.is_state else self._search
         if self.source.is_full or (found := search(target, start, end, is_home)) is None:
             return
@@ -96,15 +136,7 @@ class PeerFinder:
             answer = Answer(found=b"\1" * len(wanted), chain=recalled.chain)
             await self._assume_present(target, wanted, [(recalled.member, answer)])
             return
-        holders: list[str] = []
-        members: list[MemberRecord] = []
-        with contextlib.suppress(Unavailable, TimeoutError):
-            async with asyncio.timeout_at(wait_deadline.at):
-                holders, others = await self.directory.holders(
-                    session.key if session else None, announced
-                )
-                others = [node for node in dict.fromkeys(others) if node != self.members.id]
-                members = await self.members.some([*holders, *others[:_PREFIX_HOLDERS]])
+        holders, members = await self._holders(session, announced, wait_deadline)
         answers = await self._ask(target, wanted, members, wait_deadline)
         if session is not None and self._is_behind(target, session, holders, answers):
             await self.puller.refresh(session, deadline)
@@ -137,6 +169,8 @@ class PeerFinder:
     def _search_state(self, target: Target, start: int, end: int, is_home: bool) -> _Search | None:
         """Away from home it asks even for no key, since the answers list a session's snapshots."""
         own, guessed, held, is_own_held = sought_snapshots(target, start, end, self._is_near)
+        if target.session is None:
+            guessed = handed_snapshot(target, held, end) + guessed
         if is_home and (own or is_own_held):
             guessed = []
         is_away = target.session is not None and target.session.history.version and not is_home

@@ -52,9 +52,9 @@ class FleetLocator(ChunkLocator):
     async def survey(self, target: Target, deadline: Deadline) -> None:
         await self.bucket.survey(target, deadline)
 
-    def used(self, target: Target, chain: Sequence[Chunk]) -> None:
+    def used(self, target: Target, chain: Sequence[Chunk], *, is_save: bool) -> None:
         self.source.renew(chain)
-        self.announcer.used(target, chain)
+        self.announcer.used(target, chain, is_save=is_save)
 
     async def dropped(self, session: Session, deadline: Deadline) -> None:
         await self.notices.dropped(session, deadline)

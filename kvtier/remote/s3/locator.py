@@ -16,6 +16,7 @@ from kvtier.remote.s3.calls import BucketCalls
 from kvtier.remote.s3.epochs import EpochSync
 from kvtier.remote.s3.state import BucketState
 from kvtier.remote.snapshots import sought_snapshots
+from kvtier.remote.tails import SoughtTail, sought_tail
 from kvtier.tiers.base import TierError
 from kvtier.transfer import ChunkLocator, Target
 from kvtier.transfer.keys import own_chunks, whole_chunks
@@ -55,6 +56,30 @@ class BucketLocator(ChunkLocator):
         if target.namespace.is_state:
             await self._discover_snapshot(target, start, end, deadline)
             return
+        # Most searches end at their first chunk, and then wait for only one round trip.
+        tail = sought_tail(self.cache, target, start, end)
+        await asyncio.gather(
+            self._discover_chunks(target, start, end, deadline),
+            self._discover_tail(target, start, end, tail, deadline),
+        )
+        later = sought_tail(self.cache, target, start, end)
+        if later and not (tail and tail.first_key == later.first_key):
+            await self._discover_tail(target, start, end, later, deadline)
+
+    async def _discover_tail(
+        self, target: Target, start: int, end: int, tail: SoughtTail | None, deadline: Deadline
+    ) -> None:
+        """Each request costs more time than a few tokens do, so only likely ones are made."""
+        if tail is None or tail.is_served_here or not tail.blocks:
+            return
+        if await self._probe(target, tail.blocks[:1], deadline):
+            await self._probe(target, tail.blocks[1:], deadline)
+            if rest := sought_tail(self.cache, target, start, end):
+                await self._probe(target, rest.stubs, deadline)
+
+    async def _discover_chunks(
+        self, target: Target, start: int, end: int, deadline: Deadline
+    ) -> None:
         # Past what a session is known to have, a hit is unlikely and not worth a wait.
         own, stored = own_chunks(target), self.cache.index.stored
         wanted = [
@@ -101,6 +126,8 @@ class BucketLocator(ChunkLocator):
         self, target: Target, infos: list[ChunkInfo], deadline: Deadline
     ) -> set[ChunkInfo]:
         """Bring the index in line with the bucket. Gives those that the bucket has."""
+        if not infos:
+            return set()
         found, index = await self.backend.probe(infos, deadline), self.cache.index
         if not self.namespaces.is_live(target.namespace):
             return set()

@@ -105,7 +105,7 @@ def test_no_session_id_shares_whole_chunks(wrap):
     first = turn(chat, model, None, ids(300))
     with torch.inference_mode():
         turn(chat, model, None, extend(first[:, :280], 5))
-    assert chat.restored.loaded == 256
+    assert chat.restored.loaded == 272
 
 
 def test_a_session_moves_to_a_model_with_another_tokenizer(wrap, session):

@@ -56,11 +56,11 @@ def test_one_pixel_or_one_setting_makes_another_picture(wrap, session):
         assert_same(ours, talk.model.generate(**inputs | change, **REPLY))
 
 
-def test_a_hit_that_ends_inside_a_picture_goes_back_to_its_start(wrap):
+def test_a_hit_that_ends_inside_a_picture_goes_back_to_its_start(wrap, session):
     talk, chat = start(wrap, "qwen3_vl")
     prompt = [*words(252), WIDE, *words(3)]
-    talk.turn(chat, None, prompt)
-    # A bare prefix is kept in whole chunks, and the picture lies across the end of the first.
+    talk.turn(chat, "another " + session, prompt)
+    # Others hit a session's whole chunks, and the picture lies across the end of the first.
     talk.turn(chat, None, prompt)
     assert chat.restored.loaded == 253
 

@@ -86,3 +86,4 @@ def _import_connector():
 
 
 package = _import_connector()
+FULL_PART = package.geometry.Part(16, package.groups.AttentionWindow(), (0,), 16)

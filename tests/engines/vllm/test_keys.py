@@ -39,7 +39,7 @@ def test_each_setting_of_the_engine_is_in_the_key(start, monkeypatch):
         "speculative_config": drafts("ngram"),
         "lora_config": None,
     }
-    assert start(blocks=99, changes=unrelated).run(PROMPT, 1).promised == 512
+    assert start(blocks=99, changes=unrelated).run(PROMPT, 1).promised == 592
 
 
 def test_two_copies_of_a_folder_share(start, session, daemon, tmp_path):
@@ -66,13 +66,13 @@ def test_the_salt_and_the_images_are_in_the_key(start, session, named):
         ({"images": [(0, 50, "a")]}, 0),
         ({"images": [(0, 50, "a")], "cache_salt": "a"}, 0),
         ({"images": [(0, 50, "b")], "cache_salt": "a"}, 0),
-        ({"images": [(0, 50, "b"), (300, 90, "c" * 500)], "cache_salt": "a"}, 256),
-        ({"images": [(0, 50, "b"), (300, 90, "c" * 500), (320, 9, "d")], "cache_salt": "a"}, 256),
+        ({"images": [(0, 50, "b"), (300, 90, "c" * 500)], "cache_salt": "a"}, 288),
+        ({"images": [(0, 50, "b"), (300, 90, "c" * 500), (320, 9, "d")], "cache_salt": "a"}, 288),
     ]
     for fields, shared in cases:
         name = session if named else None
-        assert engine.run(PROMPT, 1, name, **fields).promised == (shared and shared + 32 * named)
-        assert engine.run(PROMPT, 1, name, **fields).promised == (592 if named else 512)
+        assert engine.run(PROMPT, 1, name, **fields).promised == shared
+        assert engine.run(PROMPT, 1, name, **fields).promised == 592
 
 
 def test_inputs_that_nothing_identifies_are_not_cached(start):
@@ -85,14 +85,14 @@ def test_inputs_that_nothing_identifies_are_not_cached(start):
         assert [engine.run(PROMPT, 1, **fields).promised for _ in "12"] == [0, 0]
     assert engine.run(PROMPT, 1).promised == 0
     assert engine.run(PROMPT, 1, skip_reading_prefix_cache=True).promised == 0
-    assert engine.run(PROMPT, 1).promised == 512
+    assert engine.run(PROMPT, 1).promised == 592
 
 
 @pytest.mark.parametrize("name", [7, "", "x" * 1025, ["a"], "\ud800"], ids=list("12345"))
 def test_a_bad_session_id_is_named_in_the_answer(start, name):
     engine = start()
     assert "session_id in kv_transfer_params" in engine.run(PROMPT, 1, name).answer["kvtier_error"]
-    assert engine.run(PROMPT, 1, kv_transfer_params="nonsense").promised == 512
+    assert engine.run(PROMPT, 1, kv_transfer_params="nonsense").promised == 592
 
 
 REFUSED = {

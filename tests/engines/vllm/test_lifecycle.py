@@ -87,7 +87,7 @@ def worker_on(pool, daemon):
         engine_config("gpu", {}, {}),
         stubs.package.settings.ConnectorSettings(daemon.address),
         None,
-        [stubs.package.worker.shards.Shard(0, spec, [pool], [0])],
+        [stubs.package.worker.shards.Shard(0, spec, [pool], [0], stubs.FULL_PART)],
     )
 
 

@@ -74,7 +74,7 @@ def test_the_ranks_take_the_same_steps_though_one_is_slow_and_fails_a_load(launc
             transfers._end_load = end_late
         return hits(engine), hits(engine), engine.failed_requests
 
-    assert launch(script) == ([0] * 4, [512] * 4, 1)
+    assert launch(script) == ([0] * 4, [592] * 4, 1)
 
 
 def test_an_update_of_one_rank_is_a_miss_on_all(launch):
@@ -89,7 +89,7 @@ def test_an_update_of_one_rank_is_a_miss_on_all(launch):
         engine.wake_up()
         return [*found, engine.run(PROMPTS[0], 1).promised]
 
-    assert launch(script) == [0, 512, 512]
+    assert launch(script) == [0, 592, 592]
 
 
 def test_an_outage_is_a_miss_on_all(launch, frail):

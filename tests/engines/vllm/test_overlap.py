@@ -26,7 +26,7 @@ def shard(device, session):
     pool = device.empty((2 * BLOCKS, 32))
     pool[:] = np.random.default_rng(0).integers(0, 256, pool.shape)
     spec = kvtier.ModelSpec(session, 1, 1, 1, "uint8", block_tokens=16)
-    return stubs.package.worker.shards.Shard(0, spec, [pool], [0])
+    return stubs.package.worker.shards.Shard(0, spec, [pool], [0], stubs.FULL_PART)
 
 
 @pytest.fixture

@@ -124,7 +124,7 @@ def test_a_rank_that_skips_a_save_costs_only_that_save(start, session, daemon, h
     request = engine.run(PROMPT, 1, session)
     assert histories.history(session) == request.all_token_ids
     again = start(tensor=2)
-    assert (again.run(PROMPT, 1).promised, again.failed_blocks) == (256, 0)
+    assert (again.run(PROMPT, 1).promised, again.failed_blocks) == (288, 0)
     daemon.assert_sound()
 
 

@@ -56,12 +56,12 @@ def test_a_changed_reply_or_an_edit_falls_back_to_the_snapshot_before_it(start, 
 
 @pytest.mark.parametrize("runs_ahead", [False, True])
 @pytest.mark.parametrize("layout", ["hybrid", "aligned", "pure"])
-def test_without_a_session_a_reply_is_kept_to_its_last_chunk(start, layout, runs_ahead):
+def test_without_a_session_a_reply_is_kept_to_its_end(start, layout, runs_ahead):
     engine = start(specs=LAYOUTS[layout], runs_ahead=runs_ahead)
     prompt = PROMPT + tokens_for(3, 160)
     first = engine.run(prompt, 12)
-    assert engine.run(first.all_token_ids + MORE, 2).promised == 768
-    assert engine.run(prompt + MORE, 2).promised == (512 if layout == "pure" else 576)
+    assert engine.run(first.all_token_ids + MORE, 2).promised == 771 + runs_ahead
+    assert engine.run(prompt + MORE, 2).promised == 760 - 16
 
 
 def test_the_place_where_prompts_branch_gets_a_snapshot(start):
@@ -81,7 +81,7 @@ def test_an_abort_in_the_prefill_keeps_what_was_computed(start, session):
 
 
 def test_a_preempted_request_goes_on_from_a_snapshot_of_its_reply(start, monkeypatch):
-    monkeypatch.setattr(package.scheduler.snapshots, "_RESCUE_TOKENS", 100)
+    monkeypatch.setattr(package.scheduler.snapshots, "_RESCUE_TOKENS", 20)
     # With so few blocks, no snapshot is held back for the turn's end.
     engine = start(specs=LAYOUTS["aligned"], blocks=10)
     request = engine.add(PROMPT[:570], 20)

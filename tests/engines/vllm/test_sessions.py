@@ -73,5 +73,5 @@ def test_kv_is_cached_when_no_history_fits(start, make_daemon, session, caplog):
             while True:
                 filler.save(f"filler-{next(numbers)}", tokens_for(next(numbers), count))
     engine = start({"address": daemon.address}, tensor=2)
-    assert [engine.run(PROMPT, 20, session).promised for _ in "12"] == [0, 512]
+    assert [engine.run(PROMPT, 20, session).promised for _ in "12"] == [0, 592]
     assert "without its history" in caplog.text

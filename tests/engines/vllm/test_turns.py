@@ -29,12 +29,11 @@ def test_the_second_turn_loads_the_prompt_and_the_reply(start, session, historie
 
 
 @pytest.mark.parametrize(
-    ("length", "bare", "own"),
-    [(1, 0, 0), (16, 0, 0), (17, 0, 16), (255, 0, 240), (256, 240, 240), (257, 256, 256)],
+    ("length", "hit"), [(1, 0), (16, 0), (17, 16), (255, 240), (256, 240), (257, 256)]
 )
-def test_a_repeated_prompt_leaves_a_token_to_compute(start, session, length, bare, own):
+def test_a_repeated_prompt_leaves_a_token_to_compute(start, session, length, hit):
     engine = start()
-    for prompt, name, hit in ((PROMPT, None, bare), (tokens_for(3, 300), session, own)):
+    for prompt, name in ((PROMPT, None), (tokens_for(3, 300), session)):
         engine.run(prompt[:length], 1, name)
         again = engine.run(prompt[:length], 1, name)
         assert (again.promised, again.computed) == (hit, length - hit)
@@ -68,7 +67,7 @@ def test_a_load_begins_where_the_engine_s_own_hit_ends(start):
     engine = start(caching=True)
     engine.run(PROMPT[:100], 1)
     request = engine.run(PROMPT, 1)
-    assert (request.promised, request.computed) == (512 - 96, 600 - 512)
+    assert (request.promised, request.computed) == (592 - 96, 600 - 592)
 
 
 def test_no_lookup_is_awaited_that_could_not_lengthen_the_hit(start, session):
@@ -90,7 +89,7 @@ def test_a_sure_miss_runs_at_once_even_if_the_daemon_hangs(start, frail, session
     assert engine.running == misses
     frail.resume()
     engine.drain()
-    assert hit.promised == 512
+    assert hit.promised == 592
 
 
 def test_a_lookup_that_answers_soon_costs_no_step(start, monkeypatch):
@@ -99,7 +98,7 @@ def test_a_lookup_that_answers_soon_costs_no_step(start, monkeypatch):
     engine.run(PROMPT, 1)
     request = engine.add(PROMPT, 1)
     engine.step()
-    assert request.promised == 512
+    assert request.promised == 592
 
 
 def test_an_idle_engine_waits_for_its_saves_within_a_step(start, session, monkeypatch):
@@ -133,7 +132,7 @@ def test_a_burst_beyond_the_queue_of_lookups_still_hits(start, monkeypatch):
     engine.run(PROMPT, 1)
     requests = [engine.add(PROMPT, 1) for _ in range(8)]
     engine.drain()
-    assert [request.promised for request in requests] == [512] * 8
+    assert [request.promised for request in requests] == [592] * 8
 
 
 @pytest.mark.parametrize(("outputs", "blocks", "saves"), [(16, 45, 1), (17, 45, 2), (17, 512, 1)])
@@ -154,7 +153,7 @@ def test_a_chunked_prefill_is_saved_as_it_goes(start):
     slow.preempt(request)
     slow.drain()
     assert (request.promised, request.computed) == (1024, 1500 + 2500 - 1024)
-    assert start(budget=100).run(prompt, 1).promised == 2304
+    assert start(budget=100).run(prompt, 1).promised == 2496
 
 
 @pytest.mark.parametrize("specs", [[full()], [full(), sliding(100)]], ids=["full", "hybrid"])
@@ -226,6 +225,16 @@ def test_a_window_hits_at_the_end_and_further_back(start, session, specs):
     assert engine.failed_requests == 0
 
 
+@pytest.mark.parametrize("specs", [[full()], *WINDOWED.values()], ids=["full", *WINDOWED])
+def test_without_a_session_a_turn_matches_to_the_block(start, specs):
+    first = start(specs=specs, tensor=2).run(PROMPT, 101)
+    engine, block = start(specs=specs, tensor=2), max(spec.block_size for spec in specs)
+    for shared in (680, 700):
+        again = engine.run(first.all_token_ids[:shared] + MORE, 1)
+        assert again.promised == shared - shared % block
+    assert engine.failed_requests == engine.failed_blocks == 0
+
+
 def test_only_the_window_is_loaded(start, session, daemon):
     engine = start(specs=[sliding(100)])
     engine.run(PROMPT, 1, session)
@@ -277,7 +286,7 @@ def test_the_engine_s_capacity_is_offered_once_for_all_ranks(start, histories):
             pass
 
 
-@pytest.mark.parametrize(("role", "hits"), [("producer", (0, 512)), ("consumer", (0, 0))])
+@pytest.mark.parametrize(("role", "hits"), [("producer", (0, 592)), ("consumer", (0, 0))])
 def test_a_producer_only_saves_and_a_consumer_only_loads(start, role, hits):
     other = "consumer" if role == "producer" else "producer"
     engine = start(changes={f"kv_transfer_config.is_kv_{other}": False})
@@ -305,4 +314,4 @@ def test_draft_kv_that_a_later_pass_rewrites_is_not_saved(start, session):
 def test_an_engine_that_returns_routed_experts_saves_and_never_loads(start):
     engine = start(changes={"aux_output_config.enabled": True})
     assert [engine.run(PROMPT, 1).promised for _ in "12"] == [0, 0]
-    assert start().run(PROMPT, 1).promised == 512
+    assert start().run(PROMPT, 1).promised == 592

@@ -45,21 +45,21 @@ def test_an_update_moves_one_engine_to_the_kv_of_its_new_weights(start, update):
     ours, theirs = start(), start()
     ours.run(PROMPT, 1)
     update(ours, "first")
-    assert ours.run(PROMPT, 1).promised == 512
+    assert ours.run(PROMPT, 1).promised == 592
     update(ours, "second")
-    assert [ours.run(prompt, 1).promised for prompt in (PROMPT, OTHER, OTHER)] == [0, 0, 512]
-    assert [theirs.run(prompt, 1).promised for prompt in (PROMPT, OTHER)] == [512, 0]
+    assert [ours.run(prompt, 1).promised for prompt in (PROMPT, OTHER, OTHER)] == [0, 0, 592]
+    assert [theirs.run(prompt, 1).promised for prompt in (PROMPT, OTHER)] == [592, 0]
     ours.run(tokens_for(3, 600), 1)
     update(theirs, "second")
-    assert theirs.run(tokens_for(3, 600), 1).promised == 512
+    assert theirs.run(tokens_for(3, 600), 1).promised == 592
     update(ours, "first")
-    assert ours.run(OTHER, 1).promised == 512
+    assert ours.run(OTHER, 1).promised == 592
 
 
 def test_a_write_in_the_engine_s_process_needs_no_call_with_prefix_caching_off(start, monkeypatch):
     monkeypatch.setattr(envs, "VLLM_ENABLE_V1_MULTIPROCESSING", False)
     engine = start()
-    for weights, hit in (("first", 0), ("second", 0), ("first", 512)):
+    for weights, hit in (("first", 0), ("second", 0), ("first", 592)):
         write(engine, weights)
         assert engine.run(PROMPT, 1).promised == hit
 
@@ -77,7 +77,7 @@ def test_every_rank_and_the_draft_and_the_scales_count(start):
     ):
         change()
         engine.reset_prefix_cache()
-        assert [engine.run(PROMPT[:300], 1).promised for _ in "12"] == [0, 256]
+        assert [engine.run(PROMPT[:300], 1).promised for _ in "12"] == [0, 288]
 
 
 def test_the_weights_are_read_once_for_many_calls_and_in_no_other_step(start, monkeypatch):
@@ -96,7 +96,7 @@ def test_the_weights_are_read_once_for_many_calls_and_in_no_other_step(start, mo
     engine.wake_up()
     assert len(passes) == 1
     engine.drain()
-    assert (len(passes), request.promised) == (2, 512)
+    assert (len(passes), request.promised) == (2, 592)
 
 
 @pytest.mark.parametrize("back", [False, True], ids=["to others", "and back"])
@@ -139,15 +139,15 @@ def test_what_vllm_s_own_caches_keep_across_an_update_goes_no_further(start):
     engine.reset_prefix_cache()
     engine.reset_encoder_cache()
     engine.run(tokens_for(3, 600), 1, images=image)
-    assert fresh.run(tokens_for(3, 600), 1, images=image).promised == 512
+    assert fresh.run(tokens_for(3, 600), 1, images=image).promised == 592
 
 
 def test_engines_share_again_after_an_operator_s_invalidate(start, request, daemon):
     ours, theirs = start(tensor=2), start(tensor=2)
-    assert [engine.run(PROMPT, 1).promised for engine in (ours, theirs)] == [0, 512]
+    assert [engine.run(PROMPT, 1).promised for engine in (ours, theirs)] == [0, 592]
     daemon.invalidate(request.node.nodeid)
     engines = ours, theirs, start(tensor=2)
-    assert [engine.run(PROMPT, 1).promised for engine in engines] == [0, 512, 512]
+    assert [engine.run(PROMPT, 1).promised for engine in engines] == [0, 592, 592]
 
 
 def test_weights_in_the_midst_of_a_transfer_have_no_kv(start, session, histories):
@@ -157,7 +157,7 @@ def test_weights_in_the_midst_of_a_transfer_have_no_kv(start, session, histories
     request = engine.run(PROMPT + OTHER, 1, session)
     assert (request.promised, histories.history(session)) == (0, request.all_token_ids)
     engine.executor.collective_rpc(lambda rank: setattr(rank, "_weight_update_active", False))
-    assert engine.run(PROMPT + OTHER, 1).promised == 512
+    assert engine.run(PROMPT + OTHER, 1).promised == 592
 
 
 def test_engines_that_each_hold_some_experts_share_until_an_update(start, monkeypatch):
@@ -171,10 +171,10 @@ def test_engines_that_each_hold_some_experts_share_until_an_update(start, monkey
     engine = start(changes=changes)
     engine.run(PROMPT, 1)
     while_asleep(engine, "first")
-    assert engine.run(PROMPT, 1).promised == start(changes=changes).run(PROMPT, 1).promised == 512
+    assert engine.run(PROMPT, 1).promised == start(changes=changes).run(PROMPT, 1).promised == 592
     # The call may have changed experts that this engine can't see.
     engine.update("first")
-    assert [engine.run(PROMPT, 1).promised for _ in "12"] == [0, 512]
+    assert [engine.run(PROMPT, 1).promised for _ in "12"] == [0, 592]
     others[0] = "changed"
     assert start(changes=changes).run(PROMPT, 1).promised == 0
 
@@ -255,7 +255,7 @@ def test_an_adapter_is_known_by_its_content(start, tmp_path):
     engine.run(PROMPT, 1)
     assert engine.run(PROMPT, 1, lora=adapter(tmp_path / "a", 1, "one")).promised == 0
     assert start().run(PROMPT, 1, lora=adapter(tmp_path / "a", 1, "two")).promised == 0
-    assert start().run(PROMPT, 1, lora=adapter(tmp_path / "b", 7, "one")).promised == 512
+    assert start().run(PROMPT, 1, lora=adapter(tmp_path / "b", 7, "one")).promised == 592
 
 
 def test_an_adapter_that_is_rewritten_counts_as_what_the_workers_have(start, tmp_path):
@@ -265,12 +265,12 @@ def test_an_adapter_that_is_rewritten_counts_as_what_the_workers_have(start, tmp
     engine.executor.collective_rpc("add_lora", args=(live,))
     adapter(tmp_path / "live", 9, "two")
     assert engine.run(PROMPT, 1, lora=live).promised == 0
-    assert [other.run(PROMPT, 1, lora=lora).promised for lora in (one, two)] == [512, 0]
+    assert [other.run(PROMPT, 1, lora=lora).promised for lora in (one, two)] == [592, 0]
     # These two evict it, so vLLM reads the new files.
     assert [engine.run(OTHER, 1, lora=lora).promised for lora in (one, two)] == [0, 0]
-    assert engine.run(OTHER, 1, lora=live).promised == 512
+    assert engine.run(OTHER, 1, lora=live).promised == 592
     in_place = adapter(tmp_path / "live", 9, "three", load_inplace=True)
-    assert [engine.run(PROMPT, 1, lora=lora).promised for lora in (in_place, live)] == [0, 512]
+    assert [engine.run(PROMPT, 1, lora=lora).promised for lora in (in_place, live)] == [0, 592]
 
 
 @pytest.mark.parametrize("order", [(False, True), (True, False)])
@@ -288,7 +288,7 @@ def test_requests_that_arrive_together_with_and_without_load_inplace(start, tmp_
     }
     engine.drain()
     assert requests[True].promised == 0
-    assert engine.run(PROMPT, 1, lora=adapter(tmp_path, 1)).promised == 512
+    assert engine.run(PROMPT, 1, lora=adapter(tmp_path, 1)).promised == 592
     engine.run(OTHER, 1, lora=adapter(tmp_path, 1))
 
 
@@ -307,7 +307,7 @@ def test_an_evicted_adapter_s_files_are_read_for_its_name_only_once(start, tmp_p
     engine = start()
     loras = [adapter(tmp_path / str(number), number, str(number)) for number in (1, 2, 3)]
     hits = [engine.run(PROMPT, 1, lora=lora).promised for lora in loras * 3]
-    assert hits == [0] * 3 + [512] * 6
+    assert hits == [0] * 3 + [592] * 6
     assert engine.ranks[0].model_runner.lora_manager.reads == len(hits) + len(loras)
 
 

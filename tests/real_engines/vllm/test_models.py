@@ -116,7 +116,7 @@ def test_mla_on_two_ranks_is_stored_once(daemon, tmp_path):
     with Server(daemon, *FLAGS, *flags, model=tmp_path) as server:
         server.complete(prompt_of(9, 300), 1)
         server.forget()
-        assert daemon.status()["tiers"]["host"]["used_bytes"] == 256 * 2 * (512 + 64) * 4
+        assert daemon.status()["tiers"]["host"]["used_bytes"] == 288 * 2 * (512 + 64) * 4
         check_turns(server)
 
 

@@ -19,7 +19,7 @@ from tests.support.daemon import wait_until
 
 pytestmark = pytest.mark.timeout(1800)
 
-HIT = 256
+HIT = 288
 FIRST, MORE = prompt_of(7, 700), prompt_of(2, 5)
 STORED = 704
 
@@ -162,7 +162,7 @@ def test_another_image_misses_from_the_image_on(engines, daemon, tmp_path):
     options = {"first": first, "colours": ["red"], "skip_tokenizer_init": False}
     options["limit_mm_per_prompt"] = {"image": 1, "video": 0}
     _, (_, blue, _, red) = check_restart(engines, daemon, tmp_path / "model", then, **options)
-    assert (blue[0], red[0]) == (256, 512)
+    assert (blue[0], red[0]) == (480, 672)
     assert blue[2] != pytest.approx(red[2], abs=1e-3)
 
 

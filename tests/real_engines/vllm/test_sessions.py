@@ -90,6 +90,6 @@ def check_a_full_quota(server, daemon):
     prompt = prompt_of(5, 600)
     first, second = (turn(server, prompt, "late") for _ in "12")
     assert history(daemon, "late") is None
-    assert second.cached == 512
+    assert second.cached == 576
     assert_same(second, first)
     assert "without its history" in server.log

@@ -76,7 +76,7 @@ def test_the_second_turn_hits_also_after_a_restart(daemon, chats):
     daemon.restart()
     with Server(daemon) as server:
         assert ask(server, second, "bees") == blocks_of(len(second.prompt) - 1)
-        assert ask(server, chats["rivers"][1], None) == 256
+        assert ask(server, chats["rivers"][1], None) == blocks_of(PROMPT + REPLY - 1)
         assert ask(server, first, None, cache_salt="another customer") == 0
         server.forget(external=True)
         assert ask(server, second, "bees") == blocks_of(len(second.prompt) - 1)

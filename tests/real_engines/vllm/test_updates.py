@@ -21,7 +21,7 @@ from tests.real_engines.vllm.test_models import SIZES, build
 
 pytestmark = pytest.mark.timeout(1800)
 
-HIT = 256
+HIT = 288
 
 
 @pytest.fixture

@@ -96,7 +96,7 @@ def test_a_tenant_sees_nothing_of_another(guarded, tokens, spec, session):
     assert not anna.drop(session) and not anna.delete(session)
     # A save that skipped the chunks that are stored already would be a probe too.
     with RawWorker(guarded.tcp, spec, tokens["anna worker"]) as raw:
-        assert starts_of(raw.begin_save(None, TOKENS)[1]) == [0, CHUNK]
+        assert starts_of(raw.begin_save(None, TOKENS)[1]) == [0, CHUNK, 2 * CHUNK]
         raw.disconnect()
     assert save(anna, session, tokens_for(2, 10)).version == 1
     assert anna.delete(session)

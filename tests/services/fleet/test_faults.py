@@ -106,7 +106,7 @@ def test_hints_come_back_after_a_flush_and_after_a_restart_of_either(fleet, dire
     (a,) = fleet.start(node_timeout="2s")
     save(a.cache(SPEC), "chat", TOKENS)
     save(a.cache(SPEC), None, tokens_for(2, 1800))
-    wait_until(lambda: len(hints(directory, "p")) == 3 + 5)
+    wait_until(lambda: len(hints(directory, "p")) == 3 + 6)
     before = hints(directory, "[sp]")
     assert not [key for key in directory.client.keys("*") if b"chat" in key]
     assert all(directory.client.ttl(key) > 0 for key in directory.client.keys("*"))

@@ -83,6 +83,17 @@ def test_a_conversation_without_an_id_follows_too(caches):
     assert restore(a, None, tokens, tokens=tokens).by_tier == {"host": 5120, "peer": 768}
 
 
+def test_its_tail_follows_to_the_block(caches):
+    a, b, c = caches
+    tokens, other = tokens_for(1, 1000), tokens_for(2, 100)
+    for length in (100, 700):
+        save(a, None, tokens[:length])
+        parting = tokens[: length - 20] + other
+        wait_until(lambda prompt=parting, end=length: b.lookup(prompt) == (end - 20) // 16 * 16)
+        wait_until(lambda end=length: c.lookup(tokens) == end)
+        assert restore(c, None, tokens, tokens=tokens).by_tier == {"peer": length}
+
+
 def test_calls_in_turn_behave_as_on_one_daemon(caches, session):
     a, b, c = caches
     assert a.save(session, [1, 2], metadata=b"m") == 1

@@ -185,11 +185,9 @@ class ConnectorScheduler:
 
     def _needs_lookup(self, tracked: RequestState, local_tokens: int) -> bool:
         """Its answer also says where to pause for snapshots."""
-        if self._may_pause and tracked.is_cached:
-            unit = self._geometry.chunk_tokens if tracked.session is None else _MIN_GAIN_TOKENS
-            if tracked.request.num_tokens > local_tokens + unit:
-                return True
-        return self._could_gain(tracked, local_tokens)
+        is_long = tracked.request.num_tokens > local_tokens + _MIN_GAIN_TOKENS
+        may_pause = self._may_pause and tracked.is_cached and is_long
+        return bool(may_pause) or self._could_gain(tracked, local_tokens)
 
     def _could_gain(self, tracked: RequestState, local_tokens: int) -> bool:
         """A lookup costs the request a step, so none is awaited that can't lengthen its hit."""
@@ -200,9 +198,8 @@ class ConnectorScheduler:
         if tracked.session is not None and last and 0 < last.transfer.end <= local_tokens:
             return False
         block = geometry.block_tokens if geometry.state is None else geometry.state.unit_tokens
-        unit = geometry.chunk_tokens if tracked.session is None else block
         total: int = request.num_tokens
-        longest = min(total - total % unit, total - 1) - geometry.dropped_tokens
+        longest = min(total - total % block, total - 1) - geometry.dropped_tokens
         return longest - local_tokens >= block
 
     def _hit(self, tracked: RequestState, origin: KvOrigin) -> int | None:
@@ -427,7 +424,7 @@ class ConnectorScheduler:
         request = tracked.request
         if state is None:
             end = end if self._geometry.parts else 0
-            if end < self._geometry.chunk_tokens and (tracked.session is None or stop is None):
+            if not end and (tracked.session is None or stop is None):
                 return
         tables: Tables = self._manager.get_block_ids(request.request_id) if end else ()
         starts = self._starts(tables) if end else (0,) * len(self._geometry.parts)

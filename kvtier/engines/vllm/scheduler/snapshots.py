@@ -82,7 +82,7 @@ class Snapshots:
             if is_roomy or (held := run.reserve) is None or not _is_known(tracked, held.after):
                 continue
             run.reserve = None
-            if held.position - run.saved_at >= _RESCUE_TOKENS and self._fits(tracked, held.after):
+            if held.position - run.saved_at >= _RESCUE_TOKENS and self._fits(held.after):
                 run.saved_at = held.position
                 yield tracked, held
             else:
@@ -115,8 +115,8 @@ class Snapshots:
         if is_plain and not end % self._chunk_tokens:
             is_due = True
         else:
-            # A reply that is drafted seldom ends a step with a chunk, as a bare prefix needs.
-            is_due = not is_plain and is_in_one_place and tracked.session is not None
+            # A reply that is drafted seldom ends a step with a chunk.
+            is_due = not is_plain and is_in_one_place
             is_due = is_due and end - run.taken_at >= self._chunk_tokens
         is_due = is_due and (is_roomy or end - run.saved_at >= _RESCUE_TOKENS)
         if is_due and (held := self._take(tracked, one, end)) is not None:
@@ -161,11 +161,10 @@ class Snapshots:
             run.reserve = None
 
     def _is_new(self, tracked: RequestState, run: _Run, one: _Pass) -> bool:
-        return _is_known(tracked, one) and one.position > run.saved_at and self._fits(tracked, one)
+        return _is_known(tracked, one) and one.position > run.saved_at and self._fits(one)
 
-    def _fits(self, tracked: RequestState, one: _Pass) -> bool:
-        unit = self._chunk_tokens if tracked.session is None else self._state.unit_tokens
-        return one.is_in_one_place and not one.position % unit
+    def _fits(self, one: _Pass) -> bool:
+        return one.is_in_one_place and not one.position % self._state.unit_tokens
 
     def _take(self, tracked: RequestState, one: _Pass, end: int) -> HeldState | None:
         """None if there are no blocks to spare."""
