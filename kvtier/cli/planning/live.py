@@ -10,8 +10,8 @@ from kvtier.cli.calls import QUICK_SECONDS, SLOW_SECONDS, call
 from kvtier.core.errors import InvalidArgument, SessionNotFound
 from kvtier.core.units import format_duration
 from kvtier.planning.models.architecture import Architecture
+from kvtier.planning.planner.output.summary import number
 from kvtier.planning.planner.recorded import SessionRecord, from_sessions
-from kvtier.planning.planner.summary import number
 from kvtier.planning.planner.workload import Workload
 from kvtier.wire.v1 import admin_pb2 as pb
 from kvtier.wire.v1.capacity_pb2 import CapacityStatus, GetCapacityRequest

@@ -31,7 +31,9 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 _MODEL, _LOAD, _FILE, _GPU, _TIERS = "Model", "Workload", "Reading a trace", "GPUs", "Tiers"
+_SERVER, _PRICES = "A server", "Prices"
 _DEFAULT_CONTEXT = 4096
+_ANY_GPU = ""
 _MOST_BARE_SECONDS = 5
 
 
@@ -45,6 +47,23 @@ def _latency_seconds(text: str) -> float:
     if seconds > _MOST_BARE_SECONDS and not number[-1].isalpha():
         raise ValueError(f"{number} needs its unit: {number}ms or {number}s")
     return seconds
+
+
+def _gpu_prices(text: str) -> dict[str, float]:
+    prices = {}
+    for part in text.split(","):
+        name, _, price = part.rpartition("=")
+        try:
+            prices[name.strip().lower()] = dollars = float(price)
+        except ValueError:
+            dollars = 0
+        if not 1e-6 <= dollars <= 1e9:
+            raise ValueError(f"{part!r} is not a price above 0, like 2.5 or h200=3.5")
+    return prices
+
+
+def _price(text: str) -> Any:
+    return number_flag(_PRICES, f"Dollars for a GB-month {text}.", 0)
 
 
 @app.command()
@@ -88,6 +107,9 @@ def plan(
     new_tokens: Annotated[
         int | None, count_flag(_LOAD, "That a later prompt adds. Default: 200.", low=0)
     ] = None,
+    system_tokens: Annotated[
+        int | None, count_flag(_LOAD, "Of a system prompt that all prompts start with.", low=0)
+    ] = None,
     block_tokens: Annotated[
         int | None, count_flag(_FILE, "In a block of hash_ids. Default: what fits them, or 512.")
     ] = None,
@@ -101,13 +123,21 @@ def plan(
         bool,
         typer.Option("--replay", help="Also simulate the hit ratios.", rich_help_panel=_FILE),
     ] = False,
-    gpu: Annotated[str, flag(_GPU, "a100, l40s, h100, h200, b200 or mi300x.", "NAME")] = "h100",
+    gpu: Annotated[
+        str | None,
+        flag(
+            _GPU,
+            "a100, l40s, h100, h200, b200 or mi300x, or several with commas. Default: the cheapest "
+            "of the first five; h100 if another flag describes one kind of GPU.",
+            "NAME",
+        ),
+    ] = None,
     ttft: Annotated[float | None, _latency(_GPU, "Goal: first token, at p90. Default: 2s.")] = None,
     tpot: Annotated[float | None, _latency(_GPU, "Goal: each later token. Default: 50ms.")] = None,
     redundancy: Annotated[float, number_flag(_GPU, "GPUs to have, for each in use.", 1)] = 1.25,
     gpus: Annotated[int | None, count_flag(_GPU, "Check a fleet of this size.")] = None,
     gpus_per_worker: Annotated[
-        int | None, count_flag(_GPU, "Tensor-parallel size. Default: the least that suits.", 1024)
+        int | None, count_flag(_GPU, "Tensor-parallel size. Default: the cheapest.", 1024)
     ] = None,
     max_batch: Annotated[int, count_flag(_GPU, "Requests at once in a worker.", 2**16)] = 256,
     kv_memory: Annotated[int | None, size_flag(_GPU, "On each GPU, as the engine says.", 1)] = None,
@@ -115,40 +145,63 @@ def plan(
         str | None, flag(_GPU, "A timing of one worker, like 8192=350ms.", "TOKENS=TIME")
     ] = None,
     prefix_cache: Annotated[bool, flag(_GPU, "The engine keeps idle KV on its GPUs.")] = True,
-    gpu_price: Annotated[float | None, number_flag(_GPU, "Dollars an hour. Default: 3.")] = None,
     gpu_memory: Annotated[int | None, size_flag(_TIERS, "On each GPU. Default: 0.")] = None,
-    host_memory: Annotated[int | None, size_flag(_TIERS, "Per worker. Default: what pays.")] = None,
-    disk_size: Annotated[int | None, size_flag(_TIERS, "Per worker. Default: what pays.")] = None,
-    s3_size: Annotated[int | None, size_flag(_TIERS, "Per worker. Default: what pays.")] = None,
+    host_memory: Annotated[
+        int | None, size_flag(_TIERS, "Per worker. Default: the cheapest.")
+    ] = None,
+    disk_size: Annotated[
+        int | None, size_flag(_TIERS, "Per worker. Default: the cheapest.")
+    ] = None,
+    s3_size: Annotated[int | None, size_flag(_TIERS, "Per worker. Default: the cheapest.")] = None,
     disk_speed: Annotated[
-        int | None, size_flag(_TIERS, "A second, per worker. Default: 6GB.", 1)
+        int | None, size_flag(_TIERS, "A second, per worker. Default: 6GB for each drive.", 1)
     ] = None,
     s3_speed: Annotated[
         int | None, size_flag(_TIERS, "A second, per worker. Default: 1GB.", 1)
     ] = None,
     disk_writes_per_day: Annotated[
-        float | None, budget_flag(_TIERS, "Per worker, or unlimited. Default: 3 times the drive.")
+        float | None, budget_flag(_TIERS, "Per worker, or unlimited. Default: the drives' rating.")
     ] = None,
-    host_price: Annotated[
-        float | None, number_flag(_TIERS, "Dollars a GB-month. Default: 3.24.")
+    server_gpus: Annotated[int | None, count_flag(_SERVER, "Its GPUs. Default: 8.", 1024)] = None,
+    server_memory: Annotated[
+        int | None, size_flag(_SERVER, "The most for its host tier. Default: 1.5TiB.")
     ] = None,
-    disk_price: Annotated[
-        float | None, number_flag(_TIERS, "Dollars a GB-month. Default: 0.08.")
+    server_drives: Annotated[
+        int | None, count_flag(_SERVER, "The most drives that it takes. Default: 8.", 64, low=0)
     ] = None,
+    drive_size: Annotated[
+        int | None, size_flag(_SERVER, "Of a drive. Default: 3.84TB.", 10**6)
+    ] = None,
+    drive_writes: Annotated[
+        float | None, number_flag(_SERVER, "A drive's rating, in drive writes a day. Default: 3.")
+    ] = None,
+    gpu_price: Annotated[
+        dict[str, float] | None,
+        flag(
+            _PRICES,
+            "Dollars an hour, like 2.5 or h100=2.5,h200=3.2. Default: a100 1.3, l40s 1.1, h100 3, "
+            "h200 4, b200 6.5, mi300x 3.",
+            "PRICES",
+            _gpu_prices,
+        ),
+    ] = None,
+    host_price: Annotated[float | None, _price("of host memory. Default: 3.24")] = None,
+    disk_price: Annotated[float | None, _price("of a drive. Default: 0.08")] = None,
+    s3_price: Annotated[float | None, _price("in S3. Default: 0.023")] = None,
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a report.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Work out KV sizes, concurrency, GPUs and tiers for a model and a workload."""
+    """Find the cheapest GPUs and tiers that serve a workload, and what they cost a month."""
     from kvtier.cli.planning.live import measure
     from kvtier.planning.inputs.trace import TraceOptions
     from kvtier.planning.models.precision import Serving
     from kvtier.planning.planner.capacity import make_plan
+    from kvtier.planning.planner.catalog import SEARCHED_GPUS, Prices, Server
     from kvtier.planning.planner.inputs import PlanInputs
+    from kvtier.planning.planner.output.report import check_report, write_report
     from kvtier.planning.planner.queueing import Goals
     from kvtier.planning.planner.recorded import from_trace
-    from kvtier.planning.planner.report import check_report, write_report
-    from kvtier.planning.planner.retention import Prices
-    from kvtier.planning.planner.workload import Turns, from_numbers
+    from kvtier.planning.planner.workload import Turns, from_numbers, with_system_prompt
 
     _at_most_one({"--context": context or context_p99, "--trace": trace, "--live": live})
     _at_most_one({"--rate": rate, "--users": users})
@@ -164,19 +217,32 @@ def plan(
     timing = _timing(prefill) if prefill is not None else None
     if live:
         found = measure(invocation, served_name, architecture, output_tokens, returns.new_tokens)
-        workload = found.workload
+        workload = with_system_prompt(found.workload, system_tokens or 0)
         if found.prefill and not timing and gpus_per_worker in (None, found.ranks):
             timing, gpus_per_worker = found.prefill, found.ranks
     elif trace:
-        workload = from_trace(
-            trace, TraceOptions(block_tokens, time_unit, date_order), output_tokens, returns
-        )
+        options = TraceOptions(block_tokens, time_unit, date_order)
+        workload = from_trace(trace, options, output_tokens, returns)
+        workload = with_system_prompt(workload, system_tokens or 0)
     else:
-        workload = from_numbers(context or _DEFAULT_CONTEXT, context_p99, output_tokens, returns)
+        lengths = context or _DEFAULT_CONTEXT, context_p99
+        workload = from_numbers(*lengths, output_tokens, returns, system_tokens or 0)
+    prices = dict(gpu_price or {})
+    # A timing, a size of memory or a fleet is that of one kind of GPU.
+    kinds = _gpu_kinds(gpu, bool(timing or kv_memory or gpus), _ANY_GPU in prices) or SEARCHED_GPUS
+    if (price := prices.pop(_ANY_GPU, None)) is not None:
+        prices = dict.fromkeys(kinds, price) | prices
+    server = given(
+        gpus=server_gpus,
+        memory_bytes=server_memory,
+        drives=server_drives,
+        drive_bytes=drive_size,
+        drive_writes_per_day=drive_writes,
+    )
     inputs = PlanInputs(
         architecture,
         workload,
-        gpu.lower(),
+        kinds,
         Goals(**given(first_token_seconds=ttft, token_seconds=tpot)),
         rate=rate,
         users=users,
@@ -189,18 +255,25 @@ def plan(
         has_prefix_cache=prefix_cache,
         sizes=given(gpu=gpu_memory, host=host_memory, disk=disk_size, s3=s3_size),
         speeds=given(disk=disk_speed, s3=s3_speed),
-        prices=Prices(**given(gpu=gpu_price, host=host_price, disk=disk_price)),
+        prices=Prices(prices, **given(host=host_price, disk=disk_price, s3=s3_price)),
+        server=Server(**server),
         disk_write_bytes_per_day=disk_writes_per_day,
     )
-    answer, sizing = make_plan(inputs, replay)
-    modelled = given(output_tokens=output_tokens, turns=turns, gap=gap, new_tokens=new_tokens)
+    answer, fleets = make_plan(inputs, replay)
+    modelled = given(
+        output_tokens=output_tokens,
+        turns=turns,
+        gap=gap,
+        new_tokens=new_tokens,
+        system_tokens=system_tokens,
+    )
     answer.warnings.extend(
         f"--{name.replace('_', '-')} is not used, as {workload.source} records that."
         for name in modelled
         if name in workload.recorded
     )
     if html:
-        write_report(html, inputs, answer, sizing)
+        write_report(html, inputs, answer, fleets)
     if as_json or invocation.obj.as_json:
         print(json.dumps(asdict(answer), indent=2, allow_nan=False))
     else:
@@ -210,6 +283,16 @@ def plan(
 def _at_most_one(flags: dict[str, object]) -> None:
     if len(names := [name for name, value in flags.items() if value]) > 1:
         raise InvalidArgument(f"give only one of {' and '.join(names)}")
+
+
+def _gpu_kinds(text: str | None, is_of_one: bool, has_price: bool) -> tuple[str, ...]:
+    """Empty if the plan is free to choose."""
+    if text is None:
+        return ("h100",) * (is_of_one or has_price)
+    kinds = tuple(dict.fromkeys(name.strip().lower() for name in text.split(",")))
+    if is_of_one and len(kinds) > 1:
+        raise InvalidArgument("--gpus, --kv-memory and a timing describe one kind of --gpu")
+    return kinds
 
 
 def _model(
@@ -244,7 +327,7 @@ def _timing(text: str) -> tuple[int, float]:
 
 
 def _show(answer: "CapacityPlan") -> None:
-    from kvtier.planning.planner.summary import BASIS, headline, sections
+    from kvtier.planning.planner.output.summary import basis, headline, sections
 
     def say(text: str, bullet: str = "") -> None:
         width = min(shutil.get_terminal_size((100, 0)).columns, 100)
@@ -260,5 +343,5 @@ def _show(answer: "CapacityPlan") -> None:
         say(section.lead)
         print_table(section.rows[0], section.rows[1:])
     print("\nAssumptions")
-    for note in [BASIS, *answer.assumptions]:
+    for note in [basis(answer), *answer.assumptions]:
         say(note, "- ")

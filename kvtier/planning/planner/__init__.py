@@ -1,6 +1,7 @@
 """The capacity planner. `capacity` is the way in.
 
-What is asked     inputs, workload, recorded
-The arithmetic    sizing, worker, tiering, snapshots, retention, queueing
-The answer        results, caveats, summary, report, plots
+What is asked     inputs, catalog, workload, recorded
+One worker        worker, tiering, snapshots, retention, queueing
+The fleet         search, sizing
+The answer        results, output
 """

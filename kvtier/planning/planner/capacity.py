@@ -5,12 +5,15 @@ from dataclasses import replace
 
 from kvtier.core.errors import InvalidArgument
 from kvtier.planning.models.architecture import Architecture
-from kvtier.planning.planner import caveats
+from kvtier.planning.planner.catalog import whole
 from kvtier.planning.planner.inputs import PlanInputs
+from kvtier.planning.planner.output import caveats
 from kvtier.planning.planner.queueing import SteadyState
 from kvtier.planning.planner.results import (
+    Alternative,
     CapacityPlan,
     Concurrency,
+    Fleet,
     LayerSizes,
     LoadCheck,
     Replayed,
@@ -20,7 +23,9 @@ from kvtier.planning.planner.results import (
     TierSize,
     WorkerSize,
 )
-from kvtier.planning.planner.sizing import Sizing, Unservable, best_sizing
+from kvtier.planning.planner.retention import RetentionTimes, retention_by_tier
+from kvtier.planning.planner.search import Found, Option, search
+from kvtier.planning.planner.sizing import Sizing, Unservable
 from kvtier.planning.planner.tiering import TierShare, TierUse
 from kvtier.planning.planner.workload import Prefixes
 from kvtier.planning.simulator.four_tiers import simulate_four_tiers
@@ -30,19 +35,19 @@ from kvtier.planning.simulator.one_tier import simulate_one_tier
 _PERCENTILES = (50, 90, 99)
 
 
-def make_plan(inputs: PlanInputs, replay: bool = False) -> tuple[CapacityPlan, Sizing | None]:
-    """Without a sizing, the plan has only the sizes of KV, and a warning that says why."""
+def make_plan(inputs: PlanInputs, replay: bool = False) -> tuple[CapacityPlan, Found | None]:
+    """If no fleet is found, the plan has only the sizes of KV, and a warning that says why."""
     model, workload = inputs.model, inputs.workload
     if replay and workload.prefixes is None:
         raise InvalidArgument("--replay needs a --trace in JSON lines, which records prefixes")
     try:
-        sizing, problems = best_sizing(inputs), []
+        found, problems = search(inputs), []
     except Unservable as problem:
-        sizing, problems = None, [str(problem)]
+        found, problems = None, [str(problem)]
     sessions = {}
     for percentile in _PERCENTILES:
         tokens = workload.session_at(percentile)
-        held = sizing.worker.holds(tokens) if sizing else None
+        held = found.best.worker.holds(tokens) if found else None
         sessions[f"p{percentile}"] = SessionSize(tokens, int(model.session_bytes(tokens)), held)
     plan = CapacityPlan(
         model.name,
@@ -55,18 +60,19 @@ def make_plan(inputs: PlanInputs, replay: bool = False) -> tuple[CapacityPlan, S
         _layers(model),
         sessions,
         inputs.redundancy,
+        inputs.fitted is not None,
         warnings=[*model.warnings, *problems, *workload.warnings],
         assumptions=[*model.notes, *workload.notes],
     )
-    if sizing is None:
+    if found is None:
         return plan, None
-    plan = _with_sizing(plan, sizing)
+    plan, sizing = _with_fleet(plan, found), found.best
     return replace(
         plan,
         replayed=_replayed(sizing) if replay else [],
         warnings=plan.warnings + caveats.warnings(sizing, plan),
         assumptions=plan.assumptions + caveats.assumptions(sizing),
-    ), sizing
+    ), found
 
 
 def _layers(model: Architecture) -> list[LayerSizes]:
@@ -80,21 +86,23 @@ def _layers(model: Architecture) -> list[LayerSizes]:
     ]
 
 
-def _with_sizing(plan: CapacityPlan, sizing: Sizing) -> CapacityPlan:
+def _with_fleet(plan: CapacityPlan, found: Found) -> CapacityPlan:
+    sizing = found.best
     inputs, worker = sizing.inputs, sizing.worker
     limits = worker.limits(sizing.goals.token_seconds)
-    rate, stored = sizing.rate, _stored(sizing)
-    gpus = needed = sizing.gpus_needed(sizing.most)
-    if inputs.gpus is not None:
-        if inputs.gpus < worker.gpus:
-            raise InvalidArgument(
-                f"--gpus {inputs.gpus} is less than the {worker.gpus} of one worker; "
-                "raise it, or set --gpus-per-worker"
-            )
-        gpus = inputs.gpus - inputs.gpus % worker.gpus
+    rate, stored = inputs.peak_rate, _stored(sizing)
+    gpus = inputs.gpus - inputs.gpus % worker.gpus if inputs.gpus else sizing.gpus_needed
+    off = {tier.name for tier in sizing.tiers if not tier.size_bytes}
+    retention = retention_by_tier(worker, sizing.tiering, sizing.tiers, off, inputs.prices)
+    tiers = {
+        tier.name: _tier_size(sizing, tier, gpus, stored, retention[tier.name])
+        for tier in sizing.tiers
+    }
     return replace(
         plan,
-        gpus_needed=needed,
+        gpus_needed=sizing.gpus_needed,
+        fleet=_fleet(sizing, gpus, tiers["disk"]),
+        alternatives=list(map(_alternative, found.options)),
         worker=WorkerSize(
             worker.gpu,
             worker.gpus,
@@ -107,39 +115,116 @@ def _with_sizing(plan: CapacityPlan, sizing: Sizing) -> CapacityPlan:
             min(limits) / worker.gpus, min(limits), limits.bound_by, limits._asdict()
         ),
         check=_check(sizing, rate, gpus, min(limits)) if rate and gpus else None,
-        with_tiering=_served(sizing, sizing.most, sizing.limited_by, gpus),
-        without_tiering=_served(sizing, sizing.plain_most, sizing.plain_limited_by, gpus),
+        with_tiering=_served(sizing, gpus),
+        without_tiering=_served(found.plain, gpus)
+        if found.plain
+        else Served(0.0, 0.0, sizing.kind.queue(None).most(sizing.goals)[1]),
         stored=stored,
-        tiers={tier.name: _tier_size(sizing, tier, gpus, stored) for tier in sizing.tiers},
+        tiers=tiers,
+    )
+
+
+def _fleet(sizing: Sizing, gpus: int | None, disk: TierSize) -> Fleet:
+    inputs, worker, storage = sizing.inputs, sizing.worker, sizing.storage
+    server, prices = inputs.server, inputs.prices
+    share = server.share_of(worker.gpus)
+    workers = gpus // worker.gpus if gpus else whole(1 / share)
+    per_server = min(1 / share, workers)
+    rate = inputs.peak_rate or workers * sizing.most.rate / inputs.redundancy
+    bill = sizing.kind.bill(storage, workers, rate)
+    host_bytes, drives = round(storage.host_bytes * per_server), whole(storage.drives * per_server)
+    settings = {"host_memory": _setting(host_bytes), "disk_size": "0"}
+    if drives:
+        settings["disk_size"] = _setting(storage.disk_bytes * per_server / drives)
+        budget = inputs.disk_write_bytes_per_day
+        settings["disk_writes_per_day"] = _setting(
+            server.drive_bytes * server.drive_writes_per_day
+            if budget is None
+            else budget * per_server / drives
+        )
+    if storage.s3_bytes:
+        settings["s3_size"] = _setting(storage.s3_bytes * workers)
+    if worker.gpu_tier_bytes:
+        settings["gpu_memory"] = _setting(worker.gpu_tier_bytes)
+    return Fleet(
+        worker.gpu,
+        workers * worker.gpus,
+        worker.gpus,
+        whole(workers * share),
+        storage.host_bytes * workers,
+        host_bytes,
+        whole(storage.drives * workers),
+        drives,
+        server.drive_bytes,
+        disk.write_bytes_per_day / (storage.drives * server.drive_bytes) if drives else 0.0,
+        storage.s3_bytes * workers,
+        sum(bill),
+        bill._asdict(),
+        {"gpu": prices.gpu(worker.gpu), "host": prices.host, "disk": prices.disk, "s3": prices.s3},
+        settings if any(tier.size_bytes for tier in sizing.tiers) else {},
+    )
+
+
+def _setting(size_bytes: float) -> str:
+    """As a config file takes it."""
+    if size_bytes == math.inf:
+        return "unlimited"
+    for unit, unit_bytes in (("GiB", 2**30), ("GB", 10**9), ("MiB", 2**20)):
+        if size_bytes >= unit_bytes and abs(math.remainder(size_bytes, unit_bytes)) < 1024:
+            return f"{round(size_bytes / unit_bytes)}{unit}"
+    return str(round(size_bytes))
+
+
+def _alternative(option: Option) -> Alternative:
+    tiered, plain = option
+    users = tiered.kind.rate * tiered.inputs.user_seconds
+    return Alternative(
+        tiered.worker.gpu,
+        tiered.worker.gpus,
+        tiered.gpus_needed,
+        tiered.dollars if tiered.gpus_needed else None,
+        tiered.dollars / users,
+        plain.dollars / users if plain else None,
     )
 
 
 def _check(sizing: Sizing, rate: float, gpus: int, concurrency: int) -> LoadCheck:
     workers = gpus // sizing.worker.gpus
-    load = sizing.tiered.at(rate / workers)
+    load = sizing.queue.at(rate / workers)
+    steady = load if isinstance(load, SteadyState) else None
     # An overloaded worker has no steady state. It is at least as slow as at its most.
-    seconds = (sizing.most if isinstance(load, str) else load).service_seconds
-    share = rate / workers / sizing.most.rate
-    users = rate * sizing.user_seconds
+    seconds = (steady or sizing.most).service_seconds
+    most = workers * sizing.most.rate
     return LoadCheck(
-        gpus, rate, seconds, rate * seconds, workers * concurrency, users, share, share <= 1
+        gpus,
+        rate,
+        seconds,
+        rate * seconds,
+        workers * concurrency,
+        rate * sizing.inputs.user_seconds,
+        rate / most,
+        rate <= most,
+        most,
+        sizing.queue.hit_ratio(rate / workers),
+        steady.first_token_seconds if steady else None,
+        steady.token_seconds if steady else None,
     )
 
 
-def _served(sizing: Sizing, most: SteadyState | None, limited_by: str, gpus: int | None) -> Served:
-    if most is None:
-        return Served(0.0, 0.0, limited_by)
-    per_gpu = most.rate / sizing.worker.gpus
-    users = per_gpu * sizing.user_seconds
+def _served(sizing: Sizing, gpus: int | None) -> Served:
+    most, size = sizing.most, sizing.worker.gpus
+    users = most.rate / size * sizing.inputs.user_seconds
     return Served(
-        per_gpu,
+        most.rate / size,
         users,
-        limited_by,
+        sizing.limited_by,
         most.hit_ratio,
         most.first_token_seconds,
         most.token_seconds,
-        sizing.gpus_needed(most),
+        sizing.gpus_needed,
         users * gpus / sizing.inputs.redundancy if gpus else None,
+        size,
+        sizing.dollars if sizing.gpus_needed else None,
     )
 
 
@@ -161,7 +246,9 @@ def _stored(sizing: Sizing) -> Stored:
     )
 
 
-def _tier_size(sizing: Sizing, tier: TierShare, gpus: int | None, stored: Stored) -> TierSize:
+def _tier_size(
+    sizing: Sizing, tier: TierShare, gpus: int | None, stored: Stored, retention: RetentionTimes
+) -> TierSize:
     use = sizing.most.uses.get(tier.name, TierUse(0.0, 0.0, 0.0))
     written = sizing.most.rate * sizing.tiering.written_bytes * use.stored_share * 86400
     return TierSize(
@@ -170,9 +257,10 @@ def _tier_size(sizing: Sizing, tier: TierShare, gpus: int | None, stored: Stored
         tier.name in sizing.inputs.sizes,
         use.hit_ratio,
         use.horizon_seconds,
-        *sizing.retention[tier.name],
+        *retention,
         int(written) if tier.name in SHARED_TIERS else 0,
         tier.link.latency_seconds + stored.load_bytes_per_session / tier.link.bytes_per_second,
+        use.stored_share,
     )
 
 

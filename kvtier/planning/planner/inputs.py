@@ -2,26 +2,26 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from kvtier.core.errors import InvalidArgument
 from kvtier.planning.models.architecture import Architecture
+from kvtier.planning.planner.catalog import GPUS, SEARCHED_GPUS, Prices, Server, Storage
 from kvtier.planning.planner.queueing import Goals
-from kvtier.planning.planner.retention import Prices
 from kvtier.planning.planner.tiering import TierShare
-from kvtier.planning.planner.worker import MEMORIES, WorkerModel
+from kvtier.planning.planner.worker import Fitted, WorkerModel
 from kvtier.planning.planner.workload import Workload
-from kvtier.planning.simulator.hardware import SHARED_TIERS, TIERS, default_write_budget
 from kvtier.policy.costs.profiles import LINKS, Link
 
-NODE_GPUS = 8
 _GPU_COUNTS = (1, 2, 4, 8, 16, 32, 64)
+_SMALL_GPU_BYTES = 40e9
 
 
 @dataclass(frozen=True)
 class PlanInputs:
     model: Architecture
     workload: Workload
-    gpu: str = "h100"
+    gpu_kinds: tuple[str, ...] = SEARCHED_GPUS
     goals: Goals = field(default_factory=Goals)
     rate: float | None = None
     users: float | None = None
@@ -33,52 +33,83 @@ class PlanInputs:
     max_batch: int = 256
     kv_memory_bytes: int | None = None
     measured_prefill: tuple[int, float] | None = None
+    fitted: Fitted | None = None
     has_prefix_cache: bool = True
     sizes: dict[str, int] = field(default_factory=dict)
     """The gpu tier's for each GPU, and the others' for each worker. The plan picks the rest."""
     speeds: dict[str, int] = field(default_factory=dict)
     disk_write_bytes_per_day: float | None = None
-    """For each worker. None is the daemon's default, and `math.inf` no budget."""
+    """For each worker. None is what its drives are rated for, and `math.inf` no budget."""
     prices: Prices = field(default_factory=Prices)
+    server: Server = field(default_factory=Server)
 
     def __post_init__(self) -> None:
-        if self.gpu not in MEMORIES:
-            raise InvalidArgument(f"--gpu {self.gpu!r} is not one of {', '.join(MEMORIES)}")
+        for flag, names in (("--gpu", self.gpu_kinds), ("--gpu-price", self.prices.gpus)):
+            for name in names:
+                if name not in GPUS:
+                    raise InvalidArgument(f"{flag} {name!r} is not one of {', '.join(GPUS)}")
 
-    def workers(self) -> list[WorkerModel]:
-        """Those to choose from, smallest first."""
+    @cached_property
+    def user_seconds(self) -> float:
+        """For how long a request stands for a user.
+
+        It does not depend on the fleet, or a slow one would seem to need fewer GPUs for the same
+        users. A reply takes what the goals allow, but a goal of "don't care" must not slow it.
+        """
+        first, later = map(min, self.goals, Goals())
+        return self.workload.user_seconds(first + later * float(self.workload.output_tokens.mean()))
+
+    @property
+    def peak_rate(self) -> float | None:
+        """Requests a second, to all workers."""
+        return self.users / self.user_seconds if self.users else self.rate or self.workload.rate
+
+    def workers(self, gpu: str) -> list[WorkerModel]:
+        """Those to choose from, smallest first. The counts depend on no GPU, goal or load."""
         if self.gpus_per_worker:
-            return [self._worker(self.gpus_per_worker)]
-        return [self._worker(gpus) for gpus in _GPU_COUNTS if self.model.can_split_state(gpus)]
+            return [self._worker(gpu, self.gpus_per_worker)]
+        needed = self.model.weight_bytes + self.model.session_bytes(self.workload.session_at(99))
+        return [
+            self._worker(gpu, gpus)
+            for gpus in _GPU_COUNTS
+            if self.model.can_split_state(gpus)
+            and (gpus <= self.server.gpus or gpus / 2 * _SMALL_GPU_BYTES < needed)
+        ]
 
-    def tiers(self, worker: WorkerModel) -> list[TierShare]:
-        """All four, with the sizes that are given."""
-        tiers = []
-        for name in TIERS:
-            own = worker.gpus / self.model.copies_loaded(worker.gpus)
-            buses = 1.0 if name in SHARED_TIERS else own
-            buses *= MEMORIES[self.gpu].bus_share if name == "host" else 1
-            speed = self.speeds.get(name, LINKS[name].bytes_per_second * buses)
-            size_bytes = self.sizes.get(name, 0) * (worker.gpus if name == "gpu" else 1)
-            budget = self.write_budget(size_bytes) / 86400 if name == "disk" else math.inf
-            tiers.append(
-                TierShare(name, Link(LINKS[name].latency_seconds, speed), size_bytes, 0, budget)
-            )
-        return tiers
+    def drives_for(self, disk_bytes: int) -> float:
+        """A disk tier of a given size has a drive to itself, or fills several."""
+        return max(disk_bytes / self.server.drive_bytes, 1.0) if disk_bytes else 0.0
 
-    def write_budget(self, disk_bytes: float) -> float:
-        """In bytes a day."""
-        per_day = self.disk_write_bytes_per_day
-        return default_write_budget(disk_bytes) if per_day is None else per_day
+    def tiers(self, worker: WorkerModel, storage: Storage) -> list[TierShare]:
+        """All four, from fast to slow. Those that are off have no size."""
+        buses = worker.gpus / self.model.copies_loaded(worker.gpus)
+        budget = self.disk_write_bytes_per_day
+        if budget is None:
+            budget = storage.drives * self.server.drive_bytes * self.server.drive_writes_per_day
 
-    def _worker(self, gpus: int) -> WorkerModel:
+        def tier(name: str, links: float, size_bytes: int, per_day: float = math.inf) -> TierShare:
+            speed = self.speeds.get(name, LINKS[name].bytes_per_second * links)
+            link = Link(LINKS[name].latency_seconds, speed)
+            return TierShare(name, link, size_bytes, min(per_day / 86400, speed))
+
+        return [
+            tier("gpu", buses, worker.gpu_tier_bytes * worker.gpus),
+            tier("host", buses * GPUS[worker.gpu].bus_share, storage.host_bytes),
+            tier("disk", storage.drives or 1, storage.disk_bytes, budget),
+            tier("s3", 1, storage.s3_bytes),
+        ]
+
+    def _worker(self, gpu: str, gpus: int) -> WorkerModel:
         return WorkerModel(
             self.model,
             self.workload,
-            self.gpu,
+            gpu,
             gpus,
             self.max_batch,
             self.sizes.get("gpu", 0),
             self.kv_memory_bytes,
             self.measured_prefill,
+            self.fitted,
+            self.server.gpus,
+            self.workload.shared_tokens * self.has_prefix_cache,
         )

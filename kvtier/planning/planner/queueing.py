@@ -85,6 +85,9 @@ class Queue:
         self.worker = worker
         self._tiering = tiering
         self._tiers = tiers
+        fitted = worker.fitted
+        self._overhead = fitted.overhead_seconds if fitted else 0.0
+        self._wait_scale = fitted.wait_scale if fitted else 1.0
         self._has_prefix_cache = has_prefix_cache
         self._slots = min(worker.memory_limit, worker.max_batch)
         self._sizes = np.arange(1.0, self._slots + 1)
@@ -105,6 +108,13 @@ class Queue:
                 break
             spare = left
         return load
+
+    def hit_ratio(self, rate: float) -> float:
+        """Also of a worker that is overloaded, whose memory is then full of running requests."""
+        if isinstance(load := self.at(rate), SteadyState):
+            return load.hit_ratio
+        uses = self._tiering.prompts(rate, 0, self._tiers).uses
+        return sum(use.hit_ratio for use in uses.values())
 
     def most(self, goals: Goals) -> tuple[SteadyState | None, str]:
         """The highest load that meets the goals, if any does, and what stops a higher one."""
@@ -139,11 +149,12 @@ class Queue:
         if busy >= 1:
             return "prefill"
         waiting = rate * float(np.square(prompts.gpu_seconds).mean()) / (2 * (1 - busy))
-        # A prompt takes at least one pass over the weights.
-        own = np.maximum(prompts.ready_seconds, self._steps[0])
+        # A prompt takes at least one pass over the weights, which a measured overhead includes.
+        own = np.maximum(prompts.ready_seconds + self._overhead, self._steps[0])
         # Prompts that came during a request's own wait and prefill go ahead of its reply.
         stall = busy * (waiting + busy / rate) / max(self._decoded, 1)
         token_seconds = (self._steps + stall) / (1 - busy)
+        waiting *= self._wait_scale
         stays = waiting + float(own.mean()) + self._decoded * token_seconds
         growth = rate * stays / self._sizes
         if (full := float(growth[-1])) >= 1:

@@ -13,7 +13,7 @@ from kvtier.core.units import format_duration
 from kvtier.planning.inputs.text import TraceError
 from kvtier.planning.inputs.trace import Trace, TraceOptions, TraceRequest, load_trace
 from kvtier.planning.models.architecture import Floats
-from kvtier.planning.planner.summary import number as rounded
+from kvtier.planning.planner.output.summary import number as rounded
 from kvtier.planning.planner.workload import (
     Prefixes,
     ReuseSpans,
@@ -23,7 +23,7 @@ from kvtier.planning.planner.workload import (
     with_turns,
 )
 
-_SAMPLE = 20_000
+_SAMPLE = 5000
 _MOST_TURNS = 1000
 _OUTPUT_TOKENS = 256
 
@@ -98,6 +98,7 @@ def _from_prefixes(
     inputs = np.array([request.input_tokens for request in requests], dtype=np.float64)
     basis = f"Reuse is that of the trace's prefixes, in blocks of {block_tokens} tokens."
     workload = _timed(_measured(name, inputs, outputs, notes, stretches, gaps, basis), seconds)
+    workload = replace(workload, recorded=(*workload.recorded, "system_tokens"))
     if span := float(np.ptp(seconds)):
         return replace(workload, prefixes=Prefixes(requests, block_tokens, len(requests) / span))
     return workload

@@ -77,6 +77,46 @@ class Served:
     gpus_needed: int | None = None
     users: float | None = None
     """On the GPUs of the plan's check, with the redundancy kept free."""
+    gpus_per_worker: int | None = None
+    dollars_per_month: float | None = None
+    """Of the GPUs needed, and their tiers."""
+
+
+@dataclass(frozen=True)
+class Fleet:
+    """What to buy: for the peak, or for `--gpus`. With neither, it is one server."""
+
+    gpu: str
+    gpus: int
+    gpus_per_worker: int
+    servers: int
+    host_bytes: int
+    host_bytes_per_server: int
+    drives: int
+    drives_per_server: int
+    drive_bytes: int
+    drive_writes_per_day: float
+    """How often each drive is filled, at full load all day."""
+    s3_bytes: int
+    dollars_per_month: float
+    dollars: dict[str, float]
+    """For a month, by part: gpus, host, disk and s3."""
+    prices: dict[str, float]
+    """For an hour of a gpu, and for a GB-month of host, disk and s3."""
+    settings: dict[str, str]
+    """Of each server's daemon."""
+
+
+@dataclass(frozen=True)
+class Alternative:
+    """The cheapest fleet of a kind of GPU, or of a size of worker if the GPU is given."""
+
+    gpu: str
+    gpus_per_worker: int
+    gpus_needed: int | None
+    dollars_per_month: float | None
+    dollars_per_user_month: float
+    dollars_per_user_month_without_tiering: float | None
 
 
 @dataclass(frozen=True)
@@ -92,6 +132,12 @@ class LoadCheck:
     load: float
     """The rate, as a share of the most that meets the goals."""
     fits: bool
+    most_requests_per_second: float
+    """The rate above which these GPUs miss a goal."""
+    hit_ratio: float
+    ttft_p90_seconds: float | None
+    """At this rate. None if the queue grows without end."""
+    tpot_seconds: float | None
 
 
 @dataclass(frozen=True)
@@ -108,6 +154,8 @@ class TierSize:
     """For each worker."""
     load_seconds: float
     """For the median session, with no other reads."""
+    stored_share: float
+    """Of new KV. The rest finds no bandwidth or write budget."""
 
 
 @dataclass(frozen=True)
@@ -133,7 +181,10 @@ class CapacityPlan:
     layers: list[LayerSizes]
     sessions: dict[str, SessionSize]
     redundancy: float
+    is_calibrated: bool = False
     gpus_needed: int | None = None
+    fleet: Fleet | None = None
+    alternatives: list[Alternative] = field(default_factory=list)
     worker: WorkerSize | None = None
     concurrency: Concurrency | None = None
     check: LoadCheck | None = None

@@ -5,23 +5,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from kvtier.planning.planner.catalog import MONTH_SECONDS, Prices
 from kvtier.planning.planner.tiering import Tiering, TierShare
 from kvtier.planning.planner.worker import WorkerModel
-from kvtier.policy.eviction.settings import PolicySettings
 
-_DEFAULTS = PolicySettings()
-_MONTH_SECONDS = 730 * 3600
 _ROUNDS = 3
-
-
-class Prices(NamedTuple):
-    """In dollars: for an hour of a GPU, and for a GB of a tier for a month."""
-
-    gpu: float = _DEFAULTS.dollars_per_hour
-    host: float = 3.24
-    """AWS Fargate's $0.004445 a GB-hour, as quoted by wring.co."""
-    disk: float = 0.08
-    s3: float = _DEFAULTS.s3_dollars_per_gb_month
+_LEAST_PRICE = 1e-9
+"""A tier that costs nothing has no break-even, and JSON no infinity."""
 
 
 class RetentionTimes(NamedTuple):
@@ -35,7 +25,7 @@ def retention_by_tier(
     worker: WorkerModel, tiering: Tiering, tiers: Sequence[TierShare], off: set[str], prices: Prices
 ) -> dict[str, RetentionTimes]:
     """`tiers` go from fast to slow. Those in `off` are priced, but stand in for no other."""
-    second = prices.gpu * worker.gpus / 3600
+    second = prices.gpu(worker.gpu) * worker.gpus / 3600
     compute, loads, gaps = tiering.compute_seconds, tiering.load_bytes, tiering.gaps
     seconds = {tier.name: tiering.restore(compute, loads, tier.link)[1] for tier in tiers}
     bills = {tier.name: _bill(worker, tiering, tier.name, prices) for tier in tiers}
@@ -68,10 +58,10 @@ def _bill(
     if tier == "gpu":
         # Where memory binds, a share of the KV memory is that share of the worker.
         capacity_bytes = worker.kv_bytes + worker.gpu_tier_bytes * worker.gpus
-        return prices.gpu * worker.gpus / 3600 / capacity_bytes, 0.0, 0.0
+        return prices.gpu(worker.gpu) * worker.gpus / 3600 / capacity_bytes, 0.0, 0.0
     objects = (tier == "s3") * tiering.objects_per_byte
     return (
-        prices._asdict()[tier] / 1e9 / _MONTH_SECONDS,
-        objects * _DEFAULTS.s3_dollars_per_put,
-        objects * _DEFAULTS.s3_dollars_per_get,
+        max(getattr(prices, tier), _LEAST_PRICE) / 1e9 / MONTH_SECONDS,
+        objects * prices.s3_put,
+        objects * prices.s3_get,
     )

@@ -1,27 +1,39 @@
-"""Finds the worker that suits the inputs, sizes its tiers, and loads it up to the goals."""
+"""One kind of worker: the tiers that it could have, the load that it then serves, and the bill."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
 
-from kvtier.core.units import format_duration, format_size
-from kvtier.planning.planner.inputs import NODE_GPUS, PlanInputs
-from kvtier.planning.planner.queueing import IDLE_RATE, Goals, Queue, SteadyState
-from kvtier.planning.planner.retention import retention_by_tier
+from kvtier.core.units import format_size
+from kvtier.planning.planner.catalog import MONTH_HOURS, MONTH_SECONDS, Storage, whole
+from kvtier.planning.planner.inputs import PlanInputs
+from kvtier.planning.planner.queueing import Goals, Queue, SteadyState
 from kvtier.planning.planner.tiering import Tiering, TierShare
 from kvtier.planning.planner.worker import WorkerModel
 
-_GIB = 2**30
-_WORTH_DOUBLING = 1.5
-"""GPUs are taken to scale perfectly, which flatters a larger worker. It must win by this much."""
+_S3_STEPS = [2**bits for bits in range(38, 53, 2)]
+"""For a server: from 256 GiB to 4 PiB."""
+_LARGE_RATE = 1e6
+
+Choice = tuple[int, ...]
+"""Of a size for the host tier, the disk and S3: each one's place among those on offer."""
 
 
 class Unservable(Exception):
     """No number of such workers serves the workload. The message says why."""
 
 
-class Sizing:
-    """The worker and its tiers at the highest load that meets the goals, and the same without."""
+class Bill(NamedTuple):
+    """In dollars a month."""
 
+    gpus: float
+    host: float
+    disk: float
+    s3: float
+
+
+class WorkerKind:
     def __init__(self, inputs: PlanInputs, worker: WorkerModel) -> None:
         self.inputs = inputs
         self.worker = worker
@@ -33,97 +45,107 @@ class Sizing:
                 f"little for sessions of {longest:,} tokens. Try more --gpus-per-worker, a "
                 "larger --gpu, a smaller --gpu-memory or --dtype fp8."
             )
-        tiers = inputs.tiers(worker)
-        self.tiering = Tiering(worker, next(tier.link for tier in tiers if tier.name == "disk"))
-        off = {name for name, size_bytes in inputs.sizes.items() if not size_bytes}
-        self.retention = retention_by_tier(worker, self.tiering, tiers, off, inputs.prices)
-        tiers = [self._open_ended(tier) for tier in tiers]
-        self.goals = self._reachable(self._queue(worker, tiers))
-        load, _ = self._most(self._queue(worker, tiers))
-        self.tiers = [self._sized(tier, load) for tier in tiers]
-        self.tiered = self._queue(worker, self.tiers)
-        self.most, self.limited_by = self._most(self.tiered)
-        self.plain = self._queue(replace(worker, gpu_tier_bytes=0), [])
-        self.plain_most, self.plain_limited_by = self.plain.most(self.goals)
+        _, _, disk, s3 = inputs.tiers(worker, Storage())
+        self.tiering = Tiering(worker, disk.link)
+        self.rate = inputs.peak_rate or _LARGE_RATE
+        """Without a peak, fleets are compared at one so large that no worker is rounded up."""
+        server, share = inputs.server, inputs.server.share_of(worker.gpus)
+        reach = s3.link.bytes_per_second * float(self.tiering.gaps.max(initial=0))
+        offers = {
+            "host": server.memory_steps(),
+            "disk": [count * server.drive_bytes for count in range(1, server.drives + 1)],
+            # Up to the first that holds all that can be written within the longest gap.
+            "s3": [size for size in _S3_STEPS if size * share < 4 * reach] or _S3_STEPS[:1],
+        }
+        self._offers = [
+            [inputs.sizes[name]]
+            if name in inputs.sizes
+            else [0, *(int(size * share) for size in sizes)]
+            for name, sizes in offers.items()
+        ]
+        self.largest: Choice = tuple(len(sizes) - 1 for sizes in self._offers)
+
+    def storage(self, choice: Choice) -> Storage:
+        host, disk, s3 = (sizes[at] for sizes, at in zip(self._offers, choice, strict=True))
+        if (disk or s3) and not host:
+            # Every move passes through host memory. The second offer is the least above 0.
+            host = self._offers[0][:2][-1]
+        if "disk" in self.inputs.sizes:
+            return Storage(host, disk, self.inputs.drives_for(disk), s3)
+        return Storage(host, disk, disk / self.inputs.server.drive_bytes, s3)
+
+    def queue(self, storage: Storage | None) -> Queue:
+        """None is a worker without kvtier, which has the gpu tier's memory back."""
+        if storage is None:
+            worker, tiers = replace(self.worker, gpu_tier_bytes=0), []
+        else:
+            worker, tiers = self.worker, self.inputs.tiers(self.worker, storage)
+        return Queue(worker, self.tiering, tiers, self.inputs.has_prefix_cache)
+
+    def bill(self, storage: Storage, workers: int, rate: float) -> Bill:
+        """Drives are bought whole. S3's requests are those of `rate` all month, each read once."""
+        inputs, prices = self.inputs, self.inputs.prices
+        s3 = workers * storage.s3_bytes / 1e9 * prices.s3
+        if storage.s3_bytes:
+            speed = inputs.tiers(self.worker, storage)[-1].write_bytes_per_second
+            written = min(rate * self.tiering.written_bytes, workers * speed) * MONTH_SECONDS
+            s3 += written * self.tiering.objects_per_byte * (prices.s3_put + prices.s3_get)
+        return Bill(
+            workers * self.worker.gpus * prices.gpu(self.worker.gpu) * MONTH_HOURS,
+            workers * storage.host_bytes / 1e9 * prices.host,
+            whole(workers * storage.drives) * inputs.server.drive_bytes / 1e9 * prices.disk,
+            s3,
+        )
+
+    def sized(self, storage: Storage | None, goals: Goals) -> "Sizing | None":
+        """None if no load meets the goals."""
+        queue = self.queue(storage)
+        most, limited_by = queue.most(goals)
+        return Sizing(self, storage or Storage(), goals, queue, most, limited_by) if most else None
+
+
+@dataclass(frozen=True)
+class Sizing:
+    """A worker and its tiers, at the highest load that meets the goals."""
+
+    kind: WorkerKind
+    storage: Storage
+    goals: Goals
+    queue: Queue
+    most: SteadyState
+    limited_by: str
 
     @property
-    def user_seconds(self) -> float:
-        """The same with and without tiers, or a slower service would seem to have more users."""
-        return self.inputs.workload.user_seconds(self.most.service_seconds)
+    def inputs(self) -> PlanInputs:
+        return self.kind.inputs
 
     @property
-    def rate(self) -> float | None:
-        """Requests a second, to all workers."""
-        if self.inputs.users:
-            return self.inputs.users / self.user_seconds
-        return self.inputs.rate or self.inputs.workload.rate
+    def worker(self) -> WorkerModel:
+        return self.kind.worker
 
-    def gpus_needed(self, most: SteadyState) -> int | None:
-        if self.rate is None:
-            return None
-        return math.ceil(self.rate * self.inputs.redundancy / most.rate) * self.worker.gpus
+    @property
+    def tiering(self) -> Tiering:
+        return self.kind.tiering
+
+    @cached_property
+    def tiers(self) -> list[TierShare]:
+        return self.inputs.tiers(self.worker, self.storage)
+
+    @property
+    def workers(self) -> int:
+        return math.ceil(self.kind.rate * self.inputs.redundancy / self.most.rate)
+
+    @cached_property
+    def dollars(self) -> float:
+        return sum(self.kind.bill(self.storage, self.workers, self.kind.rate))
+
+    @property
+    def gpus_needed(self) -> int | None:
+        return self.workers * self.worker.gpus if self.inputs.peak_rate else None
 
     def rate_without(self, name: str) -> float:
         """The most that a worker serves with only the other tiers."""
         others = [tier for tier in self.tiers if tier.name != name]
-        load, _ = self._queue(self.worker, others).most(self.goals)
+        queue = Queue(self.worker, self.tiering, others, self.inputs.has_prefix_cache)
+        load, _ = queue.most(self.goals)
         return load.rate if load else 0.0
-
-    def _queue(self, worker: WorkerModel, tiers: list[TierShare]) -> Queue:
-        return Queue(worker, self.tiering, tiers, self.inputs.has_prefix_cache)
-
-    def _most(self, queue: Queue) -> tuple[SteadyState, str]:
-        load, reason = queue.most(self.goals)
-        if load is None:
-            raise Unservable(f"No load meets the goals: {reason} limits even an idle worker.")
-        return load, reason
-
-    def _open_ended(self, tier: TierShare) -> TierShare:
-        """A tier of no given size keeps KV for as long as that pays."""
-        if tier.name in self.inputs.sizes or tier.name == "gpu":
-            return tier
-        # Every move passes through host memory, so it must take what the GPUs hold.
-        least = self.worker.kv_bytes if tier.name == "host" else 0
-        return tier._replace(size_bytes=least, keep_seconds=self.retention[tier.name].keep_seconds)
-
-    def _sized(self, tier: TierShare, load: SteadyState) -> TierShare:
-        if tier.name in self.inputs.sizes:
-            return tier
-        # A faster tier of a given size may leave this one nothing to serve.
-        is_used = tier.name in load.uses and load.uses[tier.name].hit_ratio > 0
-        rate = self.tiering.written_rate(tier, load.rate)
-        held = rate * float(self.tiering.held_bytes(tier.keep_seconds * is_used))
-        size_bytes = max(held, tier.size_bytes)
-        return tier._replace(size_bytes=math.ceil(size_bytes / _GIB) * _GIB, keep_seconds=0.0)
-
-    def _reachable(self, queue: Queue) -> Goals:
-        """A goal that an idle worker misses gives way to twice what that worker takes."""
-        idle = queue.at(IDLE_RATE)
-        if isinstance(idle, str):
-            raise Unservable(f"A request takes more than {format_duration(1 / IDLE_RATE)}.")
-        best = idle.first_token_seconds, idle.token_seconds
-        pairs = zip(self.inputs.goals, best, strict=True)
-        return Goals(*(goal if goal > 1.001 * least else 2 * least for goal, least in pairs))
-
-
-def best_sizing(inputs: PlanInputs) -> Sizing:
-    """Of the smallest worker that meets the goals, unless a larger one needs far fewer GPUs."""
-    best, problem = None, None
-    for worker in inputs.workers():
-        if best and worker.gpus > min(NODE_GPUS, inputs.gpus or NODE_GPUS):
-            break
-        try:
-            sizing = Sizing(inputs, worker)
-        except Unservable as error:
-            problem = error
-            continue
-        if best and best.goals == inputs.goals and _cost(best) < _WORTH_DOUBLING * _cost(sizing):
-            break
-        best = sizing
-    if best is None:
-        raise Unservable(str(problem))
-    return best
-
-
-def _cost(sizing: Sizing) -> float:
-    return sizing.gpus_needed(sizing.most) or sizing.worker.gpus / sizing.most.rate

@@ -28,8 +28,6 @@ class TierShare(NamedTuple):
     name: str
     link: Link
     size_bytes: float
-    keep_seconds: float = 0.0
-    """It is taken to be large enough for this horizon too."""
     write_bytes_per_second: float = math.inf
 
 
@@ -86,8 +84,8 @@ class Tiering:
         """By a request, on average."""
         self.written_bytes += self.snapshots.per_turn * snapshot_bytes
         chunks = self.new_tokens / CHUNK_TOKENS * bool(self.token_bytes)
-        self.objects_per_byte = gpus * (chunks + self.snapshots.per_turn) / self.written_bytes
-        """Each rank stores its own."""
+        self.objects_per_byte = (chunks + self.snapshots.per_turn) / self.written_bytes
+        self.capacity_scale = worker.fitted.capacity_scale if worker.fitted else 1.0
         stored = self._tokens * self.token_bytes
         stored += reuse.goes_on[order] * self.snapshots.kept(end) * snapshot_bytes
         all_bytes = float(self.stored_bytes(lengths).sum())
@@ -115,8 +113,9 @@ class Tiering:
         return np.asarray((self._waited[back] + seconds * waiting) / self.count)
 
     def horizon_seconds(self, size_bytes: float, rate: float) -> float:
-        beyond = max(size_bytes / rate - float(self._held[-1]), 0.0) / self.new_bytes
-        return float(np.interp(size_bytes / rate, self._held, self._edges)) + beyond
+        held = size_bytes * self.capacity_scale / rate
+        beyond = max(held - float(self._held[-1]), 0.0) / self.new_bytes
+        return float(np.interp(held, self._held, self._edges)) + beyond
 
     def written_rate(self, tier: TierShare, rate: float) -> float:
         """The requests a second whose KV the tier's write budget lets in."""
@@ -130,25 +129,29 @@ class Tiering:
     def prompts(self, rate: float, engine_bytes: float, tiers: Sequence[TierShare]) -> Prompts:
         saved, loading = np.zeros_like(self.gaps), np.zeros_like(self.gaps)
         engine = TierShare(ENGINE, Link(0.0, math.inf), engine_bytes * self._engine_scale)
-        uses, first = {}, 0
-        for tier in (engine, *tiers):
-            if not (tier.size_bytes > 0 or tier.keep_seconds):
-                continue
-            filling = self.written_rate(tier, rate)
-            horizon = max(self.horizon_seconds(tier.size_bytes, filling), tier.keep_seconds)
+        tiers = [tier for tier in tiers if tier.size_bytes]
+        # The share of each stretch that no faster tier has. From `first` on, it is above 0.
+        uses, first, left = {}, 0, np.ones_like(self.gaps)
+        for tier in (engine, *tiers) if engine_bytes > 0 else tiers:
+            horizon = self.horizon_seconds(tier.size_bytes, self.written_rate(tier, rate))
             last = max(int(np.searchsorted(self.gaps, horizon, side="right")), first)
-            part, first = slice(first, last), last
-            link, stored, served = self._contended(tier, part, rate)
-            compute = self.compute_seconds[part]
-            loaded, seconds = self.restore(compute, self.load_bytes[part], link, served)
+            part = slice(first, last)
+            compute = self.compute_seconds[part] * left[part]
+            sizes = self.load_bytes[part] * left[part]
+            link, stored, served = self._contended(tier, compute, sizes, rate)
+            loaded, seconds = self.restore(compute, sizes, link, served)
             if not tiers:
                 # With tiers, a snapshot takes the hit on from the engine's last block.
                 loaded = np.minimum(loaded * self._whole_blocks[part], 1)
                 seconds = (1 - loaded) * compute
-            saved[part] = loaded * compute
-            loading[part] = seconds - (1 - loaded) * compute
-            hit_ratio = float((loaded * self._tokens[part]).sum()) / self._input_tokens
+            saved[part] += loaded * compute
+            loading[part] += seconds - (1 - loaded) * compute
+            hit_ratio = float((loaded * left[part] * self._tokens[part]).sum()) / self._input_tokens
             uses[tier.name] = TierUse(hit_ratio, horizon, stored)
+            if stored < 1:
+                left[part] *= 1 - stored
+            else:
+                first = last
         gpu_seconds = self._cold_seconds - np.bincount(self._owners, saved, self.count)
         gpu_seconds = np.maximum(gpu_seconds, 0)
         ready_seconds = gpu_seconds + np.bincount(self._owners, loading, self.count)
@@ -168,11 +171,13 @@ class Tiering:
         pays = seconds < compute_seconds
         return loaded * pays, np.where(pays, seconds, compute_seconds)
 
-    def _contended(self, tier: TierShare, part: slice, rate: float) -> tuple[Link, float, float]:
+    def _contended(
+        self, tier: TierShare, compute: Floats, sizes: Floats, rate: float
+    ) -> tuple[Link, float, float]:
         """The link as a read finds it, and the shares of the writes and of the reads that fit."""
         if tier.name not in SHARED_TIERS:
             return tier.link, 1.0, 1.0
-        speed, sizes = tier.link.bytes_per_second, self.load_bytes[part]
+        speed = tier.link.bytes_per_second
 
         def given(reads: float) -> tuple[Link, float]:
             writes = min(speed - reads, tier.write_bytes_per_second)
@@ -180,7 +185,7 @@ class Tiering:
             return link, min(writes / (rate * self.written_bytes), 1.0)
 
         def wanted(reads: float) -> float:
-            loaded, _ = self.restore(self.compute_seconds[part], sizes, *given(reads))
+            loaded, _ = self.restore(compute, sizes, *given(reads))
             return rate * float((loaded * sizes).sum()) / self.count
 
         # More reads slow each one, which moves work to the GPU, which makes for fewer reads.

@@ -1,7 +1,7 @@
 """A sample of requests, and which of their tokens were seen how long before."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import NormalDist
 from typing import NamedTuple
 
@@ -63,8 +63,10 @@ class Workload:
     """Requests per second at the peak."""
     rate_by_minute: dict[int, float] = field(default_factory=dict)
     prefixes: Prefixes | None = None
+    shared_tokens: int = 0
+    """Of a system prompt that all requests start with."""
     recorded: tuple[str, ...] = ()
-    """Which of output, turns, gap and new_tokens it has from its records."""
+    """Which of output_tokens, turns, gap, new_tokens and system_tokens it has from its records."""
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
@@ -78,20 +80,57 @@ class Workload:
 
 
 def from_numbers(
-    context: int, context_p99: int | None, output: int | None, turns: Turns
+    context: int, context_p99: int | None, output: int | None, turns: Turns, shared: int = 0
 ) -> Workload:
+    """The `shared` tokens are part of every length, and only the rest varies."""
     if context_p99 and context_p99 < context:
         raise InvalidArgument(f"--context-p99 must be at least --context, which is {context:,}")
     if output and output >= context:
         raise InvalidArgument(
             f"--context ({context:,}) counts the reply, so --output-tokens must be less"
         )
-    sigma = math.log((context_p99 or context) / context) / NormalDist().inv_cdf(0.99)
-    lengths = np.maximum(np.rint(context * np.exp(sigma * _normal(_POINTS))), 1)
+    if shared + (output or 0) >= context:
+        raise InvalidArgument(
+            f"--context ({context:,}) counts the system prompt and the reply, so it must be more "
+            "than --system-tokens and --output-tokens together"
+        )
+    own, own_p99 = context - shared, (context_p99 or context) - shared
+    sigma = math.log(own_p99 / own) / NormalDist().inv_cdf(0.99)
+    lengths = np.maximum(np.rint(own * np.exp(sigma * _normal(_POINTS))), 1)
     spread = f"are log-normal, with a median of {context:,}" if sigma else f"all have {context:,}"
     inputs, outputs, note = split_output(lengths, output)
     notes = (f"Sessions {spread} tokens at the end of a turn.", note)
-    return with_turns("the numbers given", inputs, outputs, lengths, turns, notes)
+    workload = with_turns(
+        "the numbers given", inputs + shared, outputs, lengths + shared, turns, notes
+    )
+    return with_system_prompt(workload, shared)
+
+
+def with_system_prompt(workload: Workload, tokens: int) -> Workload:
+    """Every prompt starts with the same tokens, which are so often used that they never go cold."""
+    if not tokens or "system_tokens" in workload.recorded:
+        return workload
+    inputs, reuse = workload.input_tokens, workload.reuse
+    if tokens > (usual := float(np.median(inputs))):
+        raise InvalidArgument(
+            f"--system-tokens is part of each prompt, and the median one has only {usual:,.0f}"
+        )
+    zeros = np.zeros_like(inputs)
+    shared = ReuseSpans(
+        np.arange(len(inputs)), zeros, np.minimum(inputs, tokens), zeros, zeros > 0, zeros == 0
+    )
+    later = reuse._replace(start=np.maximum(reuse.start, tokens))
+    columns = [np.concatenate(pair) for pair in zip(shared, later, strict=True)]
+    both = ReuseSpans._make(columns)
+    order = np.lexsort((both.start, both.request))
+    kept = order[(both.end > both.start)[order]]
+    note = f"All prompts start with the same {tokens:,} tokens (--system-tokens)."
+    return replace(
+        workload,
+        reuse=ReuseSpans._make(column[kept] for column in columns),
+        shared_tokens=tokens,
+        notes=(*workload.notes, note),
+    )
 
 
 def split_output(lengths: Floats, output: int | None) -> tuple[Floats, Floats, str]:

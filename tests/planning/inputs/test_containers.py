@@ -140,7 +140,7 @@ def test_both_commands_read_a_log_and_say_what_they_skip(saved):
     result, said = admin("simulate", path, "--block-tokens", 16, "--capacity-blocks", 99)
     assert result["hit_ratio"] == pytest.approx(64 / 207, abs=1e-4)
     assert said.startswith("Skipped 1 of the rows")
-    plan, _ = admin("plan", "--model", "llama-3.1-8b", "--trace", path)
+    plan, _ = admin("plan", "--model", "llama-3.1-8b", "--gpu", "h100", "--trace", path)
     assert "There are 4 requests" in str(plan) and "Skipped 1 of the rows" in str(plan)
 
 

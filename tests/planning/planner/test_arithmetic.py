@@ -10,9 +10,10 @@ import pytest
 from kvtier.planning.inputs.synthetic import BLOCK_TOKENS, synthetic_trace
 from kvtier.planning.inputs.trace import TraceOptions
 from kvtier.planning.models.find import find_model
+from kvtier.planning.planner.catalog import Prices
 from kvtier.planning.planner.queueing import Queue
 from kvtier.planning.planner.recorded import from_trace
-from kvtier.planning.planner.retention import Prices, retention_by_tier
+from kvtier.planning.planner.retention import retention_by_tier
 from kvtier.planning.planner.tiering import Tiering, TierShare
 from kvtier.planning.planner.worker import WorkerModel
 from kvtier.planning.planner.workload import Turns, from_numbers, with_turns

@@ -12,15 +12,15 @@ from kvtier import InvalidArgument
 from kvtier.planning.inputs.synthetic import synthetic_trace
 
 GIB = 2**30
-LLAMA = "--model llama-3.1-8b --gpus-per-worker 1"
+LLAMA = "--model llama-3.1-8b --gpu h100 --gpus-per-worker 1"
 CONFIG = {"num_hidden_layers": 2, "num_attention_heads": 4, "hidden_size": 64}
 
 
 def test_the_textbook_sizes(plan, run):
-    flags = "--layers 40 --kv-heads 8 --head-dim 128 --dtype fp16 --context 8192"
+    flags = "--layers 40 --kv-heads 8 --head-dim 128 --dtype fp16 --context 8192 --gpu h100"
     assert plan(flags)["kv_bytes_per_session"] == 1.25 * GIB
     assert "1.25 GiB" in run(flags).stdout
-    large = plan("--layers 80 --kv-heads 64 --head-dim 128 --dtype fp16 --context 1")
+    large = plan("--layers 80 --kv-heads 64 --head-dim 128 --dtype fp16 --context 1 --turns 1")
     assert large["kv_bytes_per_token"] == large["kv_bytes_per_session"] == 2_621_440
 
 
@@ -46,7 +46,7 @@ def test_what_binds_concurrency(plan, flags, bound_by, requests):
 
 
 def test_the_gpus_needed_pass_the_check_and_one_less_does_not(plan):
-    flags = f"{LLAMA} --context 8192 --rate 100"
+    flags = f"{LLAMA} --context 8192 --rate 100 --host-memory 64GiB --disk-size 0 --s3-size 0"
     bare = plan(f"{flags} --redundancy 1")
     needed, check = bare["gpus_needed"], bare["check"]
     assert check["fits"] and check["gpus"] == needed
@@ -80,20 +80,27 @@ def test_a_gpu_tier_takes_its_memory_from_live_sessions(plan):
     assert answer["with_tiering"]["users_per_gpu"] < answer["without_tiering"]["users_per_gpu"]
 
 
-def test_a_tier_that_is_sized_holds_kv_for_as_long_as_pays(plan):
-    disk = plan(f"{LLAMA} --context 8192")["tiers"]["disk"]
-    assert disk["holds_seconds"] == pytest.approx(disk["keep_seconds"], rel=0.02)
-    assert plan(f"{LLAMA} --context 8192 --host-memory 64TiB")["tiers"]["disk"]["size_bytes"] == 0
-    budget = plan(f"{LLAMA} --context 8192 --disk-writes-per-day 5TB")["tiers"]["disk"]
+def test_a_disk_serves_only_what_the_host_tier_lacks_and_its_budget_lets_in(plan):
+    flags = f"{LLAMA} --context 8192 --disk-size 2TB --s3-size 0"
+    assert plan(f"{flags} --host-memory 64TiB")["tiers"]["disk"]["hit_ratio"] == 0
+    disk = plan(f"{flags} --host-memory 16GiB")["tiers"]["disk"]
+    budget = plan(f"{flags} --host-memory 16GiB --disk-writes-per-day 5TB")["tiers"]["disk"]
     assert budget["write_bytes_per_day"] == pytest.approx(5e12)
-    assert budget["hit_ratio"] < disk["hit_ratio"] / 2
+    assert 0 < budget["hit_ratio"] < disk["hit_ratio"] / 2
 
 
-@pytest.mark.parametrize(("flags", "drive_bytes"), [("", 3.84e12), ("--disk-size 5TB", 5e12)])
+def test_s3_serves_what_a_disks_budget_keeps_out(plan):
+    flags = f"{LLAMA} --context 8192 --host-memory 16GiB --s3-size 100TB --s3-speed 6GB"
+    alone = plan(f"{flags} --disk-size 0")["with_tiering"]
+    both = plan(f"{flags} --disk-size 2TB --disk-writes-per-day 1TB")["with_tiering"]
+    assert both["users_per_gpu"] >= alone["users_per_gpu"]
+
+
+@pytest.mark.parametrize(("flags", "drive_bytes"), [("1TB", 3.84e12), ("5TB", 5e12)])
 def test_a_plan_keeps_to_the_daemons_default_write_budget(plan, flags, drive_bytes):
-    answer = plan(f"{LLAMA} {flags}")
+    answer = plan(f"{LLAMA} --s3-size 0 --disk-size {flags}")
     assert answer["tiers"]["disk"]["write_bytes_per_day"] == pytest.approx(3 * drive_bytes)
-    assert "raise --disk-writes-per-day" in answer["warnings"][-1]
+    assert "raise --disk-size or --drive-writes" in answer["warnings"][-1]
 
 
 def test_a_disk_that_would_wear_out_is_shown_with_what_hangs_on_it(plan):
@@ -106,10 +113,9 @@ def test_a_disk_that_would_wear_out_is_shown_with_what_hangs_on_it(plan):
 
 
 def test_a_worker_gets_the_gpus_that_its_model_needs(plan):
-    assert plan("--model llama-3.1-8b")["worker"]["gpus"] == 1
-    assert plan("--model llama-3.1-70b")["worker"]["gpus"] == 4
-    assert plan("--model llama-3.1-405b --gpu H200")["worker"]["gpus"] == 8
-    cramped = plan("--model llama-3.1-70b --gpus-per-worker 1 --rate 1")
+    for flags, gpus in (("8b --gpu h100", 1), ("70b --gpu h100", 8), ("405b --gpu B200", 8)):
+        assert plan(f"--turns 1 --model llama-3.1-{flags}")["worker"]["gpus"] == gpus
+    cramped = plan("--model llama-3.1-70b --gpu h100 --gpus-per-worker 1 --rate 1")
     assert (cramped["gpus_needed"], cramped["kv_bytes_per_token"]) == (None, 320 * 1024)
     assert "--gpus-per-worker" in cramped["warnings"][0]
 
@@ -162,6 +168,9 @@ def test_replay(plan, tmp_path):
         ("--model ./absent/config.json", "can't read"),
         (f"{LLAMA} --dtype int3", "int3"),
         (f"{LLAMA} --gpu tpu", "not one of a100"),
+        (f"{LLAMA} --gpu-price tpu=1", "--gpu-price 'tpu' is not one of"),
+        (f"{LLAMA} --gpu h100,h200 --gpus 8", "one kind of --gpu"),
+        (f"{LLAMA} --system-tokens 4096", "counts the system prompt"),
         (f"{LLAMA} --context 9 --live", "only one of --context and --live"),
         (f"{LLAMA} --rate 1 --users 1", "only one of"),
         (f"{LLAMA} --context 9 --output-tokens 9", "--output-tokens must be less"),
@@ -181,7 +190,16 @@ def test_flags_that_make_no_sense(run, flags, message):
 
 
 @pytest.mark.parametrize(
-    "flags", ["--rate nan", "--context 0", "--context 8k", "--ttft soon", "--redundancy 0.5"]
+    "flags",
+    [
+        "--rate nan",
+        "--context 0",
+        "--context 8k",
+        "--ttft soon",
+        "--redundancy 0.5",
+        "--gpu-price h100=free",
+        "--gpu-price nan",
+    ],
 )
 def test_a_bad_value_names_its_flag(run, flags):
     done = run(f"{LLAMA} {flags}")
@@ -202,7 +220,7 @@ def test_a_hub_name_needs_neither_torch_nor_a_daemon(tmp_path):
     env["KVTIER_ADDRESS"] = f"unix://{tmp_path}/none"
 
     def admin(name):
-        command = [sys.executable, "-c", script, "--json", "plan", "--model", name]
+        command = [sys.executable, "-c", script, "--json", "plan", "--gpu=h100", "--model", name]
         return subprocess.run(command, env=env, capture_output=True, text=True)
 
     answer, _, loaded = admin("org/tiny").stdout.strip().rpartition("\n")
@@ -231,7 +249,9 @@ def test_the_report_is_one_file_and_names_stay_text(run, tmp_path):
     (model := tmp_path / f"{name}.json").write_text(json.dumps(CONFIG))
     rows = [f"{at},{100 + at},20" for at in range(300)]
     (trace := tmp_path / f"<b>{name}.csv").write_text("\n".join(["time_s,input,output", *rows]))
-    done = run("--gap 1s --model", model, "--trace", trace, "--html", tmp_path / "plan.html")
+    done = run(
+        "--gpu h100 --gap 1s --model", model, "--trace", trace, "--html", tmp_path / "plan.html"
+    )
     assert done.exit_code == 0 and "\x1b[2J" not in done.stdout
 
     page = Page((tmp_path / "plan.html").read_text())

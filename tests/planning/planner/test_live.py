@@ -6,7 +6,7 @@ from kvtier.planning.planner.recorded import SessionRecord, from_sessions
 from tests.support.daemon import wait_until
 from tests.support.kv import SPEC, kv_for, poisoned, tokens_for
 
-GEOMETRY = ["--layers", "2", "--kv-heads", "2", "--head-dim", "16"]
+GEOMETRY = ["--layers", "2", "--kv-heads", "2", "--head-dim", "16", "--gpu", "h100"]
 
 
 def test_a_daemons_sessions_and_timings_are_the_workload(make_daemon):

@@ -90,9 +90,12 @@ def test_bytes_equal_those_of_a_real_cache(tmp_path, case):
 def test_the_dtype_is_the_configs(tmp_path, plan, dtype):
     real = tiny().to(dtype)
     real.save_pretrained(tmp_path)
-    answer = plan("--context 20 --model", tmp_path / "config.json")
+    answer = plan("--context 20 --turns 1 --model", tmp_path / "config.json")
     assert answer["kv_bytes_per_session"] == cache_bytes(real, 20)
-    assert plan("--dtype FP8 --model", tmp_path)["kv_bytes_per_token"] == cache_bytes(real, 1) // 2
+    assert (
+        plan("--dtype FP8 --turns 1 --model", tmp_path)["kv_bytes_per_token"]
+        == cache_bytes(real, 1) // 2
+    )
 
 
 @pytest.mark.parametrize("kind", ["llama", "mixtral", "deepseek_v3", "gpt_oss"])

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from kvtier.core.errors import InvalidArgument
 from kvtier.planning.planner.inputs import PlanInputs
+from kvtier.planning.planner.output.summary import Section, basis, headline, sections
 from kvtier.planning.planner.results import CapacityPlan
-from kvtier.planning.planner.sizing import Sizing
-from kvtier.planning.planner.summary import BASIS, Section, headline, sections
+from kvtier.planning.planner.search import Found
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
@@ -50,13 +50,13 @@ def check_report(path: Path) -> None:
         raise InvalidArgument(f"can't write the report to {path}: there is no folder {path.parent}")
 
 
-def write_report(path: Path, inputs: PlanInputs, plan: CapacityPlan, sizing: Sizing | None) -> None:
-    from kvtier.planning.planner.plots import plots
+def write_report(path: Path, inputs: PlanInputs, plan: CapacityPlan, found: Found | None) -> None:
+    from kvtier.planning.planner.output.plots import plots
 
     figures = (
         f"<figure>{_tag('figcaption', plot.caption)}<img alt='{html.escape(plot.caption)}' "
         f"src='data:image/svg+xml;base64,{base64.b64encode(plot.svg).decode()}'></figure>"
-        for plot in plots(inputs, plan, sizing)
+        for plot in plots(inputs, plan, found)
     )
     title = f"Capacity plan for {plan.model}"
     parts = [
@@ -66,7 +66,7 @@ def write_report(path: Path, inputs: PlanInputs, plan: CapacityPlan, sizing: Siz
         _tag("title", title),
         f"<link rel='icon' href='data:,'><style>{_STYLE}</style></head><body>",
         _tag("h1", title),
-        _tag("p", f"From {plan.workload}. {BASIS}", "aside"),
+        _tag("p", f"From {plan.workload}. {basis(plan)}", "aside"),
         _tag("p", headline(plan), "headline"),
         *(_tag("p", warning, "warning") for warning in plan.warnings),
         _grid(map(_section, sections(plan))),

@@ -5,16 +5,15 @@ from typing import NamedTuple
 
 from kvtier.core.units import format_duration, format_size
 from kvtier.planning.planner.results import (
+    Alternative,
     CapacityPlan,
     Concurrency,
+    Fleet,
     LoadCheck,
     Served,
     Stored,
     WorkerSize,
 )
-from kvtier.planning.simulator.hardware import DRIVE_BYTES
-
-BASIS = "KV sizes follow from the model. The rest is calculated from assumptions, not measured."
 
 
 class Section(NamedTuple):
@@ -24,35 +23,51 @@ class Section(NamedTuple):
     """The first is the header."""
 
 
+def basis(plan: CapacityPlan) -> str:
+    if plan.is_calibrated:
+        return "KV sizes follow from the model. The rest is calculated from a measured service."
+    return "KV sizes follow from the model. The rest is calculated from assumptions, not measured."
+
+
 def headline(plan: CapacityPlan) -> str:
-    tiered, plain = plan.with_tiering, plan.without_tiering
-    if not (plan.worker and tiered and plain):
+    tiered, plain, fleet = plan.with_tiering, plan.without_tiering, plan.fleet
+    if not (fleet and tiered and plain):
         return "This worker can't serve this workload."
+    no_tier = "No tier pays for itself on this workload, at these prices."
     if plan.check is None:
+        without = f"Without tiering, it serves {number(plain.users_per_gpu)}."
         return (
-            f"Each {plan.worker.gpu} serves {number(tiered.users_per_gpu)} users with tiering, and "
-            f"{number(plain.users_per_gpu)} without. --rate or --users gives the GPUs needed."
+            f"Each {fleet.gpu} serves {number(tiered.users_per_gpu)} users. "
+            f"{without if fleet.settings else no_tier} --rate or --users gives the GPUs needed."
         )
-    without = f"{plain.gpus_needed:,}" if plain.gpus_needed else "no number is enough"
+    without = "Without tiering, no number is enough."
+    if plain.dollars_per_month:
+        without = f"Without tiering: {plain.gpus_needed:,}, for {dollars(plain.dollars_per_month)}."
     return (
         f"{number(plan.check.requests_per_second)} requests a second "
-        f"({number(plan.check.users)} users) need {plan.gpus_needed:,} x {plan.worker.gpu} with "
-        f"tiering, and {without} without, at a redundancy of {plan.redundancy:g}."
+        f"({number(plan.check.users)} users) need {plan.gpus_needed:,} x {fleet.gpu} at a "
+        f"redundancy of {plan.redundancy:g}, for {dollars(tiered.dollars_per_month or 0)} a month. "
+        f"{without if fleet.settings else no_tier}"
     )
 
 
 def sections(plan: CapacityPlan) -> Iterator[Section]:
-    yield _sessions(plan)
-    if len(plan.layers) > 1:
-        yield _layers(plan)
+    if plan.fleet:
+        yield _fleet(plan.fleet)
+    if len(plan.alternatives) > 1:
+        yield _alternatives(plan.alternatives)
     if plan.worker and plan.concurrency and plan.with_tiering and plan.without_tiering:
-        yield _concurrency(plan.worker, plan.concurrency)
         if plan.check:
             yield _check(plan.check, plan.with_tiering.limited_by)
         yield _served(plan.worker, plan.with_tiering, plan.without_tiering)
+        if any(tier.size_bytes for tier in plan.tiers.values()):
+            yield _tiers(plan)
+        yield _concurrency(plan.worker, plan.concurrency)
+    yield _sessions(plan)
+    if len(plan.layers) > 1:
+        yield _layers(plan)
     if plan.stored:
         yield _stored(plan.stored, plan.sessions["p50"].tokens)
-        yield _tiers(plan)
     if plan.replayed:
         rows = [
             [row.tier, *(f"{share:.1%}" for share in (row.estimate, row.lru, row.learned))]
@@ -64,6 +79,77 @@ def sections(plan: CapacityPlan) -> Iterator[Section]:
 
 def number(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def dollars(value: float) -> str:
+    return (
+        f"${value:,.0f}" if value >= 100 else f"${value:.2f}" if value >= 0.1 else f"${value:.2g}"
+    )
+
+
+def _fleet(fleet: Fleet) -> Section:
+    prices = {name: f"${price:g}" for name, price in fleet.prices.items()}
+    parts = {
+        "gpus": (
+            fleet.gpu,
+            f"{fleet.gpus:,}",
+            f"{-(-fleet.gpus // fleet.servers):,}",
+            f"{prices['gpu']} an hour",
+        ),
+        "host": (
+            "memory for the host tier",
+            _or_dash(fleet.host_bytes or None, format_size),
+            format_size(fleet.host_bytes_per_server),
+            f"{prices['host']} a GB",
+        ),
+        "disk": (
+            f"drives of {fleet.drive_bytes / 1e12:g} TB",
+            _or_dash(fleet.drives or None, number),
+            f"{fleet.drives_per_server:,}",
+            f"{prices['disk']} a GB",
+        ),
+        "s3": (
+            "S3, with its requests",
+            _or_dash(fleet.s3_bytes or None, format_size),
+            "",
+            f"{prices['s3']} a GB",
+        ),
+    }
+    rows = [[*row, dollars(fleet.dollars[part])] for part, row in parts.items() if row[1] != "-"]
+    lead = (
+        f"{fleet.servers:,} server{'s' * (fleet.servers > 1)}, with workers of "
+        f"{fleet.gpus_per_worker} GPU{'s' * (fleet.gpus_per_worker > 1)}."
+    )
+    if fleet.drives:
+        lead += f" Each drive is written at most {number(fleet.drive_writes_per_day)} times a day."
+    if fleet.settings:
+        settings = ", ".join(f'{name} = "{value}"' for name, value in fleet.settings.items())
+        lead += f" Give each server's daemon {settings}"
+        lead += ", and a folder on each drive in disk_dirs." if fleet.drives else "."
+    elif fleet.prices["host"]:
+        lead += " If their memory and drives come with them, give --host-price 0 --disk-price 0."
+    header = ["", "in all", "a server", "price", "a month"]
+    total = ["total", "", "", "", dollars(fleet.dollars_per_month)]
+    return Section("Buy", lead, [header, *rows, total])
+
+
+def _alternatives(alternatives: list[Alternative]) -> Section:
+    rows = [
+        [
+            f"{one.gpus_per_worker} x {one.gpu}",
+            _or_dash(one.gpus_needed, number),
+            _or_dash(one.dollars_per_month, dollars),
+            dollars(one.dollars_per_user_month),
+            _or_dash(one.dollars_per_user_month_without_tiering, dollars),
+        ]
+        for one in alternatives
+    ]
+    lead = (
+        "The cheapest fleet of each, with its own tiers. --gpu and --gpus-per-worker show one in "
+        "full. Differences of a few percent are within the plan's error."
+    )
+    header = ["worker", "GPUs", "a month", "for each user", "without tiering"]
+    return Section("Alternatives", lead, [header, *rows])
 
 
 def _sessions(plan: CapacityPlan) -> Section:
@@ -134,9 +220,7 @@ def _stored(stored: Stored, session_tokens: int) -> Section:
     ]
     lead = (
         f"A tier takes {' and '.join(each)} from a worker. The turn is the mean one, and the "
-        f"session the median, whose prefill takes {format_duration(stored.recompute_seconds)}. "
-        f"At full load, a worker saves {format_size(stored.bytes_per_day)} a day, which is "
-        f"{number(stored.bytes_per_day / DRIVE_BYTES)} times a drive of {DRIVE_BYTES / 1e12:g} TB."
+        f"session the median, whose prefill takes {format_duration(stored.recompute_seconds)}."
     )
     return Section("Stored", lead, rows)
 
@@ -160,17 +244,20 @@ def _concurrency(worker: WorkerSize, concurrency: Concurrency) -> Section:
 def _check(check: LoadCheck, limited_by: str) -> Section:
     verdict = "fits" if check.fits else "does not fit"
     lead = (
-        f"On {check.gpus:,} GPU{'s' * (check.gpus > 1)} it {verdict}: the rate is "
-        f"{check.load:.0%} of the most that meets the goals (limited by {limited_by})."
+        f"On {check.gpus:,} GPU{'s' * (check.gpus > 1)} it {verdict}: the rate is {check.load:.0%} "
+        f"of the {number(check.most_requests_per_second)} a second at which a goal breaks (limited "
+        f"by {limited_by})."
     )
     at_least = "" if check.fits else "at least "
     row = [
         f"{number(check.requests_per_second)} /s",
-        at_least + format_duration(check.service_seconds),
-        at_least + number(check.in_flight),
-        f"{check.slots:,}",
+        f"{check.hit_ratio:.1%}",
+        _or_dash(check.ttft_p90_seconds, format_duration),
+        _or_dash(check.tpot_seconds, format_duration),
+        f"{at_least}{number(check.in_flight)} of {check.slots:,}",
     ]
-    return Section("Check", lead, [["arrival rate", "x service time", "= at once", "room"], row])
+    header = ["arrival rate", "hit ratio", "first token, p90", "each later token", "at once"]
+    return Section("At the peak", lead, [header, row])
 
 
 def _served(worker: WorkerSize, tiered: Served, plain: Served) -> Section:
@@ -185,7 +272,9 @@ def _served(worker: WorkerSize, tiered: Served, plain: Served) -> Section:
         ("hit ratio, with the engine's", "hit_ratio", "{:.1%}".format),
         ("first token, p90", "ttft_p90_seconds", format_duration),
         ("each later token", "tpot_seconds", format_duration),
+        ("GPUs in a worker", "gpus_per_worker", number),
         ("GPUs needed", "gpus_needed", number),
+        ("a month", "dollars_per_month", dollars),
         ("users on the same GPUs", "users", number),
     ]
     rows = [
@@ -197,25 +286,23 @@ def _served(worker: WorkerSize, tiered: Served, plain: Served) -> Section:
 
 
 def _tiers(plan: CapacityPlan) -> Section:
-    header = ["tier", "per worker", "in all", "hit ratio", "load", "holds"]
-    header += ["worth keeping", "break-even"]
     rows = [
         [
             name + " (given)" * tier.is_given,
-            format_size(tier.size_bytes) if tier.size_bytes else "off",
-            _or_dash(tier.total_bytes or None, format_size),
+            format_size(tier.size_bytes),
             f"{tier.hit_ratio:.1%}",
             format_duration(tier.load_seconds),
-            _or_dash(tier.holds_seconds or None, format_duration),
-            format_duration(tier.keep_seconds) if tier.keep_seconds else "no",
-            format_duration(tier.break_even_seconds) if tier.break_even_seconds else "never",
+            f"{tier.stored_share:.0%}",
+            format_duration(tier.holds_seconds),
         ]
         for name, tier in plan.tiers.items()
+        if tier.size_bytes
     ]
     lead = (
-        "Load is for the median session. Worth keeping is the idle time that pays best for this "
-        "workload. Break-even is where rent equals recomputing, if that session is sure to return."
+        "At the most load that meets the goals. A load is that of the median session. A tier takes "
+        "as much of the new KV as its speed and its drives' rating allow."
     )
+    header = ["tier", "per worker", "hit ratio", "a load", "takes", "holds idle KV for"]
     return Section("Tiers", lead, [header, *rows])
 
 

@@ -13,6 +13,7 @@ from matplotlib.ticker import FuncFormatter, PercentFormatter
 from kvtier.planning.planner.inputs import PlanInputs
 from kvtier.planning.planner.queueing import SteadyState
 from kvtier.planning.planner.results import CapacityPlan
+from kvtier.planning.planner.search import Found
 from kvtier.planning.planner.sizing import Sizing
 
 _GIB = 2**30
@@ -25,9 +26,10 @@ class Plot(NamedTuple):
     svg: bytes
 
 
-def plots(inputs: PlanInputs, plan: CapacityPlan, sizing: Sizing | None) -> Iterator[Plot]:
-    if sizing:
-        yield _plot("Time to the first token, by load", lambda axes: _latency(axes, sizing))
+def plots(inputs: PlanInputs, plan: CapacityPlan, found: Found | None) -> Iterator[Plot]:
+    if found:
+        sizing = found.best
+        yield _plot("Time to the first token, by load", lambda axes: _latency(axes, found))
         yield _plot("What limits a worker's requests at once", lambda axes: _limits(axes, plan))
         if len(sizing.tiering.gaps):
             yield _plot("Reusable input, by the size of a tier", lambda axes: _hits(axes, sizing))
@@ -50,18 +52,20 @@ def _plot(caption: str, draw: Callable[[Axes], None]) -> Plot:
     return Plot(caption, file.getvalue())
 
 
-def _latency(axes: Axes, sizing: Sizing) -> None:
-    goal, gpus = sizing.goals.first_token_seconds, sizing.worker.gpus
-    for label, queue, most, color in (
-        ("with tiering", sizing.tiered, sizing.most, _BLUE),
-        ("without", sizing.plain, sizing.plain_most, _ORANGE),
+def _latency(axes: Axes, found: Found) -> None:
+    goal = found.best.goals.first_token_seconds
+    for label, sizing, color in (
+        ("with tiering", found.best, _BLUE),
+        ("without", found.plain, _ORANGE),
     ):
-        rates = (most or sizing.most).rate * np.linspace(0.05, 1.25, 25)
+        if sizing is None:
+            continue
+        queue, most, gpus = sizing.queue, sizing.most, sizing.worker.gpus
+        rates = most.rate * np.linspace(0.05, 1.25, 25)
         loads = [load for load in map(queue.at, rates) if isinstance(load, SteadyState)]
         seconds = [load.first_token_seconds for load in loads]
         axes.plot([load.rate / gpus for load in loads], seconds, color=color, label=label)
-        if most:
-            axes.plot(most.rate / gpus, most.first_token_seconds, "o", color=color)
+        axes.plot(most.rate / gpus, most.first_token_seconds, "o", color=color)
     axes.plot([], [], "o", color=_GREY, label="the most within both goals")
     axes.axhline(goal, color=_GREY, linestyle="--", label="goal")
     axes.set(xlabel="requests a second per GPU", ylabel="seconds, at p90", ylim=(0, 1.8 * goal))
