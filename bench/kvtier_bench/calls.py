@@ -1,4 +1,9 @@
-"""Calls that move little or no KV: a lookup, and one more turn of a conversation."""
+"""Calls that move little or no KV: a lookup, and one more turn of a conversation.
+
+A lookup of stored tokens follows an empty health check on a kept gRPC channel to the same daemon.
+It goes on the worker's own socket, so it can be the faster one. An append passes the whole history
+as a Python list, and a long and a short session take turns.
+"""
 
 from pathlib import Path
 

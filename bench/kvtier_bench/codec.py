@@ -1,4 +1,8 @@
-"""The codec on a real model's KV: how much it saves, how fast it decodes, and what int8 costs."""
+"""The codec on a real model's KV: how much it saves, how fast it decodes, and what int8 costs.
+
+The KV is SmolLM2-135M's for three pages of English prose, rounded to bf16. The KL divergence is
+over the next 64 tokens of each.
+"""
 
 import statistics
 import time

@@ -1,4 +1,14 @@
-"""The disk tier beyond one steady swap: a new tier, several drives, small chunks, and `verify`."""
+"""The disk tier beyond one steady swap: a new tier, several drives, small chunks, and `verify`.
+
+Before each timed read the tier's files leave the page cache, and the kernel must count at least 99%
+of the bytes as read from a drive.
+
+- new-tier: each sample starts a daemon on an empty folder, and times its first flush.
+- drives: simulated. They are folders on one real drive, each held to 250 MB/s. It shows whether all
+  are kept busy, and not whether the processor keeps up with four real ones.
+- small-chunks: chunks of 16 and 64 KiB are restored as one session, or 128 to a call as SGLang asks
+  for them. A restarted daemon reads each into free host pages, and then into a full host tier.
+"""
 
 import contextlib
 import math

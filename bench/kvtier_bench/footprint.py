@@ -1,4 +1,10 @@
-"""What the daemon takes beyond its pools: anonymous memory, and room on disk."""
+"""What the daemon takes beyond its pools: anonymous memory, and room on disk.
+
+RssAnon is read every 5 ms. It includes each drive's index process, and leaves out the host tier,
+which is shared memory. The figure per chunk is the growth from 10,000 chunks to 100,000, each in
+both tiers. The disk tier's folder is measured by length and by allocated blocks while contexts in
+four geometries turn it over 20 times.
+"""
 
 import dataclasses
 import math

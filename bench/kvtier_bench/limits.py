@@ -1,4 +1,10 @@
-"""What the hardware can do with no kvtier in the way."""
+"""What the hardware can do with no kvtier in the way.
+
+The drive's limit is that of the fastest of six patterns, from 4 MiB calls one at a time to 256 KiB
+calls 32 deep. Each thread reuses one buffer, so the limit does less work than a restore, which
+fills distinct memory, hashes it and copies it. The write limit is given with and without a final
+fdatasync, since the calls alone may only fill a drive's or a hypervisor's cache.
+"""
 
 import contextlib
 import ctypes

@@ -1,4 +1,8 @@
-"""Restores from S3 beside plain boto3, and restores from host memory while S3 hangs."""
+"""Restores from S3 beside plain boto3, and restores from host memory while S3 hangs.
+
+boto3 gets the same objects with the better of 4 and 16 threads. For the hang, two daemons take
+turns, and a relay in front of one's S3 stops passing bytes while it has uploads under way.
+"""
 
 import contextlib
 import uuid

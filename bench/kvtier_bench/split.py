@@ -1,4 +1,9 @@
-"""The split restore against a throttled disk tier, and how well restore times are predicted."""
+"""The split restore against a throttled disk tier, and how well restore times are predicted.
+
+The simulated prefill copies the right bytes and sleeps out the H100 curve, scaled. Each split is
+paired with the better of a load and a recompute. A prediction is `cache.plan` before a restore from
+host memory or a cold disk, after three rounds of warm-up.
+"""
 
 import statistics
 import time

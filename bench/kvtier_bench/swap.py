@@ -1,4 +1,17 @@
-"""Saves, restores and write-behind, each timed beside the limit of its path."""
+"""Saves, restores and write-behind, each timed beside the limit of its path.
+
+The benchmark is the worker, with NumPy tensors that are already touched, and the daemon is another
+process under `lru`. The KV is random, so compression never helps. Both tiers are filled twice over
+first, so every save and write has to evict. The limit is measured right before each sample, with
+the daemon idle, and a ratio is the median of the samples' own. GB/s is 10**9 bytes over p50. p99
+goes by nearest rank, so under 100 samples it is the slowest one.
+
+Outside the timing, each restore's tier and bytes are checked. Before a restore from disk, the
+tier's files leave the page cache, and mincore must find at most 1% of the context there. A cache
+below this kernel serves the limit and the restore alike. Write-behind is timed through `flush`,
+with nothing written before the clock starts. "During write-behind", a flush of other contexts has
+landed its first batch.
+"""
 
 import contextlib
 import math

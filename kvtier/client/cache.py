@@ -45,9 +45,25 @@ _TIMED_CALLS = 5
 
 
 class Cache:
-    """Made by `Client.cache`. Safe across threads and fork.
+    """One model's sessions and KV. Made by `Client.cache`, and safe across threads and fork.
 
-    A call on a session first waits for this client's earlier `submit_save`s of that session.
+    A session id of `None` means a bare prefix, which has no history. A later prompt that extends it
+    hits all of it, from 16 tokens on. One that parts from it midway matches whole chunks, and on
+    the daemon that saved it, the last four chunks to 16 tokens or a block. A call on a session
+    first waits for this client's earlier `submit_save`s of that session.
+
+    `kv` and `into` hold one `(K, V)` pair for each layer, each `[kv_heads, n, head_dim]`, with or
+    without a batch axis of 1. They may be torch, NumPy or CuPy tensors, strided or not. NumPy
+    carries bfloat16 and fp8 as `ml_dtypes`, or as unsigned integers of that width. A `Paged` can
+    take their place, and a model with no attention layers gives `None`.
+
+    `media` is a list of `(start, end, hash)` that names images and other inputs that token ids do
+    not identify. Pass it with every `tokens`. It may have 65,536 items, with hashes of up to 128
+    bytes. Only new items are sent, and a list that grows from turn to turn is read only from where
+    it has changed.
+
+    With recurrent state, `lookup`, `plan` and `prefetch` give the position of the snapshot that a
+    restore would load.
     """
 
     def __init__(self, binding: Binding) -> None:
@@ -57,6 +73,7 @@ class Cache:
 
     @property
     def spec(self) -> ModelSpec:
+        """The spec that it was made with."""
         return self._binding.whole_spec
 
     def save(
@@ -68,19 +85,30 @@ class Cache:
     ) -> Saved:
         """Store `tokens` as the session's history, and `kv` for as many of them as it holds.
 
-        Returns once the history is durable and `kv` may be overwritten. Tokens that diverge from
-        the history raise `Conflict`, unless `if_version` matches or `replace` is set. With
-        `wait_for_s3`, it also waits until the history would survive the loss of this machine.
-        `media` names images, `metadata` is kept with the history, and `timeout` is in seconds.
-        `began_at` is the Unix time at which the turn began: if the session has been deleted since,
-        this raises `SessionNotFound` and stores nothing.
+        Returns once the history is durable and `kv` may be overwritten. Only what is not yet stored
+        is sent. Tokens that extend the history are appended, and the version goes up. A shorter
+        prefix of it changes nothing, not even the metadata. Tokens, media or a tokenizer that
+        diverge from it raise `Conflict`. The options are:
 
-        For a model with recurrent state, `snapshots` maps positions to the state after so many
-        tokens. A hit can end only at one of those.
-
-        Hints help to decide what to keep: the reply's `output_tokens`, its `stop` reason, and the
-        seconds to the `expected_return`. Two more stay with the session: its `priority`, a weight
-        that is 1 by default, and `kv_ttl`, the idle seconds after which its KV is dropped.
+        - `replace=True` makes any tokens the history.
+        - `if_version` does so only if the session has that version. Otherwise anything but the
+          history itself raises `Conflict`. Versions start at 1, also after a delete, and 0 means
+          that the session must not exist. On a shared bucket they may jump.
+        - `media` names images, and `metadata` is up to 16 MiB that are kept with the history.
+        - `snapshots` maps positions to the recurrent state after so many tokens. Give one at each
+          of the restore's `snapshot_at`, and one at the end of the turn. They may lie at any token,
+          or with a `Paged` at any whole block, but other sessions hit only those at the end of a
+          chunk.
+        - `wait_for_s3` also waits until the history would survive the loss of this machine. In a
+          fleet that is the default.
+        - `began_at` is the `time.time()` at which the turn began. If the session has been deleted
+          since, this raises `SessionNotFound` and stores nothing. The daemon's clock need not
+          agree.
+        - `output_tokens`, `stop` and `expected_return` help to decide what to keep. They are the
+          reply's length, why it ended, and the seconds until the next turn.
+        - `priority` is a weight on the worth of the session's KV, 1 by default, and `kv_ttl` is the
+          idle seconds after which that KV is dropped. Both stay with the session.
+        - `timeout` is in seconds.
         """
         return self._save(check_save(self._binding, session_id, tokens, kv, options))
 
@@ -91,7 +119,11 @@ class Cache:
         kv: Kv | None = None,
         **options: Unpack[SaveOptions],
     ) -> Future[Saved]:
-        """`save` without blocking. Leave `kv` as it is until the future is done."""
+        """`save` without blocking. Leave `kv` as it is until the future is done.
+
+        A session's saves are applied in order. A callback on the future runs on one of the client's
+        threads while later saves go on, and may call the client, fork or close.
+        """
         save = check_save(self._binding, session_id, tokens, kv, options)
         return save.submit(save.deadline.left_seconds)
 
@@ -108,15 +140,19 @@ class Cache:
         media: MediaList | None = None,
         timeout: float | None = None,
     ) -> Restored:
-        """Fill `into` with the KV of the session's history, or of `tokens`, from `start` on.
+        """Fill `into` with the KV of the session's history, or of `tokens`, and return `Restored`.
+
+        It goes from `start` to `limit`, or to the end of `into`. Earlier tokens stay untouched.
 
         `prefill(start, end)` writes into `into` the KV of what is not loaded. It runs on this
-        thread, with all earlier tokens in place, and `timeout` does not bound it. Where a tier
-        is slow, it is called in steps while later tokens load, so it must write no others.
+        thread, with all earlier tokens in place, and `timeout` does not bound it. Where a tier is
+        slow, it is called in steps while later tokens load, so it must write no others. With both
+        `tokens` and `prefill`, a restore succeeds even if the daemon is down.
 
         For a model with recurrent state, the hit ends at a snapshot, which is put in `state`. If
         nothing is loaded, `state` is undefined. `prefill` is then called in order, and pauses at
-        each position that is worth a snapshot.
+        each position that is worth a snapshot. If its first call is at `start`, it must set `state`
+        itself. `by_tier` describes a hybrid's attention KV.
         """
         return self._restore(
             check_restore(
@@ -143,6 +179,9 @@ class Cache:
         """`save` for KV that is yet to be computed: each layer is copied once it is announced.
 
         `timeout` bounds this call, and then `wait` afresh. Either may raise what `save` does.
+
+        Only the start, up to an eighth of the host tier, overlaps with compute. The rest is copied
+        in `wait`, as are snapshots, and everything for a remote worker.
         """
         save = check_save(self._binding, session_id, tokens, kv, options)
         return self._save_layers(save)
@@ -159,7 +198,12 @@ class Cache:
         media: MediaList | None = None,
         timeout: float | None = None,
     ) -> LayerRestore:
-        """`restore` that returns early, so that early layers compute while later ones load."""
+        """`restore` that returns early, so that early layers compute while later ones load.
+
+        Only the end of the hit that is wholly in memory overlaps with compute. That is at most a
+        quarter of the host tier, or three quarters of a GPU's pool. The rest is copied first, as is
+        everything for a remote worker or a model with recurrent state.
+        """
         restore = check_restore(
             self._binding, session_id, into, state, tokens, media, None, start, limit, timeout
         )
@@ -191,7 +235,11 @@ class Cache:
         media: MediaList | None = None,
         timeout: float | None = None,
     ) -> int:
-        """How many leading tokens are stored. With `session_id`, all of that session's count."""
+        """How many leading tokens are stored. With `session_id`, all of that session's count.
+
+        It moves nothing. A trusted local worker answers a sure miss without a call, so probe a
+        daemon with `lookup([])`, which is always sent.
+        """
         prompt = check_prompt(tokens, media, self._link.prompts.media_of(check_session(session_id)))
         deadline = self._after_saves(session_id, self._link.deadline(timeout))
         if self._is_sure_miss(Spared.LOOKUP, session_id, prompt):
@@ -275,6 +323,11 @@ class Cache:
         `prefills` holds `(start, end, seconds)`; `restore` reports those that it calls by itself.
         `busy` is the share of this worker's compute that is taken, from 0 to 1, and counts for a
         minute.
+
+        A model's capacity is the sum over the workers that report under its name, of which rank 0
+        speaks for all ranks. A limit that is left out does not bind, and 0 withdraws the worker. It
+        needs the `trusted` role. Each request of a recurrent model also takes one state out of
+        `kv_bytes`, which `Ticket.tokens` leaves out.
         """
         deadline, timings = self._link.deadline(timeout), check_prefills(prefills)
         busy = None if busy is None else check_number("busy", busy, high=1.0)
@@ -305,6 +358,10 @@ class Cache:
         `priority_class` is "premium", "paid" or "free", and at most that of the tenant's plan.
         `images` says that a fallback model must take images. A trusted caller may name a `tenant`,
         and say that the session is `returning`, as one that another node has served so far.
+
+        A `timeout` of 0 does not wait in the queue. The daemon always gets at least a second to
+        answer, and at most the client's time-out. A request that is larger than any worker's memory
+        raises `InvalidArgument`.
         """
         request = check_admit(
             self.spec, session_id, tokens, output_tokens, priority_class, images, tenant, returning

@@ -24,7 +24,21 @@ _FIRST_CONTACT_SECONDS = 1.0
 
 
 class Client:
-    """Connects when first needed, and again after an outage. Safe across threads and fork."""
+    """A worker's connection to a daemon. Use it in a `with`, or close it.
+
+    It connects when first needed, and again after an outage. A call ends at its `timeout` even if
+    the daemon is stopped, and its wait for a thread or for other saves counts.
+
+    It is safe across threads. Calls in flight pause for a fork and go on in the parent, and the
+    child connects anew. (With `GRPC_ENABLE_FORK_SUPPORT=1`, gRPC makes a fork wait for those calls.
+    grpcio 1.76 also waits while the socket to a stopped daemon is full.) When the process exits,
+    pending saves finish first.
+
+    After Ctrl-C, or any signal handler that raises, a call first stops its copies and gives back
+    its pages, and the client stays usable. A save may or may not have been stored. If the process
+    is out of file descriptors, a call that needs a socket raises `Unavailable`, but in the
+    process's very first call gRPC aborts it.
+    """
 
     def __init__(
         self,
@@ -52,7 +66,12 @@ class Client:
         self._link = DaemonLink(channel, choice, timeout)
 
     def cache(self, spec: ModelSpec, *, timeout: float | None = None) -> Cache:
-        """The cache of the weights that this worker has now. It works with the daemon down."""
+        """The cache of the weights that this worker has now. It works with the daemon down.
+
+        After `kvtier-admin invalidate`, that cache misses and saves only histories, so that a
+        worker on the old weights can't refill the store. Call this again once the new weights are
+        loaded. A spec whose `revision` changes with the weights needs no `invalidate`.
+        """
         cache = self._unbound_cache(spec)
         self._bind_early(cache, timeout)
         return cache

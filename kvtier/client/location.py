@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Location:
+    """A node of the fleet, as `Client.locate` ranks it."""
+
     address: str
     """The node's daemon, as `Client` takes it."""
     seconds: float

@@ -10,7 +10,7 @@ class InvalidArgument(Error, ValueError):
 
 
 class SessionNotFound(Error, LookupError):
-    """No history is stored under this session id."""
+    """No history is stored under this session id, or it was deleted after a save's `began_at`."""
 
 
 class Conflict(Error):
@@ -22,7 +22,7 @@ class Unavailable(Error):
 
 
 class Overloaded(Error):
-    """A quota or a queue is full. Try again after `retry_after` seconds."""
+    """A quota or a queue is full, or the gate is closed. Try again after `retry_after` seconds."""
 
     retry_after: float
 
@@ -32,7 +32,7 @@ class Overloaded(Error):
 
 
 class PermissionDenied(Error):
-    """The caller may not do this."""
+    """The token is missing or unknown, or its role may not do this."""
 
 
 class Damaged(Error):

@@ -53,8 +53,11 @@ class LayerGroup:
     """Consecutive layers whose KV has one shape."""
 
     layers: int
+    """How many layers it has."""
     kv_heads: int
+    """The KV heads of each."""
     head_dim: int
+    """K's last axis."""
     _: KW_ONLY
     value_dim: int | None = None
     """V's last axis where it differs from K's. 0 means a single tensor per layer, as in MLA."""
@@ -76,7 +79,9 @@ class StateTensor:
     """One tensor of a recurrent state, whose size does not grow with the tokens."""
 
     shape: Sequence[int]
+    """The length of each axis."""
     dtype: str
+    """One of KV's dtypes, or `float64`, `int64`, `int32` or `bool`."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.shape, Sequence) or len(self.shape) > _MAX_AXES:
@@ -90,6 +95,7 @@ class StateTensor:
 
     @property
     def size_bytes(self) -> int:
+        """Its size, which must be under 4 GiB."""
         return prod(self.shape) * STATE_DTYPE_BYTES[self.dtype]
 
 
@@ -106,10 +112,16 @@ class ModelSpec:
     """A model's identity and KV geometry. KV is shared only between equal specs."""
 
     name: str
+    """The model's name, which `kvtier-admin invalidate` takes."""
     layers: int
+    """How many attention layers it has."""
     kv_heads: int
+    """The KV heads of each layer."""
     head_dim: int
+    """The last axis of K and V."""
     dtype: str
+    """`float32`, `float16`, `bfloat16`, a `float8_*`, `int8` or `uint8`, by name or as a torch or
+    NumPy dtype."""
     _: KW_ONLY
     revision: str = ""
     """Names the weights: a commit, or any string that changes when they do."""
@@ -120,8 +132,9 @@ class ModelSpec:
     salt: str = ""
     """Keeps otherwise equal specs from sharing KV."""
     rank: int = 0
+    """Which shard this worker holds. The geometry describes that shard."""
     ranks: int = 1
-    """This worker holds shard `rank` of `ranks`. The geometry describes that shard."""
+    """How many shards there are."""
     stripes: Sequence[int] = ()
     """Where a chunk holds all ranks: each one's count of layers. The geometry lists them all."""
     groups: Sequence[LayerGroup] = ()
@@ -131,11 +144,14 @@ class ModelSpec:
     block_tokens: int = 1
     """Tokens in one block of a paged pool. Only whole blocks are stored."""
     chunk_tokens: int = 256
+    """Tokens in a chunk, the unit in which KV is stored and shared."""
     lossy: str = ""
-    """With "int8", the disk and S3 tiers round this KV to 8 bits. Exact specs never share it."""
+    """With "int8", the disk and S3 tiers round (K, V) tensors to 8 bits, which nearly halves 16-bit
+    KV. Exact specs never share it."""
     state: Sequence[Any] = ()
-    """The `(shape, dtype)` of each tensor of the recurrent layers, kept as `StateTensor`s.
-    `layers` counts only the attention layers, and is 0 for a model that has none."""
+    """The `(shape, dtype)` of each of up to 1,024 tensors of the recurrent layers, kept as
+    `StateTensor`s. A model with no attention layers has 0 for `layers`, `kv_heads` and `head_dim`.
+    A snapshot must fit the host tier, and with no disk, so must its attention KV beside it."""
 
     def __post_init__(self) -> None:
         check_name("name", self.name)

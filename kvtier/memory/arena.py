@@ -1,4 +1,10 @@
-"""The host tier's memory: one sealed memfd that the daemon and its local workers all map."""
+"""The host tier's memory: one sealed memfd that the daemon and its local workers all map.
+
+The kernel takes minutes to clear a terabyte, so the daemon serves once it has 2 GiB on each NUMA
+node, and takes the rest in the background. Until then a save that finds no free page waits for
+more, and evicts nothing. If other programs take that memory first, the daemon tries again every 10
+seconds. A worker maps only the pages that it copies, so its start does not depend on the size.
+"""
 
 import contextlib
 import os

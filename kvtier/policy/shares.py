@@ -4,6 +4,10 @@ A tenant's share is its quota. Where the quotas of those who have KV in a tier a
 the tier, the higher classes' are met first, and the first that does not fit is scaled down.
 Tenants without a quota split the rest, unless they are away. What a tenant holds beyond its share
 is anyone's to take.
+
+One that has been away for an hour has no share of memory, and after a day none of the disk. Since
+restores pass through host memory, a tenant that has nothing there may take one chunk's room from
+anyone.
 """
 
 import math

@@ -1,4 +1,10 @@
-"""Connections, and the leases that they hold."""
+"""Connections, and the leases that they hold.
+
+Leases can't be taken back at once. So where there are tokens or roles, one tenant's leases hold at
+most three quarters of what the others' leave of a pool. While other tenants are active they also
+hold at most half of it, or an equal part. Beyond that a transfer takes smaller windows, and waits
+only behind its own tenant's.
+"""
 
 import asyncio
 import secrets

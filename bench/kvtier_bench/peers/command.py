@@ -69,7 +69,13 @@ def _peers(
     out: Out = None,
     as_json: Json = False,
 ) -> None:
-    """kvtier beside LMCache, Mooncake Store and torch.save, and in vLLM. A miss is no error."""
+    """kvtier beside LMCache, Mooncake Store and torch.save, and in vLLM. A miss is no error.
+
+    First run scripts/install-peers.sh, and again after a change to kvtier. Mooncake needs
+    libibverbs. The defaults need about 16 GiB of memory, and 4 GiB in /dev/shm. Mooncake listens on
+    every interface, so the command moves into a network namespace that has only loopback. Where
+    that is not allowed, it runs only if there is no network anyway.
+    """
     parts = PARTS if only is None else parse_list("--only", only, one_of(PARTS))
     specs = parse_list("--geometries", geometries, find_geometry)
     cases = list(product(specs, parse_list("--tokens", tokens, _whole_chunks)))

@@ -1,4 +1,11 @@
-"""The peers' servers, each set up for speed."""
+"""The peers' servers, each set up for speed.
+
+LMCache runs in `engine_driven` mode over preallocated shared memory, with observability off. It
+takes a temporary tensor for each chunk, so one arm has a malloc that keeps freed memory. Mooncake
+has its segment in another process, its connection pool on, and slices of 4 MiB. Slices from 64 KiB
+up, one lane and a malloc with huge pages changed its restores by less than the noise, and one small
+object was no faster with its plain calls, without its metrics, or with one RPC thread.
+"""
 
 import contextlib
 import os

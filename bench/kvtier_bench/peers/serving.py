@@ -1,4 +1,15 @@
-"""The same requests to each arm, in turns: conversations that return, and prompts that never do."""
+"""The same requests to each arm, in turns: conversations that return, and prompts that never do.
+
+SmolLM2-135M runs in float32, eager, on one thread, and the servers differ only in their connector.
+
+- returning: after each turn, vLLM's own prefix cache is emptied in the arms with a store. Every
+  whole chunk of the last prompt must hit, and three replies in four must equal those of vLLM alone.
+- never-hits: batches of new prompts. Saves that outlast a batch are not timed, and a store has the
+  core that vLLM leaves free. A second plain server shows how much two equal ones differ.
+- overhead: the same batches go to all servers at once, pinned to one core with their stores, so
+  that noise reaches all alike. It counts processor time until the saves are done, and sees no idle
+  wait.
+"""
 
 import contextlib
 import statistics

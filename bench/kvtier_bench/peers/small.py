@@ -1,4 +1,8 @@
-"""Remote transfers of small objects, alone and in batches. An object is a chunk."""
+"""Remote transfers of small objects, alone and in batches. An object is a chunk.
+
+A round is the median of up to 25 saves and restores, since the first calls after another store's
+turn find every thread asleep. For 32 prompts Mooncake makes one batch call, and kvtier 32 calls.
+"""
 
 from kvtier.core.units import format_size
 from kvtier_bench.peers.drivers.pool import CHUNK_TOKENS, WHOLE, Work

@@ -69,6 +69,7 @@ class BaseTicket:
 
     @property
     def priority_class(self) -> str:
+        """The class that it was admitted as."""
         return self._record.known.priority_class
 
     @property
@@ -88,10 +89,12 @@ class BaseTicket:
 
     @property
     def features_off(self) -> frozenset[str]:
+        """The features that the ladder has turned off."""
         return frozenset(self._record.known.features_off)
 
     @property
     def waited_seconds(self) -> float:
+        """How long it was in the queue."""
         return self._waited_seconds
 
     @property
@@ -170,7 +173,16 @@ class BaseTicket:
 
 
 class Ticket(BaseTicket):
-    """Made by `Cache.admit`. The slot is held until `release`, or the end of a `with`."""
+    """Made by `Cache.admit`. The slot is held until `release`, or the end of a `with`.
+
+    The reservation assumes that the ladder's advice, such as `model` and `max_output_tokens`, is
+    followed. A ticket that is never released holds until its client closes. If its process dies,
+    the slot comes back in about 2 seconds. A holder that stalls for `ticket_timeout` loses the
+    slot; if that is taken when it wakes, it is queued, and `should_yield` is true.
+
+    Tickets stay usable while the daemon is down. After a restart, clients put their capacity,
+    tickets and places back, and nobody new gets in for 2 seconds.
+    """
 
     @classmethod
     def _admit(

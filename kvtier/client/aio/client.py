@@ -15,7 +15,10 @@ from kvtier.wire.transports.connector import Choice
 
 
 class AsyncClient:
-    """`Client` for asyncio."""
+    """`Client` for asyncio.
+
+    A save or restore that has begun holds a cancellation back until it has let go of the tensors.
+    """
 
     def __init__(
         self,

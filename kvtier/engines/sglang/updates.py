@@ -1,4 +1,11 @@
-"""Follows a scheduler through whatever can change its weights, and names them after each."""
+"""Follows a scheduler through whatever can change its weights, and names them after each.
+
+An update of many calls is read once, at its end, and kvtier is not used until then. A flush, a
+resume or a new `weight_version` reads the weights again, in case a trainer wrote to their memory.
+After an update that leaves KV in SGLang's own cache, new KV may be computed from old, so nothing is
+stored until the next flush. A late attach flushes that cache, since nothing says which weights made
+it.
+"""
 
 import logging
 import re

@@ -2,6 +2,13 @@
 
 A copy is right at any stage of that. Where a segment is not pinned, the driver stages its bytes,
 which is several times slower and blocks the copying thread.
+
+Pinning is reported to take about 0.1 s per GB, and stalls the process's other CUDA calls, so a
+worker pins nothing at start. A thread pins the segments that copies have touched, and the three
+after each, and rests nine times as long as each took. A layer-wise copy pins its own first, since a
+staged one would block the model's thread until its layer is computed. If CUDA refuses a segment, no
+more are tried. When the daemon goes away, all is unpinned with no rests, since the next daemon
+needs the memory.
 """
 
 import atexit

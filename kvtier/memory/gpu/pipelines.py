@@ -3,6 +3,12 @@
 A device has one pipeline for each direction and kind of pool, which all threads share. That
 bounds the GPU memory that kvtier takes from an engine, and a lock is held only to queue work.
 All four are made at the device's first copy, so that no later one allocates beside a running model.
+
+Between the host tier and a block pool, whole chunks cross the bus by DMA through two staging
+buffers. A kernel moves the blocks between one buffer and the pool while the other is on the bus.
+For the gpu tier, that kernel makes the whole copy. vLLM's own offloading makes a DMA copy for each
+block of each tensor instead. Large copies fill the bus whatever the block size, at the price of
+waiting for free SMs. Streams are non-blocking, and no transfer creates an event or a descriptor.
 """
 
 import threading

@@ -1,4 +1,14 @@
-"""The certificates, tokens and roles in force, which follow their files."""
+"""The certificates, tokens and roles in force, which follow their files.
+
+The files are looked at once a second, and a change is taken once it has stood for a quarter of a
+second. A file that is wrong leaves the last good ones in force. When an authority leaves, every TCP
+connection is closed, and clients that are still accepted connect again.
+
+A revoked token or name loses its connections, leases, streams, sockets, tickets and reported
+capacity at once. A call that is being answered may still commit its history, but gets no pages. The
+pages that a revoked local worker is copying are set aside until it releases them or exits, so a
+late write damages nothing. Its mapping of the arena can't be taken away.
+"""
 
 import asyncio
 import logging

@@ -1,7 +1,9 @@
 """Keeps the daemon's resident memory close to what it uses, where malloc is glibc's.
 
 By default glibc gives nearly each thread a heap of its own, and each heap keeps the buffers that
-the codec, S3 and gRPC have freed in it. docs/scale.md has the figures.
+the codec, S3 and gRPC have freed in it. After 2 GB had passed through those, a daemon
+at rest kept 209 MiB. With one heap and a trim every 10 s it kept 131, and with either alone 155 to
+176, at no cost in processor time that showed.
 """
 
 import asyncio

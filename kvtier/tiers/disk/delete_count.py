@@ -1,4 +1,8 @@
-"""How many deletes a drive has committed, by which an old copy of its folder is told from it."""
+"""How many deletes a drive has committed, by which an old copy of its folder is told from it.
+
+The count is also synced to the data folder before a delete is acknowledged. So an old copy passes
+only if that folder is put back to the same time too.
+"""
 
 import os
 import re

@@ -1,4 +1,10 @@
-"""The work that waits for one drive, and whether the drive keeps up with it."""
+"""The work that waits for one drive, and whether the drive keeps up with it.
+
+A drive is `slow` after a write that took 4 times as long as on the others and 0.25 s longer, and
+then gets no writes for 20 times that long. It is `failing` after an error, and gets none for 5 s.
+It is `stalled` once its oldest read has taken 3 s, or a write 5 s, plus a second for each 8 MiB. A
+batch of writes pauses for the drive's reads during its first 0.2 s.
+"""
 
 import errno
 import logging

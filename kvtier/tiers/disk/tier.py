@@ -1,4 +1,8 @@
-"""The disk tier: spreads chunks over its drives, and works around those that fail."""
+"""The disk tier: spreads chunks over its drives, and works around those that fail.
+
+Each chunk goes to the drive after the one that has the chunk before it, so one restore reads them
+all. A snapshot is one chunk however large, and is placed by its key.
+"""
 
 import errno
 import logging

@@ -1,4 +1,9 @@
-"""Reads and checks TLS files, for both ends. No message quotes what a file holds."""
+"""Reads and checks TLS files, for both ends. No message quotes what a file holds.
+
+The bulk socket uses the system's OpenSSL 3, loaded at first use, so that the system's security
+updates apply. Between two kvtier processes the cipher is AES-128-GCM under TLS 1.3, and each
+direction takes a new key every 16 GiB. No session is resumed or renegotiated.
+"""
 
 import contextlib
 import os

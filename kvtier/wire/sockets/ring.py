@@ -6,6 +6,10 @@ worker answers that with `DECLINED` or `AGREED`. Unless both agree, the socket s
 Before it agrees, the worker takes the file's pages and seals it against holes. The daemon checks
 both. So the worker pays for the memory, however long it keeps it, and can't make the daemon's
 copies fault or wait.
+
+A ring starts as zeros and is never reused. The daemon keeps its own positions, and copies a frame
+out before it reads it, so a worker can spoil only its own tenant's KV. Past a tenant's limit of
+rings, or before Linux 5.1, the socket carries the bytes itself.
 """
 
 import contextlib

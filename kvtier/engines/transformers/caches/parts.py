@@ -2,6 +2,10 @@
 
 A model with windows has two forms. The short one has every layer as a run of tokens. The long one
 has only the windows' last tokens, at the end of each snapshot.
+
+The short form lasts up to six windows of length, and at least to 256 tokens, since it takes fewer
+bytes than a session's snapshots would. The turn that passes that length drops the session's earlier
+KV, also that of other models, and stores the long form under a second spec.
 """
 
 from kvtier.engines.transformers.caches import streams

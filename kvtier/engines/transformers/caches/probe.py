@@ -2,6 +2,10 @@
 
 Configs name heads and sizes in many ways, and only the cache that comes out is sure. No class is
 known here by name, so code from the hub is judged as transformers' own is.
+
+It can't see a rule that begins only at some length and leaves no trace in the cache. Of those,
+dynamic rope and a window that attention ignores are refused from the config. If a later turn's
+cache has a part that the probe did not bring out, that turn saves its history and no KV.
 """
 
 import copy
