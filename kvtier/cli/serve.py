@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import sys
+from collections.abc import Iterator
 from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,7 +11,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand, TyperOption
 
-from kvtier.core.errors import StartupError
+from kvtier.core.errors import InvalidArgument, StartupError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
 
@@ -107,6 +108,48 @@ def serve(
         else:
             print(f"kvtier: {error}", file=sys.stderr)
         raise typer.Exit(1) from None
+
+
+@app.command(context_settings={"allow_extra_args": True, "ignore_unknown_options": True})
+def doctor(
+    context: typer.Context,
+    config: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", envvar="KVTIER_CONFIG", help="The daemon's settings."),
+    ] = None,
+    address: Annotated[
+        str | None,
+        typer.Option(
+            "--address",
+            metavar="ADDRESS",
+            help="A running daemon. Default: KVTIER_ADDRESS, or where the settings listen.",
+        ),
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Check this machine, its engines and a running daemon. Exits 1 if something must be mended.
+
+    It takes the flags and variables of `kvtier serve`, so run it in that command's place, as the
+    same user. Run it in an engine's environment or container too, to see what a worker will get.
+    It changes nothing, except that it writes and deletes one object in the bucket.
+    """
+    from kvtier.cli.doctor.checks import examine
+    from kvtier.cli.doctor.finding import Finding
+    from kvtier.cli.doctor.report import report
+    from kvtier.server.config.settings import load_settings
+
+    root = context.find_root()
+    serve_command = root.command.commands["serve"]  # type: ignore[attr-defined]
+    flags = serve_command.make_context("doctor", context.args, parent=root).params
+    del flags["config"]
+
+    def findings() -> Iterator[Finding]:
+        try:
+            yield from examine(load_settings(config, flags), address)
+        except (InvalidArgument, StartupError) as error:
+            yield Finding("settings", "fail", str(error))
+
+    raise typer.Exit(0 if report(findings(), as_json) else 1)
 
 
 def main() -> None:

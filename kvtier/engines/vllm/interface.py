@@ -10,9 +10,8 @@ from importlib import import_module
 from typing import Any
 
 from kvtier import InvalidArgument
+from kvtier.engines.versions import TESTED
 from kvtier.engines.vllm.identity import MEDIA_SETTINGS
-
-TESTED = ("0.32", "0.35", "0.36")
 
 _BASE = "distributed.kv_transfer.kv_connector.v1.base"
 # By module, or class in it. `a|b` is either, and `f(x,y)` must take these leading parameters.
@@ -86,7 +85,7 @@ def load_connector() -> Any:
             return KvtierConnector
     raise InvalidArgument(
         f"kvtier's connector does not fit vLLM {version}: {'; '.join(misfits)}. Use a release "
-        f"that it is tested on ({', '.join(TESTED)}), or a kvtier that is written for this one"
+        f"that it is tested on ({', '.join(TESTED['vllm'])}), or a kvtier written for this one"
     )
 
 

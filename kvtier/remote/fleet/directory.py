@@ -93,11 +93,12 @@ class Directory:
         """Why it is taken to be down."""
         return self._breaker.last_failure or self.why_unused
 
-    async def check(self, deadline: Deadline) -> None:
-        """Raises `StartupError` for what waiting would not mend."""
+    async def check(self, deadline: Deadline) -> float | None:
+        """Its time, or None if it is down. Raises `StartupError` for what waiting won't mend."""
         try:
             async with asyncio.timeout_at(deadline.at):
-                await self._client.time()
+                seconds, _ = await self._client.time()
+            return float(seconds)
         except Exception as error:  # noqa: BLE001
             is_refusal = isinstance(
                 error, exceptions.AuthenticationError | exceptions.ResponseError
@@ -107,7 +108,7 @@ class Directory:
             elif "CERTIFICATE" in str(error).upper():
                 advice = "check ssl_ca_certs, ssl_certfile, and that its certificate names its host"
             else:
-                return
+                return None
             raise StartupError(f"{self._describe(error)}; {advice}") from None
 
     async def beat(self, node: str, record: bytes, lifetime_seconds: float) -> Beat:

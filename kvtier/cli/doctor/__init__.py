@@ -1,0 +1,1 @@
+"""`kvtier doctor`: tries what a daemon and its workers will need, with their own code."""

@@ -1,0 +1,97 @@
+"""Checks that a worker reaches the daemon, and what a running daemon says of itself."""
+
+import contextlib
+import os
+import socket
+from importlib.metadata import version
+
+from kvtier.cli.doctor.finding import Outcomes
+from kvtier.core.errors import PermissionDenied
+from kvtier.core.units import format_duration, format_size
+from kvtier.server.config.security import load_security, parse_addresses
+from kvtier.server.config.settings import Settings
+from kvtier.wire.address import Address, TcpAddress, UnixAddress, check_private, default_address
+from kvtier.wire.deadline import Deadline
+from kvtier.wire.rpc.channel import Channel
+from kvtier.wire.transports.connector import Connector, find_choice
+from kvtier.wire.transports.remote import RemoteTransport
+from kvtier.wire.v1 import admin_pb2 as pb
+
+_ANSWER_SECONDS = 10.0
+
+
+def is_listening(address: Address) -> bool:
+    """Or is there, but closed to this user."""
+    try:
+        if isinstance(address, TcpAddress):
+            socket.create_connection((address.host, address.port), _ANSWER_SECONDS).close()
+        else:
+            with socket.socket(socket.AF_UNIX) as probe:
+                probe.settimeout(_ANSWER_SECONDS)
+                probe.connect(os.fsencode(address.path))
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
+def check_listen(settings: Settings) -> Outcomes:
+    """For a daemon that has yet to start."""
+    addresses = parse_addresses(settings.listen)
+    load_security(settings, addresses)
+    for address in addresses:
+        check_private(address)
+        if isinstance(address, UnixAddress):
+            folder = next(path for path in address.path.parents if os.path.exists(path))
+            if not os.access(folder, os.W_OK | os.X_OK):
+                raise PermissionDenied(f"this user can't make {address}; change listen")
+        yield "ok", f"the daemon will listen at {address}{_reach(address, settings.socket_mode)}"
+
+
+def check_reach(channel: Channel) -> Outcomes:
+    """Connects as a worker with these variables would."""
+    address, choice = channel.address, find_choice(None)
+    transport = Connector(channel, choice).open(Deadline.after(_ANSWER_SECONDS))
+    with contextlib.closing(transport):
+        if not isinstance(transport, RemoteTransport):
+            assert isinstance(address, UnixAddress)
+            mode = "group" if address.path.stat().st_mode & 0o060 else "user"
+            yield "ok", f"workers get shared memory at {address}{_reach(address, mode)}"
+        elif transport.has_bulk_sockets or choice == "streams":
+            way = "gRPC, as KVTIER_TRANSPORT asks" if choice == "streams" else "the bulk socket"
+            yield "ok", f"workers reach {address}, and KV is copied over {way}"
+        else:
+            advice = "open the daemon's bulk_port"
+            yield "warn", f"workers reach {address}, but KV goes the slow way, by gRPC; {advice}"
+
+
+def _reach(address: Address, socket_mode: str) -> str:
+    if isinstance(address, TcpAddress):
+        return ""
+    who = "the daemon's user and group" if socket_mode == "group" else "the daemon's user alone"
+    named = "" if address == default_address() else " Workers need it as KVTIER_ADDRESS."
+    return f", for {who}.{named} A container needs {address.path.parent} mounted"
+
+
+def ask_status(channel: Channel) -> pb.Status:
+    return channel.call(pb.GetStatusRequest(), pb.Status, Deadline.after(_ANSWER_SECONDS))
+
+
+def check_status(status: pb.Status) -> Outcomes:
+    tiers = ", ".join(
+        f"{name} {format_size(tier.capacity_bytes)}"
+        for name, tier in sorted(status.tiers.items())
+        if tier.capacity_bytes
+    )
+    up = format_duration(status.uptime_seconds)
+    yield "ok", f"kvtier {status.version} has served for {up}, with {tiers or 'no KV tier'}"
+    if status.version != (ours := version("kvtier")):
+        yield "warn", f"this environment has kvtier {ours}; upgrade the older one"
+    for name, tier in sorted(status.tiers.items()):
+        if tier.note:
+            yield "warn", f"{name}: {tier.note}"
+        for drive in (drive for drive in tier.drives if drive.note):
+            yield "warn", f"{drive.path} is {drive.state}: {drive.note}"
+    if status.history.note:
+        yield "warn", f"histories: {status.history.note}"
+    for reason in status.fallbacks:
+        yield "warn", f"a worker reports: {reason}"
