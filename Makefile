@@ -4,7 +4,7 @@ FUZZ_SECONDS ?= 60
 SEEDS ?= 1-20
 ROUNDS ?= 1
 
-.PHONY: install demo test test-bench test-model test-services test-engines test-numa fuzz sanitize gpu-check lint stubs reference constraints record-release
+.PHONY: install demo demo-service test test-bench test-model test-services test-engines test-numa fuzz sanitize gpu-check lint stubs reference constraints record-release
 
 install: .venv/installed
 
@@ -15,6 +15,13 @@ install: .venv/installed
 
 demo: install
 	$(BIN)/python examples/demo.py
+
+# A whole chat service on this machine's CPUs. Its plot is build/demo/service.png.
+demo-service: install
+	scripts/install-services.sh weed valkey-server prometheus
+	scripts/install-vllm.sh build/vllm
+	mkdir -p build/demo
+	$(BIN)/kvtier-bench service --folder build/demo --out build/demo
 
 # The tests start hundreds of daemons, and mostly wait for them.
 test: install

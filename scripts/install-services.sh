@@ -1,11 +1,18 @@
 #!/bin/sh
 # Installs what tests/services needs and this machine lacks: SeaweedFS, Valkey, Helm and Prometheus
-# into .venv/services, and Chromium, systemd-analyze and bubblewrap from Debian.
+# into .venv/services, and Chromium, systemd-analyze and bubblewrap from Debian. Arguments name the
+# only programs that are wanted.
 set -eu
 
 prefix="$(cd "$(dirname "$0")/.." && pwd)/.venv/services"
 
+wanted="$*"
+
 has() {
+    case " ${wanted:-$1} " in
+    *" $1 "*) ;;
+    *) return 0 ;;
+    esac
     [ -x "$prefix/bin/$1" ] || command -v "$1" >/dev/null
 }
 

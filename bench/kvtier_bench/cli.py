@@ -32,6 +32,7 @@ from kvtier_bench.geometries import GEOMETRIES, find_geometry
 from kvtier_bench.limits import CALL_BYTES
 from kvtier_bench.options import Folder, Json, Out, Repeats, one_of, parse, parse_list, token_count
 from kvtier_bench.report import Report, figures_table
+from kvtier_bench.service import command as service
 from kvtier_bench.sglang import command as sglang
 from kvtier_bench.soak import command as soak
 
@@ -240,7 +241,7 @@ def _replay(
     report.finish({"rows": rows}, replay.table(rows))
 
 
-for module in (chat, peers, sglang, overload, fleet, scale, server, soak):
+for module in (chat, peers, sglang, overload, fleet, scale, server, service, soak):
     app.add_typer(module.app)
 
 

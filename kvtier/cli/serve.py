@@ -5,6 +5,7 @@ import logging
 import sys
 from collections.abc import Iterator
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -150,6 +151,26 @@ def doctor(
             yield Finding("settings", "fail", str(error))
 
     raise typer.Exit(0 if report(findings(), as_json) else 1)
+
+
+@app.command()
+def gateway(
+    config: Annotated[
+        Path, typer.Argument(metavar="FILE", help="A TOML file with the engines and the API keys.")
+    ],
+) -> None:
+    """Run an OpenAI-compatible front that admits requests, and routes them to engines."""
+    try:
+        if find_spec("aiohttp") is None:
+            raise StartupError("the gateway needs aiohttp; install kvtier's `gateway` extra")
+        from kvtier.gateway.config import read_config
+        from kvtier.gateway.server import serve
+
+        logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+        serve(read_config(config))
+    except StartupError as error:
+        print(f"kvtier: {error}", file=sys.stderr)
+        raise typer.Exit(1) from None
 
 
 def main() -> None:

@@ -16,6 +16,8 @@ from kvtier.core.limits import check_name, check_tenant
 from kvtier.core.salts import stored_session_id
 
 SECRET_VARIABLE = "KVTIER_GATEWAY_SECRET"
+UNSTORED_SALT = "kvtier-unstored-"
+"""A `cache_salt` that begins so keeps a request out of kvtier, on routes that carry no owner."""
 _MIN_SECRET_CHARACTERS = 32
 _USER = re.compile(rb'\{\s*"user"\s*:\s*("(?:[^"\\]|\\.){0,12288}")')
 

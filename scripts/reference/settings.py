@@ -12,6 +12,8 @@ from pydantic import BaseModel
 
 import kvtier
 from kvtier.cli import serve
+from kvtier.gateway.config import BackendConfig
+from kvtier.gateway.config import Config as GatewayConfig
 from kvtier.server.config.described import describe, written
 from kvtier.server.config.settings import Settings
 from kvtier.server.config.values import Section
@@ -63,6 +65,9 @@ def page() -> Iterator[str]:
     yield _options("vllm/settings.py", "ConnectorSettings")
     yield "## SGLang\n\nThese go in `--hicache-storage-backend-extra-config`, as JSON or `@FILE`."
     yield _options("sglang/options.py", "StorageOptions")
+    yield "## The gateway\n\nThese go in the file that [`kvtier gateway`](gateway.md) is given."
+    yield _keys(GatewayConfig, list(GatewayConfig.model_fields), set())
+    yield from _tables("[backends]", BackendConfig)
 
 
 def _sections(model: type) -> Iterator[type]:

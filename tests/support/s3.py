@@ -1,23 +1,13 @@
 """S3 servers on loopback."""
 
-import json
-import os
-import shutil
-import subprocess
-import sys
-import tempfile
-import time
 import uuid
 from contextlib import closing, contextmanager, suppress
-from pathlib import Path
 
 import boto3
 from botocore.config import Config
-from botocore.exceptions import BotoCoreError, ClientError
+from botocore.exceptions import ClientError
 from kvtier_bench.s3_faults import FaultyProxy as FaultyProxy
-from kvtier_bench.s3_server import moto_process
-
-from tests.support.tls import free_port
+from kvtier_bench.s3_server import moto_process, seaweedfs_process
 
 BUCKET = "kvtier-test"
 ACCESS_KEY, SECRET_KEY = "dummy", "dummy-secret"
@@ -78,15 +68,6 @@ class OwnBucket:
 
 
 @contextmanager
-def _running(command, **options):
-    with subprocess.Popen(command, **options) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
-
-
-@contextmanager
 def moto_server():
     """Yields the endpoint. moto accepts any keys."""
     with moto_process() as endpoint:
@@ -95,69 +76,6 @@ def moto_server():
         yield endpoint
 
 
-def _free_ports(count):
-    ports = set()
-    while len(ports) < count:
-        ports.add(free_port())
-    return list(ports)
-
-
-@contextmanager
 def seaweedfs_server():
     """Yields the endpoint. It accepts only ACCESS_KEY and SECRET_KEY."""
-    places = os.pathsep.join([str(Path(sys.prefix, "services", "bin")), os.environ["PATH"]])
-    weed = shutil.which("weed", path=places)
-    assert weed, "SeaweedFS is missing; run scripts/install-services.sh"
-    names = [
-        f"{part}.port{kind}"
-        for part in ("master", "volume", "filer", "s3")
-        for kind in ("", ".grpc")
-    ]
-    ports = dict(zip(names, _free_ports(len(names)), strict=True))
-    identity = {
-        "name": "test",
-        "credentials": [{"accessKey": ACCESS_KEY, "secretKey": SECRET_KEY}],
-        "actions": ["Admin", "Read", "Write", "List"],
-    }
-    with tempfile.TemporaryDirectory(prefix="weed-") as folder:
-        Path(folder, "s3.json").write_text(json.dumps({"identities": [identity]}))
-        command = [
-            *(weed, "server", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-master.telemetry=false"),
-            *("-s3", "-s3.ip.bind=127.0.0.1", "-s3.port.iceberg=0", f"-s3.config={folder}/s3.json"),
-            *(f"-dir={folder}", "-volume.max=512", "-master.volumeSizeLimitMB=1024"),
-            *(f"-{part}.localSocket={folder}/{part}.sock" for part in ("filer", "s3")),
-            *(f"-{name}={port}" for name, port in ports.items()),
-        ]
-        endpoint, log = f"http://127.0.0.1:{ports['s3.port']}", Path(folder, "log")
-        with (
-            _removing_sockets(ports),
-            log.open("wb") as output,
-            _running(command, stdout=output, stderr=output, cwd=folder) as process,
-            closing(client(endpoint)) as s3,
-        ):
-            deadline = time.monotonic() + 90
-            while not _takes_writes(s3):
-                assert process.poll() is None and time.monotonic() < deadline, log.read_text()
-                time.sleep(0.2)
-            yield endpoint
-
-
-@contextmanager
-def _removing_sockets(ports):
-    """SeaweedFS puts one in /tmp for each gRPC port, and no flag moves them."""
-    try:
-        yield
-    finally:
-        for name, port in ports.items():
-            Path(f"/tmp/seaweedfs-{name.split('.')[0]}-grpc-{port}.sock").unlink(missing_ok=True)
-
-
-def _takes_writes(s3):
-    with suppress(BotoCoreError, ClientError):
-        s3.create_bucket(Bucket=BUCKET)
-    with suppress(BotoCoreError, ClientError):
-        # The first write passes at once. The next waits while a new master grows its volumes.
-        for _ in range(4):
-            s3.put_object(Bucket=BUCKET, Key="ready", Body=bytes(2**16))
-        return True
-    return False
+    return seaweedfs_process(BUCKET, (ACCESS_KEY, SECRET_KEY))

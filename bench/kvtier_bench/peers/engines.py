@@ -28,7 +28,7 @@ _FLAGS = (
     "--host 127.0.0.1 --dtype float32 --enforce-eager --block-size 32 --max-model-len 4096 "
     "--enable-prompt-tokens-details --disable-uvicorn-access-log"
 )
-_ENV = {
+ENGINE_VARIABLES = {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
     "VLLM_CPU_KVCACHE_SPACE": "1",
@@ -107,7 +107,7 @@ def arms(environments: Environments, folder: Path, *, control: bool) -> Iterator
             if connector := connectors[name]:
                 shared = {"kv_role": "kv_both", "kv_load_failure_policy": "recompute"}
                 command += ["--kv-transfer-config", json.dumps({**shared, **connector})]
-            process = cleanup.enter_context(spawn(f"vLLM ({name})", command, _ENV))
+            process = cleanup.enter_context(spawn(f"vLLM ({name})", command, ENGINE_VARIABLES))
             made[name] = Arm(process, port, store_pids.get(name, ()))
         for arm in made.values():
             arm.forget()

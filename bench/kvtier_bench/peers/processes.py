@@ -60,6 +60,11 @@ class Process:
         tail = self._log.read_text(errors="replace")[-_LOG_TAIL_CHARACTERS:].rstrip()
         raise BenchError(f"{self.name}: {what}" + (f"\nIts log ends:\n{tail}" if tail else ""))
 
+    def kill(self) -> None:
+        """With all that it has started."""
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+
     def waiting(self) -> Iterator[None]:
         """Yields a turn to poll for as long as the process lives, and the deadline allows."""
         deadline = Deadline.after(TIMEOUT_SECONDS)

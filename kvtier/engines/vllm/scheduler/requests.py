@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kvtier import InvalidArgument, PermissionDenied
-from kvtier.core.owners import Owner, read_owner
+from kvtier.core.owners import UNSTORED_SALT, Owner, read_owner
 from kvtier.engines.vllm.identity import digest
 from kvtier.engines.vllm.log import warn_rarely
 from kvtier.engines.vllm.messages import Media, TokenSequence
@@ -79,6 +79,8 @@ class RequestState:
 
 def read_request_owner(request: Any, secret: bytes | None) -> tuple[Owner | None, str]:
     """With what is wrong, for the caller. None for a request that must leave nothing in kvtier."""
+    if (request.cache_salt or "").startswith(UNSTORED_SALT):
+        return None, ""
     try:
         return read_owner(request.kv_transfer_params, request.cache_salt, secret), ""
     except InvalidArgument as error:

@@ -1,1 +1,0 @@
-"""An OpenAI-compatible front that acts on kvtier's tickets. docs/admission.md describes it."""

@@ -1,0 +1,193 @@
+"""Stored responses, which the gateway keeps in kvtier and not in an engine.
+
+vLLM's own store is one for all callers, and dies with its engine. Here a response is the metadata
+of a session of its tenant, with all items of its conversation. So any gateway and any engine can
+go on from it, and an admin can export and delete it.
+"""
+
+import asyncio
+import contextlib
+import functools
+import json
+import logging
+import re
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+import kvtier
+from kvtier.client.connectors.tenants import for_tenant
+from kvtier.gateway.apis.base import Json, encode
+from kvtier.gateway.apis.openai import Response
+from kvtier.gateway.backends import Backends, Daemon
+from kvtier.gateway.errors import Refusal, invalid
+from kvtier.gateway.routing import in_order_for
+from kvtier.gateway.sessions import RESPONSES_PREFIX, Session
+
+log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
+
+_SPEC = kvtier.ModelSpec("kvtier gateway", 1, 1, 1, "int8")
+_ID = re.compile(r"resp_[0-9a-f]{32}")
+_UNDER_WAY = ("queued", "in_progress")
+
+
+class ResponseStore:
+    def __init__(self, backends: Backends) -> None:
+        self._backends = backends
+        self._own_cache = functools.cache(lambda daemon: daemon.blocking.cache(_SPEC))
+
+    async def read(self, tenant: str | None, response_id: str) -> Json:
+        """Another tenant's is not found, like one that never was."""
+        daemons, failure = self._daemons(response_id), None
+        for daemon in daemons:
+            try:
+                found = await self._call(daemon, tenant, response_id, kvtier.Cache.session)
+            except kvtier.SessionNotFound:
+                continue
+            except kvtier.Error as error:
+                failure = error
+            else:
+                record: Json = json.loads(found.metadata)
+                return record
+        raise failure or _not_found(response_id)
+
+    async def write(self, tenant: str | None, record: Json, began_at: float) -> None:
+        """Returns once it is durable. A delete since `began_at` outlasts it."""
+        response_id, metadata = record["response"]["id"], encode(record)
+
+        def save(cache: kvtier.Cache, name: str) -> None:
+            cache.save(name, [], metadata=metadata, replace=True, began_at=began_at)
+
+        *daemons, last = self._daemons(response_id)
+        for daemon in daemons:
+            with contextlib.suppress(kvtier.Unavailable):
+                return await self._call(daemon, tenant, response_id, save)
+        return await self._call(last, tenant, response_id, save)
+
+    async def delete(self, tenant: str | None, response_id: str) -> None:
+        """On each daemon, since they need not be a fleet."""
+        existed = [
+            await self._call(daemon, tenant, response_id, kvtier.Cache.delete)
+            for daemon in self._daemons(response_id)
+        ]
+        if not any(existed):
+            raise _not_found(response_id)
+
+    def _daemons(self, response_id: str) -> list[Daemon]:
+        if not _ID.fullmatch(response_id):
+            raise _not_found(response_id)
+        if not (live := [one for one in self._backends.daemons.values() if one.is_up]):
+            raise kvtier.Unavailable("no daemon is up")
+        return in_order_for(response_id, live, lambda daemon: daemon.name)
+
+    async def _call(
+        self,
+        daemon: Daemon,
+        tenant: str | None,
+        response_id: str,
+        call: Callable[[kvtier.Cache, str], _T],
+    ) -> _T:
+        def run() -> _T:
+            cache = for_tenant(self._own_cache(daemon), tenant or "")
+            return call(cache, RESPONSES_PREFIX + response_id)
+
+        return await asyncio.to_thread(run)
+
+
+def _not_found(response_id: str) -> Refusal:
+    return Refusal(404, "response_not_found", f"no response {response_id!r:.80} is stored")
+
+
+class Responses:
+    def __init__(self, store: ResponseStore) -> None:
+        self.store = store
+        self._background: dict[str, asyncio.Task[None]] = {}
+
+    async def expand(self, request: Response, tenant: str | None) -> Json | None:
+        """Puts the conversation of the previous response before the input, and gives its record."""
+        if request.options.background and (request.options.store is False or request.fields.stream):
+            raise invalid("a response in the background must be stored, and is not streamed")
+        if (previous_id := request.options.previous_response_id) is None:
+            return None
+        previous = await self.store.read(tenant, previous_id)
+        if previous["response"]["status"] in _UNDER_WAY:
+            raise invalid(f"the response {previous_id} is not finished")
+        request.messages[:0] = [*previous["input"], *previous["response"]["output"]]
+        return previous
+
+    def prepare(self, request: Response, session: Session, request_id: str) -> Json:
+        """Has the response stored as it ends. Gives its state until the engine has answered."""
+        options, response_id, began_at = request.options, f"resp_{request_id}", time.time()
+        # The first key is the one by which an admin finds a user's sessions.
+        record = {"user": session.user, "session": session.name, "is_named": session.is_named}
+        record["input"] = json.loads(encode(request.messages))
+        own = {"id": response_id, "previous_response_id": options.previous_response_id}
+        own |= {"store": options.store is not False, "background": bool(options.background)}
+        request.body.pop("previous_response_id", None)
+        request.body |= {"request_id": response_id, "store": False, "background": False}
+
+        async def on_response(response: Json) -> None:
+            response |= own
+            is_under_way = response.get("status") in _UNDER_WAY
+            if not response["store"] or (is_under_way and not options.background):
+                return
+            try:
+                if options.background and not is_under_way:
+                    await self._check_wanted(session.tenant, response_id)
+                await self.store.write(session.tenant, record | {"response": response}, began_at)
+            except kvtier.Error as error:
+                if options.background:
+                    raise
+                log.warning("the response %s is not stored: %s", response_id, error)
+                response["store"] = False
+
+        request.on_response = on_response
+        return {
+            "object": "response",
+            "created_at": int(began_at),
+            "model": request.fields.model,
+            "status": "queued",
+            "output": [],
+        }
+
+    async def start(
+        self, request: Response, queued: Json, run: Callable[[], Awaitable[Json | None]]
+    ) -> None:
+        """`run` makes the response, and gives the error if it fails."""
+
+        async def in_background() -> None:
+            failure: Json | None = {"code": "server_error", "message": "the gateway has stopped"}
+            try:
+                failure = await run()
+            finally:
+                del self._background[queued["id"]]
+                if failure is not None:
+                    with contextlib.suppress(kvtier.Error, Refusal):
+                        await request.on_response(queued | {"status": "failed", "error": failure})
+
+        await request.on_response(queued)
+        self._background[queued["id"]] = asyncio.create_task(in_background())
+
+    async def cancel(self, tenant: str | None, response_id: str) -> Json:
+        """Another gateway that runs it finds it cancelled at its end."""
+        began_at, record = time.time(), await self.store.read(tenant, response_id)
+        response: Json = record["response"]
+        if response["status"] in _UNDER_WAY:
+            response["status"] = "cancelled"
+            await self.store.write(tenant, record, began_at)
+            if task := self._background.get(response_id):
+                task.cancel()
+        elif response["status"] != "cancelled":
+            raise invalid(f"the response is {response['status']}, so it can't be cancelled")
+        return response
+
+    async def close(self) -> None:
+        for task in (tasks := list(self._background.values())):
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _check_wanted(self, tenant: str | None, response_id: str) -> None:
+        if (await self.store.read(tenant, response_id))["response"]["status"] not in _UNDER_WAY:
+            raise Refusal(499, "cancelled", "the response was cancelled")

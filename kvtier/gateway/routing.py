@@ -1,0 +1,148 @@
+"""Chooses a request's node, gets it a ticket there, and then chooses its engine."""
+
+import contextlib
+import functools
+import hashlib
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from typing import NamedTuple, TypeVar
+
+import kvtier
+from kvtier.gateway.backends import Backends, Engine, Node
+from kvtier.gateway.errors import Refusal
+from kvtier.gateway.sessions import Session
+
+log = logging.getLogger(__name__)
+
+_T = TypeVar("_T")
+OnWait = Callable[[int, float], Awaitable[None]]
+
+_LOCATE_SECONDS = 0.5
+# A session leaves its usual engine of a node once that has so much more than the least busy one.
+_BUSIER_SHARE = 1.25
+
+
+class Wish(NamedTuple):
+    model: str
+    session: Session
+    tokens: int
+    output_tokens: int
+    has_media: bool
+
+
+class Place(NamedTuple):
+    node: Node
+    ticket: kvtier.AsyncTicket | None
+    """None where no daemon has admitted the request."""
+
+
+def in_order_for(key: str, items: Iterable[_T], name: Callable[[_T], str]) -> list[_T]:
+    """All gateways agree on it, and an item that goes away moves only its own keys."""
+    return sorted(items, key=lambda it: hashlib.sha256(ascii((key, name(it))).encode()).digest())
+
+
+def no_engine(model: str) -> Refusal:
+    return Refusal(503, "no_engine", f"no engine of {model!r} is up", retry_after=5)
+
+
+@functools.cache
+def _warn_once(advice: str) -> None:
+    log.warning("the fleet names none of the backends, so sessions are spread by hash; %s", advice)
+
+
+class Router:
+    def __init__(self, backends: Backends, patience_seconds: float) -> None:
+        self._backends = backends
+        self._patience_seconds = patience_seconds
+
+    async def admit(self, wish: Wish, on_wait: OnWait, *, was_admitted: bool) -> Place:
+        """One that `was_admitted`, and has lost its engine, may queue but is not refused."""
+        end, refusal = time.monotonic() + self._patience_seconds, None
+        nodes = await self._ranked(wish)
+        for node in nodes:
+            if not (node.daemon.is_up and node.live_engines):
+                continue
+            if node.waits and (spare := _spare(nodes, node.running_per_engine)):
+                return Place(spare, None)
+            try:
+                return Place(node, await self._ticket(node, wish, on_wait, end, was_admitted))
+            except kvtier.Overloaded as error:
+                refusal = refusal or error
+            except kvtier.Unavailable as error:
+                node.daemon.failed(error)
+            except TimeoutError:
+                log.debug("a waiter leaves the node at %s, which has failed", node.daemon.name)
+        if refusal and not was_admitted:
+            raise refusal
+        # The engines work without their cache, so an outage of it is none of the service.
+        if live := [node for node in nodes if node.live_engines]:
+            return Place(min(live, key=lambda node: node.running_per_engine), None)
+        raise no_engine(wish.model)
+
+    def engine(self, place: Place, model: str, session: Session) -> Engine | None:
+        """A fallback model's is on the node of the ticket, if that has one."""
+        nodes = self._backends.nodes.get(model, ())
+        here = [
+            it for node in nodes if node.daemon is place.node.daemon for it in node.live_engines
+        ]
+        engines = here or [engine for node in nodes for engine in node.live_engines]
+        most = _BUSIER_SHARE * min((engine.running for engine in engines), default=0) + 1
+        in_order = in_order_for(session.id, engines, lambda engine: engine.url)
+        return next((engine for engine in in_order if engine.running <= most), None)
+
+    async def _ticket(
+        self, node: Node, wish: Wish, on_wait: OnWait, end: float, was_admitted: bool
+    ) -> kvtier.AsyncTicket:
+        async def waiting(place: int, seconds: float) -> None:
+            node.waits[waiting] = seconds
+            await on_wait(place, seconds)
+
+        try:
+            async with node.alarm.listening(), node.daemon.alarm.listening():
+                return await node.cache.admit(
+                    wish.session.id,
+                    wish.tokens,
+                    output_tokens=wish.output_tokens,
+                    images=wish.has_media,
+                    tenant=wish.session.tenant,
+                    returning=was_admitted or wish.session.is_returning,
+                    on_wait=waiting,
+                    timeout=max(0.0, end - time.monotonic()),
+                )
+        finally:
+            node.waits.pop(waiting, None)
+
+    async def _ranked(self, wish: Wish) -> list[Node]:
+        """By how soon each should have let the request in, and restored its session."""
+        session = wish.session
+        nodes = in_order_for(
+            session.id, self._backends.nodes[wish.model], lambda it: it.daemon.name
+        )
+        asked = next((node.daemon for node in nodes if node.daemon.is_up), None)
+        found: list[kvtier.Location] = []
+        if asked is not None and sum(bool(node.live_engines) for node in nodes) > 1:
+            with contextlib.suppress(kvtier.Error):
+                found = await asked.client.locate(
+                    session.id, tenant=session.tenant, timeout=_LOCATE_SECONDS
+                )
+        places: dict[str | None, tuple[float, int]] = {
+            one.address: (one.seconds, at) for at, one in enumerate(found)
+        }
+        if found and not any(node.daemon.address in places for node in nodes):
+            _warn_once(f"set each backend's daemon to one of {sorted(map(str, places))}")
+        # A node that a fleet leaves out is draining. A daemon without a fleet names itself alone.
+        unnamed = math.inf if len(found) > 1 else max((one.seconds for one in found), default=0.0)
+
+        def soonest(node: Node) -> tuple[float, int]:
+            seconds, at = places.get(node.daemon.address, (unnamed, len(found)))
+            return seconds + node.wait_seconds, at
+
+        return sorted(nodes, key=soonest)
+
+
+def _spare(nodes: list[Node], running_per_engine: float) -> Node | None:
+    """A node without its daemon takes what would queue, until it is as busy as a full one."""
+    orphans = (node for node in nodes if node.live_engines and not node.daemon.is_up)
+    return next((node for node in orphans if node.running_per_engine < running_per_engine), None)

@@ -1,0 +1,289 @@
+"""The gateway's routes."""
+
+import asyncio
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import NamedTuple
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+import kvtier
+from kvtier.core.errors import StartupError
+from kvtier.core.owners import SECRET_VARIABLE, read_secret
+from kvtier.gateway.apis import APIS
+from kvtier.gateway.apis.anthropic import COUNT_PATH
+from kvtier.gateway.apis.base import ApiRequest, Json, encode
+from kvtier.gateway.apis.openai import Response
+from kvtier.gateway.backends import Backends
+from kvtier.gateway.config import Config, key_digest, listed_digest
+from kvtier.gateway.errors import CallerLeft, EngineLost, Refusal, invalid
+from kvtier.gateway.monitoring import Metrics, Record, RequestLog
+from kvtier.gateway.reply import Reply
+from kvtier.gateway.responses import Responses, ResponseStore
+from kvtier.gateway.routing import Router, no_engine
+from kvtier.gateway.sessions import Sessions
+from kvtier.gateway.sizes import PromptCounter, ReplyLengths
+from kvtier.gateway.turn import Services, Turn
+
+log = logging.getLogger(__name__)
+
+_MAX_BODY_BYTES = 32 * 2**20
+_SHUTDOWN_SECONDS = 60.0
+_UNADMITTED_PATHS = ("/tokenize", "/detokenize", COUNT_PATH)
+
+
+class Call(NamedTuple):
+    http: web.Request
+    reply: Reply
+    record: Record
+
+
+_Handler = Callable[[Call], Awaitable[web.StreamResponse]]
+
+
+class _Counting(ApiRequest):
+    """A request on a route that computes no KV."""
+
+    messages_field = None
+
+
+def serve(config: Config) -> None:
+    """Until SIGTERM, and then until the requests under way have ended. Raises `StartupError`."""
+    try:
+        web.run_app(
+            make_app(config),
+            host=config.host,
+            port=config.port,
+            print=lambda _: log.info("listening on %s, port %d", config.host, config.port),
+            access_log=None,
+            shutdown_timeout=_SHUTDOWN_SECONDS,
+            # A caller that hangs up cancels its handler, which gives its place or its slot back.
+            handler_cancellation=True,
+        )
+    except (OSError, kvtier.Error) as error:
+        raise StartupError(str(error)) from None
+
+
+def make_app(config: Config) -> web.Application:
+    gateway = Gateway(config)
+    app = web.Application(client_max_size=_MAX_BODY_BYTES)
+    app.cleanup_ctx.append(gateway.running)
+    for path in ("/health", "/healthz"):
+        app.router.add_get(path, gateway.health)
+    app.router.add_get("/metrics", gateway.metrics)
+    routes: list[tuple[str, str, _Handler]] = [
+        *(("POST", api.path, partial(gateway.generate, api)) for api in APIS),
+        *(("POST", path, gateway.pass_on) for path in _UNADMITTED_PATHS),
+        ("GET", "/v1/models", gateway.models),
+        ("GET", "/v1/models/{id:.+}", gateway.models),
+        ("GET", "/v1/responses/{id}", gateway.stored_response),
+        ("DELETE", "/v1/responses/{id}", gateway.delete_response),
+        ("POST", "/v1/responses/{id}/cancel", gateway.cancel_response),
+        ("*", "/{other:.*}", gateway.unknown),
+    ]
+    for method, path, handler in routes:
+        app.router.add_route(
+            method,
+            path,
+            partial(gateway.handle, path.replace(":.+", "").replace(":.*", ""), handler),
+        )
+    return app
+
+
+def _key_in(http: web.Request) -> str:
+    bearer = http.headers.get("Authorization", "").partition(" ")[2]
+    return key_digest((http.headers.get("X-Api-Key") or bearer).strip())
+
+
+async def _body_of(http: web.Request) -> Json:
+    try:
+        body = json.loads(await http.read())
+    except web.HTTPRequestEntityTooLarge:
+        raise Refusal(413, "too_large", f"the body is over {_MAX_BODY_BYTES} bytes") from None
+    except (ValueError, RecursionError) as error:
+        raise invalid(f"the body is not JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise invalid("the body must be a JSON object")
+    return body
+
+
+class Gateway:
+    def __init__(self, config: Config) -> None:
+        secret = None if config.keys is None else read_secret(os.environ)
+        if config.keys is not None and secret is None:
+            raise StartupError(
+                f"with [keys], the gateway and its engines need the same {SECRET_VARIABLE} in "
+                "their environment; make one with `openssl rand -hex 32`"
+            )
+        self._config = config
+        self._tenants = {listed_digest(key): tenant for key, tenant in (config.keys or {}).items()}
+        self._backends = backends = Backends(config, secret)
+        self._metrics = Metrics(backends)
+        self._log = RequestLog(config.request_log)
+        self._responses = Responses(ResponseStore(backends))
+        self._services = Services(
+            Sessions(secret),
+            PromptCounter(backends, self._metrics),
+            ReplyLengths(),
+            Router(backends, config.patience_seconds),
+        )
+
+    async def running(self, _: web.Application) -> AsyncIterator[None]:
+        with contextlib.closing(self._log):
+            async with self._backends.running():
+                yield
+                await self._responses.close()
+
+    async def health(self, _: web.Request) -> web.Response:
+        """It needs no key, so it names nothing. A daemon's outage is none of the service."""
+        found = {"engines": self._backends.engines, "daemons": [*self._backends.daemons.values()]}
+        counts = {
+            name: {"up": sum(bool(one.is_up) for one in servers), "all": len(servers)}
+            for name, servers in found.items()
+        }
+        is_whole = all(count["up"] == count["all"] for count in counts.values())
+        is_sound = is_whole and not any(engine.problem for engine in self._backends.engines)
+        state = "ok" if is_sound else "degraded" if counts["engines"]["up"] else "down"
+        return web.json_response(
+            {"status": state, **counts}, status=503 if state == "down" else 200
+        )
+
+    async def metrics(self, http: web.Request) -> web.Response:
+        key = self._config.monitor_key
+        if _key_in(http) != listed_digest(key) if key else self._config.keys is not None:
+            return web.Response(status=401, text="/metrics needs the gateway's monitor_key\n")
+        text = generate_latest(self._metrics.registry)
+        return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def handle(self, route: str, handler: _Handler, http: web.Request) -> web.StreamResponse:
+        record = Record(route, tenant=self._tenants.get(_key_in(http)))
+        call = Call(http, Reply(http, record.request_id), record)
+
+        async def authorised() -> web.StreamResponse:
+            if record.tenant is None and self._config.keys is not None:
+                raise Refusal(401, "invalid_api_key", "the API key is missing or unknown")
+            return await handler(call)
+
+        return await self._recorded(call, authorised)
+
+    async def _recorded(
+        self, call: Call, run: Callable[[], Awaitable[web.StreamResponse]]
+    ) -> web.StreamResponse:
+        record = call.record
+        try:
+            try:
+                response = await run()
+                record.status = record.status or response.status
+                return response
+            except kvtier.Error as error:
+                refusal = Refusal.of(error)
+            except Refusal as error:
+                refusal = error
+            except RecursionError:
+                refusal = invalid("the body is nested too deeply")
+            record.status, record.error = refusal.status, refusal.code
+            return await call.reply.fail(refusal)
+        except (CallerLeft, asyncio.CancelledError) as error:
+            # OpenAI's client hangs up once it has read the last event.
+            record.status = record.status or (499 if record.usage is None else 200)
+            if isinstance(error, asyncio.CancelledError):
+                raise
+            if call.http.transport is not None:
+                call.http.transport.abort()
+            return call.reply.stream or web.Response()
+        finally:
+            record.status, seconds = record.status or 500, time.monotonic() - record.began_at
+            self._metrics.observe(record, seconds)
+            self._log.write(record, seconds)
+
+    async def generate(self, api: type[ApiRequest], call: Call) -> web.StreamResponse:
+        request, record, sessions = (
+            api(await _body_of(call.http)),
+            call.record,
+            self._services.sessions,
+        )
+        record.model = self._model(request)
+        sessions.confine_media(request, record.tenant)
+        previous = None
+        if isinstance(request, Response):
+            previous = await self._responses.expand(request, record.tenant)
+        session = sessions.find(request, record.tenant, call.http.headers.get("X-Session-Id"))
+        if previous is not None:
+            session = session._replace(user=session.user or previous["user"])
+            if not session.is_named:
+                name, is_named = previous["session"], previous["is_named"]
+                session = session._replace(name=name, is_named=is_named, is_returning=True)
+        record.session_id = session.id
+        if isinstance(request, Response):
+            queued = self._responses.prepare(request, session, record.request_id)
+            if request.options.background:
+                later = call._replace(record=dataclasses.replace(record))
+                turn = Turn(self._services, request, session, later.reply, later.record)
+                await self._responses.start(request, queued, partial(self._unattended, later, turn))
+                return call.reply.whole(encode(queued))
+        return await Turn(self._services, request, session, call.reply, record).run()
+
+    async def _unattended(self, call: Call, turn: Turn) -> Json | None:
+        response = await self._recorded(call, turn.run)
+        assert isinstance(response, web.Response)
+        return (
+            None if response.status == 200 else {"code": "server_error", "message": response.text}
+        )
+
+    async def pass_on(self, call: Call) -> web.Response:
+        request = _Counting(await _body_of(call.http))
+        model = call.record.model = self._model(request)
+        self._services.sessions.confine_media(request, call.record.tenant)
+        for engine in self._backends.least_busy(model)[:2]:
+            with contextlib.suppress(EngineLost):
+                async with engine.open(call.record.route, request.body) as answer:
+                    return call.reply.whole(await answer.read(), answer.status, answer.content_type)
+        raise no_engine(model)
+
+    async def models(self, call: Call) -> web.Response:
+        cards: dict[str, Json] = {}
+        for engine in self._backends.engines:
+            card = {"id": engine.model, "object": "model", "created": 0, "owned_by": "kvtier"}
+            shown = ("created", "owned_by", "max_model_len")
+            cards.setdefault(engine.model, card).update(
+                (name, engine.card[name]) for name in shown if name in engine.card
+            )
+        if (name := call.http.match_info.get("id")) is None:
+            return call.reply.whole(encode({"object": "list", "data": [*cards.values()]}))
+        return call.reply.whole(encode(cards[self._known(name)]))
+
+    async def stored_response(self, call: Call) -> web.Response:
+        if call.http.query.get("stream", "").lower() == "true":
+            raise invalid("a stored response is not streamed")
+        found = await self._responses.store.read(call.record.tenant, call.http.match_info["id"])
+        return call.reply.whole(encode(found["response"]))
+
+    async def delete_response(self, call: Call) -> web.Response:
+        response_id = call.http.match_info["id"]
+        await self._responses.store.delete(call.record.tenant, response_id)
+        return call.reply.whole(encode({"id": response_id, "object": "response", "deleted": True}))
+
+    async def cancel_response(self, call: Call) -> web.Response:
+        response = await self._responses.cancel(call.record.tenant, call.http.match_info["id"])
+        return call.reply.whole(encode(response))
+
+    async def unknown(self, _: Call) -> web.Response:
+        paths = ", ".join(api.path for api in APIS)
+        raise Refusal(404, "unknown_route", f"the gateway generates on POST to {paths}")
+
+    def _model(self, request: ApiRequest) -> str:
+        if request.fields.model is None and len(self._backends.nodes) > 1:
+            raise invalid("model: name one of those in /v1/models")
+        return self._known(request.fields.model or next(iter(self._backends.nodes)))
+
+    def _known(self, model: str) -> str:
+        if model not in self._backends.nodes:
+            raise Refusal(404, "model_not_found", f"no backend serves {model!r:.200}")
+        return model

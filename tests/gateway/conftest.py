@@ -1,0 +1,65 @@
+import asyncio
+import functools
+import inspect
+import json
+
+import pytest
+
+from kvtier.core.owners import SECRET_VARIABLE
+from kvtier.gateway import backends
+from tests.gateway import rig
+from tests.server.admission.conftest import CapacityDaemon
+
+LADDER = {
+    "cap_output": {"trigger": 0.2, "tokens": 16, "classes": ["free"]},
+    "cap_context": {"trigger": 0.2, "tokens": 100, "classes": ["free"]},
+    "features_off": {"trigger": 0.2, "features": ["tools", "n"], "classes": ["free"]},
+    "fallback": {"trigger": 0.2, "models": [{"name": "small", "replaces": ["large"]}]},
+    "close_gate": False,
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    if inspect.iscoroutinefunction(test := pyfuncitem.obj):
+        asyncio.run(
+            test(**{name: pyfuncitem.funcargs[name] for name in inspect.signature(test).parameters})
+        )
+        return True
+    return None
+
+
+@pytest.fixture(scope="session")
+def _daemon():
+    plans = {"top": {"class": "premium"}, "slow": {"rate": "1/h"}, "free": {"class": "free"}}
+    tenants = {"acme": "top", "snail": "slow", "guest": "free"}
+    daemon = CapacityDaemon(
+        ladder=json.dumps(LADDER),
+        ladder_window="0.1s",
+        queue_length=1,
+        disk_size=0,
+        plans=json.dumps(plans),
+        tenants=json.dumps({name: {"plan": plan} for name, plan in tenants.items()}),
+    )
+    yield daemon.start()
+    daemon.close()
+
+
+@pytest.fixture
+def daemon(_daemon):
+    return _daemon
+
+
+@pytest.fixture
+def backend(daemon, request):
+    """Of a model that no other test uses."""
+    return {"model": request.node.name, "daemon": daemon.address}
+
+
+@pytest.fixture
+def gateway(tmp_path, monkeypatch):
+    monkeypatch.setenv(SECRET_VARIABLE, rig.SECRET)
+    monkeypatch.setattr(backends, "_PROBE_SECONDS", 0.1)
+    # So that a loaded machine turns no daemon into a dead one.
+    monkeypatch.setattr(backends, "_CALL_SECONDS", 30)
+    return functools.partial(rig.gateway, tmp_path)

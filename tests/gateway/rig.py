@@ -1,0 +1,173 @@
+"""A gateway in this process, before stand-ins for engines."""
+
+import asyncio
+import contextlib
+import json
+
+from aiohttp import web
+from aiohttp.test_utils import TestClient, TestServer
+
+from kvtier.core.errors import PermissionDenied
+from kvtier.core.owners import read_owner
+from kvtier.gateway.apis.base import content_of
+from kvtier.gateway.config import Config
+from kvtier.gateway.server import make_app
+
+SECRET = "s" * 32
+CHAT = "/v1/chat/completions"
+TENANTS = ("acme", "snail", "guest")
+
+
+def words(body):
+    """The stand-in's tokenizer. Its template adds 5 tokens to a message."""
+    said = [body.get(name) for name in ("messages", "input", "prompt")]
+    return len(content_of(said).text.split()) + 5 * len(body.get("messages", ()))
+
+
+def owner_of(body):
+    return read_owner(body.get("kv_transfer_params"), body.get("cache_salt"), SECRET.encode())
+
+
+class Engine:
+    """Answers with what it was sent. A prompt with `hold` waits for `go`, in a stream midway."""
+
+    def __init__(self, name):
+        self.name, self.go, self.seen, self.counted = name, asyncio.Event(), asyncio.Queue(), []
+        self.state, self.secret, self.deltas = (
+            "up",
+            SECRET,
+            [{"content": "one "}, {"content": "two "}],
+        )
+        self._transports = []
+
+    def die(self, how="crash"):
+        """It may also `fail` in good form, as vLLM does when only its core dies, or `hang`."""
+        self.state = how
+        if how == "crash":
+            for transport in self._transports:
+                transport.abort()
+        elif how == "fail":
+            self.go.set()
+
+    async def handle(self, request):
+        if self.state == "hang":
+            await asyncio.Event().wait()
+        if self.state != "up" or request.method == "GET":
+            return web.json_response({}, status=200 if self.state == "up" else 503)
+        body = await request.json()
+        if request.path.endswith(("/tokenize", "/count_tokens")):
+            self.counted.append(body)
+            return web.json_response({"count": words(body)})
+        if body.get("prompt") == [1]:
+            with contextlib.suppress(PermissionDenied):
+                return web.json_response(
+                    read_owner(body["kv_transfer_params"], None, self.secret.encode())._asdict()
+                )
+            return web.json_response({"kv_transfer_params": {"kvtier_error": "not signed"}})
+        self._transports.append(request.transport)
+        self.seen.put_nowait(body := body | {"engine": self.name})
+        said = json.dumps([body.get(name) for name in ("messages", "input", "prompt")])
+        holds = "hold" in said
+        if "refuse" in said:
+            return web.json_response({"error": {"message": "too long"}}, status=400)
+        usage = {"prompt_tokens": words(body), "completion_tokens": 2}
+        if body.get("stream"):
+            return await self._stream(request, body, usage, holds)
+        if holds:
+            await self.go.wait()
+        if self.state == "fail":
+            return web.json_response({"error": {}}, status=500)
+        output = [{"role": "assistant", "content": f"reply of {self.name}"}]
+        return web.json_response(body | {"usage": usage, "status": "completed", "output": output})
+
+    async def _stream(self, request, body, usage, holds):
+        stream = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await stream.prepare(request)
+
+        async def send(data):
+            await stream.write(f"data: {json.dumps({'id': self.name} | data)}\n\n".encode())
+
+        for delta in ({"role": "assistant"}, self.deltas[0]):
+            await send({"choices": [{"delta": delta}]})
+        await stream.write(b"data: ")
+        if holds:
+            await self.go.wait()
+        last = {"choices": [{"delta": self.deltas[1], "finish_reason": "stop"}]}
+        last = {"error": {"code": 500}} if self.state == "fail" else {"id": self.name} | last
+        await stream.write(f"{json.dumps(last)}\n\n".encode())
+        if body["stream_options"]["include_usage"]:
+            await send({"choices": [], "usage": usage})
+        await stream.write(b"data: [DONE]\n\n")
+        return stream
+
+
+class Gateway:
+    def __init__(self, client, engines, model, log):
+        self.client, self.engines, self._model, self._log = client, engines, model, log
+
+    def post(self, text="hi", key="acme", session=None, path=CHAT, **body):
+        headers = {"Authorization": f"Bearer {key}"} | (
+            {"X-Session-Id": session} if session else {}
+        )
+        prompt = {"messages": [{"role": "user", "content": text}]} if path == CHAT else {}
+        body = {"model": self._model} | prompt | body
+        return asyncio.ensure_future(self.client.post(path, json=body, headers=headers))
+
+    async def sent(self, *arguments, **options):
+        """What an engine got."""
+        answer = await self.post(*arguments, **options)
+        assert answer.ok, await answer.text()
+        return await answer.json()
+
+    async def call(self, method, path, key="acme"):
+        answer = await self.client.request(method, path, headers={"X-Api-Key": key})
+        return answer.status, await answer.json()
+
+    async def holder(self):
+        """The engine that has been sent a request."""
+        await until(lambda: any(not engine.seen.empty() for engine in self.engines))
+        engine = next(engine for engine in self.engines if not engine.seen.empty())
+        engine.seen.get_nowait()
+        return engine
+
+    async def logged(self, answer):
+        def lines():
+            found = map(json.loads, self._log.read_text().splitlines())
+            return [it for it in found if it["request_id"] == answer.headers["X-Request-Id"]]
+
+        await until(lines)
+        return lines()[-1]
+
+
+@contextlib.asynccontextmanager
+async def gateway(folder, *backends, **settings):
+    engines, app = [Engine(str(number)) for number in range(len(backends))], web.Application()
+    for engine in engines:
+        app.router.add_route("*", f"/{engine.name}/{{path:.*}}", engine.handle)
+    async with TestServer(app) as server:
+        config = Config(
+            **{"keys": {tenant: tenant for tenant in TENANTS}} | settings,
+            request_log=folder / "log",
+            backends=[it | {"url": str(server.make_url(f"/{n}"))} for n, it in enumerate(backends)],
+        )
+        async with TestClient(TestServer(make_app(config))) as client:
+            try:
+                yield Gateway(client, engines, backends[0]["model"], config.request_log)
+            finally:
+                for engine in engines:
+                    engine.go.set()
+
+
+async def until(condition):
+    async with asyncio.timeout(30):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
+@contextlib.contextmanager
+def closed_gate(daemon):
+    daemon.set_gate("closed")
+    try:
+        yield
+    finally:
+        daemon.set_gate("auto")
