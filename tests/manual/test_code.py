@@ -1,4 +1,4 @@
-"""Runs the Python in the README and the manual, as it stands there, against a real daemon."""
+"""Runs the Python in the manual, as it stands there, against a real daemon."""
 
 import inspect
 from types import SimpleNamespace
@@ -39,32 +39,30 @@ def run(page, number, **names):
 def test_no_page_has_code_that_is_not_run_here():
     counts = {name(page): count for page in PAGES if (count := len(blocks(page, "python")))}
     assert counts == {
-        "README.md": 2,
-        "docs/api.md": 2,
         "docs/admission.md": 2,
         "docs/fleet.md": 1,
-        "docs/gpu.md": 2,
+        "docs/python.md": 4,
         "docs/security.md": 1,
         # The last three need a tokenizer, and run in tests/engines/transformers/test_pipelines.py.
         "docs/transformers.md": 4,
+        # It runs in tests/real_engines/vllm/test_tutorial.py.
+        "docs/tutorial.md": 1,
     }
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/transformers.md"])
-def test_generating(client, page):
+def test_generating(client):
     from tests.engines.transformers.models import ids, tiny
 
     model, input_ids = tiny(), ids(20)
     for _ in range(2):
-        names = run(page, 0, model=model, input_ids=input_ids)
+        names = run("docs/transformers.md", 0, model=model, input_ids=input_ids)
     assert names["output"].tolist() == model.generate(input_ids, max_new_tokens=64).tolist()
     assert names["chat"].restored.by_tier == {"host": 19}
 
 
-@pytest.mark.parametrize(("page", "number"), [("README.md", 1), ("docs/api.md", 0)])
-def test_saving_and_restoring(client, page, number):
+def test_saving_and_restoring(client):
     kv = kv_for(TOKENS, LLAMA)
-    got = run(page, number, tokens=TOKENS, kv=kv, run_model=prefill_from(kv, kv))["got"]
+    got = run("docs/python.md", 0, tokens=TOKENS, kv=kv, run_model=prefill_from(kv, kv))["got"]
     assert got.by_tier == {"host": len(TOKENS)}
     assert_exact(kv, kv_for(TOKENS, LLAMA), 0, len(TOKENS))
 
@@ -79,7 +77,7 @@ def test_recurrent_state(client):
 
     for tokens in (TOKENS, TOKENS + TOKENS):
         names = {"kvtier": kvtier, "client": client, "state": state, "run_model": run_model}
-        run("docs/api.md", 1, tokens=tokens, kv=kv_for(tokens), **names)
+        run("docs/python.md", 3, tokens=tokens, kv=kv_for(tokens), **names)
     assert calls == [(0, 24), (24, 40), (40, 64), (64, 80)]
 
 
@@ -111,7 +109,7 @@ def test_block_pools(client):
     rng = np.random.default_rng(0)
     pools = [rng.integers(0, 2**16, (2, 6, 16, 8, 128), np.uint16) for _ in range(32)]
     names = {"kvtier": kvtier, "client": client, "tokens": TOKENS, "pools": pools}
-    got = run("docs/gpu.md", 0, table=[4, 0, 2], new_table=[1, 5, 3], **names)["got"]
+    got = run("docs/python.md", 1, table=[4, 0, 2], new_table=[1, 5, 3], **names)["got"]
     assert got.ready == 32
     assert all(np.array_equal(pool[:, [1, 5]], pool[:, [4, 0]]) for pool in pools)
 
@@ -125,7 +123,7 @@ def test_layer_by_layer(client):
         return number + 1
 
     model = SimpleNamespace(layers=[layer] * LLAMA.layers)
-    names = run("docs/gpu.md", 1, cache=cache, kv=kv, prompt=TOKENS, model=model, hidden=0)
+    names = run("docs/python.md", 2, cache=cache, kv=kv, prompt=TOKENS, model=model, hidden=0)
     assert names["loading"].ready == 30
     into = poisoned(len(TOKENS), LLAMA)
     assert cache.restore("chat-42", into).ready == len(TOKENS)

@@ -7,7 +7,11 @@ image:
 imagePullSecrets: []
 
 # The daemon's config file, with the keys of docs/settings.md. The chart sets the addresses,
-# the paths and the secrets itself.
+# the paths and the secrets itself. A change restarts the pods one at a time, except to plans,
+# default_plan and tenants: for those, run `kvtier-admin reload` in each pod once its files are new.
+# Other pods reach the probes' port, so without secrets.tokens and secrets.tls, set
+# allow_unauthenticated or allow_plaintext_tokens. With gpu_memory the image needs CuPy, and workers
+# need hostIPC and hostPID.
 config:
   host_memory: 8GiB
   disk_size: 64GiB
@@ -21,7 +25,7 @@ resources:
     cpu: "1"
 
 # Folders on the node. Workers mount the first. Put the second on NVMe. Both are given to the
-# daemon's user, so neither may be a top-level folder.
+# daemon's user, so neither may be a top-level folder, or hold anything else.
 socketDir: /run/kvtier
 dataDir: /var/lib/kvtier
 # A folder on each of the node's drives, each of which takes config.disk_size. They are given to the
@@ -32,7 +36,7 @@ user: 10001
 group: 10001
 
 # The names of Secrets that you have made, in the release's namespace. Running pods follow changes
-# to `tokens` and `tls`.
+# to `tokens` and `tls`. The other two need `kubectl rollout restart`.
 secrets:
   # `tokens`, the tokens file; `admin-token`, one of its admins' tokens; and for podMonitor,
   # `monitor-token`.
@@ -46,10 +50,12 @@ secrets:
 mutualTls: false
 # With mutualTls and no secrets.tokens, a certificate's holder is a worker of the tenant `default`.
 # These lines name it as more, like "acme trusted gateway.acme.svc". See docs/security.md.
+# A pod that mounts socketDir is then an admin.
 clientRoles: []
 
 network:
-  # Serve gRPC and the bulk socket to other machines. A fleet always does.
+  # Serve gRPC and the bulk socket to other machines. A fleet always does. A headless Service lists
+  # the daemons. Connect to one pod's address, which under TLS the certificate must name.
   remote: false
   # Use "::" in an IPv6 cluster.
   bind: 0.0.0.0
@@ -65,7 +71,7 @@ drainSeconds: 60
 # How long it may then spend writing KV down.
 shutdownSeconds: 25
 
-# For the Prometheus operator.
+# For the Prometheus operator. Under mutualTls, the daemon's certificate must also serve as a client's.
 podMonitor:
   enabled: false
   # On the PodMonitor and the PrometheusRule, for your Prometheus to select them by.

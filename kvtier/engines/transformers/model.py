@@ -47,6 +47,9 @@ class SessionModel:
 
         `tokenizer` and `salt` are those of `ModelSpec`. `timeout` is the seconds that a turn
         waits for its restore, and again for its save.
+
+        A tensor subclass without `__tensor_flatten__` can't be read. Wrap such a model again after
+        those weights change, or after an `invalidate`.
         """
         if client is not None and not isinstance(client, Client):
             raise InvalidArgument(f"client must be a kvtier.Client, not {type(client).__name__}")
@@ -128,6 +131,28 @@ class SessionModel:
 
         It and its reply become the history of the row's session. If kvtier fails, the result is
         the same, with a RuntimeWarning at the start of the outage.
+
+        Each row loads its own hit, and its history ends where the row did. With
+        `num_return_sequences` the first reply becomes the history. Beam search stores the prompt's
+        KV alone, and its best reply. Some caches can't be joined into a batch, such as those with
+        an indexer or compressed KV, RWKV's and RecurrentGemma's. Their rows run one after another,
+        without beams, a streamer, or your own logits processors or stopping criteria, and the
+        output has no cache.
+
+        Mamba, Falcon-Mamba, Jamba, Zamba and RecurrentGemma ignore their state when they get
+        several tokens at once, so their new tokens run one at a time. Past 256 of those, and an
+        eighth of the prompt, all of it is computed in one step instead. RecurrentGemma keeps its
+        state on the model, so give all threads the same wrapper.
+
+        These raise `InvalidArgument`:
+
+        - padding on the right or inside a row, `inputs_embeds`, `position_ids`, and a cache of your
+          own;
+        - group and constrained beam search, assisted and custom decoding, guidance, token healing,
+          `cache_implementation`, `use_cache=False`, `output_attentions` and `output_hidden_states`;
+        - models that are bidirectional, generate images or audio, have KV on several GPUs or an
+          adapter other than plain LoRA, or are in training mode;
+        - a turn that may reach the length where dynamic rope or LongRoPE rescales.
         """
         began_at = time.time()
         request = GenerateRequest(self._model, session_id, input_ids, options)

@@ -77,7 +77,8 @@ class SecuritySettings(Section):
     tls_client_roles: _File = None
     """A file with lines of `TENANT ROLE NAME`, in place of tokens. NAME is a client certificate's
     common name, or one of its DNS or URI alternative names, letter for letter. The first line that
-    matches counts."""
+    matches counts, and a fleet's nodes need none. A name that is taken out is a `worker` of
+    `default` again, though one of another tenant has no role until the daemon restarts."""
     allow_unauthenticated: bool = False
     """Lets the daemon listen beyond loopback with neither tokens nor client certificates. Anyone
     who connects is then an admin."""
