@@ -44,6 +44,12 @@ def _soak(
     """Workers and a daemon under kills, stops, full disks, flipped bytes and S3 faults.
 
     It starts moto as S3, on loopback. It exits with 1 at the first broken promise.
+
+    The faults are kill-worker, stop-worker, kill-daemon, terminate-daemon, stop-daemon, s3-503,
+    s3-403, s3-short-body, s3-hang, s3-lost-answer, s3-key-errors, flip-disk-chunk, flip-s3-chunk,
+    flip-s3-head, flip-history, flip-disk-file, kill-index, unplug-drive, full-disk-kv,
+    full-disk-history, lose-disk. A run goes on until its kills are made and each fault has bitten.
+    The default disk needs unprivileged user namespaces.
     """
     require(find_spec("moto") is not None, "this needs moto[server]")
     from kvtier_bench.soak.faults import FAULTS
