@@ -8,6 +8,7 @@ cd "$(dirname "$0")/.."
 
 # One engine's failure should not hide another's.
 status=0
+scripts/install-routers.sh || status=$?
 # The last release that has a CPU wheel, and the two newest.
 for version in ${TEST_VLLM_VERSION:-0.32.0 0.35.0 0.36.0}; do
     folder="build/vllm-$version"

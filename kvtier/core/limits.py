@@ -12,6 +12,7 @@ MAX_TENANT_BYTES = 64
 MAX_METADATA_BYTES = 16 * 2**20
 MAX_RANKS = 1024
 MAX_STEP_JOBS = 64
+MAX_DESCRIBED_CHUNKS = 256
 MAX_MEDIA = 2**16
 MAX_MEDIA_HASH_BYTES = 128
 # Holds a request that is at all of these limits at once.

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
+from typing import Protocol
 
 from kvtier.core.presence import Presence
 from kvtier.core.snapshots import is_snapshot_key
@@ -11,6 +12,14 @@ from kvtier.policy.budget import WriteBudget
 from kvtier.policy.eviction.base import Policy, Use
 from kvtier.policy.index import RUN_CHUNKS, Chunk, PrefixIndex, TierState, without_inner_blocks
 from kvtier.policy.shares import MayLeave, Shares
+
+
+class PlacementWatcher(Protocol):
+    def moved(self, run: Sequence[Chunk]) -> None:
+        """These chunks of one namespace have entered or left a tier."""
+
+    def pruned(self, chunks: Sequence[Chunk]) -> None:
+        """These have left the index, each before its parent."""
 
 
 class PlacementIndex:
@@ -36,6 +45,7 @@ class PlacementIndex:
         self._on_lost = on_lost
         self._presence = presence
         """Has each chunk's key once for each tier that holds it."""
+        self.watcher: PlacementWatcher | None = None
         self.changes = 0
         """How often chunks have come or gone."""
         self.namespace_bytes = {tier: Counter[bytes]() for tier in tier_states}
@@ -74,6 +84,8 @@ class PlacementIndex:
         tier.remove_run(run, footprint_bytes)
         if self._presence is not None:
             self._presence.remove([chunk.info.key for chunk in run])
+        if self.watcher is not None:
+            self.watcher.moved(run)
         self.policy.removed(run, tier)
         size_bytes, last = footprint_bytes * len(run), run[-1]
         sizes, namespace = self.namespace_bytes[tier], last.info.namespace
@@ -108,6 +120,8 @@ class PlacementIndex:
             self.index.snapshot_ends.added(run)
         if self._presence is not None:
             self._presence.add([chunk.info.key for chunk in run])
+        if self.watcher is not None:
+            self.watcher.moved(run)
 
     def victim(
         self, chunk: Chunk, tier: TierState, now: float, may_leave: MayLeave
@@ -156,6 +170,8 @@ class PlacementIndex:
     def prune(self, chunk: Chunk) -> None:
         if pruned := self.index.prune(chunk):
             self.policy.forgotten(pruned)
+            if self.watcher is not None:
+                self.watcher.pruned(pruned)
 
     def fastest(self, chunk: Chunk) -> TierState | None:
         """The fastest tier that holds the chunk."""

@@ -12,6 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
     SupportsHMA,
 )
 
+from kvtier.engines.vllm.events.start import start_events
 from kvtier.engines.vllm.geometry import measure
 from kvtier.engines.vllm.messages import StepMetadata, Tables, WorkerMetadata
 from kvtier.engines.vllm.scheduler import hooks, pauses
@@ -66,6 +67,8 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
         workers.notify(self.lifecycle)
 
     def bind_scheduler(self, engine_scheduler: Any) -> None:
+        config, settings = self._vllm_config, self._settings
+        start_events(config, settings, self._geometry, self._scheduler, engine_scheduler)
         if (state := self._geometry.state) is not None:
             pauses.install(
                 engine_scheduler,

@@ -19,6 +19,11 @@ class ConnectorSettings:
     """Seconds that a request waits for its lookup, and before that for its session's last save."""
     timeout: float = 10.0
     """Seconds for a load or a save, with its time in the queue."""
+    events: bool = True
+    """Where vLLM publishes KV events, whether they also tell of what kvtier holds."""
+    event_repeat: float = 30.0
+    """Those events are all sent again for routers that came late: at most once in so many seconds,
+    and 32,768 tokens a second. With 0 they are not."""
 
     def __post_init__(self) -> None:
         if self.address is not None:
@@ -26,6 +31,9 @@ class ConnectorSettings:
         check_name("revision", self.revision, may_be_empty=True)
         for name in ("lookup_timeout", "timeout"):
             check_number(name, getattr(self, name), may_be_zero=False)
+        check_number("event_repeat", self.event_repeat)
+        if not isinstance(self.events, bool):
+            raise InvalidArgument(f"events must be true or false, not {self.events!r}")
 
 
 def read_settings(extra: Mapping[str, Any]) -> ConnectorSettings:

@@ -25,6 +25,7 @@ from kvtier.server.admission.tickets import TicketRegistry
 from kvtier.server.assembly.core import Core, build_core
 from kvtier.server.auth.access import Access
 from kvtier.server.config.settings import Settings
+from kvtier.server.events.service import EventsService
 from kvtier.server.fleet.alone import AloneService
 from kvtier.server.maintenance import garbage, heap
 from kvtier.server.maintenance.catalog import Catalog
@@ -187,6 +188,7 @@ def _worker_services(
     return {
         "Cache": service,
         "Ranks": RanksService(service, SharedJobs(leases, settings.lease_timeout)),
+        "Events": EventsService(namespaces, cache, settings.event_tokens),
         "Pages": PagesService(namespaces, locator, lifecycle, pages),
     }
 

@@ -67,6 +67,7 @@ def engine_config(name, extra, changes):
     layer = SimpleNamespace(get_attn_backend=lambda: backend)
     config = SimpleNamespace(
         backend="FLASH_ATTN",
+        kv_events_config=None,
         hf={"rope_theta": 1e4, "transformers_version": "5.1"},
         model_config=SimpleNamespace(
             model="org/model",
@@ -91,6 +92,7 @@ def engine_config(name, extra, changes):
             ),
         ),
         cache_config=SimpleNamespace(
+            prefix_caching_hash_algo="sha256",
             cache_dtype="auto",
             enable_prefix_caching=False,
             kv_cache_size_tokens=8192,

@@ -148,4 +148,5 @@ def _config(address: str, sizes: Sizes, ranks: int) -> Fields:
         num_prefill_lookahead_tokens=0,
         lora_config=None,
         speculative_config=None,
+        kv_events_config=None,
     )

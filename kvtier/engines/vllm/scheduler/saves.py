@@ -3,6 +3,7 @@
 import itertools
 from array import array
 from collections import Counter, deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,9 +15,13 @@ from kvtier.engines.vllm.scheduler.requests import RequestState
 _MAX_PENDING = 4096
 _NOTHING = BlockTransfer(TokenSequence(None, array("q"), [], ""), (), (), 0)
 
+OnStored = Callable[[Any, KvOrigin, TokenSequence, int], None]
+"""Is told of a request, and how many of its tokens the daemon should now have."""
+
 
 @dataclass
 class _Pending:
+    request: Any
     save: SaveJob
     origin: KvOrigin
     queue_key: object
@@ -40,6 +45,7 @@ class PendingSaves:
         self._queues: dict[object, deque[SaveJob]] = {}
         self._ready: list[SaveJob] = []
         self._sent: set[int] = set()
+        self.on_saved: OnStored | None = None
 
     def __bool__(self) -> bool:
         return bool(self._pending)
@@ -65,7 +71,9 @@ class PendingSaves:
         save = SaveJob(number, transfer, stop, request.num_output_tokens, request.arrival_time)
         blocks = [self._pool.blocks[block] for block in held]
         self._pool.touch(blocks)
-        self._pending[number] = _Pending(save, tracked.origin, queue_key, blocks, self._workers)
+        self._pending[number] = _Pending(
+            request, save, tracked.origin, queue_key, blocks, self._workers
+        )
         if queue_key not in self._queues:
             self._ready.append(save)
         self._queues.setdefault(queue_key, deque()).append(save)
@@ -105,6 +113,9 @@ class PendingSaves:
     def _end(self, number: int) -> None:
         pending = self._pending.pop(number)
         self._sent.remove(number)
+        if self.on_saved is not None:
+            transfer = pending.save.transfer
+            self.on_saved(pending.request, pending.origin, transfer.sequence, transfer.end)
         # vLLM evicts in this order, and a tail is of no use without its head.
         self._pool.free_blocks(reversed(pending.blocks))
         queue_key = self._queues[pending.queue_key]

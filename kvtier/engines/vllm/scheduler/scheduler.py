@@ -36,7 +36,7 @@ from kvtier.engines.vllm.scheduler.requests import (
     names_media_by_content,
     read_request_owner,
 )
-from kvtier.engines.vllm.scheduler.saves import PendingSaves
+from kvtier.engines.vllm.scheduler.saves import OnStored, PendingSaves
 from kvtier.engines.vllm.scheduler.shares import assign
 from kvtier.engines.vllm.scheduler.snapshots import HeldState, Snapshots
 from kvtier.engines.vllm.settings import ConnectorSettings
@@ -81,6 +81,8 @@ class ConnectorScheduler:
         assignments = assign(shards)
         workers.call("take_assignment", assignments)
         shares = [(at, it) for one in assignments.values() for at, it in one.shares.items()]
+        self.shares = shares
+        self.on_loaded: OnStored | None = None
         self.origins = Origins(workers)
         self.block_origins = BlockOrigins(manager, geometry)
         self._daemon = DaemonClient(settings, copies=False)
@@ -118,6 +120,10 @@ class ConnectorScheduler:
             )
         except Error as error:
             log.info("kvtier has not taken this engine's capacity: %s", error)
+
+    @property
+    def loads_kv(self) -> bool:
+        return bool(self._loads_kv)
 
     @property
     def is_idle(self) -> bool:
@@ -352,6 +358,8 @@ class ConnectorScheduler:
             tracked.saved_tokens = start - start % self._geometry.chunk_tokens
             # vLLM copies a hit that ends within a block into a new one, which bears no mark.
             is_loaded = start == tracked.loaded_tokens
+            if self.on_loaded is not None and is_loaded and start:
+                self.on_loaded(request, origin, tracked.sequence(origin), start)
             whole = start if is_loaded else start - start % self._geometry.block_tokens
             tracked.is_mixed = origin is UNKNOWN or not self.block_origins.are_of(
                 request, whole, origin
