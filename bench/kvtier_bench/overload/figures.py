@@ -3,14 +3,16 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
+from kvtier_bench.overload.oracle import Holding, best_estimates
 from kvtier_bench.overload.workload import Workload
 from kvtier_bench.stats import percentile
 
 _PHASES = ("before", "overload", "after")
+MOST_ERROR = 0.2
 
 
 @dataclass
@@ -40,6 +42,7 @@ class Reading(NamedTuple):
 @dataclass
 class Record:
     requests: list[Request] = field(default_factory=list)
+    holdings: list[Holding] = field(default_factory=list)
     readings: list[Reading] = field(default_factory=list)
     peak_share: float = 0.0
     """Of the KV memory, as the stand-ins count it at every change."""
@@ -70,7 +73,11 @@ def summarize(workload: Workload, record: Record) -> dict[str, Any]:
                 "met": busy <= bound < math.inf,
             },
             "peak_admitted_share": {"measured": peak, "most": 1.0, "met": peak <= 1},
-            "median_estimate_error": {"measured": error, "most": 0.3, "met": error <= 0.3},
+            "median_estimate_error": {
+                "measured": error,
+                "most": MOST_ERROR,
+                "met": error <= MOST_ERROR,
+            },
             "ladder": {
                 "steps": steps,
                 "ups": record.steps_up,
@@ -84,14 +91,30 @@ def summarize(workload: Workload, record: Record) -> dict[str, Any]:
             "median_error_of_waits_over_one_service": _median_error(
                 [it for it in queued if it.wait > 1]
             ),
+            "share_within_target": _share_within(queued),
+            "oracle": _oracle(queued, record, workload.noise) if workload.noise else None,
         },
         "phases": phases,
     }
 
 
+def _errors(queued: Sequence[Request]) -> list[float]:
+    return [abs((it.estimate or 0.0) - it.wait) / max(it.wait, 1e-9) for it in queued]
+
+
 def _median_error(queued: Sequence[Request]) -> float:
-    errors = [abs((it.estimate or 0.0) - it.wait) / max(it.wait, 1e-9) for it in queued]
-    return statistics.median(errors) if errors else math.inf
+    return statistics.median(_errors(queued)) if queued else math.inf
+
+
+def _share_within(queued: Sequence[Request]) -> float:
+    return sum(error <= MOST_ERROR for error in _errors(queued)) / max(len(queued), 1)
+
+
+def _oracle(queued: Sequence[Request], record: Record, noise: float) -> dict[str, float]:
+    waits = [(it.at, it.wait) for it in queued]
+    estimates = best_estimates(waits, record.holdings, noise, MOST_ERROR)
+    told = [replace(it, estimate=best) for it, best in zip(queued, estimates, strict=True)]
+    return {"median_error": _median_error(told), "share_within_target": _share_within(told)}
 
 
 def _phase(requests: Sequence[Request]) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import math
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -14,6 +15,7 @@ from kvtier_bench.daemon import Daemon, launch
 from kvtier_bench.geometries import LLAMA_8B
 from kvtier_bench.overload import workload as w
 from kvtier_bench.overload.figures import Reading, Record, Request
+from kvtier_bench.overload.oracle import Holding
 from kvtier_bench.report import Progress
 
 _SPEC = replace(LLAMA_8B, name=w.MODEL)
@@ -108,9 +110,15 @@ class _Run:
             output = min(turn.output, ticket.max_output_tokens or turn.output)
             reserved = min(output, ticket.tokens - prompt)
             await self._work(ticket, w.service_time(prompt, reserved), request)
+            began = request.at + request.wait
+            known_at = began if request.yields else self._now()
             if output > reserved:
                 await ticket.grow(output - reserved, timeout=w.RETRY_POLICY * self._unit)
                 await self._work(ticket, w.service_time(0, output - reserved), request)
+            if not request.is_routed:
+                lengths = turn.expected_output, output, ticket.max_output_tokens or math.inf
+                times = (w.service_time(0, length) for length in lengths)
+                self._record.holdings.append(Holding(began, known_at, self._now(), *times))
 
     async def _work(self, ticket: kvtier.AsyncTicket, left: float, request: Request) -> None:
         tokens = 0 if request.is_routed else ticket.tokens

@@ -20,7 +20,7 @@ def table(found: dict[str, Any]) -> Table:
         ("peak admitted bytes, of capacity", "at most 100%", f"{peak['measured']:.2%}"),
         (
             "median error of wait estimates",
-            "at most 30%",
+            f"at most {error['most']:.0%}",
             f"{error['measured']:.0%} of {estimates['count']} waits",
         ),
         (
@@ -35,6 +35,13 @@ def table(found: dict[str, Any]) -> Table:
         "{refused_existing_free} existing free and {refused_existing_paid} existing paid; "
         "routed {routed}; {yields} gave way."
     ).format(**phases["overload"])
+    if oracle := estimates["oracle"]:
+        note += (
+            f"\nOf the estimates, {estimates['share_within_target']:.0%} were within the target. "
+            "An oracle that knows all but the running replies' lengths gets "
+            f"{oracle['share_within_target']:.0%}, with a median error of "
+            f"{oracle['median_error']:.0%}."
+        )
     return Table(
         ("what", "target", "measured", "result"),
         [(*row, result) for row, result in zip(rows, results, strict=True)],

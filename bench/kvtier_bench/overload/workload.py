@@ -37,7 +37,7 @@ class Conversation(NamedTuple):
     turns: list[Turn]
 
 
-def service_time(tokens: int, output: int) -> float:
+def service_time(tokens: int, output: float) -> float:
     return (tokens / _PREFILL_TOKENS_PER_OUTPUT + output) / _MEAN_WORK
 
 

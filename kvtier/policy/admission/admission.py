@@ -130,6 +130,8 @@ class Admission:
             self.recent.add(claim.request.tenant, claim.request.session, now)
             if is_done and claim.is_timed:
                 model.scheduler.service.observe(claim.request, claim.served_seconds)
+                if claim.grown_tokens:
+                    model.scheduler.grown_service.observe(claim.as_grown, claim.served_seconds)
         self._schedule(model, now)
 
     def stop_waiting(self, claim: Claim, now: float) -> None:

@@ -55,6 +55,8 @@ class Claim:
     """What it holds, or waits for."""
     more_tokens: int = 0
     """What it waits to grow by."""
+    grown_tokens: int = 0
+    """What it has grown by, beyond what its request said."""
     refusal: Refusal | None = None
     """Why it is over, or why it did not grow."""
     order: tuple[int, float, int] = (0, 0.0, 0)
@@ -73,3 +75,8 @@ class Claim:
     """Whether all of its service was seen."""
     place: int = 0
     wait_seconds: float = 0.0
+
+    @property
+    def as_grown(self) -> SlotRequest:
+        """The request, as if it had asked for all its output from the start."""
+        return self.request._replace(output_tokens=self.request.output_tokens + self.grown_tokens)

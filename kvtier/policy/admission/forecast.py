@@ -1,7 +1,12 @@
-"""Estimates waits by simulating the scheduler: holders leave, and others arrive as of late."""
+"""Estimates waits by simulating the scheduler: holders leave, and others arrive as of late.
+
+One run takes every chance at its median. A first estimate also gets runs with random holding times
+and arrivals, because a wait is often one of a few distinct times, by who passes the waiter.
+"""
 
 import heapq
 import math
+import random
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count, cycle, islice
 from typing import NamedTuple
@@ -11,15 +16,22 @@ import numpy as np
 from kvtier.policy.admission.capacity import Capacity
 from kvtier.policy.admission.claim import Claim
 from kvtier.policy.admission.scheduler import AGED_TURN, SlotScheduler
+from kvtier.policy.admission.service import Floats, ServiceTimes
 
 _STEPS, _FEW_STEPS = 1000, 50
-_THOROUGH_PER_TICK = 8
+_STEPS_PER_TICK = 8000
+_RANDOM_STEPS = 300
+"""No further random run starts after so many steps. A long wait averages its own chances out."""
 _DRAWS = 15
+_FAR = 0.4
+"""An estimate that is off by more than this share of a run's wait is simply wrong for that run."""
 _GOLDEN = 0.6180339887
 _ARRIVAL_SERVICES = 4.0
 _LONGEST_SECONDS = 3600.0
 
 _Starts = dict[Claim, float]
+_Ends = list[tuple[float, int]]
+"""When holders leave, and the tokens that each frees."""
 
 
 class Estimate(NamedTuple):
@@ -44,31 +56,54 @@ class Forecaster:
 
     def __init__(self, scheduler: SlotScheduler) -> None:
         self._scheduler = scheduler
-        self._thorough_left = _THOROUGH_PER_TICK
+        self._steps_left = _STEPS_PER_TICK
+        self._dice = random.Random(0)
 
     def tick(self) -> None:
-        self._thorough_left = _THOROUGH_PER_TICK
+        self._steps_left = _STEPS_PER_TICK
 
     def of(self, claim: Claim, now: float, newcomers_until: float) -> Estimate:
         scheduler = self._scheduler
-        self._thorough_left -= 1
-        steps = _STEPS if self._thorough_left >= 0 else _FEW_STEPS
+        is_thorough = self._steps_left > 0
+        steps = _STEPS if is_thorough else _FEW_STEPS
         place = scheduler.queue.index(claim) + 1
-        starts = {}
-        for other, at in _simulate(scheduler, now, newcomers_until, steps):
-            starts[other] = at
-            if other is claim:
-                break
+        ends = _HolderEnds(scheduler, list(scheduler.holders), now)
+        arrivals = _Arrivals(scheduler, now, newcomers_until)
+        starts = self._run(claim, ends.typical(), arrivals.typical(), now, steps)
+        if is_thorough and claim in starts:
+            waits, last = [starts[claim] - now], self._steps_left - _RANDOM_STEPS
+            for drawn in ends.drawn():
+                if self._steps_left < last:
+                    break
+                run = self._run(claim, drawn, arrivals.drawn(self._dice), now, steps)
+                waits += [run[claim] - now] if claim in run else []
+            starts[claim] = now + _likeliest(np.array(waits))
         lane = (
             dict(islice(_simulate_lane(scheduler, now), steps)) if scheduler.is_long(claim) else {}
         )
-        if claim in starts or claim in lane or place == 1 or self._thorough_left >= 0:
+        if claim in starts or claim in lane or place == 1 or is_thorough:
             return Estimate(place, self._seconds(claim, place, starts, lane, now))
         return Estimate(place, scheduler.queue[place - 2].wait_seconds)
 
+    def _run(
+        self, claim: Claim, ends: _Ends, arrivals: Iterator[_Waiter], now: float, steps: int
+    ) -> _Starts:
+        """Up to the claim's turn."""
+        starts, slots = {}, _SimulatedSlots(ends, self._scheduler.capacity, now)
+        for other, at in _simulate(self._scheduler, slots, arrivals, steps):
+            starts[other] = at
+            if other is claim:
+                break
+        # The last term is the time to set a run up.
+        self._steps_left -= len(starts) + 2 * slots.ended + (8 + len(ends) // 8)
+        return starts
+
     def of_all(self, now: float, newcomers_until: float) -> Iterator[tuple[Claim, Estimate]]:
         scheduler = self._scheduler
-        starts = dict(_simulate(scheduler, now, newcomers_until, 4 * _STEPS))
+        ends = _HolderEnds(scheduler, list(scheduler.holders), now).typical()
+        slots = _SimulatedSlots(ends, scheduler.capacity, now)
+        arrivals = _Arrivals(scheduler, now, newcomers_until).typical()
+        starts = dict(_simulate(scheduler, slots, arrivals, 4 * _STEPS))
         lane = dict(_simulate_lane(scheduler, now))
         for place, claim in enumerate(scheduler.queue, start=1):
             yield claim, Estimate(place, self._seconds(claim, place, starts, lane, now))
@@ -87,11 +122,18 @@ class Forecaster:
         return min(seconds, _LONGEST_SECONDS)
 
 
+def _likeliest(waits: Floats) -> float:
+    """The one that is relatively nearest to most of the others. Of equals, the first."""
+    errors = np.abs(waits[:, None] - waits) / np.maximum(waits, 1e-9)
+    return float(waits[np.minimum(errors, _FAR).sum(axis=1).argmin()])
+
+
 class _SimulatedSlots:
     """The holders to come, and the time."""
 
     def __init__(self, ends: Iterable[tuple[float, int]], capacity: Capacity, now: float):
         self.at = now
+        self.ended = 0
         self._ends = sorted(ends)
         self._slots, self._state_tokens = capacity.slots, capacity.state_tokens
         self._free_tokens = capacity.tokens - sum(held for _, held in self._ends)
@@ -111,17 +153,17 @@ class _SimulatedSlots:
     def end_one(self) -> None:
         self.at, held = heapq.heappop(self._ends)
         self._free_tokens += held
+        self.ended += 1
 
 
 def _simulate(
-    scheduler: SlotScheduler, now: float, newcomers_until: float, steps: int
+    scheduler: SlotScheduler, slots: _SimulatedSlots, arrivals: Iterator[_Waiter], steps: int
 ) -> Iterator[tuple[Claim, float]]:
     """Each waiter, with the time at which its turn comes, whether or not it waits that long."""
-    slots = _SimulatedSlots(_ends(scheduler, list(scheduler.holders), now), scheduler.capacity, now)
+    now = slots.at
     gone: set[Claim] = set()
     ranked = _front(scheduler.eligible(scheduler.queue, now), gone)
     aged = _front(scheduler.eligible(scheduler.by_age, now), gone)
-    arrivals = _arrivals(scheduler, now, newcomers_until)
     coming, come = next(arrivals, None), list[_Waiter]()
     grants = scheduler.grants_since_aged
     for _ in range(steps):
@@ -169,28 +211,47 @@ def _front(claims: Iterator[Claim], gone: set[Claim]) -> Callable[[], _Waiter | 
     return peek
 
 
-def _arrivals(scheduler: SlotScheduler, now: float, newcomers_until: float) -> Iterator[_Waiter]:
-    """The latest arrivals over again, evenly spaced."""
-    span = _ARRIVAL_SERVICES * scheduler.service.mean_seconds
-    if len(scheduler.arrivals) == scheduler.arrivals.maxlen:
-        span = min(span, max(now - scheduler.arrivals[0][0], 1e-3))
-    recent = [claim for at, claim in scheduler.arrivals if now - span <= at < now]
-    has_returning = any(claim.request.is_returning for claim in recent)
-    # The first comes after the median of an exponential gap.
-    for number, like in zip(count(), cycle(recent)):
-        at = now + (number + math.log(2)) * span / len(recent)
-        if like.request.is_returning or at < newcomers_until:
-            band, ranked_at, _ = like.order
-            order = band, at + ranked_at - like.arrived_at, -number - 1
-            yield _Waiter(order, at, at + like.gives_up_at - like.queued_at, like, False)
-        elif not has_returning:
-            return
+class _Arrivals:
+    """Those to come: like the latest, and at their rate."""
+
+    def __init__(self, scheduler: SlotScheduler, now: float, newcomers_until: float) -> None:
+        span = _ARRIVAL_SERVICES * scheduler.service.mean_seconds
+        if len(scheduler.arrivals) == scheduler.arrivals.maxlen:
+            span = min(span, max(now - scheduler.arrivals[0][0], 1e-3))
+        self._recent = [claim for at, claim in scheduler.arrivals if now - span <= at < now]
+        self._gap = span / max(len(self._recent), 1)
+        self._now = now
+        self._newcomers_until = newcomers_until
+        self._has_returning = any(claim.request.is_returning for claim in self._recent)
+
+    def typical(self) -> Iterator[_Waiter]:
+        """Evenly spaced. The first comes after the median of an exponential gap."""
+        return self._waiters(zip(count(math.log(2)), cycle(self._recent)))
+
+    def drawn(self, dice: random.Random) -> Iterator[_Waiter]:
+        def poisson() -> Iterator[tuple[float, Claim]]:
+            gaps = 0.0
+            while self._recent:
+                yield (gaps := gaps + dice.expovariate(1)), dice.choice(self._recent)
+
+        return self._waiters(poisson())
+
+    def _waiters(self, arrivals: Iterable[tuple[float, Claim]]) -> Iterator[_Waiter]:
+        for number, (gaps, like) in enumerate(arrivals):
+            at = self._now + gaps * self._gap
+            if like.request.is_returning or at < self._newcomers_until:
+                band, ranked_at, _ = like.order
+                order = band, at + ranked_at - like.arrived_at, -number - 1
+                yield _Waiter(order, at, at + like.gives_up_at - like.queued_at, like, False)
+            elif not self._has_returning:
+                return
 
 
 def _simulate_lane(scheduler: SlotScheduler, now: float) -> Iterator[tuple[Claim, float]]:
     """As if the long contexts were alone, in their share of the memory."""
     if waiters := list(filter(scheduler.is_long, scheduler.queue)):
-        ends = _ends(scheduler, list(filter(scheduler.is_long, scheduler.holders)), now)
+        holders = list(filter(scheduler.is_long, scheduler.holders))
+        ends = _HolderEnds(scheduler, holders, now).typical()
         slots = _SimulatedSlots(ends, Capacity(tokens=scheduler.lane_tokens(now)), now)
         for claim in waiters:
             while not slots.fits(claim.tokens) and slots.next_end < math.inf:
@@ -199,26 +260,39 @@ def _simulate_lane(scheduler: SlotScheduler, now: float) -> Iterator[tuple[Claim
             slots.start(scheduler.service.of(claim.request), claim.tokens)
 
 
-def _ends(
-    scheduler: SlotScheduler, holders: Sequence[Claim], now: float
-) -> list[tuple[float, int]]:
-    """When the holders leave, and the tokens that each frees.
+class _HolderEnds:
+    """Several draws of when the holders leave."""
 
-    Of many holders with uncertain times, the first leaves well before any one is expected to. So
-    each is given the median time of its place in the order, over several draws.
-    """
-    if not holders:
-        return []
-    ratios = scheduler.service.ratios
-    expected = scheduler.service.expected([claim.request for claim in holders])
-    served = np.array([claim.served_seconds + now - claim.granted_at for claim in holders])
+    def __init__(self, scheduler: SlotScheduler, holders: Sequence[Claim], now: float) -> None:
+        self._tokens = np.array([claim.tokens for claim in holders], np.int64)
+        served = np.array([claim.served_seconds + now - claim.granted_at for claim in holders])
+        evenly = (np.arange(_DRAWS)[:, None] + 0.5) / _DRAWS
+        quantiles = (evenly + _GOLDEN * np.arange(len(holders)) ** 2) % 1
+        expected = scheduler.service.expected([claim.request for claim in holders])
+        left = _left(scheduler.service, expected, served, quantiles)
+        grown = [at for at, claim in enumerate(holders) if claim.grown_tokens]
+        if grown and (service := scheduler.grown_service).is_learned:
+            expected = service.expected([holders[at].as_grown for at in grown])
+            left[:, grown] = _left(service, expected, served[grown], quantiles[:, grown])
+        self._ends = now + left
+
+    def typical(self) -> _Ends:
+        """Of many holders with uncertain times, the first leaves well before any one is expected
+        to. So each is given the median time of its place in the order."""
+        times = np.sort(np.sort(self._ends, axis=1), axis=0)[_DRAWS // 2]
+        tokens = self._tokens[np.argsort(self._ends.mean(axis=0))]
+        return list(zip(times.tolist(), tokens.tolist(), strict=True))
+
+    def drawn(self) -> Iterator[_Ends]:
+        tokens = self._tokens.tolist()
+        return (list(zip(times.tolist(), tokens, strict=True)) for times in self._ends)
+
+
+def _left(service: ServiceTimes, expected: Floats, served: Floats, quantiles: Floats) -> Floats:
+    """The seconds that are left at these quantiles, for holders that have lasted so far."""
+    ratios = service.ratios
     outlived = np.searchsorted(ratios, served / expected)
-    evenly = (np.arange(_DRAWS)[:, None] + 0.5) / _DRAWS
-    quantiles = (evenly + _GOLDEN * np.arange(len(holders)) ** 2) % 1
     drawn = (outlived + quantiles * (len(ratios) - outlived)).astype(int)
-    left = ratios[np.minimum(drawn, len(ratios) - 1)] * expected - served
     # One that has outlived every earlier holder gets as long again as it is overdue.
-    left = np.abs(left)
-    times = np.sort(np.sort(left, axis=1), axis=0)[_DRAWS // 2].tolist()
-    in_order = (holders[at] for at in np.argsort(left.mean(axis=0)).tolist())
-    return [(now + time, claim.tokens) for claim, time in zip(in_order, times, strict=True)]
+    left: Floats = np.abs(ratios[np.minimum(drawn, len(ratios) - 1)] * expected - served)
+    return left

@@ -20,6 +20,8 @@ stand between a conversation and its next turn."""
 _PROMPT_TOKENS_PER_OUTPUT = 32
 _TYPICAL_OUTPUT_TOKENS = 256
 _ARRIVALS = 256
+_SHORT_LINE = 0.25
+"""Waiters for each holder. Such a line is gone within that share of a service time."""
 
 
 def band(rank: Rank, is_returning: bool) -> int:
@@ -41,6 +43,8 @@ class SlotScheduler:
         self.rules = rules
         self.capacity = Capacity()
         self.service = ServiceTimes()
+        self.grown_service = ServiceTimes()
+        """Of the requests that have grown, which tells more of their length than they first did."""
         self.holders: dict[Claim, None] = {}
         self.held_tokens = self.long_tokens = 0
         self.growers: dict[Claim, None] = {}
@@ -89,9 +93,8 @@ class SlotScheduler:
         )
 
     def join(self, claim: Claim, patience_seconds: float, now: float) -> None:
-        penalty = _length_penalty(claim.request) * self.rules.ageing_seconds
         its_band = band(claim.rank, claim.request.is_returning)
-        claim.order = its_band, claim.arrived_at + penalty, next(self._serial)
+        claim.order = its_band, self._ranked_at(claim, its_band), next(self._serial)
         claim.state, claim.queued_at, claim.gives_up_at = (
             ClaimState.WAITING,
             now,
@@ -102,6 +105,17 @@ class SlotScheduler:
         self.arrivals.append((now, claim))
         if not self.is_long(claim):
             self._short_at = now
+
+    def _ranked_at(self, claim: Claim, its_band: int) -> float:
+        """Short work goes first, but not in a line so short that all are about to start.
+
+        Passing would gain next to nothing there, and make the wait that each was told untrue.
+        """
+        ahead = self.queue.bisect_key_left((its_band + 1,))
+        if ahead + 1 > len(self.holders) * _SHORT_LINE:
+            return claim.arrived_at + _length_penalty(claim.request) * self.rules.ageing_seconds
+        last_band, last_at, _ = self.queue[ahead - 1].order if ahead else (None, 0.0, 0)
+        return max(claim.arrived_at, last_at) if last_band == its_band else claim.arrived_at
 
     def grant(self, claim: Claim, now: float) -> None:
         claim.state, claim.granted_at = ClaimState.HELD, now
@@ -168,6 +182,7 @@ class SlotScheduler:
     def _grow(self, claim: Claim) -> None:
         self._count(claim, -1)
         claim.tokens += claim.more_tokens
+        claim.grown_tokens += claim.more_tokens
         self._count(claim, 1)
         self.stop_growing(claim)
         self._on_growth(claim)

@@ -32,6 +32,10 @@ class ServiceTimes:
         self.mean_seconds = 1.0
         self._samples: deque[tuple[float, ...]] = deque(maxlen=_SAMPLES)
 
+    @property
+    def is_learned(self) -> bool:
+        return self.count >= _FEW
+
     def expected(self, requests: Sequence[SlotRequest]) -> Floats:
         rows = np.array([terms(request) for request in requests]).reshape(-1, len(_PRIOR))
         seconds: Floats = np.maximum(rows @ self.weights, _LEAST_SECONDS)

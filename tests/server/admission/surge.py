@@ -1,6 +1,7 @@
 """The overload benchmark's workload, on the fake clock."""
 
 import heapq
+import random
 from itertools import count
 
 from kvtier_bench.overload import workload as w
@@ -10,12 +11,16 @@ import kvtier
 from kvtier.policy.admission.claim import ClaimState
 from tests.server.admission.rig import Rig
 
+_CALL = 0.002
+"""The mean delay of a call, in service times: a millisecond in the benchmark."""
+
 
 class Surge(Rig):
     """Each process is a generator that yields how long it sleeps. A claim's news wakes it early."""
 
     def __init__(self, workload, **settings):
         self.record, self._events, self._serial, self._sleepers = Record(), [], count(), {}
+        self._dice = random.Random(0)
         super().__init__(**w.settings(1.0) | settings)
         for worker in range(w.WORKERS):
             self.offer(w.WORKER_SLOTS, w.WORKER_TOKENS, w.MODEL, worker)
@@ -83,9 +88,22 @@ class Surge(Rig):
         return claim.state is ClaimState.HELD
 
     def _serve(self, claim, turn, request):
-        left = w.service_time(
-            claim.request.tokens, min(turn.output, claim.advice.max_output_tokens or 10**6)
-        )
+        output = min(turn.output, claim.advice.max_output_tokens or 10**6)
+        reserved = min(output, claim.request.output_tokens)
+        left = w.service_time(claim.request.tokens, reserved)
+        if not (yield from self._work(claim, left, request)):
+            return False
+        if output > reserved:
+            self.admission.grow(claim, claim.tokens + output - reserved, self.now)
+            while claim.more_tokens:
+                yield w.RETRY_POLICY, claim
+            if not (yield from self._work(claim, w.service_time(0, output - reserved), request)):
+                return False
+        self.release(claim)
+        return True
+
+    def _work(self, claim, left, request):
+        left += self._dice.expovariate(1 / _CALL)
         while left > 1e-9:
             began = self.now
             yield left, claim
@@ -95,5 +113,4 @@ class Surge(Rig):
                 self.admission.give_way(claim, self.now)
                 if not (yield from self._wait(claim)):
                     return False
-        self.release(claim)
         return True

@@ -208,6 +208,35 @@ def test_estimates_follow_the_learned_service_time():
     assert refusal.value.retry_after == pytest.approx(7, rel=0.01)
 
 
+def test_in_a_line_that_is_about_to_start_short_work_passes_nobody():
+    rig = Rig(8)
+    holders = [rig.ask() for _ in range(8)]
+    long, short = rig.ask(output=900), rig.ask(output=10)
+    assert list(rig.scheduler.queue) == [long, short]
+    later_long, later_short = rig.ask(output=900), rig.ask(output=10)
+    premium = rig.ask(rank="premium", output=900)
+    assert list(rig.scheduler.queue) == [premium, long, short, later_short, later_long]
+    assert all(held(*holders))
+
+
+def test_a_holder_that_has_grown_is_expected_to_use_what_it_grew_by():
+    rig = Rig(1, ladder={"close_gate": False})
+    for more in (10, 20, 40, 80) * 8:
+        claim = rig.ask(output=10)
+        rig.admission.grow(claim, claim.tokens + more, rig.now)
+        rig.now += (10 + more) / 10
+        rig.release(claim)
+    rig.sleep(30)
+    for more in (10, 80):
+        holder = rig.ask(output=10)
+        rig.sleep(1)
+        rig.admission.grow(holder, holder.tokens + more, rig.now)
+        with pytest.raises(kvtier.Overloaded) as refusal:
+            rig.ask(wait=0)
+        assert refusal.value.retry_after == pytest.approx(more / 10, rel=0.02)
+        rig.admission.release(holder, rig.now, is_done=False)
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_the_books_balance_whatever_happens(seed):
     dice = random.Random(seed)
