@@ -168,11 +168,8 @@ class Demo:
             f"{same} of {len(self.pairs)}",
             same == len(self.pairs),
         )
-        calls = [
-            json.loads(it.served.arguments)["city"] in CITIES
-            for it in self.pairs
-            if it.served.arguments
-        ]
+        whole = {f'{{"city":"{city}"}}' for city in CITIES}
+        calls = [pair.served.arguments.replace(" ", "") in whole for pair in self.pairs]
         self._claim(
             "streamed tool calls arrive whole",
             f"{sum(calls)} of {len(self.pairs) // 3}",

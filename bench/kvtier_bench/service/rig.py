@@ -30,6 +30,8 @@ from kvtier_bench.service.models import CHAT_TEMPLATE, TINY, model_folder
 
 BLOCK_TOKENS = 32
 _BUCKET = "kvtier-bench"
+# A tool's arguments then have no whitespace, in which a small model would get lost.
+_VARIABLES = ENGINE_VARIABLES | {"VLLM_ENFORCE_STRICT_TOOL_CALLING": "0"}
 _http = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
@@ -145,9 +147,7 @@ def open_service(
                 launch(home, **{**settings, **options.daemon_settings, **own})
             )
             command = [vllm, "serve", weights, "--port", port, *_engine_flags(options, daemon)]
-            engine = cleanup.enter_context(
-                spawn(f"vLLM {number}", command, ENGINE_VARIABLES | secret)
-            )
+            engine = cleanup.enter_context(spawn(f"vLLM {number}", command, _VARIABLES | secret))
             nodes.append(Node(daemon, address, http, engine, f"http://127.0.0.1:{port}"))
         progress(f"the daemons serve; waiting for {len(nodes)} engines of {options.model}")
         port, keys = next(ports), {tenant: secrets.token_hex(16) for tenant in options.tenants}
