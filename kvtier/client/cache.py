@@ -356,8 +356,8 @@ class Cache:
         twice a second. Raises `Overloaded` if it gets no slot. Use the ticket in a `with`.
 
         `priority_class` is "premium", "paid" or "free", and at most that of the tenant's plan.
-        `images` says that a fallback model must take images. A trusted caller may name a `tenant`,
-        and say that the session is `returning`, as one that another node has served so far.
+        `images` says that a fallback model must take images. A trusted caller may name a `tenant`.
+        `returning` says that the session is under way, though only other nodes have served it.
 
         A `timeout` of 0 does not wait in the queue. The daemon always gets at least a second to
         answer, and at most the client's time-out. A request that is larger than any worker's memory

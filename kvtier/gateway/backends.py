@@ -10,6 +10,7 @@ import aiohttp
 
 import kvtier
 from kvtier.client.connectors.serving import ping
+from kvtier.core.limits import MAX_TOKENS
 from kvtier.core.owners import SECRET_VARIABLE, Owner, signed_params
 from kvtier.gateway.apis.base import Json, encode
 from kvtier.gateway.config import BackendConfig, Config
@@ -213,7 +214,9 @@ class Backends:
             )
             await cleanup.enter_async_context(http)
             await self._add_all(http, cleanup)
-            await asyncio.gather(*(one.probe() for one in (*self.engines, *self.daemons.values())))
+            await asyncio.gather(
+                *map(Engine.probe, self.engines), *map(Daemon.probe, self.daemons.values())
+            )
             nodes = [node for found in self.nodes.values() for node in found]
             jobs = [self._follow_engine(it, node) for node in nodes for it in node.engines]
             tasks = [*map(asyncio.create_task, [*jobs, *map(_follow, self.daemons.values())])]
@@ -223,6 +226,11 @@ class Backends:
                 for task in tasks:
                     task.cancel()
                 await asyncio.wait(tasks)
+
+    def context_tokens(self, model: str) -> int:
+        """The longest request that an engine of the model takes, as far as is known."""
+        cards = (engine.card for node in self.nodes[model] for engine in node.engines)
+        return max(card.get("max_model_len") or 0 for card in cards) or MAX_TOKENS
 
     def least_busy(self, model: str) -> list[Engine]:
         engines = (engine for node in self.nodes[model] for engine in node.live_engines)

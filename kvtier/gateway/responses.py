@@ -123,7 +123,7 @@ class Responses:
         # The first key is the one by which an admin finds a user's sessions.
         record = {"user": session.user, "session": session.name, "is_named": session.is_named}
         record["input"] = json.loads(encode(request.messages))
-        own = {"id": response_id, "previous_response_id": options.previous_response_id}
+        own: Json = {"id": response_id, "previous_response_id": options.previous_response_id}
         own |= {"store": options.store is not False, "background": bool(options.background)}
         request.body.pop("previous_response_id", None)
         request.body |= {"request_id": response_id, "store": False, "background": False}

@@ -143,11 +143,11 @@ class Gateway:
 
     async def health(self, _: web.Request) -> web.Response:
         """It needs no key, so it names nothing. A daemon's outage is none of the service."""
-        found = {"engines": self._backends.engines, "daemons": [*self._backends.daemons.values()]}
-        counts = {
-            name: {"up": sum(bool(one.is_up) for one in servers), "all": len(servers)}
-            for name, servers in found.items()
+        found = {
+            "engines": [bool(engine.is_up) for engine in self._backends.engines],
+            "daemons": [daemon.is_up for daemon in self._backends.daemons.values()],
         }
+        counts = {name: {"up": sum(are_up), "all": len(are_up)} for name, are_up in found.items()}
         is_whole = all(count["up"] == count["all"] for count in counts.values())
         is_sound = is_whole and not any(engine.problem for engine in self._backends.engines)
         state = "ok" if is_sound else "degraded" if counts["engines"]["up"] else "down"

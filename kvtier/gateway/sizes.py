@@ -11,6 +11,7 @@ from collections import OrderedDict
 from collections.abc import Hashable
 from typing import TypeVar
 
+from kvtier.core.limits import MAX_TOKENS
 from kvtier.gateway.apis.base import ApiRequest, Json, Usage, content_of, encode
 from kvtier.gateway.backends import Backends
 from kvtier.gateway.errors import EngineLost, invalid
@@ -25,6 +26,7 @@ _TOKENS_PER_MESSAGE = 5
 # For an engine that does not count. These err on the large side.
 _BYTES_PER_TOKEN = 3
 _TOKENS_PER_MEDIUM = 1500
+_MOST_CHARACTERS_PER_TOKEN = 16
 _FIRST_OUTPUT_TOKENS = 512
 _AVERAGED_REPLIES = 32
 _INSTRUCTIONS = ("system", "developer")
@@ -61,6 +63,9 @@ class PromptCounter:
         text, token_ids, media = content_of(request.prompt)
         others_tokens = token_ids + _TOKENS_PER_MEDIUM * media + _TOKENS_PER_MESSAGE * len(messages)
         return others_tokens + await self.count_text(text, model), key
+
+    def most_tokens(self, request: ApiRequest, model: str) -> int:
+        return min(request.replies * self._backends.context_tokens(model), MAX_TOKENS)
 
     def learn(self, key: bytes, tokens: int) -> None:
         _put(self._counted, key, tokens)
@@ -105,6 +110,11 @@ class PromptCounter:
 
     async def _ask(self, model: str, path: str, body: Json) -> int | None:
         """None leaves a bad prompt for the engine to refuse, in its own words."""
+        # It has no ticket yet, so a prompt far past the context must not cost an engine seconds.
+        if len(content_of(body).text) > _MOST_CHARACTERS_PER_TOKEN * self._backends.context_tokens(
+            model
+        ):
+            return None
         for engine in self._backends.least_busy(model)[:2]:
             with contextlib.suppress(EngineLost):
                 found = await engine.ask(path, body | {"model": model})

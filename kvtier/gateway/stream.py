@@ -49,18 +49,23 @@ class Stream:
         """What the first engine has called the reply, once another goes on with it."""
         self.resumed_tokens = 0
         """Those of the reply that the latest engine was given as a part of its prompt."""
-        self.has_ended = False
-        """Whether the caller has been told why the reply ends."""
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether the caller has all of the reply, and has been told why it ends."""
+        if not self._request.asks_for_usage:
+            return self._record.usage is not None
+        return sum(bool(_ENDED.search(event)) for event in self._sent) >= self._request.replies
 
     async def relay(self, engine: Engine, answer: aiohttp.ClientResponse) -> None:
         """Raises `EngineLost`."""
         unsent: list[bytes] = []
         async for events in _batches(answer):
             for event in events:
-                # An engine that is dying ends its streams in good form.
-                if _FAILED.search(event) and not await engine.probe():
-                    raise EngineLost(f"{engine.url} has failed")
-                if self._head is not None or _NOTABLE.search(event):
+                if _NOTABLE.search(event) or self._head is not None:
+                    # An engine that is dying ends its streams in good form.
+                    if _FAILED.search(event) and not await engine.probe():
+                        raise EngineLost(f"{engine.url} has failed")
                     event = await self._edit(event)
                 unsent += [event] if event else []
             # A preamble waits, since until the caller has seen one, any engine may start afresh.
@@ -68,7 +73,6 @@ class Stream:
                 if self._record.first_token_seconds is None:
                     self._record.first_token_seconds = time.monotonic() - self._record.began_at
                 self._sent += unsent
-                self.has_ended |= any(map(_ENDED.search, unsent)) and self._request.replies == 1
                 await self._reply.send(b"\n\n".join([*unsent, b""]))
                 unsent = []
 

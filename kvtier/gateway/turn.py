@@ -52,6 +52,7 @@ class Turn:
         self._reply = reply
         self._record = record
         self._stream = Stream(request, reply, record) if request.fields.stream else None
+        self._tokens = 0
         self._is_as_counted = True
         """Whether the engine's count is that of the prompt that the caller sent."""
 
@@ -60,25 +61,33 @@ class Turn:
         services, request, record = self._services, self._request, self._record
         model, tenant = record.model, self._session.tenant
         tokens, key = await services.counter.count(request, model, tenant)
-        output_tokens = services.lengths.expected(request, model, tenant)
-        wish = Wish(
-            model, self._session, tokens, output_tokens, bool(content_of(request.prompt).media)
-        )
+        self._tokens = tokens
+        # No request takes more than its model's context. The engine refuses one that would.
+        most = services.counter.most_tokens(request, model)
+        tokens = min(tokens, most)
+        output_tokens = min(services.lengths.expected(request, model, tenant), most - tokens)
+        has_media = bool(content_of(request.prompt).media)
+        try:
+            return await self._serve(Wish(model, self._session, tokens, output_tokens, has_media))
+        finally:
+            # Also after a hang-up, which OpenAI's client makes as soon as it has the last event.
+            if record.usage is not None and not record.failovers:
+                services.lengths.learn(request, record.model, tenant, record.usage)
+                if self._is_as_counted and request.messages:
+                    services.counter.learn(key, record.usage.prompt_tokens)
+
+    async def _serve(self, wish: Wish) -> web.StreamResponse:
         while True:
             try:
-                response = await self._attempt(wish)
-                break
+                return await self._attempt(wish)
             except EngineLost as error:
-                log.warning("request %s has lost its engine: %s", record.request_id, error)
+                log.warning("request %s has lost its engine: %s", self._record.request_id, error)
                 if self._stream and self._stream.has_ended:
-                    return await self._reply.send(b"data: [DONE]\n\n")
+                    return await self._reply.send(
+                        b"data: [DONE]\n\n" * self._request.asks_for_usage
+                    )
                 await self._ready_for_another()
-                wish = wish._replace(model=record.model)
-        if record.usage is not None:
-            services.lengths.learn(request, record.model, tenant, record.usage)
-            if self._is_as_counted and request.messages:
-                services.counter.learn(key, record.usage.prompt_tokens)
-        return response
+                wish = wish._replace(model=self._record.model)
 
     async def _attempt(self, wish: Wish) -> web.StreamResponse:
         services, record, began_at = self._services, self._record, time.monotonic()
@@ -115,7 +124,7 @@ class Turn:
 
     async def _follow(self, ticket: kvtier.AsyncTicket, wish: Wish) -> None:
         """Changes the request as the ticket advises."""
-        request, counter, tokens = self._request, self._services.counter, wish.tokens
+        request, counter, tokens = self._request, self._services.counter, self._tokens
         self._record.step, tenant, fields = ticket.step, wish.session.tenant, len(request.body)
         for feature in ticket.features_off:
             request.turn_off(feature)

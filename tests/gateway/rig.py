@@ -31,7 +31,8 @@ def owner_of(body):
 class Engine:
     """Answers with what it was sent. A prompt with `hold` waits for `go`, in a stream midway."""
 
-    def __init__(self, name):
+    def __init__(self, name, model):
+        self.cards = [{"id": model, "max_model_len": 8192}]
         self.name, self.go, self.seen, self.counted = name, asyncio.Event(), asyncio.Queue(), []
         self.state, self.secret, self.deltas = (
             "up",
@@ -53,7 +54,9 @@ class Engine:
         if self.state == "hang":
             await asyncio.Event().wait()
         if self.state != "up" or request.method == "GET":
-            return web.json_response({}, status=200 if self.state == "up" else 503)
+            return web.json_response(
+                {"data": self.cards}, status=200 if self.state == "up" else 503
+            )
         body = await request.json()
         if request.path.endswith(("/tokenize", "/count_tokens")):
             self.counted.append(body)
@@ -141,7 +144,7 @@ class Gateway:
 
 @contextlib.asynccontextmanager
 async def gateway(folder, *backends, **settings):
-    engines, app = [Engine(str(number)) for number in range(len(backends))], web.Application()
+    engines, app = [Engine(str(n), it["model"]) for n, it in enumerate(backends)], web.Application()
     for engine in engines:
         app.router.add_route("*", f"/{engine.name}/{{path:.*}}", engine.handle)
     async with TestServer(app) as server:

@@ -83,6 +83,13 @@ async def test_a_ticket_reserves_what_the_engine_counts_and_replies_have_taken(g
         assert await reserved(messages=chat(long), key="guest") == 105 + 512
         assert await reserved(path="/v1/completions", prompt=[[5, 6], [7]], n=2) == 3 + 4 * 16
 
+        while "max_model_len" not in (await it.call("GET", "/v1/models"))[1]["data"][0]:
+            pass
+        it.engines[0].counted.clear()
+        assert await reserved(messages=chat("x" * 200_000)) == 8192
+        assert it.engines[0].counted == []
+        assert await reserved(max_tokens=10**6) == 8192
+
 
 async def test_the_node_that_locate_ranks_first_serves_unless_it_is_down_or_has_a_queue(
     gateway, daemon, backend, monkeypatch

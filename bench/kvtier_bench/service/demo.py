@@ -229,7 +229,7 @@ class Demo:
             "engine",
             cut_off,
             _LONG_REPLY_TOKENS,
-            on_text=lambda it: len(it.text) > 20 and victim.engine.kill(),
+            on_text=lambda it: victim.engine.kill() if len(it.text) > 20 else None,
         )
         failovers = (await self._logged(answer))["failovers"]
         self._claim(

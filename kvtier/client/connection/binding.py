@@ -63,9 +63,12 @@ class Binding:
             request = pb.BindRequest(spec=self._state_message or spec)
             bound = self.link.channel.call(request, pb.BindResponse, deadline)
             self.may_name_tenants = bound.may_name_tenants
-            self._bound.append(pb.Binding(spec=spec, epoch=bound.epoch))
-            self.misses = SureMisses(self.link.filter, self._bound[0], self.spec)
+            self._bind(pb.Binding(spec=spec, epoch=bound.epoch))
         return self._bound[0]
+
+    def _bind(self, message: pb.Binding) -> None:
+        self._bound.append(message)
+        self.misses = SureMisses(self.link.filter, self._bound[0], self.spec)
 
     def state_message(self, deadline: Deadline) -> pb.Binding:
         """The same for the model's recurrent state, under the same epoch."""

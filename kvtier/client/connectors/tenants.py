@@ -2,7 +2,6 @@
 
 from kvtier.client.cache import Cache
 from kvtier.client.connection.binding import Binding
-from kvtier.client.connection.misses import SureMisses
 from kvtier.core.errors import PermissionDenied
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1 import cache_pb2 as pb
@@ -25,8 +24,7 @@ class _TenantBinding(Binding):
                     "a client that acts for other tenants needs the trusted role, "
                     "and a daemon that is no older than itself"
                 )
-            self._bound.append(pb.Binding(spec=own.spec, epoch=own.epoch, tenant=self.tenant))
-            self.misses = SureMisses(self.link.filter, self._bound[0], self.spec.chunk_tokens)
+            self._bind(pb.Binding(spec=own.spec, epoch=own.epoch, tenant=self.tenant))
         return self._bound[0]
 
     def note(self, epoch_retired: bool) -> None:

@@ -36,6 +36,8 @@ class Chat(ApiRequest):
         }
 
     def text_in(self, event: Json) -> str | None:
+        if not event.get("choices"):
+            return None
         delta = event["choices"][0]["delta"]
         has_more = any(value for name, value in delta.items() if name not in ("role", "content"))
         return None if has_more else delta.get("content") or ""
@@ -88,7 +90,7 @@ class Completion(ApiRequest):
         return super().limit if self.body.get("max_tokens", 0) is not None else None
 
     def text_in(self, event: Json) -> str | None:
-        return str(event["choices"][0]["text"])
+        return str(event["choices"][0]["text"]) if event.get("choices") else None
 
     def go_on_from(self, text: str) -> bool:
         if not (_is_plain(self) and isinstance(self.body.get("prompt"), str)):
@@ -143,6 +145,8 @@ class Response(ApiRequest):
         return event.startswith((b"event: response.created\n", b"event: response.in_progress\n"))
 
     async def edit(self, answer: Json) -> bool:
+        if "type" in answer and "response" not in answer:
+            return False
         await self.on_response(answer.get("response", answer))
         return True
 

@@ -1,7 +1,7 @@
 """vLLM's other routes that generate."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, Field, TypeAdapter
 
@@ -68,7 +68,7 @@ class CohereChat(ApiRequest):
 
 class Scoring(ApiRequest):
     path = "/generative_scoring"
-    prompt_fields = ("query", "items")
+    prompt_fields: ClassVar[tuple[str, ...]] = ("query", "items")
     messages_field = None
     limit_fields = ()
     default_limit = 1

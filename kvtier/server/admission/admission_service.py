@@ -50,8 +50,6 @@ class AdmissionService:
         check_count("the ticket's number", request.number, 1)
         check_number("patience_seconds", request.patience_seconds)
         was_held = last.state in (pb.Ticket.HELD, pb.Ticket.GROWING)
-        if request.is_returning and call.caller.role < Role.TRUSTED:
-            raise PermissionDenied("it takes the trusted role to say that a session is returning")
         is_known = was_held or request.is_returning
         wanted = wanted._replace(is_returning=is_known or await self._exists(wanted, call))
         now = time.monotonic()

@@ -97,5 +97,3 @@ def test_an_engine_with_a_workers_token_reaches_no_other_tenant(
             call(session)
     with pytest.raises(kvtier.PermissionDenied, match="another tenant"):
         daemon.client().locate(session, tenant="acme")
-    with pytest.raises(kvtier.PermissionDenied, match="returning"):
-        cache.admit(session, 1, returning=True)
