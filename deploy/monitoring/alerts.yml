@@ -100,16 +100,31 @@ groups:
           description: If misses for evicted KV are high and the drive is rated for more, raise disk_writes_per_day.
       - alert: KvtierEvictingTooSoon
         expr: |
-          sum without (reason) (rate(kvtier_miss_tokens_total{reason="evicted"}[15m]))
-            / rate(kvtier_requested_tokens_total[15m]) > 0.2
-          or
-          sum without (result) (rate(kvtier_lookup_tokens_total{result="evicted"}[15m]))
-            / sum without (result) (rate(kvtier_lookup_tokens_total[15m])) > 0.2
+          sum without (reason) (rate(kvtier_computed_tokens_total{reason="evicted"}[15m]))
+            / sum without (source) (rate(kvtier_prompt_tokens_total[15m])) > 0.2
         for: 30m
         labels: {severity: warning}
         annotations:
-          summary: On {{ $labels.instance }}, {{ $value | humanizePercentage }} of the tokens asked for had been evicted.
+          summary: On {{ $labels.instance }}, {{ $value | humanizePercentage }} of prompt tokens are computed because their KV was evicted.
           description: Raise disk_size, host_memory or kv_ttl. `kvtier-admin plan` gives sizes.
+      - alert: KvtierHitsLost
+        expr: |
+          sum without (reason) (rate(kvtier_computed_tokens_total{reason=~"failed|outage"}[15m]))
+            / sum without (source) (rate(kvtier_prompt_tokens_total[15m])) > 0.05
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: On {{ $labels.instance }}, {{ $value | humanizePercentage }} of prompt tokens are computed because a load or a lookup failed.
+          description: Read the engines' logs and the daemon's. If the daemon is only slow, raise the connector's lookup_timeout.
+      - alert: KvtierPromptsMismatch
+        expr: |
+          sum without (reason) (rate(kvtier_computed_tokens_total{reason=~"diverged|other_key"}[15m]))
+            / sum without (source) (rate(kvtier_prompt_tokens_total[15m])) > 0.2
+        for: 30m
+        labels: {severity: warning}
+        annotations:
+          summary: On {{ $labels.instance }}, {{ $value | humanizePercentage }} of prompt tokens are computed because they differ from their sessions' saved turns.
+          description: "`kvtier-admin requests --misses` lists them, and `explain --request ID` names the token or the setting that differs."
       - alert: KvtierKvNotStored
         expr: rate(kvtier_unstored_tokens_total[5m]) > 0
         for: 30m

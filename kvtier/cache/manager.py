@@ -11,6 +11,7 @@ from kvtier.cache.backends.write_back import WriteBack
 from kvtier.cache.base import ChunkSource
 from kvtier.cache.gpu import GpuPool
 from kvtier.cache.loader import ChunkLoader
+from kvtier.cache.losses import Losses
 from kvtier.cache.pool import HostPool, Pool
 from kvtier.cache.prefetch import Prefetcher
 from kvtier.cache.tenants.quotas import TierQuotas
@@ -62,6 +63,8 @@ class CacheManager:
         self.prefetcher = Prefetcher(host, loader)
         self.uses = UseLog(self.backends)
         self.sources = sources
+        self.losses = Losses()
+        placement.on_loss = self.losses.record
 
     def local(self, key: bytes) -> Chunk | None:
         """The chunk, if one of this daemon's own tiers holds it."""
@@ -113,15 +116,17 @@ class CacheManager:
         for source in self.sources:
             source.drop(chunk)
 
-    async def drop_where(self, is_due: Callable[[Chunk], bool]) -> int:
+    async def drop_where(self, is_due: Callable[[Chunk], bool], cause: str = "erased") -> int:
         dropped = 0
         async for chunk in tails_first(self.index, is_due):
-            self.drop(chunk)
+            with self.placement.losing_to(cause):
+                self.drop(chunk)
             dropped += 1
         return dropped
 
     def erase(self, infos: Sequence[ChunkInfo]) -> None:
         """Take chunks that the index lacks out of every tier."""
+        self.losses.forget(info.key for info in infos)
         for backend in self.backends:
             backend.erase(infos)
 
@@ -129,13 +134,14 @@ class CacheManager:
         """Take chunks out of every tier. They are in the same ones, and have no other children."""
         self.placement.policy.erasing(run)
         infos, tiers = [chunk.info for chunk in reversed(run)], run[0].tiers
-        for pool in self.pools:
-            pool.remove_run(run)
-        for backend in self.backends:
-            if tiers & backend.state.bit:
-                backend.erase_run(run)
-        for chunk in reversed(run) if run[0].tiers else ():
-            self.drop(chunk)
+        with self.placement.losing_to("erased"):
+            for pool in self.pools:
+                pool.remove_run(run)
+            for backend in self.backends:
+                if tiers & backend.state.bit:
+                    backend.erase_run(run)
+            for chunk in reversed(run) if run[0].tiers else ():
+                self.drop(chunk)
         # Last, since a write that is under way has only now become a delete.
         for backend in self.backends:
             if not tiers & backend.state.bit:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from kvtier.cli import capacity, fleet, replaced, reports, top
+from kvtier.cli import capacity, fleet, replaced, reports, requests, top
 from kvtier.cli.backup import commands as backup_commands
 from kvtier.cli.calls import QUICK_SECONDS, SLOW_SECONDS, AdminOptions, SessionId, call, show_as
 from kvtier.cli.delete import delete
@@ -108,16 +108,6 @@ def show(context: typer.Context, session_id: SessionId, as_json: Json = False) -
 
 
 @app.command()
-def explain(context: typer.Context, session_id: SessionId, as_json: Json = False) -> None:
-    """Show a session's chance of returning, what each option costs, and what happens next."""
-    request = pb.ExplainSessionRequest(
-        tenant=context.obj.tenant, session=check_name("session id", session_id)
-    )
-    response = call(context, request, pb.ExplainSessionResponse, QUICK_SECONDS)
-    show_as(context, as_json, response, reports.show_explanation)
-
-
-@app.command()
 def move(
     context: typer.Context,
     session_id: SessionId,
@@ -183,7 +173,7 @@ def flush(context: typer.Context, as_json: Json = False) -> None:
 
 app.command()(verify)
 app.command()(simulate)
-for module in (replaced, backup_commands, plan, capacity, top, fleet):
+for module in (requests, replaced, backup_commands, plan, capacity, top, fleet):
     app.add_typer(module.app)
 
 

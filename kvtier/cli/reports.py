@@ -7,6 +7,7 @@ from kvtier.cli.host_memory import show_host_memory
 from kvtier.cli.output import print_table, printable
 from kvtier.core.units import format_duration, format_size
 from kvtier.policy.budget import BURST_SECONDS, DAY_SECONDS
+from kvtier.server.monitoring.split import Split
 from kvtier.wire.v1 import admin_pb2 as pb
 
 _TIER_ORDER = ("gpu", "host", "disk", "s3")
@@ -91,12 +92,14 @@ def show_status(status: pb.Status) -> None:
         _show_drives(disk.drives)
     if disk.HasField("write_budget"):
         print(f"\n{_write_budget(status, disk.write_budget)}")
+    if (split := Split.of(status.counters)).total:
+        print(f"\n{split.sentence()}")
     for reason in status.fallbacks:
         print(f"\nA worker reports: {printable(reason)}")
     counters = [
         (name, format_size(value) if "_bytes" in name else f"{value:,}")
         for name, value in sorted(status.counters.items())
-        if value
+        if value and not name.startswith("prefill_saved")
     ]
     if counters:
         print()

@@ -42,7 +42,7 @@ def top(
     once: Annotated[bool, typer.Option("--once", help="Print one view, as into a pipe.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Watch tiers, hits, latency and admission live. Press q to leave."""
+    """Watch hits, tiers, latency and admission live. Press q to leave."""
     overview = call(context, GetOverviewRequest(), Overview, QUICK_SECONDS)
     console = Console(width=None if sys.stdout.isatty() else 160)
     if once or as_json or context.obj.as_json or not console.is_interactive:

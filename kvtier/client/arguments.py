@@ -192,6 +192,7 @@ def check_save(
     save = SaveCall(binding, session_id, prompt, view, kv_tokens, request, deadline, began_at)
     if (snapshots := options.get("snapshots")) is not None:
         save.snapshots = _check_snapshots(binding, snapshots, len(prompt))
+    binding.outcomes.saving(prompt)
     return save
 
 

@@ -4,9 +4,10 @@ import contextlib
 import statistics
 import time
 from collections import deque
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
-from typing import Unpack
+from typing import TypeVar, Unpack
 
 from kvtier.client.admission.arguments import check_admit, check_offer
 from kvtier.client.admission.tickets import OnWait, Ticket
@@ -28,11 +29,13 @@ from kvtier.client.connection.binding import Binding
 from kvtier.client.connection.history import read_history, read_prompt
 from kvtier.client.connection.misses import Spared
 from kvtier.client.connection.queries import ask, ask_plan
+from kvtier.client.outcomes.outcome import Contact
+from kvtier.client.outcomes.restores import Question
 from kvtier.client.results import Restored, RestorePlan, Saved, SessionInfo
 from kvtier.client.transfer.layers import LayerRestore, LayerSave
 from kvtier.client.transfer.restore import Prefill, RestoreCall
 from kvtier.client.transfer.save import SaveCall
-from kvtier.core.errors import Unavailable
+from kvtier.core.errors import Overloaded, Unavailable
 from kvtier.core.limits import MAX_TOKENS, check_count, check_name, check_number
 from kvtier.core.prompt import Prompt
 from kvtier.core.spec import ModelSpec
@@ -42,6 +45,8 @@ from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1 import cache_pb2 as pb
 
 _TIMED_CALLS = 5
+
+_Answer = TypeVar("_Answer")
 
 
 class Cache:
@@ -242,12 +247,18 @@ class Cache:
         """
         prompt = check_prompt(tokens, media, self._link.prompts.media_of(check_session(session_id)))
         deadline = self._after_saves(session_id, self._link.deadline(timeout))
+        binding = self._binding
         if self._is_sure_miss(Spared.LOOKUP, session_id, prompt):
+            binding.outcomes.asked(Question(session_id, prompt, 0, Contact.NEEDLESS, False))
             return 0
-        if self.spec.state:
-            return ask_plan(self._binding, session_id, prompt, deadline).stored
-        request = pb.LookupRequest()
-        return ask(self._binding, request, pb.LookupResponse, session_id, prompt, deadline).tokens
+
+        def send() -> int:
+            if self.spec.state:
+                return ask_plan(binding, session_id, prompt, deadline).stored
+            request = pb.LookupRequest()
+            return ask(binding, request, pb.LookupResponse, session_id, prompt, deadline).tokens
+
+        return self._asking(session_id, prompt, 0, send, bool)
 
     def prefetch(
         self,
@@ -290,10 +301,15 @@ class Cache:
         prompt = check_optional_prompt(self._binding, check_session(session_id), tokens, media)
         start = check_count("start", start, 0, MAX_TOKENS)
         deadline = self._after_saves(session_id, self._link.deadline(timeout))
-        self._binding.message(deadline)
-        began_at = time.monotonic()
-        plan = ask_plan(self._binding, session_id, prompt, deadline, start)
-        self._call_seconds.append(time.monotonic() - began_at)
+
+        def send() -> pb.PlanRestoreResponse:
+            self._binding.message(deadline)
+            began_at = time.monotonic()
+            plan = ask_plan(self._binding, session_id, prompt, deadline, start)
+            self._call_seconds.append(time.monotonic() - began_at)
+            return plan
+
+        plan = self._asking(session_id, prompt, start, send, lambda plan: plan.prefix > start)
         # The daemon times a load from its lease on. The call before that is much like this one.
         call_seconds = statistics.median_low(self._call_seconds.copy())
         return RestorePlan(
@@ -384,15 +400,45 @@ class Cache:
         # If the wait takes all the time, the restore fails or rebuilds as in any other outage.
         with contextlib.suppress(Unavailable):
             self._after_saves(restore.session_id, restore.deadline)
-        return restore.run()
+        try:
+            result = restore.run()
+        except (Unavailable, Overloaded):
+            restore.report(None)
+            raise
+        restore.report(result)
+        return result
 
     def _save_layers(self, save: SaveCall) -> LayerSave:
         self._after_saves(save.session_id, save.deadline)
         return LayerSave(save)._opened()
 
     def _restore_layers(self, restore: RestoreCall) -> LayerRestore:
-        self._after_saves(restore.session_id, restore.deadline)
-        return LayerRestore(restore)._opened()
+        try:
+            self._after_saves(restore.session_id, restore.deadline)
+            return LayerRestore(restore)._opened()
+        except (Unavailable, Overloaded):
+            restore.report(None)
+            raise
+
+    def _asking(
+        self,
+        session_id: str | None,
+        prompt: Prompt | None,
+        start: int,
+        send: Callable[[], _Answer],
+        is_hit: Callable[[_Answer], bool],
+    ) -> _Answer:
+        """Makes a call whose caller may go on to compute the prompt, with no restore."""
+        if prompt is None:
+            return send()
+        asked = self._binding.outcomes.asked
+        try:
+            answer = send()
+        except (Unavailable, Overloaded):
+            asked(Question(session_id, prompt, min(start, len(prompt)), Contact.OUTAGE, False))
+            raise
+        asked(Question(session_id, prompt, start, Contact.ANSWERED, is_hit(answer)))
+        return answer
 
     def _after_saves(self, session_id: str | None, deadline: Deadline) -> Deadline:
         self._link.save_queue.wait_for(session_id, deadline)

@@ -15,6 +15,12 @@ MAX_STEP_JOBS = 64
 MAX_DESCRIBED_CHUNKS = 256
 MAX_MEDIA = 2**16
 MAX_MEDIA_HASH_BYTES = 128
+MAX_OUTCOMES = 256
+MAX_OUTCOME_PAGES = 512
+MAX_KEY_PARTS = 32
+MAX_KEY_PART_CHARACTERS = 256
+# Of a prompt that is kept only to explain a miss.
+MAX_REMEMBERED_TOKENS = 2**18
 # Holds a request that is at all of these limits at once.
 MAX_MESSAGE_BYTES = 96 * 2**20
 # What is parsed of a worker's request, which is all but the ids of a long prompt.

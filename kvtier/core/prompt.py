@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable
 from hashlib import sha256
-from itertools import repeat
+from itertools import islice, repeat
+from zlib import crc32
 
 from kvtier.core.media import NO_MEDIA, Media, PackedMedia
 from kvtier.core.rope import Rope, common_bytes
 
 TOKEN_BYTES = 4
+_MARK_TOKENS = 1024
 
 
 def common_tokens(ours: bytes, theirs: bytes) -> int:
@@ -44,6 +46,24 @@ class Prompt:
     def cut(self, start: int, end: int) -> bytes:
         """The ids of the tokens `start..end`."""
         return self.tokens.cut(start * TOKEN_BYTES, end * TOKEN_BYTES)
+
+    def head(self, tokens: int, items: int) -> "Prompt":
+        """At most so many tokens, and so many items of media. It cuts no item in two."""
+        if len(self) <= tokens and len(self.media) <= items:
+            return self
+        kept: list[Media] = []
+        for item in islice(self.media, items + 1):
+            if item.end > tokens or len(kept) == items:
+                tokens = min(tokens, item.start)
+                break
+            kept.append(item)
+        return Prompt(self.tokens.head(tokens * TOKEN_BYTES), kept)
+
+    def mark(self) -> int:
+        """Tells most prompts of one length apart: the CRC-32 of the first and the last ids."""
+        end = len(self)
+        first = crc32(self.cut(0, _MARK_TOKENS))
+        return crc32(self.cut(max(end - _MARK_TOKENS, _MARK_TOKENS), end), first)
 
     def common(self, other: "Prompt") -> int:
         """How many leading tokens have the same KV in both prompts."""

@@ -71,6 +71,19 @@ class Rope:
         at = min(common_blocks(ours, theirs), shared - 1) if shared > 1 else 0
         return at * BLOCK_BYTES + common_bytes(ours[at], theirs[at])
 
+    def starts_with(self, other: "Rope") -> bool:
+        ours, theirs = self.blocks, other.blocks
+        if (last := len(theirs) - 1) < 0 or last >= len(ours):
+            return last < 0
+        return ours[last].startswith(theirs[last]) and ours[:last] == theirs[:last]
+
+    def head(self, size_bytes: int) -> "Rope":
+        """It shares its whole blocks with this one."""
+        if size_bytes >= self.size_bytes:
+            return self
+        whole, rest = divmod(size_bytes, BLOCK_BYTES)
+        return Rope(self.blocks[:whole] + ((self.blocks[whole][:rest],) if rest else ()))
+
     def splice(self, kept_bytes: int, data: Buffer) -> Iterator[bytes]:
         """The blocks that follow the whole ones among the first `kept_bytes`, if `data` came next.
 

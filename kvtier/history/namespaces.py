@@ -71,13 +71,16 @@ class Namespaces:
     def epoch(self, model: str) -> int:
         return record.epoch if (record := self._epochs.get(model)) else 0
 
+    def tenant_epoch(self, tenant: str) -> int:
+        return self.epoch(_epoch_name(tenant))
+
     def is_live(self, namespace: Namespace) -> bool:
-        tenant_epoch = self.epoch(_epoch_name(namespace.tenant))
+        tenant_epoch = self.tenant_epoch(namespace.tenant)
         return namespace.epoch == self.epoch(namespace.spec.name) ^ tenant_epoch
 
     def bound(self, sent: Namespace) -> Namespace:
         """The namespace that a worker means, whose binding has the model's epoch alone."""
-        tenant_epoch = self.epoch(_epoch_name(sent.tenant))
+        tenant_epoch = self.tenant_epoch(sent.tenant)
         return _shifted(sent, tenant_epoch) if tenant_epoch else sent
 
     def holds_live_kv(self, key: bytes) -> bool:

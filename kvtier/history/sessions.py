@@ -5,7 +5,7 @@ import contextlib
 import math
 import secrets
 import time
-from collections.abc import AsyncIterator, Awaitable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
 from kvtier.core.errors import Damaged, SessionNotFound, Unavailable
@@ -86,6 +86,8 @@ class Sessions:
         self.kv_expiry = Expiry()
         self.settled = KeyWatch()
         """The digests of the sessions that are found to be as new here as in the bucket."""
+        self.on_deleted: list[Callable[[Session], None]] = []
+        """Each is told of a delete, here or elsewhere, even of a session that did not exist."""
         self._observer = observer
         self._presence = presence
         self._hinted: set[Session] = set()
@@ -182,6 +184,8 @@ class Sessions:
         if changes := self.tombstones.move(session.digest, session.deleted_at, deleted_at):
             await self.journal.commit(changes)
             session.deleted_at = deleted_at
+            for listener in self.on_deleted:
+                listener(session)
 
     async def remove(
         self, session: Session, deleted_at: float, deletion: DeletionRecord | None = None
@@ -421,6 +425,8 @@ class Sessions:
         self.replaced.erased(session.key)
         session.is_evicted = not deleted_at
         session.deleted_at = max(session.deleted_at, deleted_at)
+        for listener in self.on_deleted if deleted_at else ():
+            listener(session)
         self.count -= size_bytes > 0
         # A damaged session may never have been added, so it stays.
         if self._presence is not None and session.history.version:

@@ -1,7 +1,8 @@
 """The index, the tiers and the policy, kept in step with each other."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from operator import attrgetter
 from typing import Protocol
@@ -50,6 +51,18 @@ class PlacementIndex:
         """How often chunks have come or gone."""
         self.namespace_bytes = {tier: Counter[bytes]() for tier in tier_states}
         """What lets `shares` be opened without a walk."""
+        self.on_loss: Callable[[Sequence[Chunk], TierState, str], None] | None = None
+        """Is told of a run that has left its last tier, of that tier, and of the cause."""
+        self._cause = "evicted"
+
+    @contextlib.contextmanager
+    def losing_to(self, cause: str) -> Iterator[None]:
+        """What is removed inside is not evicted. Nothing inside may wait."""
+        before, self._cause = self._cause, cause
+        try:
+            yield
+        finally:
+            self._cause = before
 
     def use(self, chain: Sequence[Chunk], use: Use) -> None:
         self.policy.used(seen := without_inner_blocks(chain, use.chunk_tokens), use)
@@ -99,6 +112,8 @@ class PlacementIndex:
             self.prune(last)
             for listener in self._on_lost:
                 listener(run)
+            if self.on_loss is not None:
+                self.on_loss(run, tier, self._cause)
 
     def recover(
         self, chunks: Sequence[Chunk], tier: TierState, footprint: Callable[[int], int]

@@ -1,7 +1,8 @@
 """The ends of a session, and of a model's KV: drop, delete, expiry and invalidation."""
 
 import contextlib
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 
 from kvtier.cache import CacheManager
@@ -19,6 +20,7 @@ class SessionLifecycle:
     cache: CacheManager
     chunks: SessionChunks
     locator: ChunkLocator
+    on_dropped: list[Callable[[Session], None]] = field(default_factory=list)
 
     async def survey(self, session: Session, deadline: Deadline) -> None:
         """Bring the index up to date on which of the session's chunks the bucket has."""
@@ -29,6 +31,8 @@ class SessionLifecycle:
         """Erase the session's KV, except what others share."""
         self.chunks.deleting(session)
         self.sync.sessions.changed(session)
+        for listener in self.on_dropped:
+            listener(session)
 
     async def drop(self, tenant: str, session_id: str, deadline: Deadline) -> bool:
         """`drop_kv`, in every tier and on every node. Says whether the session exists."""

@@ -12,7 +12,7 @@ from kvtier.transfer.base import Piece, Target
 from kvtier.transfer.grants import Grant
 
 MATCH_REASONS = ("new", "no_history", "evicted", "unsaved", "diverged", "invalidated")
-"""Why tokens are not stored. docs/monitoring.md explains each."""
+"""Why a call's tokens are not stored. Requests have reasons of their own, in server/requests."""
 MISS_REASONS = (*MATCH_REASONS, "recomputed", "unread")
 
 

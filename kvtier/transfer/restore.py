@@ -28,6 +28,7 @@ from kvtier.transfer.base import ChunkLocator, ExpectedRead, Piece, PieceQueue, 
 from kvtier.transfer.forecast import Split, forecast, split
 from kvtier.transfer.grants import Grant
 from kvtier.transfer.leases import WINDOW_SLOTS, Connection, Lease, Leases, Lessee, Window
+from kvtier.transfer.observer import TransferObserver
 from kvtier.transfer.outcomes import ReadMeter, RestoreObserver, RestoreStats, misses
 from kvtier.transfer.tails import used_chain
 from kvtier.transfer.uses import UseRecorder
@@ -52,6 +53,7 @@ class Restores:
     leases: Leases
     uses: UseRecorder
     observer: RestoreObserver
+    notes: TransferObserver
 
     async def target(
         self,
@@ -63,6 +65,7 @@ class Restores:
         nodes: Nodes = (),
     ) -> Target:
         """What a read is about: the prompt that was sent, or else the session's history."""
+        self.notes.reading(session_id)
         if session_id is not None and self.sync.is_fleet:
             # What a worker that can compute will load is not known before the split.
             loaded = wanted[:2] if wanted and not wanted.can_prefill else (0, 0)
@@ -98,6 +101,7 @@ class Restores:
         self.uses.loaded(target, used_chain(target, pieces))
         missed = misses(target, pieces, start, end, self.namespaces.is_live(target.namespace))
         stats = self.count_restore(target, max(0, end - start), missed, began_at)
+        self.notes.restoring(missed)
         sharing = None
         if wanted.can_prefill:
             sharing, pieces = split(self.cache, target.namespace, pieces, start, end)
@@ -184,6 +188,7 @@ class Restores:
         if self.locator.is_shared and sum(piece.end - piece.first for piece in local) < end - start:
             await self.locator.discover(target, start, end, deadline)
             pieces = match()
+        self.notes.matched(target, pieces, start, end)
         return pieces
 
 

@@ -25,6 +25,7 @@ from kvtier.transfer.grants import Grant
 from kvtier.transfer.keys import check_chunk_count
 from kvtier.transfer.leases import WINDOW_SLOTS, Connection, Lease, Leases, Lessee, Window
 from kvtier.transfer.matching import match, plan_save
+from kvtier.transfer.observer import TransferObserver
 from kvtier.transfer.session_chunks import SessionChunks
 from kvtier.transfer.uses import UseRecorder
 from kvtier.wire.deadline import Deadline
@@ -67,6 +68,7 @@ class Saves:
     chunks: SessionChunks
     leases: Leases
     uses: UseRecorder
+    notes: TransferObserver
 
     async def save(
         self,
@@ -93,6 +95,7 @@ class Saves:
             target = Target(namespace, prompt, session)
             has_kv = has_kv and session.history.version > 0
         self.cache.counters["saves"] += not edit.keeps_history
+        note_stored = self.notes.saving(target, kv.end if has_kv else 0)
         if not has_kv or not self.namespaces.is_live(namespace):
             return SaveOutcome(version, lineage)
         connection, gpu = self.leases.route(worker)
@@ -110,6 +113,7 @@ class Saves:
             )
 
         def on_stored(tail: Chunk, tokens: int) -> None:
+            note_stored(tail.info.key, tokens)
             if self.chunks.extend(target, tail, tokens) and target.session is not None:
                 self.sync.sessions.changed(target.session)
             if target.session is None:

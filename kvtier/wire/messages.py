@@ -68,6 +68,6 @@ def to_json(value: Any) -> Any:
         }
     if isinstance(value, Mapping):
         return {key: to_json(value[key]) for key in sorted(value)}
-    if isinstance(value, str | int | float):
+    if value is None or isinstance(value, str | int | float):
         return value
     return [to_json(item) for item in value]

@@ -17,6 +17,7 @@ from kvtier.planning.inputs.trace import read_trace
 from kvtier_bench.chat.conversations import Conversation, Passage, Shape, Turn, generate
 from kvtier_bench.chat.endpoint import Endpoint, Reply, RequestError, parse_url
 from kvtier_bench.chat.load import Load, Outcome, drive
+from kvtier_bench.chat.split import Daemons, split_figures, split_notes
 from kvtier_bench.chat.summary import summarise, table
 from kvtier_bench.chat.traces import Replay, from_trace
 from kvtier_bench.errors import BenchError, require
@@ -67,6 +68,14 @@ def _chat(
     session_ids: Annotated[
         bool, typer.Option("--session-ids", help="Name each conversation to kvtier's connector.")
     ] = False,
+    daemon: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="ADDRESS",
+            help="The server's kvtier daemon, to split the prompt tokens by source. Repeat it for "
+            "each of several. KVTIER_TOKEN gives an admin's token.",
+        ),
+    ] = None,
     body: Annotated[
         str, typer.Option(metavar="JSON", help="More fields for each request; null removes one.")
     ] = "{}",
@@ -98,7 +107,7 @@ def _chat(
     out: Out = None,
     as_json: Json = False,
 ) -> None:
-    """Multi-turn load on the OpenAI-compatible server at URL: time to first token, and errors."""
+    """Multi-turn load on the OpenAI-compatible server at URL: time to first token, and hits."""
     endpoint = Endpoint(parse("URL", url, parse_url), timeout, _api_key(api_key_env))
     fields = parse("--body", body, _body)
     seed = random.randrange(10**9) if seed is None else seed
@@ -115,7 +124,10 @@ def _chat(
     report = Report("chat", as_json, out)
     load = Load(model or _only_model(endpoint), concurrency, session_ids, fields)
     total = sum(len(conversation.turns) for conversation in planned)
+    daemons = Daemons(daemon) if daemon else None
     _try_once(endpoint, load)
+    if daemons:
+        daemons.restart(1)
     report.progress(f"{total} turns of {len(planned)} conversations to {load.model}, seed {seed}")
     outcomes: list[Outcome] = []
     try:
@@ -124,9 +136,21 @@ def _chat(
         # Ctrl-C ends a long run with the figures so far.
         summary = summarise(outcomes)
         setup = {"url": endpoint.url, "seed": seed, **asdict(load), **source}
+        summary["split"], notes = _split(daemons, summary["all"])
         report.finish(
-            {"setup": setup, "unfinished": total - len(outcomes), **summary}, table(summary)
+            {"setup": setup, "unfinished": total - len(outcomes), **summary}, table(summary, notes)
         )
+
+
+def _split(daemons: Daemons | None, run: dict[str, Any]) -> tuple[dict[str, Any] | None, list[str]]:
+    if daemons is None:
+        text = "Cached tokens include the engine's own hits. --daemon tells kvtier's from those."
+        return None, [text] * bool(run["cached_tokens"])
+    try:
+        split = daemons.since(run["requests"] - run["errors"])
+    except BenchError as error:  # The run's other figures still stand.
+        return None, [f"No split: {error}"]
+    return split_figures(split), split_notes(split, run["prompt_tokens"])
 
 
 def _collect(

@@ -37,7 +37,7 @@ def summarise(outcomes: Sequence[Outcome]) -> dict[str, Any]:
     }
 
 
-def table(summary: dict[str, Any]) -> Table:
+def table(summary: dict[str, Any], split_notes: Sequence[str] = ()) -> Table:
     header = "turns, sent, errors, first token p50 ms, p99 ms, per token p50 ms, prompt, cached"
     rows = []
     for kind in _KINDS:
@@ -57,7 +57,10 @@ def table(summary: dict[str, Any]) -> Table:
         for name, rate in summary["throughput"].items()
         if rate is not None
     ]
-    notes = [f"In {summary['seconds']:.1f} s: {', '.join(rates) or 'no request ended'}."]
+    notes = [
+        f"In {summary['seconds']:.1f} s: {', '.join(rates) or 'no request ended'}.",
+        *split_notes,
+    ]
     if (delay := summary["send_delay"]["p99_seconds"] or 0) > _NOTABLE_DELAY_SECONDS:
         notes.append(
             f"Requests left up to {milliseconds(delay)} ms late (p99), which the times above leave "

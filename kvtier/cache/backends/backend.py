@@ -100,7 +100,8 @@ class Backend(ABC):
         for chunk, error in failed:
             if isinstance(error, ChunkLost):
                 self._counters[f"damaged_chunks.{name}"] += 1
-                self.remove(chunk)
+                with self._placement.losing_to("damaged"):
+                    self.remove(chunk)
             else:
                 self._counters[f"failed_reads.{name}"] += 1
         return [error is None for error in errors]

@@ -7,6 +7,7 @@ from typing import TypeVar
 from kvtier.client.connection.link import DaemonLink
 from kvtier.client.connection.misses import Spared, SureMisses
 from kvtier.client.connection.prefill_reporter import PrefillReporter
+from kvtier.client.outcomes.restores import RestoreOutcomes
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.prompt import Prompt
 from kvtier.core.snapshots import split_spec
@@ -42,6 +43,7 @@ class Binding:
         """Whether a call has found that an `invalidate` came after the first contact."""
         self.warns_when_retired = True
         self.timings = PrefillReporter(link)
+        self.outcomes = RestoreOutcomes(link, spec)
         self.last_gpu: pb.Gpu | None = None
         """The GPU that this cache's KV was last on, which a prefetch names."""
         self.last_numa_nodes: list[int] = []

@@ -14,6 +14,7 @@ from kvtier.client.connection.misses import FilterLink
 from kvtier.client.connection.prompts import KnownPrompts
 from kvtier.client.connection.save_queue import SaveQueue
 from kvtier.client.connection.transports import Transports
+from kvtier.client.outcomes.reporter import OutcomeReporter
 from kvtier.core.errors import Unavailable
 from kvtier.threads.primitives import shielded, start_thread
 from kvtier.wire.deadline import Deadline
@@ -43,6 +44,7 @@ class DaemonLink:
         self.prompts = KnownPrompts()
         self.save_queue = SaveQueue()
         self.keepalive = TicketKeepAlive(self.channel)
+        self.outcomes = OutcomeReporter(self.channel)
         self._gpus = GpuPoolMapper(self.channel)
         self._connecting = threading.Lock()
         self._transports = Transports()
@@ -89,6 +91,7 @@ class DaemonLink:
             raise Unavailable(f"closed with {unfinished} saves that did not finish in time")
 
     def _disconnect(self, close_deadline: Deadline) -> None:
+        self.outcomes.close(close_deadline.within(_DISCONNECT_SECONDS / 2))
         self.keepalive.close(close_deadline)
         self._is_closed = True
         self.filter.close()

@@ -1,8 +1,9 @@
 """KV that an engine names by page hashes of its own. Private to kvtier's connectors."""
 
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import groupby
 from typing import NamedTuple
 
@@ -91,11 +92,22 @@ class PageClient:
 
     def save(self, spec: ModelSpec, keys: PageKeys, spans: Spans, timeout: float) -> int:
         """Returns how many leading pages are stored. Those that already were are not sent."""
-        return self._move(spec, keys, spans, Deadline.after(timeout), is_save=True)
+        return self._move(spec, keys, spans, Deadline.after(timeout), self._send, is_save=True)
 
-    def restore(self, spec: ModelSpec, keys: PageKeys, spans: Spans, timeout: float) -> int:
-        """Returns how many leading pages are valid. Later ones may have been written in part."""
-        return self._move(spec, keys, spans, Deadline.after(timeout), is_save=False)
+    def restore(
+        self,
+        spec: ModelSpec,
+        keys: PageKeys,
+        spans: Spans,
+        timeout: float,
+        tiers: Counter[str] | None = None,
+    ) -> int:
+        """Returns how many leading pages are valid. Later ones may have been written in part.
+
+        `tiers` gains the tokens that came from each.
+        """
+        receive = partial(self._receive, Counter() if tiers is None else tiers)
+        return self._move(spec, keys, spans, Deadline.after(timeout), receive, is_save=False)
 
     def _find(
         self, spec: ModelSpec, keys: PageKeys, search_from: int, deadline: Deadline
@@ -107,7 +119,14 @@ class PageClient:
         return found.stored
 
     def _move(
-        self, spec: ModelSpec, keys: PageKeys, spans: Spans, deadline: Deadline, *, is_save: bool
+        self,
+        spec: ModelSpec,
+        keys: PageKeys,
+        spans: Spans,
+        deadline: Deadline,
+        copy: Callable[[ClientLease, list[View], pb.PageLease, Deadline], int],
+        *,
+        is_save: bool,
     ) -> int:
         page_bytes = block_bytes(spec)
         if len(spans.addresses) != len(keys.keys) or sum(spans.sizes) != page_bytes:
@@ -117,8 +136,6 @@ class PageClient:
             )
         size, done = spec.block_tokens, 0
         kind = pb.SavePagesRequest if is_save else pb.RestorePagesRequest
-        copy: Callable[[ClientLease, list[View], pb.PageLease, Deadline], int]
-        copy = self._send if is_save else self._receive
 
         def move(lease: ClientLease) -> tuple[int, bool]:
             request = kind(pages=self._message(spec, keys.part(done), deadline), lease=lease.id)
@@ -160,7 +177,12 @@ class PageClient:
         return window.stored_tokens
 
     def _receive(
-        self, lease: ClientLease, views: list[View], opened: pb.PageLease, deadline: Deadline
+        self,
+        tiers: Counter[str],
+        lease: ClientLease,
+        views: list[View],
+        opened: pb.PageLease,
+        deadline: Deadline,
     ) -> int:
         """Returns the position up to which the pages are valid."""
         window, ready = opened.window, opened.start
@@ -169,6 +191,7 @@ class PageClient:
                 lease.receive(view, slots, deadline)
             for slot in window.slots:
                 ready = slot.end if slot.first == ready else ready
+                tiers[slot.tier] += slot.end - slot.first
             if window.last:
                 return ready
             request = cache_pb2.AdvanceRequest(lease=lease.id, window=window.number)

@@ -6,7 +6,7 @@ The jobs of an engine's step share their calls. protos/kvtier/v1/ranks.proto has
 import logging
 import time
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -158,6 +158,7 @@ class RankRestore(RankJob):
         self._start, self.end = _extent(into, view)
         self.ready = self._start
         """How many leading tokens have their KV, or need none."""
+        self.tiers: Counter[str] = Counter()
 
     def _request(self, join: pb.JoinJob) -> cache_pb2.RestoreRequest:
         join.restore.start, join.restore.limit = self._start, self.end
@@ -169,6 +170,7 @@ class RankRestore(RankJob):
         assert self.view is not None
         lease.receive(self.view, slots, deadline)
         for slot in slots:
+            self.tiers[slot.tier] += slot.end - slot.first
             if is_state(self._share.spec):
                 self.ready = self.end
             elif slot.first == self.ready:

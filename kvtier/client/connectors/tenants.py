@@ -2,6 +2,7 @@
 
 from kvtier.client.cache import Cache
 from kvtier.client.connection.binding import Binding
+from kvtier.client.outcomes.restores import RestoreOutcomes
 from kvtier.core.errors import PermissionDenied
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1 import cache_pb2 as pb
@@ -13,6 +14,7 @@ class _TenantBinding(Binding):
     def __init__(self, own: Binding, tenant: str) -> None:
         super().__init__(own.link, own.whole_spec)
         self.tenant, self.warns_when_retired = tenant, False
+        self.outcomes = RestoreOutcomes(own.link, own.whole_spec, tenant)
         self._own = own
 
     def message(self, deadline: Deadline) -> pb.Binding:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from kvtier.client.connection.history import read_prompt
 from kvtier.client.connection.queries import ask_plan
+from kvtier.client.outcomes.outcome import Contact
 from kvtier.client.results import Restored
 from kvtier.client.transfer.restore import RestoreCall
 from kvtier.core.errors import Overloaded, Unavailable
@@ -28,14 +29,17 @@ class HybridRestore(RestoreCall):
             # Each part is a call of its own, and all must be of one version of the history.
             assert self.session_id is not None
             prompt, version = read_prompt(binding, self.session_id, self.deadline)
+            self.tokens = len(prompt)
         try:
             plan = self._plan(prompt, self.limit)
+            self.contact = Contact.ANSWERED
         except (Unavailable, Overloaded) as error:
             if self.prefill is None:
                 raise
             log.info("rebuilding a prompt without kvtier: %s", error)
             plan = pb.PlanRestoreResponse(stored=self.start, prefix=self.start)
-        by_tier = self._load_to(prompt, plan.prefix if self.prefill else plan.stored)
+        self.offered = plan.prefix if self.prefill else plan.stored
+        by_tier = self._load_to(prompt, self.offered)
         ready = hit = self.start + sum(by_tier.values())
         if self.prefill is not None:
             for end in (*plan.snapshot_at, min(len(prompt), self.limit)):

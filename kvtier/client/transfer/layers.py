@@ -17,6 +17,7 @@ from functools import partial
 from typing import Generic, Self, TypeVar
 
 from kvtier.client.connection.lease import ClientLease
+from kvtier.client.outcomes.outcome import Contact
 from kvtier.client.results import Restored, Saved
 from kvtier.client.transfer.hybrid import HybridRestore
 from kvtier.client.transfer.restore import RestoreCall
@@ -174,14 +175,16 @@ class LayerRestore(_Handle):
             self._hybrid = restore.run()
             self.ready = self._hybrid.ready
             self._is_whole.set_result(True)
+            restore.report(self._hybrid)
             return
         lease = restore.binding.retrying(restore.session_id, self._load)
-        self.ready = self._result(self._loaded + self._overlapped).ready
+        self.ready = restore.offered = self._result(self._loaded + self._overlapped).ready
         if self._overlap.copies:
             spawn(self._is_whole, lambda: self._finish(lease), "kvtier-restore")
         else:
             self._overlap.close()
             self._is_whole.set_result(True)
+            restore.report(self._result(self._loaded + self._overlapped))
 
     def _load(self) -> ClientLease:
         """Copy every window but a local lease's last, and start on that one."""
@@ -223,6 +226,7 @@ class LayerRestore(_Handle):
         response = binding.link.channel.call(request, pb.RestoreResponse, restore.deadline)
         binding.note(response.epoch_retired)
         self._version = response.version
+        restore.contact, restore.tokens = Contact.ANSWERED, response.tokens
         return response.window
 
     def _finish(self, lease: ClientLease) -> bool:
@@ -233,9 +237,11 @@ class LayerRestore(_Handle):
             lease.confirm(self._overlapped)
         except Unavailable as error:
             log.info("a restore ends with a shorter hit: %s", error)
+            self._restore.report(self._result(self._loaded))
             return False
         finally:
             self._overlap.close()
+        self._restore.report(self._result(self._loaded + self._overlapped))
         return True
 
     def _result(self, slots: list[pb.Slot]) -> Restored:

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from kvtier.client.connection.binding import Binding
 from kvtier.client.connection.lease import ClientLease
 from kvtier.client.connection.misses import Spared
+from kvtier.client.outcomes.outcome import Contact
+from kvtier.client.outcomes.restores import Question
 from kvtier.client.results import Restored
 from kvtier.client.transfer.loader import LoadedSpan, WindowLoader
 from kvtier.client.transfer.split import SplitRestore
@@ -43,7 +45,21 @@ class RestoreCall:
     """Set by another thread, so that a split stops waiting for its tiers."""
     is_snapshot: bool = False
     """`view` is for the state after `limit` tokens."""
+    contact: Contact = Contact.OUTAGE
+    tokens: int = 0
+    """The length of a prompt that only the daemon has."""
+    offered: int = 0
+    """Where the KV ends that the daemon has handed over, whether or not it then arrived."""
     _lease: ClientLease | None = None
+
+    def report(self, result: Restored | None) -> None:
+        """Once for a caller's restore, whatever calls it took. None says that it has failed."""
+        outcomes, prompt = self.binding.outcomes, self.prompt
+        if result is not None:
+            tokens = self.tokens if prompt is None else len(prompt)
+            outcomes.restored(self.session_id, prompt, tokens, result, self.contact, self.offered)
+        elif prompt is not None:
+            outcomes.asked(Question(self.session_id, prompt, self.start, Contact.OUTAGE, False))
 
     def run(self) -> Restored:
         return finishing(self._run, self._release)
@@ -52,6 +68,7 @@ class RestoreCall:
         binding, prompt = self.binding, self.prompt
         if binding.is_sure_miss(Spared.RESTORE, self.session_id, prompt, self.start, self.limit):
             assert prompt is not None
+            self.contact = Contact.NEEDLESS
             ready = self._fill([], min(len(prompt), self.limit))
             binding.timings.send_later(binding.message(self.deadline))
             return self._result([], ready, 0)
@@ -65,6 +82,7 @@ class RestoreCall:
             return self._result([], self._fill([], min(len(self.prompt), self.limit)), 0)
         response = loader.response
         self.binding.note(response.epoch_retired)
+        self.contact, self.tokens = Contact.ANSWERED, response.tokens
         end = min(response.tokens, self.limit)
         is_in_memory = all(span.tier in _MEMORY_TIERS for span in response.split.spans)
         if is_in_memory or response.window.last:
@@ -110,9 +128,12 @@ class RestoreCall:
         loaded: list[LoadedSpan] = []
         try:
             for slots in loader.windows(lambda: 0):
+                if slots and self.prefill is None:
+                    self.offered = slots[-1].end
                 loaded += loader.copy(slots)
         except (Unavailable, Overloaded) as error:
             log.info("a restore ends with a shorter hit: %s", error)
+            self.offered = max([self.offered, *(span.end for span in loader.response.split.spans)])
         self._release()
         if self.is_snapshot:
             return [LoadedSpan(self.start, self.limit, span.tier) for span in loaded]

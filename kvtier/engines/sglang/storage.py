@@ -14,6 +14,7 @@ from kvtier.engines.names import model_name
 from kvtier.engines.sglang import identity
 from kvtier.engines.sglang.guard import Guard
 from kvtier.engines.sglang.options import read_options
+from kvtier.engines.sglang.outcomes import Prefetch, RequestOutcomes
 from kvtier.engines.sglang.pools import HiCachePool
 from kvtier.engines.sglang.scheduler import find_scheduler
 from kvtier.engines.sglang.updates import FixedWeights, WeightWatcher
@@ -70,6 +71,9 @@ class KvtierStorage(HiCacheStorage):
         self._client = Client(self._options.address, timeout=self._options.timeout)
         self._pages: PageClient
         self._guard: Guard
+        # Every rank and stage schedules each request, so the first speaks for all.
+        ranks = (getattr(storage_config, f"{kind}_rank", 0) for kind in ("tp", "pp", "attn_cp"))
+        self._outcomes = RequestOutcomes.of(scheduler) if scheduler and not any(ranks) else None
 
     def register_mem_pool_host(self, mem_pool_host: Any) -> None:
         self.mem_pool_host = mem_pool_host
@@ -81,6 +85,8 @@ class KvtierStorage(HiCacheStorage):
         self._guard = Guard(lambda seconds: self._pages.bind(seconds), self._options.timeout)
         # The epoch is bound now, before an `invalidate` can come.
         self._guard.run(lambda: log.info("kvtier stores the KV of %r", self._model), None)
+        if self._outcomes is not None:
+            self._outcomes.backend = self._client, self._reported_spec
         if spec.chunk_tokens < _SMALL_PAGE_TOKENS:
             log.warning(
                 "kvtier keeps books for each page, and these have %d tokens; use --page-size 64 "
@@ -134,6 +140,7 @@ class KvtierStorage(HiCacheStorage):
             return pages[: self._restore(_KV, _keys(keys, None), pool.flat(pages))]
 
         found = self._guard.run(get, list[torch.Tensor]())
+        self._prefetch.has_failed |= len(found) < len(keys)
         return [*found, *[None] * (len(keys) - len(found))]
 
     def batch_set(
@@ -172,7 +179,16 @@ class KvtierStorage(HiCacheStorage):
         return True
 
     def close(self) -> None:
+        if self._outcomes is not None:
+            self._outcomes.backend = None
         self._client.close()
+
+    @property
+    def _prefetch(self) -> Prefetch:
+        return self._outcomes.prefetch if self._outcomes else Prefetch()
+
+    def _reported_spec(self) -> ModelSpec:
+        return self._spec(_KV, self._weights.name_to_report)
 
     def _register(self, name: str, host: Any, *, is_zero_copy: bool) -> ModelSpec:
         pool, page_tokens = (
@@ -192,7 +208,9 @@ class KvtierStorage(HiCacheStorage):
             wanted, pool = _keys(keys, extra_info), self._pools[name][0]
             return pool.fill(indices, len(keys), lambda spans: self._restore(name, wanted, spans))
 
-        return _flags(self._guard.run(get, 0) if keys else 0, keys)
+        done = self._guard.run(get, 0) if keys else 0
+        self._prefetch.has_failed |= done < len(keys or ())
+        return _flags(done, keys)
 
     def _set(
         self, name: str, keys: list[str], indices: torch.Tensor, extra_info: Any
@@ -241,8 +259,14 @@ class KvtierStorage(HiCacheStorage):
             return [False] * len(keys.keys)
         spec, pages = self._spec(name, weights), self._live_pages()
         if pool.is_state:
-            return pages.find_states(spec, keys, self._options.timeout)
-        return pages.find(spec, keys, self._options.timeout, search_from)
+            stored = pages.find_states(spec, keys, self._options.timeout)
+            self._prefetch.is_answered = True
+            return stored
+        stored = pages.find(spec, keys, self._options.timeout, search_from)
+        self._prefetch.is_answered = True
+        if name == _KV:
+            self._prefetch.missing_pages = list(keys.keys[_leading(stored) :])
+        return stored
 
     def _restore(self, name: str, keys: PageKeys, spans: Spans) -> int:
         if (weights := self._weights.name_to_load()) is None:
@@ -250,7 +274,9 @@ class KvtierStorage(HiCacheStorage):
         if self._pools[name][0].is_logical:
             return len(keys.keys)
         spec = self._spec(name, weights)
-        return self._live_pages().restore(spec, keys, spans, self._options.timeout)
+        is_counted = name == _KV or self._pools[_KV][0].is_logical
+        tiers = self._prefetch.tiers if is_counted else None
+        return self._live_pages().restore(spec, keys, spans, self._options.timeout, tiers)
 
     def _save(self, name: str, keys: PageKeys, spans: Spans) -> int:
         if (weights := self._weights.name_to_save()) is None:

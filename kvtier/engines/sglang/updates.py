@@ -35,6 +35,7 @@ class FixedWeights:
     """For a program that drives the backend with no scheduler. Its `revision` names the weights."""
 
     is_complete = False
+    name_to_report = ""
 
     def name_to_find(self) -> str | None:
         return ""
@@ -69,6 +70,8 @@ class WeightWatcher:
         self._agreed: tuple[WeightsState, WeightsState] | None = None
         """This rank's weights, and the engine's that are known to go with them."""
         self._is_updating = False
+        self.name_to_report = ""
+        """The last that a lookup had. The scheduler's thread must not ask the other ranks."""
         # The step count at the last reset, and whether KV has been loaded since.
         self._reset_at_step: int | None = None
         self._has_loaded = False
@@ -84,7 +87,9 @@ class WeightWatcher:
 
     def name_to_find(self) -> str | None:
         """None if nothing may be served. The same goes for the next two."""
-        return self._engines(is_final=False).name or None
+        name = self._engines(is_final=False).name
+        self.name_to_report = name or self.name_to_report
+        return name or None
 
     def name_to_load(self) -> str | None:
         # First, so that an update which comes during the load knows of it.

@@ -10,6 +10,8 @@ from transformers import StoppingCriteriaList
 
 from kvtier import Error, InvalidArgument, Overloaded, Restored, SessionNotFound, Unavailable
 from kvtier.client.arguments import SaveOptions
+from kvtier.client.connectors.outcomes import Outcome, taking_outcomes
+from kvtier.engines.transformers import outcomes
 from kvtier.engines.transformers.batch_cache import BatchCache
 from kvtier.engines.transformers.geometry import ModelGeometry
 from kvtier.engines.transformers.inputs.feed import MediaMismatch
@@ -27,6 +29,7 @@ class _Row(NamedTuple):
     prompt: Prompt
     turn: TurnCache
     restored: Restored
+    outcome: Outcome
 
 
 class Call:
@@ -47,6 +50,14 @@ class Call:
         width, padding = self._request.input_ids.shape[1], self._request.padding
         return [row.restored for row in self._rows] or [
             _computed(width - pad - 1) for pad in padding
+        ]
+
+    def outcomes(self, caches: Caches) -> list[Outcome]:
+        """One for each row, once it is restored."""
+        request, spec = self._request, caches.short.spec
+        return [row.outcome for row in self._rows] or [
+            outcomes.uncached(spec, session_id, request.input_ids.shape[1] - padding)
+            for session_id, padding in zip(request.session_ids, request.padding, strict=True)
         ]
 
     def restore(self, caches: Caches, *, is_outage: bool) -> None:
@@ -124,14 +135,18 @@ class Call:
         if not isinstance(self.failure, Unavailable):
             try:
                 seconds = self._timeout_seconds
-                restored = turn.restore(caches, session_id, tokens, limit, seconds, prompt.media)
-                return _Row(prompt, turn, restored)
+                with taking_outcomes() as taken:
+                    restored = turn.restore(
+                        caches, session_id, tokens, limit, seconds, prompt.media
+                    )
+                return _Row(prompt, turn, restored, outcomes.as_used(taken[-1], restored))
             except InvalidArgument:
                 raise
             except Error as error:
                 self.failure = error.with_traceback(None)
         turn.recompute(limit)
-        return _Row(prompt, turn, _computed(limit))
+        outcome = outcomes.in_outage(caches.short.spec, session_id, tokens, prompt.media)
+        return _Row(prompt, turn, _computed(limit), outcome)
 
     def _save_row(
         self,

@@ -20,6 +20,7 @@ from kvtier.engines.transformers.inputs.apart import join_outputs, rows_apart
 from kvtier.engines.transformers.inputs.media import takes_media
 from kvtier.engines.transformers.inputs.pipelines import pass_session_ids_to
 from kvtier.engines.transformers.inputs.request import GenerateRequest
+from kvtier.engines.transformers.outcomes import report_outcomes
 from kvtier.engines.transformers.turn_cache import Caches
 from kvtier.threads.breaker import Breaker
 
@@ -182,6 +183,7 @@ class SessionModel:
         caches = self._both(cache, geometry)
         call = Call(request, geometry, self._timeout_seconds)
         call.restore(caches, is_outage=self._breaker.is_tripped)
+        report_outcomes(self._client, call.outcomes(caches))
         # A streamer's reader may look while the reply is still coming.
         self.restored_rows = call.restored
         has_loaded = any(row.loaded for row in call.restored)

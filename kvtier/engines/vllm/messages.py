@@ -131,10 +131,13 @@ class WorkerMetadata(KVConnectorWorkerMetadata):  # type: ignore[misc]
     changed_adapters: set[int] = field(default_factory=set)
     """The LoRA ids that stand for other weights than they did."""
     evicted_adapters: set[int] = field(default_factory=set)
+    load_tiers: list[tuple[str, dict[str, int]]] = field(default_factory=list)
+    """For each request whose load a worker has ended, the tokens that it gained, by tier."""
 
     def aggregate(self, other: "WorkerMetadata") -> "WorkerMetadata":
         return WorkerMetadata(
             self.saves + other.saves,
             self.changed_adapters | other.changed_adapters,
             self.evicted_adapters | other.evicted_adapters,
+            self.load_tiers + other.load_tiers,
         )

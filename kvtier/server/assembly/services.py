@@ -40,6 +40,10 @@ from kvtier.server.monitoring.timings import Timings
 from kvtier.server.net.endpoints import Endpoints
 from kvtier.server.net.misses import FilterServer
 from kvtier.server.net.workers import WorkerRegistry
+from kvtier.server.requests.outcomes_service import OutcomesService
+from kvtier.server.requests.recent import RecentLog
+from kvtier.server.requests.requests_service import RequestsService
+from kvtier.server.requests.writer import LogWriter
 from kvtier.server.rpc.admin_service import AdminService
 from kvtier.server.rpc.cache_service import CacheService
 from kvtier.server.rpc.pages_service import PagesService
@@ -53,6 +57,7 @@ from kvtier.transfer.uses import UseRecorder
 from kvtier.wire.address import Address
 
 _REMEMBERED_FALLBACKS = 16
+_EXPIRY_SECONDS = 60.0
 
 
 class Daemon(NamedTuple):
@@ -106,7 +111,9 @@ async def build_daemon(
         tiers.disk,
         workers.ring_bytes,
     )
-    watch = WatchService(reporter, cache.counters, quota, metrics, settings.gpu_memory > 0)
+    recent = RecentLog(settings.recent_memory, core.namespaces)
+    watch = WatchService(reporter, cache.counters, quota, metrics, recent, settings.gpu_memory > 0)
+    core.sessions.on_deleted += recent.forget_session, watch.timings.forget_session
     jobs: list[Job] = [
         *core.jobs,
         cache.host.tier.grow,
@@ -123,6 +130,7 @@ async def build_daemon(
         partial(capacity.reload_on, hung_up),
         workers.watch,
         watch.keep_reading,
+        every(_EXPIRY_SECONDS, recent.expire),
         Delays(metrics).watch,
         garbage.keep_sweeping,
         heap.keep_trimming,
@@ -150,12 +158,13 @@ async def build_daemon(
         )
         jobs.append(node.heartbeat.run)
         on_stop.append(node.heartbeat.leave)
-    services = _worker_services(core, settings, watch.timings, fallbacks) | {
+    services = _worker_services(core, settings, watch.timings, fallbacks, recent) | {
         "Admin": _admin_service(core, reporter),
         "Transfer": TransferService(workers, bulk_port, endpoints.calls.key),
         "Admission": tickets,
         "Capacity": capacity,
         "Watch": watch,
+        "Requests": RequestsService(recent, sync, core.namespaces, cache.losses),
         "Locator": node,
         "Cluster": node,
     }
@@ -164,13 +173,15 @@ async def build_daemon(
 
 
 def _worker_services(
-    core: Core, settings: Settings, timings: Timings, fallbacks: deque[str]
+    core: Core, settings: Settings, timings: Timings, fallbacks: deque[str], recent: RecentLog
 ) -> dict[str, object]:
     sync, namespaces, cache = core.sync, core.namespaces, core.cache
     locator, leases, lifecycle = core.locator, core.leases, core.lifecycle
     uses = UseRecorder(cache, locator, core.upkeep.trace)
-    saves = Saves(sync, namespaces, cache, core.chunks, leases, uses)
-    restores = Restores(sync, namespaces, cache, locator, leases, uses, timings)
+    notes = LogWriter(recent, namespaces)
+    lifecycle.on_dropped.append(notes.dropped)
+    saves = Saves(sync, namespaces, cache, core.chunks, leases, uses, notes)
+    restores = Restores(sync, namespaces, cache, locator, leases, uses, timings, notes)
     pages = PageTransfers(namespaces, cache, locator, leases, uses, restores)
     service = CacheService(
         sync,
@@ -187,6 +198,7 @@ def _worker_services(
     )
     return {
         "Cache": service,
+        "Outcomes": OutcomesService(recent, namespaces, cache),
         "Ranks": RanksService(service, SharedJobs(leases, settings.lease_timeout)),
         "Events": EventsService(namespaces, cache, settings.event_tokens),
         "Pages": PagesService(namespaces, locator, lifecycle, pages),

@@ -77,6 +77,10 @@ class DaemonSettings(Section):
     """The least severe messages that are logged."""
     log_format: Literal["text", "json"] = "text"
     """With `json`, each line of the log is one JSON object."""
+    recent_memory: Size = 64 * 2**20
+    """Memory for the last hour's requests and their prompts' token ids, by which `kvtier-admin
+    explain` says why one missed. A request takes about 4 KiB, and 4 bytes for each new token. 0
+    keeps none, and most computed tokens then have the reason `unknown`."""
 
 
 class StorageSettings(DaemonSettings):

@@ -70,7 +70,7 @@ class Upkeep:
 
     async def expire_kv(self, expires_at: Callable[[Chunk], float]) -> None:
         now = time.time()
-        expired = await self.cache.drop_where(lambda chunk: expires_at(chunk) < now)
+        expired = await self.cache.drop_where(lambda chunk: expires_at(chunk) < now, "expired")
         self.cache.counters["expired_chunks"] += expired
 
     def _is_busy(self) -> bool:

@@ -11,14 +11,19 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, InfoM
 from kvtier.history.quota.limits import HistoryQuota
 from kvtier.server.monitoring.host_memory import host_memory_metrics
 from kvtier.server.monitoring.keys import labelled
+from kvtier.server.requests.reasons import REASONS
 from kvtier.tiers.disk import DriveState
 from kvtier.transfer.outcomes import MATCH_REASONS, MISS_REASONS
 from kvtier.wire.v1.admin_pb2 import Status
 
 COUNTERS = {
+    "requests": "Requests that engines have reported, each once.",
+    "prompt_tokens.source": "Their prompts' tokens, by where the KV came from.",
+    "computed_tokens.reason": "Those that were computed, by why they did not hit.",
+    "prefill_saved_microseconds.basis": "Prefill time that kvtier's hits have saved.",
     "saves": "Saves that were accepted.",
     "restores": "Restores that were begun.",
-    "requested_tokens": "Tokens that restores asked for.",
+    "requested_tokens": "Tokens that restore calls asked for. A request may make many, or none.",
     "hit_tokens.tier": "Tokens that restores got, by the tier that had them.",
     "miss_tokens.reason": "Tokens that restores did not get.",
     "lookup_tokens.result": "Tokens that lookups asked about: stored, or why not.",
@@ -134,15 +139,20 @@ class StatusCollector:
             "tier": self.tiers_on,
             "reason": MISS_REASONS,
             "result": ("stored", *MATCH_REASONS),
+            "source": ("engine", *self.tiers_on, "computed"),
+            "computed_tokens.reason": REASONS,
+            "basis": ("measured", "guessed"),
         }
         for key, description in COUNTERS.items():
             name, _, label = key.partition(".")
             if not label:
                 yield CounterMetricFamily(f"kvtier_{name}", description, counters.get(name, 0))
                 continue
-            family = CounterMetricFamily(f"kvtier_{name}", description, labels=[label])
-            for value, count in (dict.fromkeys(known[label], 0) | labelled(counters, name)).items():
-                family.add_metric([value], count)
+            shown = name.replace("_microseconds", "_seconds")
+            family = CounterMetricFamily(f"kvtier_{shown}", description, labels=[label])
+            zeros = dict.fromkeys(known.get(key) or known[label], 0)
+            for value, count in (zeros | labelled(counters, name)).items():
+                family.add_metric([value], count if shown == name else count / 1e6)
             yield family
 
 

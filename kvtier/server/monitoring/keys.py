@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-_FASTEST_FIRST = ("gpu", "host", "disk", "peer", "s3")
+TIERS = ("gpu", "host", "disk", "peer", "s3")
+"""Fastest first."""
 
 
 def labelled(values: Mapping[str, float], name: str) -> dict[str, float]:
@@ -13,4 +14,4 @@ def labelled(values: Mapping[str, float], name: str) -> dict[str, float]:
 
 def by_speed(label: str) -> tuple[int, str]:
     """Sorts tiers from the fastest, and then all else by name."""
-    return _FASTEST_FIRST.index(label) if label in _FASTEST_FIRST else len(_FASTEST_FIRST), label
+    return TIERS.index(label) if label in TIERS else len(TIERS), label

@@ -46,7 +46,7 @@ function panel({ title, columns, aligns, rows }) {
 
 // The least of 1, 2, 5, 10, 20... that holds the value.
 function ceiling(value) {
-  const power = 10 ** Math.floor(Math.log10(Math.max(value, 1)));
+  const power = 10 ** Math.floor(Math.log10(value || 1));
   return [1, 2, 5, 10].map((step) => step * power).find((top) => top >= value);
 }
 

@@ -11,6 +11,7 @@ from kvtier.server.monitoring import readings
 from kvtier.server.monitoring.keys import labelled
 from kvtier.server.monitoring.panels import board
 from kvtier.server.monitoring.service import WatchService
+from kvtier.server.monitoring.split import Split
 from kvtier.server.net.http import Reply, Route, text_reply
 
 _FILES = {
@@ -44,13 +45,17 @@ async def _data(service: WatchService) -> Reply:
 
 def _charts(kept: list[readings.Reading]) -> list[dict[str, object]]:
     steps = [readings.rates(*pair) for pair in pairwise(kept)]
-
-    def per_second(name: str) -> list[float]:
-        return [step.get(name) or sum(labelled(step, name).values()) for step in steps]
-
+    splits = list(map(Split.of, steps))
+    tokens = {
+        "kvtier": [one.kvtier for one in splits],
+        "computed": [one.computed for one in splits],
+        "engine": [one.engine for one in splits],
+    }
+    if any(one.connector for one in splits):
+        tokens["connector"] = [one.connector for one in splits]
     charts = {
-        "Tokens a second": {"hit": per_second("hit_tokens"), "missed": per_second("miss_tokens")},
-        "Calls a second": {"restores": per_second("restores"), "saves": per_second("saves")},
+        "Prompt tokens/s": tokens,
+        "Prefill saved, seconds/s": {"kvtier": [one.saved_seconds for one in splits]},
     }
     if any(one.gauges.get("admission_capacity_slots") for one in kept):
         charts["Admission"] = {

@@ -5,13 +5,31 @@ from dataclasses import dataclass, field
 
 from kvtier.core.text import printable
 from kvtier.core.units import format_duration, format_size
-from kvtier.server.monitoring.keys import by_speed, labelled
+from kvtier.server.monitoring.keys import TIERS, by_speed, labelled
+from kvtier.server.monitoring.split import Split, share, source_name
+from kvtier.wire.v1.requests_pb2 import RequestSummary
 from kvtier.wire.v1.watch_pb2 import Overview
 
+REQUEST_COLUMNS = ["prompt", "engine", "kvtier", "from", "computed", "why", "ago"]
 _LEAST_LOAD = 0.01
+_UNREPORTED_RESTORES = 50
+_REMEDIES = {
+    "new": "nothing to do",
+    "partial": "nothing to do",
+    "diverged": "keep earlier turns unchanged",
+    "evicted": "raise the tiers' sizes or kv_ttl",
+    "unsaved": "save after each turn",
+    "other_key": "run engines with equal settings",
+    "invalidated": "it passes",
+    "declined": "use a faster tier",
+    "failed": "see the logs",
+    "outage": "see the engine's log",
+    "uncached": "`explain` says why",
+    "unknown": "raise recent_memory",
+}
 _LATENCIES = {
     "restore_seconds": "restore",
-    "rebuild_seconds": "rebuild",
+    "rebuild_seconds": "prefill",
     "admission_queue_seconds": "queue",
 }
 
@@ -47,7 +65,7 @@ def board(overview: Overview) -> Board:
         f"{status.version}, up {format_duration(int(status.uptime_seconds) or 1)}, "
         f"{status.policy} policy; rates over {overview.window_seconds:.0f} s"
     )
-    makers = (_tiers, _tokens, _latency, _admission, _restores)
+    makers = (_sources, _reasons, _tiers, _latency, _admission, _requests)
     panels = [panel for make in makers if (panel := make(overview))]
     for row in (row for panel in panels for row in panel.rows):
         row[:] = [printable(cell) if isinstance(cell, str) else cell for cell in row]
@@ -63,12 +81,8 @@ def _count(value: float) -> str:
     return f"{value:.3g}G"
 
 
-def _share(part: float, whole: float) -> str:
-    return f"{part / whole:.0%}" if whole else "-"
-
-
 def _bar(part: float, whole: float) -> Bar:
-    return Bar(min(1.0, part / whole) if whole else 0.0, _share(part, whole))
+    return Bar(min(1.0, part / whole) if whole else 0.0, share(part, whole))
 
 
 def _problems(overview: Overview) -> Iterator[str]:
@@ -81,27 +95,29 @@ def _problems(overview: Overview) -> Iterator[str]:
         yield "The gate is closed to new sessions."
     if gauges.get("directory_up") == 0:
         yield "The fleet's directory is out of reach."
+    counters = status.counters
+    if not counters.get("requests") and counters.get("restores", 0) >= _UNREPORTED_RESTORES:
+        yield "Workers restore KV but report no requests, so no hit is shown. Upgrade their kvtier."
     for reason in status.fallbacks[-3:]:
         yield f"A worker reports: {reason}"
 
 
 def _figures(overview: Overview) -> dict[str, str]:
     status, rates, gauges = overview.status, overview.rates, overview.gauges
-    hits, misses = (sum(labelled(rates, name).values()) for name in ("hit_tokens", "miss_tokens"))
+    lately, ever = Split.of(rates), Split.of(status.counters)
     figures = {
-        "hit ratio": _share(hits, hits + misses),
-        "restores/s": _count(rates.get("restores", 0)),
-        "saves/s": _count(rates.get("saves", 0)),
+        "engine's own hits": share(lately.engine, lately.total),
+        "kvtier's hits": share(lately.kvtier, lately.total),
+    }
+    if lately.connector:
+        figures["other connector"] = share(lately.connector, lately.total)
+    figures |= {
+        "computed": share(lately.computed, lately.total),
+        "prefill saved in all": ever.saved_text if ever.saved_seconds else "0 s",
+        "requests/s": _count(lately.requests),
         "sessions": f"{status.history.sessions:,}",
         "connections": f"{status.connections:,}",
-        "leases": f"{status.leases:,}",
     }
-    # An engine that looks up first hits in nearly all its restores, which would flatter.
-    if lookups := labelled(rates, "lookup_tokens"):
-        found = _share(lookups.get("stored", 0), sum(lookups.values()))
-        figures = {"lookup hit ratio": found} | figures
-        if lacking := rates.get("no_snapshot_tokens"):
-            figures["lost for want of a snapshot"] = _share(lacking, sum(lookups.values()))
     for key, name in (
         ("ladder_step", "ladder step"),
         ("workers_needed", "workers needed"),
@@ -113,38 +129,43 @@ def _figures(overview: Overview) -> dict[str, str]:
 
 
 def _tiers(overview: Overview) -> Panel:
-    status, rates = overview.status, overview.rates
-    columns = ["tier", "full", "used", "capacity", "hit tok/s", "evicted/s", "to write"]
-    panel = Panel("Tiers", columns, "<<>>>>>")
+    status = overview.status
+    columns = ["tier", "full", "used", "capacity", "to write"]
+    panel = Panel("Tiers", columns, "<<>>>")
 
-    def add(name: str, used_bytes: int, capacity_bytes: int, *rest: str) -> None:
+    def add(name: str, used_bytes: int, capacity_bytes: int, to_write: str) -> None:
         sizes = map(format_size, (used_bytes, capacity_bytes))
-        panel.rows.append([name, _bar(used_bytes, capacity_bytes), *sizes, *rest])
+        panel.rows.append([name, _bar(used_bytes, capacity_bytes), *sizes, to_write])
 
     for name in sorted(status.tiers, key=by_speed):
         if (tier := status.tiers[name]).capacity_bytes:
-            flows = (_count(rates.get(f"{k}.{name}", 0)) for k in ("hit_tokens", "evicted_chunks"))
-            add(name, tier.used_bytes, tier.capacity_bytes, *flows, f"{tier.pending_writes:,}")
+            add(name, tier.used_bytes, tier.capacity_bytes, f"{tier.pending_writes:,}")
             if tier.snapshot_bytes:
-                add(f"{name} state", tier.snapshot_bytes, tier.capacity_bytes, "", "", "")
-    if from_peers := rates.get("hit_tokens.peer"):
-        panel.rows.append(["peer", "", "", "", _count(from_peers), "", ""])
+                add(f"{name} state", tier.snapshot_bytes, tier.capacity_bytes, "")
     history = status.history
-    add("history", history.used_bytes, history.capacity_bytes, "", "", f"{history.s3_pending:,}")
+    add("history", history.used_bytes, history.capacity_bytes, f"{history.s3_pending:,}")
     return panel
 
 
-def _tokens(overview: Overview) -> Panel:
-    hits, misses, lookups = (
-        labelled(overview.rates, name) for name in ("hit_tokens", "miss_tokens", "lookup_tokens")
-    )
-    restores = {"hit": sum(hits.values())} | misses
-    lookups["hit"] = lookups.pop("stored", 0.0)
-    panel = Panel("Hits and misses", ["tokens", "of restores", "of lookups"], "<<>")
-    weights = {name: restores.get(name, 0) + lookups.get(name, 0) for name in restores | lookups}
-    for name in sorted(filter(weights.get, weights), key=lambda n: (n != "hit", -weights[n])):
-        of_restores = _bar(restores.get(name, 0), sum(restores.values()))
-        panel.rows.append([name, of_restores, _share(lookups.get(name, 0), sum(lookups.values()))])
+def _sources(overview: Overview) -> Panel:
+    lately, ever = Split.of(overview.rates), Split.of(overview.status.counters)
+    columns = ["prompt tokens", "now", "a second", "since start", "tokens"]
+    panel = Panel("Where prompts come from", columns, "<<>>>")
+    for source, tokens in ever.sources.items():
+        rate = lately.sources.get(source, 0)
+        totals = share(tokens, ever.total), _count(tokens)
+        panel.rows.append([source_name(source), _bar(rate, lately.total), _count(rate), *totals])
+    return panel
+
+
+def _reasons(overview: Overview) -> Panel:
+    """As shares of all prompt tokens, so that each says what its remedy would gain."""
+    lately, ever = Split.of(overview.rates), Split.of(overview.status.counters)
+    columns = ["computed as", "now", "since start", "to have fewer"]
+    panel = Panel("Why tokens are computed", columns, "<>><")
+    for reason in {**lately.reasons, **ever.reasons}:
+        shares = (share(one.reasons.get(reason, 0), one.total) for one in (lately, ever))
+        panel.rows.append([reason, *shares, _REMEDIES.get(reason, "")])
     return panel
 
 
@@ -181,19 +202,25 @@ def _admission(overview: Overview) -> Panel | None:
     return panel if panel.rows else None
 
 
-def _restores(overview: Overview) -> Panel:
-    columns = ["session", "tenant", "tokens", "hit", "from", "took", "ago"]
-    panel = Panel("Latest restores", columns, "<<>><>>")
-    for one in overview.restores:
-        panel.rows.append(
-            [
-                one.session if one.HasField("session") else "(no history)",
-                one.tenant,
-                "state" if one.is_snapshot else f"{one.requested_tokens:,}",
-                _share(sum(one.tiers.values()), one.requested_tokens),
-                "+".join(sorted(one.tiers, key=by_speed)),
-                format_duration(one.seconds),
-                format_duration(int(one.age_seconds) or 1),
-            ]
-        )
+def _requests(overview: Overview) -> Panel:
+    panel = Panel(
+        "Latest requests", ["session or request", "tenant", *REQUEST_COLUMNS], "<<>>><><>"
+    )
+    for one in overview.requests:
+        panel.rows.append([one.session or one.id, one.tenant, *request_cells(one)])
     return panel
+
+
+def request_cells(request: RequestSummary) -> list[str]:
+    """Under `REQUEST_COLUMNS`."""
+    sources, reasons = request.sources, request.reasons
+    tiers = [tier for tier in TIERS if tier in sources]
+    loaded = sum(sources[tier] for tier in tiers)
+    counts = request.prompt_tokens, sources.get("engine", 0), loaded
+    return [
+        *(f"{count:,}" for count in counts),
+        "+".join(tiers + ["(connector)"] * ("connector" in sources)) or "-",
+        f"{sources.get('computed', 0):,}",
+        max(sorted(reasons), key=reasons.__getitem__, default="-"),
+        format_duration(int(request.age_seconds) or 1),
+    ]

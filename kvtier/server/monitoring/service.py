@@ -13,6 +13,8 @@ from kvtier.server.monitoring.collector import StatusCollector
 from kvtier.server.monitoring.status import StatusReporter
 from kvtier.server.monitoring.timings import Calls, Timings
 from kvtier.server.net.http import Reply, json_reply
+from kvtier.server.requests.diagnosis import summary
+from kvtier.server.requests.recent import RecentLog
 from kvtier.server.rpc.guard import Call
 from kvtier.wire.messages import to_json
 from kvtier.wire.v1 import watch_pb2 as pb
@@ -27,12 +29,14 @@ class WatchService:
         counters: Counter[str],
         quota: HistoryQuota,
         metrics: prometheus.CollectorRegistry,
+        recent: RecentLog,
         wants_gpu: bool,
     ) -> None:
         self._reporter = reporter
         self._counters = counters
         self._quota = quota
         self._metrics = metrics
+        self._recent = recent
         self._tiers_on = reporter.tiers_on
         # A gpu tier that was asked for is off if no GPU could have a pool.
         self._wanted_tiers = {*self._tiers_on, *(["gpu"] if wants_gpu else [])}
@@ -65,6 +69,7 @@ class WatchService:
             latencies=readings.latencies(before, now),
             gauges=now.gauges,
             restores=self.timings.recent(),
+            requests=map(summary, self._recent.latest),
         )
 
     async def scrape(self) -> Reply:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import prometheus_client as prometheus
 
+from kvtier.history import Session
 from kvtier.server.monitoring.keys import by_speed
 from kvtier.transfer.outcomes import RestoreOutcome
 from kvtier.wire.v1.watch_pb2 import RecentRestore
@@ -19,7 +20,6 @@ _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 
 # Coarser, since there is a set for each method.
 _CALL_SECONDS = (0.0003, 0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10)
 _RECENT_RESTORES = 10
-# So that the id of a deleted session does not stay on show.
 _RECENT_SECONDS = 600.0
 # Prometheus sees no increase in a series that starts above zero.
 _ALERTING_CODES = ("OK", "UNAVAILABLE", "DATA_LOSS", "UNKNOWN")
@@ -62,7 +62,7 @@ class Timings:
         (namespace, _, session), requested, loaded, seconds = outcome
         if loaded:
             self._restores(max(loaded, key=by_speed)).observe(seconds)
-        name = session.id if session else None
+        name = session.id if session and session.history.version else None
         now, tenant = time.monotonic(), namespace.tenant
         self._recent.appendleft(
             _Restore(now, tenant, name, requested, loaded, seconds, namespace.is_state)
@@ -78,6 +78,11 @@ class Timings:
             }
             text = "restored %d of %d tokens for session %r in %.4f s"
             log.debug(text, loaded.total(), requested, name, seconds, extra=fields)
+
+    def forget_session(self, session: Session) -> None:
+        name = session.tenant, session.id
+        for one in [one for one in self._recent if (one.tenant, one.session) == name]:
+            self._recent.remove(one)
 
     def rebuilt(self, tokens: int, seconds: float) -> None:
         self._rebuilds.observe(seconds)

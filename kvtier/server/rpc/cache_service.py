@@ -182,6 +182,8 @@ class CacheService:
             raise InvalidArgument("parts and limit are only for a binding with state")
         plan, stored = await self.restores.plan(target, request.start, call.deadline)
         is_cut = plan.prefix_end < stored and self.cache.costs.declines_hit(target.namespace.key)
+        if is_cut:
+            self.restores.notes.declined(plan.load_seconds, plan.prefix_seconds)
         return pb.PlanRestoreResponse(
             stored=stored,
             prefix=plan.prefix_end if is_cut else stored,
@@ -203,6 +205,8 @@ class CacheService:
         )
         is_slower = plan.load_seconds > plan.recompute_seconds
         is_declined = is_slower and self.cache.costs.declines_hit(target.namespace.key)
+        if is_declined:
+            self.restores.notes.declined(plan.load_seconds, plan.recompute_seconds)
         seconds = plan.recompute_seconds if is_declined else plan.load_seconds
         return pb.PlanRestoreResponse(
             stored=plan.stored,

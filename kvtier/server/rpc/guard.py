@@ -31,7 +31,16 @@ from kvtier.wire.status import to_status
 _DEFAULT_SECONDS = 3600.0
 _CACHED_HANDLERS = 4096
 # Any other service is for admins.
-_OPEN_TO_WORKERS = ("Cache", "Transfer", "Pages", "Ranks", "Events", "Admission", "Locator")
+_OPEN_TO_WORKERS = (
+    "Cache",
+    "Transfer",
+    "Pages",
+    "Ranks",
+    "Events",
+    "Admission",
+    "Locator",
+    "Outcomes",
+)
 
 OnCall = Callable[[str, str, float], None]
 """Is told each call's path, the name of its status code, and its seconds."""

@@ -82,10 +82,14 @@ def decode_hints(message: pb.Hints) -> Hints:
 def decode_began_at(request: pb.SaveRequest) -> float | None:
     if not request.HasField("turn_seconds"):
         return None
+    return decode_sent_at(request.sent_at) - check_number("turn_seconds", request.turn_seconds)
+
+
+def decode_sent_at(sent_at: float) -> float:
+    """When a call left its worker, on this machine's clock."""
     now = time.time()
-    sent_at = check_number("sent_at", request.sent_at, high=1e12) or now
-    way_seconds = min(max(0.0, now - sent_at), _MAX_WAY_SECONDS)
-    return now - way_seconds - check_number("turn_seconds", request.turn_seconds)
+    sent_at = check_number("sent_at", sent_at, high=1e12) or now
+    return now - min(max(0.0, now - sent_at), _MAX_WAY_SECONDS)
 
 
 def encode_window(window: Window) -> pb.Window:

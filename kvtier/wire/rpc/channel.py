@@ -28,6 +28,7 @@ from kvtier.wire.v1 import (
     events_pb2,
     pages_pb2,
     ranks_pb2,
+    requests_pb2,
     transfer_pb2,
     watch_pb2,
 )
@@ -46,6 +47,7 @@ SERVICES = tuple(
         capacity_pb2,
         cluster_pb2,
         watch_pb2,
+        requests_pb2,
     )
     for service in module.DESCRIPTOR.services_by_name.values()
 )

@@ -13,9 +13,10 @@ _sym_db = _symbol_database.Default()
 
 
 from kvtier.wire.v1 import admin_pb2 as kvtier_dot_v1_dot_admin__pb2
+from kvtier.wire.v1 import requests_pb2 as kvtier_dot_v1_dot_requests__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15kvtier/v1/watch.proto\x12\tkvtier.v1\x1a\x15kvtier/v1/admin.proto\"\x14\n\x12GetOverviewRequest\"B\n\x07Latency\x12\r\n\x05\x63ount\x18\x01 \x01(\x04\x12\x13\n\x0bp50_seconds\x18\x02 \x01(\x01\x12\x13\n\x0bp99_seconds\x18\x03 \x01(\x01\"\xf8\x01\n\rRecentRestore\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x14\n\x07session\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x0b\x61ge_seconds\x18\x03 \x01(\x01\x12\x18\n\x10requested_tokens\x18\x04 \x01(\r\x12\x32\n\x05tiers\x18\x05 \x03(\x0b\x32#.kvtier.v1.RecentRestore.TiersEntry\x12\x0f\n\x07seconds\x18\x06 \x01(\x01\x12\x13\n\x0bis_snapshot\x18\x07 \x01(\x08\x1a,\n\nTiersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x42\n\n\x08_session\"\xc3\x03\n\x08Overview\x12!\n\x06status\x18\x01 \x01(\x0b\x32\x11.kvtier.v1.Status\x12\x16\n\x0e\x64\x65graded_tiers\x18\x02 \x03(\t\x12\x16\n\x0ewindow_seconds\x18\x03 \x01(\x01\x12-\n\x05rates\x18\x04 \x03(\x0b\x32\x1e.kvtier.v1.Overview.RatesEntry\x12\x35\n\tlatencies\x18\x05 \x03(\x0b\x32\".kvtier.v1.Overview.LatenciesEntry\x12/\n\x06gauges\x18\x06 \x03(\x0b\x32\x1f.kvtier.v1.Overview.GaugesEntry\x12*\n\x08restores\x18\x07 \x03(\x0b\x32\x18.kvtier.v1.RecentRestore\x1a,\n\nRatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x44\n\x0eLatenciesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.kvtier.v1.Latency:\x02\x38\x01\x1a-\n\x0bGaugesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x32J\n\x05Watch\x12\x41\n\x0bGetOverview\x12\x1d.kvtier.v1.GetOverviewRequest\x1a\x13.kvtier.v1.Overviewb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15kvtier/v1/watch.proto\x12\tkvtier.v1\x1a\x15kvtier/v1/admin.proto\x1a\x18kvtier/v1/requests.proto\"\x14\n\x12GetOverviewRequest\"B\n\x07Latency\x12\r\n\x05\x63ount\x18\x01 \x01(\x04\x12\x13\n\x0bp50_seconds\x18\x02 \x01(\x01\x12\x13\n\x0bp99_seconds\x18\x03 \x01(\x01\"\xf8\x01\n\rRecentRestore\x12\x0e\n\x06tenant\x18\x01 \x01(\t\x12\x14\n\x07session\x18\x02 \x01(\tH\x00\x88\x01\x01\x12\x13\n\x0b\x61ge_seconds\x18\x03 \x01(\x01\x12\x18\n\x10requested_tokens\x18\x04 \x01(\r\x12\x32\n\x05tiers\x18\x05 \x03(\x0b\x32#.kvtier.v1.RecentRestore.TiersEntry\x12\x0f\n\x07seconds\x18\x06 \x01(\x01\x12\x13\n\x0bis_snapshot\x18\x07 \x01(\x08\x1a,\n\nTiersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\r:\x02\x38\x01\x42\n\n\x08_session\"\xf0\x03\n\x08Overview\x12!\n\x06status\x18\x01 \x01(\x0b\x32\x11.kvtier.v1.Status\x12\x16\n\x0e\x64\x65graded_tiers\x18\x02 \x03(\t\x12\x16\n\x0ewindow_seconds\x18\x03 \x01(\x01\x12-\n\x05rates\x18\x04 \x03(\x0b\x32\x1e.kvtier.v1.Overview.RatesEntry\x12\x35\n\tlatencies\x18\x05 \x03(\x0b\x32\".kvtier.v1.Overview.LatenciesEntry\x12/\n\x06gauges\x18\x06 \x03(\x0b\x32\x1f.kvtier.v1.Overview.GaugesEntry\x12*\n\x08restores\x18\x07 \x03(\x0b\x32\x18.kvtier.v1.RecentRestore\x12+\n\x08requests\x18\x08 \x03(\x0b\x32\x19.kvtier.v1.RequestSummary\x1a,\n\nRatesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x1a\x44\n\x0eLatenciesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12!\n\x05value\x18\x02 \x01(\x0b\x32\x12.kvtier.v1.Latency:\x02\x38\x01\x1a-\n\x0bGaugesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x32J\n\x05Watch\x12\x41\n\x0bGetOverview\x12\x1d.kvtier.v1.GetOverviewRequest\x1a\x13.kvtier.v1.Overviewb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -30,22 +31,22 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_OVERVIEW_LATENCIESENTRY']._serialized_options = b'8\001'
   _globals['_OVERVIEW_GAUGESENTRY']._options = None
   _globals['_OVERVIEW_GAUGESENTRY']._serialized_options = b'8\001'
-  _globals['_GETOVERVIEWREQUEST']._serialized_start=59
-  _globals['_GETOVERVIEWREQUEST']._serialized_end=79
-  _globals['_LATENCY']._serialized_start=81
-  _globals['_LATENCY']._serialized_end=147
-  _globals['_RECENTRESTORE']._serialized_start=150
-  _globals['_RECENTRESTORE']._serialized_end=398
-  _globals['_RECENTRESTORE_TIERSENTRY']._serialized_start=342
-  _globals['_RECENTRESTORE_TIERSENTRY']._serialized_end=386
-  _globals['_OVERVIEW']._serialized_start=401
-  _globals['_OVERVIEW']._serialized_end=852
-  _globals['_OVERVIEW_RATESENTRY']._serialized_start=691
-  _globals['_OVERVIEW_RATESENTRY']._serialized_end=735
-  _globals['_OVERVIEW_LATENCIESENTRY']._serialized_start=737
-  _globals['_OVERVIEW_LATENCIESENTRY']._serialized_end=805
-  _globals['_OVERVIEW_GAUGESENTRY']._serialized_start=807
-  _globals['_OVERVIEW_GAUGESENTRY']._serialized_end=852
-  _globals['_WATCH']._serialized_start=854
-  _globals['_WATCH']._serialized_end=928
+  _globals['_GETOVERVIEWREQUEST']._serialized_start=85
+  _globals['_GETOVERVIEWREQUEST']._serialized_end=105
+  _globals['_LATENCY']._serialized_start=107
+  _globals['_LATENCY']._serialized_end=173
+  _globals['_RECENTRESTORE']._serialized_start=176
+  _globals['_RECENTRESTORE']._serialized_end=424
+  _globals['_RECENTRESTORE_TIERSENTRY']._serialized_start=368
+  _globals['_RECENTRESTORE_TIERSENTRY']._serialized_end=412
+  _globals['_OVERVIEW']._serialized_start=427
+  _globals['_OVERVIEW']._serialized_end=923
+  _globals['_OVERVIEW_RATESENTRY']._serialized_start=762
+  _globals['_OVERVIEW_RATESENTRY']._serialized_end=806
+  _globals['_OVERVIEW_LATENCIESENTRY']._serialized_start=808
+  _globals['_OVERVIEW_LATENCIESENTRY']._serialized_end=876
+  _globals['_OVERVIEW_GAUGESENTRY']._serialized_start=878
+  _globals['_OVERVIEW_GAUGESENTRY']._serialized_end=923
+  _globals['_WATCH']._serialized_start=925
+  _globals['_WATCH']._serialized_end=999
 # @@protoc_insertion_point(module_scope)

@@ -1,4 +1,5 @@
 from kvtier.wire.v1 import admin_pb2 as _admin_pb2
+from kvtier.wire.v1 import requests_pb2 as _requests_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
@@ -46,7 +47,7 @@ class RecentRestore(_message.Message):
     def __init__(self, tenant: _Optional[str] = ..., session: _Optional[str] = ..., age_seconds: _Optional[float] = ..., requested_tokens: _Optional[int] = ..., tiers: _Optional[_Mapping[str, int]] = ..., seconds: _Optional[float] = ..., is_snapshot: bool = ...) -> None: ...
 
 class Overview(_message.Message):
-    __slots__ = ("status", "degraded_tiers", "window_seconds", "rates", "latencies", "gauges", "restores")
+    __slots__ = ("status", "degraded_tiers", "window_seconds", "rates", "latencies", "gauges", "restores", "requests")
     class RatesEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -75,6 +76,7 @@ class Overview(_message.Message):
     LATENCIES_FIELD_NUMBER: _ClassVar[int]
     GAUGES_FIELD_NUMBER: _ClassVar[int]
     RESTORES_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
     status: _admin_pb2.Status
     degraded_tiers: _containers.RepeatedScalarFieldContainer[str]
     window_seconds: float
@@ -82,4 +84,5 @@ class Overview(_message.Message):
     latencies: _containers.MessageMap[str, Latency]
     gauges: _containers.ScalarMap[str, float]
     restores: _containers.RepeatedCompositeFieldContainer[RecentRestore]
-    def __init__(self, status: _Optional[_Union[_admin_pb2.Status, _Mapping]] = ..., degraded_tiers: _Optional[_Iterable[str]] = ..., window_seconds: _Optional[float] = ..., rates: _Optional[_Mapping[str, float]] = ..., latencies: _Optional[_Mapping[str, Latency]] = ..., gauges: _Optional[_Mapping[str, float]] = ..., restores: _Optional[_Iterable[_Union[RecentRestore, _Mapping]]] = ...) -> None: ...
+    requests: _containers.RepeatedCompositeFieldContainer[_requests_pb2.RequestSummary]
+    def __init__(self, status: _Optional[_Union[_admin_pb2.Status, _Mapping]] = ..., degraded_tiers: _Optional[_Iterable[str]] = ..., window_seconds: _Optional[float] = ..., rates: _Optional[_Mapping[str, float]] = ..., latencies: _Optional[_Mapping[str, Latency]] = ..., gauges: _Optional[_Mapping[str, float]] = ..., restores: _Optional[_Iterable[_Union[RecentRestore, _Mapping]]] = ..., requests: _Optional[_Iterable[_Union[_requests_pb2.RequestSummary, _Mapping]]] = ...) -> None: ...

@@ -10,6 +10,7 @@ from itertools import pairwise
 import pytest
 from kvtier_bench.chat import app
 from kvtier_bench.chat.conversations import Shape, generate
+from kvtier_bench.chat.split import Daemons, split_notes
 from kvtier_bench.chat.traces import group_requests
 from rich.text import Text
 from typer.testing import CliRunner
@@ -17,6 +18,7 @@ from typer.testing import CliRunner
 from kvtier.planning.inputs.trace import TraceRequest
 from tests.bench.peers.mock_server import DONE, delta, words
 from tests.support.daemon import BIN
+from tests.support.kv import SPEC, restore, save, tokens_for
 
 SMALL = "--conversations 3 --turns 3 --first-tokens 40 --later-tokens 5 --output-tokens 4"
 
@@ -207,3 +209,28 @@ def test_a_run_that_is_stopped_reports_what_it_has(server, tmp_path):
     release.set()
     report = json.loads((tmp_path / "chat.json").read_text())
     assert (process.returncode, report["all"]["requests"], report["unfinished"]) == (143, 2, 2)
+
+
+def test_the_split_is_of_the_run_alone_and_says_when_it_is_not_the_servers(make_daemon):
+    daemons = [make_daemon().start() for _ in range(2)]
+    tokens, caches = tokens_for(1, 400), [daemon.cache(SPEC) for daemon in daemons]
+    counted = Daemons([daemon.address for daemon in daemons])
+    restore(caches[0], None, tokens, tokens=tokens)
+    counted.restart(1)
+    assert "No engine has reported" in split_notes(counted.since(0), 0)[0]
+    save(caches[0], None, tokens[:300])
+    for cache in caches:
+        restore(cache, None, tokens, tokens=tokens, start=100)
+    split = counted.since(2)
+    assert (split.engine, split.tiers, split.computed) == (200, {"host": 200}, 400)
+    assert (
+        "25% from the engine's own cache, 25% from kvtier (host 25%)" in split_notes(split, 800)[0]
+    )
+    assert "The replies had 900" in split_notes(split, 900)[-1]
+    assert "The replies had" not in split_notes(split, 800)[-1]
+
+
+def test_a_daemon_that_does_not_answer_costs_no_run(server, tmp_path):
+    server.bodies.clear()
+    done = invoke(server, f"{SMALL} --daemon unix://{tmp_path}/none")
+    assert "--daemon" in str(done.exception) and server.bodies == []

@@ -71,13 +71,16 @@ class Scheduler:
         return storage
 
     def init_request_dispatcher(self):
-        self.tree_cache = SimpleNamespace(reset=lambda: None)
+        self.tree_cache = SimpleNamespace(reset=lambda: None, cache_controller=None)
         self.weight_updater = SimpleNamespace(_session=None, offload_tags=set())
         handlers = dict.fromkeys(REQUESTS.values(), lambda work: work())
         self._request_dispatcher = SimpleNamespace(_mapping=handlers)
 
     def _maybe_namespace_elastic_radix_cache(self, request):
         pass
+
+    def get_new_batch_prefill(self, running_batch):
+        return SimpleNamespace(batch_to_run=running_batch)
 
     def weights(self):
         return [shard.model.weight.tolist() for shard in self.shards]

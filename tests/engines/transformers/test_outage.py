@@ -9,6 +9,7 @@ import kvtier
 from kvtier.engines.transformers import SessionModel
 from tests.engines.transformers.models import extend, ids, tiny, turn
 from tests.server.auth.test_revocation import Guarded
+from tests.support.requests import split_after
 
 
 class Conversation:
@@ -84,3 +85,19 @@ def test_a_token_that_is_refused_fails_no_turn():
         daemon.options = {"token": secrets.token_hex(16)}
         talk = Conversation(daemon)
         assert len(talk.warnings_of(3)) == 1
+
+
+def test_each_turn_is_one_request_through_an_outage(make_daemon):
+    daemon = make_daemon()
+    talk = Conversation(daemon)
+    talk.warnings_of(2)
+    lost = split_after(daemon.start(), 2)
+    assert lost.reasons == {"outage": lost.total}
+    loaded = prompts = 0
+    for _ in range(3):
+        prompts += talk.tokens.shape[1] + 3
+        talk.warnings_of(1)
+        loaded += talk.chat.restored.loaded
+    split = split_after(daemon, 5)
+    assert (split.total - lost.total, split.tiers) == (prompts, {"host": loaded})
+    assert loaded > 0

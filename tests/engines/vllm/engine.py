@@ -49,7 +49,7 @@ class Request:
             SimpleNamespace(identifier=name, mm_position=SimpleNamespace(offset=at, length=count))
             for at, count, name in images
         ]
-        self.cache_salt = self.prompt_embeds = self.stop = None
+        self.cache_salt = self.prompt_embeds = self.stop = self.prefill_stats = None
         self.resumable = self.skip_reading_prefix_cache = self.is_loading = self.may_mix = False
         self.arrival_time = time.time()
         self.num_computed_tokens = self.num_in_flight_tokens = self.num_output_tokens = 0

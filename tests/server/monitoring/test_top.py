@@ -6,11 +6,14 @@ import termios
 
 import pytest
 
+from kvtier.server.monitoring import panels
 from kvtier.server.monitoring.panels import Bar, board
+from kvtier.server.requests.reasons import REASONS
 from kvtier.wire.v1.watch_pb2 import Latency, Overview
 from tests.support.daemon import BIN, wait_until
 from tests.support.kv import restore, save, tokens_for
 from tests.support.launcher import launch
+from tests.support.requests import requests_of
 
 TOKENS = tokens_for(1, 300)
 
@@ -26,6 +29,7 @@ def test_an_id_stays_text_in_top_and_in_every_other_command(watched, cache, name
     save(cache, name, TOKENS)
     restore(cache, name, TOKENS)
     watched.assert_idle()
+    requests_of(watched, cache.spec.name, 1)
     latest = watched.admin_json("top")["restores"][0]
     assert (latest["session"], latest["tiers"]) == (name, {"host": 300})
     # The second delete fails, and names the session in its error.
@@ -41,13 +45,13 @@ def test_a_long_id_does_not_push_out_the_figures_even_in_ascii(watched, cache):
     name = "\u4f1a" + "long" * 250
     save(cache, name, TOKENS)
     restore(cache, name, TOKENS)
-    watched.assert_idle()
+    requests_of(watched, cache.spec.name, 1)
     command = [BIN / "kvtier-admin", "--address", watched.address, "top"]
     output = subprocess.check_output(command, env={"PYTHONIOENCODING": "ascii"}, text=True)
     # Another panel may stand to its left, as the widths of the figures allow.
     [line] = [line for line in output.splitlines() if r"\u4f1along" in line]
     line = line[line.index(r"\u4f1along") :]
-    assert line.split()[1:5] == ["default", "300", "100%", "host"]
+    assert line.split()[1:6] == ["default", "300", "0", "300", "host"]
 
 
 @pytest.mark.parametrize("interval", ["0", "soon", "-1", "2d"])
@@ -100,7 +104,7 @@ def test_admission_and_the_fleet_are_shown_once_they_report():
     shown = board(
         Overview(
             gauges=gauges,
-            rates={"admission_routed.small\n": 1500, "hit_tokens.peer": 3, "miss_tokens.new": 1},
+            rates={"admission_routed.small\n": 1500},
             latencies={"admission_queue_seconds.free": Latency(count=2, p99_seconds=1.5)},
         )
     )
@@ -112,12 +116,25 @@ def test_admission_and_the_fleet_are_shown_once_they_report():
         [r"routed small\n", "", "1.5k/s"],
     ]
     assert rows["Latency"] == [["queue free", "2", "0 ms", "1.5 s"]]
-    assert (shown.figures["hit ratio"], shown.figures["ladder step"]) == ("75%", "8")
+    assert shown.figures["ladder step"] == "8"
     assert len(shown.problems) == 2
-    assert rows["Tiers"][0] == ["peer", "", "", "", "3", "", ""]
 
 
-def test_lookups_have_a_hit_ratio_of_their_own():
-    rates = {"hit_tokens.host": 1, "lookup_tokens.stored": 1, "lookup_tokens.evicted": 3}
-    figures = board(Overview(rates=rates)).figures
-    assert (figures["hit ratio"], figures["lookup hit ratio"]) == ("100%", "25%")
+def test_the_figures_go_by_requests_and_not_by_calls():
+    rates = {"hit_tokens.host": 9000, "lookup_tokens.stored": 9000, "requests": 2}
+    rates |= {"prompt_tokens.engine": 499, "prompt_tokens.peer": 1, "prompt_tokens.computed": 500}
+    rates |= {"computed_tokens.evicted": 400, "computed_tokens.new": 100}
+    counters = {name: 60 * rate for name, rate in rates.items()}
+    counters["prefill_saved_microseconds.guessed"] = 1_500_000
+    shown = board(Overview(rates=rates, status={"counters": counters}))
+    assert list(shown.figures.values())[:5] == ["50%", "<1%", "50%", "1.5 s (a guess)", "2"]
+    sources, reasons = (panel.rows for panel in shown.panels[:2])
+    assert sources[1] == ["kvtier, peer", Bar(0.001, "<1%"), "1", "<1%", "60"]
+    assert [row[:3] for row in reasons] == [["evicted", "40%", "40%"], ["new", "10%", "10%"]]
+    assert set(REASONS) == set(panels._REMEDIES)
+
+
+def test_workers_that_report_no_requests_are_a_problem_and_no_full_hit():
+    shown = board(Overview(status={"counters": {"restores": 99, "hit_tokens.host": 9000}}))
+    assert shown.figures["kvtier's hits"] == "-"
+    assert "report no requests" in shown.problems[0]

@@ -8,6 +8,7 @@ from selenium import webdriver
 
 from tests.support.daemon import wait_until
 from tests.support.kv import restore, save, tokens_for
+from tests.support.requests import requests_of
 from tests.support.tls import NetworkDaemon
 
 TOKENS = tokens_for(1, 600)
@@ -74,11 +75,12 @@ def daemon():
 def test_it_follows_the_daemon_and_loads_nothing_from_elsewhere(browser, daemon, spec):
     browser.visit(daemon.start())
     browser.wait_for("#state", "live")
-    assert (browser.figures()["sessions"], browser.figures()["hit ratio"]) == ("0", "-")
+    assert (browser.figures()["sessions"], browser.figures()["kvtier's hits"]) == ("0", "-")
     cache = daemon.cache(spec)
     save(cache, "chat", TOKENS)
     restore(cache, "chat", tokens_for(1, 800), tokens=tokens_for(1, 800))
-    wait_until(lambda: browser.figures()["hit ratio"] == "75%")
+    wait_until(lambda: browser.figures()["kvtier's hits"] == "75%")
+    assert (browser.figures()["engine's own hits"], browser.figures()["computed"]) == ("0%", "25%")
     assert browser.figures()["sessions"] == "1"
     assert {"host", "32 MiB", "new", "restore host", "chat"} <= set(browser.texts("td"))
     peak = "return Math.min(...[...document.querySelector('polyline').points].map(one => one.y), 1)"
@@ -109,7 +111,7 @@ def test_an_id_stays_text_and_breaks_no_layout(browser, daemon, spec):
     for name in names:
         save(cache, name, TOKENS)
         restore(cache, name, TOKENS)
-    daemon.assert_idle()
+    requests_of(daemon, spec.name, len(names))
     browser.visit(daemon)
     browser.wait_for("#state", "live")
     assert {shown or name for name, shown in names.items()} <= set(browser.texts("td"))

@@ -30,6 +30,11 @@ def share(name, part, rest, count):
     return {f"{name}{{{part}}}": f"0+{count}", f"{name}{{{rest}}}": f"0+{1000 - count}"}
 
 
+def computed(reason, count):
+    tokens = share("kvtier_prompt_tokens_total", 'source="computed"', 'source="engine"', count)
+    return tokens | {f'kvtier_computed_tokens_total{{reason="{reason}"}}': f"0+{count}"}
+
+
 def level(name, used, capacity, value):
     return {f"kvtier_{name}_{used}": value, f"kvtier_{name}_{capacity}": "100+0"}
 
@@ -91,21 +96,11 @@ CASES = [
         "s3",
         "disk",
     ),
-    (
-        "KvtierEvictingTooSoon",
-        lambda n: (
-            share("kvtier_miss_tokens_total", 'reason="evicted"', 'reason="new"', n)
-            | {"kvtier_requested_tokens_total": "0+1000"}
-        ),
-        190,
-        210,
-    ),
-    (
-        "KvtierEvictingTooSoon",
-        lambda n: share("kvtier_lookup_tokens_total", 'result="evicted"', 'result="stored"', n),
-        190,
-        210,
-    ),
+    ("KvtierEvictingTooSoon", lambda n: computed("evicted", n), 190, 210),
+    ("KvtierHitsLost", lambda n: computed("failed", n), 40, 60),
+    ("KvtierHitsLost", lambda reason: computed(reason, 500), "new", "outage"),
+    ("KvtierPromptsMismatch", lambda n: computed("diverged", n), 190, 210),
+    ("KvtierPromptsMismatch", lambda reason: computed(reason, 500), "partial", "other_key"),
     ("KvtierKvNotStored", lambda v: {"kvtier_unstored_tokens_total": v}, "9+0", "0+256"),
     ("KvtierRestoresSlow", lambda n: histogram("kvtier_restore_seconds", 'tier="disk"', n), 0, 5),
     ("KvtierCapacityNearlyUsed", lambda v: {"kvtier_admission_load": v}, "0.8+0", "0.9+0"),
@@ -175,7 +170,7 @@ def test_every_metric_that_is_named_is_exported_and_in_the_manual(daemon):
     assert named
     assert {re.sub("_(bucket|count)$", "", name) for name in named} <= exported
     manual = (ROOT / "docs/monitoring.md").read_text()
-    tables = manual[manual.index("## Metrics") : manual.index("### Why tokens miss")]
+    tables = (ROOT / "docs/metrics.md").read_text()
     cells = " ".join(re.findall(r"^\| (`.*?) \|", tables, re.M))
     listed = {f"kvtier_{name}" for name in re.findall(r"`(\w+)`", cells)}
     assert listed == {name for name in exported if name.startswith("kvtier_")}
@@ -227,7 +222,7 @@ def test_every_panel_has_data_and_a_sound_daemon_raises_no_alert(program, daemon
 
         def has_hits():
             work(cache)
-            return ask("query", query="rate(kvtier_hit_tokens_total[1m]) > 0").get("result")
+            return ask("query", query="rate(kvtier_prompt_tokens_total[1m]) > 0").get("result")
 
         wait_until(has_hits, 90)
         empty = [one for one in dashboard_queries() if not ask("query", query=one)["result"]]

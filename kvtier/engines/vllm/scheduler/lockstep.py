@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from kvtier.engines.vllm.messages import LoadJob, TokenSequence, WorkerMetadata
+from kvtier.engines.vllm.outcomes import RequestOutcomes
 from kvtier.engines.vllm.scheduler.hooks import WorkerRpc
 from kvtier.engines.vllm.scheduler.lookups import MAX_PENDING, Lookups
 from kvtier.engines.vllm.scheduler.origins import Origins
@@ -72,11 +73,13 @@ class Lockstep:
         lookups: SharedLookups,
         origins: Origins,
         saves: PendingSaves,
+        outcomes: RequestOutcomes,
     ) -> None:
         self._workers = workers
         self._lookups = lookups
         self._origins = origins
         self._saves = saves
+        self._outcomes = outcomes
         # Any pass may load an adapter anew.
         self._has_adapters = vllm_config.lora_config is not None
         # A load goes by its number, since each rank gives a request an id of its own.
@@ -98,6 +101,7 @@ class Lockstep:
         report = functools.reduce(WorkerMetadata.aggregate, filter(None, reports), WorkerMetadata())
         self._origins.refresh(report)
         self._saves.complete(report.saves)
+        self._outcomes.loaded(report)
         ended = []
         for number, is_short in itertools.chain(*loads):
             self._ranks_done[number] += 1

@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from kvtier import Cache, ModelSpec
 from kvtier.client.arguments import check_prompt
+from kvtier.client.connectors.outcomes import Contact
 from kvtier.client.connectors.ranks import Hit, Share, prefetch, shortest_hit
 from kvtier.client.connectors.serving import is_sure_miss
 from kvtier.engines.vllm.daemon import Caches, DaemonClient
@@ -62,7 +63,7 @@ class Lookups:
         if self._has_state or not self._is_sure_miss(sequence):
             return self._submit(functools.partial(self._find, limit), sequence, timeout_seconds)
         miss: Future[Found] = Future()
-        miss.set_result(Found())
+        miss.set_result(Found(contact=Contact.NEEDLESS))
         return miss
 
     def _is_sure_miss(self, sequence: TokenSequence) -> bool:
@@ -94,8 +95,8 @@ class Lookups:
                 give_up_at = time.monotonic() + timeout_seconds
                 find = self._latest_snapshot if self._has_state else self._shortest_hit
                 job = functools.partial(find, sequence, limit, give_up_at)
-                tokens, snapshot_at = self._caches.run(sequence.weights, sequence.tenant, job)
-                return Found(max(tokens - self._dropped_tokens, 0), snapshot_at)
+                tokens, snapshot_at, _ = self._caches.run(sequence.weights, sequence.tenant, job)
+                return Found(max(tokens - self._dropped_tokens, 0), snapshot_at, Contact.ANSWERED)
         return Found()
 
     def _latest_snapshot(

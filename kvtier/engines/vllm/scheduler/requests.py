@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kvtier import InvalidArgument, PermissionDenied
+from kvtier.client.connectors.outcomes import Contact
 from kvtier.core.owners import UNSTORED_SALT, Owner, read_owner
 from kvtier.engines.vllm.identity import digest
 from kvtier.engines.vllm.log import warn_rarely
@@ -19,6 +20,7 @@ class Found(NamedTuple):
     """How many leading tokens to load."""
     snapshot_at: tuple[int, ...] = ()
     """As in `RestorePlan`."""
+    contact: Contact = Contact.OUTAGE
 
 
 @dataclass
@@ -28,6 +30,7 @@ class Lookup:
     answer: Future[Found] | None = None
     """None until the call is made."""
     asked_at: float = 0.0
+    sequence: TokenSequence | None = None
 
 
 @dataclass(eq=False)

@@ -23,6 +23,7 @@ from kvtier.engines.vllm.messages import (
     Tables,
     WorkerMetadata,
 )
+from kvtier.engines.vllm.outcomes import RequestOutcomes
 from kvtier.engines.vllm.scheduler.capacity import capacity
 from kvtier.engines.vllm.scheduler.hooks import WorkerRpc
 from kvtier.engines.vllm.scheduler.lockstep import Lockstep, SharedLookups
@@ -97,10 +98,15 @@ class ConnectorScheduler:
         self.loading: weakref.WeakSet[Any] = weakref.WeakSet()
         """The requests that got blocks for a load and have not run since, aborted ones too."""
         self.saves = PendingSaves(manager.block_pool, len(shards), self.origins)
+        chunks = min((it.spec for _, it in shares), key=lambda it: (is_state(it), it.rank))
+        client = self._daemon.client if workers.peers.is_first else None
+        self._outcomes = RequestOutcomes(vllm_config, client, chunks, loads_kv=self._loads_kv)
         self._lockstep: Lockstep | None = None
         if workers.peers:
             shared = self._lookups = SharedLookups(lookups, is_first=workers.peers.is_first)
-            self._lockstep = Lockstep(vllm_config, workers, shared, self.origins, self.saves)
+            self._lockstep = Lockstep(
+                vllm_config, workers, shared, self.origins, self.saves, self._outcomes
+            )
             # The ranks' clocks would disagree on when to give up.
             self._patience_seconds = math.inf
         if workers.peers.is_first:
@@ -225,10 +231,11 @@ class ConnectorScheduler:
                 return 0
             sequence, limit = tracked.sequence(origin), self._longest_hit(tracked.request)
             lookup.answer = self._lookups.start(sequence, limit, timeout_seconds)
+            lookup.sequence = sequence
             lookup.asked_at, lookup.give_up_at = now, now + self._patience_seconds
         if not lookup.answer.done():
             return None if now < lookup.give_up_at else 0
-        tokens, snapshot_at = lookup.answer.result()
+        tokens, snapshot_at, _ = lookup.answer.result()
         if self._may_pause:
             tracked.pauses = possible_pauses(tracked.request, snapshot_at, self._geometry)
         return tokens
@@ -259,6 +266,7 @@ class ConnectorScheduler:
             self._loads.append(LoadJob(number, request.request_id, transfer, tracked.local_tokens))
             self.loading.add(request)
             self.block_origins.mark(request, tracked.local_tokens, end, lookup.origin)
+        self._outcomes.allocated(tracked, lookup, self._could_gain(tracked, tracked.local_tokens))
 
     def take_blocks(self, request: Any) -> None:
         """From a request whose load has ended. It is looked up anew."""
@@ -354,6 +362,7 @@ class ConnectorScheduler:
         origin = self.origins.current(request.lora_request, tracked.arrived_at)
         if not tracked.has_computed:
             self.loading.discard(request)
+            self._outcomes.started(tracked, start, origin)
             tracked.has_computed, tracked.origin = True, origin
             tracked.saved_tokens = start - start % self._geometry.chunk_tokens
             # vLLM copies a hit that ends within a block into a new one, which bears no mark.
@@ -470,6 +479,7 @@ class ConnectorScheduler:
     def update(self, worker_metadata: WorkerMetadata) -> None:
         self.origins.refresh(worker_metadata)
         self.saves.complete(worker_metadata.saves)
+        self._outcomes.loaded(worker_metadata)
 
     def close(self) -> None:
         self._lookups.close()

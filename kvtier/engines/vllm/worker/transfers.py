@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -42,6 +42,8 @@ class Transfers:
         saved: deque[int],
     ) -> None:
         """`saved` gets the number of each save whose blocks this worker has finished with."""
+        self.load_tiers: deque[tuple[str, dict[str, int]]] = deque()
+        """As in `WorkerMetadata`. Each is there before its load's result."""
         self._loaded = loaded
         self._saved = saved
         self._daemon = daemon
@@ -118,6 +120,7 @@ class Transfers:
 
     def _end_load(self, load: LoadJob, parts: list[RankRestore] | None) -> None:
         _, tables, starts, end, _ = load.transfer
+        self.load_tiers.append((load.request, _tiers(load, parts or [])))
         if self._geometry.has_one_table:
             ready = starts[0] if parts is None else min((one.ready for one in parts), default=end)
             block = self._geometry.block_tokens
@@ -150,6 +153,16 @@ class Transfers:
                 message = "kvtier keeps the KV of a session without its history: %s"
                 warn_rarely(message, part.history_error)
         self._saved.append(save.number)
+
+
+def _tiers(load: LoadJob, parts: list[RankRestore]) -> dict[str, int]:
+    """Those of the part with most tokens. A snapshot or a window stands for any others."""
+    tiers = max((part.tiers for part in parts), key=Counter.total, default=Counter[str]()).copy()
+    if any(part.ready < part.end for part in parts):
+        return dict(tiers) if len(parts) == 1 else {}
+    for tier in list(parts[-1].tiers)[:1] if parts else ():
+        tiers[tier] += max(load.transfer.end - load.local_tokens - tiers.total(), 0)
+    return dict(tiers)
 
 
 def _kv(shard: Shard | StateShard, transfer: BlockTransfer, end: int) -> Paged | Snapshot | None:

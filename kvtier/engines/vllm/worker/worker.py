@@ -174,9 +174,11 @@ class ConnectorWorker:
         return [self._loaded.popleft() for _ in range(len(self._loaded))]
 
     def take_metadata(self) -> WorkerMetadata | None:
-        if not self._saved and self._adapters is None:
+        tiers = self._transfers.load_tiers
+        if not (self._saved or tiers) and self._adapters is None:
             return None
         worker_metadata = self._adapter_changes()
+        worker_metadata.load_tiers += [tiers.popleft() for _ in range(len(tiers))]
         worker_metadata.saves.update(self._saved.popleft() for _ in range(len(self._saved)))
         return worker_metadata
 
