@@ -4,7 +4,7 @@ FUZZ_SECONDS ?= 60
 SEEDS ?= 1-20
 ROUNDS ?= 1
 
-.PHONY: install demo demo-service test test-bench test-model test-services test-engines test-numa fuzz sanitize gpu-check lint stubs reference constraints record-release
+.PHONY: install demo demo-service test test-bench test-model test-services test-engines test-numa wheels test-install fuzz sanitize gpu-check lint stubs reference constraints record-release
 
 install: .venv/installed
 
@@ -45,6 +45,14 @@ test-engines: install
 # A real kernel with several NUMA nodes, under QEMU.
 test-numa: install
 	scripts/test-numa.sh
+
+# Manylinux wheels for x86-64 and aarch64, in dist/.
+wheels:
+	scripts/build-wheels.sh
+
+# From a wheel and from a git URL, and the aarch64 wheel under QEMU.
+test-install:
+	scripts/test-install.sh
 
 fuzz: install
 	scripts/fuzz.sh $(FUZZ_SECONDS) $(FUZZ_TARGETS)
