@@ -30,6 +30,7 @@ class Wish(NamedTuple):
     tokens: int
     output_tokens: int
     has_media: bool
+    locations: list[kvtier.Location]
 
 
 class Place(NamedTuple):
@@ -57,10 +58,21 @@ class Router:
         self._backends = backends
         self._patience_seconds = patience_seconds
 
+    async def locate(self, model: str, session: Session) -> list[kvtier.Location]:
+        """Empty where there is no choice, or no answer in time."""
+        nodes = self._by_hash(model, session)
+        asked = next((node.daemon for node in nodes if node.daemon.is_up), None)
+        if asked is not None and sum(bool(node.live_engines) for node in nodes) > 1:
+            with contextlib.suppress(kvtier.Error):
+                return await asked.client.locate(
+                    session.id, tenant=session.tenant, timeout=_LOCATE_SECONDS
+                )
+        return []
+
     async def admit(self, wish: Wish, on_wait: OnWait, *, was_admitted: bool) -> Place:
         """One that `was_admitted`, and has lost its engine, may queue but is not refused."""
         end, refusal = time.monotonic() + self._patience_seconds, None
-        nodes = await self._ranked(wish)
+        nodes = self._ranked(wish)
         for node in nodes:
             if not (node.daemon.is_up and node.live_engines):
                 continue
@@ -114,19 +126,12 @@ class Router:
         finally:
             node.waits.pop(waiting, None)
 
-    async def _ranked(self, wish: Wish) -> list[Node]:
+    def _by_hash(self, model: str, session: Session) -> list[Node]:
+        return in_order_for(session.id, self._backends.nodes[model], lambda it: it.daemon.name)
+
+    def _ranked(self, wish: Wish) -> list[Node]:
         """By how soon each should have let the request in, and restored its session."""
-        session = wish.session
-        nodes = in_order_for(
-            session.id, self._backends.nodes[wish.model], lambda it: it.daemon.name
-        )
-        asked = next((node.daemon for node in nodes if node.daemon.is_up), None)
-        found: list[kvtier.Location] = []
-        if asked is not None and sum(bool(node.live_engines) for node in nodes) > 1:
-            with contextlib.suppress(kvtier.Error):
-                found = await asked.client.locate(
-                    session.id, tenant=session.tenant, timeout=_LOCATE_SECONDS
-                )
+        nodes, found = self._by_hash(wish.model, wish.session), wish.locations
         places: dict[str | None, tuple[float, int]] = {
             one.address: (one.seconds, at) for at, one in enumerate(found)
         }

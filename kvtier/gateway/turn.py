@@ -1,5 +1,6 @@
 """One request, from its count to its last token, through as many engines as that takes."""
 
+import asyncio
 import contextlib
 import json
 import logging
@@ -60,15 +61,18 @@ class Turn:
         """Raises `Refusal`, `CallerLeft` or `kvtier.Error`."""
         services, request, record = self._services, self._request, self._record
         model, tenant = record.model, self._session.tenant
-        tokens, key = await services.counter.count(request, model, tenant)
-        self._tokens = tokens
+        (self._tokens, key), locations = await asyncio.gather(
+            services.counter.count(request, model, tenant),
+            services.router.locate(model, self._session),
+        )
         # No request takes more than its model's context. The engine refuses one that would.
         most = services.counter.most_tokens(request, model)
-        tokens = min(tokens, most)
+        tokens = min(self._tokens, most)
         output_tokens = min(services.lengths.expected(request, model, tenant), most - tokens)
         has_media = bool(content_of(request.prompt).media)
+        wish = Wish(model, self._session, tokens, output_tokens, has_media, locations)
         try:
-            return await self._serve(Wish(model, self._session, tokens, output_tokens, has_media))
+            return await self._serve(wish)
         finally:
             # Also after a hang-up, which OpenAI's client makes as soon as it has the last event.
             if record.usage is not None and not record.failovers:

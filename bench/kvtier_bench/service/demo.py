@@ -14,7 +14,9 @@ from typing import Any, NamedTuple
 import openai
 
 from kvtier.core.owners import UNSTORED_SALT
+from kvtier.server.monitoring.split import Split
 from kvtier.wire.v1 import admin_pb2 as pb
+from kvtier_bench.chat.split import Daemons
 from kvtier_bench.errors import BenchError, require
 from kvtier_bench.report import Progress, milliseconds
 from kvtier_bench.service import surge
@@ -29,6 +31,7 @@ _REPLY_TOKENS, _LONG_REPLY_TOKENS = 8, 64
 _LEAST_HIT = 0.75
 _MOST_RESERVED = 1.15
 _WAIT_SECONDS = 120
+_REPORT_SECONDS = 0.3
 
 
 class Claim(NamedTuple):
@@ -105,6 +108,8 @@ class Demo:
             await self._alone(
                 Chat(chats[0].client, self.service.model, "").add(travel_notes("", 8)), node, None
             )
+        await self._forget(self.service.nodes)
+        counted = Daemons([node.address for node in self.service.nodes])
         for turn, tokens in enumerate((_REPLY_TOKENS, None, _REPLY_TOKENS)):
             for chat in chats:
                 chat.add(
@@ -118,7 +123,7 @@ class Demo:
                     it for it in self.service.nodes if it.engine_url == url
                 )
                 self.pairs.append(Pair(not turn, served, await self._alone(twin, node, tokens)))
-        self._check_pairs()
+        self._check_pairs(counted.since(2 * len(self.pairs)))
         return homes
 
     async def _alone(self, chat: Chat, node: Node, tokens: int | None) -> Answer:
@@ -145,7 +150,7 @@ class Demo:
             it.alone.first_token_seconds for it in pairs
         ]
 
-    def _check_pairs(self) -> None:
+    def _check_pairs(self, split: Split) -> None:
         for is_new, text, most in (
             (True, "a new turn starts at most 25% later with kvtier", 1.25),
             (False, "a returning turn starts in at most half the time", 0.5),
@@ -161,6 +166,12 @@ class Demo:
             "every returning turn hits",
             f"{least:.0%} of the prompt or more",
             is_fair and least >= _LEAST_HIT,
+        )
+        cached = sum(pair.served.cached_tokens for pair in self.pairs)
+        self._claim(
+            "the daemons' figures agree with the callers' usage",
+            f"{split.kvtier:,.0f} of {cached:,} tokens from kvtier, {split.engine:,.0f} from vLLM",
+            (split.kvtier, split.engine) == (cached, 0),
         )
         same = sum((a.text, a.arguments) == (b.text, b.arguments) for _, a, b in self.pairs)
         self._claim(
@@ -209,16 +220,11 @@ class Demo:
             after: str, chat: Chat, tokens: int = _REPLY_TOKENS, **options: Any
         ) -> Answer:
             await self._forget([survivor])
-            before = survivor.daemon.counters()
+            # An engine reports a request a moment after its start.
+            await asyncio.sleep(_REPORT_SECONDS)
+            counted = Daemons([survivor.address])
             answer = await chat.add("Describe that place at length.").reply(tokens, **options)
-            added = (survivor.daemon.counters() - before).items()
-            loaded = Counter(
-                {
-                    key.partition(".")[2]: count
-                    for key, count in added
-                    if key.startswith("hit_tokens.")
-                }
-            )
+            loaded = Counter({tier: int(count) for tier, count in counted.since(1).tiers.items()})
             self.returns.append(
                 Return(after, chat.name, homes[chat.name] is victim, answer, loaded)
             )

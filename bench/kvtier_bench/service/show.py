@@ -35,16 +35,17 @@ def results(demo: Demo) -> dict[str, Any]:
 def plot(demo: Demo, file: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(11, 7.4), layout="constrained")
+    figure = Figure(figsize=(11.5, 7.4), layout="constrained")
     figure.suptitle(
         f"{demo.service.model} in two vLLM engines behind kvtier gateway\n{CAVEAT}", fontsize=10
     )
-    panels = figure.subplot_mosaic("ABB;CCC;DDD", height_ratios=[3, 2, 1.5])
+    top, bottom = figure.subfigures(2, height_ratios=[3, 3.6])
+    panels = top.subplot_mosaic("AB", width_ratios=[1, 2])
+    panels |= bottom.subplot_mosaic("C;D", height_ratios=[3, 2], sharex=True)
     _first_tokens(panels["A"], demo)
     _returns(panels["B"], demo)
     _load(panels["C"], demo.overload)
     _steps(panels["D"], demo.overload)
-    panels["D"].sharex(panels["C"])
     for axes in panels.values():
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(file, dpi=90)
@@ -67,7 +68,7 @@ def _first_tokens(axes: Any, demo: Demo) -> None:
                 ha="center",
                 fontsize=8,
             )
-    axes.set_xticks([0, 1], ["new turn", "returning turn,\ngone from vLLM's cache"])
+    axes.set_xticks([0, 1], ["new turn", "returning, after vLLM\nhas evicted it"])
     axes.set(title="Time to first token", ylabel="seconds", ymargin=0.3)
     axes.legend(ncols=2, frameon=False, loc="upper center", fontsize=8)
 

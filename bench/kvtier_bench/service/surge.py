@@ -26,9 +26,10 @@ LADDER = {
 }
 _THINK_SECONDS = 1.0
 _SAMPLE_SECONDS = 0.2
-_CALM, _PEAK = 0.4, 3.0
+_CALM, _PEAK = 0.3, 3.0
 _CALM_SECONDS, _RISE_SECONDS, _PEAK_SECONDS = 10, 35, 15
 _LONGEST_RECOVERY_SECONDS = 120
+_LAST_NEWCOMERS = 3
 
 
 @dataclass
@@ -93,10 +94,14 @@ async def run(client: openai.AsyncOpenAI, model: str, daemon: Daemon, slots: int
     await asyncio.sleep(WINDOW_SECONDS)
     began_at, due, now, degraded_at = time.monotonic(), 1.0, 0.0, 0.0
     fall_at = _CALM_SECONDS + _RISE_SECONDS + _PEAK_SECONDS
+
+    def is_over() -> bool:
+        calm_at = max(degraded_at, fall_at)
+        later = sum(visit.at_seconds > calm_at for visit in surge.visits)
+        return now > calm_at + _CALM_SECONDS and later >= _LAST_NEWCOMERS
+
     async with asyncio.TaskGroup() as conversations:
-        while now < min(
-            max(degraded_at, fall_at) + _CALM_SECONDS, fall_at + _LONGEST_RECOVERY_SECONDS
-        ):
+        while now < fall_at + _LONGEST_RECOVERY_SECONDS and not is_over():
             found = await state()
             before, now = now, time.monotonic() - began_at
             risen = min(max(now - _CALM_SECONDS, 0) / _RISE_SECONDS, 1) if now < fall_at else 0
