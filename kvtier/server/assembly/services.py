@@ -178,7 +178,7 @@ def _worker_services(
     sync, namespaces, cache = core.sync, core.namespaces, core.cache
     locator, leases, lifecycle = core.locator, core.leases, core.lifecycle
     uses = UseRecorder(cache, locator, core.upkeep.trace)
-    notes = LogWriter(recent, namespaces)
+    notes = LogWriter(recent, namespaces, cache.losses)
     lifecycle.on_dropped.append(notes.dropped)
     saves = Saves(sync, namespaces, cache, core.chunks, leases, uses, notes)
     restores = Restores(sync, namespaces, cache, locator, leases, uses, timings, notes)

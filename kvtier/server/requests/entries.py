@@ -86,6 +86,8 @@ class Read(Entry):
     declined: tuple[float, float] | None = None
     """The predicted seconds to load a hit that was turned down, and to compute it."""
     missed: Counter[str] | None = None
+    tail_loss: Loss | None = None
+    """That of the session's last chunk, which its next save will have the daemon forget."""
 
 
 @dataclass(eq=False, slots=True, kw_only=True)

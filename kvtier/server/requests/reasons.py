@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import count
 
 from kvtier.cache.losses import Loss, Losses
 from kvtier.core.namespace import Namespace
@@ -20,7 +21,7 @@ REASONS = (
 """docs/misses.md explains each."""
 _WITHOUT_READ = {Outcome.CONTACT_OUTAGE: "outage", Outcome.CONTACT_UNCACHED: "uncached"}
 # The table of losses forgets, so the search for evicted chunks goes on past a few that it lacks.
-_UNKNOWN_CHUNKS = 4
+_UNKNOWN_CHUNKS = 2
 _HASHED_PER_TOKEN = 64
 
 
@@ -91,38 +92,50 @@ class Reasons:
 
     def _evicted_end(self) -> int:
         """A chunk's key names its whole prefix, so all before a lost one was stored once."""
-        end, unknown = 0, 0
-        for chunk_end, key in self._missing_chunks() if self.losses else ():
+        if not self.losses:
+            return 0
+        root, size = self.namespace.key, self.namespace.spec.chunk_tokens
+        if pages := self.outcome.missing_pages:
+            ends = count(self.outcome.stored_tokens + size, size)
+            return self._last_lost((page_key(root, name) for name in pages), ends)[0]
+        # A session's record says how far its KV reached, so most turns hash nothing here.
+        if self.read and (past := self.read.past) and (chain := past.chains.get(root)):
+            self.loss = self.read.tail_loss
+            if chain.tokens and (self.loss or min(chain.tokens, past.common) <= self._at):
+                return 0
+        return 0 if self.prompt is None else self._lost_of(self.prompt)
+
+    def _lost_of(self, prompt: Prompt) -> int:
+        root, size = self.namespace.key, self.namespace.spec.chunk_tokens
+        start, parent = (self.read.anchors.get(root) if self.read else None) or (0, root)
+        last = min(len(prompt), self.outcome.prompt_tokens)
+        # A long prefix is not hashed for the sake of a few tokens.
+        if self._at - start > _HASHED_PER_TOKEN * (last - self._at):
+            return 0
+        while start + size <= min(self._at, last):
+            parent, start = prompt.key(parent, start, start + size), start + size
+
+        def keys(key: bytes) -> Iterator[bytes]:
+            for at in range(start, last - size + 1, size):
+                yield (key := prompt.key(key, at, at + size))
+
+        end, key = self._last_lost(keys(parent), count(start + size, size))
+        # An earlier turn without a session has ended in tail blocks.
+        tail = Tail(prompt, self.namespace.spec, key or parent, end or start)
+        numbers = range(max(tail.blocks_before(self._at), 0) + 1, tail.blocks_before(last) + 1)
+        ends = (tail.start + number * tail.step for number in numbers)
+        return self._last_lost(map(tail.key_after, numbers), ends)[0] or end
+
+    def _last_lost(self, keys: Iterable[bytes], ends: Iterable[int]) -> tuple[int, bytes]:
+        """Of consecutive chunks, the end and the key of the last that is known to be lost."""
+        found, unknown = (0, b""), 0
+        for key, end in zip(keys, ends, strict=False):
             loss = self.losses.find(key)
             if loss is not None and loss.at <= self.asked_at:
-                end, unknown, self.loss = chunk_end, 0, self.loss or loss
+                found, unknown, self.loss = (end, key), 0, self.loss or loss
             elif (unknown := unknown + 1) > _UNKNOWN_CHUNKS:
                 break
-        past = self.read.past if self.read else None
-        if past and self.loss is None and (chain := past.chains.get(self.namespace.key)):
-            self.loss = self.losses.find(chain.tail) if chain.tail else None
-        return end
-
-    def _missing_chunks(self) -> Iterable[tuple[int, bytes]]:
-        """The end and the key of each chunk or tail block that has tokens with no reason yet."""
-        root, size = self.namespace.key, self.namespace.spec.chunk_tokens
-        if self.outcome.missing_pages:
-            for number, name in enumerate(self.outcome.missing_pages, start=1):
-                yield self.outcome.stored_tokens + number * size, page_key(root, name)
-            return
-        first, key = (self.read.anchors.get(root) if self.read else None) or (0, root)
-        last = min(len(self.prompt or ()), self.outcome.prompt_tokens)
-        # A long prefix is not hashed for the sake of a few tokens.
-        if self.prompt is None or self._at - first > _HASHED_PER_TOKEN * (last - self._at):
-            return
-        for end in range(first + size, last + 1, size):
-            key = self.prompt.key(key, end - size, end)
-            if end > self._at:
-                yield end, key
-        tail = Tail(self.prompt, self.namespace.spec, key, max(first, last - last % size))
-        for number, key in enumerate(tail.keys(max(tail.blocks_before(last), 0)), start=1):
-            if (end := tail.start + number * tail.step) > self._at:
-                yield end, key
+        return found
 
 
 def _why_unused(read: Read) -> str:

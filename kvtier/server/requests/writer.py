@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
 from functools import partial
 
+from kvtier.cache.losses import Losses
 from kvtier.core.namespace import Namespace
 from kvtier.core.prompt import Prompt
 from kvtier.core.snapshots import weights_of
@@ -41,6 +42,7 @@ class LogWriter:
 
     log: RecentLog
     namespaces: Namespaces
+    losses: Losses
 
     def reading(self, session_id: str | None) -> None:
         _reading.set(_Reading(session_id))
@@ -67,6 +69,9 @@ class LogWriter:
         if known is None or reach < end:
             read.is_cut = reach >= end
         reading.read, read.last_at, read.ends[key] = read, now, reach
+        if reach < end and read.past and (chain := read.past.chains.get(key)):
+            is_lost = reach < chain.tokens and chain.tail and read.tail_loss is None
+            read.tail_loss = self.losses.find(chain.tail) if is_lost else read.tail_loss
         if namespace.is_state:
             read.state_key = key
         elif anchor := _last_whole_chunk(head, namespace.spec.chunk_tokens):

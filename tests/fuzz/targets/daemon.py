@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import socket
 import struct
 
@@ -225,6 +226,7 @@ _METHODS = {
     if method.name not in ("Drain", "SetGate")
 }
 _OFTEN = ("Cache/Save", "Cache/Save", "Cache/Restore", "Cache/Report", "Admission/Admit")
+_OFTEN += ("Outcomes/ReportOutcomes",)
 _FAULTS = ("UNKNOWN", "INTERNAL", "DATA_LOSS", "DEADLINE_EXCEEDED")
 
 
@@ -238,7 +240,7 @@ def _fill(message, values):
             held.CopyFrom(values[field.name])
         elif field.name in values:
             setattr(message, field.name, values[field.name])
-        elif field.name in ("pages", "histories", "prefills", "prompt"):
+        elif field.name in ("pages", "histories", "prefills", "prompt", "groups", "outcomes"):
             _fill(held.add() if field.is_repeated else held, values)
 
 
@@ -249,6 +251,8 @@ def grpc_requests(folder):
     values |= {"ids": np.arange(8, dtype="<u4").tobytes(), "kv_tokens": 8, "limit": 8, "end": 8}
     values |= {"keys": [b"a", b"b"], "tier": "disk", "seconds": 0.1, "window": 1, "starts": [0]}
     values |= {"holder": 1, "number": 1, "tokens": 8, "slots": 2, "token_bytes": 64, "version": 1}
+    values |= {"prompt_tokens": 8}
+    reporters = itertools.count()
     spec = dataclasses.replace(SPEC, name="m", chunk_tokens=4, block_tokens=4)
     state = kvtier.ModelSpec("m", 0, 0, 0, "float16", chunk_tokens=4, state=[((3, 5), "int32")])
 
@@ -271,7 +275,7 @@ def grpc_requests(folder):
                 name = dice.pick(*dice.pick(_OFTEN, _METHODS))
                 request, lease = _METHODS[name](), worker.new_lease()
                 lease.number = dice.pick(lease.number, 1)
-                _fill(request, given | {"lease": lease})
+                _fill(request, given | {"lease": lease, "reporter": next(reporters)})
                 if name == "Admin/DeleteSessions":
                     request.tenant = "not the bystander's"
                 for _ in dice.some(3):
@@ -285,6 +289,7 @@ def grpc_requests(folder):
                     _finish_save(worker, lease, window)
             worker.disconnect()
         call("Watch/GetOverview", b"")
+        call("Requests/ExplainRequest", b"")
         return outcome
 
     with _daemon(folder) as (daemon, watched), grpc.insecure_channel(daemon.tcp) as channel:

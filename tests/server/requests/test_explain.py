@@ -91,10 +91,11 @@ def test_it_names_the_eviction(small, spec, name, tokens, length):
     save(cache, name, tokens)
     for seed in range(5):
         save(cache, None, tokens_for(seed, 8 * CHUNK))
+    tokens += range(300)
     assert ask(cache, name, tokens).loaded == 0
     save(cache, name, tokens)
     [request] = requests_of(small, spec.name, 1)
-    assert request["reasons"]["evicted"] > length - 16
+    assert length - 16 < request["reasons"]["evicted"] <= length
     assert "evicted from the host tier" in causes(small, request)[0]["text"]
 
 

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from kvtier.cache.losses import Losses
 from kvtier.core.namespace import Namespace
 from kvtier.core.prompt import Prompt
 from kvtier.history import Session
@@ -25,7 +26,7 @@ CAPACITY = 2**20
 @pytest.fixture
 def writer():
     namespaces = SimpleNamespace(on_new_epoch=[], tenant_epoch=lambda _: 0, is_live=lambda _: True)
-    return LogWriter(RecentLog(CAPACITY, namespaces), namespaces)
+    return LogWriter(RecentLog(CAPACITY, namespaces), namespaces, Losses())
 
 
 SPACES = {tenant: Namespace(tenant, SPEC, 0) for tenant in "abc"}
