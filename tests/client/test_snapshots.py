@@ -126,7 +126,7 @@ def test_a_second_conversation_is_told_where_it_branches(cache, session):
     save(cache, session + "2", second, got.snapshot_at)
     third = TOKENS[:1100] + OTHER[500:900]
     assert restore(cache, None, third, tokens=third).ready == 1024
-    assert cache.plan(None, third).snapshot_at == (1280,)
+    assert cache.plan(None, third).snapshot_at == (1484,)
 
 
 def test_a_long_prompt_is_told_of_intervals_and_prefill_pauses_there(cache, session):

@@ -50,7 +50,7 @@ def test_keys_are_the_same_in_another_process_and_for_any_token_type(daemon, cac
     wide = np.array(TOKENS, np.int64)
     for tokens in (TOKENS, tuple(TOKENS), wide, wide[None], wide.astype(np.int32), list(wide)):
         got = restore(cache, None, TOKENS, tokens=tokens, media=[(1, 2, "a")])
-        assert got.by_tier == {"host": 512}
+        assert got.by_tier == {"host": 600}
 
 
 def test_a_cache_on_old_weights_warns_once_misses_and_saves_histories_only(daemon, cache, session):

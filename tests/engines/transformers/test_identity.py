@@ -129,9 +129,9 @@ def test_changed_weights_miss_poison_nobody_and_share_again(wrap, session, make,
     assert loaded(ours, first) == 0
     change(first)
     assert [loaded(ours, first), loaded(ours, first, seed=1)] == [0, 0]
-    assert [loaded(theirs, second), loaded(theirs, second, seed=1)] == [256, 0]
+    assert [loaded(theirs, second), loaded(theirs, second, seed=1)] == [259, 0]
     change(second)
-    assert loaded(theirs, second) == 256
+    assert loaded(theirs, second) == 259
 
 
 def test_weights_that_change_during_a_turn_store_its_history_alone(wrap, session):

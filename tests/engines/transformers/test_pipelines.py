@@ -56,12 +56,12 @@ def test_a_conversation(pipes, session):
     assert ours.model.restored.loaded >= prompt_tokens
 
 
-def test_with_no_session_id_whole_chunks_are_shared(pipes):
+def test_with_no_session_id_the_common_prefix_is_shared(pipes):
     ours, plain = pipes
     for question in ("Why?", "How?"):
         text = " ".join(map(str, range(120))) + question
         assert ours(text, **GREEDY) == plain(text, **GREEDY)
-    assert ours.model.restored.loaded == 256
+    assert ours.model.restored.loaded == 368
 
 
 def test_batches(pipes, session):
