@@ -107,6 +107,9 @@ class HistorySync:
         """As `Sessions.save`. The bucket gets it later."""
         return await self.sessions.save(tenant, session_id, edit, namespace)
 
+    def send_soon(self, session: Session) -> None:
+        """Another daemon is waiting for its history."""
+
     async def wait_for_history(self, session: Session, version: int, deadline: Deadline) -> None:
         """Raises `Unavailable` if it has not reached the bucket, and `Conflict` if it lost."""
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import filterfalse
 from operator import attrgetter
 from typing import NamedTuple
@@ -22,6 +22,7 @@ from kvtier.policy.index import Chunk, ancestry, runs_of
 from kvtier.transfer.bare_prefixes import BarePrefixes
 from kvtier.transfer.base import SLICE_CHUNKS, Piece, PieceQueue, Target, chunks_of
 from kvtier.transfer.grants import Grant
+from kvtier.transfer.handoffs import Handoffs
 from kvtier.transfer.keys import check_chunk_count
 from kvtier.transfer.leases import WINDOW_SLOTS, Connection, Lease, Leases, Lessee, Window
 from kvtier.transfer.matching import match, plan_save
@@ -42,6 +43,7 @@ class SaveRange(NamedTuple):
     end: int
     is_interim: bool
     """Its request will save again, which must not pass for a conversation that returns."""
+    is_handoff: bool = False
 
 
 class SavePlan(NamedTuple):
@@ -69,6 +71,7 @@ class Saves:
     leases: Leases
     uses: UseRecorder
     notes: TransferObserver
+    handoffs: Handoffs = field(default_factory=Handoffs)
 
     async def save(
         self,
@@ -94,6 +97,8 @@ class Saves:
             )
             target = Target(namespace, prompt, session)
             has_kv = has_kv and session.history.version > 0
+            if kv.is_handoff and self.sync.is_fleet:
+                self.sync.send_soon(session)
         self.cache.counters["saves"] += not edit.keeps_history
         note_stored = self.notes.saving(target, kv.end if has_kv else 0)
         if not has_kv or not self.namespaces.is_live(namespace):
@@ -118,6 +123,7 @@ class Saves:
                 self.sync.sessions.changed(target.session)
             if target.session is None:
                 BarePrefixes(self.cache, self.chunks.refs).stored(target, ancestry(tail), first_new)
+            self.handoffs.stored(namespace, tokens)
             if gpu is not None:
                 self.cache.prefetcher.promote([tail] if namespace.is_state else ancestry(tail), gpu)
 
@@ -224,7 +230,11 @@ class SaveLease(Lease):
         return min(self._kv.end, chunk.info.start + chunk.info.tokens)
 
     async def _enter_chain(self) -> None:
-        placement, local, (start, end, _) = self._cache.placement, self._cache.local_tiers, self._kv
+        placement, local, (start, end, *_) = (
+            self._cache.placement,
+            self._cache.local_tiers,
+            self._kv,
+        )
         for step in self._plan.steps:
             placement.pin(step[-1])
             if self._chain:

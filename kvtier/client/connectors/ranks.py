@@ -16,7 +16,7 @@ from kvtier.client.cache import Cache
 from kvtier.client.client import Client
 from kvtier.client.connection.lease import ClientLease
 from kvtier.client.connection.queries import ask
-from kvtier.core.errors import Error, Overloaded, Unavailable
+from kvtier.core.errors import Conflict, Error, Overloaded, Unavailable
 from kvtier.core.limits import MAX_STEP_JOBS
 from kvtier.core.owners import user_metadata
 from kvtier.core.prompt import Prompt
@@ -36,8 +36,9 @@ from kvtier.wire.v1 import ranks_pb2 as pb
 
 log = logging.getLogger(__name__)
 
-# One each for a history that the daemon has forgotten, an `invalidate`, and a full history quota.
-_MAX_RETRIES = 3
+# One each for a history that the daemon has forgotten, an `invalidate`, a prompt that leaves the
+# history, and a full history quota.
+_MAX_RETRIES = 4
 # A call takes no further job once it carries so many, which keeps it within a message's size.
 _CALL_TOKENS = 2**20
 
@@ -186,6 +187,8 @@ class Turn(NamedTuple):
     """Why it ended. None while it runs, so that its next save is not taken for a return."""
     output_tokens: int
     user: str = ""
+    is_handoff: bool = False
+    """Another engine adds the reply. If that is stored first, this save must not cut it off."""
 
 
 class RankSave(RankJob):
@@ -207,24 +210,28 @@ class RankSave(RankJob):
         """Why the KV went to a bare prefix, and not to the session."""
         self._start, self._end = (0, 0) if kv is None or view is None else _extent(kv, view)
         self._turn = turn
+        self._replaces = not turn.is_handoff
 
     def _request(self, join: pb.JoinJob) -> cache_pb2.SaveRequest:
-        request, (began_at, stop, output_tokens, user) = join.save, self._turn
+        request, (began_at, stop, output_tokens, user, *_) = join.save, self._turn
         request.kv_start, request.kv_tokens = self._start, self._end
         # The engine's blocks must not wait for S3, and each request brings its history anyway.
-        request.needs_s3 = False
+        request.needs_s3, request.is_handoff = False, self._turn.is_handoff
         if stop is None:
             request.is_interim = True
         else:
             request.hints.stop, request.hints.output_tokens = stop, output_tokens
         if self.session_id is not None:
-            request.replace, request.sent_at = True, time.time()
+            request.replace, request.sent_at = self._replaces, time.time()
             request.turn_seconds = max(0.0, request.sent_at - began_at)
             if user:
                 request.metadata = user_metadata(user)
         return request
 
     def _adapt_to(self, error: Error | None) -> bool:
+        if isinstance(error, Conflict) and not self._replaces:
+            self._replaces = True
+            return True
         if not isinstance(error, Overloaded) or self.session_id is None or self.view is None:
             return False
         self.session_id, self.history_error = None, error
@@ -348,6 +355,14 @@ class Hit(NamedTuple):
     """All as in `RestorePlan`."""
 
 
+class Awaited(NamedTuple):
+    """A save that a lookup waits for."""
+
+    tokens: int
+    until: float
+    """On the monotonic clock."""
+
+
 def shortest_hit(
     caches: Sequence[Cache],
     session_id: str | None,
@@ -355,6 +370,7 @@ def shortest_hit(
     start: int,
     give_up_at: float,
     limit: int | None = None,
+    awaited: Awaited | None = None,
 ) -> Hit:
     """What all of these caches of one client have, in one call.
 
@@ -368,6 +384,9 @@ def shortest_hit(
     )
 
     def attempt() -> pb.PlanRanksResponse:
+        if awaited is not None:
+            request.awaited = awaited.tokens
+            request.wait_seconds = Deadline(awaited.until).left_seconds
         request.request.prompt.CopyFrom(
             link.prompts.encode(bindings[0].known_as(session_id), prompt)
         )

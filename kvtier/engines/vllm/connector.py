@@ -58,17 +58,22 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     # In the scheduler.
 
-    def bind_executor(self, executor: Any) -> None:
+    def bind_executor(self, executor: Any, *, has_others: bool) -> None:
         """It comes before any request. vLLM's own handshake would leave some workers out."""
         config, settings, manager = self._vllm_config, self._settings, self._kv_cache_manager
         workers = hooks.WorkerRpc(executor, Peers(config))
-        self._scheduler = ConnectorScheduler(config, settings, self._geometry, manager, workers)
+        self._scheduler = ConnectorScheduler(
+            config, settings, self._geometry, manager, workers, has_others=has_others
+        )
         self.lifecycle = Lifecycle(config, settings, self._scheduler, workers)
         workers.notify(self.lifecycle)
 
     def bind_scheduler(self, engine_scheduler: Any) -> None:
         config, settings = self._vllm_config, self._settings
         start_events(config, settings, self._geometry, self._scheduler, engine_scheduler)
+        # vLLM goes by a MultiConnector's role, which on a prefiller may say that nothing loads.
+        if config.max_concurrent_batches > 1 and config.kv_transfer_config.is_kv_consumer:
+            engine_scheduler.defer_block_free = True
         if (state := self._geometry.state) is not None:
             pauses.install(
                 engine_scheduler,
@@ -110,9 +115,9 @@ class KvtierConnector(KVConnectorBase_V1, SupportsHMA):  # type: ignore[misc]
 
     def request_finished_all_groups(self, request: Any, block_ids: Tables) -> _Finished:
         """vLLM may free the blocks at once, since a save holds its own references."""
-        complaint = self._scheduler.complaint(request)
+        parameters = self._scheduler.response(request)
         self._scheduler.finished(request)
-        return False, {"kvtier_error": complaint} if complaint else None
+        return False, parameters or None
 
     def has_pending_block_frees(self) -> bool:
         """A preemption would not free what a save holds, and vLLM would preempt on and on."""

@@ -17,7 +17,7 @@ _BASE = "distributed.kv_transfer.kv_connector.v1.base"
 # By module, or class in it. `a|b` is either, and `f(x,y)` must take these leading parameters.
 _USED = {
     "envs": "VLLM_ENABLE_V1_MULTIPROCESSING VLLM_BATCH_INVARIANT",
-    "config:VllmConfig": "aux_output_config num_prefill_lookahead_tokens",
+    "config:VllmConfig": "aux_output_config max_concurrent_batches num_prefill_lookahead_tokens",
     "config:AttentionConfig": "indexer_kv_dtype use_non_causal",
     "config:CacheConfig": "kv_cache_size_tokens cache_dtype enable_prefix_caching use_replayssm",
     "config:ModelConfig": "served_model_name disable_sliding_window model_impl multimodal_config",

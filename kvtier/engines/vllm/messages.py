@@ -70,6 +70,8 @@ class SaveJob(NamedTuple):
     output_tokens: int
     began_at: float
     """When the request arrived, in Unix time. A delete since then outlasts the save."""
+    is_handoff: bool = False
+    """It is a prefiller's."""
 
     @property
     def is_empty(self) -> bool:

@@ -3,7 +3,7 @@
 import functools
 from typing import Any
 
-_NAME = "KvtierConnector"
+from kvtier.engines.vllm.settings import CONNECTOR_NAME, extra_config_in
 
 
 def register() -> None:
@@ -11,19 +11,19 @@ def register() -> None:
     from vllm.distributed.kv_transfer.kv_connector.factory import KVConnectorFactory
     from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-    KVConnectorFactory.register_connector(_NAME, "kvtier.engines.vllm", _NAME)
+    KVConnectorFactory.register_connector(CONNECTOR_NAME, "kvtier.engines.vllm", CONNECTOR_NAME)
     init_device = WorkerWrapperBase.init_device
 
     # vLLM checks the GPU's free memory here, long before it makes a connector.
     @functools.wraps(init_device)
     def wrapper(worker: Any) -> None:
         transfer = worker.vllm_config.kv_transfer_config
-        if transfer is None or transfer.kv_connector != _NAME:
+        if transfer is None or (extra := extra_config_in(vars(transfer))) is None:
             init_device(worker)
             return
         from kvtier.engines.vllm.worker.gpu_share import sharing_the_gpu
 
-        with sharing_the_gpu(transfer.kv_connector_extra_config):
+        with sharing_the_gpu(extra):
             init_device(worker)
 
     WorkerWrapperBase.init_device = wrapper

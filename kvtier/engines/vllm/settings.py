@@ -5,7 +5,9 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 from kvtier import InvalidArgument
-from kvtier.core.limits import check_name, check_number
+from kvtier.core.limits import MAX_WAIT_SECONDS, check_name, check_number
+
+CONNECTOR_NAME = "KvtierConnector"
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,9 @@ class ConnectorSettings:
     event_repeat: float = 30.0
     """Those events are all sent again for routers that came late: at most once in so many seconds,
     and 32,768 tokens a second. With 0 they are not."""
+    handoff_timeout: float = 5.0
+    """Seconds that a decoder waits for KV that its prefiller is still saving. After that it loads
+    what is there, and computes the rest."""
 
     def __post_init__(self) -> None:
         if self.address is not None:
@@ -34,6 +39,16 @@ class ConnectorSettings:
         check_number("event_repeat", self.event_repeat)
         if not isinstance(self.events, bool):
             raise InvalidArgument(f"events must be true or false, not {self.events!r}")
+        check_number("handoff_timeout", self.handoff_timeout, high=MAX_WAIT_SECONDS)
+
+
+def extra_config_in(transfer: Mapping[str, Any]) -> Mapping[str, Any] | None:
+    """kvtier's, from the fields of a `KVTransferConfig`, which may be a `MultiConnector`'s."""
+    extra: Mapping[str, Any] = transfer.get("kv_connector_extra_config") or {}
+    if transfer.get("kv_connector") == CONNECTOR_NAME:
+        return extra
+    found = map(extra_config_in, extra.get("connectors", ()))
+    return next((one for one in found if one is not None), None)
 
 
 def read_settings(extra: Mapping[str, Any]) -> ConnectorSettings:

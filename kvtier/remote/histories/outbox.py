@@ -108,12 +108,12 @@ class Outbox:
                 while not is_done() or any(one.serial <= serial for one in self._entries_of(key)):
                     if failures() > failures_before and not retries:
                         return False
-                    self._expedite(key)
+                    self.expedite(key)
                     await self._stepped.wait()
                 return True
         return False
 
-    def _expedite(self, key: bytes) -> None:
+    def expedite(self, key: bytes) -> None:
         if key not in self._queue or key in self._alone or key in self._sending:
             return
         # Deletes share a line in the log, and only the batches pause between failures.

@@ -113,6 +113,9 @@ class BucketSync(HistorySync):
             retry_after=_RETRY_SECONDS,
         )
 
+    def send_soon(self, session: Session) -> None:
+        self.outbox.expedite(session.digest)
+
     async def wait_for_history(self, session: Session, version: int, deadline: Deadline) -> None:
         await self._consistency.wait_for_history(session, version, deadline)
 

@@ -24,7 +24,7 @@ from kvtier.remote.peers.source import PeerSource
 from kvtier.remote.snapshots import handed_snapshot, sought_snapshots
 from kvtier.remote.tails import sought_tail
 from kvtier.transfer import Target
-from kvtier.transfer.keys import common_tokens, own_chunks, prompt_keys, whole_chunks
+from kvtier.transfer.keys import common_tokens, own_chunks, prompt_keys, proven_chain, whole_chunks
 from kvtier.transfer.matching import enter
 from kvtier.transfer.session_chunks import SessionChunks
 from kvtier.transfer.snapshots import candidates
@@ -163,8 +163,15 @@ class PeerFinder:
         )
 
     def _search(self, target: Target, start: int, end: int, is_home: bool) -> _Search | None:
-        wanted = self._wanted(target, start, end, is_home)
-        return _Search(wanted, self._announced_keys(target, wanted, end)) if wanted else None
+        """Away from home it asks even for no key, since the answers tell where a session ends."""
+        namespace, _, session = target
+        if wanted := self._wanted(target, start, end, is_home):
+            return _Search(wanted, self._announced_keys(target, wanted, end))
+        if session is None or is_home:
+            return None
+        known = max(start, proven_chain(namespace, session).tokens)
+        known = min(known, max(start, common_tokens(target)))
+        return _Search([], []) if known + namespace.spec.block_tokens <= end else None
 
     def _search_state(self, target: Target, start: int, end: int, is_home: bool) -> _Search | None:
         """Away from home it asks even for no key, since the answers list a session's snapshots."""

@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from dataclasses import dataclass
+from functools import partial
 
 from kvtier.cache import CacheManager
 from kvtier.core.errors import InvalidArgument, PermissionDenied
@@ -39,6 +40,7 @@ from kvtier.transfer import ChunkLocator, Leases, Restores, Saves, SessionLifecy
 from kvtier.transfer.hybrid import HybridPlanner
 from kvtier.transfer.restore import RestoreRange
 from kvtier.transfer.save import SaveRange
+from kvtier.wire.deadline import Deadline
 from kvtier.wire.messages import encode_media
 from kvtier.wire.v1 import cache_pb2 as pb
 
@@ -88,7 +90,7 @@ class CacheService:
             began_at=decode_began_at(request),
             keeps_history=request.keeps_history,
         )
-        kv = SaveRange(request.kv_start, request.kv_tokens, request.is_interim)
+        kv = SaveRange(request.kv_start, request.kv_tokens, request.is_interim, request.is_handoff)
         version, lineage, window = await self.saves.save(
             namespace, decode_session(request), edit, kv, decode_worker(request), call.deadline
         )
@@ -193,6 +195,13 @@ class CacheService:
             split_seconds=plan.split_seconds,
             epoch_retired=self._is_retired(target.namespace),
         )
+
+    async def await_save(
+        self, request: pb.PlanRestoreRequest, end: int, until: Deadline, call: Call
+    ) -> None:
+        """For `Ranks.PlanRanks`."""
+        find_target, tokens = partial(self._target, request, call), range(request.start, end)
+        await self.saves.handoffs.wait(self.restores, find_target, tokens, until, call.deadline)
 
     async def _plan_hybrid(
         self, target: Target, request: pb.PlanRestoreRequest, call: Call

@@ -5,7 +5,14 @@ from dataclasses import dataclass
 from functools import partial
 
 from kvtier.core.errors import Error, InvalidArgument, Unavailable
-from kvtier.core.limits import MAX_RANKS, MAX_STEP_JOBS, check_count, check_name
+from kvtier.core.limits import (
+    MAX_RANKS,
+    MAX_STEP_JOBS,
+    MAX_WAIT_SECONDS,
+    check_count,
+    check_name,
+    check_number,
+)
 from kvtier.core.stripes import stripe_count
 from kvtier.server.rpc.cache_service import CacheService
 from kvtier.server.rpc.guard import Call
@@ -49,6 +56,18 @@ class RanksService:
 
     async def plan_ranks(self, request: pb.PlanRanksRequest, call: Call) -> pb.PlanRanksResponse:
         check_count("the number of bindings", len(request.bindings), 1, MAX_RANKS)
+        if not request.awaited:
+            return await self._plan(request, call)
+        seconds = check_number("wait_seconds", request.wait_seconds, high=MAX_WAIT_SECONDS)
+        until = call.deadline.within(seconds)
+        for binding in request.bindings:
+            request.request.binding.CopyFrom(binding)
+            await self.cache.await_save(request.request, request.awaited, until, call)
+        response = await self._plan(request, call)
+        response.prefix = response.stored
+        return response
+
+    async def _plan(self, request: pb.PlanRanksRequest, call: Call) -> pb.PlanRanksResponse:
         if any(binding.spec.state for binding in request.bindings):
             return await self._plan_hybrid(request, call)
         request.request.ClearField("limit")

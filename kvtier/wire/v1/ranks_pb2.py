@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from kvtier.wire.v1 import cache_pb2 as kvtier_dot_v1_dot_cache__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15kvtier/v1/ranks.proto\x12\tkvtier.v1\x1a\x15kvtier/v1/cache.proto\"\xa8\x01\n\x07JoinJob\x12\r\n\x05lease\x18\x01 \x01(\x06\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06stripe\x18\x03 \x01(\r\x12\x0f\n\x07readers\x18\x04 \x01(\r\x12&\n\x04save\x18\x05 \x01(\x0b\x32\x16.kvtier.v1.SaveRequestH\x00\x12,\n\x07restore\x18\x06 \x01(\x0b\x32\x19.kvtier.v1.RestoreRequestH\x00\x42\t\n\x07request\",\n\x0b\x41waitWindow\x12\r\n\x05lease\x18\x01 \x01(\x06\x12\x0e\n\x06window\x18\x02 \x01(\r\"\x8b\x01\n\x0bStepRequest\x12!\n\x05lease\x18\x01 \x01(\x0b\x32\x12.kvtier.v1.LeaseId\x12\x0e\n\x06\x65ngine\x18\x02 \x01(\x06\x12!\n\x05joins\x18\x03 \x03(\x0b\x32\x12.kvtier.v1.JoinJob\x12&\n\x06\x61waits\x18\x04 \x03(\x0b\x32\x16.kvtier.v1.AwaitWindow\"s\n\tJobAnswer\x12!\n\x06window\x18\x01 \x01(\x0b\x32\x11.kvtier.v1.Window\x12\x0f\n\x07lineage\x18\x02 \x01(\x06\x12\x15\n\repoch_retired\x18\x03 \x01(\x08\x12\x0c\n\x04\x63ode\x18\x04 \x01(\r\x12\r\n\x05\x65rror\x18\x05 \x01(\t\"?\n\x0cStepResponse\x12\x0e\n\x06leases\x18\x01 \x03(\x06\x12\x0f\n\x07\x61nswers\x18\x02 \x03(\x0c\x12\x0e\n\x06\x66inals\x18\x03 \x03(\x06\"h\n\x10PlanRanksRequest\x12.\n\x07request\x18\x01 \x01(\x0b\x32\x1d.kvtier.v1.PlanRestoreRequest\x12$\n\x08\x62indings\x18\x02 \x03(\x0b\x32\x12.kvtier.v1.Binding\"_\n\x11PlanRanksResponse\x12\x0e\n\x06stored\x18\x01 \x01(\r\x12\x0e\n\x06prefix\x18\x02 \x01(\r\x12\x15\n\repoch_retired\x18\x03 \x01(\x08\x12\x13\n\x0bsnapshot_at\x18\x04 \x03(\r2\x88\x01\n\x05Ranks\x12\x37\n\x04Step\x12\x16.kvtier.v1.StepRequest\x1a\x17.kvtier.v1.StepResponse\x12\x46\n\tPlanRanks\x12\x1b.kvtier.v1.PlanRanksRequest\x1a\x1c.kvtier.v1.PlanRanksResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15kvtier/v1/ranks.proto\x12\tkvtier.v1\x1a\x15kvtier/v1/cache.proto\"\xa8\x01\n\x07JoinJob\x12\r\n\x05lease\x18\x01 \x01(\x06\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06stripe\x18\x03 \x01(\r\x12\x0f\n\x07readers\x18\x04 \x01(\r\x12&\n\x04save\x18\x05 \x01(\x0b\x32\x16.kvtier.v1.SaveRequestH\x00\x12,\n\x07restore\x18\x06 \x01(\x0b\x32\x19.kvtier.v1.RestoreRequestH\x00\x42\t\n\x07request\",\n\x0b\x41waitWindow\x12\r\n\x05lease\x18\x01 \x01(\x06\x12\x0e\n\x06window\x18\x02 \x01(\r\"\x8b\x01\n\x0bStepRequest\x12!\n\x05lease\x18\x01 \x01(\x0b\x32\x12.kvtier.v1.LeaseId\x12\x0e\n\x06\x65ngine\x18\x02 \x01(\x06\x12!\n\x05joins\x18\x03 \x03(\x0b\x32\x12.kvtier.v1.JoinJob\x12&\n\x06\x61waits\x18\x04 \x03(\x0b\x32\x16.kvtier.v1.AwaitWindow\"s\n\tJobAnswer\x12!\n\x06window\x18\x01 \x01(\x0b\x32\x11.kvtier.v1.Window\x12\x0f\n\x07lineage\x18\x02 \x01(\x06\x12\x15\n\repoch_retired\x18\x03 \x01(\x08\x12\x0c\n\x04\x63ode\x18\x04 \x01(\r\x12\r\n\x05\x65rror\x18\x05 \x01(\t\"?\n\x0cStepResponse\x12\x0e\n\x06leases\x18\x01 \x03(\x06\x12\x0f\n\x07\x61nswers\x18\x02 \x03(\x0c\x12\x0e\n\x06\x66inals\x18\x03 \x03(\x06\"\x8f\x01\n\x10PlanRanksRequest\x12.\n\x07request\x18\x01 \x01(\x0b\x32\x1d.kvtier.v1.PlanRestoreRequest\x12$\n\x08\x62indings\x18\x02 \x03(\x0b\x32\x12.kvtier.v1.Binding\x12\x0f\n\x07\x61waited\x18\x03 \x01(\r\x12\x14\n\x0cwait_seconds\x18\x04 \x01(\x01\"_\n\x11PlanRanksResponse\x12\x0e\n\x06stored\x18\x01 \x01(\r\x12\x0e\n\x06prefix\x18\x02 \x01(\r\x12\x15\n\repoch_retired\x18\x03 \x01(\x08\x12\x13\n\x0bsnapshot_at\x18\x04 \x03(\r2\x88\x01\n\x05Ranks\x12\x37\n\x04Step\x12\x16.kvtier.v1.StepRequest\x1a\x17.kvtier.v1.StepResponse\x12\x46\n\tPlanRanks\x12\x1b.kvtier.v1.PlanRanksRequest\x1a\x1c.kvtier.v1.PlanRanksResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -32,10 +32,10 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_JOBANSWER']._serialized_end=533
   _globals['_STEPRESPONSE']._serialized_start=535
   _globals['_STEPRESPONSE']._serialized_end=598
-  _globals['_PLANRANKSREQUEST']._serialized_start=600
-  _globals['_PLANRANKSREQUEST']._serialized_end=704
-  _globals['_PLANRANKSRESPONSE']._serialized_start=706
-  _globals['_PLANRANKSRESPONSE']._serialized_end=801
-  _globals['_RANKS']._serialized_start=804
-  _globals['_RANKS']._serialized_end=940
+  _globals['_PLANRANKSREQUEST']._serialized_start=601
+  _globals['_PLANRANKSREQUEST']._serialized_end=744
+  _globals['_PLANRANKSRESPONSE']._serialized_start=746
+  _globals['_PLANRANKSRESPONSE']._serialized_end=841
+  _globals['_RANKS']._serialized_start=844
+  _globals['_RANKS']._serialized_end=980
 # @@protoc_insertion_point(module_scope)

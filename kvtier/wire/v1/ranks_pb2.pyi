@@ -67,12 +67,16 @@ class StepResponse(_message.Message):
     def __init__(self, leases: _Optional[_Iterable[int]] = ..., answers: _Optional[_Iterable[bytes]] = ..., finals: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PlanRanksRequest(_message.Message):
-    __slots__ = ("request", "bindings")
+    __slots__ = ("request", "bindings", "awaited", "wait_seconds")
     REQUEST_FIELD_NUMBER: _ClassVar[int]
     BINDINGS_FIELD_NUMBER: _ClassVar[int]
+    AWAITED_FIELD_NUMBER: _ClassVar[int]
+    WAIT_SECONDS_FIELD_NUMBER: _ClassVar[int]
     request: _cache_pb2.PlanRestoreRequest
     bindings: _containers.RepeatedCompositeFieldContainer[_cache_pb2.Binding]
-    def __init__(self, request: _Optional[_Union[_cache_pb2.PlanRestoreRequest, _Mapping]] = ..., bindings: _Optional[_Iterable[_Union[_cache_pb2.Binding, _Mapping]]] = ...) -> None: ...
+    awaited: int
+    wait_seconds: float
+    def __init__(self, request: _Optional[_Union[_cache_pb2.PlanRestoreRequest, _Mapping]] = ..., bindings: _Optional[_Iterable[_Union[_cache_pb2.Binding, _Mapping]]] = ..., awaited: _Optional[int] = ..., wait_seconds: _Optional[float] = ...) -> None: ...
 
 class PlanRanksResponse(_message.Message):
     __slots__ = ("stored", "prefix", "epoch_retired", "snapshot_at")

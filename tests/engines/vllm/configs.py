@@ -103,6 +103,7 @@ def engine_config(name, extra, changes):
         aux_output_config=SimpleNamespace(enabled=False),
         lora_config=object(),
         num_prefill_lookahead_tokens=0,
+        max_concurrent_batches=1,
         speculative_config=None,
         use_v2_model_runner=True,
         compilation_config=SimpleNamespace(static_forward_context=defaultdict(lambda: layer)),

@@ -168,8 +168,12 @@ class Engine(stubs.Scheduler):
         changes=None,
         weights="first",
         runs_ahead=False,
+        beside=None,
     ):
-        """`runs_ahead`: as on a GPU, a request ends only after its next step is scheduled."""
+        """`runs_ahead`: as on a GPU, a request ends only after its next step is scheduled.
+
+        `beside` wraps the scheduler's connector, as a `MultiConnector` does.
+        """
         self.specs = specs = specs or [full()]
         changes = {"parallel_config.pipeline_parallel_size": stages} | (changes or {})
         is_aligned = any(getattr(spec, "mamba_cache_mode", "") == "align" for spec in specs)
@@ -193,6 +197,7 @@ class Engine(stubs.Scheduler):
         role, layout = stubs.Role.SCHEDULER, self.ranks[0].pool_config
         self.connector = stubs.package.KvtierConnector(config, role, layout)
         self.connector.bind_kv_cache_manager(self.manager)
+        self.connector = beside(self, self.connector) if beside else self.connector
         self.recompute_kv_load_failures, self.defer_block_free = False, False
         self.need_mamba_block_aligned_split, self._runs_ahead = False, runs_ahead
         self.deferred_frees, self.failed_recving_kv_req_ids = deque(), set()

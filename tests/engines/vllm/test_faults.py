@@ -73,9 +73,9 @@ def test_a_slow_save_keeps_its_blocks_and_stops_no_step(start, frail, session):
     assert not engine.connector.has_pending_block_frees()
     engine.preempt(request)
     engine.finish(request, "abort")
-    # These take, and overwrite, every block that they can get.
+    # These take, and overwrite, every block that they can get. kvtier passes them by.
     for seed in range(4):
-        other = engine.add(tokens_for(seed + 2, 200), 20)
+        other = engine.add(tokens_for(seed + 2, 200), 20, resumable=True)
         engine.step_until(lambda other=other: other.stop)
     assert engine.connector.has_pending_block_frees()
     frail.resume()

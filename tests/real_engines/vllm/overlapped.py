@@ -147,7 +147,7 @@ class Engine:
         sizes = max(spec.block_size for spec in specs), self.hash_tokens
         self.scheduler = AsyncScheduler(config, pool, StructuredOutputManager(config), *sizes)
         executor = SimpleNamespace(collective_rpc=self._call, is_sleeping=False, shutdown=None)
-        self.scheduler.connector.bind_executor(executor)
+        self.scheduler.connector.bind_executor(executor, has_others=False)
         self.scheduler.get_kv_connector()
         self.aggregator = KVOutputAggregator(RANKS)
 

@@ -45,10 +45,21 @@ class Exited(Exception):
     pass
 
 
+def kvtier_config(address, **settings):
+    # Generous, so that a loaded machine turns no hit into a miss.
+    patient = {"address": address, "lookup_timeout": 30, "timeout": 60}
+    return {
+        "kv_connector": "KvtierConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": patient | settings,
+    }
+
+
 class Server:
     """With a daemon, it has the connector, as docs/vllm.md sets it."""
 
-    def __init__(self, daemon, *flags, model=MODEL):
+    def __init__(self, daemon, *flags, model=MODEL, variables=None):
+        self._variables = VARIABLES | (variables or {})
         with socket.create_server(("127.0.0.1", 0)) as probe:
             self._port = probe.getsockname()[1]
         self.address = f"http://127.0.0.1:{self._port}"
@@ -58,17 +69,7 @@ class Server:
             *("--block-size", BLOCK, "--enable-prompt-tokens-details", *flags),
         ]
         if daemon is not None:
-            config = {
-                "kv_connector": "KvtierConnector",
-                "kv_role": "kv_both",
-                # Generous, so that a loaded machine turns no hit into a miss.
-                "kv_connector_extra_config": {
-                    "address": daemon.address,
-                    "lookup_timeout": 30,
-                    "timeout": 60,
-                },
-            }
-            self._command += ["--kv-transfer-config", json.dumps(config)]
+            self._command += ["--kv-transfer-config", json.dumps(kvtier_config(daemon.address))]
 
     def __enter__(self):
         self._folder = tempfile.TemporaryDirectory(prefix="kvtier-vllm-")
@@ -76,7 +77,7 @@ class Server:
         with self._log.open("wb") as log:
             self._process = subprocess.Popen(
                 list(map(str, self._command)),
-                env=os.environ | VARIABLES,
+                env=os.environ | self._variables,
                 cwd=self._folder.name,
                 stdout=log,
                 stderr=subprocess.STDOUT,
@@ -101,6 +102,9 @@ class Server:
             self._folder.cleanup()
         assert "kvtier failed" not in log
         assert "kvtier refused" not in log
+
+    def kill(self):
+        os.killpg(self._process.pid, signal.SIGKILL)
 
     @property
     def log(self):
@@ -143,8 +147,11 @@ class Server:
     def tokenize(self, text):
         return json.loads(self.call("/tokenize", {"prompt": text}))["tokens"]
 
-    def metric(self, name):
-        values = re.findall(rf"^vllm:{name}{{.*}} (\S+)$", self.call("/metrics"), re.MULTILINE)
+    def metric(self, name, source=None):
+        labels = f'.*source="{source}".*' if source else ".*"
+        values = re.findall(
+            rf"^vllm:{name}{{{labels}}} (\S+)$", self.call("/metrics"), re.MULTILINE
+        )
         assert values, f"vLLM has no metric {name}"
         return sum(map(float, values))
 

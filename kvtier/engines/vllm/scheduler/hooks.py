@@ -13,6 +13,7 @@ from vllm.distributed.kv_transfer import get_kv_transfer_group
 from vllm.v1.core.sched.scheduler import Scheduler as EngineScheduler
 from vllm.v1.executor.abstract import Executor
 
+from kvtier import InvalidArgument
 from kvtier.engines.vllm.log import log
 from kvtier.engines.vllm.scheduler.peers import Peers
 
@@ -94,8 +95,14 @@ def _in_worker(worker: Any, method: str, *arguments: object) -> Any:
 
 
 def _ours(connector: Any) -> list[Any]:
-    connectors = getattr(connector, "sub_connectors", [connector])
-    return [one for one in connectors if hasattr(one, "run_in_worker")]
+    return [one for one in _leaves(connector) if hasattr(one, "run_in_worker")]
+
+
+def _leaves(connector: Any) -> list[Any]:
+    """Those within a `MultiConnector`, or else the connector itself."""
+    if not hasattr(connector, "sub_connectors"):
+        return [connector]
+    return [leaf for one in connector.sub_connectors for leaf in _leaves(one)]
 
 
 @functools.cache
@@ -109,8 +116,10 @@ def _binding(init_aggregator: Callable[[Any, Any], None]) -> Callable[[Any, Any]
     @functools.wraps(init_aggregator)
     def wrapper(executor: Any, connector: Any) -> None:
         init_aggregator(executor, connector)
-        for one in _ours(connector):
-            one.bind_executor(executor)
+        if len(ours := _ours(connector)) > 1:
+            raise InvalidArgument("the MultiConnector lists KvtierConnector twice; keep one")
+        for one in ours:
+            one.bind_executor(executor, has_others=len(_leaves(connector)) > 1)
 
     return wrapper
 

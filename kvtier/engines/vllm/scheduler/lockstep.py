@@ -41,10 +41,14 @@ class SharedLookups:
     def is_waiting(self) -> bool:
         return bool(self._shared)
 
-    def start(self, sequence: TokenSequence, limit: int, timeout_seconds: float) -> Future[Any]:
+    def start(
+        self, sequence: TokenSequence, limit: int, timeout_seconds: float, wait_seconds: float
+    ) -> Future[Any]:
         number = next(self._numbers)
         if self._is_first:
-            self._asked[number] = self._lookups.start(sequence, limit, timeout_seconds)
+            self._asked[number] = self._lookups.start(
+                sequence, limit, timeout_seconds, wait_seconds
+            )
         self._shared[number] = Future()
         return self._shared[number]
 

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from kvtier import Cache, ModelSpec
 from kvtier.client.arguments import check_prompt
 from kvtier.client.connectors.outcomes import Contact
-from kvtier.client.connectors.ranks import Hit, Share, prefetch, shortest_hit
+from kvtier.client.connectors.ranks import Awaited, Hit, Share, prefetch, shortest_hit
 from kvtier.client.connectors.serving import is_sure_miss
 from kvtier.engines.vllm.daemon import Caches, DaemonClient
 from kvtier.engines.vllm.geometry import KvCacheGeometry, Part
@@ -16,6 +16,8 @@ from kvtier.engines.vllm.messages import TokenSequence
 from kvtier.engines.vllm.scheduler.requests import Found
 
 _THREADS = 4
+# A decoder's lookup holds a thread while it waits, and must not hold up the others.
+_WAITING_THREADS = 256
 # In a larger burst, the other requests are looked up when their turn comes.
 MAX_PENDING = 4096
 
@@ -47,6 +49,7 @@ class Lookups:
         nodes = {share.spec: share.numa_nodes for _, share in shares}
         self._numa_nodes = [nodes[spec] for spec in specs]
         self._threads = ThreadPoolExecutor(_THREADS, "kvtier-lookup")
+        self._waiting_threads = ThreadPoolExecutor(_WAITING_THREADS, "kvtier-handoff")
         self._pending: set[Future[Found]] = set()
 
     @property
@@ -57,11 +60,21 @@ class Lookups:
     def is_full(self) -> bool:
         return len(self._pending) >= MAX_PENDING
 
-    def start(self, sequence: TokenSequence, limit: int, timeout_seconds: float) -> Future[Found]:
-        """The future never raises. It may be cancelled."""
+    def start(
+        self, sequence: TokenSequence, limit: int, timeout_seconds: float, wait_seconds: float
+    ) -> Future[Found]:
+        """The future never raises. It may be cancelled.
+
+        For up to `wait_seconds`, the daemon first waits for all of `limit` to be stored.
+        """
+        if wait_seconds:
+            job = functools.partial(self._find, limit, time.monotonic() + wait_seconds)
+            return self._submit(job, sequence, timeout_seconds, self._waiting_threads)
         # Even on a miss, the daemon says where to take snapshots.
         if self._has_state or not self._is_sure_miss(sequence):
-            return self._submit(functools.partial(self._find, limit), sequence, timeout_seconds)
+            return self._submit(
+                functools.partial(self._find, limit, None), sequence, timeout_seconds
+            )
         miss: Future[Found] = Future()
         miss.set_result(Found(contact=Contact.NEEDLESS))
         return miss
@@ -83,24 +96,32 @@ class Lookups:
         job: Callable[[TokenSequence, float], Found],
         sequence: TokenSequence,
         timeout_seconds: float,
+        threads: ThreadPoolExecutor | None = None,
     ) -> Future[Found]:
-        future = self._threads.submit(job, sequence, timeout_seconds)
+        future = (threads or self._threads).submit(job, sequence, timeout_seconds)
         self._pending.add(future)
         future.add_done_callback(self._pending.discard)
         return future
 
-    def _find(self, limit: int, sequence: TokenSequence, timeout_seconds: float) -> Found:
+    def _find(
+        self, limit: int, until: float | None, sequence: TokenSequence, timeout_seconds: float
+    ) -> Found:
         with self._daemon.trying("a lookup"):
             if self._daemon.is_up:
-                give_up_at = time.monotonic() + timeout_seconds
+                give_up_at = max(time.monotonic(), until or 0) + timeout_seconds
                 find = self._latest_snapshot if self._has_state else self._shortest_hit
-                job = functools.partial(find, sequence, limit, give_up_at)
+                job = functools.partial(find, sequence, limit, until, give_up_at)
                 tokens, snapshot_at, _ = self._caches.run(sequence.weights, sequence.tenant, job)
                 return Found(max(tokens - self._dropped_tokens, 0), snapshot_at, Contact.ANSWERED)
         return Found()
 
     def _latest_snapshot(
-        self, sequence: TokenSequence, limit: int, give_up_at: float, caches: list[Cache]
+        self,
+        sequence: TokenSequence,
+        limit: int,
+        until: float | None,
+        give_up_at: float,
+        caches: list[Cache],
     ) -> Found:
         session, tokens, media, *_ = sequence
         prompt = check_prompt(tokens, media)
@@ -112,25 +133,32 @@ class Lookups:
                 at - at % part.block_tokens
                 for at in (part.window.first_token(position), position - 1)
             )
-            return start >= end or (
-                shortest_hit(caches[ranks], session, prompt, start, give_up_at).stored >= end
+            plan = functools.partial(
+                shortest_hit, caches[ranks], session, prompt, start, give_up_at
             )
+            return start >= end or plan(awaited=_awaited(end, until)).stored >= end
 
         while True:
-            hit = shortest_hit(whole, session, prompt, 0, give_up_at, limit)
+            hit = shortest_hit(whole, session, prompt, 0, give_up_at, limit, _awaited(limit, until))
             windowed = (one for one in self._parts if one[0].window.window_tokens)
             if not hit.prefix or all(has_window(*one, hit.prefix) for one in windowed):
                 return Found(hit.prefix, hit.snapshot_at)
-            limit = hit.prefix - 1
+            limit, until = hit.prefix - 1, None
 
     def _shortest_hit(
-        self, sequence: TokenSequence, limit: int, give_up_at: float, caches: list[Cache]
+        self,
+        sequence: TokenSequence,
+        limit: int,
+        until: float | None,
+        give_up_at: float,
+        caches: list[Cache],
     ) -> Found:
         session, tokens, media, *_ = sequence
         prompt = check_prompt(tokens, media)
 
         def plan(ranks: slice, start: int) -> Hit:
-            return shortest_hit(caches[ranks], session, prompt, start, give_up_at)
+            awaited = _awaited(hit, until)
+            return shortest_hit(caches[ranks], session, prompt, start, give_up_at, None, awaited)
 
         def aligned(count: int) -> int:
             return count - count % self._block_tokens
@@ -163,3 +191,8 @@ class Lookups:
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
+        self._waiting_threads.shutdown(cancel_futures=True)
+
+
+def _awaited(tokens: int, until: float | None) -> Awaited | None:
+    return None if until is None else Awaited(tokens, until)

@@ -12,6 +12,7 @@ from kvtier.core.owners import UNSTORED_SALT, Owner, read_owner
 from kvtier.engines.vllm.identity import digest
 from kvtier.engines.vllm.log import warn_rarely
 from kvtier.engines.vllm.messages import Media, TokenSequence
+from kvtier.engines.vllm.scheduler.handoffs import Handoff
 from kvtier.engines.vllm.scheduler.origins import UNKNOWN, KvOrigin
 
 
@@ -26,6 +27,8 @@ class Found(NamedTuple):
 @dataclass
 class Lookup:
     origin: KvOrigin
+    prompt_tokens: int
+    """NIXL may cut a prompt after its lookup has begun."""
     give_up_at: float
     answer: Future[Found] | None = None
     """None until the call is made."""
@@ -59,6 +62,17 @@ class RequestState:
     """Whether some of their KV has another origin, so that none of what follows has a name."""
     saved_tokens: int = 0
     """Where its hit or its last save ended, in whole chunks."""
+    is_prefiller: bool = False
+    """Another engine will generate its reply."""
+    has_handed_off: bool = False
+    handed_tokens: int = 0
+    """Where that engine's hit can end, once the saves so far are done."""
+    awaited: Handoff | None = None
+    """On that engine: what it waits for, until it first gets blocks."""
+    is_own_load: bool = False
+    """Whether it got its blocks for a load by this connector."""
+    foreign_tokens: int = 0
+    """Where a load by another connector has ended."""
 
     @property
     def session(self) -> str | None:
@@ -77,6 +91,9 @@ class RequestState:
         request = self.request
         media = _media(request, origin.adapter or None)
         tokens, (session, tenant, user) = array("q", request.all_token_ids[:]), self.owner
+        # Some proxies give a client's session id to the decoder alone.
+        if self.awaited is not None and not self.awaited.has_session:
+            session = None
         return TokenSequence(session, tokens, media, origin.weights, tenant, user)
 
 

@@ -69,6 +69,7 @@ class PendingSaves:
         request, queue_key = tracked.request, tracked.queue_key
         number = next(self._numbers)
         save = SaveJob(number, transfer, stop, request.num_output_tokens, request.arrival_time)
+        save = save._replace(is_handoff=tracked.is_prefiller)
         blocks = [self._pool.blocks[block] for block in held]
         self._pool.touch(blocks)
         self._pending[number] = _Pending(

@@ -24,6 +24,7 @@ from kvtier.engines.vllm.messages import (
     WorkerMetadata,
 )
 from kvtier.engines.vllm.outcomes import RequestOutcomes
+from kvtier.engines.vllm.scheduler import handoffs
 from kvtier.engines.vllm.scheduler.capacity import capacity
 from kvtier.engines.vllm.scheduler.hooks import WorkerRpc
 from kvtier.engines.vllm.scheduler.lockstep import Lockstep, SharedLookups
@@ -61,7 +62,11 @@ class ConnectorScheduler:
         geometry: KvCacheGeometry,
         manager: Any,
         workers: WorkerRpc,
+        *,
+        has_others: bool,
     ) -> None:
+        """`has_others` says that it is one of several in a `MultiConnector`."""
+        self._has_others = has_others
         self._settings = settings
         self._secret = read_secret(os.environ)
         self._geometry = geometry
@@ -147,6 +152,10 @@ class ConnectorScheduler:
         owner, complaint = read_request_owner(request, self._secret)
         is_cached = is_cached and owner is not None
         tracked = RequestState(request, owner or Owner(), is_cached, complaint)
+        tracked.is_prefiller, tracked.awaited = (
+            handoffs.is_prefiller(request),
+            self._awaited(tracked),
+        )
         self._tracked[request.request_id] = tracked
         # Requests also arrive in the midst of an update, which is no time to read the weights.
         origin = self.origins.known(request.lora_request, tracked.arrived_at)
@@ -154,6 +163,21 @@ class ConnectorScheduler:
             self._arrived.append(tracked)
         if origin is not None and self._needs_lookup(tracked, 0):
             self._hit(tracked, origin)
+
+    def _awaited(self, tracked: RequestState) -> handoffs.Handoff | None:
+        """A proxy that asks both engines at once has no handoff to pass, so the most is awaited."""
+        request = tracked.request
+        handoff = handoffs.read_handoff(request)
+        if self._is_left_to_others(request):
+            return None
+        if handoff is None and handoffs.expects_remote_prefill(request):
+            position = handoffs.handoff_position(request.num_prompt_tokens, self._geometry)
+            handoff = handoffs.Handoff(position, tracked.session is not None)
+        return handoff if handoff is not None and handoff.tokens > 0 else None
+
+    def _is_left_to_others(self, request: Any) -> bool:
+        """vLLM takes the first connector's hit, however short, and waits for every lookup."""
+        return self._has_others and handoffs.expects_remote_prefill(request)
 
     def may_load(self, request: Any) -> bool:
         tracked = self._tracked.get(request.request_id)
@@ -165,10 +189,12 @@ class ConnectorScheduler:
         if tracked is None:
             return 0
         tracked.loaded_tokens = 0
-        # With blocks already, its load has just failed, and would fail again.
-        if tracked.has_blocks:
+        # With blocks already, its load has just failed. This connector's would fail again.
+        if tracked.has_blocks and tracked.is_own_load:
             return 0
-        tracked.local_tokens = local_tokens
+        tracked.preemptions, tracked.local_tokens = -1, local_tokens
+        if tracked.is_prefiller:
+            self._pause_at(tracked, ())
         if not self._needs_lookup(tracked, local_tokens):
             return 0
         origin = self.origins.current(request.lora_request, tracked.arrived_at)
@@ -197,6 +223,8 @@ class ConnectorScheduler:
 
     def _needs_lookup(self, tracked: RequestState, local_tokens: int) -> bool:
         """Its answer also says where to pause for snapshots."""
+        if self._is_left_to_others(tracked.request):
+            return False
         is_long = tracked.request.num_tokens > local_tokens + _MIN_GAIN_TOKENS
         may_pause = self._may_pause and tracked.is_cached and is_long
         return bool(may_pause) or self._could_gain(tracked, local_tokens)
@@ -205,6 +233,8 @@ class ConnectorScheduler:
         """A lookup costs the request a step, so none is awaited that can't lengthen its hit."""
         request, geometry = tracked.request, self._geometry
         if not (self._loads_kv and tracked.is_cached and may_read_cache(request)):
+            return False
+        if self._is_left_to_others(request):
             return False
         last = self.saves.last(tracked.queue_key)
         if tracked.session is not None and last and 0 < last.transfer.end <= local_tokens:
@@ -218,8 +248,9 @@ class ConnectorScheduler:
         if origin is UNKNOWN:
             return 0
         timeout_seconds, now = self._settings.lookup_timeout, time.monotonic()
-        if (lookup := tracked.lookup) is None or lookup.origin != origin:
-            lookup = tracked.lookup = Lookup(origin, now + self._patience_seconds)
+        lookup, length = tracked.lookup, tracked.request.num_prompt_tokens
+        if lookup is None or (lookup.origin, lookup.prompt_tokens) != (origin, length):
+            lookup = tracked.lookup = Lookup(origin, length, now + self._patience_seconds)
         if lookup.answer is None:
             if not self._lookups.is_up:
                 return 0
@@ -230,15 +261,25 @@ class ConnectorScheduler:
             if self._lookups.is_full:
                 return 0
             sequence, limit = tracked.sequence(origin), self._longest_hit(tracked.request)
-            lookup.answer = self._lookups.start(sequence, limit, timeout_seconds)
+            wait_seconds = 0.0
+            if tracked.awaited is not None:
+                limit = min(limit, tracked.awaited.tokens)
+                wait_seconds = self._settings.handoff_timeout
+            lookup.answer = self._lookups.start(sequence, limit, timeout_seconds, wait_seconds)
             lookup.sequence = sequence
-            lookup.asked_at, lookup.give_up_at = now, now + self._patience_seconds
+            lookup.asked_at, lookup.give_up_at = now, now + wait_seconds + self._patience_seconds
         if not lookup.answer.done():
             return None if now < lookup.give_up_at else 0
         tokens, snapshot_at, _ = lookup.answer.result()
-        if self._may_pause:
-            tracked.pauses = possible_pauses(tracked.request, snapshot_at, self._geometry)
+        self._pause_at(tracked, snapshot_at)
         return tokens
+
+    def _pause_at(self, tracked: RequestState, positions: tuple[int, ...]) -> None:
+        request, geometry = tracked.request, self._geometry
+        if self._may_pause and tracked.is_cached:
+            if tracked.is_prefiller:
+                positions += (handoffs.handoff_position(request.num_prompt_tokens, geometry),)
+            tracked.pauses = possible_pauses(request, positions, geometry)
 
     def _longest_hit(self, request: Any) -> int:
         """The last token is left to the engine, which needs its logits."""
@@ -250,12 +291,20 @@ class ConnectorScheduler:
 
     def allocated(self, request: Any, blocks: Any, load_tokens: int) -> None:
         """Called again when the request goes on after its load."""
-        tracked = self._tracked.get(request.request_id)
-        if tracked is None or tracked.has_blocks:
+        if (tracked := self._tracked.get(request.request_id)) is None:
+            return
+        if tracked.has_blocks:
+            if not tracked.is_own_load:
+                tracked.foreign_tokens = request.num_computed_tokens
             return
         lookup = tracked.lookup
         self._drop_lookup(tracked)
         tracked.preemptions, tracked.has_computed = request.num_preemptions, False
+        tracked.is_own_load, tracked.foreign_tokens = bool(load_tokens), 0
+        if self._has_others and not load_tokens:
+            # Another connector may fill these blocks, and vLLM then shares them at once.
+            origin = self._vouched_origin(tracked)
+            self.block_origins.mark(request, tracked.local_tokens, request.num_tokens, origin)
         if load_tokens and lookup is not None:
             tables, end = blocks.get_block_ids(), tracked.local_tokens + load_tokens
             starts = tuple(max(start, tracked.local_tokens) for start in self._starts(tables))
@@ -266,7 +315,19 @@ class ConnectorScheduler:
             self._loads.append(LoadJob(number, request.request_id, transfer, tracked.local_tokens))
             self.loading.add(request)
             self.block_origins.mark(request, tracked.local_tokens, end, lookup.origin)
+            tracked.handed_tokens = end
         self._outcomes.allocated(tracked, lookup, self._could_gain(tracked, tracked.local_tokens))
+        tracked.awaited = None
+
+    def _vouched_origin(self, tracked: RequestState) -> KvOrigin:
+        """This engine's, if the prefiller has computed the same prompt with the same weights."""
+        request = tracked.request
+        handoff, left_out = handoffs.read_handoff(request), max(self._geometry.unsettled_tokens, 1)
+        if handoff is None or handoff.prompt_tokens < request.num_prompt_tokens - left_out:
+            return UNKNOWN
+        origin = self.origins.current(request.lora_request, tracked.arrived_at)
+        proof = handoffs.proof_of(tracked.sequence(origin), handoff.prompt_tokens)
+        return origin if proof == handoff.proof else UNKNOWN
 
     def take_blocks(self, request: Any) -> None:
         """From a request whose load has ended. It is looked up anew."""
@@ -323,7 +384,10 @@ class ConnectorScheduler:
             is_replying = end == known
             end -= self._geometry.unsettled_tokens
             unsaved = end - tracked.saved_tokens
-            if unsaved >= chunk and (
+            if tracked.is_prefiller and is_replying and snapshots is None:
+                # With the last pass, and not a step later, since a decoder will wait for it.
+                self._hand_off(tracked, end - end % self._geometry.block_tokens)
+            elif unsaved >= chunk and (
                 unsaved >= stride or (is_replying and self._may_lose_prompt(tracked))
             ):
                 self._save(tracked, end - end % chunk, None)
@@ -341,6 +405,11 @@ class ConnectorScheduler:
         copies = snapshots.take_copies() if snapshots else []
         saves = self.saves.take_ready()
         return StepMetadata(loads, saves, timed, total, weights, is_idle, ended_loads, copies)
+
+    def _hand_off(self, tracked: RequestState, end: int) -> None:
+        if not tracked.has_handed_off:
+            tracked.has_handed_off = True
+            self._save(tracked, end, None)
 
     def _is_roomy(self) -> bool:
         pool = self._manager.block_pool
@@ -369,7 +438,8 @@ class ConnectorScheduler:
             is_loaded = start == tracked.loaded_tokens
             if self.on_loaded is not None and is_loaded and start:
                 self.on_loaded(request, origin, tracked.sequence(origin), start)
-            whole = start if is_loaded else start - start % self._geometry.block_tokens
+            is_exact = is_loaded or start == tracked.foreign_tokens
+            whole = start if is_exact else start - start % self._geometry.block_tokens
             tracked.is_mixed = origin is UNKNOWN or not self.block_origins.are_of(
                 request, whole, origin
             )
@@ -405,9 +475,20 @@ class ConnectorScheduler:
                 sequence = tracked.sequence(lookup.origin)
                 self._lookups.prefetch(sequence, self._settings.lookup_timeout)
 
-    def complaint(self, request: Any) -> str:
-        tracked = self._tracked.get(request.request_id)
-        return "" if tracked is None else tracked.complaint
+    def response(self, request: Any) -> dict[str, Any]:
+        """The `kv_transfer_params` for the caller of a request that has ended."""
+        if (tracked := self._tracked.get(request.request_id)) is None:
+            return {}
+        parameters = {"kvtier_error": tracked.complaint} if tracked.complaint else {}
+        if not tracked.is_prefiller:
+            return parameters
+        tokens = tracked.handed_tokens if self._lookups.is_up else 0
+        handoff = handoffs.Handoff(tokens, tracked.session is not None, request.num_prompt_tokens)
+        is_sound = tracked.has_computed and not (tracked.is_mixed or request.num_nans_in_logits)
+        if self._has_others and is_sound and tracked.is_cached:
+            proof = handoffs.proof_of(tracked.sequence(tracked.origin), handoff.prompt_tokens)
+            handoff = handoff._replace(proof=proof)
+        return parameters | handoffs.response(request, handoff)
 
     def finished(self, request: Any) -> None:
         if (tracked := self._tracked.pop(request.request_id, None)) is None:
@@ -429,7 +510,9 @@ class ConnectorScheduler:
         self, tracked: RequestState, end: int, stop: str | None, state: HeldState | None = None
     ) -> None:
         tracked.saved_tokens = max(tracked.saved_tokens, end - end % self._geometry.chunk_tokens)
-        if self._saves_kv and tracked.is_cached:
+        # A prefiller's reply is thrown away, and the decoder's may differ from its first token on.
+        is_wanted = not (tracked.is_prefiller and tracked.request.num_output_tokens)
+        if self._saves_kv and tracked.is_cached and is_wanted:
             is_sound = not (tracked.is_mixed or tracked.request.num_nans_in_logits)
             self._add_save(tracked, end if is_sound else 0, stop, state if is_sound else None)
         if state is not None and self._snapshots is not None:
@@ -462,6 +545,8 @@ class ConnectorScheduler:
                 held += blocks.values()
         transfer = BlockTransfer(tracked.sequence(tracked.origin), tables, starts, end, snapshot)
         self.saves.add(tracked, transfer, held, stop)
+        if snapshot is not None or self._geometry.state is None:
+            tracked.handed_tokens = max(tracked.handed_tokens, end)
 
     def _last(self, tables: Tables, position: int) -> SnapshotBlocks:
         """The blocks of the last token before this position."""

@@ -134,7 +134,7 @@ class Transfers:
         session, tokens, media, weights, tenant, user = save.transfer.sequence
         prompt, turn = (
             check_prompt(tokens, media),
-            Turn(save.began_at, save.stop, save.output_tokens, user),
+            Turn(save.began_at, save.stop, save.output_tokens, user, save.is_handoff),
         )
         parts = []
         for at, (shard, share) in enumerate(self._shards):
