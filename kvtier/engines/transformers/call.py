@@ -11,6 +11,7 @@ from transformers import StoppingCriteriaList
 from kvtier import Error, InvalidArgument, Overloaded, Restored, SessionNotFound, Unavailable
 from kvtier.client.arguments import SaveOptions
 from kvtier.client.connectors.outcomes import Outcome, taking_outcomes
+from kvtier.engines.tool_calls import ToolCalls
 from kvtier.engines.transformers import outcomes
 from kvtier.engines.transformers.batch_cache import BatchCache
 from kvtier.engines.transformers.geometry import ModelGeometry
@@ -36,7 +37,14 @@ class Call:
     failure: Error | None = None
     """The last way in which kvtier failed during the call."""
 
-    def __init__(self, request: GenerateRequest, geometry: ModelGeometry, timeout: float) -> None:
+    def __init__(
+        self,
+        request: GenerateRequest,
+        geometry: ModelGeometry,
+        timeout: float,
+        tool_calls: ToolCalls | None,
+    ) -> None:
+        self._tool_calls = tool_calls
         self._request = request
         self._geometry = geometry
         self._timeout_seconds = timeout
@@ -107,12 +115,13 @@ class Call:
             padded = sequences[number * request.replies, : self._widths.get(number)]
             if request.has_beams:
                 padded = padded[: beam_width(request, padded.tolist())]
+            reply, stop = padded[request.input_ids.shape[1] :].tolist(), request.stop_reason(padded)
             options: SaveOptions = {
                 "media": row.prompt.media if row else [],
                 "replace": True,
                 "began_at": began_at,
-                "output_tokens": len(padded) - request.input_ids.shape[1],
-                "stop": request.stop_reason(padded),
+                "output_tokens": len(reply),
+                "stop": self._tool_calls.stop(stop, reply) if self._tool_calls else stop,
                 "timeout": self._timeout_seconds,
             }
             turn = row.turn if row and has_kv else None

@@ -21,6 +21,7 @@ from kvtier.engines.transformers.inputs.media import takes_media
 from kvtier.engines.transformers.inputs.pipelines import pass_session_ids_to
 from kvtier.engines.transformers.inputs.request import GenerateRequest
 from kvtier.engines.transformers.outcomes import report_outcomes
+from kvtier.engines.transformers.stops import ToolCallFinder
 from kvtier.engines.transformers.turn_cache import Caches
 from kvtier.threads.breaker import Breaker
 
@@ -61,6 +62,7 @@ class SessionModel:
         self.restored_rows = []
         self._model = model
         self._identity = Identity(model, revision, tokenizer, salt)
+        self._tool_calls = ToolCallFinder(unwrap(model).config.name_or_path)
         self._client = client or Client()
         self._timeout_seconds = timeout
         self._recent: dict[ModelSpec, Cache] = {}
@@ -181,7 +183,8 @@ class SessionModel:
         began_at: float,
     ) -> tuple[Any, Call]:
         caches = self._both(cache, geometry)
-        call = Call(request, geometry, self._timeout_seconds)
+        tool_calls = self._tool_calls.find(request.options.get("tokenizer"))
+        call = Call(request, geometry, self._timeout_seconds, tool_calls)
         call.restore(caches, is_outage=self._breaker.is_tripped)
         report_outcomes(self._client, call.outcomes(caches))
         # A streamer's reader may look while the reply is still coming.

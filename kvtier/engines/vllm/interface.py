@@ -20,7 +20,9 @@ _USED = {
     "config:VllmConfig": "aux_output_config max_concurrent_batches num_prefill_lookahead_tokens",
     "config:AttentionConfig": "indexer_kv_dtype use_non_causal",
     "config:CacheConfig": "kv_cache_size_tokens cache_dtype enable_prefix_caching use_replayssm",
-    "config:ModelConfig": "served_model_name disable_sliding_window model_impl multimodal_config",
+    "config:ModelConfig": """
+        served_model_name disable_sliding_window model_impl multimodal_config skip_tokenizer_init
+    """,
     "config:MultiModalConfig": " ".join(("mm_processor_cache_gb", *MEDIA_SETTINGS)),
     "config:ParallelConfig": """
         decode_context_parallel_size cp_kv_cache_interleave_size is_moe_model enable_elastic_ep
@@ -41,6 +43,7 @@ _USED = {
         handle_preemptions
     """,
     "model_executor.offloader": "get_offloader()",
+    "tokenizers": "cached_tokenizer_from_config(model_config)",
     "v1.core.block_pool:BlockPool": """
         blocks null_block touch(blocks) free_blocks(ordered_blocks) get_num_free_blocks()
         get_new_blocks(num_blocks)

@@ -3,6 +3,7 @@ import os
 import pytest
 
 import kvtier
+from tests.support.signals import byte_tokenizer
 
 
 @pytest.fixture
@@ -19,21 +20,12 @@ def wrap(daemon, session):
 @pytest.fixture(scope="session")
 def chat_model(tmp_path_factory):
     """The folder of a tiny random model, with a chat template and a tokenizer of bytes."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
     from tests.engines.transformers.models import tiny
 
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: at for at, letter in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
     template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}<assistant>"
     folder = tmp_path_factory.mktemp("chat-model")
-    PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=template).save_pretrained(
-        folder
-    )
-    tiny(vocab_size=len(alphabet)).save_pretrained(folder)
+    byte_tokenizer((), template).save_pretrained(folder)
+    tiny(vocab_size=256).save_pretrained(folder)
     return folder
 
 

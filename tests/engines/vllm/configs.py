@@ -83,6 +83,7 @@ def engine_config(name, extra, changes):
             max_model_len=8192,
             disable_sliding_window=False,
             model_impl="auto",
+            skip_tokenizer_init=True,
             multimodal_config=SimpleNamespace(
                 mm_processor_cache_gb=4,
                 mm_processor_kwargs=None,

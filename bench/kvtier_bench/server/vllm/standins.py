@@ -124,6 +124,7 @@ def _config(address: str, sizes: Sizes, ranks: int) -> Fields:
             dtype=sizes.spec.dtype,
             disable_sliding_window=False,
             model_impl="auto",
+            skip_tokenizer_init=True,
         ),
         cache_config=Fields(
             cache_dtype="auto",

@@ -41,6 +41,7 @@ from kvtier.engines.vllm.scheduler.requests import (
 from kvtier.engines.vllm.scheduler.saves import OnStored, PendingSaves
 from kvtier.engines.vllm.scheduler.shares import assign
 from kvtier.engines.vllm.scheduler.snapshots import HeldState, Snapshots
+from kvtier.engines.vllm.scheduler.stops import StopReasons
 from kvtier.engines.vllm.settings import ConnectorSettings
 from kvtier.engines.vllm.worker.timing import is_worth_timing
 
@@ -79,6 +80,7 @@ class ConnectorScheduler:
         # Engines that spread their experts take their steps together, idle or not.
         self._steps_alone = vllm_config.parallel_config.data_parallel_size == 1
         self._names_media = names_media_by_content(vllm_config)
+        self._stops = StopReasons(vllm_config.model_config)
         self._smallest_block = min(geometry.group_tokens.values())
         takes_snapshots = geometry.state is not None and self._saves_kv
         self._snapshots = Snapshots(manager, geometry) if takes_snapshots else None
@@ -494,7 +496,7 @@ class ConnectorScheduler:
         if (tracked := self._tracked.pop(request.request_id, None)) is None:
             return
         self._drop_lookup(tracked)
-        stop = str(request.get_finished_reason())
+        stop = self._stops.of(request)
         is_running = tracked.has_blocks and tracked.has_computed
         if stop == "error" or not (is_running or request.num_output_tokens):
             if self._snapshots is not None:
