@@ -189,13 +189,30 @@ def _policy(
     only: Annotated[
         str | None, typer.Option(metavar="LIST", help=f"Of {', '.join(policy.PARTS)}.")
     ] = None,
+    hindsight: Annotated[
+        bool,
+        typer.Option(
+            "--hindsight",
+            help="On one tier, also rank by a model that was first trained on the whole trace.",
+        ),
+    ] = False,
     out: Out = None,
     as_json: Json = False,
 ) -> None:
     """The policies in simulation, on traces and synthetic loads, and the cost of an eviction."""
     parts = policy.PARTS if only is None else parse_list("--only", only, one_of(policy.PARTS))
+    require(
+        not hindsight or bool(traces and "one_tier" in parts),
+        "--hindsight needs a trace, and the part one_tier",
+    )
     report = Report("policy", as_json, out)
-    figures = policy.run(traces or [], report.progress, block_tokens=block_tokens, parts=parts)
+    figures = policy.run(
+        traces or [],
+        report.progress,
+        block_tokens=block_tokens,
+        parts=parts,
+        has_hindsight=hindsight,
+    )
     note = "Hit ratios and times to first token are simulated."
     report.finish(figures, figures_table(figures)._replace(note=note))
 

@@ -13,6 +13,7 @@ from kvtier.planning.inputs.synthetic import BLOCK_TOKENS, SHAPES, coarsened, sy
 from kvtier.planning.inputs.trace import TraceRequest, distinct_blocks, read_trace
 from kvtier.planning.simulator.four_tiers import simulate_four_tiers
 from kvtier.planning.simulator.hardware import Hardware
+from kvtier.planning.simulator.hindsight import Hindsight
 from kvtier.planning.simulator.one_tier import simulate_one_tier
 from kvtier.planning.simulator.replay import Replay
 from kvtier.planning.simulator.sweep import capacities, gap_closed
@@ -39,6 +40,7 @@ def run(
     *,
     block_tokens: int = 512,
     parts: Sequence[str] = PARTS,
+    has_hindsight: bool = False,
 ) -> dict[str, Any]:
     """All but `eviction` and each `seconds` is simulated, and so the same on every machine."""
     figures: dict[str, Any] = {part: {} for part in parts}
@@ -46,7 +48,7 @@ def run(
         requests = read_trace(path, block_tokens)
         if "one_tier" in parts:
             progress(f"{path.name} on one tier")
-            figures["one_tier"][path.name] = one_tier(requests, block_tokens)
+            figures["one_tier"][path.name] = one_tier(requests, block_tokens, has_hindsight)
         if "four_tiers" in parts:
             progress(f"{path.name} on four tiers")
             figures["four_tiers"][path.name] = four_tiers(requests, block_tokens, progress)
@@ -61,7 +63,9 @@ def run(
     return figures
 
 
-def one_tier(requests: list[TraceRequest], block_tokens: int) -> dict[str, Any]:
+def one_tier(
+    requests: list[TraceRequest], block_tokens: int, has_hindsight: bool = False
+) -> dict[str, Any]:
     sizes = capacities(distinct_blocks(requests))
     ratios: dict[str, list[float]] = {"lru": [], "learned": [], "belady": []}
     slowest_seconds = 0.0
@@ -71,13 +75,21 @@ def one_tier(requests: list[TraceRequest], block_tokens: int) -> dict[str, Any]:
             row.append(simulate_one_tier(requests, name, block_tokens, size).hit_ratio)
             slowest_seconds = max(slowest_seconds, time.perf_counter() - began)
     leads = [ours - lru for ours, lru in zip(ratios["learned"], ratios["lru"], strict=True)]
-    return {
+    figures = {
         "capacity_blocks": sizes,
         "hit_ratio": ratios,
         "gap_closed": gap_closed(ratios["learned"], ratios["lru"], ratios["belady"]),
         "least_lead_over_lru": min(leads),
         "seconds": slowest_seconds,
     }
+    if has_hindsight:
+        hazard = Hindsight(requests, block_tokens)
+        row = ratios["hindsight"] = [
+            simulate_one_tier(requests, "learned", block_tokens, size, hazard).hit_ratio
+            for size in sizes
+        ]
+        figures["gap_closed_in_hindsight"] = gap_closed(row, ratios["lru"], ratios["belady"])
+    return figures
 
 
 def four_tiers(

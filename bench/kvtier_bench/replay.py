@@ -44,8 +44,9 @@ def compare(
     requests: Sequence[TraceRequest], policy: str, block_tokens: int, share: float, folder: Path
 ) -> dict[str, Any]:
     # A bare prefix is stored in whole chunks, so on both sides a short last block is filled up.
+    # A daemon takes what is saved to include the reply.
     requests = [
-        request._replace(input_tokens=len(request.blocks) * block_tokens)
+        request._replace(input_tokens=len(request.blocks) * block_tokens, has_reply=True)
         for request in requests
         if request.blocks
     ]

@@ -42,6 +42,7 @@ class UseRecorder:
             expected_return_seconds=hints.expected_return_seconds,
             priority=hints.priority or (session.priority if session else 0.0) or 1.0,
             is_interim=is_interim,
+            has_reply=True,
         )
         self.cache.bind(namespace)
         self.cache.use(chain, use)

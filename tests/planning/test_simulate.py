@@ -1,5 +1,8 @@
 import json
+import os
 from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
@@ -7,13 +10,16 @@ from typer.testing import CliRunner
 from kvtier import InvalidArgument
 from kvtier.cli.admin import app
 from kvtier.planning.inputs.synthetic import synthetic_trace
-from kvtier.planning.inputs.trace import TraceRequest, read_trace
+from kvtier.planning.inputs.trace import TraceRequest, distinct_blocks, read_trace
 from kvtier.planning.simulator.four_tiers import simulate_four_tiers
 from kvtier.planning.simulator.hardware import Hardware
+from kvtier.planning.simulator.hindsight import Hindsight
 from kvtier.planning.simulator.one_tier import simulate_one_tier
+from kvtier.planning.simulator.sweep import capacities
 from kvtier.policy.eviction.settings import PolicySettings
 
 BLOCK_BYTES = 256 * 128 * 1024
+TRACES = os.environ.get("TEST_TRACES_DIR")
 
 
 def test_a_trace_file_gives_the_hits_that_are_worked_out_by_hand(tmp_path):
@@ -35,6 +41,45 @@ def test_learned_closes_a_quarter_of_the_gap_on_conversations_that_pause():
         for policy in ("lru", "learned", "belady")
     )
     assert belady > learned >= lru + 0.25 * (belady - lru)
+
+
+def test_hindsight_has_no_cold_start_and_learns_nothing_from_a_replay():
+    requests = synthetic_trace("periodic", 600)
+    hazard = Hindsight(requests, 256)
+    trained = hazard.dump()
+    foreseen, learned, belady = (
+        simulate_one_tier(requests, name, 256, 400, given).hit_ratio
+        for name, given in [("learned", hazard), ("learned", None), ("belady", None)]
+    )
+    assert learned + 0.02 < foreseen < belady
+    assert hazard.dump() == trained
+
+
+@pytest.mark.parametrize(
+    ("name", "capacity", "lru", "belady"),
+    [
+        ("chat.jsonl", 1827, 0.0535, 0.2512),
+        ("chat.jsonl", 3655, 0.0808, 0.3204),
+        ("chat.jsonl", 9139, 0.1996, 0.3736),
+        ("chat.jsonl", 18279, 0.2844, 0.3736),
+        ("agents.jsonl.gz", 1475, 0.1760, 0.4556),
+        ("agents.jsonl.gz", 2950, 0.3411, 0.6400),
+        ("agents.jsonl.gz", 7375, 0.7234, 0.8537),
+        ("agents.jsonl.gz", 14750, 0.8924, 0.9325),
+    ],
+)
+@pytest.mark.skipif(not TRACES, reason="TEST_TRACES_DIR names no folder of the public traces")
+def test_lru_and_belady_give_the_reference_hit_ratios(name, capacity, lru, belady):
+    """docs/benchmarks.md says where the traces come from."""
+    requests = public_trace(name)
+    assert capacity in capacities(distinct_blocks(requests))
+    got = [simulate_one_tier(requests, it, 512, capacity).hit_ratio for it in ("lru", "belady")]
+    assert got == pytest.approx([lru, belady], abs=5e-5)
+
+
+@lru_cache(1)
+def public_trace(name):
+    return read_trace(Path(TRACES, name), 512)
 
 
 def by_definition(requests, policy, capacity):

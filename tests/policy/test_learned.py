@@ -1,7 +1,8 @@
 import json
 import random
 import tracemalloc
-from itertools import count
+import zlib
+from itertools import count, product
 
 import pytest
 
@@ -11,6 +12,7 @@ from kvtier.core.spec import ModelSpec
 from kvtier.planning.inputs.trace import read_trace
 from kvtier.policy.costs.model import Costs
 from kvtier.policy.costs.profiles import Prefill
+from kvtier.policy.eviction.ages import OCTAVES, WIDTHS
 from kvtier.policy.eviction.base import Use
 from kvtier.policy.eviction.factory import (
     POLICIES,
@@ -21,6 +23,7 @@ from kvtier.policy.eviction.factory import (
     make_policy,
 )
 from kvtier.policy.eviction.learned import cohort
+from kvtier.policy.eviction.learned.features import NAMES
 from kvtier.policy.eviction.settings import PolicySettings
 from kvtier.policy.explain import explain
 from kvtier.policy.index import make_tier_states
@@ -105,13 +108,88 @@ def test_what_was_learned_survives_a_restart():
     assert again.chance(tool, now + 2) > 0.8
     saved = dump_learning(again.policy)
     for state, error in [
-        (saved | {"version": 2}, NewerState),
+        (saved | {"version": 3}, NewerState),
         (saved | {"base": [[1.0]]}, DamagedState),
         (saved | {"factors": [[0, 1, [-1.0]]]}, DamagedState),
+        (saved | {"mixture": {"steps": 1, "weights": "AAAAAA=="}}, DamagedState),
+        (saved | {"mixture": saved["mixture"] | {"steps": -1}}, DamagedState),
     ]:
         with pytest.raises(error):
             load_learning(again.policy, state)
     assert dump_learning(again.policy) == saved
+
+
+def test_what_the_first_version_learned_is_still_believed():
+    base = [[0.02 / width for width in WIDTHS.tolist()]] * 2
+    stop = NAMES.index("stop")
+    rare = [stop, 1 + zlib.crc32(b"end") % 31, [0.01] * OCTAVES]
+    store = Store()
+    load_learning(store.policy, {"version": 1, "base": base, "factors": [rare]})
+    tool, end = store.save("t", 0, stop="tool_call"), store.save("e", 0, stop="end")
+    assert store.chance(tool, 1) > 20 * store.chance(end, 1) > 0
+
+
+def test_each_apis_word_for_a_tool_call_is_one_reason_and_no_other_is():
+    store = Store()
+
+    def values(*stops):
+        at = 1 + NAMES.index("stop")
+        return {store.save([it], 0, stop=it)[0].state.features[at] for it in stops}
+
+    assert len(values("tool_call", "tool_calls", "tool_use")) == 1
+    assert len(values("tool_calls", "stop", "length", "abort", "repetition", None)) == 6
+
+
+def test_it_learns_what_only_two_signals_together_tell():
+    """A reply is followed up if it is short and its prompt is too, or if both are long."""
+    store, rng, due = Store(), random.Random(1), {}
+
+    def save(name, at, is_long, says_much):
+        path = [name, *range(30 * is_long)]
+        store.save(path, at, output_tokens=900 if says_much else 20, stop="end")
+        return path
+
+    for at in range(900):
+        is_long, says_much = rng.random() < 0.5, rng.random() < 0.5
+        path = save(at, at, is_long, says_much)
+        if is_long == says_much:
+            due[at + 20] = path
+        if at in due:
+            store.save([*due.pop(at), "more"], at, stop="length")
+    chances = {
+        pair: store.chance(store.chain(save(pair, 900, *pair), 900), 900)
+        for pair in product((False, True), repeat=2)
+    }
+    alike, mixed = (chances[0, 0], chances[1, 1]), (chances[0, 1], chances[1, 0])
+    assert min(alike) > 3 * max(mixed)
+
+
+def test_a_context_that_was_summarised_leaves_before_older_ones_that_go_on():
+    store = Store()
+    for at in range(400):
+        store.save([at, 1, 2, 3], at)
+        if at >= 30:
+            # One in three is replaced by a summary, soon. The rest go on, later.
+            store.save([at - 30, 1, 2, 3, 4] if at % 3 else [at - 3, 1, "summary"], at)
+    older, replaced = store.save("abcd", 400), store.save("efgh", 405)
+    store.save("efx", 408)
+    ends = {older[-1], replaced[-1]}
+    assert store.policy.victim(store.state["host"], 410, ends.__contains__) is replaced[-1]
+    assert store.chance(replaced, 410) < 0.1 < store.chance(older, 410)
+
+
+@pytest.mark.parametrize("has_reply", [False, True])
+def test_the_last_addition_leaves_out_both_replies(has_reply):
+    def added(tokens):
+        store = Store()
+        for at, (prompt, output) in enumerate([(2000, 700), (2700 + tokens, 90)]):
+            length = prompt + output * has_reply
+            chain = store.chain(range(length // 256), at)
+            use = Use(at, True, length, output_tokens=output, has_reply=has_reply)
+            store.placement.use(chain, use)
+        return chain[-1].state.features[1 + NAMES.index("added")]
+
+    assert [added(it) for it in (-100, 0, 31, 32, 500)] == [1, 3, 3, 4, 7]
 
 
 @pytest.mark.parametrize("session", [b"chat", None])

@@ -37,6 +37,8 @@ class TraceRequest(NamedTuple):
     expected_return_seconds: float | None = None
     priority: float = 1.0
     line: int = 0
+    has_reply: bool = False
+    """Whether `input_tokens` counts the output too, as in a daemon's recording."""
 
 
 class Trace(NamedTuple):
@@ -189,6 +191,7 @@ class _Table:
                 returns.get(at),
                 priorities.get(at, 1.0),
                 number,
+                at in self._cells["version"],
             )
             for at, number in enumerate(self._numbers)
         ]

@@ -7,6 +7,8 @@ from kvtier.planning.inputs.trace import TraceRequest
 from kvtier.planning.simulator.belady import belady_hits
 from kvtier.planning.simulator.replay import Replay
 from kvtier.policy.eviction.factory import make_policy
+from kvtier.policy.eviction.learned.hazard import Hazard
+from kvtier.policy.eviction.learned.policy import LearnedPolicy
 from kvtier.policy.index import make_tier_states
 from kvtier.policy.placement import PlacementIndex
 
@@ -29,13 +31,17 @@ class Hits:
 
 
 def simulate_one_tier(
-    requests: Sequence[TraceRequest], policy: str, block_tokens: int, capacity_blocks: int
+    requests: Sequence[TraceRequest],
+    policy: str,
+    block_tokens: int,
+    capacity_blocks: int,
+    hazard: Hazard | None = None,
 ) -> Hits:
-    """`policy` is one of the daemon's, or "belady"."""
+    """`policy` is one of the daemon's, or "belady". "learned" starts from `hazard`, if given."""
     if policy == "belady":
         found = belady_hits(requests, capacity_blocks)
     else:
-        found = _replay(requests, policy, block_tokens, capacity_blocks)
+        found = _replay(requests, policy, block_tokens, capacity_blocks, hazard)
     tokens = [
         min(blocks * block_tokens, request.input_tokens)
         for blocks, request in zip(found, requests, strict=True)
@@ -44,10 +50,17 @@ def simulate_one_tier(
 
 
 def _replay(
-    requests: Sequence[TraceRequest], policy: str, block_tokens: int, capacity_blocks: int
+    requests: Sequence[TraceRequest],
+    name: str,
+    block_tokens: int,
+    capacity_blocks: int,
+    hazard: Hazard | None,
 ) -> list[int]:
     tiers = make_tier_states([("host", capacity_blocks)])
-    replay = Replay(PlacementIndex(tiers, make_policy(policy, tiers)), block_tokens, block_bytes=1)
+    policy = make_policy(name, tiers)
+    if hazard is not None and isinstance(policy, LearnedPolicy):
+        policy.reuse.hazard = hazard
+    replay = Replay(PlacementIndex(tiers, policy), block_tokens, block_bytes=1)
     found = []
     for request in requests:
         # Only leaves go, so every chunk that is in the index is on the tier.

@@ -78,6 +78,7 @@ class Replay:
             request.stop,
             request.expected_return_seconds,
             request.priority,
+            has_reply=request.has_reply,
         )
         self.placement.use(chain, use)
 

@@ -14,7 +14,7 @@ class Use:
     now: float
     is_save: bool
     tokens: int
-    """The length of its prompt."""
+    """How many it saves, or asks for."""
     session: bytes | None = None
     """Equal for the uses of one session."""
     chunk_tokens: int = 0
@@ -27,6 +27,12 @@ class Use:
     """A positive weight on the seconds that this use's chunks save."""
     is_interim: bool = False
     """A save by a request that is still running, and will save again."""
+    has_reply: bool = False
+    """Whether `tokens` counts the `output_tokens` too, as an engine's save does."""
+
+    @property
+    def prompt_tokens(self) -> int:
+        return max(self.tokens - (self.output_tokens or 0), 0) if self.has_reply else self.tokens
 
 
 class Policy(Protocol):

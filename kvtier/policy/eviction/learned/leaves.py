@@ -10,8 +10,6 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import count, islice
 
-import numpy as np
-
 from kvtier.policy.eviction.learned.cohort import Cohort
 from kvtier.policy.index import Chunk, TierState
 
@@ -32,7 +30,7 @@ class Leaves:
         self._score_again = score_again
         self._leaves: list[Chunk] = []
         self._places: dict[Chunk, int] = {}
-        self._random = np.random.default_rng(0)
+        self._sweeps = count()
         self._serial = count()
         self._shortlist: list[_Entry] = []
         """A heap. An entry stands while its chunk is a leaf and has the same state."""
@@ -143,7 +141,9 @@ class Leaves:
     def _rescore(self, now: float, may_leave: Callable[[Chunk], bool]) -> None:
         leaves = drawn = self._leaves
         if len(leaves) > _SAMPLE:
-            drawn = [leaves[at] for at in self._random.integers(len(leaves), size=_SAMPLE).tolist()]
+            # Each sweep takes the next of every so many leaves, so that all have their turn.
+            stride = -(-len(leaves) // _SAMPLE)
+            drawn = leaves[next(self._sweeps) % stride :: stride]
             drawn += [entry[2] for entry in self._shortlist] + list(self._fresh)
             drawn = [chunk for chunk in dict.fromkeys(drawn) if chunk in self._places]
         self._fresh.clear()

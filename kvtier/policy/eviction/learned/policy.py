@@ -12,7 +12,7 @@ from kvtier.policy.costs.model import Costs
 from kvtier.policy.eviction.ages import EDGES
 from kvtier.policy.eviction.base import Use
 from kvtier.policy.eviction.learned.cohort import MARKS, SHARED_FORKS, Cohort
-from kvtier.policy.eviction.learned.features import EXPECTED
+from kvtier.policy.eviction.learned.features import EXPECTED, PASSED
 from kvtier.policy.eviction.learned.hazard import ReuseForecast
 from kvtier.policy.eviction.learned.leaves import Leaves
 from kvtier.policy.eviction.learned.reuse import Reuse, is_passed
@@ -102,6 +102,8 @@ class LearnedPolicy:
         for chunk in run:
             if (cohort := chunk.state) is not None and chunk.info.start < cohort.end:
                 chunk.state = None
+                if cohort.features[0] == PASSED:
+                    self.reuse.sample.lose(cohort.ticket, self._now)
 
     def forgotten(self, chunks: Sequence[Chunk]) -> None:
         for chunk in chunks:

@@ -2,7 +2,7 @@
 
 import math
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 from operator import attrgetter
 from typing import NamedTuple
@@ -10,7 +10,13 @@ from typing import NamedTuple
 from kvtier.core.snapshots import is_snapshot_key
 from kvtier.policy.eviction.base import Use
 from kvtier.policy.eviction.learned.cohort import SHARED_FORKS, Cohort, Ghosts
-from kvtier.policy.eviction.learned.features import describe
+from kvtier.policy.eviction.learned.features import (
+    EXPECTED,
+    Return,
+    describe,
+    describe_passed,
+    describe_shared,
+)
 from kvtier.policy.eviction.learned.hazard import Hazard
 from kvtier.policy.eviction.learned.sample import RequestSample
 from kvtier.policy.index import Chunk
@@ -55,8 +61,6 @@ class Reuse:
         self.older_snapshot_share = 0.5
         """How often a restore takes a snapshot that its conversation has gone on from."""
         self._snapshot_hits = 1
-        self._fit: Iterator[None] = iter(())
-        self._fit_due = 0
 
     def used(self, chain: Sequence[Chunk], use: Use) -> None:
         if not chain:
@@ -79,13 +83,16 @@ class Reuse:
                 self.sample.cancel(cohort.ticket)
         else:
             self.requests += 1
+            self.hazard.note_request(use.now)
         cohorts = self._regroup(chain, runs, use, arrived, opened)
         last.state = chain[whole - 1].state
         if not use.is_save or use.is_interim:
             self._keep_open(
                 chain[whole - 1], _Open(arrived, chain[whole - 1].info.key, runs, cohorts), use
             )
-        self._train(use.now)
+        elif not is_snapshot_key(last.info.key):
+            self._note_passed(chain, runs, arrived, use.now)
+        self.hazard.train(self.sample, use.now)
 
     def short_forgotten(self, chunk: Chunk) -> None:
         """A short last chunk has left the index."""
@@ -210,6 +217,9 @@ class Reuse:
                 is_own = is_own and pieces[-1][2] < SHARED_FORKS and _follows(chain, old[-1])
             pieces.append((whole, old[-1][1] if is_own else None, 0))
         new_tokens = max(use.tokens - (_end(chain[old[-1][0] - 1]) if old else 0), 0)
+        passed_tokens = 0
+        if old and old[-1][1].forks < SHARED_FORKS:
+            passed_tokens = max(old[-1][1].end - _end(chain[old[-1][0] - 1]), 0)
         family, first = chain[0].info.namespace, 0
         cohorts = []
         for stop, past, forks in pieces:
@@ -226,29 +236,21 @@ class Reuse:
                 and past.priority > use.priority
             ):
                 cohort.priority, cohort.priority_session = past.priority, past.priority_session
-            cohort.context_tokens = use.tokens + (use.output_tokens or 0)
-            gap_seconds = usual_gap_seconds = added_tokens = None
-            if past is not None:
-                gap_seconds = max(arrived - past.at, 0.0)
-                cohort.turn, cohort.gap_stats = (
-                    past.turn + 1,
-                    _gap_stats(past.gap_stats, gap_seconds),
+            cohort.context_tokens = use.prompt_tokens + (use.output_tokens or 0)
+            came = _next_turn(past, cohort, use, arrived) if past else None
+            if is_shared := forks >= SHARED_FORKS:
+                cohort.features = describe_shared(forks, cohort.turn, came)
+            else:
+                cohort.features = describe(
+                    use,
+                    came,
+                    forks=forks,
+                    turn=cohort.turn,
+                    own_tokens=cohort.end - cohort.start,
+                    new_tokens=new_tokens,
+                    passed_tokens=passed_tokens,
+                    family=family,
                 )
-                usual_gap_seconds = math.exp(cohort.gap_stats.real)
-                added_tokens = use.tokens - past.context_tokens if past.context_tokens else None
-            is_shared = forks >= SHARED_FORKS
-            cohort.features = describe(
-                use,
-                is_shared=is_shared,
-                forks=forks,
-                turn=cohort.turn,
-                new_tokens=new_tokens,
-                end=use.tokens,
-                gap_seconds=gap_seconds,
-                added_tokens=added_tokens,
-                usual_gap_seconds=usual_gap_seconds,
-                family=family,
-            )
             # One busy system prompt would otherwise take up half of the sample.
             if members and (not is_shared or cohort.turn < 64 or cohort.turn % 16 == 0):
                 cohort.ticket = self.sample.begin(cohort.features, use.now)
@@ -260,11 +262,22 @@ class Reuse:
             first = stop
         return cohorts
 
-    def _train(self, now: float) -> None:
-        """Do one step of the fit, so that no single use takes long."""
-        if next(self._fit, True) and self.sample.count >= self._fit_due and self.sample.count:
-            self._fit_due = self.sample.count + 16 + len(self.sample) // 8
-            self._fit = self.hazard.refit(self.sample.intervals(now))
+    def _note_passed(
+        self, chain: Sequence[Chunk], runs: list[_Run], arrived: float, now: float
+    ) -> None:
+        """If the chain branches off within a cohort, what it has left behind is learned apart.
+
+        After an edit or a summary, that is a context which nobody will send again.
+        """
+        stop, cohort = runs[-2] if runs[-1][1] is None and len(runs) > 1 else runs[-1]
+        if cohort is None or stop == len(chain) or cohort.forks >= SHARED_FORKS:
+            return
+        end = _end(chain[stop - 1])
+        if cohort.start < end < cohort.end and not cohort.features[1 + EXPECTED]:
+            self.sample.lose(cohort.ticket, arrived)
+            kept_share = (end - cohort.start) / (cohort.end - cohort.start)
+            cohort.features, cohort.start = describe_passed(cohort.features, kept_share), end
+            cohort.ticket = self.sample.begin(cohort.features, now, max(now - cohort.at, 0.0))
 
 
 def is_passed(last: Chunk) -> bool:
@@ -291,6 +304,14 @@ def _follows(chain: Sequence[Chunk], run: tuple[int, Cohort]) -> bool:
     """Whether the chain keeps most of the run's cohort, as a next turn with an edited end does."""
     stop, cohort = run
     return 2 * (_end(chain[stop - 1]) - cohort.start) > cohort.end - cohort.start
+
+
+def _next_turn(past: Cohort, cohort: Cohort, use: Use, arrived: float) -> Return:
+    """Make the cohort the next turn of `past`."""
+    gap_seconds = max(arrived - past.at, 0.0)
+    cohort.turn, cohort.gap_stats = past.turn + 1, _gap_stats(past.gap_stats, gap_seconds)
+    added_tokens = use.prompt_tokens - past.context_tokens if past.context_tokens else None
+    return Return(past.features, gap_seconds, cohort.gap_stats, added_tokens)
 
 
 def _gap_stats(before: complex | None, gap_seconds: float) -> complex:

@@ -3,9 +3,12 @@
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kvtier.policy.eviction.ages import MAX_AGE_SECONDS, Floats, Ints
-from kvtier.policy.eviction.learned.features import UNKNOWN
+from kvtier.policy.eviction.learned.features import EXPECTED, FIRST_TRAIT, OWN, UNKNOWN
+
+Bytes = NDArray[np.uint8]
 
 _RINGS = 4
 _RING_ROWS = 4096
@@ -13,13 +16,34 @@ _ROWS = _RINGS * _RING_ROWS
 
 
 class IdleIntervals(NamedTuple):
-    """Stretches of idleness. Those that have not ended in a reuse are censored."""
+    """Stretches of idleness. Those that have not ended in a reuse are censored.
+
+    One with a negative weight takes back the start of another, which was not watched.
+    """
 
     features: Ints
     ages_seconds: Floats
     weights: Floats
     reused: Floats
     """The weight, for an interval that ended in a reuse, and otherwise 0."""
+
+
+class Batch(NamedTuple):
+    """Rows of conversations' own chunks."""
+
+    traits: Bytes
+    reused: Floats
+    """The share that was used again."""
+    reuse_ages_seconds: Floats
+    waited_seconds: Floats
+    """How long the rest is known not to have been."""
+
+
+def suits_mixture(features: Bytes) -> NDArray[np.bool_]:
+    """Which rows have traits, and no expected return, which only the factors believe."""
+    is_own = (features[:, 0] | features[:, 1 + EXPECTED]) == OWN
+    suited: NDArray[np.bool_] = is_own & (features[:, FIRST_TRAIT] > 0)
+    return suited
 
 
 class RequestSample:
@@ -36,19 +60,23 @@ class RequestSample:
         self._tickets = np.full(_ROWS, -1, np.int64)
         self._features = np.zeros((_ROWS, len(UNKNOWN)), np.uint8)
         self._began = np.zeros(_ROWS)
+        self._first_age = np.zeros(_ROWS)
         self._watched_until = np.zeros(_ROWS)
         self._reused = np.zeros(_ROWS)
         self._reuse_age = np.zeros(_ROWS)
+        self._random = np.random.default_rng(0)
 
     def __len__(self) -> int:
         return min(self.count, _ROWS)
 
-    def begin(self, features: bytes, now: float) -> int:
+    def begin(self, features: bytes, now: float, age_seconds: float = 0.0) -> int:
+        """Watch chunks that have been idle for `age_seconds` already."""
         row = self._free.pop() if self._free else self._take_row()
         self._serial += 1
         self._tickets[row] = ticket = self._serial * _ROWS + row
         self._features[row] = np.frombuffer(features, np.uint8)
-        self._began[row], self._watched_until[row] = now, np.inf
+        self._began[row], self._watched_until[row] = now - age_seconds, np.inf
+        self._first_age[row] = age_seconds
         self._reused[row] = self._reuse_age[row] = 0.0
         return ticket
 
@@ -90,9 +118,26 @@ class RequestSample:
         reused = self._reused[:rows]
         ended, waiting = np.flatnonzero(reused > 0), np.flatnonzero(reused < 0.999)
         waited = np.minimum(self._watched_until[waiting], now) - self._began[waiting]
+        late = np.flatnonzero(self._first_age[:rows])
+        chosen = np.concatenate((ended, waiting, late))
+        ages = np.concatenate((self._reuse_age[ended], waited, np.zeros(len(late))))
         return IdleIntervals(
-            self._features[np.concatenate((ended, waiting))].astype(np.intp),
-            np.concatenate((self._reuse_age[ended], waited)).clip(0, MAX_AGE_SECONDS),
-            np.concatenate((reused[ended], 1 - reused[waiting])),
-            np.concatenate((reused[ended], np.zeros(len(waiting)))),
+            self._features[chosen, :FIRST_TRAIT].astype(np.intp),
+            np.maximum(ages, self._first_age[chosen]).clip(0, MAX_AGE_SECONDS),
+            np.concatenate((reused[ended], 1 - reused[waiting], np.full(len(late), -1))),
+            np.concatenate((reused[ended], np.zeros(len(waiting) + len(late)))),
+        )
+
+    def draw(self, count: int, now: float) -> Batch:
+        """At most so many rows, at random."""
+        rows = self._random.integers(len(self), size=count + count // 4)
+        features = self._features[rows]
+        kept = np.flatnonzero(suits_mixture(features) & (self._tickets[rows] > 0))[:count]
+        rows = rows[kept]
+        waited = np.minimum(self._watched_until[rows], now) - self._began[rows]
+        return Batch(
+            features[kept, FIRST_TRAIT:],
+            self._reused[rows],
+            self._reuse_age[rows].clip(0, MAX_AGE_SECONDS),
+            waited.clip(0, MAX_AGE_SECONDS),
         )
