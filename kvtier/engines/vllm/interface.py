@@ -68,12 +68,13 @@ _USED = {
     "v1.kv_cache_interface": "KVCacheGroup|KVCacheGroupSpec",
     "v1.kv_cache_interface:KVCacheConfig": "kv_cache_groups kv_cache_layout kv_tp_replicas",
     "v1.kv_cache_interface:KVCacheSpec": "block_size dcp_sharded",
+    "v1.metrics.stats:PrefillStats": "num_external_cached_tokens",
     "v1.outputs:KVConnectorOutput": "kv_connector_worker_meta",
     "v1.request:Request": """
         all_token_ids arrival_time cache_salt get_finished_reason() kv_transfer_params lora_request
         max_tokens mm_features num_computed_tokens num_in_flight_tokens num_nans_in_logits
         num_output_tokens num_preemptions num_prompt_tokens num_stale_output_tokens num_tokens
-        prompt_embeds resumable skip_reading_prefix_cache|skip_reading_external_kv
+        prefill_stats prompt_embeds resumable skip_reading_prefix_cache|skip_reading_external_kv
     """,
 }
 

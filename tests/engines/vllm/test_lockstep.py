@@ -11,6 +11,7 @@ import kvtier
 from tests.engines.vllm import stubs
 from tests.engines.vllm.engine import Engine, sent
 from tests.support.kv import tokens_for
+from tests.support.requests import requests_of
 
 RANKS = 2
 PROMPTS = [tokens_for(seed, 600) for seed in range(4)]
@@ -61,7 +62,7 @@ def hits(engine):
     return [request.promised for request in requests]
 
 
-def test_the_ranks_take_the_same_steps_though_one_is_slow_and_fails_a_load(launch):
+def test_the_ranks_take_the_same_steps_though_one_is_slow_and_fails_a_load(launch, daemon, session):
     def script(engine, rank):
         transfers = engine.ranks[0].connector._worker._transfers
         end_load = transfers._end_load
@@ -75,6 +76,9 @@ def test_the_ranks_take_the_same_steps_though_one_is_slow_and_fails_a_load(launc
         return hits(engine), hits(engine), engine.failed_requests
 
     assert launch(script) == ([0] * 4, [592] * 4, 1)
+    # Only the first rank reports, and what failed on the other is no hit.
+    found = requests_of(daemon, session, 8)
+    assert sorted(one["sources"].get("host", 0) for one in found) == [0] * 5 + [592] * 3
 
 
 def test_an_update_of_one_rank_is_a_miss_on_all(launch):

@@ -36,7 +36,7 @@ class _Conversation:
 class _Request:
     """What the connector reads of vLLM's, and then the engine's own."""
 
-    lora_request = cache_salt = prompt_embeds = None
+    lora_request = cache_salt = prompt_embeds = prefill_stats = None
     resumable = skip_reading_prefix_cache = False
     num_in_flight_tokens = num_preemptions = num_nans_in_logits = 0
     mm_features = ()
@@ -52,6 +52,7 @@ class _Request:
         self.table: list[int] = []
         self.ranks_loading = 0
         tokens += random.choices(range(50_000), k=kv_tokens + 1 - _OUTPUT_TOKENS - len(tokens))
+        self.num_prompt_tokens = len(tokens)
 
     @property
     def num_tokens(self) -> int:
