@@ -1,6 +1,7 @@
 """Saves and restores over loopback, each timed beside a bare transfer of as many bytes."""
 
 import contextlib
+import os
 import shutil
 import socket
 import subprocess
@@ -12,8 +13,10 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import kvtier
+from kvtier.wire.nixl.agent import INSTALL, find_build
 from kvtier.wire.rpc.call_frames import MAX_KV_BYTES
 from kvtier_bench.bare import Limit, tcp_limit, tls_limit
 from kvtier_bench.daemon import TIMEOUT_SECONDS, launch, private_folder
@@ -27,10 +30,16 @@ from kvtier_bench.worker import Worker
 BULK, STREAMS, BULK_TLS, STREAMS_TLS = "bulk", "streams", "bulk with TLS", "streams with TLS"
 BUSY_TLS = "bulk with TLS, GIL busy"
 RINGS = "local, with a tenant's token"
-WITHOUT_TLS, WITH_TLS = (BULK, STREAMS, RINGS), (BULK_TLS, BUSY_TLS, STREAMS_TLS)
+NIXL, NIXL_SHARED = "NIXL", "NIXL over shared memory"
+WITHOUT_TLS = (BULK, NIXL, NIXL_SHARED, STREAMS, RINGS)
+WITH_TLS = (BULK_TLS, BUSY_TLS, STREAMS_TLS)
 TRANSPORTS = WITHOUT_TLS + WITH_TLS
 RESTORE, SAVE = "restore", "save"
 TCP_LIMIT, TLS_LIMIT = "TCP recv_into", "one native TLS stream"
+_UCX = {
+    NIXL: {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"},
+    NIXL_SHARED: {"UCX_TLS": "sm", "UCX_NET_DEVICES": "lo", "UCX_MM_ERROR_HANDLING": "y"},
+}
 
 
 def run(
@@ -46,8 +55,11 @@ def run(
         if transport in WITH_TLS and not shutil.which("openssl"):
             progress(f"{transport}: skipped, since a certificate takes the openssl command")
             continue
+        if transport in _UCX and find_build() is None:
+            progress(f"{transport}: skipped, since {INSTALL}")
+            continue
         progress(f"{transport}: {repeats} rounds")
-        with private_folder(folder) as secrets:
+        with private_folder(folder) as secrets, mock.patch.dict(os.environ, _ucx(transport)):
             tls = _self_signed(secrets) if transport in WITH_TLS else {}
             with _limit(transport, case.size_bytes, tls) as (name, limit):
                 measured = _measure(case, transport, repeats, secrets, tls, limit)
@@ -55,6 +67,11 @@ def run(
             row = {"transport": transport, "path": path, "limit": name}
             rows.append(row | series.throughput(case.size_bytes))
     return rows
+
+
+def _ucx(transport: str) -> dict[str, str]:
+    """With UCX_TLS set, as to `rc`, the first row of NIXL is the user's own set-up."""
+    return {} if transport == NIXL and "UCX_TLS" in os.environ else _UCX.get(transport, {})
 
 
 def table(rows: Sequence[dict[str, Any]]) -> Table:
@@ -72,7 +89,8 @@ def table(rows: Sequence[dict[str, Any]]) -> Table:
             for row in rows
         ],
         "The ratio is the median of each sample's own. With the GIL busy, a thread runs Python "
-        "without a pause during the transfer and during its limit. TCP is on loopback.",
+        "without a pause during the transfer and during its limit. TCP is on loopback, and NIXL "
+        "runs on it too unless UCX_TLS is set.",
     )
 
 
@@ -101,6 +119,8 @@ def _measure(
         admin_token, token = uuid.uuid4().hex, uuid.uuid4().hex
         (folder / "tokens").write_text(f"default admin {admin_token}\nacme worker {token}\n")
         settings["tokens_file"] = str(folder / "tokens")
+    if is_nixl := transport in _UCX:
+        settings["nixl"] = "true"
     series = {RESTORE: Series(), SAVE: Series()}
     with (
         tempfile.TemporaryDirectory(prefix="kvtier-bench-") as sockets,
@@ -120,7 +140,7 @@ def _measure(
             tls_ca=tls.get("tls_cert", ""),
             tls_client_cert="",
             tls_client_key="",
-            transport="auto" if is_bulk else "streams",
+            transport="nixl" if is_nixl else "auto" if is_bulk else "streams",
         ) as client,
     ):
         worker = Worker(client.cache(case.spec, timeout=TIMEOUT_SECONDS), case.tokens)
@@ -138,6 +158,9 @@ def _measure(
             worker.check(context, got)
             series[RESTORE].add(span.seconds, limit_seconds)
         counter = "bulk_bytes" if is_bulk else "stream_bytes"
+        # A smaller window travels with its call.
+        if is_nixl and case.size_bytes > MAX_KV_BYTES:
+            counter = "nixl_bytes"
         due_bytes = 2 * (repeats + 1) * case.size_bytes
         # The worker can have a restore's bytes before the daemon has counted them.
         until = time.monotonic() + 5

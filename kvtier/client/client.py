@@ -56,8 +56,9 @@ class Client:
         `timeout` is the seconds that a call may take, unless it is given its own. `token` is the
         bearer token. `tls_ca` turns TLS on: it is the PEM file of the authority that signed the
         daemon's certificate. `transport="streams"` keeps all traffic on gRPC, and `"sockets"` maps
-        none of the daemon's memory, which suits a process that copies no KV. Each of the last
-        five defaults to its variable: `KVTIER_TOKEN`, `KVTIER_TLS_CA` and so on.
+        none of the daemon's memory, which suits a process that copies no KV. With `"nixl"`, a
+        trusted worker on another host moves KV over RDMA, which TLS does not cover. Each of the
+        last five defaults to its variable: `KVTIER_TOKEN`, `KVTIER_TLS_CA` and so on.
         """
         Deadline.after(timeout)
         credentials = find_credentials(token, tls_ca, tls_client_cert, tls_client_key)

@@ -56,6 +56,8 @@ class HostTier(PooledTier):
             )
             for part in parts
         ]
+        self.stalled_bytes = 0
+        """Of the pages that are kept for NIXL transfers which have outlived their leases."""
         self.unready_bytes = Counter[int]()
         """By node: the pages that can't be granted yet."""
         self._unready = {backer: self._withhold(backer) for backer in self.backers}

@@ -17,7 +17,8 @@ CLIENT_VARIABLES = {
     "KVTIER_TLS_CLIENT_KEY": "That certificate's key.",
     "KVTIER_TRANSPORT": (
         "`auto`, the default, moves KV by the fastest way. `sockets` maps none of the daemon's "
-        "memory, which suits a scheduler. `streams` keeps all traffic on gRPC."
+        "memory, which suits a scheduler. `streams` keeps all traffic on gRPC. `nixl` is as "
+        "`auto`, but a trusted worker on another host moves KV with NIXL, unencrypted."
     ),
     "KVTIER_COPY_THREADS": (
         "The threads for a large copy, from 1 to 256. The default is one for each core that the "

@@ -104,7 +104,7 @@ def test_targets_judge_each_figure_by_its_target(disk_folder):
 @pytest.mark.parametrize(
     ("command", "paths"),
     [
-        (["remote"], ["restore", "save"] * 6),
+        (["remote"], ["restore", "save"] * 8),
         (["s3"], ["restore from S3", "restore from host, S3 hanging"]),
     ],
 )

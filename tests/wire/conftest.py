@@ -5,7 +5,7 @@ import pytest
 from tests.support.daemon import wait_until
 from tests.support.tls import Authority, NetworkDaemon
 
-# Each with the counter of the bytes that it moves.
+# Each with the counter of the bytes that it moves. tests/services/nixl has one more.
 TRANSPORTS = {
     "local": None,
     "rings": "bulk_bytes",
@@ -13,6 +13,7 @@ TRANSPORTS = {
     "bulk-tls": "bulk_bytes",
     "streams": "stream_bytes",
 }
+_COUNTERS = ("bulk_bytes", "stream_bytes", "nixl_bytes")
 
 
 @dataclasses.dataclass
@@ -25,7 +26,9 @@ class Route:
     @property
     def options(self):
         address = self.daemon.unix if self.name in ("local", "rings") else self.daemon.tcp
-        transport = {"streams": "streams", "rings": "sockets"}.get(self.name, "auto")
+        transport = {"streams": "streams", "rings": "sockets", "nixl": "nixl"}.get(
+            self.name, "auto"
+        )
         return self.daemon.options | {"address": address, "transport": transport}
 
     def cache(self, spec, **options):
@@ -33,11 +36,11 @@ class Route:
 
     def moved(self):
         counters = self.daemon.status()["counters"]
-        return {name: counters.get(name, 0) for name in ("bulk_bytes", "stream_bytes")}
+        return {name: counters.get(name, 0) for name in _COUNTERS}
 
     def assert_carried(self, before, size_bytes):
         """This transport moved exactly so much, and no other did its work."""
-        own = TRANSPORTS[self.name]
+        own = (TRANSPORTS | {"nixl": "nixl_bytes"})[self.name]
         after = {name: count + size_bytes * (name == own) for name, count in before.items()}
         wait_until(lambda: self.moved() == after)
 

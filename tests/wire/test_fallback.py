@@ -129,5 +129,5 @@ def test_the_variable_chooses_the_transport(daemons, spec, session, monkeypatch)
     with kvtier.Client(daemon.unix) as client:
         save(client.cache(spec), session, TOKENS)
     assert daemon.counter("stream_bytes") == before + SIZE_BYTES
-    with pytest.raises(kvtier.InvalidArgument, match="'auto', 'sockets' or 'streams', not 'rdma'"):
+    with pytest.raises(kvtier.InvalidArgument, match="'nixl', 'sockets' or 'streams', not 'rdma'"):
         kvtier.Client(daemon.tcp, transport="rdma")

@@ -17,9 +17,11 @@ from kvtier.remote.peers import protocol
 from kvtier.threads.breaker import Breaker
 from kvtier.threads.interrupts import undoing
 from kvtier.tiers.base import Buffers
-from kvtier.tiers.buffers import checksum
+from kvtier.tiers.buffers import checksum, scatter, window
 from kvtier.wire.address import TcpAddress
 from kvtier.wire.deadline import Deadline
+from kvtier.wire.nixl.frames import PROBE_SECONDS
+from kvtier.wire.nixl.staging import PIECE_BYTES, Declined, Lane, Staging
 from kvtier.wire.security.tls import TlsContext, TlsError
 from kvtier.wire.sockets.base import IoVector
 from kvtier.wire.sockets.blocking import BlockingSocket, connect, try_addresses
@@ -33,6 +35,7 @@ ASK_SECONDS = 2.0
 _SILENCE_SECONDS = 3.0
 # A trickle must not keep a restore, and the pages that it fills, for ever.
 SLOWEST_BYTES_PER_SECOND = 4 * 2**20
+_SLOWEST_NIXL_BYTES_PER_SECOND = 16 * 2**20
 _PAUSE_AFTER_HANG_SECONDS = 5.0
 _SUSPECT_SECONDS = 10.0
 _READERS, _ASKERS = 8, 32
@@ -42,10 +45,14 @@ class PeerClient:
     """Each call gives None if the node fails. One that hangs is left alone for a while."""
 
     def __init__(
-        self, secret: Callable[[], Secret | None], context: Callable[[], TlsContext]
+        self,
+        secret: Callable[[], Secret | None],
+        context: Callable[[], TlsContext],
+        nixl: Staging | None = None,
     ) -> None:
         """`context` is for nodes with TLS. It checks nothing: their records name a certificate."""
         self._secret = secret
+        self._nixl = nixl
         self.context = context
         """Asked at each new socket, since this node's own certificate may be renewed."""
         self._readers = ThreadPoolExecutor(_READERS, "kvtier-peer-read")
@@ -97,8 +104,13 @@ class PeerClient:
         if self._is_closed or (breaker is not None and breaker.wait_seconds):
             return None
         exchange = partial(_exchange, question, into, seconds)
+        run = partial(self._pool.run, node, partial(self._open, member), deadline=_soon())
         try:
-            answer = self._pool.run(node, partial(self._open, member), exchange, _soon())
+            try:
+                by_nixl = partial(self._read_by_nixl, member, question, into)
+                answer = run(by_nixl if into and self._nixl else exchange)
+            except Declined:
+                answer = run(exchange)
         except (OSError, DecodeError, UnicodeError) as error:
             breaker = self._breakers.setdefault(node, Breaker(1, pause_seconds=0.0))
             pause_seconds = _PAUSE_AFTER_HANG_SECONDS if isinstance(error, TimeoutError) else None
@@ -110,6 +122,25 @@ class PeerClient:
             return None
         self._breakers.pop(node, None)
         return answer
+
+    def _read_by_nixl(
+        self, member: MemberRecord, question: Question, into: Buffers, socket: BlockingSocket
+    ) -> Answer:
+        """Or over the socket, for as long as NIXL does not get through to that node."""
+        answers: list[Answer] = []
+
+        def attach(message: bytes) -> bool:
+            seconds = PROBE_SECONDS + ASK_SECONDS
+            return not _exchange(Question(attach=message), (), seconds, socket).refusal
+
+        def work(lane: Lane) -> None:
+            offer = Question(read=question.read)
+            offer.read.by_nixl = True
+            answers.append(_exchange(offer, into, _SILENCE_SECONDS, socket, lane))
+
+        if self._nixl is not None and self._nixl.run(member.node.address, socket, attach, work):
+            return answers[0]
+        return _exchange(question, into, _SILENCE_SECONDS, socket)
 
     def _open(self, member: MemberRecord) -> BlockingSocket:
         if (secret := self._secret()) is None:
@@ -131,6 +162,8 @@ class PeerClient:
         self._pool.close()
         for threads in (self._askers, self._readers):
             threads.shutdown()
+        if self._nixl is not None:
+            self._nixl.close()
 
 
 def _soon() -> Deadline:
@@ -152,18 +185,36 @@ def _authenticate(socket: BlockingSocket, member: MemberRecord, secret: Secret) 
         raise ConnectionError("it does not have the fleet's secret")
 
 
-def _exchange(question: Question, into: Buffers, seconds: float, socket: BlockingSocket) -> Answer:
+def _exchange(
+    question: Question,
+    into: Buffers,
+    seconds: float,
+    socket: BlockingSocket,
+    lane: Lane | None = None,
+) -> Answer:
     socket.send(protocol.encode(question), _soon())
     length = socket.receive(protocol.LENGTH.size, Deadline.after(seconds))
     answer = Answer.FromString(socket.receive(protocol.decode_length(length), _soon()))
     if into and not answer.refusal:
         if answer.size_bytes != question.read.size_bytes:
             raise ConnectionError("it offers a chunk of another size")
-        vector = IoVector.over(into, receive=True)
-        socket.transfer(vector, Deadline.after(_SILENCE_SECONDS), SLOWEST_BYTES_PER_SECOND)
+        if lane is not None and answer.by_nixl:
+            _receive_pieces(lane, into, answer.size_bytes)
+        else:
+            vector = IoVector.over(into, receive=True)
+            socket.transfer(vector, Deadline.after(_SILENCE_SECONDS), SLOWEST_BYTES_PER_SECOND)
         expected = protocol.CHECKSUM.pack(checksum(question.read.key, into))
         socket.expect(expected, "a chunk was damaged on its way", _soon())
     return answer
+
+
+def _receive_pieces(lane: Lane, into: Buffers, size_bytes: int) -> None:
+    def drain(at: int, data: memoryview) -> None:
+        scatter(data, window(into, at * PIECE_BYTES, (at + 1) * PIECE_BYTES))
+
+    sizes = [min(PIECE_BYTES, size_bytes - at) for at in range(0, size_bytes, PIECE_BYTES)]
+    seconds = _SILENCE_SECONDS + size_bytes / _SLOWEST_NIXL_BYTES_PER_SECOND
+    lane.move(sizes, None, drain, Deadline.after(seconds))
 
 
 def _explain(error: Exception) -> str:

@@ -5,6 +5,7 @@ answers with a nonce of its own, the caller with its proof of the fleet's secret
 with its proof. After that the caller sends Questions, and gets an Answer to each. A message is its
 length, as a little-endian uint32, and its bytes. nodes.proto has them. A chunk follows its Answer,
 and is followed by its checksum: it will be stored again, and TCP's own lets errors through.
+On a socket that is attached for NIXL, the pieces of wire/nixl/frames.py may take the chunk's place.
 """
 
 import struct

@@ -36,6 +36,7 @@ from kvtier.server.fleet.joining import directory_url
 from kvtier.server.fleet.peer_server import PeerServer
 from kvtier.transfer.session_chunks import SessionChunks
 from kvtier.wire.deadline import Deadline
+from kvtier.wire.nixl.staging import Staging
 from kvtier.wire.security.tls import socket_context
 from kvtier.wire.security.watched import Watched
 
@@ -60,6 +61,7 @@ class FleetLink:
         self._peers = PeerClient(
             lambda: directory.secret,
             lambda: tls.value.peer if tls else socket_context(is_server=False),
+            Staging() if settings.nixl else None,
         )
         cleanup.callback(self._peers.close)
 

@@ -156,11 +156,12 @@ async def build_daemon(
         node = build_node(
             settings, core, core.fleet, reporter.node, bound, bulk_port, access.tls, metrics
         )
+        core.fleet.server.nixl = endpoints.nixl
         jobs.append(node.heartbeat.run)
         on_stop.append(node.heartbeat.leave)
     services = _worker_services(core, settings, watch.timings, fallbacks, recent) | {
         "Admin": _admin_service(core, reporter),
-        "Transfer": TransferService(workers, bulk_port, endpoints.calls.key),
+        "Transfer": TransferService(workers, bulk_port, endpoints.calls.key, settings.nixl),
         "Admission": tickets,
         "Capacity": capacity,
         "Watch": watch,

@@ -13,6 +13,7 @@ from kvtier.server.auth.access import Access
 from kvtier.server.auth.tls import watch_server_tls
 from kvtier.server.config.values import Seconds, Section
 from kvtier.wire.address import Address, TcpAddress, parse_address
+from kvtier.wire.nixl.agent import INSTALL, find_build
 
 # A socket's path may hold a comma, so only one that another address follows divides the list.
 _BETWEEN_ADDRESSES = re.compile(r"\s*,\s*(?=unix:|[^,/\s]+:\d+\s*(?:,|$))")
@@ -59,6 +60,9 @@ class SecuritySettings(Section):
     """The port that carries remote workers' KV, on each TCP host in `listen`. 0 takes any free
     port. Fix it for a firewall or a container, and publish it under the same number. With `off`, KV
     goes over gRPC, which is slower."""
+    nixl: bool = False
+    """Moves KV with NIXL, and so over RDMA, to and from peers and trusted workers that have it on
+    too. It needs `kvtier[nixl]`. Without an RDMA device, the daemon says so and uses sockets."""
     lease_timeout: Annotated[Seconds, Field(ge=0.1, le=86400)] = 30.0
     """How long a remote worker may stall in a transfer before the daemon takes its pages back."""
     tokens_file: _File = None
@@ -84,6 +88,8 @@ class SecuritySettings(Section):
     who connects is then an admin."""
     allow_plaintext_tokens: bool = False
     """Lets the daemon take tokens beyond loopback without TLS, as behind a mesh that encrypts."""
+    allow_plaintext_nixl: bool = False
+    """Lets a daemon with TLS have `nixl` on. NIXL does not encrypt the KV that it moves."""
 
 
 def load_security(settings: SecuritySettings, addresses: Iterable[Address]) -> Access:
@@ -100,12 +106,27 @@ def load_security(settings: SecuritySettings, addresses: Iterable[Address]) -> A
             raise StartupError(
                 "with tokens_file, a token names its caller; set only it or tls_client_roles"
             )
+    _check_nixl(settings)
     access = Access(server_tls, settings.tokens_file, settings.tls_client_roles)
     for address in addresses:
         check_exposure(settings, address, "listen")
     if settings.http is not None:
         check_exposure(settings, parse_address(settings.http), "http")
     return access
+
+
+def _check_nixl(settings: SecuritySettings) -> None:
+    if not settings.nixl:
+        return
+    if find_build() is None:
+        raise StartupError(f"nixl is set, but {INSTALL}")
+    if settings.bulk_port is None:
+        raise StartupError("nixl needs the bulk socket, to agree on what moves; set bulk_port")
+    if settings.tls_cert is not None and not settings.allow_plaintext_nixl:
+        raise StartupError(
+            "nixl is set, and KV would cross the network unencrypted in spite of tls_cert. Turn "
+            "nixl off; or, on an RDMA fabric that you trust, set allow_plaintext_nixl"
+        )
 
 
 def check_exposure(settings: SecuritySettings, address: Address, setting: str) -> None:

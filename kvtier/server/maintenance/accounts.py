@@ -82,7 +82,8 @@ def _check_totals(cache: CacheManager, leases: Leases) -> Iterator[str]:
 
 def _is_at_rest(cache: CacheManager, leases: Leases) -> bool:
     is_moving = cache.prefetcher.tasks or any(pool.batch_lock.locked() for pool in cache.pools)
-    return not any(leases) and not is_moving and cache.loader.is_quiescent
+    is_held = any(leases) or cache.host.tier.stalled_bytes
+    return not is_held and not is_moving and cache.loader.is_quiescent
 
 
 async def _recount(cache: CacheManager, findings: Findings) -> None:

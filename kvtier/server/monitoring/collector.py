@@ -47,6 +47,8 @@ COUNTERS = {
     "fetched_bytes": "KV that came from peers.",
     "lent_bytes": "KV that went to peers.",
     "bulk_bytes": "KV moved over bulk sockets.",
+    "nixl_bytes": "KV that this daemon moved with NIXL, for workers and to peers.",
+    "nixl_failures": "NIXL transfers that failed, and other ends that NIXL could not reach.",
     "stream_bytes": "KV moved over gRPC streams.",
 }
 """The cache's counters, each with the name of its label after a dot."""

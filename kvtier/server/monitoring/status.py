@@ -83,9 +83,8 @@ class StatusReporter:
                 replaced_bytes=sessions.quota.replaced.used_bytes,
             ),
             leases=sum(len(connection.leases) for connection in connections),
-            leased_bytes=sum(
-                connection.held_bytes + connection.gpu_bytes for connection in connections
-            ),
+            leased_bytes=cache.host.tier.stalled_bytes
+            + sum(connection.held_bytes + connection.gpu_bytes for connection in connections),
             connections=len(connections),
             chunks=len(cache.placement.index),
             counters=cache.counters,

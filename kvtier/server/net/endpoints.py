@@ -21,6 +21,7 @@ from kvtier.server.net.http import HttpServer, Route
 from kvtier.server.net.inline import InlineCopies
 from kvtier.server.net.local import LocalServer
 from kvtier.server.net.misses import FilterServer
+from kvtier.server.net.nixl import NixlCopier
 from kvtier.server.net.workers import WorkerRegistry
 from kvtier.server.rpc.guard import GuardedMethods, Method, OnCall
 from kvtier.wire.address import Address, TcpAddress, UnixAddress, parse_address
@@ -58,7 +59,8 @@ class Endpoints:
         self._workers = workers
         self._filters = filters
         self.calls = CallServer(access, InlineCopies(workers))
-        self._bulk = BulkRequests(workers)
+        self.nixl = NixlCopier(workers.host, workers.counters) if settings.nixl else None
+        self._bulk = BulkRequests(workers, self.nixl)
         self._health = health.aio.HealthServicer()
         self._server = grpc.aio.server(options=_OPTIONS, maximum_concurrent_rpcs=_MAX_CALLS)
         self._listeners: list[BulkServer | HttpServer] = []
@@ -132,3 +134,5 @@ class Endpoints:
         for listener in self._listeners:
             await listener.close()
         await self._bulk.close()
+        if self.nixl is not None:
+            await self.nixl.close()

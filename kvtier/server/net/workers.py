@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from kvtier.core.errors import InvalidArgument, Overloaded, Unavailable
 from kvtier.eventloop.periodic import REST_SECONDS, pause
 from kvtier.server.auth.access import Access
-from kvtier.server.auth.tokens import Caller
+from kvtier.server.auth.tokens import Caller, Role
 from kvtier.tiers.host import HostTier
 from kvtier.transfer.leases import Lease, LeaseId, Leases
 from kvtier.wire.transports.bulk_frames import KEY_BYTES
@@ -28,6 +28,7 @@ _PROGRESS_BYTES = 256 * 2**10
 @dataclass
 class RemoteWorker:
     tenant: str
+    is_trusted: bool
     key: bytes = field(default_factory=lambda: secrets.token_bytes(KEY_BYTES), repr=False)
     used_at: float = field(default_factory=time.monotonic)
     has_control_socket: bool = False
@@ -48,13 +49,13 @@ class WindowCopy:
         self._lease_id = lease_id
         self._lease = workers.leases.get(lease_id)
         self._counter = counter
-        self._pins = self._lease.pin_slots(starts)
+        self.pins = self._lease.pin_slots(starts)
         self._slots = len(starts)
-        runs = [run for pin in self._pins for run in self._lease.copied_runs(pin)]
+        runs = self.runs = [run for pin in self.pins for run in self._lease.copied_runs(pin)]
         self.buffers = workers.host.arena.views(runs)
         self.size_bytes = self.left_bytes = sum(size for _, size in runs)
         self._unreported_bytes = 0
-        self._is_complete = False
+        self._keeps_lease = False
         self.timeout = asyncio.timeout(workers.timeout_seconds)
 
     def advance(self, moved_bytes: int) -> None:
@@ -68,15 +69,19 @@ class WindowCopy:
 
     def complete(self) -> None:
         """Every byte has moved, and nothing touches the pages any more."""
-        self._is_complete = True
+        self._keeps_lease = True
         self._lease.note_copied(self._slots)
+
+    def give_up(self) -> None:
+        """For a restore's copy, which the worker may ask for again."""
+        self._keeps_lease = True
 
     async def __aenter__(self) -> "WindowCopy":
         await self.timeout.__aenter__()
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        for pin in self._pins:
+        for pin in self.pins:
             pin.release()
         try:
             await self.timeout.__aexit__(kind, None, None)
@@ -84,7 +89,7 @@ class WindowCopy:
             self._workers.expire(self._lease_id)
             raise Unavailable("the copy stalled for lease_timeout, so its lease ended") from None
         finally:
-            if not self._is_complete:
+            if not self._keeps_lease:
                 self._workers.release(*self._lease_id)
 
 
@@ -127,7 +132,7 @@ class WorkerRegistry:
             self.disconnect(min(idle, key=lambda number: remotes[number].used_at))
         connection = self.leases.connect(is_remote=True)
         self._owners[connection] = caller
-        remotes[connection] = RemoteWorker(caller.tenant)
+        remotes[connection] = RemoteWorker(caller.tenant, caller.role >= Role.TRUSTED)
         return connection, remotes[connection]
 
     def own(self, caller: Caller, connection: int) -> int:

@@ -29,7 +29,10 @@ def _take(buffers: deque[memoryview], size_bytes: int) -> list[memoryview]:
 
 
 class TransferService:
-    def __init__(self, workers: WorkerRegistry, bulk_port: int, call_key: bytes) -> None:
+    def __init__(
+        self, workers: WorkerRegistry, bulk_port: int, call_key: bytes, has_nixl: bool
+    ) -> None:
+        self._has_nixl = has_nixl
         self._workers = workers
         self._bulk_port = bulk_port
         self._call_key = call_key
@@ -42,7 +45,10 @@ class TransferService:
     async def connect(self, request: pb.ConnectRequest, call: Call) -> pb.ConnectResponse:
         connection, remote = self._workers.connect_remote(call.caller)
         return pb.ConnectResponse(
-            connection=connection, bulk_port=self._bulk_port, bulk_key=remote.key
+            connection=connection,
+            bulk_port=self._bulk_port,
+            bulk_key=remote.key,
+            offers_nixl=self._has_nixl and remote.is_trusted,
         )
 
     async def disconnect(self, request: pb.DisconnectRequest, call: Call) -> pb.DisconnectResponse:

@@ -9,8 +9,11 @@ a HEADER and, for READ and WRITE, the `start` of each slot as a uint32:
     READ     a status, and if that is OK, the slots' chunks end to end.
     WRITE    the worker sends the chunks at once. A status says that they have arrived.
     RING     on a Unix socket, once: it goes on as in wire/sockets/ring.py, and then as before.
+    ATTACH   `size` bytes follow, as in wire/nixl/frames.py. The answer is OK or its DECLINED.
+    NIXL_READ, NIXL_WRITE
+             as READ and WRITE, on an attached socket. Pieces take the place of the chunks.
 
-After any status but OK, and after anything malformed, the daemon closes the socket.
+After REFUSED, and after anything malformed, the daemon closes the socket.
 
 On the daemon's host, a worker opens the socket of local_frames.py. It speaks first, with that
 HELLO: MAGIC, and this HELLO in the token's place. A status and the requests follow as above.
@@ -44,6 +47,9 @@ class Operation(enum.IntEnum):
     READ = 3
     WRITE = 4
     RING = 5
+    ATTACH = 6
+    NIXL_READ = 7
+    NIXL_WRITE = 8
 
 
 def greet(socket: BlockingSocket, hello: bytes, deadline: Deadline) -> None:

@@ -10,6 +10,7 @@ from kvtier.core.errors import Error
 from kvtier.memory.views.view import View
 from kvtier.wire.address import TcpAddress, UnixAddress
 from kvtier.wire.deadline import Deadline
+from kvtier.wire.nixl.staging import Staging
 from kvtier.wire.rpc.channel import Channel
 from kvtier.wire.transports import bulk_frames, streams
 from kvtier.wire.transports.bulk import BulkSockets
@@ -34,12 +35,20 @@ def _route(channel: Channel, reply: transfer_pb2.ConnectResponse) -> BulkRoute |
 
 class RemoteTransport:
     def __init__(
-        self, channel: Channel, deadline: Deadline, on_fallback: Callable[[str], None] | None
+        self,
+        channel: Channel,
+        deadline: Deadline,
+        on_fallback: Callable[[str], None] | None,
+        open_nixl: Callable[[bool, Deadline], Staging | None] = lambda *_: None,
     ) -> None:
-        """`on_fallback` is told why the bulk socket can't be used. With None it is not tried."""
+        """`on_fallback` is told why the bulk socket can't be used. With None it is not tried.
+
+        `open_nixl` is told whether the daemon offers NIXL to this worker.
+        """
         reply = channel.call(transfer_pb2.ConnectRequest(), transfer_pb2.ConnectResponse, deadline)
         self.connection = reply.connection
         self._channel = channel
+        self._nixl = open_nixl(reply.offers_nixl, deadline)
         self._bulk: BulkSockets | None = None
         self._is_closed = False
         self._lock = threading.RLock()
@@ -57,7 +66,7 @@ class RemoteTransport:
 
     def _probe(self, route: BulkRoute, on_fallback: Callable[[str], None]) -> None:
         try:
-            bulk = BulkSockets(route, Deadline.after(_PROBE_SECONDS))
+            bulk = BulkSockets(route, Deadline.after(_PROBE_SECONDS), self._nixl)
         except (OSError, Error) as error:
             if not self._is_closed:
                 on_fallback(f"the bulk socket at {route.address} can't be reached ({error})")

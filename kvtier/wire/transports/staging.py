@@ -54,11 +54,18 @@ def staged(view: View, slots: Sequence[Slot]) -> Iterator[StagingBuffer]:
     """Several small chunks in a buffer, and a large one in groups of layers."""
     limit_bytes = _STAGING_BYTES if view.device is None else _DEVICE_STAGING_BYTES
     buffer = np.empty(0, np.uint8)
+    for size_bytes, placed, layers in pieces(view, slots, limit_bytes):
+        if size_bytes > len(buffer):
+            buffer = np.empty(size_bytes, np.uint8)
+        yield StagingBuffer(view, buffer.data[:size_bytes], placed, layers)
+
+
+def pieces(
+    view: View, slots: Sequence[Slot], limit_bytes: int
+) -> Iterator[tuple[int, list[Slot], range]]:
+    """The size, slots and layers of each `StagingBuffer`. Only one layer can be over the limit."""
     for batch in _batches(slots, limit_bytes):
-        for size_bytes, placed, layers in _stage(view.layout, batch, limit_bytes):
-            if size_bytes > len(buffer):
-                buffer = np.empty(size_bytes, np.uint8)
-            yield StagingBuffer(view, buffer.data[:size_bytes], placed, layers)
+        yield from _stage(view.layout, batch, limit_bytes)
 
 
 def segments(view: View, slots: Sequence[Slot]) -> Iterator[NDArray[np.int64] | StagingBuffer]:
@@ -132,12 +139,12 @@ def direct_spans(
 ) -> NDArray[np.int64] | None:
     """Where whole slots, laid end to end, lie in host tensors. None if a copy is faster."""
     cut = _native.cut_direct(layout, placed, 0, total_bytes, 0, layout.layers)
-    pieces = np.frombuffer(cut, _PIECE)
-    rows, row_bytes = pieces["rows"], pieces["row_bytes"]
-    is_solid = (pieces["item_bytes"] == row_bytes) & (
-        (rows == 1) | (pieces["row_stride"] == row_bytes)
+    parts = np.frombuffer(cut, _PIECE)
+    rows, row_bytes = parts["rows"], parts["row_bytes"]
+    is_solid = (parts["item_bytes"] == row_bytes) & (
+        (rows == 1) | (parts["row_stride"] == row_bytes)
     )
-    if len(pieces) * _MIN_SPAN_BYTES > total_bytes or not is_solid.all():
+    if len(parts) * _MIN_SPAN_BYTES > total_bytes or not is_solid.all():
         return None
-    spans = np.column_stack([pieces["tensor"], rows * row_bytes])
-    return spans[np.argsort(pieces["pool"], kind="stable")]
+    spans = np.column_stack([parts["tensor"], rows * row_bytes])
+    return spans[np.argsort(parts["pool"], kind="stable")]

@@ -34,7 +34,7 @@ class SessionName(_message.Message):
     def __init__(self, tenant: _Optional[str] = ..., id: _Optional[str] = ...) -> None: ...
 
 class Question(_message.Message):
-    __slots__ = ("find", "read", "estimate", "take", "dropped", "deleted", "invalidated", "moved", "recall")
+    __slots__ = ("find", "read", "estimate", "take", "dropped", "deleted", "invalidated", "moved", "recall", "attach")
     FIND_FIELD_NUMBER: _ClassVar[int]
     READ_FIELD_NUMBER: _ClassVar[int]
     ESTIMATE_FIELD_NUMBER: _ClassVar[int]
@@ -44,6 +44,7 @@ class Question(_message.Message):
     INVALIDATED_FIELD_NUMBER: _ClassVar[int]
     MOVED_FIELD_NUMBER: _ClassVar[int]
     RECALL_FIELD_NUMBER: _ClassVar[int]
+    ATTACH_FIELD_NUMBER: _ClassVar[int]
     find: FindQuestion
     read: ReadQuestion
     estimate: SessionName
@@ -53,7 +54,8 @@ class Question(_message.Message):
     invalidated: bool
     moved: SessionName
     recall: FindQuestion
-    def __init__(self, find: _Optional[_Union[FindQuestion, _Mapping]] = ..., read: _Optional[_Union[ReadQuestion, _Mapping]] = ..., estimate: _Optional[_Union[SessionName, _Mapping]] = ..., take: _Optional[_Union[TakeQuestion, _Mapping]] = ..., dropped: _Optional[_Union[SessionName, _Mapping]] = ..., deleted: _Optional[_Union[SessionName, _Mapping]] = ..., invalidated: bool = ..., moved: _Optional[_Union[SessionName, _Mapping]] = ..., recall: _Optional[_Union[FindQuestion, _Mapping]] = ...) -> None: ...
+    attach: bytes
+    def __init__(self, find: _Optional[_Union[FindQuestion, _Mapping]] = ..., read: _Optional[_Union[ReadQuestion, _Mapping]] = ..., estimate: _Optional[_Union[SessionName, _Mapping]] = ..., take: _Optional[_Union[TakeQuestion, _Mapping]] = ..., dropped: _Optional[_Union[SessionName, _Mapping]] = ..., deleted: _Optional[_Union[SessionName, _Mapping]] = ..., invalidated: bool = ..., moved: _Optional[_Union[SessionName, _Mapping]] = ..., recall: _Optional[_Union[FindQuestion, _Mapping]] = ..., attach: _Optional[bytes] = ...) -> None: ...
 
 class FindQuestion(_message.Message):
     __slots__ = ("keys", "session", "namespace")
@@ -66,12 +68,14 @@ class FindQuestion(_message.Message):
     def __init__(self, keys: _Optional[bytes] = ..., session: _Optional[_Union[SessionName, _Mapping]] = ..., namespace: _Optional[bytes] = ...) -> None: ...
 
 class ReadQuestion(_message.Message):
-    __slots__ = ("key", "size_bytes")
+    __slots__ = ("key", "size_bytes", "by_nixl")
     KEY_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BY_NIXL_FIELD_NUMBER: _ClassVar[int]
     key: bytes
     size_bytes: int
-    def __init__(self, key: _Optional[bytes] = ..., size_bytes: _Optional[int] = ...) -> None: ...
+    by_nixl: bool
+    def __init__(self, key: _Optional[bytes] = ..., size_bytes: _Optional[int] = ..., by_nixl: bool = ...) -> None: ...
 
 class TakeQuestion(_message.Message):
     __slots__ = ("session", "giver", "idle_seconds")
@@ -84,20 +88,22 @@ class TakeQuestion(_message.Message):
     def __init__(self, session: _Optional[_Union[SessionName, _Mapping]] = ..., giver: _Optional[str] = ..., idle_seconds: _Optional[float] = ...) -> None: ...
 
 class Answer(_message.Message):
-    __slots__ = ("refusal", "found", "chain", "size_bytes", "estimate", "parts")
+    __slots__ = ("refusal", "found", "chain", "size_bytes", "estimate", "parts", "by_nixl")
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     FOUND_FIELD_NUMBER: _ClassVar[int]
     CHAIN_FIELD_NUMBER: _ClassVar[int]
     SIZE_BYTES_FIELD_NUMBER: _ClassVar[int]
     ESTIMATE_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
+    BY_NIXL_FIELD_NUMBER: _ClassVar[int]
     refusal: str
     found: bytes
     chain: _records_pb2.ChainRecord
     size_bytes: int
     estimate: Estimate
     parts: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, refusal: _Optional[str] = ..., found: _Optional[bytes] = ..., chain: _Optional[_Union[_records_pb2.ChainRecord, _Mapping]] = ..., size_bytes: _Optional[int] = ..., estimate: _Optional[_Union[Estimate, _Mapping]] = ..., parts: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    by_nixl: bool
+    def __init__(self, refusal: _Optional[str] = ..., found: _Optional[bytes] = ..., chain: _Optional[_Union[_records_pb2.ChainRecord, _Mapping]] = ..., size_bytes: _Optional[int] = ..., estimate: _Optional[_Union[Estimate, _Mapping]] = ..., parts: _Optional[_Iterable[bytes]] = ..., by_nixl: bool = ...) -> None: ...
 
 class Estimate(_message.Message):
     __slots__ = ("version", "history_tokens", "saved_tokens", "held_tokens", "load_seconds", "token_bytes", "a", "b", "is_measured", "marks", "chunk_tokens", "state_bytes")

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from kvtier.wire.v1 import cache_pb2 as kvtier_dot_v1_dot_cache__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvtier/v1/transfer.proto\x12\tkvtier.v1\x1a\x15kvtier/v1/cache.proto\"\x10\n\x0e\x43onnectRequest\"J\n\x0f\x43onnectResponse\x12\x12\n\nconnection\x18\x01 \x01(\x06\x12\x11\n\tbulk_port\x18\x02 \x01(\r\x12\x10\n\x08\x62ulk_key\x18\x03 \x01(\x0c\"\'\n\x11\x44isconnectRequest\x12\x12\n\nconnection\x18\x01 \x01(\x06\"\x14\n\x12\x44isconnectResponse\"@\n\x0bReadRequest\x12!\n\x05lease\x18\x01 \x01(\x0b\x32\x12.kvtier.v1.LeaseId\x12\x0e\n\x06starts\x18\x02 \x03(\r\"\x1c\n\x0cReadResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"O\n\x0cWriteRequest\x12!\n\x05lease\x18\x01 \x01(\x0b\x32\x12.kvtier.v1.LeaseId\x12\x0e\n\x06starts\x18\x02 \x03(\r\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\x0f\n\rWriteResponse\"\x14\n\x12GetCallPortRequest\"0\n\x13GetCallPortResponse\x12\x0c\n\x04port\x18\x01 \x01(\r\x12\x0b\n\x03key\x18\x02 \x01(\x0c\x32\xde\x02\n\x08Transfer\x12@\n\x07\x43onnect\x12\x19.kvtier.v1.ConnectRequest\x1a\x1a.kvtier.v1.ConnectResponse\x12I\n\nDisconnect\x12\x1c.kvtier.v1.DisconnectRequest\x1a\x1d.kvtier.v1.DisconnectResponse\x12\x39\n\x04Read\x12\x16.kvtier.v1.ReadRequest\x1a\x17.kvtier.v1.ReadResponse0\x01\x12<\n\x05Write\x12\x17.kvtier.v1.WriteRequest\x1a\x18.kvtier.v1.WriteResponse(\x01\x12L\n\x0bGetCallPort\x12\x1d.kvtier.v1.GetCallPortRequest\x1a\x1e.kvtier.v1.GetCallPortResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvtier/v1/transfer.proto\x12\tkvtier.v1\x1a\x15kvtier/v1/cache.proto\"\x10\n\x0e\x43onnectRequest\"_\n\x0f\x43onnectResponse\x12\x12\n\nconnection\x18\x01 \x01(\x06\x12\x11\n\tbulk_port\x18\x02 \x01(\r\x12\x10\n\x08\x62ulk_key\x18\x03 \x01(\x0c\x12\x13\n\x0boffers_nixl\x18\x04 \x01(\x08\"\'\n\x11\x44isconnectRequest\x12\x12\n\nconnection\x18\x01 \x01(\x06\"\x14\n\x12\x44isconnectResponse\"@\n\x0bReadRequest\x12!\n\x05lease\x18\x01 \x01(\x0b\x32\x12.kvtier.v1.LeaseId\x12\x0e\n\x06starts\x18\x02 \x03(\r\"\x1c\n\x0cReadResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"O\n\x0cWriteRequest\x12!\n\x05lease\x18\x01 \x01(\x0b\x32\x12.kvtier.v1.LeaseId\x12\x0e\n\x06starts\x18\x02 \x03(\r\x12\x0c\n\x04\x64\x61ta\x18\x03 \x01(\x0c\"\x0f\n\rWriteResponse\"\x14\n\x12GetCallPortRequest\"0\n\x13GetCallPortResponse\x12\x0c\n\x04port\x18\x01 \x01(\r\x12\x0b\n\x03key\x18\x02 \x01(\x0c\x32\xde\x02\n\x08Transfer\x12@\n\x07\x43onnect\x12\x19.kvtier.v1.ConnectRequest\x1a\x1a.kvtier.v1.ConnectResponse\x12I\n\nDisconnect\x12\x1c.kvtier.v1.DisconnectRequest\x1a\x1d.kvtier.v1.DisconnectResponse\x12\x39\n\x04Read\x12\x16.kvtier.v1.ReadRequest\x1a\x17.kvtier.v1.ReadResponse0\x01\x12<\n\x05Write\x12\x17.kvtier.v1.WriteRequest\x1a\x18.kvtier.v1.WriteResponse(\x01\x12L\n\x0bGetCallPort\x12\x1d.kvtier.v1.GetCallPortRequest\x1a\x1e.kvtier.v1.GetCallPortResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,23 +25,23 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_CONNECTREQUEST']._serialized_start=62
   _globals['_CONNECTREQUEST']._serialized_end=78
   _globals['_CONNECTRESPONSE']._serialized_start=80
-  _globals['_CONNECTRESPONSE']._serialized_end=154
-  _globals['_DISCONNECTREQUEST']._serialized_start=156
-  _globals['_DISCONNECTREQUEST']._serialized_end=195
-  _globals['_DISCONNECTRESPONSE']._serialized_start=197
-  _globals['_DISCONNECTRESPONSE']._serialized_end=217
-  _globals['_READREQUEST']._serialized_start=219
-  _globals['_READREQUEST']._serialized_end=283
-  _globals['_READRESPONSE']._serialized_start=285
-  _globals['_READRESPONSE']._serialized_end=313
-  _globals['_WRITEREQUEST']._serialized_start=315
-  _globals['_WRITEREQUEST']._serialized_end=394
-  _globals['_WRITERESPONSE']._serialized_start=396
-  _globals['_WRITERESPONSE']._serialized_end=411
-  _globals['_GETCALLPORTREQUEST']._serialized_start=413
-  _globals['_GETCALLPORTREQUEST']._serialized_end=433
-  _globals['_GETCALLPORTRESPONSE']._serialized_start=435
-  _globals['_GETCALLPORTRESPONSE']._serialized_end=483
-  _globals['_TRANSFER']._serialized_start=486
-  _globals['_TRANSFER']._serialized_end=836
+  _globals['_CONNECTRESPONSE']._serialized_end=175
+  _globals['_DISCONNECTREQUEST']._serialized_start=177
+  _globals['_DISCONNECTREQUEST']._serialized_end=216
+  _globals['_DISCONNECTRESPONSE']._serialized_start=218
+  _globals['_DISCONNECTRESPONSE']._serialized_end=238
+  _globals['_READREQUEST']._serialized_start=240
+  _globals['_READREQUEST']._serialized_end=304
+  _globals['_READRESPONSE']._serialized_start=306
+  _globals['_READRESPONSE']._serialized_end=334
+  _globals['_WRITEREQUEST']._serialized_start=336
+  _globals['_WRITEREQUEST']._serialized_end=415
+  _globals['_WRITERESPONSE']._serialized_start=417
+  _globals['_WRITERESPONSE']._serialized_end=432
+  _globals['_GETCALLPORTREQUEST']._serialized_start=434
+  _globals['_GETCALLPORTREQUEST']._serialized_end=454
+  _globals['_GETCALLPORTRESPONSE']._serialized_start=456
+  _globals['_GETCALLPORTRESPONSE']._serialized_end=504
+  _globals['_TRANSFER']._serialized_start=507
+  _globals['_TRANSFER']._serialized_end=857
 # @@protoc_insertion_point(module_scope)

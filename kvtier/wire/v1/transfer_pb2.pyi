@@ -11,14 +11,16 @@ class ConnectRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ConnectResponse(_message.Message):
-    __slots__ = ("connection", "bulk_port", "bulk_key")
+    __slots__ = ("connection", "bulk_port", "bulk_key", "offers_nixl")
     CONNECTION_FIELD_NUMBER: _ClassVar[int]
     BULK_PORT_FIELD_NUMBER: _ClassVar[int]
     BULK_KEY_FIELD_NUMBER: _ClassVar[int]
+    OFFERS_NIXL_FIELD_NUMBER: _ClassVar[int]
     connection: int
     bulk_port: int
     bulk_key: bytes
-    def __init__(self, connection: _Optional[int] = ..., bulk_port: _Optional[int] = ..., bulk_key: _Optional[bytes] = ...) -> None: ...
+    offers_nixl: bool
+    def __init__(self, connection: _Optional[int] = ..., bulk_port: _Optional[int] = ..., bulk_key: _Optional[bytes] = ..., offers_nixl: bool = ...) -> None: ...
 
 class DisconnectRequest(_message.Message):
     __slots__ = ("connection",)
