@@ -3,8 +3,9 @@ BIN := .venv/bin
 FUZZ_SECONDS ?= 60
 SEEDS ?= 1-20
 ROUNDS ?= 1
+SOAK ?= 10m
 
-.PHONY: install demo demo-service test test-bench test-model test-services test-engines test-numa wheels test-install fuzz sanitize gpu-check lint stubs reference constraints record-release
+.PHONY: install demo demo-service test test-bench test-model test-services test-network test-engines test-numa wheels test-install fuzz sanitize gpu-check lint stubs reference constraints record-release
 
 install: .venv/installed
 
@@ -37,6 +38,13 @@ test-model: install
 test-services: install
 	scripts/install-services.sh
 	$(BIN)/pytest tests/services --numprocesses 2 --dist loadfile
+
+# The fleet's tests and its soak, across network namespaces with delay, loss and wrong clocks.
+test-network: install
+	scripts/install-services.sh
+	mkdir -p build
+	$(BIN)/python -m kvtier_bench.network $(BIN)/pytest tests/services/fleet
+	$(BIN)/kvtier-bench fleet-soak --duration $(SOAK) --folder build
 
 # Real engines, each in an environment of its own under build/.
 test-engines: install

@@ -1,6 +1,6 @@
 #!/bin/sh
 # Installs what tests/services needs and this machine lacks: SeaweedFS, Valkey, Helm and Prometheus
-# into .venv/services, and Chromium, systemd-analyze and bubblewrap from Debian. Arguments name the
+# into .venv/services, and Chromium, systemd-analyze, bubblewrap and iproute2 from Debian. Arguments name the
 # only programs that are wanted.
 set -eu
 
@@ -72,3 +72,4 @@ from_debian chromium chromium
 from_debian chromedriver chromium-driver
 from_debian systemd-analyze systemd
 from_debian bwrap bubblewrap
+[ -x /usr/sbin/ip ] || from_debian ip iproute2

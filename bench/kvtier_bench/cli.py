@@ -30,6 +30,7 @@ from kvtier_bench import (
 from kvtier_bench.errors import BenchError, require
 from kvtier_bench.geometries import GEOMETRIES, find_geometry
 from kvtier_bench.limits import CALL_BYTES
+from kvtier_bench.network import command as network
 from kvtier_bench.options import Folder, Json, Out, Repeats, one_of, parse, parse_list, token_count
 from kvtier_bench.report import Report, figures_table
 from kvtier_bench.service import command as service
@@ -258,7 +259,7 @@ def _replay(
     report.finish({"rows": rows}, replay.table(rows))
 
 
-for module in (chat, peers, sglang, overload, fleet, scale, server, service, soak):
+for module in (chat, peers, sglang, overload, fleet, scale, server, service, soak, network):
     app.add_typer(module.app)
 
 

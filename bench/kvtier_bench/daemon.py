@@ -92,7 +92,10 @@ def _proc_field(pid: int, file: str, name: str) -> int:
 
 
 def spawn(
-    settings: Mapping[str, object], log: Path, module: Sequence[str] = ("kvtier",)
+    settings: Mapping[str, object],
+    log: Path,
+    module: Sequence[str] = ("kvtier",),
+    enter: Sequence[str] = (),
 ) -> subprocess.Popen[bytes]:
     """Start a daemon with these settings, by key, and none of the user's. It appends to `log`."""
     env = {key: text for key, text in os.environ.items() if not key.startswith("KVTIER_")}
@@ -100,7 +103,7 @@ def spawn(
     env["KVTIER_DISK_WRITES_PER_DAY"] = "unlimited"
     env |= {f"KVTIER_{key.upper()}": str(value) for key, value in settings.items()}
     # With faulthandler, a crash or a SIGABRT leaves every thread's stack in the log.
-    command = [sys.executable, "-P", "-X", "faulthandler", "-m", *module, "serve"]
+    command = [*enter, sys.executable, "-P", "-X", "faulthandler", "-m", *module, "serve"]
     with log.open("a") as file:
         return subprocess.Popen(command, env=env, stdout=file, stderr=subprocess.STDOUT)
 

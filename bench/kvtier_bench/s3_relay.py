@@ -4,6 +4,7 @@ import contextlib
 import re
 import socket
 import threading
+import time
 from urllib.parse import urlsplit
 
 from kvtier_bench.daemon import TIMEOUT_SECONDS
@@ -14,7 +15,9 @@ _REQUEST = re.compile(rb"(GET|HEAD|PUT|POST|DELETE) (/[!-~]*) HTTP/1")
 class Relay:
     """Passes TCP through, and nothing at all while `flowing` is clear."""
 
-    def __init__(self, endpoint: str) -> None:
+    def __init__(self, endpoint: str, delay_seconds: float = 0.0) -> None:
+        """Each request waits for `delay_seconds`."""
+        self._delay_seconds = delay_seconds
         self.lead_to(endpoint)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.endpoint = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
@@ -34,6 +37,8 @@ class Relay:
             while True:
                 near = self._listener.accept()[0]
                 far = socket.create_connection(self._upstream, TIMEOUT_SECONDS)
+                for end in (near, far):
+                    end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 for ends in ((near, far), (far, near)):
                     threading.Thread(target=self._pass, args=ends, daemon=True).start()
 
@@ -42,6 +47,7 @@ class Relay:
             while (data := source.recv(2**20)) and self.flowing.wait():
                 if request := _REQUEST.match(data):
                     self.requests.append((request[1].decode(), request[2].decode()))
+                    time.sleep(self._delay_seconds)
                 sink.sendall(data)
         with contextlib.suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from botocore.exceptions import BotoCoreError, ClientError
 from kvtier_bench.errors import require
 from kvtier_bench.peers.processes import free_ports, spawn
 
+BUCKET = "kvtier-bench"
 _MOTO = """
 import sys
 from moto.server import ThreadedMotoServer
@@ -34,9 +35,7 @@ def moto_server() -> Iterator[str]:
     require(bool(find_spec("moto")), "give --s3, or install moto[server] for a server on loopback")
     use_dummy_keys()
     with moto_process() as endpoint:
-        boto3.session.Session().client("s3", endpoint_url=endpoint).create_bucket(
-            Bucket="kvtier-bench"
-        )
+        boto3.session.Session().client("s3", endpoint_url=endpoint).create_bucket(Bucket=BUCKET)
         yield endpoint
 
 
@@ -80,9 +79,16 @@ def find_program(name: str) -> str:
 
 @contextlib.contextmanager
 def seaweedfs_process(
-    bucket: str, keys: tuple[str, str], parent: Path | None = None
+    bucket: str,
+    keys: tuple[str, str],
+    parent: Path | None = None,
+    host: str = "127.0.0.1",
+    enter: Sequence[str] = (),
 ) -> Iterator[str]:
-    """Yields the endpoint. It has this bucket, and accepts only these keys."""
+    """Yields the endpoint. It has this bucket, and accepts only these keys.
+
+    `enter` is a command that runs it on `host`.
+    """
     parts = ("master", "volume", "filer", "s3")
     names = [f"{part}.port{kind}" for part in parts for kind in ("", ".grpc")]
     ports = dict(zip(names, free_ports(len(names)), strict=True))
@@ -91,7 +97,7 @@ def seaweedfs_process(
         "credentials": [{"accessKey": keys[0], "secretKey": keys[1]}],
         "actions": ["Admin", "Read", "Write", "List"],
     }
-    endpoint = f"http://127.0.0.1:{ports['s3.port']}"
+    endpoint = f"http://{host}:{ports['s3.port']}"
     with contextlib.ExitStack() as cleanup:
         # SeaweedFS puts a socket in /tmp for each gRPC port, and no flag moves them.
         for name, port in ports.items():
@@ -100,8 +106,8 @@ def seaweedfs_process(
         folder = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="weed-", dir=parent))
         Path(folder, "s3.json").write_text(json.dumps({"identities": [identity]}))
         command = [
-            *(find_program("weed"), "server", "-master.telemetry=false", "-s3"),
-            *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1"),
+            *(*enter, find_program("weed"), "server", "-master.telemetry=false", "-s3"),
+            *(f"-{flag}={host}" for flag in ("ip", "ip.bind", "s3.ip.bind")),
             *("-s3.port.iceberg=0", f"-s3.config={folder}/s3.json", f"-dir={folder}"),
             *("-volume.max=512", "-master.volumeSizeLimitMB=1024"),
             *(f"-{part}.localSocket={part}.sock" for part in ("filer", "s3")),

@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import valkey
+from kvtier_bench.network import skewed
+from kvtier_bench.network.switch import HERE
 
 from kvtier.wire.v1 import cluster_pb2 as pb
 from tests.support import s3
@@ -18,6 +20,7 @@ from tests.support.tls import NetworkDaemon, free_port
 
 PASSWORD = "open/sesame@5309"
 QUOTED_PASSWORD = "open%2Fsesame%405309"
+SKEWS = (0, 240, -240)
 
 
 class Valkey:
@@ -73,6 +76,12 @@ class Node(NetworkDaemon):
     def client(self, **options):
         return super().client(**{"address": self.unix} | options)
 
+    def move_to(self, host, ahead_seconds):
+        self.tcp, self.http = (one.replace(HERE, host.address) for one in (self.tcp, self.http))
+        self.settings |= {"listen": f"{self.unix},{self.tcp}", "http": self.http}
+        skewed.set_skew(clock := self.folder / "clock", ahead_seconds)
+        self.command = [*host.enter, sys.executable, "-P", "-m", skewed.__name__, clock, "serve"]
+
     def fleet(self):
         return self.call(pb.ListNodesRequest(), pb.ListNodesResponse)
 
@@ -86,6 +95,9 @@ class Node(NetworkDaemon):
 
 class Fleet:
     """Nodes on a fresh prefix of a bucket. They poll it seldom, and upload no KV unless told to."""
+
+    network = None
+    """While there is one, each node gets a host on it, and a wrong clock."""
 
     def __init__(self, endpoint, directory):
         self.settings = {"s3": s3.fresh_url(), "s3_endpoint": endpoint, "directory": directory}
@@ -107,6 +119,8 @@ class Fleet:
 
     def make(self, options=None, **settings):
         self.nodes.append(Node(options, **self.settings | settings))
+        if Fleet.network is not None:
+            self.nodes[-1].move_to(Fleet.network.add_host(), SKEWS[len(self.nodes) % len(SKEWS)])
         return self.nodes[-1]
 
     def start(self, count=1, options=None, **settings):

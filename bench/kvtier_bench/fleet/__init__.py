@@ -12,7 +12,7 @@ from kvtier_bench.options import Folder, Json, Out, Repeats, one_of, parse, pars
 from kvtier_bench.report import Report, Table
 from kvtier_bench.swap import Case
 
-PARTS = ("peer", "local", "load")
+PARTS = ("peer", "local", "load", "growth")
 
 app = typer.Typer()
 
@@ -25,6 +25,10 @@ def _fleet(
     geometry: Annotated[str, typer.Option(metavar="NAME", help="As for swap.")] = "llama-3.1-8b",
     tokens: Annotated[int, typer.Option(min=256, help="The context's length.")] = 4096,
     sessions: Annotated[int, typer.Option(min=1, help="How many the load is averaged over.")] = 20,
+    nodes: Annotated[
+        list[int] | None,
+        typer.Option(min=1, help="A size of fleet for growth; repeat it. Default: 2 and 8."),
+    ] = None,
     repeats: Repeats = 9,
     folder: Folder = Path(),
     out: Out = None,
@@ -32,7 +36,8 @@ def _fleet(
 ) -> None:
     """A peer restore against bare TCP, a local hit with a directory, and the load per request.
 
-    It starts valkey-server, and moto as S3, on loopback.
+    The part `growth` shows how a node's calls to S3 change with the size of the fleet. It starts
+    valkey-server, and as S3 moto, or for `growth` SeaweedFS, on loopback.
     """
     parts = PARTS if only is None else parse_list("--only", only, one_of(PARTS))
     case = Case(parse("--geometry", geometry, find_geometry), tokens)
@@ -40,7 +45,7 @@ def _fleet(
         all(map(find_spec, ("valkey", "moto"))),
         "this needs valkey and moto: `pip install '.[dev]'` in kvtier's checkout",
     )
-    from kvtier_bench.fleet import load, speed
+    from kvtier_bench.fleet import growth, load, speed
     from kvtier_bench.fleet.rig import open_rig
 
     report = Report("fleet", as_json, out)
@@ -53,6 +58,8 @@ def _fleet(
         if "load" in parts:
             results["load"] = load.per_request(rig, tokens, sessions)
             results["directory"] = load.of_directory(rig, sessions)
+        if "growth" in parts:
+            results["growth"] = growth.run(rig, nodes or [2, 8], sessions)
     rows = [
         (part, row["case"], ", ".join(f"{key} {row[key]:.4g}" for key in _figures(row)))
         for part, found in results.items()

@@ -62,6 +62,10 @@ def _soak(
     report.progress(f"seed {seed}")
     results = run(Plan(seconds, kills, workers, seed, faults, disk), folder, report.progress)
     report.finish(results, _table(results))
+    exit_on_violation(results)
+
+
+def exit_on_violation(results: dict[str, Any]) -> None:
     if results["violations"]:
         first = results["violations"][0]
         sys.exit(

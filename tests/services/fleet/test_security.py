@@ -5,6 +5,7 @@ import socket
 from contextlib import closing
 
 import pytest
+from kvtier_bench.network.switch import is_isolated
 
 from kvtier.remote.fleet.secret import agree_on_secret
 from kvtier.remote.peers import protocol
@@ -103,7 +104,7 @@ def test_a_proof_holds_only_for_the_certificate_that_the_node_shows(fleet, direc
     with closing(Bucket(fleet.settings["s3"], fleet.settings["s3_endpoint"])) as bucket:
         secret = agree_on_secret(bucket)
     for seen, is_taken in ((member.certificate, True), (bytes(32), False)):
-        plain = socket.create_connection(("127.0.0.1", member.bulk_port), 20)
+        plain = socket.create_connection((member.bulk_host, member.bulk_port), 20)
         with context_for(authority).wrap_socket(plain, server_hostname="127.0.0.1") as connected:
             hello = bulk_frames.HELLO.pack(
                 bulk_frames.NODE_MAGIC, int(member.node.id, 16), bytes(32)
@@ -125,7 +126,7 @@ def test_a_node_answers_no_question_before_the_proof_of_the_secret(fleet, direct
     (node,) = fleet.start()
     (key,) = directory.client.keys("*:node:*")
     member = MemberRecord.FromString(directory.client.get(key)[32:])
-    with socket.create_connection(("127.0.0.1", member.bulk_port), 20) as connected:
+    with socket.create_connection((member.bulk_host, member.bulk_port), 20) as connected:
         stream = connected.makefile("rb")
         assert stream.read(len(bulk_frames.MAGIC)) == bulk_frames.MAGIC
         connected.sendall(
@@ -137,6 +138,7 @@ def test_a_node_answers_no_question_before_the_proof_of_the_secret(fleet, direct
     node.assert_sound()
 
 
+@pytest.mark.skipif(is_isolated(), reason="each node has a host of its own")
 def test_daemons_on_unix_sockets_form_a_fleet_on_one_machine(fleet):
     a, b = (fleet.make() for _ in range(2))
     for node in (a, b):

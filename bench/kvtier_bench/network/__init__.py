@@ -1,0 +1,1 @@
+"""A fleet on a network of its own: hosts in namespaces, links that misbehave, and wrong clocks."""
