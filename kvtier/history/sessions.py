@@ -35,6 +35,9 @@ from kvtier.history.tombstones import Tombstones
 from kvtier.history.unsent import UnsentQueue
 from kvtier.wire.v1.records_pb2 import DeletionRecord, ReplicaRecord, SessionRecord, StampsRecord
 
+# A head from further ahead must not bar its id from new turns for good.
+_MAX_SKEW_SECONDS = 900.0
+
 
 class SessionObserver(Protocol):
     def rewriting(self, session: Session, kept_tokens: int) -> None:
@@ -72,7 +75,10 @@ class Sessions:
         observer: SessionObserver,
         replaced_ttl_seconds: float,
         presence: Presence | None = None,
+        ahead_seconds: Callable[[], float] = lambda: 0.0,
     ) -> None:
+        self.ahead_seconds = ahead_seconds
+        """How far the clock that all daemons on the bucket share is ahead of this machine's."""
         self.journal = journal
         self.database = journal.database
         self.quota = quota
@@ -92,6 +98,10 @@ class Sessions:
         self._presence = presence
         self._hinted: set[Session] = set()
         self._evicting: set[Session] = set()
+
+    def now(self) -> float:
+        """All of a session's times are on that clock, since daemons compare them."""
+        return time.time() + self.ahead_seconds()
 
     def recover(self) -> Iterator[SessionRecord]:
         """Count what is stored, giving each session's record."""
@@ -140,7 +150,7 @@ class Sessions:
 
     def touch(self, session: Session) -> None:
         """Note a use of the session."""
-        session.used_at = time.time()
+        session.used_at = self.now()
         self._hinted.add(session)
         self._cache.renew(session)
         self.kv_expiry.set((session.tenant, session.id), session.used_at, session.kv_ttl_seconds)
@@ -154,7 +164,7 @@ class Sessions:
     def changed(self, session: Session) -> None:
         """`hint`, for a change that other daemons can use too."""
         self.hint(session)
-        self.unsent.add(session.digest, (session.tenant, session.id), time.time())
+        self.unsent.add(session.digest, (session.tenant, session.id), self.now())
 
     def save(
         self, tenant: str, session_id: str, edit: Edit, namespace: bytes | None
@@ -264,7 +274,7 @@ class Sessions:
     async def _save(
         self, tenant: str, session_id: str, edit: Edit, namespace: bytes | None
     ) -> Accepted:
-        began_at = time.time() if edit.began_at is None else edit.began_at
+        began_at = self.now() if edit.began_at is None else edit.began_at + self.ahead_seconds()
         known = self._cache.get(tenant, session_id)
         async with self._cache.lock(known.digest if known else session_digest(tenant, session_id)):
             try:
@@ -292,7 +302,7 @@ class Sessions:
                 asked = stamps.stamps_of(edit, new, began_at)
                 await self._save_shared(session, new, asked, namespace, needs_commit)
             elif needs_commit:
-                session.used_at = time.time()
+                session.used_at = self.now()
                 await self._commit(session, new, session.replica, namespace, is_save=True)
             self.touch(session)
             return Accepted(session, new.version, prompt, session.lineage)
@@ -309,7 +319,7 @@ class Sessions:
         needs_commit: bool,
     ) -> None:
         if needs_commit or not stamps.covers(session.replica.unsent, asked):
-            session.used_at = time.time()
+            session.used_at = self.now()
             stored = ReplicaRecord()
             stored.CopyFrom(session.replica)
             self._stamp(stored, asked)
@@ -382,9 +392,18 @@ class Sessions:
                 return False
             # Even if it does not exist, its first turn may be running, a backup may hold it, and
             # the bucket may have branches of it or a head that can't be read.
-            deleted_at = used_before or time.time()
+            deleted_at = used_before or self._after_all_of(session)
             await self.remove(session, deleted_at, self._deletion(session, deleted_at, used_before))
             return exists
+
+    def _after_all_of(self, session: Session) -> float:
+        """A delete comes after each save that it has seen, though that one's clock was ahead."""
+        now, replica = self.now(), session.replica
+        if not self._is_shared(session):
+            return now
+        saved_at = max(replica.used_at, replica.stamps.saved_at, replica.unsent.saved_at)
+        seen_at = max(saved_at, session.created_at if session.history.version else 0.0)
+        return max(now, min(math.nextafter(seen_at, math.inf), now + _MAX_SKEW_SECONDS))
 
     def _deletion(
         self, session: Session, deleted_at: float, used_before: float | None = None
@@ -406,7 +425,7 @@ class Sessions:
         if everywhere:
             prompt = await asyncio.to_thread(records.salvage_prompt, database, session.key)
             session.deleted_at = await asyncio.to_thread(self.tombstones.read, session.digest)
-            deleted_at = time.time()
+            deleted_at = self.now()
             deletion = self._deletion(session, deleted_at)
         await self._erase(session, record.size_bytes if record else 0, deleted_at, deletion)
         self.kv_expiry.set((tenant, session_id), 0.0, 0.0)
@@ -433,7 +452,7 @@ class Sessions:
             self._presence.remove([presence_key(session.tenant, session.id)])
         self.quota.charge(session.tenant, -size_bytes)
         if deletion is not None:
-            self.unsent.add_deletion(deletion, time.time())
+            self.unsent.add_deletion(deletion, self.now())
 
     async def _load(self, tenant: str, session_id: str) -> Session:
         session = self._cache.get(tenant, session_id)

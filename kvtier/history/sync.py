@@ -59,8 +59,13 @@ class Inventory:
         return
         yield
 
-    async def idle_sessions(self, used_before: float) -> AsyncIterator[tuple[Name, float]]:
-        """The sessions that may expire, each with the time of its last use."""
+    async def idle_sessions(
+        self, used_before: float, period_seconds: float
+    ) -> AsyncIterator[tuple[Name, float]]:
+        """The sessions that may expire, each with the time of its last use.
+
+        All daemons together list each session once in a period, and a call does at most one slice.
+        """
         return
         yield
 

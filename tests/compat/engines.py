@@ -27,8 +27,8 @@ def _load_all(*arguments):
     return found._replace(prefix=found.stored)
 
 
-def _unsalted(daemon, _, caches=stubs.package.daemon.Caches.of):
-    return caches(daemon, "")
+def _unsalted(daemon, _, tenant, caches=stubs.package.daemon.Caches.of):
+    return caches(daemon, "", tenant)
 
 
 def run_vllm(daemon):

@@ -11,7 +11,7 @@ import kvtier
 from kvtier.history.database import Database
 from kvtier.history.records import read_session
 from kvtier.remote.fleet.secret import agree_on_secret
-from kvtier.tiers.s3.uses import read_notes
+from kvtier.tiers.s3.uses import notes_of_any_range, read_note
 from tests.compat import engines
 from tests.compat.stored import TOKENS, cache_of, digest, load, media_of
 from tests.support.kv import SPEC, restore, save, tokens_for
@@ -118,7 +118,7 @@ def test_the_data_folder_alone(site):
 
 
 def test_the_bucket_alone(site):
-    assert len(read_notes(site.bucket)[0]) > 0
+    assert sum(len(read_note(site.bucket, one.key)) for one in notes_of_any_range(site.bucket))
     assert agree_on_secret(site.bucket).fleet == site.expected["fleet"]
     daemon = site.daemon(has_folder=False, has_bucket=True).start()
     sessions = entries(site, "bucket")

@@ -22,6 +22,8 @@ def _value(dice, field):
             return not dice.one_in(4)
         case Field.CPPTYPE_ENUM:
             return dice.below(6)
+        case Field.CPPTYPE_INT64:
+            return dice.signed()
     return dice.unsigned(_BITS[field.cpp_type])
 
 
@@ -33,6 +35,12 @@ def bend(dice, message):
     held = getattr(message, field.name)
     if dice.one_in(12):
         message.ClearField(field.name)
+    elif field.message_type and field.message_type.GetOptions().map_entry:
+        key, value = field.message_type.fields
+        if value.message_type:
+            bend(dice, held[_value(dice, key)])
+        else:
+            held[_value(dice, key)] = _value(dice, value)
     elif field.is_repeated and held and dice.one_in(3):
         held.extend([held[dice.below(len(held))]] * dice.pick(1, 2, 300))
     elif field.is_repeated and field.message_type:

@@ -17,8 +17,8 @@ from kvtier.planning.inputs.text import RowError
 from kvtier.planning.inputs.times import read_times
 from kvtier.planning.inputs.trace import read_trace
 from kvtier.remote.histories.heads import Heads, folder
-from kvtier.remote.s3.objects import seal
 from kvtier.server.config.settings import load_settings
+from kvtier.tiers.bucket.sealed import seal
 from kvtier.wire.v1.backup_pb2 import StoredHistory
 from kvtier.wire.v1.records_pb2 import HeadRecord
 from tests.fuzz.targets.files import BACKUP, TRACE

@@ -16,10 +16,9 @@ from kvtier.memory.tokens import pack_tokens
 from kvtier.remote.histories import delete_log
 from kvtier.remote.histories.delete_log import SLOTS, slot_name
 from kvtier.remote.histories.heads import folder
-from kvtier.remote.s3 import objects
 from kvtier.remote.s3.calls import BucketCalls
 from kvtier.remote.s3.state import BucketState
-from kvtier.tiers.bucket import Bucket
+from kvtier.tiers.bucket import Bucket, sealed
 from kvtier.wire.v1.records_pb2 import DeletionRecord, HeadRecord, NoticeRecord
 from tests.s3.test_outages import flushes
 from tests.s3.test_two_daemons import exported
@@ -135,7 +134,7 @@ def test_a_daemon_that_the_log_has_lapped_resurrects_nothing(node, bucket):
     assert other.cache(SPEC).delete(ID)
     (name,) = bucket.sizes("deletes/")
     assert name == slot_name(1) == slot_name(1 + SLOTS)
-    bucket.put(name, objects.seal(name, NoticeRecord(number=1 + SLOTS), 2))
+    bucket.put(name, sealed.seal(name, NoticeRecord(number=1 + SLOTS), 2))
 
     away.start().flush()
     assert sessions(away) == 1 and traces(bucket) == []
@@ -144,14 +143,15 @@ def test_a_daemon_that_the_log_has_lapped_resurrects_nothing(node, bucket):
 
 def test_the_log_stays_within_its_ring(bucket, endpoint, tmp_path, monkeypatch):
     monkeypatch.setattr(delete_log, "SLOTS", 4)
+    monkeypatch.setattr(delete_log, "NOTICE_SECONDS", 0)
 
     async def run(cleanup):
         calls = cleanup.enter_context(closing(BucketCalls(Bucket(bucket.url, endpoint))))
 
         async def join(name):
             journal = cleanup.enter_context(closing(Journal(Database(tmp_path / name, 2**20))))
-            state = BucketState(journal, bucket.url)
-            histories = mock.Mock(record=mock.AsyncMock(return_value=None))
+            state = BucketState(journal, calls.bucket)
+            histories = mock.Mock(records=mock.AsyncMock(return_value=[]))
             log = delete_log.DeleteLog(journal.database, calls, histories, state)
             await log.join()
             await log.recheck()
@@ -187,8 +187,8 @@ def test_ids_leave_the_tombstones_and_the_log_of_version_1(node, bucket):
     tombstone = HeadRecord(
         tenant="default", id=ID, life=5, writer=1, deleted=True, changed_at=deletion.deleted_at
     )
-    bucket.put(head, objects.seal(head, tombstone))
-    bucket.put(notice, objects.seal(notice, NoticeRecord(deletions=[deletion])))
+    bucket.put(head, sealed.seal(head, tombstone))
+    bucket.put(notice, sealed.seal(notice, NoticeRecord(deletions=[deletion])))
     daemon = node()
     wait_until(lambda: not traces(bucket))
     with pytest.raises(kvtier.SessionNotFound, match="deleted"):

@@ -9,6 +9,7 @@ from kvtier.core.errors import StartupError
 from kvtier.tiers.base import TierFull
 from kvtier.tiers.bucket import Bucket, ObjectMissing, PreconditionFailed
 from kvtier.tiers.s3 import S3Tier, objects
+from kvtier.tiers.s3.ledger import LEDGER
 from kvtier.tiers.s3.uses import NOTES
 from tests.tiers.contract import KIB, MIB, chunk, content, is_exact, is_lost, kv_bytes, read, write
 
@@ -126,6 +127,7 @@ class SharingContract:
         used, unused = chain("used", 4), chain("unused", 4)
         for n, info in enumerate(used + unused):
             write(writer, info, used_at=10.0 + n)
+        user.find(used[-1:])
         user.touch([used[-1].key], 50.0)
         writer.close()
         user.close()
@@ -144,11 +146,11 @@ class SharingContract:
         write(tier, *retired, used_at=99.0)
         tier.touch([touched[0].key], 95.0)
         tier.collect(100.0, 30.0, {retired[0].namespace})
-        left = {item.key for item in bucket.list() if not item.key.startswith(NOTES)}
+        left = {item.key for item in bucket.list() if not item.key.startswith((NOTES, LEDGER))}
         assert left == {name_of(touched[0]), *foreign}
         assert daemon().collect(120.0, 30.0, ()).chunks == 0
         assert daemon().collect(130.0, 30.0, ()).chunks == 1
-        assert {item.key for item in bucket.list()} == foreign
+        assert {item.key for item in bucket.list()} == {*foreign, LEDGER}
 
     def test_daemons_that_collect_at_once_remove_no_more_than_one_would(self, daemon, bucket):
         infos = [chunk(n, SIZE) for n in range(20)]
@@ -160,6 +162,8 @@ class SharingContract:
         with ThreadPoolExecutor(3) as pool:
             list(pool.map(lambda tier: tier.collect(101.0, None, ()), tiers))
         assert tiers[0].find(infos) == [True] * 9 + [False] * 11
+        for tier in tiers:
+            tier.collect(101.0, None, (), period_seconds=900)
         assert [tier.used_bytes for tier in tiers] == [9 * FOOTPRINT] * 3
         tiers[0].collect(101.0, 5.5, ())
         assert tiers[0].find(infos) == [True] * 5 + [False] * 15

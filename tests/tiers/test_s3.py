@@ -10,6 +10,7 @@ from kvtier.core.errors import StartupError
 from kvtier.tiers.base import ChunkLost, TierError
 from kvtier.tiers.bucket import Bucket, BucketError, PreconditionFailed, RetryPolicy, parse_url
 from kvtier.tiers.s3 import S3Tier
+from kvtier.tiers.s3.objects import CHUNKS
 from tests.support.s3 import FaultyProxy, fresh_url
 from tests.tiers.contract import KIB, MIB, chunk, is_exact, is_lost, read, write
 from tests.tiers.s3_contract import BucketContract, SharingContract, chain
@@ -41,6 +42,8 @@ def tier(proxy):
 @pytest.mark.parametrize("fault", ["503", "hang up", "lost answer", "short body"])
 def test_a_passing_fault_is_retried(tier, proxy, fault):
     info = chunk("a", 100 * KIB)
+    write(tier, chunk("takes a grant", KIB))
+    proxy.requests.clear()
     proxy.fail(fault, times=2)
     write(tier, info)
     proxy.fail(fault, times=2)
@@ -155,7 +158,7 @@ def test_a_store_without_batch_deletes_gets_single_ones(tier, proxy):
     write(tier, *infos)
     proxy.fail("501", methods=["POST"])
     tier.delete([info.key for info in infos])
-    assert list(tier.bucket.list()) == []
+    assert list(tier.bucket.list(CHUNKS)) == []
 
 
 def test_a_conditional_write_does_not_lose_to_its_own_first_attempt(tier, proxy):
@@ -182,6 +185,7 @@ def test_uses_outlast_an_outage(tier, proxy):
 def test_large_reads_are_ranged_and_only_a_collection_lists(tier, proxy):
     info = chunk("a", 4 * MIB)
     write(tier, info)
+    proxy.requests.clear()
     assert tier.find([info]) == [True] and is_exact(tier, info)
     tier.touch([info.key], 2.0)
     tier.delete([info.key])

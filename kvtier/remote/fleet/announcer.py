@@ -173,9 +173,10 @@ class Announcer:
 
     def _held_sessions(self) -> list[tuple[bytes, float]]:
         """Those that may have KV here, the latest first."""
-        oldest = time.time() - SESSION_SECONDS
+        ahead_seconds = self._stored.ahead_seconds()
+        oldest = self._stored.now() - SESSION_SECONDS
         found = [
-            (key, record.used_at)
+            (key, record.used_at - ahead_seconds)
             for key, record in records.scan_records(self._stored.database)
             if record.used_at > oldest and any(chain.tokens for chain in record.chains)
         ]

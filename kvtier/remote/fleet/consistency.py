@@ -58,6 +58,19 @@ class FleetConsistency:
         elif not session.history.version or self.puller.may_have_missed_delete(session):
             await self.eventual.check(session, need, deadline)
 
+    async def send_delete(self, session: Session, need: Need, deadline: Deadline) -> None:
+        """Another node may have repeated the delete, and made the session anew."""
+        if need is Need.IF_ANY:
+            return
+        wait_deadline = deadline.within(min(_BEFORE_SAVE_SECONDS, deadline.left_seconds / 2))
+        if not self.calls.is_down:
+            await self.outbox.wait_for_delete(session.digest, wait_deadline, retries=False)
+        if (
+            need is not Need.TO_SAVE
+            and session.digest in self.puller.histories.sessions.unsent.deletions
+        ):
+            self.counters["unchecked_histories"] += 1
+
     async def _check_before_save(self, session: Session, deadline: Deadline) -> None:
         """The conditional write keeps it safe anyway, but a stale copy could make it lose."""
         if self.calls.is_down or self._breaker.wait_seconds:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 
@@ -49,7 +48,9 @@ async def drain(
     # Those who take a session read its history from the bucket.
     await _send_histories(sync, deadline)
     await sync.sessions.write_hints()
-    sessions = iter(await asyncio.to_thread(_latest_first, sync.sessions.database))
+    sessions = iter(
+        await asyncio.to_thread(_latest_first, sync.sessions.database, sync.sessions.now())
+    )
     await asyncio.gather(*(work(sessions) for _ in range(_AT_ONCE)))
     response.left.update(left)
     try:
@@ -69,8 +70,8 @@ async def _send_histories(sync: HistorySync, deadline: Deadline) -> None:
     raise Unavailable(f"{sync.backlog().histories} histories have not reached S3 in time")
 
 
-def _latest_first(database: Database) -> list[TakeQuestion]:
-    now, found = time.time(), []
+def _latest_first(database: Database, now: float) -> list[TakeQuestion]:
+    found = []
     for _, record in records.scan_records(database):
         if record.chains:
             found.append(question := TakeQuestion(idle_seconds=now - record.used_at))

@@ -21,6 +21,13 @@ from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1.nodes_pb2 import Estimate
 
 _MARK_BYTES = 8
+_MAX_FIGURE = 1e12
+
+
+def is_sound(estimate: Estimate) -> bool:
+    """Another node's figures enter every node's forecast, so one that is absurd must not."""
+    figures = (estimate.load_seconds, estimate.token_bytes, estimate.a, estimate.b)
+    return all(0 <= one < _MAX_FIGURE for one in figures) and not len(estimate.marks) % _MARK_BYTES
 
 
 @dataclass

@@ -13,7 +13,7 @@ from kvtier.core.errors import Unavailable
 from kvtier.history.session import session_key
 from kvtier.policy.costs.model import Costs
 from kvtier.remote.fleet.directory import Directory
-from kvtier.remote.fleet.estimates import Estimator, RestoreForecast
+from kvtier.remote.fleet.estimates import Estimator, RestoreForecast, is_sound
 from kvtier.remote.fleet.members import Members
 from kvtier.remote.peers.client import PeerClient
 from kvtier.wire.deadline import Deadline
@@ -52,7 +52,9 @@ class Ranker:
         wait_deadline = deadline.within(deadline.left_seconds / 2)
         answers = await self.peers.ask_all(asked, question, wait_deadline)
         estimates = {
-            node: one.estimate for node, one in answers.items() if one.HasField("estimate")
+            node: one.estimate
+            for node, one in answers.items()
+            if one.HasField("estimate") and is_sound(one.estimate)
         }
         if (here := await self.estimator.here(tenant, session_id)) is not None:
             estimates[members.id] = here

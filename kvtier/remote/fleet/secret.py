@@ -10,8 +10,7 @@ import hmac
 import secrets
 
 from kvtier.core.errors import Unavailable
-from kvtier.remote.s3 import objects
-from kvtier.tiers.bucket import Bucket, PreconditionFailed
+from kvtier.tiers.bucket import Bucket, PreconditionFailed, sealed
 from kvtier.wire.v1.nodes_pb2 import FleetRecord
 
 MAC_BYTES = 32
@@ -48,14 +47,14 @@ def agree_on_secret(bucket: Bucket) -> Secret:
     """The bucket's, which gets a new one if it has none. Blocks."""
     for _ in range(_ROUNDS):
         try:
-            record, etag = objects.read(bucket, _OBJECT, FleetRecord)
-        except objects.DamagedObject as error:
+            record, etag = sealed.read(bucket, _OBJECT, FleetRecord)
+        except sealed.DamagedObject as error:
             record, etag = None, error.etag
         if record is not None and len(record.secret) == _SECRET_BYTES:
             return Secret(record.secret)
         offered = secrets.token_bytes(_SECRET_BYTES)
         try:
-            objects.replace(bucket, _OBJECT, FleetRecord(secret=offered), etag)
+            sealed.replace(bucket, _OBJECT, FleetRecord(secret=offered), etag)
         except PreconditionFailed:
             continue
         return Secret(offered)

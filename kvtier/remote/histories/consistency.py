@@ -60,7 +60,7 @@ class Puller:
 
     async def confirm(self, session: Session, deadline: Deadline) -> None:
         """Raises `Unavailable` if its delete elsewhere may have gone unheard for too long."""
-        unread_seconds = time.time() - self.state.record.deletes_read_at
+        unread_seconds = self.state.seconds_since(self.state.record.deletes_read_at)
         unconfirmed_seconds = self.histories.unconfirmed_seconds(session)
         if min(unread_seconds, unconfirmed_seconds) <= self.state.grace_seconds:
             return
@@ -78,6 +78,9 @@ class Consistency(Protocol):
 
     async def check(self, session: Session, need: Need, deadline: Deadline) -> None:
         """Bring the session as far up to date as the need calls for."""
+
+    async def send_delete(self, session: Session, need: Need, deadline: Deadline) -> None:
+        """A session can't be checked while its delete is queued. This may wait for that."""
 
     async def wait_for_history(self, session: Session, version: int, deadline: Deadline) -> None:
         """As in `HistorySync`."""
@@ -113,6 +116,9 @@ class EventualConsistency:
             await puller.refresh(session, deadline)
         else:
             await puller.require(session, deadline)
+
+    async def send_delete(self, session: Session, need: Need, deadline: Deadline) -> None:
+        pass
 
     async def wait_for_history(self, session: Session, version: int, deadline: Deadline) -> None:
         await self.outbox.wait_for_history(session, version, deadline, retries=True)

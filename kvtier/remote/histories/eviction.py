@@ -15,7 +15,7 @@ from kvtier.history.sessions import Sessions
 from kvtier.remote.histories.outbox import Outbox
 from kvtier.remote.histories.replicator import HistoryReplicator
 from kvtier.remote.s3.calls import BucketCalls
-from kvtier.remote.s3.objects import TooNew
+from kvtier.tiers.bucket.sealed import TooNew
 from kvtier.wire.deadline import Deadline
 
 # Shares of the quota. Both are below the level at which an operator is alerted.

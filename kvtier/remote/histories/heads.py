@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import secrets
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import islice, takewhile
 
 from google.protobuf.message import DecodeError
 
@@ -23,8 +23,8 @@ from kvtier.history.expiry import Name
 from kvtier.history.records import to_backup
 from kvtier.history.session import History, Session, session_digest
 from kvtier.memory.media import pack_media
-from kvtier.remote.s3 import objects
-from kvtier.tiers.bucket import Bucket, BucketError, Listed, ObjectMissing
+from kvtier.tiers.bucket import Bucket, BucketError, Listed, ObjectMissing, sealed
+from kvtier.tiers.bucket.sweep import Slice
 from kvtier.wire.messages import decode_media, encode_media
 from kvtier.wire.v1.backup_pb2 import StoredHistory
 from kvtier.wire.v1.records_pb2 import AttachmentsRecord, HeadRecord, PartRecord
@@ -111,13 +111,13 @@ class Heads:
         return self.read_object(_folder(digest) + "head")
 
     def read_object(self, name: str) -> tuple[HeadRecord | None, str]:
-        head, etag = objects.read(self.bucket, name, HeadRecord)
+        head, etag = sealed.read(self.bucket, name, HeadRecord)
         try:
             if head is not None:
                 _check(head, name)
         except InvalidArgument as error:
             message = f"{self.bucket.url}{name} is damaged ({error})"
-            raise objects.DamagedObject(message, etag) from None
+            raise sealed.DamagedObject(message, etag) from None
         return head, etag
 
     def history(self, head: HeadRecord, offered: Sequence[bytes] = ()) -> History:
@@ -174,7 +174,7 @@ class Heads:
                 names[digest] = f"{head.life:016x}/{unique[:32]}"
                 self.bucket.put(root + names[digest], data)
             head.parts.add(sha256=digest, name=names[digest])
-        etag = objects.replace(self.bucket, root + "head", head, etag)
+        etag = sealed.replace(self.bucket, root + "head", head, etag)
         dropped = {part.name for part in stored} - {part.name for part in head.parts} - {""}
         with contextlib.suppress(BucketError):  # They go with the session at the latest.
             self.bucket.delete([root + name for name in dropped])
@@ -194,7 +194,7 @@ class Heads:
         # An expiry spares the copies that are in use, and an earlier life's are not among those.
         if is_expiry and head and (head.deleted or head.deleted_at < head.created_at):
             tombstone.deleted_at = head.deleted_at
-        etag = objects.replace(self.bucket, root + "head", tombstone, etag, version=2)
+        etag = sealed.replace(self.bucket, root + "head", tombstone, etag, version=2)
         last_branch = _branch_name(deleted_at) + "~"
         kept = {"head", *(n for n in names if n.startswith(_BRANCHES) and n > last_branch)}
         self.bucket.delete([root + name for name in names if name not in kept])
@@ -214,7 +214,7 @@ class Heads:
     def keep_branch(self, branch: StoredHistory) -> None:
         digest = hashlib.sha256(branch.SerializeToString()).hexdigest()[:16]
         name = f"{folder(branch.tenant, branch.id)}{_branch_name(branch.used_at)}-{digest}"
-        self.bucket.put(name, objects.seal(name, branch))
+        self.bucket.put(name, sealed.seal(name, branch))
 
     def branch_names(self, tenant: str, session_id: str) -> list[str]:
         return [item.key for item in self.bucket.list(folder(tenant, session_id) + _BRANCHES)]
@@ -225,16 +225,19 @@ class Heads:
         keys = (item.key for item in items if _holds_history(item))
         return list(islice(keys, count))
 
-    def written_before(self, unix_time: float, after: str, count: int) -> tuple[list[str], str]:
-        """Those that old among the next `count` objects, and the last of the objects, if any."""
-        items = list(islice(self.bucket.list(SESSIONS, after), count))
+    def written_before(self, unix_time: float, part: Slice, count: int) -> tuple[list[str], str]:
+        """Those that old among the slice's first `count` objects, and the last, if more follow."""
+        inside = takewhile(
+            lambda item: item.key < part.before, self.bucket.list(SESSIONS, part.after)
+        )
+        items = list(islice(inside, count))
         old = [item.key for item in items if _holds_history(item) and item.modified_at < unix_time]
         return old, items[-1].key if len(items) == count else ""
 
     def owner(self, name: str, user: str = "") -> Name | None:
         """The session that one of those names belongs to, unless deleted or another user's."""
         if is_branch_name(name):
-            branch, _ = objects.read(self.bucket, name, StoredHistory)
+            branch, _ = sealed.read(self.bucket, name, StoredHistory)
             is_wanted = branch and user in ("", user_in(branch.metadata))
             return (branch.tenant, branch.id) if branch and is_wanted else None
         head, _ = self.read_object(name)
@@ -249,7 +252,7 @@ class Heads:
     def backup(self, name: str) -> StoredHistory | None:
         """The history under one of those names, unless it has been deleted."""
         if is_branch_name(name):
-            return objects.read(self.bucket, name, StoredHistory)[0]
+            return sealed.read(self.bucket, name, StoredHistory)[0]
         for is_last_try in (False, False, True):
             head, _ = self.read_object(name)
             try:

@@ -9,9 +9,10 @@ from kvtier.core.errors import Damaged, Error
 from kvtier.history import Session
 from kvtier.history.expiry import Name
 from kvtier.history.sync import Inventory
-from kvtier.remote.histories.heads import Heads, is_branch_name
+from kvtier.remote.histories.heads import SESSIONS, Heads, is_branch_name
 from kvtier.remote.s3.calls import BucketCalls
-from kvtier.remote.s3.objects import TooNew
+from kvtier.tiers.bucket.sealed import TooNew
+from kvtier.tiers.bucket.sweep import Slice, Sweep
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1.backup_pb2 import StoredHistory
 from kvtier.wire.v1.records_pb2 import HeadRecord
@@ -30,6 +31,10 @@ class BucketInventory(Inventory):
         self._heads = heads
         self._writer = writer
         self._ttl_seconds = ttl_seconds or 0.0
+        # Daemons with another lifetime look for other sessions.
+        self._sweep = Sweep(heads.bucket, f"idle-{self._ttl_seconds:g}", SESSIONS, writer)
+        self._slice: Slice | None = None
+        """What is left of the one that it has taken."""
 
     async def peek(self, tenant: str, session_id: str, deadline: Deadline) -> HeadRecord | None:
         with contextlib.suppress(Error):
@@ -60,15 +65,17 @@ class BucketInventory(Inventory):
             else:
                 yield name, None
 
-    async def idle_sessions(self, used_before: float) -> AsyncIterator[tuple[Name, float]]:
-        after, list_old = "", self._heads.written_before
-        while True:
-            names, after = await self._calls.run(list_old, used_before, after, _LISTED_AT_ONCE)
+    async def idle_sessions(
+        self, used_before: float, period_seconds: float
+    ) -> AsyncIterator[tuple[Name, float]]:
+        run, list_old = self._calls.run, self._heads.written_before
+        self._slice = self._slice or await run(self._sweep.take, period_seconds)
+        while part := self._slice:
+            names, after = await run(list_old, used_before, part, _LISTED_AT_ONCE)
             async for _, found in self._read(self._last_use, names):
                 if isinstance(found, tuple):
                     yield found
-            if not after:
-                return
+            self._slice = part._replace(after=after) if after else None
 
     def _last_use(self, name: str) -> tuple[Name, float] | None:
         """A session that another daemon wrote gets the longer of the two daemons' lifetimes."""

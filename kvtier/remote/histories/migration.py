@@ -8,9 +8,8 @@ from itertools import islice
 from kvtier.history.session import session_digest
 from kvtier.remote.histories.delete_log import DeleteLog
 from kvtier.remote.histories.heads import Heads
-from kvtier.remote.s3 import objects
 from kvtier.remote.s3.calls import BucketCalls
-from kvtier.tiers.bucket import PreconditionFailed
+from kvtier.tiers.bucket import PreconditionFailed, sealed
 from kvtier.wire.v1.records_pb2 import NoticeRecord
 
 _AT_ONCE = 16
@@ -44,11 +43,11 @@ def _old_notices(heads: Heads) -> list[str]:
 
 def _rewrite_tombstone(heads: Heads, name: str) -> list[bytes]:
     notice = None
-    with contextlib.suppress(objects.DamagedObject):
-        notice, _ = objects.read(heads.bucket, name, NoticeRecord)
+    with contextlib.suppress(sealed.DamagedObject):
+        notice, _ = sealed.read(heads.bucket, name, NoticeRecord)
     digests = [session_digest(one.tenant, one.id) for one in notice.deletions] if notice else []
     for digest in digests:
-        with contextlib.suppress(objects.DamagedObject, PreconditionFailed):
+        with contextlib.suppress(sealed.DamagedObject, PreconditionFailed):
             head, etag = heads.read_digest(digest)
             if head is not None and head.deleted and head.id:
                 heads.write_tombstone(digest, head, etag, head.changed_at, head.is_expiry)

@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import time
 from collections.abc import Awaitable, Callable, Iterator
 from itertools import islice
 
@@ -55,7 +54,7 @@ class Outbox:
 
     @property
     def lag_seconds(self) -> float:
-        now = time.time()
+        now = self._sessions.now()
         return max(0.0, now - min((entry.since for entry in self._entries()), default=now))
 
     def _entries(self) -> Iterator[Unsent]:
@@ -173,11 +172,14 @@ class Outbox:
         self._stepped.clear()
 
     def _take(self) -> dict[bytes, Unsent]:
-        due = time.time() - (0 if self._flushes else _DELAY_SECONDS)
+        now = self._sessions.now()
         keys = list(islice(self._expedited, _AT_ONCE))
         self._expedited.difference_update(keys)
         oldest = islice(self._queue.items(), _AT_ONCE - len(keys))
-        keys += [key for key, entry in oldest if entry.since <= due or self._flushes]
+        # One from the future, as after the clock was set back, would hold up all behind it.
+        keys += [
+            key for key, one in oldest if self._flushes or abs(now - one.since) >= _DELAY_SECONDS
+        ]
         # One at a time for each session, so that its delete never overtakes its history.
         ready = (key for key in dict.fromkeys(keys) if key not in self._alone)
         return {key: self._queue.pop(key) for key in ready if key in self._queue}

@@ -7,7 +7,7 @@ import math
 import secrets
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -24,8 +24,8 @@ from kvtier.remote.histories.resolve import (
     saved_at,
 )
 from kvtier.remote.s3.calls import BucketCalls
-from kvtier.remote.s3.objects import DamagedObject
 from kvtier.tiers.bucket import PreconditionFailed
+from kvtier.tiers.bucket.sealed import DamagedObject
 from kvtier.transfer.session_chunks import SessionChunks
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1.records_pb2 import (
@@ -74,7 +74,7 @@ class HistoryReplicator:
     def unconfirmed_seconds(self, session: Session) -> float:
         """For how long another daemon may have deleted it unnoticed, but for the log of deletes."""
         is_new = not session.replica.life
-        age_seconds = time.time() - session.created_at if is_new else math.inf
+        age_seconds = self.sessions.now() - session.created_at if is_new else math.inf
         return min(age_seconds, time.monotonic() - self._confirmed_at.get(session, -math.inf))
 
     async def pull(self, tenant: str, session_id: str) -> Session:
@@ -122,10 +122,15 @@ class HistoryReplicator:
         head, _ = await self.calls.need(reading, deadline)
         return not head or head.deleted or head.writer != self.writer or head.version < version
 
-    async def record(self, digest: bytes) -> SessionRecord | None:
-        """The local row, once any exchange that may be making one has ended."""
-        async with self._turn(digest):
-            return await asyncio.to_thread(records.record_of, self.sessions.database, digest)
+    async def records(self, digests: Collection[bytes]) -> list[SessionRecord]:
+        """The local rows among these, once any exchange that may be making one has ended."""
+        if not digests:
+            return []
+        for turn in list(filter(None, map(self._turns.get, digests))):
+            async with turn:
+                pass
+        rows = (records.record_of(self.sessions.database, digest) for digest in digests)
+        return await asyncio.to_thread(lambda: [row for row in rows if row])
 
     async def mend(self, tenant: str, session_id: str) -> bool:
         """Discard a damaged local copy if the bucket has all of it. Says whether it did."""
@@ -343,7 +348,7 @@ class HistoryReplicator:
         if resolution.is_branch or (session.is_unsent and not resolution.history.version):
             session.lost_versions = (lost, *session.lost_versions)[:_REMEMBERED_LOSSES]
         if resolution.history.version:
-            created_at = session.created_at if version else time.time()
+            created_at = session.created_at if version else self.sessions.now()
             session.created_at = min(created_at, head.created_at or created_at)
             # Its next head tells the daemons that still hold the deleted one to erase that.
             deleted_at = head.changed_at if head.deleted else head.deleted_at

@@ -59,6 +59,8 @@ class BucketSync(HistorySync):
             if not await self._calls.try_for(mending, deadline):
                 raise
             session = await self.sessions.load(tenant, session_id)
+        if session.digest in self.sessions.unsent.deletions:
+            await self._consistency.send_delete(session, need, deadline)
         if session.digest not in self.sessions.unsent.deletions:
             try:
                 await self._consistency.check(session, need, deadline)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
@@ -157,13 +157,17 @@ class S3Backend(Backend):
         await self.in_order(self.s3.remember, *known)
         await super().delete(keys, known)
 
-    async def collect(self) -> None:
-        """List the bucket, and remove what is retired, expired or over the quota."""
+    async def purge(self, namespaces: Collection[bytes]) -> None:
+        await asyncio.get_running_loop().run_in_executor(self._collector, self.s3.purge, namespaces)
+
+    async def collect(self) -> bool:
+        """Collect the range of the bucket that is most due. False if none is."""
         loop = asyncio.get_running_loop()
         collected = await loop.run_in_executor(self._collector, self._collection())
         self._counters["evicted_chunks.s3"] += collected.chunks
         for chunk in filter(None, map(self._placement.index.get, collected.forgotten)):
             self.drop(chunk)
+        return collected.ranges > 0
 
     def close(self) -> None:
         super().close()

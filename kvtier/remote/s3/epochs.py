@@ -1,14 +1,12 @@
 """How other daemons hear of invalidations: all epochs are one object, which each of them polls."""
 
 import asyncio
-import time
 
 from kvtier.core.errors import Damaged, Unavailable
 from kvtier.history.namespaces import Namespaces, new_epoch
-from kvtier.remote.s3 import objects
 from kvtier.remote.s3.calls import BucketCalls
 from kvtier.remote.s3.state import BucketState
-from kvtier.tiers.bucket import PreconditionFailed
+from kvtier.tiers.bucket import PreconditionFailed, sealed
 from kvtier.transfer.session_chunks import SessionChunks
 from kvtier.wire.v1.records_pb2 import EpochsRecord
 
@@ -32,10 +30,10 @@ class EpochSync:
         namespaces, bucket = self._namespaces, self._calls.bucket
         async with self._turn:
             for _ in range(_ROUNDS):
-                ours, asked_at = namespaces.epoch_records(), time.time()
+                ours, asked_at = namespaces.epoch_records(), bucket.clock.now()
                 try:
-                    found, etag = await self._calls.run(objects.read, bucket, _EPOCHS, EpochsRecord)
-                except objects.DamagedObject as error:
+                    found, etag = await self._calls.run(sealed.read, bucket, _EPOCHS, EpochsRecord)
+                except sealed.DamagedObject as error:
                     raise Damaged(f"{error}; remove it, and invalidate each model again") from None
                 theirs = dict(found.epochs) if found else {}
                 agreed = dict(theirs)
@@ -49,7 +47,7 @@ class EpochSync:
                 try:
                     if agreed != theirs:
                         epochs = EpochsRecord(epochs=agreed)
-                        await self._calls.run(objects.replace, bucket, _EPOCHS, epochs, etag)
+                        await self._calls.run(sealed.replace, bucket, _EPOCHS, epochs, etag)
                 except PreconditionFailed:
                     continue
                 changed = await namespaces.agree(ours, agreed)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import math
+import random
 import time
 from dataclasses import dataclass, field
 
@@ -24,9 +25,15 @@ from kvtier.transfer.matching import enter
 from kvtier.transfer.snapshots import candidates
 from kvtier.wire.deadline import Deadline
 
-_COLLECT_SECONDS = 900.0
+_LISTING_SECONDS = 900.0
+_LEDGER_SECONDS = 60.0
 # As many as the tier asks for at once.
 _GUESSES = 16
+
+
+def listing_seconds(kv_ttl_seconds: float | None) -> float:
+    """How often some daemon lists each range of the bucket's KV."""
+    return min(_LISTING_SECONDS, (kv_ttl_seconds or math.inf) / 4)
 
 
 @dataclass
@@ -152,6 +159,7 @@ class BucketLocator(ChunkLocator):
 
     async def collect(self) -> None:
         try:
+            await self.backend.purge(self.namespaces.retired())
             await self.backend.collect()
         except TierError as error:
             raise Unavailable(f"KV could not be removed from S3: {error}") from None
@@ -164,8 +172,12 @@ class BucketLocator(ChunkLocator):
         if not is_due or self.calls.problem:
             return
         await self.cache.uses.write()
-        await self.collect()
+        has_collected = await self.backend.collect()
         self._retired = retired
-        self._collect_at = began_at + min(_COLLECT_SECONDS, (self.kv_ttl_seconds or math.inf) / 4)
+        # At random, so that daemons which started together share the ranges that fall due.
+        seconds = min(_LEDGER_SECONDS, listing_seconds(self.kv_ttl_seconds)) * random.uniform(
+            0.5, 1
+        )
+        self._collect_at = began_at + (0.0 if has_collected else seconds)
         # A listing is dear, so however full the bucket is, most of the time goes without one.
         await asyncio.sleep(4 * (time.monotonic() - began_at))

@@ -16,7 +16,7 @@ from kvtier.history import Namespaces, Sessions
 from kvtier.policy.index import TierState
 from kvtier.policy.placement import PlacementIndex
 from kvtier.remote.histories.consistency import EventualConsistency, Puller
-from kvtier.remote.histories.delete_log import DeleteLog
+from kvtier.remote.histories.delete_log import NOTICE_SECONDS, DeleteLog
 from kvtier.remote.histories.eviction import HistoryEvictor
 from kvtier.remote.histories.inventory import BucketInventory
 from kvtier.remote.histories.migration import DeleteMigration
@@ -26,7 +26,7 @@ from kvtier.remote.histories.sync import BucketSync
 from kvtier.remote.s3.backend import S3Backend
 from kvtier.remote.s3.calls import BucketCalls
 from kvtier.remote.s3.epochs import EpochSync
-from kvtier.remote.s3.locator import BucketLocator
+from kvtier.remote.s3.locator import BucketLocator, listing_seconds
 from kvtier.remote.s3.state import BucketState
 from kvtier.remote.s3.upload_mark import UploadMark
 from kvtier.server.auth.tls import ServerTls
@@ -69,7 +69,7 @@ class BucketLink:
     ) -> None:
         bucket = cleanup.enter_context(contextlib.closing(Bucket(url, settings.s3_endpoint)))
         bucket.check()
-        self.identity = bucket.identity
+        self.identity, self.clock = bucket.identity, bucket.clock
         self.capacities = [("s3", settings.s3_size)]
         self._settings = settings
         self._namespaces = namespaces
@@ -103,8 +103,13 @@ class BucketLink:
 
     def _collection(self) -> Callable[[], Collected]:
         quota_of = self._quota_of if self._allowances.has_plans else None
-        retired = self._namespaces.retired()
-        return partial(self._tier.collect, time.time(), self._settings.kv_ttl, retired, quota_of)
+        ttl_seconds = self._settings.kv_ttl
+        return partial(
+            self._tier.collect,
+            *(time.time(), ttl_seconds, self._namespaces.retired(), quota_of),
+            period_seconds=listing_seconds(ttl_seconds),
+            most_ranges=1,
+        )
 
     def _quota_of(self, namespace: bytes) -> tuple[str, int] | None:
         tenant = self._namespaces.tenant(namespace)
@@ -115,7 +120,7 @@ class BucketLink:
         settings, calls, namespaces = self._settings, self._calls, self._namespaces
         poll_seconds, ttl_seconds = settings.s3_poll, settings.history_ttl
         grace_seconds = poll_seconds + (settings.s3_grace or float("inf"))
-        state = BucketState(sessions.journal, self.identity, grace_seconds)
+        state = BucketState(sessions.journal, calls.bucket, grace_seconds)
         writer, counters, is_fleet = state.record.writer, cache.counters, self._fleet is not None
         histories = HistoryReplicator(
             sessions, namespaces, chunks, counters, calls, writer, ttl_seconds, is_fleet=is_fleet
@@ -140,7 +145,8 @@ class BucketLink:
 
         jobs = [
             outbox.run,
-            every(poll_seconds, delete_log.sync),
+            every(poll_seconds, delete_log.poll),
+            every(NOTICE_SECONDS / 4, delete_log.merge_if_due, lambda: delete_log.may_have_spool),
             every(poll_seconds, epochs.sync),
             every(_STATE_SECONDS, state.write),
             every(1.0, delete_log.recheck),

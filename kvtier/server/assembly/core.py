@@ -104,7 +104,10 @@ async def _build(
         follows_disk=settings.history_size is None,
     )
     unsent = UnsentQueue(bucket.identity if bucket else "", settings.history_ttl)
-    sessions = Sessions(journal, quota, unsent, chunks, settings.replaced_ttl, key_filter)
+    ahead_seconds = bucket.clock.ahead_seconds if bucket else lambda: 0.0
+    sessions = Sessions(
+        journal, quota, unsent, chunks, settings.replaced_ttl, key_filter, ahead_seconds
+    )
     remote = bucket.share(sessions, cache, chunks) if bucket else None
     sync = remote.sync if remote else HistorySync(sessions, Inventory())
     locator = remote.locator if remote else ChunkLocator()

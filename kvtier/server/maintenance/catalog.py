@@ -73,7 +73,7 @@ class Catalog:
             await self.sync.sessions.write_hints()
         head = key_head(wanted.tenant, wanted.prefix)
         namespaces = self.namespaces.of_model(wanted.model)
-        used_before = time.time() - wanted.idle_seconds
+        used_before = self.sync.sessions.now() - wanted.idle_seconds
 
         def passes(record: SessionRecord) -> bool:
             return (

@@ -5,7 +5,7 @@ Scans are dear, so they are seldom, and look ahead to what will be due before th
 
 import asyncio
 import contextlib
-import time
+import random
 from dataclasses import dataclass
 
 from kvtier.cache import CacheManager
@@ -18,6 +18,7 @@ from kvtier.transfer import SessionLifecycle
 
 _SCAN_SECONDS = 600.0
 _LISTING_SECONDS = 3600.0
+_LOOK_SHARE = 1 / 30
 _RETRY_SECONDS = 5.0
 _PAGE_ROWS = 256
 # They share a commit, and all erase their KV in the turn of the loop that follows it.
@@ -45,7 +46,7 @@ class Retention:
         return [every(seconds, step) for step in (self._scan, self._list, self._expire)]
 
     async def _scan(self) -> None:
-        now, period_seconds = time.time(), min(self.ttl_seconds / 2, _SCAN_SECONDS)
+        now, period_seconds = self.sync.sessions.now(), min(self.ttl_seconds / 2, _SCAN_SECONDS)
         if now < self._scan_at:
             return
         cutoff = now + 2 * period_seconds - self.ttl_seconds
@@ -57,17 +58,18 @@ class Retention:
 
     async def _list(self) -> None:
         """The sessions of which no daemon may have a copy."""
-        now, period_seconds = time.time(), min(self.ttl_seconds / 2, _LISTING_SECONDS)
+        now, period_seconds = self.sync.sessions.now(), min(self.ttl_seconds / 2, _LISTING_SECONDS)
         if now < self._list_at or self.sync.is_cut_off:
             return
         cutoff = now + 2 * period_seconds - self.ttl_seconds
-        async for name, used_at in self.sync.inventory.idle_sessions(cutoff):
+        async for name, used_at in self.sync.inventory.idle_sessions(cutoff, period_seconds):
             await self._expect(name, used_at)
-        self._list_at = now + period_seconds
+        # At random, so that daemons which started together share the slices.
+        self._list_at = now + period_seconds * random.uniform(0, _LOOK_SHARE)
 
     async def _expect(self, name: Name, used_at: float) -> None:
         self._due.set(name, used_at, self.ttl_seconds)
-        if len(self._due) > _MAX_AHEAD and used_at + self.ttl_seconds < time.time():
+        if len(self._due) > _MAX_AHEAD and used_at + self.ttl_seconds < self.sync.sessions.now():
             await self._expire()
 
     async def _expire(self) -> None:
@@ -76,7 +78,7 @@ class Retention:
             if sync.has_bucket and len(sync.sessions.unsent.deletions) >= _MAX_UNSENT:
                 await asyncio.sleep(_PAUSE_SECONDS)
                 continue
-            now = time.time()
+            now = self.sync.sessions.now()
             batch = [name for _ in range(_AT_ONCE) if (name := self._due.pop_due(now))]
             if not batch:
                 return

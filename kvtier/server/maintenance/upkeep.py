@@ -83,7 +83,7 @@ class Upkeep:
         self.cache.note_queues()
         for gpu in self.cache.gpus.values():
             await gpu.evict_idle(time.time())
-        while name := sessions.kv_expiry.pop_due(time.time()):
+        while name := sessions.kv_expiry.pop_due(sessions.now()):
             if session := await sessions.get(*name):
                 self.lifecycle.drop_kv(session)
             await asyncio.sleep(0)

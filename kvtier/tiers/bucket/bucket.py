@@ -1,6 +1,7 @@
 """A prefix of an S3 bucket. Calls block, are bounded in time, and are safe from any thread."""
 
 import logging
+import secrets
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
@@ -14,6 +15,7 @@ from kvtier.tiers.bucket.connection import S3Caller, S3Client
 from kvtier.tiers.bucket.deletes import DeleteTarget, delete, refusal
 from kvtier.tiers.bucket.errors import LOCKED, BucketError, ObjectMissing, PreconditionFailed
 from kvtier.tiers.bucket.retries import RetryPolicy
+from kvtier.tiers.bucket.sweep import Sweep
 from kvtier.tiers.bucket.versions import NULL, Versions, probe_name
 from kvtier.tiers.buffers import total_bytes, window
 
@@ -48,7 +50,7 @@ class Bucket:
     ) -> None:
         self._policy = policy = policy or RetryPolicy()
         self._client = client = S3Client(url, endpoint, policy)
-        self.url = client.url
+        self.url, self.clock = client.url, client.clock
         self.identity = f"{self.url} {endpoint or ''}".rstrip()
         """Tells it from a bucket of the same name in another store."""
         self._connection = S3Caller(client, policy, "calls to S3")
@@ -56,7 +58,8 @@ class Bucket:
         self.breaker = self._connection.retries.breaker
         # Apart, so that keys without a right to versions do not pause the other calls.
         versions = Versions(S3Caller(client, policy, "the removal of old versions"))
-        self._cleaner = Cleaner(versions, policy)
+        sweep = Sweep(self, "versions", None, secrets.randbits(63) + 1)
+        self._cleaner = Cleaner(versions, sweep, policy)
 
     @property
     def problem(self) -> str:

@@ -1,7 +1,8 @@
 """Clears a versioned bucket's old versions in the background, so that no write waits for that.
 
 The keys that this daemon has written or deleted are cleared within seconds. A sweep of all of
-kvtier's objects finds the rest: what a crash left, and what is older than this daemon.
+kvtier's objects finds the rest: what a crash left, and what is older than this daemon. Each
+daemon sweeps a small bucket. A large one is swept by whichever daemon first finds that due.
 """
 
 import logging
@@ -11,11 +12,14 @@ import time
 from collections import defaultdict
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from itertools import islice
 
 from kvtier.tiers.bucket.deletes import refusal
 from kvtier.tiers.bucket.errors import STALE_KEYS, BucketError
 from kvtier.tiers.bucket.retries import RetryPolicy
+from kvtier.tiers.bucket.sealed import TooNew
+from kvtier.tiers.bucket.sweep import Sweep
 from kvtier.tiers.bucket.versions import Versions
 
 log = logging.getLogger(__name__)
@@ -28,14 +32,17 @@ ADVICE = (
 _OURS = {
     "deleted/": r"\d{12}",
     "deletes/": r"\d{4}",
+    "deleting/": r"[0-9a-f]{64}-[0-9a-f]{16}",
+    "sweeps/": r"idle-[0-9.e+-]+|versions",
     "sessions/": r"[0-9a-f]{64}/.+",
-    "kv/v1/": r"chunks/[0-9a-f]{64}/[0-9a-f-]{90}|uses/[0-9a-f]{32}",
+    "kv/v1/": r"chunks/[0-9a-f]{64}/[0-9a-f-]{90}|uses/(r/[0-9a-f]{152}-)?[0-9a-f]{32}|ledger",
     "epochs": "",
     "fleet": "",
     "probe-": r"[0-9a-f]{32}",
 }
 """How the names in docs/internals/formats.md begin and go on. Others keep their own versions."""
 _SWEEP_SECONDS = 6 * 3600.0
+_UNSHARED_KEYS = 10_000
 _THREADS = 16
 _BATCH = 256
 _MAX_QUEUED = 2**16
@@ -45,12 +52,15 @@ _CLOSE_SECONDS = 2.0
 class Cleaner:
     """It does nothing until `start`, which is for a bucket that has been seen to keep versions."""
 
-    def __init__(self, versions: Versions, policy: RetryPolicy) -> None:
+    def __init__(self, versions: Versions, sweep: Sweep, policy: RetryPolicy) -> None:
         self.problem = ""
         """Why old versions stay, while they do."""
         self.has_seen_marker = False
         """Unlike a version id, that proves that the bucket keeps versions."""
         self._versions = versions
+        self._shared_sweep = sweep
+        self._sweeps_all: bool | None = None
+        """Whether this sweep goes on past the first keys, once that is decided."""
         self._pause_seconds = policy.cleaning_seconds
         self._retry_seconds = max(policy.cleaning_seconds, policy.breaker_seconds)
         self._lock = threading.Lock()
@@ -140,6 +150,8 @@ class Cleaner:
 
     def _keep_sweeping(self) -> None:
         while not self._is_closed.is_set():
+            # Nobody else knows that this daemon's queue has overflowed.
+            self._sweeps_all = self._is_sweep_due.is_set() or None
             self._is_sweep_due.clear()
             for start, rest in _OURS.items():
                 while not self._sweep(start, re.compile(f"{start}(?:{rest})")):
@@ -150,9 +162,11 @@ class Cleaner:
     def _sweep(self, start: str, name: re.Pattern[str]) -> bool:
         """Only finds the keys. Clearing each from a listing of its own keeps that listing fresh."""
         try:
-            for found in self._versions.by_key(start):
+            for count, found in enumerate(self._versions.by_key(start)):
                 if self._is_closed.is_set():
                     return False
+                if count == _UNSHARED_KEYS and not self._may_sweep_all():
+                    break
                 if (len(found) > 1 or found[0].is_marker) and name.fullmatch(found[0].key):
                     self._wait_for_room()
                     self.add([found[0].key])
@@ -160,6 +174,12 @@ class Cleaner:
             self._failed(error)
             return False
         return True
+
+    def _may_sweep_all(self) -> bool:
+        if self._sweeps_all is None:
+            with suppress(TooNew):
+                self._sweeps_all = self._shared_sweep.take(_SWEEP_SECONDS) is not None
+        return bool(self._sweeps_all)
 
     def _wait_for_room(self) -> None:
         """A delete that is made now must not queue behind years of old versions."""

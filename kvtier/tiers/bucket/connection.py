@@ -12,6 +12,7 @@ import boto3
 from botocore.config import Config
 
 from kvtier.core.errors import StartupError
+from kvtier.tiers.bucket.clock import BucketClock
 from kvtier.tiers.bucket.errors import STALE_KEYS, BucketError, translate
 from kvtier.tiers.bucket.retries import Retries, RetryPolicy
 from kvtier.tiers.bucket.url import check_endpoint, parse_url
@@ -34,6 +35,7 @@ class S3Client:
         except ValueError as error:
             raise StartupError(f"s3_endpoint: {error}") from None
         self.url = f"s3://{self.name}/{self.prefix}"
+        self.clock = BucketClock()
         self._policy = policy
         self._renewing = threading.Lock()
         self._renewed_at = -math.inf
@@ -62,8 +64,16 @@ class S3Client:
         )
         session = boto3.session.Session()
         client = session.client("s3", endpoint_url=self._endpoint, config=config)
+        client.meta.events.register("before-call.s3", self._note_start)
+        client.meta.events.register("after-call.s3", self._read_date)
         keys = session.get_credentials()
         return client, keys.method if keys else None
+
+    def _note_start(self, context: dict[str, Any], **_: object) -> None:
+        context["kvtier_began_at"] = time.monotonic()
+
+    def _read_date(self, http_response: Any, context: dict[str, Any], **_: object) -> None:
+        self.clock.observe(http_response.headers, time.monotonic() - context["kvtier_began_at"])
 
     def renew(self) -> None:
         """boto3 reads a credentials file once, and would never see the new keys in it."""

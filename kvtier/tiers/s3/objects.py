@@ -20,6 +20,8 @@ HEADER_BYTES = _FIELDS.size + 8
 
 _PLACE = struct.Struct(">32sI32s8s")
 PLACE_BYTES = _PLACE.size
+NAMESPACE_BYTES = 32
+"""A place starts with its namespace, and places sort as their names do."""
 _NAME = re.compile(CHUNKS + r"([0-9a-f]{64})/([0-9a-f]{8})-([0-9a-f]{64})-([0-9a-f]{16})")
 
 
@@ -37,6 +39,10 @@ def place(chunk: ChunkInfo) -> bytes:
     """An object's name, packed. It holds all that a collection needs to order chunks."""
     chunk = _agreed(chunk)
     return _PLACE.pack(chunk.namespace, chunk.start, chunk.key, chunk.parent)
+
+
+def id_of(place: bytes) -> int:
+    return int.from_bytes(_PLACE.unpack(place)[2][:8], "little")
 
 
 def name(place: bytes) -> str:

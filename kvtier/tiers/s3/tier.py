@@ -3,27 +3,33 @@
 import math
 import threading
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
-from itertools import islice
+from itertools import compress, islice
 from typing import NamedTuple, TypeVar
 
 from kvtier.core.chunks import ChunkInfo
-from kvtier.tiers.base import Buffers, ChunkLost, StartedReads, TierError, TierFull, read_on
-from kvtier.tiers.bucket import Bucket, BucketError, Fetched, ObjectMissing
+from kvtier.tiers.base import Buffers, ChunkLost, StartedReads, TierError, read_on
+from kvtier.tiers.bucket import Bucket, Fetched, ObjectMissing
 from kvtier.tiers.buffers import total_bytes, window
 from kvtier.tiers.codec import Codec, Compression, Specs, decode, no_specs
 from kvtier.tiers.s3 import objects, uses
-from kvtier.tiers.s3.census import Census, QuotaOf
+from kvtier.tiers.s3.collector import RANGE_CHUNKS, Collector
+from kvtier.tiers.s3.eviction import QuotaOf, Rules
+from kvtier.tiers.s3.ledger import Claim, Ledger
+from kvtier.tiers.s3.ranges import LOWEST
+from kvtier.wire.deadline import Deadline
 
 PART_BYTES = 32 * 2**20
 """A larger chunk is read in ranges of about this size. Some stores read the whole object for
 each range, so smaller parts pay only where one stream is slow, as on AWS."""
 _READ_THREADS, _FIND_THREADS, _WRITE_THREADS = 24, 16, 8
-_COLLECTED_SHARE = 0.9
-"""A collection frees the rest of the quota, for the writes until the next one."""
-_PUBLISH_SECONDS = 60.0
+# However many ranges there are, a daemon writes about a note a second, and no more at once.
+_MAX_NOTES = 64
+_AWAIT_SECONDS, _POLL_SECONDS = 2.0, 0.1
+_MAX_KNOWN = 2**18
 _MAX_UNDELETED = 2**18
 
 T = TypeVar("T")
@@ -35,12 +41,7 @@ class Collected(NamedTuple):
     size_bytes: int
     forgotten: list[bytes]
     """Keys that this tier wrote or found, and that the bucket no longer holds."""
-
-
-class _Known(NamedTuple):
-    place: bytes
-    counted_bytes: int
-    """What it surely adds to `used_bytes`."""
+    ranges: int = 0
 
 
 class S3Tier:
@@ -56,24 +57,22 @@ class S3Tier:
         compression: Compression = "auto",
         specs: Specs = no_specs,
         part_bytes: int = PART_BYTES,
+        range_chunks: int = RANGE_CHUNKS,
     ) -> None:
         self.bucket = bucket
         self.capacity_bytes = size_bytes
-        self.used_bytes = 0
-        """What the last collection left, with this daemon's own writes and deletes since."""
         self._part_bytes = part_bytes
         self._codec = Codec(compression, specs)
         self._lock = threading.Lock()
-        self._known: dict[bytes, _Known] = {}
-        """A delete gives only keys, and an object's name takes more."""
+        self._known: OrderedDict[bytes, bytes] = OrderedDict()
+        """Places by key. A delete or a use gives only keys, and an object's name takes more."""
         self._undeleted: set[bytes] = set()
         """Deleted keys whose names are not known, or whose delete failed. Left to `collect`."""
-        self._written_bytes = 0
-        self._refused_bytes = 0
+        self._ledger = Ledger(bucket, size_bytes)
+        self._collector = Collector(bucket, self._ledger, range_chunks)
         self._uses = uses.PendingUses()
         self._published_at = time.monotonic()
         self._collecting = threading.Lock()
-        self._closed = False
         # Apart, so that a restore never queues behind uploads, nor a lookup behind either.
         self._chunk_readers = ThreadPoolExecutor(_READ_THREADS, "kvtier-s3-read")
         self._part_readers = ThreadPoolExecutor(_READ_THREADS, "kvtier-s3-part")
@@ -81,10 +80,14 @@ class S3Tier:
         self._writers = ThreadPoolExecutor(_WRITE_THREADS, "kvtier-s3-write")
 
     @property
+    def used_bytes(self) -> int:
+        """What the ledger last said, with this daemon's own writes and deletes since."""
+        return self._ledger.used_bytes
+
+    @property
     def wants_collection(self) -> bool:
         """Whether writes are being refused, or soon will be. Does not block."""
-        nearly_full = self.used_bytes > self.capacity_bytes * (1 + _COLLECTED_SHARE) / 2
-        return nearly_full or self._refused_bytes > 0
+        return self._ledger.wants_collection
 
     def footprint(self, size_bytes: int) -> int:
         return objects.HEADER_BYTES + size_bytes
@@ -107,38 +110,27 @@ class S3Tier:
         """Learn the names of the objects, so that `delete` need not leave them to `collect`."""
         with self._lock:
             for chunk in chunks:
-                self._known.setdefault(chunk.key, _Known(objects.place(chunk), 0))
+                self._known[chunk.key] = objects.place(chunk)
+                self._known.move_to_end(chunk.key)
+            while len(self._known) > _MAX_KNOWN:
+                self._known.popitem(last=False)
 
     def write(self, chunks: Sequence[tuple[ChunkInfo, Buffers]], used_at: float) -> None:
         """Raises `TierFull` at the quota. Only `collect` makes room."""
         latest = {chunk.key: (chunk, buffers) for chunk, buffers in chunks}
         self._each(self._writers, lambda pair: self._write(*pair, used_at), list(latest.values()))
-        self._publish_if_due()
 
     def _write(self, chunk: ChunkInfo, buffers: Buffers, used_at: float) -> None:
         coding, stored = self._codec.encode(chunk, buffers)
         place, size_bytes = objects.place(chunk), self.footprint(total_bytes(stored))
-        with self._lock:
-            old = self._known.get(chunk.key, _Known(place, 0))
-            added_bytes = size_bytes - old.counted_bytes
-            if self.used_bytes + added_bytes > self.capacity_bytes:
-                if size_bytes <= self.capacity_bytes:
-                    self._refused_bytes = max(self._refused_bytes, size_bytes)
-                raise TierFull(f"{self.bucket.url} has reached its quota")
-            self.used_bytes += added_bytes
-            self._written_bytes += size_bytes
-            self._undeleted.discard(chunk.key)
-        try:
+        with self._ledger.writing(place, size_bytes):
+            with self._lock:
+                self._undeleted.discard(chunk.key)
             header = memoryview(objects.header(chunk, coding, stored))
             with self._codec.writes.transfer(size_bytes):
                 self.bucket.put(objects.name(place), [header, *stored])
-        except BucketError:
-            with self._lock:
-                self.used_bytes = max(0, self.used_bytes - added_bytes)
-            raise
-        with self._lock:
-            self._known[chunk.key] = _Known(place, size_bytes)
-        self._uses.add([chunk.key], used_at)
+        self.remember(chunk)
+        self._uses.add([place], used_at + self.bucket.clock.ahead_seconds())
 
     def start_reads(self, reads: Sequence[tuple[ChunkInfo, Buffers]]) -> StartedReads:
         return read_on(self._chunk_readers, self, reads)
@@ -168,26 +160,32 @@ class S3Tier:
         decode(objects.check(chunk, bytes(header), into, stored_bytes), into, stored_bytes)
 
     def touch(self, keys: Sequence[bytes], used_at: float) -> None:
-        self._uses.add(keys, used_at)
-        self._publish_if_due()
+        """The next `collect` publishes it. A chunk that this tier never met is passed over."""
+        places = filter(None, map(self._known.get, keys))
+        self._uses.add(places, used_at + self.bucket.clock.ahead_seconds())
 
-    def _publish_if_due(self) -> None:
-        if time.monotonic() - self._published_at >= _PUBLISH_SECONDS:
+    def _publish_uses(self, most: int) -> None:
+        if self._uses:
+            self._ledger.refresh()
             self._published_at = time.monotonic()
-            with suppress(BucketError):  # They stay pending.
-                self._uses.publish(self.bucket)
+            self._uses.publish(self.bucket, self._ledger.range_of, min(most, _MAX_NOTES))
 
     def delete(self, keys: Sequence[bytes]) -> None:
-        """A chunk that this tier never wrote, found or read goes at its next collection."""
+        """A chunk that this tier never met goes when this tier next collects its range."""
         with self._lock:
             known = {key: self._known[key] for key in keys if key in self._known}
             self._undeleted.update(islice(keys, _MAX_UNDELETED - len(self._undeleted)))
-        self.bucket.delete([objects.name(entry.place) for entry in known.values()])
+        self.bucket.delete(list(map(objects.name, known.values())))
+        self._ledger.deleted(known.values())
         with self._lock:
             self._undeleted.difference_update(known)
             for key in known:
-                if entry := self._known.pop(key, None):
-                    self.used_bytes = max(0, self.used_bytes - entry.counted_bytes)
+                self._known.pop(key, None)
+
+    def purge(self, namespaces: Iterable[bytes]) -> None:
+        """Remove all chunks of these namespaces now."""
+        for namespace in namespaces:
+            self._collector.purge(namespace)
 
     def collect(
         self,
@@ -195,54 +193,53 @@ class S3Tier:
         kv_ttl_seconds: float | None,
         retired_namespaces: Collection[bytes],
         quota_of: QuotaOf | None = None,
+        *,
+        period_seconds: float = 0.0,
+        most_ranges: float = math.inf,
     ) -> Collected:
-        """List the bucket, and remove what is retired, expired, or least recently used.
+        """Remove what is retired, expired, or least recently used, from the ranges that are due.
 
-        A race with a write or a use, here or in another daemon, costs at most a miss.
+        A range is due if it has some of that, or if no daemon has listed it for `period_seconds`.
         """
+        expired_at = now + self.bucket.clock.ahead_seconds() - (kv_ttl_seconds or math.inf)
+        rules = Rules(0, expired_at, retired_namespaces, quota_of, period_seconds)
+        done: list[Collected] = []
         with self._collecting:
-            with self._lock:
-                known, undeleted = dict(self._known), set(self._undeleted)
-                written_bytes = self._written_bytes
-                room_bytes = min(
-                    int(self.capacity_bytes * _COLLECTED_SHARE),
-                    self.capacity_bytes - self._refused_bytes,
-                )
-            self._uses.publish(self.bucket)
-            # Notes come first, so that each chunk that they name is older than the listing.
-            noted, notes = uses.read_notes(self.bucket)
-            census = Census(self._while_open(self.bucket.list(objects.CHUNKS)), noted)
-            expired_at = now - (kv_ttl_seconds or math.inf)
-            with self._lock:
-                undeleted &= self._undeleted
-            leaving = census.leaving(
-                room_bytes, expired_at, retired_namespaces, undeleted, quota_of
-            )
-            names = map(objects.name, self._while_open(census.places(leaving)))
-            while batch := list(islice(names, 1000)):
-                self.bucket.delete(batch)
-            kept = census.uses(~leaving)
-            if len(notes) > 1 or len(kept) < len(noted):
-                uses.write_note(self.bucket, kept)
-                self.bucket.delete(notes)
+            self._publish_uses(1 + int(time.monotonic() - self._published_at))
+            began_at, patience = math.inf, Deadline.after(_AWAIT_SECONDS)
+            while len(done) < most_ranges:
+                if claim := self._ledger.claim(rules, self._collector.range_chunks // 4, began_at):
+                    began_at = min(began_at, claim.range.claimed_at)
+                    done.append(self._collect(claim))
+                elif self._ledger.is_awaiting_others and patience.left_seconds:
+                    time.sleep(_POLL_SECONDS)
+                else:
+                    break
+        chunks, size_bytes = sum(one.chunks for one in done), sum(one.size_bytes for one in done)
+        forgotten = [key for one in done for key in one.forgotten]
+        return Collected(chunks, size_bytes, forgotten, len(done))
 
-            held = census.holds(known, ~leaving)
-            forgotten = []
-            with self._lock:
-                self.used_bytes = census.size_bytes(~leaving) + self._written_bytes - written_bytes
-                self._refused_bytes = 0
-                self._undeleted -= undeleted
-                for (key, entry), is_held in zip(known.items(), held, strict=True):
-                    if not is_held and self._known.get(key) is entry:
-                        del self._known[key]
-                        forgotten.append(key)
-            return Collected(int(leaving.sum()), census.size_bytes(leaving), forgotten)
+    def _collect(self, claim: Claim) -> Collected:
+        with self._lock:
+            known, undeleted = dict(self._known), set(self._undeleted)
 
-    def _while_open(self, items: Iterable[T]) -> Iterable[T]:
-        for item in items:
-            if self._closed:
-                raise TierError("the S3 tier is closed")
-            yield item
+        def still_undeleted() -> set[bytes]:
+            with self._lock:
+                undeleted.intersection_update(self._undeleted)
+            return undeleted
+
+        census, leaving = self._collector.collect(claim, still_undeleted)
+        first, end = claim.range.first, census.rest or claim.end
+        here = [key for key, at in known.items() if first <= at and (end is None or at < end)]
+        gone = list(compress(here, ~census.holds(here, ~leaving)))
+        if first != LOWEST or end is not None:
+            undeleted = {*gone, *compress(undeleted, census.holds(undeleted, leaving))} & undeleted
+        with self._lock:
+            self._undeleted -= undeleted
+            forgotten = [key for key in gone if self._known.get(key) is known[key]]
+            for key in forgotten:
+                del self._known[key]
+        return Collected(int(leaving.sum()), census.size_bytes(leaving), forgotten, 1)
 
     def _each(
         self, pool: ThreadPoolExecutor, work: Callable[[T], R], items: Sequence[T]
@@ -251,7 +248,7 @@ class S3Tier:
         if len(items) == 1:
             return [work(items[0])]
         with self._lock:
-            if self._closed:
+            if self._collector.is_closed:
                 raise TierError("the S3 tier is closed")
             futures = [pool.submit(work, item) for item in items]
         wait(futures)
@@ -259,8 +256,9 @@ class S3Tier:
 
     def close(self) -> None:
         with self._lock:
-            self._closed = True
+            self._collector.is_closed = True
         for pool in (self._chunk_readers, self._part_readers, self._finders, self._writers):
             pool.shutdown()
-        with suppress(BucketError):
-            self._uses.publish(self.bucket)
+        with self._collecting, suppress(TierError):
+            self._ledger.close()
+            self._publish_uses(_MAX_NOTES)

@@ -119,7 +119,7 @@ class DeletionRecord(_message.Message):
     def __init__(self, tenant: _Optional[str] = ..., id: _Optional[str] = ..., life: _Optional[int] = ..., deleted_at: _Optional[float] = ..., is_expiry: bool = ..., digest: _Optional[bytes] = ...) -> None: ...
 
 class BucketStateRecord(_message.Message):
-    __slots__ = ("bucket", "writer", "next_notice", "next_number", "must_recheck", "deletes_read_at", "epochs_read_at")
+    __slots__ = ("bucket", "writer", "next_notice", "next_number", "must_recheck", "deletes_read_at", "epochs_read_at", "clock_ahead_seconds")
     BUCKET_FIELD_NUMBER: _ClassVar[int]
     WRITER_FIELD_NUMBER: _ClassVar[int]
     NEXT_NOTICE_FIELD_NUMBER: _ClassVar[int]
@@ -127,6 +127,7 @@ class BucketStateRecord(_message.Message):
     MUST_RECHECK_FIELD_NUMBER: _ClassVar[int]
     DELETES_READ_AT_FIELD_NUMBER: _ClassVar[int]
     EPOCHS_READ_AT_FIELD_NUMBER: _ClassVar[int]
+    CLOCK_AHEAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
     bucket: str
     writer: int
     next_notice: int
@@ -134,7 +135,8 @@ class BucketStateRecord(_message.Message):
     must_recheck: bool
     deletes_read_at: float
     epochs_read_at: float
-    def __init__(self, bucket: _Optional[str] = ..., writer: _Optional[int] = ..., next_notice: _Optional[int] = ..., next_number: _Optional[int] = ..., must_recheck: bool = ..., deletes_read_at: _Optional[float] = ..., epochs_read_at: _Optional[float] = ...) -> None: ...
+    clock_ahead_seconds: float
+    def __init__(self, bucket: _Optional[str] = ..., writer: _Optional[int] = ..., next_notice: _Optional[int] = ..., next_number: _Optional[int] = ..., must_recheck: bool = ..., deletes_read_at: _Optional[float] = ..., epochs_read_at: _Optional[float] = ..., clock_ahead_seconds: _Optional[float] = ...) -> None: ...
 
 class AttachmentsRecord(_message.Message):
     __slots__ = ("media", "metadata")

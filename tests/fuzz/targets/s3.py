@@ -13,40 +13,15 @@ from kvtier.core.media import Media, check_media
 from kvtier.core.prompt import TOKEN_BYTES, Prompt
 from kvtier.history.session import History
 from kvtier.remote.histories.heads import Heads, folder
-from kvtier.remote.s3 import objects as records
-from kvtier.tiers.base import ChunkLost
-from kvtier.tiers.bucket import Fetched, Listed, ObjectMissing
-from kvtier.tiers.buffers import scatter, total_bytes, window
+from kvtier.tiers.base import ChunkLost, TierError
+from kvtier.tiers.bucket import sealed
 from kvtier.tiers.s3 import S3Tier, objects, uses
+from kvtier.tiers.s3.ledger import LEDGER
+from kvtier.wire.v1.ledger_pb2 import LedgerRecord
 from kvtier.wire.v1.records_pb2 import HeadRecord
 from tests.fuzz.dice import target
 from tests.fuzz.messages import bend
-
-
-class DictBucket(dict):
-    url = "s3://bucket/"
-
-    def put(self, key, data, **conditions):
-        self[key] = data if isinstance(data, bytes) else b"".join(data)
-        return "etag"
-
-    def get(self, key, max_bytes=None):
-        if key not in self:
-            raise ObjectMissing(key, "NoSuchKey")
-        return self[key], "etag"
-
-    def get_into(self, key, into, start=0):
-        data = self.get(key)[0][start : start + total_bytes(into)]
-        scatter(memoryview(data), window(into, 0, len(data)))
-        return Fetched(len(data), "etag")
-
-    def list(self, prefix="", after=""):
-        names = sorted(key for key in self if key.startswith(prefix) and key > after)
-        return [Listed(key, len(self[key]), 1.0, "etag") for key in names]
-
-    def delete(self, keys):
-        for key in keys:
-            self.pop(key, None)
+from tests.support.dict_bucket import DictBucket
 
 
 @target(400, "lost", "resealed and lost", "resealed and read")
@@ -57,7 +32,7 @@ def s3_chunk(dice):
     tier = S3Tier(bucket, 2**20, compression="on", part_bytes=dice.pick(2**20, 2**20, 1000))
     with contextlib.closing(tier):
         tier.write([(info, [raw.data])], 1.0)
-        (name,) = bucket
+        name = objects.name(objects.place(info))
         data, is_resealed = dice.damage(bucket[name]), dice.one_in(2)
         if is_resealed:
             body = data[objects.HEADER_BYTES :]
@@ -90,6 +65,35 @@ def s3_listing(dice):
     return "kept" if name in bucket else "removed"
 
 
+@target(50, "kept")
+def s3_ledger(dice):
+    """Whatever the ledger says, the next listings make it true again, and uploads go on."""
+    bucket, data = DictBucket(), [memoryview(b"x" * 100)]
+    infos = [
+        ChunkInfo(bytes([n]) * 32, b"p" * 32, bytes([n % 2]) * 32, n, 1, 100) for n in range(9)
+    ]
+    with contextlib.closing(S3Tier(bucket, 2**20, compression="off", range_chunks=4)) as tier:
+        for info in infos[1:]:
+            tier.write([(info, data)], 1.0)
+        tier.collect(2.0, None, ())
+        record, _ = sealed.read(bucket, LEDGER, LedgerRecord)
+        for _ in dice.some(3, 1):
+            bend(dice, dice.pick(record.grants[7], *record.ranges, record.ranges.add()))
+            del record.ranges[len(record.ranges) - (not dice.one_in(8)) :]
+        whole = sealed.seal(LEDGER, record)
+        bucket[LEDGER] = dice.damage(whole) if dice.one_in(8) else whole
+        try:
+            for bucket.ahead_seconds in (0.0, 2 * 86400.0, 3 * 86400.0):
+                tier.collect(2.0, None, ())
+        except TierError as error:
+            assert "upgrade kvtier" in str(error)
+            return "newer"
+        tier.write([(infos[0], data)], 1.0)
+        sizes = [item.size_bytes for item in bucket.list(objects.CHUNKS)]
+        assert tier.used_bytes == sum(sizes)
+    return "kept" if len(sizes) == len(infos) else "removed"
+
+
 @target(600, "damaged", "newer", "read")
 def s3_history(dice):
     """Damage is told. A head whose checksums are right gives a history that a save could make."""
@@ -105,7 +109,7 @@ def s3_history(dice):
             part.sha256 = hashlib.sha256(part.inline).digest()
         else:
             bend(dice, head)
-        bucket[name] = records.seal(name, head)
+        bucket[name] = sealed.seal(name, head)
     else:
         victim = dice.pick(name, *bucket)
         bucket[victim] = dice.damage(bucket[victim])
@@ -116,7 +120,7 @@ def s3_history(dice):
         found = heads.history(head)
     except Damaged:
         return "damaged"
-    except records.TooNew:
+    except sealed.TooNew:
         return "newer"
     assert is_resealed or found == history
     assert (head.tenant, head.id) == ("t", "s") and 0 < found.version < 2**63

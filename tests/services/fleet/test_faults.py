@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 
 import pytest
+from kvtier_bench.network.switch import is_isolated
 
 import kvtier
 from tests.support.daemon import wait_until
@@ -81,7 +82,7 @@ def test_a_byte_that_changes_on_the_way_is_a_shorter_hit(fleet):
     def relay(listener):
         with suppress(OSError):
             while near := listener.accept()[0]:
-                far = socket.create_connection(("127.0.0.1", port))
+                far = socket.create_connection((a.tcp.partition(":")[0], port))
                 for ends in ((near, far), (far, near)):
                     threading.Thread(target=pass_on, args=ends, daemon=True).start()
 
@@ -202,3 +203,28 @@ def test_a_node_that_starts_without_s3_joins_when_that_is_back(fleet, proxy):
     assert "secret" in late.fleet()["note"]
     proxy.heal()
     assert restore(late.wait_to_join().cache(SPEC), "chat", TOKENS).by_tier == {"peer": 1500}
+
+
+def test_a_queued_delete_hides_a_session_that_is_made_anew_only_while_s3_fails(fleet, proxy):
+    (a,), (b,) = fleet.start(s3_endpoint=proxy.endpoint, s3_poll="0.2s"), fleet.start()
+    ours, theirs = a.cache(SPEC), b.cache(SPEC)
+    ours.save("chat", [1])
+    proxy.fail("403")
+    with pytest.raises(kvtier.Unavailable):
+        ours.delete("chat")
+    theirs.delete("chat")
+    time.sleep(5 * is_isolated())  # For clocks that differ.
+    theirs.save("chat", [2])
+
+    def is_found():
+        unchecked = a.counter("unchecked_histories")
+        with suppress(kvtier.SessionNotFound, kvtier.Unavailable):
+            return ours.history("chat") == [2]
+        assert (
+            a.counter("unchecked_histories") > unchecked or not a.status()["history"]["s3_pending"]
+        )
+        return False
+
+    assert not is_found()
+    proxy.heal()
+    wait_until(is_found)

@@ -1,14 +1,17 @@
 """A protobuf message as a versioned, checksummed object. See docs/internals/formats.md."""
 
 import struct
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import xxhash
 from google.protobuf.message import DecodeError, Message
 
 from kvtier.core.errors import Damaged, Error
 from kvtier.core.limits import MAX_MESSAGE_BYTES
-from kvtier.tiers.bucket import Bucket, ObjectMissing
+from kvtier.tiers.bucket.errors import ObjectMissing
+
+if TYPE_CHECKING:
+    from kvtier.tiers.bucket.bucket import Bucket
 
 Record = TypeVar("Record", bound=Message)
 
@@ -37,7 +40,7 @@ def seal(name: str, record: Message, version: int = 1) -> bytes:
     return _HEADER.pack(_MAGIC, version, _checksum(name, body)) + body
 
 
-def read(bucket: Bucket, name: str, kind: type[Record]) -> tuple[Record | None, str]:
+def read(bucket: "Bucket", name: str, kind: type[Record]) -> tuple[Record | None, str]:
     """The record and its ETag, or None and "" where there is no such object."""
     try:
         data, etag = bucket.get(name, MAX_MESSAGE_BYTES)
@@ -58,6 +61,6 @@ def read(bucket: Bucket, name: str, kind: type[Record]) -> tuple[Record | None, 
     raise DamagedObject(f"{bucket.url}{name} is damaged, or is not kvtier's", etag)
 
 
-def replace(bucket: Bucket, name: str, record: Message, etag: str, version: int = 1) -> str:
+def replace(bucket: "Bucket", name: str, record: Message, etag: str, version: int = 1) -> str:
     """Write over the object that has this ETag, or for "", where there is none."""
     return bucket.put(name, seal(name, record, version), if_absent=not etag, if_match=etag or None)
