@@ -24,6 +24,7 @@ _GUIDES = {
     "disk": ("kvtier.tiers.disk",),
     "s3": ("kvtier.tiers.s3", "kvtier.tiers.codec", "kvtier.remote", "kvtier.core"),
     "files": ("kvtier.planning", "kvtier.cli.backup.jsonl", "kvtier.server", "kvtier.core"),
+    "fleet": ("kvtier.remote", "kvtier.server.fleet", "kvtier.transfer", "valkey._parsers"),
     "copies": (),
     "daemon": ("kvtier.wire.transports.bulk_frames",),
 }
