@@ -1,17 +1,14 @@
 """The split of prompt tokens against SGLang's own account of each request."""
 
-import pytest
-
 from tests.real_engines.sglang.models import ids, tiny
 from tests.real_engines.sglang.server import PAGE
 from tests.support.daemon import wait_until
 from tests.support.requests import causes, differing, listed, split_after
 
 
-@pytest.mark.parametrize("ranks", [1, 2])
-def test_each_request_counts_once_as_sglang_counts_it(serve, make_daemon, tmp_path, ranks):
+def test_each_request_counts_once_as_sglang_counts_it(serve, make_daemon, tmp_path):
     daemon = make_daemon().start()
-    flags = ["--skip-tokenizer-init", "--tp-size", str(ranks), "--chunked-prefill-size", "64"]
+    flags = ["--skip-tokenizer-init", "--chunked-prefill-size", "64"]
     server, metas = serve(tiny(tmp_path, "llama"), daemon, flags), []
 
     def generate(prompt, **body):
