@@ -107,7 +107,19 @@ def _chat(
     out: Out = None,
     as_json: Json = False,
 ) -> None:
-    """Multi-turn load on the OpenAI-compatible server at URL: time to first token, and hits."""
+    """Multi-turn load on the OpenAI-compatible server at URL: time to first token, and hits.
+
+    Run it with and without kvtier, and compare the `returning` rows. It sends to URL alone, with no
+    proxy and no redirect. Prompts are random common words, and a length counts words. A generated
+    conversation carries the server's real replies. In a trace, a request continues the conversation
+    that last sent its longest known prefix, if that is over half of the earlier request.
+
+    `first_token` lasts until the first content, reasoning or tool call. `per_output_token` is the
+    mean gap between later tokens, and `whole_reply` the time to the stream's end. `throughput`
+    includes the think times. `send_delay` is how late requests left; if it is large, raise
+    --concurrency. A failed turn is counted in `errors` and not sent again. Ctrl-C prints the
+    figures so far.
+    """
     endpoint = Endpoint(parse("URL", url, parse_url), timeout, _api_key(api_key_env))
     fields = parse("--body", body, _body)
     seed = random.randrange(10**9) if seed is None else seed

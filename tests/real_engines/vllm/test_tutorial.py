@@ -114,6 +114,6 @@ def test_a_conversation_comes_back_from_disk(terminals):
     with both():
         cached, second = counts(terminals.run(return_))
         assert first - 32 < cached < second
-        assert re.search(rf"disk\D*{cached:,}|{cached:,}\D*disk", terminals.run(where))
+        assert re.search(rf"{cached:,} from .*disk", terminals.run(where))
         assert "chat-42" in terminals.run(clean_up)
         assert "chat-42" not in terminals.run("kvtier-admin sessions")
