@@ -53,9 +53,12 @@ class Cache:
     """One model's sessions and KV. Made by `Client.cache`, and safe across threads and fork.
 
     A session id of `None` means a bare prefix, which has no history. A later prompt that extends it
-    hits all of it, from 16 tokens on. One that parts from it midway matches whole chunks, and on
-    the daemon that saved it, the last four chunks to 16 tokens or a block. A call on a session
-    first waits for this client's earlier `submit_save`s of that session.
+    hits all of it, from 16 tokens on. One that parts from it within its last, partial chunk matches
+    to 16 tokens or a block. So does one that parts within the four chunks before, but only on the
+    daemon that saved them, until it restarts. Otherwise, and for another session's KV, a match is
+    in whole chunks.
+
+    A call on a session first waits for this client's earlier `submit_save`s of that session.
 
     `kv` and `into` hold one `(K, V)` pair for each layer, each `[kv_heads, n, head_dim]`, with or
     without a batch axis of 1. They may be torch, NumPy or CuPy tensors, strided or not. NumPy
