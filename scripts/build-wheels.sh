@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Builds manylinux wheels into dist/, for each of WHEEL_MACHINES and WHEEL_PYTHONS. It runs on
 # x86-64, and needs micromamba but neither root nor a container. The compilers are conda-forge's,
-# with the headers of glibc 2.28, and auditwheel refuses a wheel that needs anything newer.
+# with the headers of glibc 2.28, and auditwheel tags each wheel with the oldest that it needs.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 build=${WHEEL_BUILD_DIR:-$PWD/build/wheels}
@@ -37,7 +37,6 @@ for python in ${WHEEL_PYTHONS:-3.11 3.12 3.13 3.14}; do
             # These compilers have each library search their own folder.
             wheel unpack ./*.whl && patchelf --remove-rpath ./*/kvtier/*.so && wheel pack ./*/
         )
-        auditwheel repair --only-plat --plat "manylinux_2_28_$machine" --wheel-dir dist \
-            "$build"/unchecked/*.whl
+        auditwheel repair --plat auto --wheel-dir dist "$build"/unchecked/*.whl
     done
 done

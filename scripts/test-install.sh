@@ -3,6 +3,7 @@
 # a git URL. Each then serves a save and a restore. Last, the aarch64 wheel runs the native code's
 # tests under QEMU. Arguments pick among wheel, git and aarch64.
 set -euo pipefail
+shopt -s inherit_errexit
 cd "$(dirname "$0")/.."
 root=$PWD
 build=${WHEEL_BUILD_DIR:-$root/build/wheels}
