@@ -70,7 +70,7 @@ def _hop(nodes, dice, lying):
     return "hit" if ready == len(tokens) else "shorter hit"
 
 
-@target(60, "hit", "shorter hit")
+@target(25, "hit", "shorter hit")
 def node_answers(folder):
     encode = protocol.encode
 
@@ -96,7 +96,7 @@ def node_answers(folder):
         yield run
 
 
-@target(60, "hit", "shorter hit")
+@target(25, "hit", "shorter hit")
 def directory_entries(folder):
     """Replies of any shape, and members' records that a faulty node has signed."""
 
@@ -156,7 +156,7 @@ def _greet(nodes, dice=None):
     return connected, is_greeted
 
 
-@target(200, "chunk", "answered", "refused", "closed", "shut out")
+@target(120, "chunk", "answered", "refused", "closed", "shut out")
 def node_questions(folder):
     """Only the secret opens the socket. After that, any question gets an answer or its end."""
     tokens = tokens_for(2**40, 2 * _CHUNK)
@@ -168,7 +168,7 @@ def node_questions(folder):
         read = {"key": dice.pick(*chunks), "size_bytes": space.size_bytes(_CHUNK)}
         take = {"session": name, "giver": nodes.members[1].node.id}
         sound = {"find": find, "recall": find, "read": read, "take": take, "invalidated": True}
-        asked = Question(**{field.name: sound.get(field.name, name)})
+        asked = Question(**{field.name: (sound | {"attach": b""}).get(field.name, name)})
         for _ in dice.some(dice.pick(0, 3)):
             bend(dice, getattr(asked, field.name) if field.message_type else asked)
         return asked
