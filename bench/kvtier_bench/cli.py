@@ -35,6 +35,7 @@ from kvtier_bench.options import Folder, Json, Out, Repeats, one_of, parse, pars
 from kvtier_bench.report import Report, figures_table
 from kvtier_bench.service import command as service
 from kvtier_bench.sglang import command as sglang
+from kvtier_bench.sizing import command as sizing
 from kvtier_bench.soak import command as soak
 
 Geometry = Annotated[str, typer.Option(metavar="NAME", help="As for swap.")]
@@ -259,7 +260,7 @@ def _replay(
     report.finish({"rows": rows}, replay.table(rows))
 
 
-for module in (chat, peers, sglang, overload, fleet, scale, server, service, soak, network):
+for module in (chat, peers, sglang, overload, fleet, scale, server, service, sizing, soak, network):
     app.add_typer(module.app)
 
 

@@ -11,7 +11,7 @@ from kvtier.cli.calls import QUICK_SECONDS, SLOW_SECONDS, AdminOptions, SessionI
 from kvtier.cli.delete import delete
 from kvtier.cli.flags import time_flag
 from kvtier.cli.output import Json, printable
-from kvtier.cli.planning import plan
+from kvtier.cli.planning import calibrate, plan
 from kvtier.cli.planning.simulate import simulate
 from kvtier.cli.verify import verify
 from kvtier.core.errors import Error, SessionNotFound
@@ -173,7 +173,7 @@ def flush(context: typer.Context, as_json: Json = False) -> None:
 
 app.command()(verify)
 app.command()(simulate)
-for module in (requests, replaced, backup_commands, plan, capacity, top, fleet):
+for module in (requests, replaced, backup_commands, plan, calibrate, capacity, top, fleet):
     app.add_typer(module.app)
 
 

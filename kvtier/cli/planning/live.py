@@ -13,6 +13,7 @@ from kvtier.planning.models.architecture import Architecture
 from kvtier.planning.planner.output.summary import number
 from kvtier.planning.planner.recorded import SessionRecord, from_sessions
 from kvtier.planning.planner.workload import Workload
+from kvtier.server.monitoring.split import Split
 from kvtier.wire.v1 import admin_pb2 as pb
 from kvtier.wire.v1.capacity_pb2 import CapacityStatus, GetCapacityRequest
 
@@ -154,8 +155,5 @@ def _with_admission(context: typer.Context, name: str, workload: Workload) -> Wo
 
 
 def _hit_note(context: typer.Context) -> tuple[str, ...]:
-    counters = call(context, pb.GetStatusRequest(), pb.Status, QUICK_SECONDS).counters
-    hits = sum(count for name, count in counters.items() if name.startswith("hit_tokens."))
-    if not (requested := counters.get("requested_tokens", 0)):
-        return ()
-    return (f"For comparison, the daemon has loaded {hits / requested:.1%} of what was asked for.",)
+    split = Split.of(call(context, pb.GetStatusRequest(), pb.Status, QUICK_SECONDS).counters)
+    return (f"For comparison, since the daemon's start: {split.sentence()}",) * bool(split.total)

@@ -24,6 +24,7 @@ from kvtier.core.errors import InvalidArgument
 from kvtier.core.units import parse_duration
 
 if TYPE_CHECKING:
+    from kvtier.planning.calibration.file import Calibration
     from kvtier.planning.models.architecture import Architecture
     from kvtier.planning.models.precision import Serving
     from kvtier.planning.planner.results import CapacityPlan
@@ -139,7 +140,17 @@ def plan(
     gpus_per_worker: Annotated[
         int | None, count_flag(_GPU, "Tensor-parallel size. Default: the cheapest.", 1024)
     ] = None,
-    max_batch: Annotated[int, count_flag(_GPU, "Requests at once in a worker.", 2**16)] = 256,
+    max_batch: Annotated[
+        int | None, count_flag(_GPU, "Requests at once in a worker. Default: 256.", 2**16)
+    ] = None,
+    calibration: Annotated[
+        Path | None,
+        flag(
+            _GPU,
+            "From `calibrate`: a measured worker, and its workload unless you give another.",
+            "FILE",
+        ),
+    ] = None,
     kv_memory: Annotated[int | None, size_flag(_GPU, "On each GPU, as the engine says.", 1)] = None,
     prefill: Annotated[
         str | None, flag(_GPU, "A timing of one worker, like 8192=350ms.", "TOKENS=TIME")
@@ -191,8 +202,19 @@ def plan(
     html: Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a report.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Find the cheapest GPUs and tiers that serve a workload, and what they cost a month."""
+    """Find the cheapest GPUs and tiers that serve a workload, and what they cost a month.
+
+    A worker is one copy of the model on its GPUs. A user is a session between its first turn and
+    the end of its last. A goal that even an idle worker misses is replaced by twice what that
+    worker takes, with a warning.
+
+    In `--json`, `fleet` is what to buy, `alternatives` the next best, `check` the state at the
+    peak, and `with_tiering` and `without_tiering` the most load within the goals. Each of `tiers`
+    also has `keep_seconds`, the idle time that pays best and so a guide to `kv_ttl`, and
+    `break_even_seconds`, at which rent equals recomputing a session that is sure to return.
+    """
     from kvtier.cli.planning.live import measure
+    from kvtier.planning.calibration.file import read_calibration
     from kvtier.planning.inputs.trace import TraceOptions
     from kvtier.planning.models.precision import Serving
     from kvtier.planning.planner.capacity import make_plan
@@ -207,7 +229,8 @@ def plan(
     _at_most_one({"--rate": rate, "--users": users})
     if served_name is not None and not live:
         raise InvalidArgument("--served-name is for --live")
-    if (kv_memory or prefill) and not gpus_per_worker:
+    _at_most_one({"--prefill": prefill, "--calibration": calibration})
+    if (kv_memory or prefill) and not calibration and not gpus_per_worker:
         raise InvalidArgument("--kv-memory and --prefill depend on --gpus-per-worker; give it too")
     if html:
         check_report(html)
@@ -215,6 +238,13 @@ def plan(
     architecture = _model(model, (layers, kv_heads, head_dim), serving, weights)
     returns = Turns(**given(per_session=turns, gap_seconds=gap, new_tokens=new_tokens))
     timing = _timing(prefill) if prefill is not None else None
+    if measured := read_calibration(calibration) if calibration else None:
+        _check_calibrated(measured, architecture, gpu, gpus_per_worker)
+        gpu, gpus_per_worker = measured.gpu, measured.gpus_per_worker
+        kv_memory, max_batch = (
+            kv_memory or measured.kv_memory_bytes,
+            max_batch or measured.max_batch,
+        )
     if live:
         found = measure(invocation, served_name, architecture, output_tokens, returns.new_tokens)
         workload = with_system_prompt(found.workload, system_tokens or 0)
@@ -224,6 +254,8 @@ def plan(
         options = TraceOptions(block_tokens, time_unit, date_order)
         workload = from_trace(trace, options, output_tokens, returns)
         workload = with_system_prompt(workload, system_tokens or 0)
+    elif measured and not (context or context_p99):
+        workload = measured.workload(f"the service of {calibration}")
     else:
         lengths = context or _DEFAULT_CONTEXT, context_p99
         workload = from_numbers(*lengths, output_tokens, returns, system_tokens or 0)
@@ -249,9 +281,10 @@ def plan(
         redundancy=redundancy,
         gpus=gpus,
         gpus_per_worker=gpus_per_worker,
-        max_batch=max_batch,
+        max_batch=max_batch or PlanInputs.max_batch,
         kv_memory_bytes=kv_memory,
         measured_prefill=timing,
+        fitted=measured.fitted if measured else None,
         has_prefix_cache=prefix_cache,
         sizes=given(gpu=gpu_memory, host=host_memory, disk=disk_size, s3=s3_size),
         speeds=given(disk=disk_speed, s3=s3_speed),
@@ -272,6 +305,9 @@ def plan(
         for name in modelled
         if name in workload.recorded
     )
+    answer.warnings.extend(
+        f"In the calibration: {it}" for it in (measured.warnings if measured else ())
+    )
     if html:
         write_report(html, inputs, answer, fleets)
     if as_json or invocation.obj.as_json:
@@ -283,6 +319,24 @@ def plan(
 def _at_most_one(flags: dict[str, object]) -> None:
     if len(names := [name for name, value in flags.items() if value]) > 1:
         raise InvalidArgument(f"give only one of {' and '.join(names)}")
+
+
+def _check_calibrated(
+    measured: "Calibration", model: "Architecture", gpu: str | None, gpus: int | None
+) -> None:
+    if (gpu or measured.gpu).lower() != measured.gpu or gpus not in (
+        None,
+        measured.gpus_per_worker,
+    ):
+        raise InvalidArgument(
+            f"the calibration holds only for workers of {measured.gpus_per_worker} x "
+            f"{measured.gpu}; leave out --gpu and --gpus-per-worker, or calibrate those"
+        )
+    if (token_bytes := model.token_bytes(measured.gpus_per_worker)) != measured.bytes_per_token:
+        raise InvalidArgument(
+            f"the calibration is of {measured.model}, with {measured.bytes_per_token:,} bytes a "
+            f"token, and this model has {token_bytes:,}; check --model and --dtype"
+        )
 
 
 def _gpu_kinds(text: str | None, is_of_one: bool, has_price: bool) -> tuple[str, ...]:

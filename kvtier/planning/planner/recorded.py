@@ -147,10 +147,11 @@ def _measured(
     gaps: list[float],
     basis: str,
 ) -> Workload:
-    kept = _sample(inputs)
+    rows = np.array(stretches, dtype=np.float64).reshape(-1, 6)
+    reused = np.bincount(rows[:, 0].astype(np.intp), rows[:, 2] - rows[:, 1], len(inputs))
+    kept = _sample(inputs, np.floor(np.log2(reused + 1)))
     place = np.full(len(inputs), -1)
     place[kept] = np.arange(len(kept))
-    rows = np.array(stretches, dtype=np.float64).reshape(-1, 6)
     owners = place[rows[:, 0].astype(np.intp)]
     _, start, end, gap, goes_on, has_snapshot = rows[owners >= 0].T
     return Workload(
@@ -166,11 +167,11 @@ def _measured(
     )
 
 
-def _sample(inputs: Floats) -> NDArray[np.intp]:
-    """At most `_SAMPLE` requests, evenly over the lengths."""
+def _sample(inputs: Floats, *kinds: Floats) -> NDArray[np.intp]:
+    """At most `_SAMPLE` requests, evenly over the lengths of each kind."""
     count = min(len(inputs), _SAMPLE)
     ranks = ((np.arange(count) + 0.5) * len(inputs) / count).astype(np.intp)
-    return np.argsort(inputs, kind="stable")[ranks]
+    return np.lexsort((inputs, *kinds))[ranks]
 
 
 def _timed(workload: Workload, seconds: Floats) -> Workload:

@@ -60,14 +60,14 @@ class ServiceTimes:
             # Errors count relative to the larger of the two times, so that no outlier can rule.
             for _ in range(2):
                 scale = 1 / np.maximum(seconds, rows @ weights)
-                weights = _non_negative_fit(rows * scale[:, None], seconds * scale)
+                weights = non_negative_fit(rows * scale[:, None], seconds * scale)
         ratios = np.sort(seconds / np.maximum(rows @ weights, _LEAST_SECONDS))
         mean = np.minimum(ratios, 20 * np.median(ratios)).mean()
         self.weights, self.ratios = weights * mean, ratios / mean
         self.mean_seconds = float((rows @ self.weights).mean())
 
 
-def _non_negative_fit(rows: Floats, values: Floats) -> Floats:
+def non_negative_fit(rows: Floats, values: Floats) -> Floats:
     norms = np.linalg.norm(rows, axis=0)
     kept = norms > 0
     while True:

@@ -2,9 +2,11 @@ import dataclasses
 
 import pytest
 
+from kvtier.client.connectors.outcomes import Contact, Model, Outcome, report_outcome
 from kvtier.planning.planner.recorded import SessionRecord, from_sessions
 from tests.support.daemon import wait_until
-from tests.support.kv import SPEC, kv_for, poisoned, tokens_for
+from tests.support.kv import SPEC, kv_for, tokens_for
+from tests.support.requests import split_after
 
 GEOMETRY = ["--layers", "2", "--kv-heads", "2", "--head-dim", "16", "--gpu", "h100"]
 
@@ -17,7 +19,9 @@ def test_a_daemons_sessions_and_timings_are_the_workload(make_daemon):
         for count in (length // 3, length // 2, length):
             tokens = tokens_for(number, count)
             cache.save(f"chat-{number}", tokens, kv_for(tokens))
-    cache.restore("chat-0", into=poisoned(300))
+    outcome = Outcome(Model(SPEC), "chat-0", 300, lambda: None, Contact.ANSWERED, 75, {"host": 150})
+    report_outcome(daemon.client(), outcome)
+    split_after(daemon, 1)
     cache.report(prefills=[(0, tokens, tokens / 1000) for tokens in (300, 600, 900, 1200) * 4])
     cache.report(slots=7)
     with cache.admit("chat-0", 300):
@@ -29,7 +33,8 @@ def test_a_daemons_sessions_and_timings_are_the_workload(make_daemon):
     assert answer["kv_bytes_per_session"] == daemon.show("chat-1")["kv"][0]["size_bytes"]
     notes = " ".join(answer["assumptions"])
     assert "There are 9 requests" in notes and "3 turns a session" in notes
-    assert "scaled to 900 tokens in 0.9" in notes and "has loaded 100.0%" in notes
+    assert "scaled to 900 tokens in 0.9" in notes
+    assert "25% from the engine's own cache, 50% from kvtier" in notes
     assert "against 7 slots" in notes
     assert not any("bytes a token" in warning for warning in answer["warnings"])
 
