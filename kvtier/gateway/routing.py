@@ -22,6 +22,9 @@ OnWait = Callable[[int, float], Awaitable[None]]
 _LOCATE_SECONDS = 0.5
 # A session leaves its usual engine of a node once that has so much more than the least busy one.
 _BUSIER_SHARE = 1.25
+# Without a fleet, it leaves its usual node only to wait so much less. No other node can load its
+# KV, so a move computes the prompt anew just when the engines are busiest.
+_STAY_SECONDS = 5.0
 
 
 class Wish(NamedTuple):
@@ -138,7 +141,9 @@ class Router:
         if found and not any(node.daemon.address in places for node in nodes):
             _warn_once(f"set each backend's daemon to one of {sorted(map(str, places))}")
         # A node that a fleet leaves out is draining. A daemon without a fleet names itself alone.
-        unnamed = math.inf if len(found) > 1 else max((one.seconds for one in found), default=0.0)
+        if not any(node.daemon.address in places for node in nodes) and len(found) < 2:
+            places[nodes[0].daemon.address] = 0.0, 0
+        unnamed = math.inf if len(found) > 1 else max(places.values())[0] + _STAY_SECONDS
 
         def soonest(node: Node) -> tuple[float, int]:
             seconds, at = places.get(node.daemon.address, (unnamed, len(found)))

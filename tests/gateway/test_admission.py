@@ -2,9 +2,13 @@
 
 import itertools
 import json
+from types import SimpleNamespace
+
+import pytest
 
 import kvtier
 from kvtier.client.connectors.tenants import for_tenant
+from kvtier.gateway.routing import Router, Wish
 from tests.gateway.rig import closed_gate, owner_of, until, words
 from tests.support.kv import SPEC
 
@@ -118,6 +122,23 @@ async def test_the_node_that_locate_ranks_first_serves_unless_it_is_down_or_has_
         assert (await it.sent())["engine"] == "0"
         it.engines[1].go.set()
         assert (await holder).ok and "[DONE]" in await waiter.text()
+
+
+@pytest.mark.parametrize("named", [None, "usual", "elsewhere"])
+def test_without_a_fleet_only_a_long_wait_moves_a_session_from_its_kv(named):
+    nodes = [
+        SimpleNamespace(daemon=SimpleNamespace(name=name, address=name), wait_seconds=0.0)
+        for name in "ab"
+    ]
+    router = Router(SimpleNamespace(nodes={"m": nodes}), 30)
+    wish = Wish("m", SimpleNamespace(id="chat"), 1, 1, False, [])
+    usual, other = router._ranked(wish)
+    if named:
+        address = usual.daemon.address if named == "usual" else named
+        wish = wish._replace(locations=[kvtier.Location(address, 0.01, 900)])
+    for seconds, first in ((0.5, usual), (8, other)):
+        usual.wait_seconds = seconds
+        assert router._ranked(wish)[0] is first
 
 
 async def test_a_nodes_engines_share_its_requests(gateway, backend):
