@@ -72,7 +72,10 @@ def make_connector(address: str, sizes: Sizes, role: Role, rank: int, ranks: int
     """Once in a process, for which it replaces vLLM."""
     markers = ("Metadata", "WorkerMetadata")
     modules: dict[str, dict[str, Any]] = {
-        "": {"__version__": "0.32.0", "envs": Fields(VLLM_ENABLE_V1_MULTIPROCESSING=True)},
+        "": {
+            "__version__": "0.32.0",
+            "envs": Fields(VLLM_ENABLE_V1_MULTIPROCESSING=True, VLLM_BATCH_INVARIANT=False),
+        },
         ".distributed.kv_transfer": {"get_kv_transfer_group": lambda: connector},
         ".distributed.kv_transfer.kv_connector.v1.base": {
             "KVConnectorBase_V1": _Connector,
