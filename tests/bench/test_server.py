@@ -43,6 +43,7 @@ def test_each_figure_is_judged_by_its_target(tmp_path):
         ("turn", 1.5e-3),
         ("full", 1.5e-3),
         ("ranks", 2),
+        ("bare", 1.2),
         *[("chunks", 6e-6)] * 4,
         *[("media", 2)] * 2,
         ("latency", 4),

@@ -11,7 +11,7 @@ from kvtier_bench import targets
 from kvtier_bench.geometries import find_geometry
 from kvtier_bench.options import Folder, Json, Out, one_of, parse, parse_list
 from kvtier_bench.report import Report
-from kvtier_bench.server import actors, growth, latency, turns
+from kvtier_bench.server import actors, bare, growth, latency, turns
 from kvtier_bench.server.rig import Rig
 from kvtier_bench.server.sizes import SMOKE, Sizes
 
@@ -19,6 +19,7 @@ _PARTS: dict[str, Callable[[Rig], Iterator[targets.Row]]] = {
     "turn": turns.through_api,
     "full": turns.into_a_full_tier,
     "ranks": turns.through_vllm,
+    "bare": bare.turns,
     "chunks": growth.chunks,
     "media": growth.media,
     "latency": latency.beside_huge_saves,

@@ -1,7 +1,9 @@
 """A prefiller and a decoder in `vllm serve`, asked as vLLM's proxies ask them."""
 
 import contextlib
+import functools
 import json
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -46,17 +48,22 @@ def prefill(server, prompt, session=None):
     return answer["kv_transfer_params"], details["cached_tokens"] if details else 0
 
 
-def decode(server, prompt, parameters):
-    """The reply, and how much of the prompt the server has computed."""
+def computing(server, ask):
+    """What `ask` gives, and how much of its prompt the server has computed."""
 
     def computed():
         return server.metric("prompt_tokens_by_source_total", source="local_compute")
 
     before, total = computed(), server.metric("prompt_tokens_total")
-    reply = server.complete(prompt, 40, kv_transfer_params=parameters)
+    answer = ask()
     wait_until(lambda: server.metric("prompt_tokens_total") > total)
-    count = computed() - before
-    assert_same(reply, server.complete(prompt, 40, cache_salt=f"alone {total}"))
+    return answer, computed() - before
+
+
+def decode(server, prompt, parameters):
+    ask = functools.partial(server.complete, prompt, 40)
+    reply, count = computing(server, lambda: ask(kv_transfer_params=parameters))
+    assert_same(reply, ask(cache_salt=f"alone {uuid.uuid4()}"))
     return reply, count
 
 
@@ -97,8 +104,7 @@ def test_kvtier_is_the_only_link(start, tmp_path):
 
         with router(tmp_path / "router.log", prefiller, decoders[1]) as proxy:
             body = {"model": str(tmp_path), "prompt": prompt_of(40, 700), "max_tokens": 5}
-            usage = json.loads(proxy.call("/v1/completions", body))["usage"]
-            assert usage["prompt_tokens_details"]["cached_tokens"] == 672
+            assert computing(decoders[1], lambda: proxy.call("/v1/completions", body))[1] == 28
 
         # The prefiller dies partway through a prompt that its decoder is waiting for.
         prompt = prompt_of(50, 700)
