@@ -130,8 +130,11 @@ class CacheManager:
         for backend in self.backends:
             backend.erase(infos)
 
-    def erase_run(self, run: Sequence[Chunk]) -> None:
-        """Take chunks out of every tier. They are in the same ones, and have no other children."""
+    def erase_run(self, run: Sequence[Chunk], *, is_outgrown: bool = False) -> None:
+        """Take chunks out of every tier. They are in the same ones, and have no other children.
+
+        What `is_outgrown` does no harm if a restart finds it, so a drive deletes it as if evicted.
+        """
         self.placement.policy.erasing(run)
         infos, tiers = [chunk.info for chunk in reversed(run)], run[0].tiers
         with self.placement.losing_to("erased"):
@@ -139,12 +142,13 @@ class CacheManager:
                 pool.remove_run(run)
             for backend in self.backends:
                 if tiers & backend.state.bit:
-                    backend.erase_run(run)
+                    is_cheap = is_outgrown and not backend.is_shared
+                    (backend.remove_run if is_cheap else backend.erase_run)(run)
             for chunk in reversed(run) if run[0].tiers else ():
                 self.drop(chunk)
         # Last, since a write that is under way has only now become a delete.
         for backend in self.backends:
-            if not tiers & backend.state.bit:
+            if not tiers & backend.state.bit and (backend.is_shared or not is_outgrown):
                 backend.erase(infos)
 
     def log_erased(self) -> None:

@@ -83,6 +83,16 @@ class Prompt:
         head = parent + (end - start).to_bytes(4, "little")
         return sha256(head + self.cut(start, end) + media).digest()
 
+    def keys_ending(self, parent: bytes, start: int, ends: range) -> list[bytes]:
+        """`key` for each of the chunks that begin at `start` and have these ends, which rise."""
+        if self.media.blocks or not ends:
+            return [self.key(parent, start, end) for end in ends]
+        ids, counts = self.cut(start, ends[-1]), (end - start for end in ends)
+        return [
+            sha256(parent + count.to_bytes(4, "little") + ids[: count * TOKEN_BYTES]).digest()
+            for count in counts
+        ]
+
     def extend_keys(self, keys: list[bytes], root: bytes, chunk_tokens: int, end: int) -> None:
         """Add to `keys`, those of the first chunks, the other whole chunks before `end`."""
         if (chunks := end // chunk_tokens - len(keys)) > 0:

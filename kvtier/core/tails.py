@@ -8,8 +8,6 @@ part by key alone: in every tier, after a restart, and on other daemons.
 Where the engine's blocks are smaller than those, one shorter chunk, the stub, holds the rest.
 """
 
-from collections.abc import Iterator
-
 from kvtier.core.prompt import Prompt
 from kvtier.core.spec import ModelSpec
 
@@ -55,14 +53,16 @@ class Tail:
     def stub_key(self, count: int, end: int) -> bytes:
         return self._prompt.key(self.key_after(count), self.start + count * self.step, end)
 
-    def stubs(self, count: int) -> Iterator[tuple[int, bytes]]:
+    def stubs(self, count: int) -> list[tuple[int, bytes]]:
         """The end and the key of each stub that could follow so many blocks, the longest first.
 
         A prompt never starts with one, which spares each sure miss their hashes.
         """
         start, block = self.start + count * self.step, self._block_tokens
-        ends = range(start + block, min(start + self.step, self.end + 1), block) if start else ()
-        return ((end, self.stub_key(count, end)) for end in reversed(ends))
+        if not start or not (ends := range(start, min(start + self.step, self.end + 1), block)[1:]):
+            return []
+        keys = self._prompt.keys_ending(self.key_after(count), start, ends)
+        return list(zip(ends, keys, strict=True))[::-1]
 
     def keys_at(self, position: int) -> list[bytes]:
         """If any of this chunk can be matched from `position` on, the daemon has one of these."""

@@ -60,19 +60,18 @@ class BarePrefixes:
         if end_of(chunk) > tail.end and any(map(index.get, tail.keys(1))):
             blocks += filter(None, takewhile(bool, map(index.get, tail.keys(chunk.info.tokens))))
         # A stub hangs where the blocks end, or beside one of them.
-        places = [count] + [
-            at for at, block in enumerate(blocks, 1) if block.children > (at < len(blocks))
-        ]
+        places = [] if chunk.parent and chunk.parent.children == 1 + bool(blocks) else [count]
+        places += [at for at, block in enumerate(blocks, 1) if block.children > (at < len(blocks))]
         keys = [key for at in places for end, key in tail.stubs(at) if end < end_of(chunk)]
         stubs = [stub for stub in index.stored_among(keys) if self._is_free(stub, 0)]
         for stub in stubs:
-            self.cache.erase_run([stub])
+            self.cache.erase_run([stub], is_outgrown=True)
         first = len(blocks)
         while first and self._is_free(blocks[first - 1], first < len(blocks)):
             first -= 1
         for run in reversed(runs_of(blocks[first:])):
             if run[0].tiers:
-                self.cache.erase_run(run)
+                self.cache.erase_run(run, is_outgrown=True)
         return bool(stubs or blocks[first:])
 
     def _is_free(self, chunk: Chunk, own_children: int) -> bool:
@@ -83,4 +82,4 @@ class BarePrefixes:
         """Of those in mid-chunk, the last two stay, as in a session. So does a system prompt's."""
         found = list(bare_snapshots(self.cache.index, target, 0, position - 1))
         for snapshot in found[1:-1]:
-            self.cache.erase_run([snapshot])
+            self.cache.erase_run([snapshot], is_outgrown=True)

@@ -81,7 +81,7 @@ def match_tail(index: PrefixIndex, tail: Tail, start: int, end: int) -> list[Pie
 def _longest_stub(index: PrefixIndex, tail: Tail, count: int) -> Chunk | None:
     if (parent := index.get(tail.key_after(count))) is not None and not parent.children:
         return None
-    return next(filter(None, (index.stored(key) for _, key in tail.stubs(count))), None)
+    return next(iter(index.stored_among(key for _, key in tail.stubs(count))), None)
 
 
 def used_chain(target: Target, pieces: list[Piece]) -> list[Chunk]:

@@ -120,9 +120,13 @@ class Backend(ABC):
         self._placement.remove_run(run, self.state, self.tier.footprint(run[0].info.size_bytes))
 
     def remove(self, chunk: Chunk) -> None:
-        if self.state.holds(chunk):
-            self._unindex((chunk,))
-            self.deletes.add(chunk.info.key)
+        self.remove_run((chunk,))
+
+    def remove_run(self, run: Sequence[Chunk]) -> None:
+        if self.state.holds(run[0]):
+            self._unindex(run)
+            for chunk in reversed(run):
+                self.deletes.add(chunk.info.key)
 
     def is_idle(self, chunk: Chunk) -> bool:
         """Whether no write that is under way continues the chunk."""

@@ -177,3 +177,17 @@ def test_the_plugin_finds_its_settings_within_a_multi_connector():
 
     found = map(package.settings.extra_config_in, [ours, multi(theirs, multi(ours)), multi(theirs)])
     assert list(found) == [{"address": "here"}, {"address": "here"}, None]
+
+
+def test_many_waits_hold_up_no_other_lookup_and_each_ends_with_its_save(start):
+    prefiller, decoder = start(), start(PATIENT)
+    decoder.run(PROMPT, 1)
+    may_save, prompts = hold_saves(prefiller), [tokens_for(seed, 40) for seed in range(10, 20)]
+    waiting = [decoder.add(it, 1, kv_transfer_params=prefill(prefiller, it)) for it in prompts]
+    hit = decoder.add(PROMPT, 1)
+    decoder.step_until(lambda: hit.stop)
+    assert hit.promised == 688 and not any(request.computed for request in waiting)
+    may_save.set()
+    prefiller.drain()
+    decoder.drain()
+    assert {request.promised for request in waiting} == {32}
