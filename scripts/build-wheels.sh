@@ -4,7 +4,7 @@
 # with the headers of glibc 2.28, and auditwheel tags each wheel with the oldest that it needs.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-build=${WHEEL_BUILD_DIR:-$PWD/build/wheels}
+build=${WHEEL_BUILD_DIR:-$PWD/build/manylinux}
 
 # conda FOLDER ARGUMENTS...
 conda() {

@@ -6,7 +6,7 @@ set -euo pipefail
 shopt -s inherit_errexit
 cd "$(dirname "$0")/.."
 root=$PWD
-build=${WHEEL_BUILD_DIR:-$root/build/wheels}
+build=${WHEEL_BUILD_DIR:-$root/build/manylinux}
 python=${WHEEL_PYTHON:-3.12}
 away=$(mktemp -d)
 trap 'rm -rf "$away"' EXIT
