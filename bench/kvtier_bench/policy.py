@@ -13,7 +13,7 @@ from kvtier.planning.inputs.synthetic import BLOCK_TOKENS, SHAPES, coarsened, sy
 from kvtier.planning.inputs.trace import TraceRequest, distinct_blocks, read_trace
 from kvtier.planning.simulator.four_tiers import simulate_four_tiers
 from kvtier.planning.simulator.hardware import Hardware
-from kvtier.planning.simulator.hindsight import Hindsight
+from kvtier.planning.simulator.hindsight import FOLDS, Hindsight
 from kvtier.planning.simulator.one_tier import simulate_one_tier
 from kvtier.planning.simulator.replay import Replay
 from kvtier.planning.simulator.sweep import capacities, gap_closed
@@ -25,6 +25,7 @@ from kvtier.policy.placement import PlacementIndex
 Progress = Callable[[str], None]
 PARTS = ("one_tier", "four_tiers", "synthetic", "eviction")
 
+_HINDSIGHTS = {"hindsight": FOLDS, "hindsight_in_sample": 1}
 _CHAIN_CHUNKS = 20
 _SWAP_SECONDS = (60, 150, 300, 900, math.inf)
 # Pairs of `large_tokens` and `cheap_seconds`. The first never drops for being cheap.
@@ -82,13 +83,13 @@ def one_tier(
         "least_lead_over_lru": min(leads),
         "seconds": slowest_seconds,
     }
-    if has_hindsight:
-        hazard = Hindsight(requests, block_tokens)
-        row = ratios["hindsight"] = [
+    for name, folds in _HINDSIGHTS.items() if has_hindsight else ():
+        hazard = Hindsight(requests, block_tokens, folds)
+        row = ratios[name] = [
             simulate_one_tier(requests, "learned", block_tokens, size, hazard).hit_ratio
             for size in sizes
         ]
-        figures["gap_closed_in_hindsight"] = gap_closed(row, ratios["lru"], ratios["belady"])
+        figures[f"gap_closed_{name}"] = gap_closed(row, ratios["lru"], ratios["belady"])
     return figures
 
 

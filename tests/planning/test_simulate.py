@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -15,7 +16,12 @@ from kvtier.planning.simulator.four_tiers import simulate_four_tiers
 from kvtier.planning.simulator.hardware import Hardware
 from kvtier.planning.simulator.hindsight import Hindsight
 from kvtier.planning.simulator.one_tier import simulate_one_tier
+from kvtier.planning.simulator.replay import NAMESPACE
 from kvtier.planning.simulator.sweep import capacities
+from kvtier.policy.eviction.ages import EDGES
+from kvtier.policy.eviction.base import Use
+from kvtier.policy.eviction.learned.features import describe
+from kvtier.policy.eviction.learned.hazard import Hazard
 from kvtier.policy.eviction.settings import PolicySettings
 
 BLOCK_BYTES = 256 * 128 * 1024
@@ -43,16 +49,34 @@ def test_learned_closes_a_quarter_of_the_gap_on_conversations_that_pause():
     assert belady > learned >= lru + 0.25 * (belady - lru)
 
 
-def test_hindsight_has_no_cold_start_and_learns_nothing_from_a_replay():
+def test_traffic_without_a_pattern_is_ranked_as_by_lru_and_soon_trains_no_network():
+    """By chance, this trace seems to have one for a while."""
+    requests, hazard = synthetic_trace("memoryless", 8000)[:1200], Hazard()
+    learned = simulate_one_tier(requests, "learned", 256, 200, hazard)
+    assert learned.hit_ratio > simulate_one_tier(requests, "lru", 256, 200).hit_ratio - 0.01
+    assert hazard.mixture.steps < 100
+
+
+def test_hindsight_has_no_cold_start():
     requests = synthetic_trace("periodic", 600)
-    hazard = Hindsight(requests, 256)
-    trained = hazard.dump()
+    hazard = Hindsight(requests, 256, folds=1)
     foreseen, learned, belady = (
         simulate_one_tier(requests, name, 256, 400, given).hit_ratio
         for name, given in [("learned", hazard), ("learned", None), ("belady", None)]
     )
     assert learned + 0.02 < foreseen < belady
-    assert hazard.dump() == trained
+
+
+@pytest.mark.parametrize(("folds", "remembers"), [(1, True), (2, False)])
+def test_hindsight_with_folds_is_not_told_a_requests_own_return(folds, remembers):
+    """Only the replies of one length are ever followed up, and they are all in one fold."""
+    firsts = [TraceRequest(at, 256, [at], 50 + 950 * (at % 2)) for at in range(200)]
+    nexts = [TraceRequest(at + 9.5, 512, [at, 200 + at], 50) for at in range(1, 200, 2)]
+    hazard = Hindsight(sorted(firsts + nexts), 256, folds)
+    counts = {"forks": 0, "turn": 1, "own_tokens": 256, "new_tokens": 256, "passed_tokens": 0}
+    features = describe(Use(0, True, 256, output_tokens=1000), None, **counts, family=NAMESPACE)
+    chance = hazard.forecast(features, np.zeros(1)).chance[0, np.searchsorted(EDGES, 20)]
+    assert (chance > 0.6) == remembers
 
 
 @pytest.mark.parametrize(

@@ -127,6 +127,7 @@ def test_what_the_first_version_learned_is_still_believed():
     load_learning(store.policy, {"version": 1, "base": base, "factors": [rare]})
     tool, end = store.save("t", 0, stop="tool_call"), store.save("e", 0, stop="end")
     assert store.chance(tool, 1) > 20 * store.chance(end, 1) > 0
+    assert store.policy.reuse.hazard.mixture.steps
 
 
 def test_each_apis_word_for_a_tool_call_is_one_reason_and_no_other_is():

@@ -63,11 +63,9 @@ class Factors:
         self._set_factors(self._prior.copy())
         self.known_octaves = 0
         self._has_pattern = np.zeros((len(NAMES), KINDS), bool)
-
-    @property
-    def has_pattern(self) -> bool:
+        self._had_pattern = False
+        self.has_pattern = False
         """Whether some feature clearly tells which conversations return."""
-        return bool(self._has_pattern[:, OWN].any())
 
     def rates(self, rows: Bytes, bins: int) -> Floats:
         """Reuses per second in whole octaves of age bins (rows), for each row of features."""
@@ -114,6 +112,7 @@ class Factors:
                 )
                 expected *= change[cell]
         self._base = base
+        self.has_pattern = self._had_pattern or bool(self._has_pattern[:, OWN].any())
         self.known_octaves = max(self.known_octaves, span)
         self._set_factors(self._prior * self._by_value[:, :, None] * self._by_octave)
 
@@ -186,6 +185,8 @@ class Factors:
         self._base = self._saved_base = base.clip(1e-15, 1e6)
         self._prior *= learned.clip(1e-3, 1e3)
         self.known_octaves = OCTAVES
+        # The prior explains what an earlier run found, so no fit would find that again.
+        self.has_pattern = self._had_pattern = bool(abs(np.log(learned[:, :VALUES])).max() > 0.25)
         self._set_factors(self._prior.copy())
 
 

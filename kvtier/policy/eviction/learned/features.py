@@ -62,6 +62,7 @@ _BITS = [bytes(1 + STEPS_PER_UNIT * (it >> bit & 1) for bit in range(5)) for it 
 _LAST_NUMBER = FIRST_TRAIT + len(_Traits._fields)
 TRAITS = len(_Traits._fields) + 3 * len(_BITS[0])
 """After the numbers come the bits of the stop, of the stop before it, and of the family."""
+LENGTH_TRAITS = [FIRST_TRAIT + _Traits._fields.index(name) for name in ("length", "output")]
 UNKNOWN = bytes(FIRST_TRAIT + TRAITS)
 
 # APIs have their own words for one reason, and "tool_calls" would share a bucket with "stop".

@@ -1,7 +1,7 @@
 """The reuse hazard: reuses per second, by idle age and features, and what a chunk is worth by it.
 
 `Factors` is cautious, and sound where reuses are few. `Mixture` is sharper, and noisier. The hazard
-is the geometric mean of the two. The mixture joins only once the factors have found a pattern, so
+is the geometric mean of the two. The mixture counts only while the factors see a pattern, so
 traffic without one is ranked by age alone, and pays nothing for the network.
 """
 
@@ -68,7 +68,7 @@ class Hazard:
     def forecast(self, features: bytes, ages_seconds: Floats) -> ReuseForecast:
         """`features` has those of each chunk, end to end."""
         ages = np.minimum(np.maximum(ages_seconds, 0), MAX_AGE_SECONDS)
-        rates = self._rates(np.frombuffer(features, np.uint8).reshape(len(ages), -1), BINS).T
+        rates = self.rates(np.frombuffer(features, np.uint8).reshape(len(ages), -1), BINS).T
         ahead = np.minimum(np.maximum(EDGES[1:] - ages[:, None], 0), WIDTHS)
         chance = -np.expm1((rates * -ahead).cumsum(axis=1))
         by_bin = chance.copy()
@@ -82,34 +82,43 @@ class Hazard:
         bins = self._bins(float(ages.max()), int(rows[:, 1 + EXPECTED].max()))
         ahead = np.maximum(ages - EDGES[1 : bins + 1, None], -WIDTHS[:bins, None])
         np.minimum(ahead, 0, out=ahead)
-        by_horizon = _by_horizon(self._rates(rows, bins), ahead, self._extra_seconds[:bins, None])
+        by_horizon = _by_horizon(self.rates(rows, bins), ahead, self._extra_seconds[:bins, None])
         best: Floats = by_horizon.max(axis=0)
         return best
 
     def best_rate(self, features: bytes, age_seconds: float) -> float:
         """`best_rates` for one chunk, in fewer steps."""
         age = min(max(age_seconds, 0.0), MAX_AGE_SECONDS)
-        first, expected = bisect_right(_EDGES, age) - 1, features[1 + EXPECTED]
-        bins = self._bins(age, expected)
-        rates = self.factors.rates_of(features)[first:bins]
-        if self.mixture.steps and features[0] == OWN and features[FIRST_TRAIT] and not expected:
-            traits = np.frombuffer(features, np.uint8)[None, FIRST_TRAIT:]
-            rates = self._blend(rates, self.mixture.rates(traits, first, bins)[:, 0])
+        first, bins = bisect_right(_EDGES, age) - 1, self._bins(age, features[1 + EXPECTED])
+        rates = self.rates_of(features, first, bins)
         ahead = -WIDTHS[first:bins]
         ahead[0] = age - _EDGES[first + 1]
         return float(np.maximum.reduce(_by_horizon(rates, ahead, self._extra_seconds[first:bins])))
+
+    @property
+    def _is_mixing(self) -> bool:
+        return self.factors.has_pattern and self.mixture.steps > 0
 
     def _bins(self, age_seconds: float, expected: int) -> int:
         """Those that can hold the best horizon. Past all that is known, the rate falls."""
         octaves = max(self.factors.known_octaves, octave_of(age_seconds) + 2, expected + 1)
         return min(octaves, OCTAVES) * BINS_PER_OCTAVE
 
-    def _rates(self, rows: Bytes, bins: int) -> Floats:
+    def rates(self, rows: Bytes, bins: int) -> Floats:
         """Bins run down the rows here, where sums over them are quickest."""
         rates = self.factors.rates(rows, bins)
-        if self.mixture.steps and (suited := suits_mixture(rows)).any():
+        if self._is_mixing and (suited := suits_mixture(rows)).any():
             blended = self._blend(rates, self.mixture.rates(rows[:, FIRST_TRAIT:], 0, bins))
             np.copyto(rates, blended, where=suited)
+        return rates
+
+    def rates_of(self, features: bytes, first: int, bins: int) -> Floats:
+        """`rates` for one chunk, from the bin `first` on."""
+        rates = self.factors.rates_of(features)[first:bins]
+        is_suited = features[0] == OWN and features[FIRST_TRAIT] and not features[1 + EXPECTED]
+        if is_suited and self._is_mixing:
+            traits = np.frombuffer(features, np.uint8)[None, FIRST_TRAIT:]
+            return self._blend(rates, self.mixture.rates(traits, first, bins)[:, 0])
         return rates
 
     def _blend(self, rates: Floats, mixed: Singles) -> Floats:
@@ -131,7 +140,7 @@ class Hazard:
         if next(self._fit, True) and sample.count >= self._fit_due and sample.count:
             self._fit_due = sample.count + 16 + len(sample) // 8
             self._fit = self.factors.refit(sample.intervals(now))
-        if (self.mixture.steps or self.factors.has_pattern) and sample and self._is_step_due(now):
+        if self.factors.has_pattern and sample and self._is_step_due(now):
             self._uses_since_step = 0
             self._stepped_until = min(max(self._stepped_until, now - _BURST_SECONDS), now)
             self._stepped_until += _STEP_SECONDS

@@ -1,5 +1,6 @@
 """A bounded sample of requests, and of how long each waited to be reused."""
 
+import copy
 from typing import NamedTuple
 
 import numpy as np
@@ -68,6 +69,17 @@ class RequestSample:
 
     def __len__(self) -> int:
         return min(self.count, _ROWS)
+
+    @property
+    def features(self) -> Bytes:
+        return self._features[: len(self)]
+
+    def without(self, rows: NDArray[np.bool_]) -> "RequestSample":
+        """A copy that tells nothing of these rows."""
+        sample = copy.deepcopy(self)
+        for ticket in self._tickets[: len(self)][rows].tolist():
+            sample.cancel(ticket)
+        return sample
 
     def begin(self, features: bytes, now: float, age_seconds: float = 0.0) -> int:
         """Watch chunks that have been idle for `age_seconds` already."""
