@@ -57,7 +57,10 @@ class ToolCalls:
     def _text(self, tokens: Sequence[int]) -> str:
         # A model's vocabulary is padded beyond its tokenizer's, and it may sample from there.
         known = [token for token in tokens if 0 <= token < self._vocabulary_size]
-        return str(self._tokenizer.decode(known, skip_special_tokens=True))
+        try:
+            return str(self._tokenizer.decode(known, skip_special_tokens=True))
+        except Exception:  # noqa: BLE001 - this runs in an engine's loop, which a hint must not end
+            return ""
 
 
 def load_tool_calls(load_tokenizer: Callable[[], Any]) -> ToolCalls | None:

@@ -63,3 +63,8 @@ def test_a_template_that_raises_and_ids_past_the_vocabulary_do_no_harm():
     calls = ToolCalls(byte_tokenizer(template="{{ raise_exception('no tools') }}"))
     assert [calls.stop("stop", it) for it in ([70, 2**31], [258, 2**31])] == ["stop", "tool_call"]
     assert load_tool_calls(object) is None
+
+
+def test_a_tokenizer_that_fails_to_decode_leaves_the_reason_as_it_was(monkeypatch):
+    monkeypatch.setattr(type(tokenizer := byte_tokenizer()), "decode", None)
+    assert stops(tokenizer, CALL) == ["stop"]
