@@ -179,3 +179,13 @@ def test_a_tier_that_was_timed_as_slow_is_still_tried_now_and_then():
     assert not costs.declines_hit(b"kv")
     costs.observe_prefill(b"kv", 0, 1000, 0.001)
     assert [costs.declines_hit(b"kv") for _ in range(64)].count(False) == 2
+
+
+def test_an_engines_timings_count_for_the_tenants_that_it_serves_and_for_no_others():
+    costs, spec = Costs(), ModelSpec("m", 2, 2, 8, "float16")
+    for tenant in ("engines", "served", "other"):
+        costs.bind(tenant.encode(), spec, tenant=tenant)
+    costs.bind(b"served", spec, timed_by="engines")
+    costs.bind(b"served", spec, tenant="served")
+    costs.observe_prefill(b"engines", 0, 1000, 1.0)
+    assert (costs.is_measured(b"served"), costs.is_measured(b"other")) == (True, False)

@@ -133,8 +133,13 @@ class Demo:
             return await chat.reply(tokens)
 
     async def _forget(self, nodes: list[Node]) -> None:
-        """As other traffic would while a user thinks."""
-        await asyncio.gather(*(asyncio.to_thread(node.forget) for node in nodes))
+        """As while a user thinks: other traffic takes the engine's cache, and the daemon writes.
+
+        Those writes would otherwise take the cores from the next turn that is timed.
+        """
+        for node in nodes:
+            await asyncio.to_thread(node.forget)
+            await asyncio.to_thread(node.daemon.flush)
 
     async def _logged(self, answer: Answer) -> dict[str, Any]:
         def lines() -> list[dict[str, Any]]:
@@ -247,7 +252,6 @@ class Demo:
             await go_on("engine", chat)
         self._check_returns("engine", "peer")
 
-        await _comes_true(lambda: all(_is_in_s3(victim, chat) for chat in late))
         self.progress("killing that engine's daemon, and deleting its disk")
         victim.destroy_daemon()
         for chat in late + stayed[len(stayed) // 2 :]:
@@ -310,14 +314,6 @@ class Demo:
         down = self.service.query('count(up{job="kvtier"} == 0)')
         found = f"{counted():.0f} of {turns} turns, {down:.0f} daemon down"
         self._claim("Prometheus agrees with the callers", found, (counted(), down) == (turns, 1))
-
-
-def _is_in_s3(node: Node, chat: Chat) -> bool:
-    """Nothing hurries the write, but what is lost within `write_delay` is computed again."""
-    found = node.daemon.call(
-        pb.ShowSessionRequest(tenant=TENANT, session=chat.name), pb.SessionDetail
-    )
-    return any(kv.tiers["s3"] >= kv.tokens > 0 for kv in found.kv)
 
 
 async def _comes_true(condition: Callable[[], bool]) -> bool:

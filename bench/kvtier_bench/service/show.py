@@ -48,7 +48,7 @@ def plot(demo: Demo, file: Path) -> None:
     _steps(panels["D"], demo.overload)
     for axes in panels.values():
         axes.spines[["top", "right"]].set_visible(False)
-    figure.savefig(file, dpi=90)
+    figure.savefig(file, dpi=90, bbox_inches="tight")
 
 
 def _first_tokens(axes: Any, demo: Demo) -> None:

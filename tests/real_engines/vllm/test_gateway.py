@@ -164,11 +164,11 @@ def test_conversations_outlive_a_daemon_and_then_its_engine(service):
     def node_of(line):
         return next(node for node in service.nodes if node.engine_url == line["engine"])
 
-    body = {"messages": said(notes), "max_tokens": 600, "session_id": "last", "ignore_eos": True}
-    victim = node_of(post(service, "/v1/chat/completions", **body | {"max_tokens": 1})[1])
-    stream = acme.chat.completions.create(
+    body = {"prompt": notes, "max_tokens": 1500, "session_id": "last", "ignore_eos": True}
+    victim = node_of(post(service, "/v1/completions", **body | {"max_tokens": 1})[1])
+    stream = acme.completions.create(
         model=model,
-        messages=said(notes),
+        prompt=notes,
         stream=True,
         stream_options={"include_usage": True},
         extra_body=body,
@@ -178,7 +178,7 @@ def test_conversations_outlive_a_daemon_and_then_its_engine(service):
     chunks += [next(stream) for _ in range(3)]
     victim.engine.kill()
     chunks += stream
-    assert (chunks[-1].usage.completion_tokens, len({chunk.id for chunk in chunks})) == (600, 1)
+    assert (chunks[-1].usage.completion_tokens, len({chunk.id for chunk in chunks})) == (1500, 1)
     wait_until(lambda: service.requests()[-1]["failovers"] == 1)
 
     second = go_on(go_on(first))
