@@ -70,7 +70,9 @@ async def test_no_value_of_a_field_is_an_error_of_the_gateway(gateway, backend):
                     assert answer.status in (200, 400, 403), (api.path, name, value)
 
 
-async def test_the_log_and_the_metrics_count_a_stream_that_asks_for_no_usage(gateway, backend, monkeypatch):
+async def test_the_log_and_the_metrics_count_a_stream_that_asks_for_no_usage(
+    gateway, backend, monkeypatch
+):
     monkeypatch.setenv("KVTIER_ADDRESS", backend.pop("daemon"))
     hashed = "sha256:" + hashlib.sha256(b"key").hexdigest()
     async with gateway(backend, keys={hashed: "acme"}, monitor_key="watch") as it:

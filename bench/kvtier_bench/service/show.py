@@ -39,7 +39,7 @@ def plot(demo: Demo, file: Path) -> None:
     figure.suptitle(
         f"{demo.service.model} in two vLLM engines behind kvtier gateway\n{CAVEAT}", fontsize=10
     )
-    top, bottom = figure.subfigures(2, height_ratios=[3, 3.6])
+    top, bottom = figure.subfigures(2, 1, squeeze=False, height_ratios=[3, 3.6])[:, 0]
     panels = top.subplot_mosaic("AB", width_ratios=[1, 2])
     panels |= bottom.subplot_mosaic("C;D", height_ratios=[3, 2], sharex=True)
     _first_tokens(panels["A"], demo)

@@ -28,7 +28,8 @@ _THINK_SECONDS = 1.0
 _SAMPLE_SECONDS = 0.2
 _CALM, _PEAK = 0.3, 3.0
 _CALM_SECONDS, _RISE_SECONDS, _PEAK_SECONDS = 10, 30, 10
-_LONGEST_RECOVERY_SECONDS = 120
+_CLOSED_SECONDS = 3
+_LONGEST_SURGE_SECONDS = _LONGEST_RECOVERY_SECONDS = 120
 _LAST_NEWCOMERS = 3
 
 
@@ -93,7 +94,7 @@ async def run(client: openai.AsyncOpenAI, model: str, daemon: Daemon, slots: int
     surge = Surge(await _capacity(new_chat, slots))
     await asyncio.sleep(WINDOW_SECONDS)
     began_at, due, now, degraded_at = time.monotonic(), 1.0, 0.0, 0.0
-    fall_at = _CALM_SECONDS + _RISE_SECONDS + _PEAK_SECONDS
+    fall_at: float = _CALM_SECONDS + _RISE_SECONDS + _PEAK_SECONDS
 
     def is_over() -> bool:
         calm_at = max(degraded_at, fall_at)
@@ -104,6 +105,9 @@ async def run(client: openai.AsyncOpenAI, model: str, daemon: Daemon, slots: int
         while now < fall_at + _LONGEST_RECOVERY_SECONDS and not is_over():
             found = await state()
             before, now = now, time.monotonic() - began_at
+            # The capacity is only an estimate, so the peak lasts until the gate has closed.
+            if now < min(fall_at, _LONGEST_SURGE_SECONDS) and "close_gate" not in found.steps_on:
+                fall_at = max(fall_at, now + _CLOSED_SECONDS)
             risen = min(max(now - _CALM_SECONDS, 0) / _RISE_SECONDS, 1) if now < fall_at else 0
             offered = _CALM + (_PEAK - _CALM) * risen
             surge.samples.append(Sample(now, offered, found.load, list(found.steps_on)))
