@@ -117,7 +117,7 @@ class StorageSettings(DaemonSettings):
     """KV that has been idle this long is dropped. A snapshot counts from its own last use."""
     event_tokens: Annotated[int, Field(ge=0, le=2**32)] = 2**25
     """How many tokens of stored KV the engines may announce to routers, as KV events. Each takes
-    about 6 bytes in the daemon and 12 in each engine. With 0 they announce none."""
+    about 5 bytes in the daemon and 12 in each engine. With 0 they announce none."""
     history_size: Annotated[Size, Field(gt=0, le=2**44)] | None = None
     """The quota of histories, which take about 4 bytes a token. Without it they grow into the
     disk's free space. At the limit, a save that would grow a history raises `Overloaded`."""
