@@ -34,12 +34,15 @@ class Blocks:
     """These two are whole, for the next to be chained to."""
     lora: tuple[int, str] | None = None
     extra_keys: list[Any] | None = None
+    lookahead: list[list[int]] | None = None
 
 
 class BlockFormat:
     def __init__(self, vllm_config: Any, manager: Any, part: Part) -> None:
         self.block_tokens = part.block_tokens
         self._hash_tokens: int = manager.block_pool.hash_block_size
+        self.lookahead_tokens: int = getattr(manager.block_pool, "num_hash_lookahead_tokens", 0)
+        """With EAGLE or MTP, later releases hash so many tokens after a block with it."""
         self._hash = get_hash_fn_by_name(vllm_config.cache_config.prefix_caching_hash_algo)
         self._groups = [(at, *manager.kv_cache_event_metadata[at]) for at in part.groups]
 
@@ -48,17 +51,20 @@ class BlockFormat:
         """vLLM seeds its hashes after it has made the connector."""
         return hasattr(kv_cache_utils, "NONE_HASH")
 
+    def hashed_tokens(self, request: Any) -> int:
+        return len(request.block_hashes) * self._hash_tokens
+
     def last_hash(self, request: Any, end: int) -> bytes:
         last: bytes = request.block_hashes[end // self._hash_tokens - 1]
         return last
 
     def of_request(self, request: Any, ids: bytes, start: int, end: int) -> Blocks:
-        size, lora = self.block_tokens, request.lora_request
-        extra_keys, next_media = [], 0
-        for at in range(start, end, size):
-            keys, next_media = generate_block_hash_extra_keys(request, at, at + size, next_media)
-            extra_keys.append(keys)
-        hashes = [self.last_hash(request, at + size) for at in range(start, end, size)]
+        size, ahead, lora = self.block_tokens, self.lookahead_tokens, request.lora_request
+        ends = range(start + size, end + 1, size)
+        extra_keys = [
+            generate_block_hash_extra_keys(request, at - size, at + ahead, 0)[0] for at in ends
+        ]
+        hashes = [self.last_hash(request, at) for at in ends]
         return Blocks(
             ids,
             tuple(map(maybe_convert_block_hash, hashes)),
@@ -66,6 +72,7 @@ class BlockFormat:
             hashes[-1],
             (lora.adapter_id, lora.name) if lora else None,
             to_event_extra_keys(extra_keys) if any(extra_keys) else None,
+            [request.all_token_ids[at : at + ahead] for at in ends] if ahead else None,
         )
 
     def of_text(self, ids: bytes, parent_hash: bytes | None) -> Blocks:
@@ -82,6 +89,7 @@ class BlockFormat:
         parent = blocks.parent_hash and maybe_convert_block_hash(blocks.parent_hash)
         lora_id, lora_name = blocks.lora or (None, None)
         block_bytes = self.block_tokens * TOKEN_BYTES
+        ahead = {"lookahead_token_ids": blocks.lookahead[first:end]} if blocks.lookahead else {}
         return [
             BlockStored(
                 block_hashes=list(blocks.hashes[first:end]),
@@ -95,6 +103,7 @@ class BlockFormat:
                 group_idx=group,
                 kv_cache_spec_kind=kind,
                 kv_cache_spec_sliding_window=window,
+                **ahead,
             )
             for group, kind, window in self._groups
         ]

@@ -59,7 +59,7 @@ class Follower:
         self._on_move = on_move
         self._number = 0
         self._chunks: dict[bytes, tuple[KnownChunk, ...]] = {}
-        """A key has several if one adapter has several names, since vLLM hashes the name."""
+        """A key has several if vLLM hashes more than kvtier: an adapter's name, or a next token."""
         self._undescribed: deque[KnownChunk] = deque()
         self._origins: set[KvOrigin] = set()
 
@@ -102,7 +102,7 @@ class Follower:
 
     def _apply(self, change: Change) -> None:
         key = change.key
-        if change.ids and key not in self._chunks:
+        if change.ids and key not in self._chunks and not self._format.lookahead_tokens:
             if not change.parent:
                 blocks, depth = self._format.of_text(change.ids, None), 0
             elif parents := self._chunks.get(change.parent):
@@ -120,12 +120,15 @@ class Follower:
         """The chunks that are new, and the last, whose use keeps all of them listed."""
         request, origin, sequence, _ = use
         prompt, tenant = check_prompt(sequence.tokens, sequence.media), sequence.tenant
-        plain_tokens = 0 if tenant else sequence.media[0][0] if sequence.media else len(prompt)
+        plain_tokens = sequence.media[0][0] if sequence.media else len(prompt)
+        # No engine could hash the last block of a chunk without the tokens that follow it.
+        if tenant or self._format.lookahead_tokens:
+            plain_tokens = 0
         if origin.adapter:
             self._origins.add(origin)
-        chunks = list(
-            chunks_of(cache, namespace_key, prompt, use.end, sequence.session is not None)
-        )
+        saved = chunks_of(cache, namespace_key, prompt, use.end, sequence.session is not None)
+        hashed_tokens = self._format.hashed_tokens(request)
+        chunks = [(key, start, end) for key, start, end in saved if end <= hashed_tokens]
         for depth, (key, start, end) in enumerate(chunks):
             named, last_hash = self._chunks.get(key, ()), self._format.last_hash(request, end)
             if known := [it for it in named if it.blocks.last_hash == last_hash]:

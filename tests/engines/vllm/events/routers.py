@@ -132,9 +132,9 @@ class Router:
 
 
 class PublishingEngine(Engine):
-    def __init__(self, name, settings, *, seed="seed", changes=None, **options):
+    def __init__(self, name, settings, *, seed="seed", lookahead=0, changes=None, **options):
         self.kv_event_publisher = self.router = Router()
-        self._seed = seed
+        self._seed, self._lookahead = seed, lookahead
         changes = (changes or {}) | {
             "kv_events_config": SimpleNamespace(enable_kv_cache_events=True),
             "cache_config.prefix_caching_hash_algo": seed,
@@ -142,7 +142,7 @@ class PublishingEngine(Engine):
         super().__init__(name, settings, changes=changes, **options)
 
     def get_kv_connector(self):
-        self.pool.hash_block_size = BLOCK
+        self.pool.hash_block_size, self.pool.num_hash_lookahead_tokens = BLOCK, self._lookahead
         self.manager.kv_cache_event_metadata = [(type(it).__name__, None) for it in self.specs]
         return super().get_kv_connector()
 
@@ -157,9 +157,9 @@ class PublishingEngine(Engine):
 
     def _hashes(self, request):
         hashes = []
-        for end in range(BLOCK, request.num_tokens + 1, BLOCK):
+        for end in range(BLOCK, request.num_tokens + 1 - self._lookahead, BLOCK):
             keys, _ = extra_keys_of(request, end - BLOCK, end, 0)
-            tokens = request.all_token_ids[end - BLOCK : end]
+            tokens = request.all_token_ids[end - BLOCK : end + self._lookahead]
             hashes.append(hash_block(self._seed, hashes[-1] if hashes else None, tokens, keys))
         return hashes
 

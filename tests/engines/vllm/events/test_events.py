@@ -198,6 +198,14 @@ def test_only_the_layers_that_attend_all_the_way_are_announced(start):
     }
 
 
+def test_hashes_that_cover_the_next_tokens_are_the_engine_s_own(start):
+    engine = start(lookahead=3)
+    turns = [engine.run(PROMPT[:512] + OTHER[at : at + 17], 1) for at in (0, 100)]
+    for turn in turns:
+        expect(engine, turn, CPU=512)
+    assert engine.router.stores[0].lookahead_token_ids[:2] == [PROMPT[16:19], PROMPT[32:35]]
+
+
 def test_an_engine_that_only_saves_announces_nothing(start):
     producer = start(changes={"kv_transfer_config.is_kv_consumer": False})
     consumer = start(changes={"kv_transfer_config.is_kv_producer": False})
