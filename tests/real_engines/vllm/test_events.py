@@ -119,8 +119,8 @@ def check_the_router(rig):
 
 
 def check_a_restart(rig):
-    """The second engine comes back on the first one's daemon."""
-    prompt, salt, port = prompt_of(40, 769), "dynamo-cache-salt:acme", rig.ports[1]
+    """The new engine has the first one's daemon, and a router that knows nothing yet."""
+    prompt, salt, port = prompt_of(40, 769), "dynamo-cache-salt:acme", free_port()
     rig.engines[0].complete(prompt, 1)
     rig.engines[0].complete(prompt_of(41, 513), 1, cache_salt=salt)
     adapters = ("--enable-lora", "--lora-modules", f"tuned={rig.folder / 'adapter'}")
@@ -129,8 +129,6 @@ def check_a_restart(rig):
         serve(rig, rig.daemons[0], port, *adapters) as engine,
     ):
         expect(early, prompt, (0, 768, 768))
-        expect(rig.indexer, prompt, (0, 768, 768), 1)
-        expect(rig.indexer, prompt_of(22, 513), (0, 0, 0), 1)
         assert early.sees(prompt_of(41, 513), cache_salt="acme") == (0, 0, 0)
         # The indexer goes on from the GPU's last block only if both have the same hashes.
         engine.complete(prompt[:100], 1)
