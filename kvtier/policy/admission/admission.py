@@ -98,6 +98,8 @@ class Admission:
         if refusal := refusal or self._check_gate(cut, plan, rank, home, now):
             home.demand.note_rejected(request, now)
             self._refuse(refusal)
+        if cut != request:
+            home.demand.note_unserved(request, cut)
         claim = self._open(self._route(cut, rank, home, now), rank, advice, now)
         self._queue(claim, patience_seconds, now)
         if claim.refusal is not None:
@@ -126,6 +128,8 @@ class Admission:
             return
         model, was_held = self.models[claim.request.model], claim.state is ClaimState.HELD
         self._close(claim, now)
+        if not (was_held and is_done):
+            model.demand.note_unserved(claim.request)
         if was_held:
             self.recent.add(claim.request.tenant, claim.request.session, now)
             if is_done and claim.is_timed:
@@ -259,6 +263,7 @@ class Admission:
                     break
                 self.routed[name] += 1
                 home.demand.note_served(request)
+                home.demand.note_unserved(request)
                 other.demand.note(request)
                 return request._replace(
                     model=name, token_bytes=other.token_bytes, state_bytes=other.state_bytes

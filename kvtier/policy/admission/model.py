@@ -69,13 +69,16 @@ class ModelState:
     def measure(self, now: float) -> None:
         """Bring the load and the ladder up to date."""
         scheduler, rules = self.scheduler, self.scheduler.rules
-        backlog = Resources()
+        waiting = backlog = Resources()
         if scheduler.by_age:
             seconds = scheduler.service.expected([claim.request for claim in scheduler.by_age])
+            # However long it will run, a waiter can use only one slot of a window.
+            seconds = seconds.clip(max=rules.window_seconds)
             tokens = [claim.tokens for claim in scheduler.by_age]
+            waiting = Resources(len(tokens), sum(tokens))
             backlog = Resources(float(seconds.sum()), float(seconds @ tokens))
         held = Resources(len(scheduler.holders), scheduler.held_tokens)
-        self.demand.tick(now, rules.window_seconds, held, backlog)
+        self.demand.tick(now, rules.window_seconds, held, waiting, backlog)
         need = self.demand.need
         is_idle = need.slots < _NEGLIGIBLE_SLOTS or now < self.closed_until
         load = 0.0 if is_idle else min(scheduler.capacity.share(*need), _MAX_LOAD)

@@ -180,3 +180,18 @@ def test_a_gate_closed_by_hand_stops_all_newcomers_but_the_exempt():
     rig.admission.gate = "closed"
     assert admitted(rig, 1, tenant="crowd") == []
     assert held(rig.ask(tenant="crowd", old=True), rig.ask(tenant="late")) == [True, True]
+
+
+@pytest.mark.parametrize("at_once", [1, 5])
+def test_slow_first_requests_do_not_make_a_quiet_model_look_overloaded(at_once):
+    rig = Rig(4, 10_000, ladder=EVERY_STEP if at_once == 1 else {})
+    for seconds in (58, 31):
+        claim = rig.ask(100, 16)
+        rig.sleep(seconds)
+        rig.release(claim)
+    for _ in range(3):
+        admitted(rig, at_once, tokens=100, output=512)
+        rig.sleep(2)
+        assert rig.model.load <= 1.5 * at_once / 4
+        rig.drain()
+    assert rig.steps == []
