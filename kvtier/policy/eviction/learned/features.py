@@ -37,7 +37,7 @@ class _Traits(NamedTuple):
     own: int
     new: int
     output: int
-    mean_output: int
+    mean_output: int = 0
     last_output: int = 0
     added: int = 0
     mean_added: int = 0
@@ -139,7 +139,7 @@ def describe(
         last_stop = came.features[_STOP]
         traits = _follow(numbers, came, turn, passed_tokens, is_same_stop=stop_value == last_stop)
     else:
-        traits = _Traits(*numbers, mean_output=output, passed=_log(passed_tokens))
+        traits = _Traits(*numbers)._replace(mean_output=output, passed=_log(passed_tokens))
     return bytes(values + traits) + _BITS[stop_value] + _BITS[last_stop] + _BITS[family_value]
 
 

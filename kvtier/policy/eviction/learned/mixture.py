@@ -33,8 +33,8 @@ _HIDDEN_PRIOR, _OUTPUT_PRIOR = 0.5, 5.0
 _AVERAGED_STEPS = 50
 _LOG_EDGES = np.log1p(EDGES).astype(np.float32)[:, None]
 _WIDTHS = WIDTHS.astype(np.float32)[:, None]
-_LOWEST = np.repeat(np.float32([-15, -30, -2]), _DELAYS)[:, None]
-_HIGHEST = np.repeat(np.float32([15, 30, 3]), _DELAYS)[:, None]
+_LOWEST = np.repeat(np.array([-15, -30, -2], np.float32), _DELAYS)[:, None]
+_HIGHEST = np.repeat(np.array([15, 30, 3], np.float32), _DELAYS)[:, None]
 
 
 class _Layers(NamedTuple):
