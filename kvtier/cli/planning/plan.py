@@ -208,20 +208,17 @@ def plan(
     the end of its last. A goal that even an idle worker misses is replaced by twice what that
     worker takes, with a warning.
 
-    In `--json`, `fleet` is what to buy, `alternatives` the next best, `check` the state at the
-    peak, and `with_tiering` and `without_tiering` the most load within the goals. Each of `tiers`
-    also has `keep_seconds`, the idle time that pays best and so a guide to `kv_ttl`, and
-    `break_even_seconds`, at which rent equals recomputing a session that is sure to return.
-
     The profiles are llama-3.1-8b, llama-3.1-70b, llama-3.1-405b, qwen2.5-7b, qwen2.5-14b,
     qwen2.5-32b and qwen2.5-72b. For a Hugging Face name only the config is downloaded, and HF_TOKEN
     and HF_HUB_OFFLINE apply. A dtype is fp32, fp16, bf16, fp8 or int8.
 
-    In --json, `kv_bytes_per_token`, `kv_bytes_per_session`, `state_bytes_per_session`, `sessions`
-    and `layers` give the sizes. `gpus_needed`, `fleet`, `worker`, `concurrency`, `tiers` and
-    `stored` describe the fleet, and `check` whether it meets the goals. `with_tiering` and
-    `without_tiering` give the highest load within them. `warnings` and `assumptions` are sentences
-    for people.
+    In `--json`, `fleet` is what to buy, `alternatives` the next best, `check` the state at the
+    peak, and `with_tiering` and `without_tiering` the most load within the goals. Each of `tiers`
+    also has `keep_seconds`, the idle time that pays best and so a guide to `kv_ttl`, and
+    `break_even_seconds`, at which rent equals recomputing a session that is sure to return. The
+    sizes are in `kv_bytes_per_token`, `kv_bytes_per_session`, `state_bytes_per_session`,
+    `sessions`, `layers` and `stored`, and the GPUs in `gpus_needed`, `worker` and `concurrency`.
+    `warnings` and `assumptions` are sentences for people.
     """
     from kvtier.cli.planning.live import measure
     from kvtier.planning.calibration.file import read_calibration
