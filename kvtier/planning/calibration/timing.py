@@ -64,7 +64,10 @@ def fit_timing(
             "measure how requests wait. Calibrate at a higher load for a surer limit."
         )
     else:
-        found = waited / (rate * float(np.square(prefills[is_used]).mean()) / (2 * (1 - busy)))
+        at_random = rate * float(np.square(prefills[is_used]).mean()) / (2 * (1 - busy))
+        as_they_came = float(_waits_in_turn(log, prefills)[is_timed].mean())
+        # Bursts count against a plan. A stretch that happened to be calm does not count for it.
+        found = waited / max(min(at_random, as_they_came), at_random / _WAIT_SCALES[1])
         wait_scale = float(np.clip(found, *_WAIT_SCALES))
         if found > wait_scale:
             warnings.append(
@@ -83,6 +86,15 @@ def _engines(log: RequestLog) -> list[NDArray[np.intp]]:
     """The places of each one's requests."""
     order = np.argsort(log.engine, kind="stable")
     return np.split(order, np.flatnonzero(np.diff(log.engine[order])) + 1)
+
+
+def _waits_in_turn(log: RequestLog, prefills: Floats) -> Floats:
+    """If each engine had taken the prompts one by one, as they came."""
+    waits = np.zeros_like(prefills)
+    for own in _engines(log):
+        ahead = np.cumsum(prefills[own]) - prefills[own] - log.at[own]
+        waits[own] = ahead - np.minimum.accumulate(ahead)
+    return waits
 
 
 def _is_alone(log: RequestLog, first_at: Floats) -> NDArray[np.bool_]:

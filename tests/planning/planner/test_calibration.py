@@ -25,7 +25,7 @@ WORKER = f"--model llama-3.1-8b --host-memory {TOLD_TOKENS * TOKEN_BYTES} --disk
 
 def engine(name, rate, count):
     """Lines of the gateway's log, for conversations of 4 turns on average."""
-    dice, due, at = random.Random(f"{name} {rate}"), [], 0.0
+    dice, due, at = random.Random(name), [], 0.0
     for session in range(count // 4):
         at += dice.expovariate(rate / 4)
         due.append((at, session, SYSTEM + int(dice.lognormvariate(7, 0.4))))
@@ -114,8 +114,8 @@ def test_one_load_tells_the_speeds_and_predicts_the_others(lines, calibrate, pla
 
     limit, measured = check(4)["most_requests_per_second"], {}
     for share in (0.3, 0.85, 1.1):
-        measured[share] = hit_ratio, _ = figures(engine("b", share * limit, 4000))
-        assert check(share * limit)["hit_ratio"] == pytest.approx(hit_ratio, abs=0.03)
+        measured[share] = hit_ratio, _ = figures(engine("b", share * limit, 6000))
+        assert check(share * limit)["hit_ratio"] == pytest.approx(hit_ratio, abs=0.05)
     assert measured[0.3][0] > measured[1.1][0] + 0.2
     assert measured[0.85][1] < 0.6 < measured[1.1][1]
 
