@@ -24,6 +24,10 @@ _LISTED = 20
 _MAX_LISTED = 1000
 
 
+def _parts(request_id: str) -> str:
+    return f"-{request_id}-".replace("_", "-")
+
+
 @dataclass
 class RequestsService:
     log: RecentLog
@@ -46,9 +50,9 @@ class RequestsService:
     ) -> pb.ExplainRequestResponse:
         wanted = check_name("request id", request.id, may_be_empty=True)
         found = await self._latest(request, call, lambda one: one.id == wanted, 1)
-        # vLLM puts a sample's number and a _ before the id, and more after a -.
+        # vLLM puts a sample's number and its route's mark before an X-Request-Id, and more after.
         found = found or await self._latest(
-            request, call, lambda one: not wanted or f"_{wanted}-" in f"_{one.id}-", 1
+            request, call, lambda one: not wanted or _parts(wanted) in _parts(one.id), 1
         )
         if not found:
             raise SessionNotFound(self._why_unknown(request.tenant or call.tenant))

@@ -161,3 +161,14 @@ def test_a_bad_report_counts_for_nothing_and_a_repeated_one_once(daemon, spec, f
     for _ in range(2):
         report(daemon, spec, good)
     assert accounts(daemon, spec.name, 1) == [{"engine": 4, "new": 6}]
+
+
+def test_a_request_is_found_by_its_replys_id_or_by_the_gateways(daemon, spec):
+    ids = {"a1": "chatcmpl-a1-77", "b2": "1_cmpl-b2-0-77", "c3": "resp_c3-77"}
+    others = ["chatcmpl-a11-77", "chatcmpl-1a1-77"]
+    sent = [pb.Outcome(prompt_tokens=10, request_id=one) for one in (*ids.values(), *others)]
+    report(daemon, spec, *sent)
+    ids |= {"chatcmpl-a1": ids["a1"], "cmpl-b2": ids["b2"], "resp_c3": ids["c3"]}
+    for given, whole in ids.items():
+        found = daemon.call(pb.ExplainRequestRequest(id=given), pb.ExplainRequestResponse)
+        assert found["request"]["id"] == whole
