@@ -18,6 +18,9 @@ from kvtier.core.salts import stored_session_id
 SECRET_VARIABLE = "KVTIER_GATEWAY_SECRET"
 UNSTORED_SALT = "kvtier-unstored-"
 """A `cache_salt` that begins so keeps a request out of kvtier, on routes that carry no owner."""
+SIGNED_SALT = "kvtier-signed-"
+"""One that begins so is a tenant's. vLLM's beam search keeps a salt but drops the parameters, and
+the KV must not then go to the engine's own tenant, beyond its owner's quotas and deletes."""
 _MIN_SECRET_CHARACTERS = 32
 _USER = re.compile(rb'\{\s*"user"\s*:\s*("(?:[^"\\]|\\.){0,12288}")')
 
@@ -59,8 +62,7 @@ def read_owner(params: object, cache_salt: str | None, secret: bytes | None) -> 
 
     Raises `PermissionDenied` if they name a tenant without the right to, or else `InvalidArgument`.
     """
-    if not isinstance(params, dict):
-        return Owner()
+    params = params if isinstance(params, dict) else {}
     session, tenant, user = params.get("session_id"), params.get("tenant"), params.get("user") or ""
     if tenant is not None:
         if secret is None:
@@ -71,6 +73,8 @@ def read_owner(params: object, cache_salt: str | None, secret: bytes | None) -> 
                 f"it names a tenant, but is not signed with the engine's {SECRET_VARIABLE}"
             )
         return Owner(session, check_tenant(tenant), user)
+    if (cache_salt or "").startswith(SIGNED_SALT):
+        raise PermissionDenied("it has lost its tenant's signature, as a beam search does")
     if session is None:
         return Owner()
     return Owner(

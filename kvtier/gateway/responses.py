@@ -51,7 +51,7 @@ class ResponseStore:
             else:
                 record: Json = json.loads(found.metadata)
                 return record
-        raise failure or _not_found(response_id)
+        raise failure or self._missing(response_id)
 
     async def write(self, tenant: str | None, record: Json, began_at: float) -> None:
         """Returns once it is durable. A delete since `began_at` outlasts it."""
@@ -73,7 +73,13 @@ class ResponseStore:
             for daemon in self._daemons(response_id)
         ]
         if not any(existed):
-            raise _not_found(response_id)
+            raise self._missing(response_id)
+
+    def _missing(self, response_id: str) -> Exception:
+        """A caller who is told that it is gone would not ask again, nor delete it again."""
+        if all(daemon.is_up for daemon in self._backends.daemons.values()):
+            return _not_found(response_id)
+        return kvtier.Unavailable("a daemon that may have the response is down")
 
     def _daemons(self, response_id: str) -> list[Daemon]:
         if not _ID.fullmatch(response_id):
@@ -182,6 +188,11 @@ class Responses:
         elif response["status"] != "cancelled":
             raise invalid(f"the response is {response['status']}, so it can't be cancelled")
         return response
+
+    async def delete(self, tenant: str | None, response_id: str) -> None:
+        await self.store.delete(tenant, response_id)
+        if task := self._background.get(response_id):
+            task.cancel()
 
     async def close(self) -> None:
         for task in (tasks := list(self._background.values())):

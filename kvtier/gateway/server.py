@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import itertools
 import json
 import logging
 import os
@@ -35,6 +36,9 @@ from kvtier.gateway.turn import Services, Turn
 log = logging.getLogger(__name__)
 
 _MAX_BODY_BYTES = 32 * 2**20
+# All callers share one loop, and a body's cost there goes by these, not by its bytes.
+_MAX_OBJECTS = 2**16
+_MAX_VALUES = 2**21
 _SHUTDOWN_SECONDS = 60.0
 _UNADMITTED_PATHS = ("/tokenize", "/detokenize", COUNT_PATH)
 
@@ -102,11 +106,27 @@ def _key_in(http: web.Request) -> str:
     return key_digest((http.headers.get("X-Api-Key") or bearer).strip())
 
 
+def _too_large(limit: str) -> Refusal:
+    return Refusal(413, "too_large", f"the body has over {limit}")
+
+
 async def _body_of(http: web.Request) -> Json:
+    objects = itertools.count(1)
+
+    def counted(found: Json) -> Json:
+        if next(objects) > _MAX_OBJECTS:
+            raise _too_large(f"{_MAX_OBJECTS} JSON objects")
+        return found
+
     try:
-        body = json.loads(await http.read())
+        data = await http.read()
+        if data.count(b",") + data.count(b"[") > _MAX_VALUES:
+            raise _too_large(f"{_MAX_VALUES} commas and opening brackets")
+        body = json.loads(data, object_hook=counted)
     except web.HTTPRequestEntityTooLarge:
-        raise Refusal(413, "too_large", f"the body is over {_MAX_BODY_BYTES} bytes") from None
+        raise _too_large(f"{_MAX_BODY_BYTES} bytes") from None
+    except web.RequestPayloadError:
+        raise invalid("the body is not encoded as its headers say") from None
     except (ValueError, RecursionError) as error:
         raise invalid(f"the body is not JSON: {error}") from None
     if not isinstance(body, dict):
@@ -267,7 +287,7 @@ class Gateway:
 
     async def delete_response(self, call: Call) -> web.Response:
         response_id = call.http.match_info["id"]
-        await self._responses.store.delete(call.record.tenant, response_id)
+        await self._responses.delete(call.record.tenant, response_id)
         return call.reply.whole(encode({"id": response_id, "object": "response", "deleted": True}))
 
     async def cancel_response(self, call: Call) -> web.Response:

@@ -6,7 +6,7 @@ from collections import OrderedDict
 from typing import NamedTuple
 
 from kvtier.core.limits import check_name
-from kvtier.core.owners import UNSTORED_SALT, Owner, keyed_digest, signed_params
+from kvtier.core.owners import SIGNED_SALT, UNSTORED_SALT, Owner, keyed_digest, signed_params
 from kvtier.core.salts import stored_session_id
 from kvtier.gateway.apis.base import ApiRequest, Json, encode
 from kvtier.gateway.errors import Refusal, invalid
@@ -100,6 +100,7 @@ class Sessions:
         salt = keyed_digest(self._secret, "salt", session.tenant, session.own_salt)
         if not request.takes_owner:
             return {"cache_salt": UNSTORED_SALT + salt}
+        salt = SIGNED_SALT + salt
         owner = Owner(session.id if session.is_stored else None, session.tenant, session.user)
         return {"cache_salt": salt, "kv_transfer_params": signed_params(owner, salt, self._secret)}
 

@@ -44,11 +44,15 @@ async def test_bad_requests_and_limits_get_their_statuses(gateway, backend):
             (400, b"[" * 10**5),
             (400, b"\xff"),
             (413, bytes(2**25 + 1)),
+            (413, b'{"messages": [%s{}]}' % (b"{}," * 2**16)),
+            (413, b'{"messages": [{"content": [%s1]}]}' % (b"1," * 2**21)),
         ]:
             answer = await it.client.post(
                 CHAT, data=io.BytesIO(data), headers={"X-Api-Key": "acme"}
             )
             assert (answer.status, "error" in await answer.json()) == (status, True)
+        headers = {"X-Api-Key": "acme", "Content-Encoding": "gzip"}
+        assert (await it.client.post(CHAT, data=b"\x1f\x8b" * 9, headers=headers)).status == 400
 
 
 async def test_no_value_of_a_field_is_an_error_of_the_gateway(gateway, backend):

@@ -2,6 +2,9 @@
 
 import json
 
+import pytest
+
+from kvtier.core.errors import PermissionDenied
 from kvtier.core.owners import UNSTORED_SALT, Owner
 from kvtier.gateway.apis import APIS
 from kvtier.wire.v1 import admin_pb2 as pb
@@ -31,6 +34,9 @@ async def test_each_route_is_signed_for_its_tenant_or_kept_out_of_kvtier(gateway
         for path, body in BODIES.items():
             sent = await it.sent(path=path, session="s", user="ann", **body)
             assert owner_of(sent) == Owner("s", "acme", "ann")
+            # As vLLM's beam search hands it on.
+            with pytest.raises(PermissionDenied, match="lost its tenant"):
+                owner_of(sent | {"kv_transfer_params": None})
         assert (await it.post(path=COHERE, messages=HI)).status == 403
     async with gateway(backend, keys=None) as it:
         sent = await it.sent(path=COHERE, messages=HI, session="s", user="ann")
@@ -133,6 +139,15 @@ async def test_without_a_daemon_a_response_says_that_it_is_not_stored(gateway, d
         assert (await it.call("GET", f"{RESPONSES}/{response['id']}"))[0] == 503
 
 
+async def test_a_response_is_not_called_gone_while_a_daemon_is_down(gateway, daemon, backend):
+    other = backend | {"daemon": f"unix://{daemon.folder}/none"}
+    async with gateway(backend, other) as it:
+        here = await it.sent(path=RESPONSES, input="one")
+        for method in ("GET", "DELETE"):
+            assert (await it.call(method, f"{RESPONSES}/{here['id']}"))[0] == 200
+            assert (await it.call(method, f"{RESPONSES}/resp_{'0' * 32}"))[0] == 503
+
+
 async def test_responses_in_the_background_end_fail_or_are_cancelled(gateway, daemon, backend):
     async def start(text):
         queued = await it.sent(path=RESPONSES, input=text, background=True)
@@ -152,6 +167,10 @@ async def test_responses_in_the_background_end_fail_or_are_cancelled(gateway, da
         assert (await it.call("POST", f"{path}/cancel"))[1]["status"] == "cancelled"
         await until(lambda: daemon.model(backend["model"])["held_slots"] == 0)
         assert await ending(path) == "cancelled"
+        path = await start("hold")
+        assert (await it.call("DELETE", path))[0] == 200
+        await until(lambda: daemon.model(backend["model"])["held_slots"] == 0)
+        assert (await it.call("GET", path))[0] == 404
         path = await start("hold")
     async with gateway(backend) as it:
         assert await ending(path) == "failed"
