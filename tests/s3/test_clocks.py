@@ -1,25 +1,16 @@
 """Daemons whose clocks are wrong, or are set while they run, go by the bucket's."""
 
-import sys
 import time
 from email.utils import formatdate
 
 import pytest
-from kvtier_bench.network.skewed import set_skew
 
 import kvtier
 from kvtier.tiers.bucket.clock import BucketClock
 from tests.s3.test_deletes import ID, TOKENS, is_absent, traces
+from tests.support.clocks import set_clock, skew
 from tests.support.daemon import wait_until
 from tests.support.kv import SPEC, restore, save
-
-_SERVE = """
-import pathlib
-from kvtier.cli import serve
-from kvtier_bench.network.skewed import skew
-skew(pathlib.Path({!r}))
-serve.main()
-"""
 
 
 @pytest.fixture
@@ -27,9 +18,7 @@ def skewed(make_daemon, bucket, endpoint):
     def start(ahead_seconds, **settings):
         shared = {"s3": bucket.url, "s3_endpoint": endpoint, "s3_poll": "1h", "disk_size": 0}
         daemon = make_daemon(**shared | settings)
-        set_skew(clock := daemon.folder / "clock", ahead_seconds)
-        daemon.command = [sys.executable, "-c", _SERVE.format(str(clock)), "serve"]
-        daemon.set_clock = lambda seconds: set_skew(clock, seconds)
+        skew(daemon, ahead_seconds)
         return daemon.start()
 
     return start
@@ -71,7 +60,7 @@ def test_a_clock_that_is_set_back_stalls_no_upload_and_prolongs_no_grace(skewed,
     cache = daemon.cache(SPEC)
     proxy.fail("503")
     save(cache, ID, TOKENS)
-    daemon.set_clock(-600)
+    set_clock(daemon, -600)
     wait_until(lambda: restore(cache, ID, TOKENS, tokens=TOKENS).ready == 0)
     proxy.heal()
     wait_until(lambda: not daemon.status()["history"]["s3_pending"], 60)

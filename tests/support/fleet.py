@@ -10,11 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import valkey
-from kvtier_bench.network import skewed
 from kvtier_bench.network.switch import HERE
 
 from kvtier.wire.v1 import cluster_pb2 as pb
 from tests.support import s3
+from tests.support.clocks import skew
 from tests.support.daemon import wait_until
 from tests.support.tls import NetworkDaemon, free_port
 
@@ -79,8 +79,7 @@ class Node(NetworkDaemon):
     def move_to(self, host, ahead_seconds):
         self.tcp, self.http = (one.replace(HERE, host.address) for one in (self.tcp, self.http))
         self.settings |= {"listen": f"{self.unix},{self.tcp}", "http": self.http}
-        skewed.set_skew(clock := self.folder / "clock", ahead_seconds)
-        self.command = [*host.enter, sys.executable, "-P", "-m", skewed.__name__, clock, "serve"]
+        skew(self, ahead_seconds, host.address)
 
     def fleet(self):
         return self.call(pb.ListNodesRequest(), pb.ListNodesResponse)

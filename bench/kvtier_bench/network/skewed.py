@@ -10,6 +10,9 @@ import struct
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
+
+from grpc._cython import cygrpc  # type: ignore[attr-defined]
 
 _SECONDS = struct.Struct("d")
 
@@ -24,6 +27,8 @@ def set_skew(file: Path, ahead_seconds: float) -> None:
 def skew(file: Path) -> None:
     with file.open("rb") as opened:
         shared, true_time = mmap.mmap(opened.fileno(), 0, prot=mmap.PROT_READ), time.time
+    # gRPC holds this against a deadline from the kernel's clock, which a real skew moves too.
+    cygrpc.time = SimpleNamespace(**vars(time))
     time.time = lambda: true_time() + _SECONDS.unpack(shared)[0]
 
 
