@@ -150,12 +150,19 @@ class Sessions:
 
     def touch(self, session: Session) -> None:
         """Note a use of the session."""
-        session.used_at = self.now()
+        session.used_at = self._time_of_use(session)
         self._hinted.add(session)
         self._cache.renew(session)
         self.kv_expiry.set((session.tenant, session.id), session.used_at, session.kv_ttl_seconds)
         if session.used_at - session.replica.used_at > self.unsent.resend_seconds:
             self.changed(session)
+
+    def _time_of_use(self, session: Session) -> float:
+        """A use comes after each delete that it has seen, or a repeat of that would erase it."""
+        now = self.now()
+        if now > session.deleted_at or not self._is_shared(session):
+            return now
+        return math.nextafter(session.deleted_at, math.inf)
 
     def hint(self, session: Session) -> None:
         """Have the session's record written again soon."""
@@ -302,7 +309,7 @@ class Sessions:
                 asked = stamps.stamps_of(edit, new, began_at)
                 await self._save_shared(session, new, asked, namespace, needs_commit)
             elif needs_commit:
-                session.used_at = self.now()
+                session.used_at = self._time_of_use(session)
                 await self._commit(session, new, session.replica, namespace, is_save=True)
             self.touch(session)
             return Accepted(session, new.version, prompt, session.lineage)
@@ -319,7 +326,7 @@ class Sessions:
         needs_commit: bool,
     ) -> None:
         if needs_commit or not stamps.covers(session.replica.unsent, asked):
-            session.used_at = self.now()
+            session.used_at = self._time_of_use(session)
             stored = ReplicaRecord()
             stored.CopyFrom(session.replica)
             self._stamp(stored, asked)

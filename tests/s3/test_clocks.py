@@ -6,7 +6,10 @@ from email.utils import formatdate
 import pytest
 
 import kvtier
+from kvtier.remote.histories.heads import folder
+from kvtier.tiers.bucket import sealed
 from kvtier.tiers.bucket.clock import BucketClock
+from kvtier.wire.v1.records_pb2 import HeadRecord
 from tests.s3.test_deletes import ID, TOKENS, is_absent, traces
 from tests.support.clocks import set_clock, skew
 from tests.support.daemon import wait_until
@@ -31,6 +34,25 @@ def test_a_delete_on_a_slow_clock_leaves_nothing_of_a_save_on_a_fast_one(skewed,
     assert slow.cache(SPEC).delete(ID)
     assert traces(bucket) == [] and is_absent(fast, ID)
     assert ("clock is" in slow.log) == (seconds > 5)
+
+
+def test_a_delete_that_is_sent_again_spares_what_was_saved_on_its_tombstone(node, proxy, bucket):
+    """The writer's clock was ahead, as that of 0.1.0 may be, so the delete lies in the future."""
+    daemon, name = node(s3_endpoint=proxy.endpoint), folder("default", ID) + "head"
+    other = (writer := node()).cache(SPEC)
+    other.save(ID, TOKENS, wait_for_s3=True)
+    head = HeadRecord.FromString(bucket.get(name)[20:])
+    head.changed_at += 300
+    bucket.put(name, sealed.seal(name, head))
+    proxy.fail("403", methods=["POST", "DELETE"])
+    assert daemon.cache(SPEC).delete(ID)
+    wait_until(lambda: ID.encode() not in bucket.get(name))
+    daemon.kill()
+    assert is_absent(writer, ID)
+    other.save(ID, [7], wait_for_s3=True)
+    proxy.heal()
+    daemon.start().flush()
+    assert daemon.cache(SPEC).history(ID) == other.history(ID) == [7]
 
 
 def test_turns_and_lifetimes_are_judged_on_one_clock(skewed, bucket):
