@@ -153,7 +153,7 @@ def _fleet(sizing: Sizing, gpus: int | None, disk: TierSize) -> Fleet:
         whole(workers * share),
         storage.host_bytes * workers,
         host_bytes,
-        whole(storage.drives * workers),
+        server.drives_in_all(workers, worker.gpus, storage.drives),
         drives,
         server.drive_bytes,
         disk.write_bytes_per_day / (storage.drives * server.drive_bytes) if drives else 0.0,

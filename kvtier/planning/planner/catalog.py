@@ -73,6 +73,13 @@ class Server(NamedTuple):
             return math.ceil(worker_gpus / self.gpus)
         return 1 / (self.gpus // worker_gpus)
 
+    def drives_in_all(self, workers: int, worker_gpus: int, worker_drives: float) -> int:
+        """The workers of one server share its drives, but two servers can't share one."""
+        if (share := self.share_of(worker_gpus)) > 1:
+            return whole(workers * share) * whole(worker_drives / share)
+        full, rest = divmod(workers, per_server := round(1 / share))
+        return full * whole(per_server * worker_drives) + whole(rest * worker_drives)
+
     def memory_steps(self) -> list[int]:
         """The sizes that a host tier is offered in: 64, 96, 128, 192 GiB and so on."""
         steps = (size * _GIB << doublings for doublings in range(16) for size in (64, 96))

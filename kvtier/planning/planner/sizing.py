@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from kvtier.core.units import format_size
-from kvtier.planning.planner.catalog import MONTH_HOURS, MONTH_SECONDS, Storage, whole
+from kvtier.planning.planner.catalog import MONTH_HOURS, MONTH_SECONDS, Storage
 from kvtier.planning.planner.inputs import PlanInputs
 from kvtier.planning.planner.queueing import Goals, Queue, SteadyState
 from kvtier.planning.planner.tiering import Tiering, TierShare
@@ -90,10 +90,11 @@ class WorkerKind:
             speed = inputs.tiers(self.worker, storage)[-1].write_bytes_per_second
             written = min(rate * self.tiering.written_bytes, workers * speed) * MONTH_SECONDS
             s3 += written * self.tiering.objects_per_byte * (prices.s3_put + prices.s3_get)
+        drives = inputs.server.drives_in_all(workers, self.worker.gpus, storage.drives)
         return Bill(
             workers * self.worker.gpus * prices.gpu(self.worker.gpu) * MONTH_HOURS,
             workers * storage.host_bytes / 1e9 * prices.host,
-            whole(workers * storage.drives) * inputs.server.drive_bytes / 1e9 * prices.disk,
+            drives * inputs.server.drive_bytes / 1e9 * prices.disk,
             s3,
         )
 

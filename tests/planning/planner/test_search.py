@@ -56,13 +56,22 @@ def test_the_bill_is_the_parts_at_their_prices(plan):
     prices = "--gpu-price 2 --host-price 1 --disk-price 0.05 --s3-price 0.01"
     answer = plan(f"{SMALL} {prices} --host-memory 100GB --disk-size 5TB --s3-size 1TB")
     fleet, gpus = answer["fleet"], answer["gpus_needed"]
-    assert (fleet["servers"], fleet["drives"]) == (math.ceil(gpus / 8), math.ceil(gpus * 5 / 3.84))
+    drives = gpus // 8 * 11 + math.ceil(gpus % 8 * 5 / 3.84)
+    assert (fleet["servers"], fleet["drives"]) == (math.ceil(gpus / 8), drives)
     assert "comes to 11 drives in a server that holds 8" in " ".join(answer["warnings"])
     # A turn has 1,366 new tokens, in chunks of 256 that are each put once and got once.
     requests = 200 * 1366 / 256 * 730 * 3600 * (0.005 + 0.0004) / 1000
     parts = {"gpus": gpus * 2 * 730, "host": gpus * 100, "disk": fleet["drives"] * 192}
     assert fleet["dollars"] == pytest.approx(parts | {"s3": gpus * 10 + requests}, rel=0.001)
     assert fleet["dollars_per_month"] == pytest.approx(sum(fleet["dollars"].values()))
+
+
+@pytest.mark.parametrize(("worker_gpus", "disk", "each"), [(8, "4TB", 2), (16, "1TB", 1)])
+def test_every_server_is_billed_the_drives_that_it_is_told_to_have(plan, worker_gpus, disk, each):
+    flags = f"--gpu h100 --gpus 64 --gpus-per-worker {worker_gpus} --disk-size {disk} --s3-size 0"
+    fleet = plan(f"{LARGE} {flags} --host-memory 1TiB")["fleet"]
+    assert (fleet["servers"], fleet["drives_per_server"], fleet["drives"]) == (8, each, 8 * each)
+    assert fleet["dollars"]["disk"] == pytest.approx(8 * each * 3840 * 0.08)
 
 
 def test_a_price_decides_between_gpus(plan):
