@@ -5,6 +5,7 @@ import threading
 
 import pytest
 
+import kvtier
 from tests.engines.vllm.configs import full, recurrent, sliding
 from tests.engines.vllm.linked import Linked, prefill
 from tests.engines.vllm.stubs import package
@@ -72,7 +73,8 @@ def test_nothing_is_awaited_that_will_not_be_saved(start):
     parameters = prefill(start(changes=only_loads), PROMPT)
     decoder = start({"handoff_timeout": 600})
     assert decode(decoder, PROMPT, parameters).promised == 0
-    for fields in ("700", {"tokens": "700"}, {**parameters["kvtier_handoff"], "tokens": -1}):
+    wrong = [{"tokens": -1}, {"age_milliseconds": 10**400}]
+    for fields in ("700", {"tokens": "700"}, *(parameters["kvtier_handoff"] | it for it in wrong)):
         assert decode(decoder, MORE, {"kvtier_handoff": fields}).stop == "length"
 
 
@@ -115,6 +117,21 @@ def test_a_late_prefiller_cuts_no_reply_off_and_an_edit_replaces_it(start, sessi
     prefill(prefiller, edited := PROMPT[:400] + MORE, session)
     prefiller.drain()
     assert histories.history(session) == edited
+
+
+def test_a_delete_during_the_prefill_outlasts_the_decoder(start, session, histories):
+    prefiller, decoder = start(), start(HASTY)
+    prefiller.run(MORE, 1, kv_transfer_params={"session_id": session})
+    prefiller.drain()
+    parameters = {"do_remote_decode": True, "session_id": session}
+    turn = prefiller.add(MORE + PROMPT, 1, kv_transfer_params=parameters)
+    turn.arrival_time -= 600  # Far longer than its answer takes to reach the decoder.
+    histories.delete(session)
+    prefiller.drain()
+    decode(decoder, MORE + PROMPT, turn.answer, 5)
+    decoder.drain()
+    with pytest.raises(kvtier.SessionNotFound):
+        histories.history(session)
 
 
 def linked(start, is_first=True, **options):

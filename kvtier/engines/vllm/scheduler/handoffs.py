@@ -8,6 +8,7 @@ fails on a key that two connectors return, and NIXL on a decoder would take the 
 """
 
 import hashlib
+import time
 from typing import Any, NamedTuple
 
 from kvtier.engines.vllm.geometry import KvCacheGeometry
@@ -19,6 +20,7 @@ _OWNER_KEYS = ("session_id", "tenant", "user", "signature")
 # The daemon asks for a snapshot this far before a prompt's end too, so one serves for both.
 _SNAPSHOT_MARGIN_TOKENS = 16
 _DECODER_SHARE = 0.04
+_MAX_AGE_MILLISECONDS = 86_400_000
 
 
 class Handoff(NamedTuple):
@@ -28,6 +30,8 @@ class Handoff(NamedTuple):
     prompt_tokens: int = 0
     proof: str = ""
     """Names the weights and the prompt of its KV, for a decoder that gets that by another way."""
+    age_milliseconds: int = 0
+    """How long ago the prefiller got the request. The two hosts' clocks need not agree."""
 
 
 def _parameters(request: Any) -> dict[str, Any]:
@@ -54,11 +58,18 @@ def read_handoff(request: Any) -> Handoff | None:
     return Handoff(*(fields[name] for name in Handoff._fields))
 
 
+def turn_began_at(request: Any) -> float:
+    """A decoder's turn began on its prefiller, so a delete during the prefill outlasts it too."""
+    age = handoff.age_milliseconds if (handoff := read_handoff(request)) else 0
+    return float(request.arrival_time) - min(max(age, 0), _MAX_AGE_MILLISECONDS) / 1000
+
+
 def response(request: Any, handoff: Handoff) -> dict[str, Any]:
     """A proxy replaces the client's parameters with these, so they repeat whose the request is."""
     parameters = _parameters(request)
     owner = {key: parameters[key] for key in _OWNER_KEYS if key in parameters}
-    return owner | {_KEY: handoff._asdict()}
+    age = int(1000 * (time.time() - request.arrival_time))
+    return owner | {_KEY: handoff._replace(age_milliseconds=age)._asdict()}
 
 
 def handoff_position(prompt_tokens: int, geometry: KvCacheGeometry) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 
 from kvtier.engines.vllm.log import warn_rarely
 from kvtier.engines.vllm.messages import BlockTransfer, SaveJob, TokenSequence
+from kvtier.engines.vllm.scheduler.handoffs import turn_began_at
 from kvtier.engines.vllm.scheduler.origins import KvOrigin, Origins
 from kvtier.engines.vllm.scheduler.requests import RequestState
 
@@ -68,7 +69,7 @@ class PendingSaves:
     ) -> None:
         request, queue_key = tracked.request, tracked.queue_key
         number = next(self._numbers)
-        save = SaveJob(number, transfer, stop, request.num_output_tokens, request.arrival_time)
+        save = SaveJob(number, transfer, stop, request.num_output_tokens, turn_began_at(request))
         save = save._replace(is_handoff=tracked.is_prefiller)
         blocks = [self._pool.blocks[block] for block in held]
         self._pool.touch(blocks)
