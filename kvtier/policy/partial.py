@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, insort
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from kvtier._index import Chunk
 from kvtier.core.presence import Presence
@@ -75,24 +75,28 @@ class SnapshotEnds:
     """Where bare prefixes have snapshots in mid-chunk, which no list of a session tells."""
 
     def __init__(self) -> None:
-        self._ends: dict[bytes, dict[bytes, int]] = {}
-        """By the key of the whole chunk before them, and then by their own."""
+        self._ends: dict[bytes, dict[int, set[bytes]]] = {}
+        """Their keys, by that of the whole chunk before them and then by their position."""
 
     def __bool__(self) -> bool:
         return bool(self._ends)
 
-    def after(self, parent: bytes) -> set[int]:
-        return set(ends.values()) if (ends := self._ends.get(parent)) else set()
+    def after(self, parent: bytes) -> Collection[int]:
+        """Fewer than a chunk has tokens, however many conversations share that parent."""
+        return self._ends.get(parent, ())
 
     def added(self, snapshots: Sequence[Chunk]) -> None:
         for snapshot in snapshots:
             key, parent, _, start, tokens, _ = snapshot.info
             if is_bare_snapshot_key(key):
-                self._ends.setdefault(parent, {})[key] = start + tokens
+                self._ends.setdefault(parent, {}).setdefault(start + tokens, set()).add(key)
 
     def lost(self, chunk: Chunk) -> None:
-        key, parent, *_ = chunk.info
+        key, parent, _, start, tokens, _ = chunk.info
         if is_bare_snapshot_key(key):
-            del self._ends[parent][key]
-            if not self._ends[parent]:
+            ends, end = self._ends[parent], start + tokens
+            ends[end].remove(key)
+            if not ends[end]:
+                del ends[end]
+            if not ends:
                 del self._ends[parent]

@@ -104,8 +104,10 @@ def test_turns_leave_one_tail_which_outlives_a_restart(make_daemon):
     # Snapshots in mid-chunk are thinned out as well.
     hybrid = daemon.cache(state.HYBRID)
     ends = [100, 300, 410, 520, 700]
+    state.save(hybrid, None, twin := TOKENS[:256] + OTHER[:44])
     for end in ends:
         assert state.save(hybrid, None, TOKENS[:end]).stored == end
+    assert state.restore(hybrid, None, twin, tokens=twin).ready == 300
     daemon.restart()
     hits = [state.restore(hybrid, None, TOKENS, tokens=TOKENS, limit=end).ready for end in ends]
     assert hits == [100, 100, 100, 520, 700]
