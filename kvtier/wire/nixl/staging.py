@@ -170,7 +170,13 @@ class Staging:
             if self._is_declined(destination):
                 return False
             unsettled.add(turn)
-            if not attach(buffer.attach_message):
+            try:
+                is_taken = attach(buffer.attach_message)
+            except TimeoutError:
+                # Or else calls with less time than a probe may take would all fail, one by one.
+                self._decline(destination, f"{destination} has not got through in time")
+                raise
+            if not is_taken:
                 self._decline(destination, f"{destination} has it off, or its log says what fails")
                 return False
             unsettled.remove(turn)

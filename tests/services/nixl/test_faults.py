@@ -14,7 +14,7 @@ import kvtier
 from kvtier.wire.nixl import frames, staging
 from kvtier.wire.nixl.agent import Agent
 from kvtier.wire.sockets.blocking import BlockingSocket
-from kvtier.wire.transports import bulk_frames, connector
+from kvtier.wire.transports import bulk, bulk_frames, connector
 from kvtier.wire.transports.bulk_frames import Operation
 from tests.services.nixl import ucx
 from tests.support.daemon import wait_until
@@ -172,6 +172,20 @@ def test_sockets_serve_where_nixl_does_not_get_through(daemon, spec, session, ca
     with ucx.using(variables):
         assert round_trip(daemon.cache(spec, transport="nixl"), daemon, session) == BY_SOCKETS
     assert caplog.text.count("KV moves over sockets") == 1
+
+
+def test_sockets_serve_after_a_probe_that_outlasts_its_call(daemon, spec, session):
+    save(daemon.cache(spec, transport="sockets"), session, TOKENS)
+    cache = daemon.cache(spec, transport="nixl")
+    assert cache.lookup(TOKENS) == len(TOKENS)
+
+    def never_answered(socket, deadline, _):
+        return socket.receive(1, deadline)
+
+    with mock.patch.object(bulk, "_attach", never_answered):
+        wait_until(lambda: not restore(cache, session, TOKENS, timeout=1).loaded)
+        assert round_trip(cache, daemon, session + " later") == BY_SOCKETS
+    cache.delete(session)
 
 
 def test_pieces_in_turn_and_across_segments_of_the_arena(spec, session):
