@@ -39,15 +39,16 @@ from_aarch64() {
     command -v qemu-aarch64 >/dev/null || { echo "apt-get install qemu-user" >&2 && exit 1; }
     wheel=$(wheel_for aarch64)
     # This release of torch for aarch64 has no CUDA libraries.
-    "$build/x86_64-$python/bin/pip" install --quiet --no-compile --target "$away/packages" \
+    "$build/x86_64-$python/bin/pip" install --quiet --target "$away/packages" \
         --only-binary :all: --platform manylinux_2_28_aarch64 --platform manylinux_2_27_aarch64 \
         --platform manylinux2014_aarch64 \
         "$wheel" hypothesis ml_dtypes pytest pytest-timeout torch==2.9.1
     cp -r tests pyproject.toml "$away"
+    # QEMU 7.2 itself crashes in a child that is forked among running threads.
     (cd "$away" && PYTHONPATH=packages qemu-aarch64 \
         -L "$build/compilers/aarch64-conda-linux-gnu/sysroot" \
         -E LD_LIBRARY_PATH="$build/compilers/aarch64-conda-linux-gnu/lib64" \
-        "$build/aarch64-$python/bin/python" -m pytest -q --timeout 900 \
+        "$build/aarch64-$python/bin/python" -m pytest -q --timeout 900 -k 'not forked_among' \
         tests/memory/test_{copy,paged,views,pages,tokens}.py tests/core/test_chunk_keys.py)
 }
 

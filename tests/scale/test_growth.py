@@ -9,13 +9,14 @@ from tests.support.daemon import wait_until
 from tests.support.kv import CHUNK, SPEC, restore, save, tokens_for
 
 SESSIONS = 400
-# At SIGUSR1 it writes down how many objects it has. Two bounded lists would take minutes to fill:
-# the restores that no save has followed, and the readings of the metrics.
+# At SIGUSR1 it writes down how many objects it has. Three bounded lists would take minutes to
+# fill: the restores that no save has followed, the readings of the metrics, and the recent deletes.
 COUNTING = """
 import gc, os, signal, sys
 from kvtier.cli.serve import main
 from kvtier.policy.eviction.learned import reuse
 from kvtier.server.monitoring import readings
+from kvtier.server.requests import recent
 
 def report(*_, path=sys.argv.pop(1)):
     gc.collect()
@@ -23,7 +24,7 @@ def report(*_, path=sys.argv.pop(1)):
         file.write(str(sys.getallocatedblocks()))
     os.rename(path + "~", path)
 
-reuse._MAX_OPEN, readings.PERIOD_SECONDS = 8, 3600
+reuse._MAX_OPEN, readings.PERIOD_SECONDS, recent._REMEMBERED_DELETES = 8, 3600, 8
 signal.signal(signal.SIGUSR1, report)
 main()
 """
