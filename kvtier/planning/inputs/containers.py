@@ -6,7 +6,7 @@ import json
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import chain, islice, tee
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,10 +23,9 @@ from kvtier.planning.inputs.text import (
 )
 
 MAX_DOCUMENT_CHARACTERS = 2**29
-# A comma is the likeliest of them to stand inside a name.
 _DELIMITERS = "\t;|,"
 _TITLE_LINES = 100
-_MAX_HEADER_CHARACTERS = 10_000
+_MAX_HEADER_CHARACTERS = 100_000
 _MAX_DEPTH = 4
 _WRAPPERS = ("data", "requests", "rows", "logs", "items", "results")
 _EMPTY = {"", "-", "\\n", "#n/a", "n/a", "na", "nan", "nil", "none", "null", "undefined"}
@@ -64,7 +63,7 @@ def _text_rows(text: io.TextIOWrapper) -> tuple[str, Iterator[Row]]:
         if not (line := text.readline(MAX_LINE_CHARACTERS + 1)):
             raise ValueError("it is empty, so it has no requests")
         first, number = without_marks(line), number + 1
-    if re.match(r"\s*(\[\s*(\{|\]|$)|\{\s*$)", first):
+    if re.match(r"\s*(\[\s*(\{|\]|$)|\{(.*\[)?\s*$)", first):
         return "row", _document(first + text.read(MAX_DOCUMENT_CHARACTERS + 1 - len(first)))
     if len(first) > MAX_LINE_CHARACTERS:
         raise RowError(
@@ -105,10 +104,20 @@ def _document(text: str) -> Iterator[Row]:
 
 def _unwrapped(value: Any) -> list[Any]:
     """An API's export has its records under a name such as `data`."""
-    if isinstance(value, dict) and not any(role_of(name) == "time" for name in value):
-        lists = (value[name] for name in _WRAPPERS if isinstance(value.get(name), list))
-        return next(lists, [value])
-    return value if isinstance(value, list) else [value]
+    if not isinstance(value, dict):
+        return value if isinstance(value, list) else [value]
+    for name in _WRAPPERS:
+        if isinstance(records := value.get(name), list) and (
+            "time" not in map(role_of, value)
+            or (not _has_input(value) and any(map(_has_input, records)))
+        ):
+            return records
+    return [value]
+
+
+def _has_input(record: Any) -> bool:
+    fields = _fields(record, "", _MAX_DEPTH) if isinstance(record, dict) else ()
+    return any(role_of(name) == "input" for name, _ in fields)
 
 
 def _record(number: int, record: Any) -> Row:
@@ -187,12 +196,11 @@ def _csv(lines: _Lines) -> Iterator[Row]:
 
 def _header(lines: _Lines) -> tuple[int, str, tuple[str, ...]]:
     """The first line that names a time and an input length. What is above it is a title."""
-    sniffer, seen = csv.Sniffer(), [tuple[str, ...]()]
-    sniffer.preferred = list(_DELIMITERS)
+    seen = [tuple[str, ...]()]
     for number, line in islice(lines, _TITLE_LINES):
-        with suppress(csv.Error):
-            line = line[:_MAX_HEADER_CHARACTERS].rstrip("\n")
-            delimiter = sniffer.sniff(line, _DELIMITERS).delimiter
+        line = line[:_MAX_HEADER_CHARACTERS].rstrip("\n")
+        # csv.Sniffer is misled by a name that has another of them in it.
+        for delimiter in _DELIMITERS:
             [cells] = csv.reader([line], delimiter=delimiter, skipinitialspace=True)
             seen.append(tuple(_clean(cell) or "" for cell in cells))
             if {"time", "input"} <= set(map(role_of, seen[-1])):

@@ -29,12 +29,12 @@ _NOT_A_TIME = "which is not a time; write it like 2024-01-31 18:15:46, or remove
 
 
 def read_times(
-    column: Column, unit: str | None, date_order: str | None, whole_unit: str | None = None
+    column: Column, unit: str | None, date_order: str | None, usual_unit: str | None = None
 ) -> list[float]:
-    """`whole_unit` is what the file's format means by whole numbers that are no Unix times."""
+    """`usual_unit` is what the file's format means by numbers that are no Unix times."""
     if is_number(column.cells[0]) and not _COMPACT.fullmatch(str(column.cells[0])):
         numbers = read_numbers(column)
-        per_second = 1 / UNITS[unit or _unit(column, numbers, whole_unit)]
+        per_second = 1 / UNITS[unit or _unit(column, numbers, usual_unit)]
         return [number / per_second for number in numbers]
     column = column._replace(cells=list(map(str, column.cells)))
     cells = list(dict.fromkeys(column.cells))
@@ -48,14 +48,15 @@ def read_times(
     return [seconds[cell] for cell in column.cells]
 
 
-def _unit(column: Column, numbers: list[float], whole_unit: str | None) -> str:
+def _unit(column: Column, numbers: list[float], usual_unit: str | None) -> str:
     low, high = min(numbers), max(numbers)
     for unit in ("s", "ms", "us", "ns"):
         if _UNIX_SECONDS[0] < low * UNITS[unit] <= high * UNITS[unit] < _UNIX_SECONDS[1]:
             return unit
     fractions = [cell for cell, number in zip(column.cells, numbers, strict=True) if number % 1]
-    if whole_unit and not fractions:
-        return whole_unit
+    # Milliseconds with fractions are most likely seconds, from another format with `hash_ids`.
+    if usual_unit and not (fractions and usual_unit == "ms"):
+        return usual_unit
     raise column.error(
         (fractions or column.cells[-1:])[0],
         "which is no Unix time, and its name gives no unit; "
@@ -109,7 +110,7 @@ def _seconds(column: Column, cell: str, order: str) -> float:
         )
     # dateutil takes 18.15.46 for a date, and GMT+1 for an hour west, as POSIX does.
     text = re.sub(r"(?<=[T ])(\d\d?)\.(\d\d)\.(\d\d)\b", r"\1:\2:\3", cell)
-    text = re.sub(r"(GMT|UTC)(?=[+-]\d)| \(.*\)$", "", text)
+    text = re.sub(r"(GMT|UTC)(?=[+-]\d)| \(.*\)$|(?<=[+-]\d{4}) [A-Z]+$", "", text)
     if not re.search(r"\d:\d|\dT\d{4}|^\d{14}$", text):
         raise column.error(cell, "and needs a date and a time of day, like 2024-01-31 18:15:46")
     try:

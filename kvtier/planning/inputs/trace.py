@@ -1,5 +1,6 @@
 """Reads a trace or a log of requests, for the planner, the simulator and the benchmarks."""
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,6 +17,9 @@ from kvtier.planning.inputs.columns import find_columns
 from kvtier.planning.inputs.containers import Row, open_rows
 from kvtier.planning.inputs.text import RowError, TraceError
 from kvtier.planning.inputs.times import read_times
+
+_CLOCK = re.compile(r"\d\d?(:\d\d|\.\d\d\.)")
+_ZERO = re.compile(r"0([.,]0+)?")
 
 
 class TraceOptions(NamedTuple):
@@ -103,7 +107,10 @@ class _Table:
         """By the index of the request."""
         self._numbers: list[int] = []
         self._failed: list[int] = []
+        self._by_length: set[int] = set()
+        """The requests whose input is not named as tokens."""
         self._time_unit: str | None = None
+        self._usual_units: set[str | None] = set()
         self._blocks = BlockNumbers()
         for row in rows:
             try:
@@ -112,18 +119,18 @@ class _Table:
                 raise RowError(row.number, str(error)) from None
 
     def _add(self, row: Row) -> None:
-        places, date, unit = find_columns(row.names)
+        places, date, unit, usual_unit, is_length = find_columns(row.names)
         cells = {role: row.cells[at] for role, at in places.items() if row.cells[at] is not None}
         # Some logs give a request that failed a prompt of 0 tokens.
-        is_empty = cells.get("input") in (0, "0") and not cells.keys() & {"blocks", "cache_read"}
-        if "input" not in cells or is_empty:
+        counts = (str(cells.get(role, 0)) for role in ("input", "cache_read", "cache_write"))
+        if "input" not in cells or (all(map(_ZERO.fullmatch, counts)) and "blocks" not in cells):
             self._failed.append(row.number)
             return
         if "time" not in cells:
             raise ValueError("timestamp is missing")
         if self._numbers and unit != self._time_unit:
             raise ValueError("its time's name gives another unit than that of the rows before it")
-        if date is not None:
+        if date is not None and _CLOCK.match(str(cells["time"])):
             cells["time"] = f"{row.cells[date]} {cells['time']}"
         if "blocks" in cells:
             cells["blocks"] = self._blocks.of(cells["blocks"])
@@ -132,7 +139,10 @@ class _Table:
         for role, cell in cells.items():
             self._names.setdefault(role, row.names[places[role]])
             self._cells[role][len(self._numbers)] = cell
+        if is_length:
+            self._by_length.add(len(self._numbers))
         self._numbers.append(row.number)
+        self._usual_units.add(usual_unit)
         self._time_unit = unit
 
     def trace(self, path: Path, options: TraceOptions) -> Trace:
@@ -143,15 +153,17 @@ class _Table:
             )
         requests = self._requests(options)
         sessions, notes = self._sessions(requests), []
-        if self._failed:
+        # In a log that counts tokens, a row with only a `context_length`, say, has lost its usage.
+        lost = self._by_length if len(self._by_length) < len(requests) else set()
+        if failed := self._failed + [self._numbers[at] for at in lost]:
             notes.append(
-                f"Skipped {len(self._failed):,} of the rows for having no input tokens, like a "
-                f"request that failed. The first is {self._counted} {self._failed[0]}."
+                f"Skipped {len(failed):,} of the rows for having no input tokens, like a "
+                f"request that failed. The first is {self._counted} {min(failed)}."
             )
         size, kept = self._block_tokens(requests, options.block_tokens)
         if others := len(requests) - len(kept):
             notes.append(f"Skipped {others:,} of the rows for having blocks of another size.")
-        kept.sort(key=lambda at: requests[at].at)
+        kept = sorted((at for at in kept if at not in lost), key=lambda at: requests[at].at)
         return Trace(
             path,
             [requests[at] for at in kept],
@@ -171,8 +183,8 @@ class _Table:
             lacking = (number for at, number in enumerate(self._numbers) if at not in blocks)
             raise RowError(next(lacking), "hash_ids is missing, though other rows have it")
         unit = options.time_unit or self._time_unit
-        # The format that has `hash_ids` counts whole milliseconds.
-        times = read_times(self._column("time"), unit, options.date_order, "ms" if blocks else None)
+        usual_unit = next((one for one in ("s", "ms") if one in self._usual_units), None)
+        times = read_times(self._column("time"), unit, options.date_order, usual_unit)
         inputs = Counter(self._counts("input"))
         inputs.update(self._counts("cache_read"))
         inputs.update(self._counts("cache_write"))
@@ -202,7 +214,9 @@ class _Table:
         parents, tenants = self._cells["parent"], self._cells["tenant"]
         for at in sorted(self._cells["session"], key=lambda at: requests[at].at):
             name = str(self._cells["session"][at])
-            root = roots[name] = roots.get(str(parents[at]), name) if at in parents else name
+            # A data frame writes 7 as 7.0, in a column that has gaps.
+            parent = str(parents[at]).removesuffix(".0") if at in parents else ""
+            root = roots[name.removesuffix(".0")] = roots.get(parent, name)
             sessions[at] = repr((tenants[at], root)) if at in tenants else root
         return sessions
 

@@ -51,6 +51,25 @@ def anthropic(at, session, sent, made, _):
     return {"time_ms": at * 1000, "session": session, "usage": usage}
 
 
+def bedrock(at, session, sent, made, _):
+    cached = {"cacheReadInputTokenCount": sent - 9, "cacheWriteInputTokenCount": 8}
+    counts = {"input": {"inputTokenCount": 1, **cached}, "output": {"outputTokenCount": made}}
+    return {"meta": {"time_s": at}, "attributes": {"gen_ai.conversation.id": session}, **counts}
+
+
+def misleading(at, session, sent, made, _):
+    others = {"context_length": 8192, "response_length": 900, "time_ms": 35, "log_type": "access"}
+    usage = {"promptTokenCount": sent, "candidatesTokenCount": made}
+    nested = {"request": {"ts": moment(at).timestamp() * 1000}, "usageMetadata": usage}
+    return {"session": session, **others, "cost|usd": 1, **nested}
+
+
+def data_frame(at, session, sent, made, _):
+    number, clock = [turn[0] for turn in TURNS].index(at), moment(at).time().isoformat()
+    turn = {"chat_id": number, "parent_chat_id": number - 2.0 if number > 1 else None}
+    return turn | {"date": "2026-03-02", "timestamp": clock, "input": sent, "output": made}
+
+
 def bailian(at, session, sent, made, ids):
     number = [turn[0] for turn in TURNS].index(at)
     turn = {"chat_id": number, "parent_chat_id": max(number - 2, -1), "timestamp": at}
@@ -87,7 +106,8 @@ CONTAINERS = {
     "array": lambda rows: dumps(rows).encode(),
     "indented array": lambda rows: gzip.compress(dumps(rows, indent=2).encode("utf-16")),
     "indented objects": lambda rows: "\n".join(dumps(row, indent=2) for row in rows).encode(),
-    "export": lambda rows: dumps({"object": "list", "data": rows}).encode(),
+    "export": lambda rows: dumps({"created": 5, "data": rows}).encode(),
+    "export in lines": lambda rows: dumps({"data": rows}).replace("[{", "[\n{", 1).encode(),
     "csv": as_csv,
     "parquet": as_parquet,
 }
@@ -109,7 +129,9 @@ def admin(*arguments):
 
 
 @each_container
-@pytest.mark.parametrize("form", [flat, openai, nested, anthropic, bailian, mooncake])
+@pytest.mark.parametrize(
+    "form", [flat, openai, nested, anthropic, bedrock, misleading, data_frame, bailian, mooncake]
+)
 def test_every_form_in_every_container(saved, container, form):
     trace = load_trace(saved(container, [form(*turn) for turn in TURNS]), TraceOptions(16))
     requests, start = trace.with_blocks(), trace.requests[0].at - TURNS[0][0]
@@ -133,6 +155,35 @@ def test_failed_requests_are_skipped_and_counted(saved, container):
     [note] = trace.notes
     first = {"lines": "line 2", "export": "line 1", "csv": "line 3"}.get(container, "row 2")
     assert note.startswith("Skipped 2 of the rows") and note.endswith(f"The first is {first}.")
+
+
+@each_container
+@pytest.mark.parametrize(
+    "usage", [None, {"input_tokens": 0.0}, {"input_tokens": 0, "cache_read_input_tokens": 0}]
+)
+def test_a_failed_request_has_no_other_length(saved, container, usage):
+    row = {"ts": START, "context_length": 8192}
+    trace = load_trace(
+        saved(container, [row | {"usage": {"input_tokens": 5}}, row | {"usage": usage}]),
+        TraceOptions(),
+    )
+    assert [one.input_tokens for one in trace.requests] == [5] and len(trace.notes) == 1
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [
+        ("date,timestamp,input\n2026-03-02,09:00:00,5\n2026-03-03,09:00:01,5", 86401),
+        ("time,created,input\n1772000000.5,1772000003,5\n1772000001,1772000009,5", 0.5),
+        ("ts,parent_chat_id,input\n1772000000000,,5\n1772000001000,,5", 1),
+        ("ts,input\n2026-03-02 09:00:00 +0100 CET,5\n2026-03-02 09:00:00 +0000 UTC,5", 3600),
+        ("ts,input,hash_ids,chat_id,thread_id\n0,5,[1],a,b\n2000,5,[1],a,b", 2),
+    ],
+)
+def test_other_columns_leave_the_times_right(tmp_path, text, seconds):
+    (path := tmp_path / "requests").write_text(text)
+    first, second = load_trace(path, TraceOptions()).requests
+    assert second.at - first.at == seconds
 
 
 def test_both_commands_read_a_log_and_say_what_they_skip(saved):
