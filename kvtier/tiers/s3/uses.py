@@ -56,7 +56,7 @@ def read_note(bucket: Bucket, name: str) -> Uses:
     data = note[:-8]
     is_sound = xxh3_64_digest(data) == note[-8:] and len(data) % USE.itemsize == 0
     uses: Uses = np.frombuffer(data if is_sound else b"", USE)
-    return uses[np.isfinite(uses["used_at"])]
+    return np.compress(np.isfinite(uses["used_at"]), uses)
 
 
 class PendingUses:
