@@ -107,7 +107,10 @@ def engine_config(name, extra, changes):
         max_concurrent_batches=1,
         speculative_config=None,
         use_v2_model_runner=True,
-        compilation_config=SimpleNamespace(static_forward_context=defaultdict(lambda: layer)),
+        compilation_config=SimpleNamespace(
+            static_forward_context=defaultdict(lambda: layer),
+            cudagraph_mode=SimpleNamespace(has_full_cudagraphs=lambda: True),
+        ),
         parallel_config=SimpleNamespace(
             pipeline_parallel_size=1,
             data_parallel_size=1,

@@ -252,3 +252,12 @@ def test_no_prefill_step_looks_like_drafts_to_the_v1_runner(start, session, is_v
         engine.step()
         lengths.append(request.computed - computed)
     assert list(filter(None, lengths)) == steps
+
+
+def test_the_v1_runner_is_refused_where_such_a_step_cannot_be_cut(start):
+    specs = [full(block_size=WIDE), recurrent(draft_tokens=3)]
+    changes = {"use_v2_model_runner": False, "scheduler_config.enable_chunked_prefill": False}
+    with pytest.raises(kvtier.InvalidArgument, match="VLLM_USE_V2_MODEL_RUNNER"):
+        start(specs=specs, changes=changes)
+    changes["compilation_config.cudagraph_mode.has_full_cudagraphs"] = lambda: False
+    assert start(specs=specs, changes=changes).run(PROMPT[:20], 1).stop

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from kvtier import InvalidArgument
 from kvtier.engines.vllm.geometry import KvCacheGeometry
 
 _Split = Callable[[Any, int, int, int], int]
@@ -29,10 +30,18 @@ def misread_length(vllm_config: Any, geometry: KvCacheGeometry) -> int | None:
     """
     assert geometry.state is not None
     is_v1 = not getattr(vllm_config, "use_v2_model_runner", True)
+    if not (is_v1 and (drafts := geometry.state.draft_tokens)):
+        return None
     # With unsettled tokens, vLLM allows no step that leaves just one.
-    can_cut = vllm_config.scheduler_config.enable_chunked_prefill and not geometry.unsettled_tokens
-    drafts = geometry.state.draft_tokens
-    return drafts + 1 if drafts and is_v1 and can_cut else None
+    if vllm_config.scheduler_config.enable_chunked_prefill and not geometry.unsettled_tokens:
+        return drafts + 1
+    if vllm_config.compilation_config.cudagraph_mode.has_full_cudagraphs():
+        raise InvalidArgument(
+            "with drafts, and either several MTP modules or no chunked prefill, vLLM's V1 runner "
+            "can corrupt a recurrent state after a hit; set VLLM_USE_V2_MODEL_RUNNER=1, or "
+            "cudagraph_mode to PIECEWISE"
+        )
+    return None
 
 
 def install(
