@@ -9,13 +9,13 @@ import signal
 import sys
 from collections.abc import Callable
 
-from kvtier.core.errors import Error, StartupError
+from kvtier.core.errors import Error
 from kvtier.core.units import format_size
 from kvtier.server.assembly.core import Core
 from kvtier.server.assembly.services import build_daemon
 from kvtier.server.config.security import load_security, parse_addresses
 from kvtier.server.config.settings import Settings
-from kvtier.server.locks import lock_folder, lock_socket
+from kvtier.server.locks import check_open_files, lock_folder, lock_socket
 from kvtier.server.maintenance import heap
 from kvtier.wire.address import UnixAddress
 from kvtier.wire.deadline import Deadline
@@ -23,8 +23,6 @@ from kvtier.wire.deadline import Deadline
 log = logging.getLogger(__name__)
 
 _GRACE_SECONDS = 2.0
-# The daemon opens about 40 as it starts, and gRPC crashes if it is the one to run out.
-_MIN_OPEN_FILES = 128
 # After each system call, the loop may wait this long for a thread that runs Python. The default is
 # 5 ms, and a call makes several.
 _SWITCH_SECONDS = 0.0002
@@ -75,12 +73,7 @@ async def serve(settings: Settings, reread_settings: Callable[[], Settings]) -> 
 
 def _allow_more_files() -> None:
     """Each worker takes a few sockets, and the usual soft limit is 1,024."""
-    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if hard < _MIN_OPEN_FILES:
-        raise StartupError(
-            f"the daemon needs at least {_MIN_OPEN_FILES} open files, but may have {hard}; "
-            "raise that limit (ulimit -Hn, or LimitNOFILE)"
-        )
+    hard = check_open_files()
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 

@@ -1,14 +1,19 @@
-"""One daemon to a data folder, and one to a socket."""
+"""What a daemon must have to itself: its data folder, its sockets, and enough files."""
 
 import contextlib
 import fcntl
 import os
+import resource
 import stat
 from collections.abc import Iterator
 from pathlib import Path
 
 from kvtier.core.errors import PermissionDenied, StartupError
 from kvtier.wire.address import UnixAddress, check_private
+
+FOLDER_LOCK = "daemon.lock"
+# The daemon opens about 40 as it starts, and gRPC crashes if it is the one to run out.
+_MIN_OPEN_FILES = 128
 
 
 @contextlib.contextmanager
@@ -35,7 +40,7 @@ def _lock(path: Path, what: str, setting: str, folder_mode: int) -> Iterator[Non
 
 
 def lock_folder(folder: Path) -> contextlib.AbstractContextManager[None]:
-    return _lock(folder / "daemon.lock", f"the folder {folder}", "data_dir", 0o700)
+    return _lock(folder / FOLDER_LOCK, f"the folder {folder}", "data_dir", 0o700)
 
 
 @contextlib.contextmanager
@@ -43,10 +48,25 @@ def lock_socket(address: UnixAddress, folder_mode: int) -> Iterator[None]:
     """Without this, gRPC would silently take the path over from a running daemon."""
     path = address.path
     with _lock(path.with_name(path.name + ".lock"), str(address), "listen", folder_mode):
-        try:
-            check_private(address)
-        except PermissionDenied as error:
-            raise StartupError(str(error)) from None
-        if os.path.lexists(path) and not stat.S_ISSOCK(path.lstat().st_mode):
-            raise StartupError(f"{path} exists and is not a socket; change listen")
+        check_socket_path(address)
         yield
+
+
+def check_socket_path(address: UnixAddress) -> None:
+    try:
+        check_private(address)
+    except PermissionDenied as error:
+        raise StartupError(str(error)) from None
+    if os.path.lexists(path := address.path) and not stat.S_ISSOCK(path.lstat().st_mode):
+        raise StartupError(f"{path} exists and is not a socket; change listen")
+
+
+def check_open_files() -> int:
+    """Returns the hard limit."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if hard < _MIN_OPEN_FILES:
+        raise StartupError(
+            f"the daemon needs at least {_MIN_OPEN_FILES} open files, but may have {hard}; "
+            "raise that limit (ulimit -Hn, or LimitNOFILE)"
+        )
+    return hard

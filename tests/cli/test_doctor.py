@@ -53,6 +53,10 @@ def test_a_sound_machine_passes_and_is_left_as_it_was(doctor, tmp_path):
         ("--disk-dirs /dev/shm/kv", "drives warn /dev/shm/kv is on tmpfs"),
         ("--disk-dirs a,b", "are on one file system"),
         ("--disk-size 900TiB", "of disk_size's 900 TiB"),
+        ("--disk-size 1MiB", "drives fail disk_size is 1 MiB"),
+        ("--disk-dirs a,b/../a", "drives fail disk_dirs names the same folder twice"),
+        ("--trace-file absent/trace", "trace fail"),
+        ("--listen unix:.", "exists and is not a socket"),
         ("--listen 0.0.0.0:1", "socket fail"),
         ("--directory redis://127.0.0.1:1", "Valkey fail directory needs s3"),
         ("--address unix:elsewhere", "daemon fail no kvtier daemon answers"),
@@ -70,7 +74,11 @@ def test_a_running_daemon_is_met_as_a_worker_meets_it(doctor, make_daemon):
     text = doctor("--address", daemon.address)
     assert "daemon ok workers get shared memory" in text and "host 32 MiB" in text
     assert f"{daemon.data_dir / 'kv'} " in text and " fail " not in text
+    assert "daemon warn" not in text
     daemon.restart(listen=tcp, bulk_port="off")
+    text = doctor("--data-dir", str(daemon.data_dir), "--http", tcp)
+    assert "histories fail another kvtier daemon" in text and "drives fail another daemon" in text
+    assert "socket fail can't listen" in text and "change http" in text
     assert f"daemon warn workers reach {tcp}, but KV goes the slow way" in doctor("--listen", tcp)
 
 
@@ -91,17 +99,23 @@ def test_low_limits_matter_where_there_is_a_gpu(tmp_path, monkeypatch):
     assert "warn a process may lock 1 KiB" in found(machine.check_limits(GIB, with_gpu))
 
 
+def test_too_few_files_for_the_daemon(tmp_path, monkeypatch):
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (100, 100))
+    assert found(machine.check_limits(GIB, made_up(tmp_path, {}))).startswith("fail")
+
+
 def test_a_gpu_is_tried(monkeypatch):
     def refuse(*_):
         raise DeviceError("hostRegister failed")
 
     with late_device.installed() as platform:
-        assert found(check_gpus(is_expected=True)).startswith("ok CUDA finds")
+        assert found(check_gpus(True, True)).startswith("ok CUDA finds")
         monkeypatch.setattr(platform.device(0), "register", refuse)
-        assert found(check_gpus(is_expected=True)) == "fail hostRegister failed"
+        assert found(check_gpus(True, True)) == "fail hostRegister failed"
         monkeypatch.setattr(platform, "uuids", refuse)
-        assert found(check_gpus(is_expected=True)).startswith("fail")
-        assert found(check_gpus(is_expected=False)).startswith("skip")
+        assert found(check_gpus(has_driver=True, is_needed=True)).startswith("fail")
+        assert found(check_gpus(has_driver=True, is_needed=False)).startswith("warn")
+        assert found(check_gpus(has_driver=False, is_needed=False)).startswith("skip")
 
 
 def test_an_engine_that_does_not_fit(tmp_path, monkeypatch):

@@ -14,13 +14,17 @@ _TRIAL_BYTES = 2**16
 _PIECE = struct.Struct("4q3i4x")
 
 
-def check_gpus(is_expected: bool) -> Outcomes:
+def check_gpus(has_driver: bool, is_needed: bool) -> Outcomes:
+    """A daemon needs CUDA only for a gpu tier, and an engine wherever there is a driver."""
     try:
         uuids = devices.device_uuids()
-    except DeviceError:
-        if is_expected:
+    except DeviceError as error:
+        if is_needed:
             raise
-        yield "skip", "this machine has no NVIDIA driver, so KV is copied on the CPU"
+        if has_driver:
+            yield "warn", f"a daemon without a gpu tier can do here, but not a GPU worker: {error}"
+        else:
+            yield "skip", "this machine has no NVIDIA driver, so KV is copied on the CPU"
         return
     # Only the first, since a context takes memory from the engine that runs there.
     device, arena = devices.find_device(uuids[0]), Arena.create(2 * _TRIAL_BYTES)

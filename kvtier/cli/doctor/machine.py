@@ -16,6 +16,12 @@ from kvtier.core.units import format_size
 from kvtier.memory.arena import Arena, HugePages
 from kvtier.memory.kernel_files import KernelFiles, read_text
 from kvtier.memory.numa.nodes import HUGE_PAGE_BYTES
+from kvtier.server.config.settings import Settings
+from kvtier.server.locks import FOLDER_LOCK, check_open_files, lock_folder
+from kvtier.tiers.disk.folder import Folder
+from kvtier.tiers.disk.opening import check_mounted, refuse_repeats
+from kvtier.tiers.disk.roster import Roster
+from kvtier.tiers.disk.tier import check_size
 
 # Each rank of an 8-GPU server keeps some tens of sockets open.
 _AMPLE_FILES = 4096
@@ -36,7 +42,7 @@ def check_memory(size_bytes: int, huge_pages: HugePages, files: KernelFiles) -> 
 
 
 def check_limits(host_bytes: int, files: KernelFiles) -> Outcomes:
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    most_files = check_open_files()
     if most_files < _AMPLE_FILES:
         advice = f"raise `ulimit -Hn`, or LimitNOFILE, to {_AMPLE_FILES} or more"
         yield "warn", f"{most_files} open files may not do for many workers; {advice}"
@@ -60,11 +66,33 @@ def has_nvidia_driver(files: KernelFiles) -> bool:
 
 def check_histories(folder: Path, files: KernelFiles) -> Outcomes:
     there = _writable(folder, "data_dir")
+    if os.path.exists(folder / FOLDER_LOCK):
+        with lock_folder(folder):
+            pass
     if (kind := _file_system(there, files)) in (*_IN_MEMORY, "overlay"):
         advice = "put data_dir on a drive, or on a container's volume"
         yield "warn", f"{folder} is on {kind}, which a restart may empty; {advice}"
     else:
         yield "ok", f"{folder} has {format_size(shutil.disk_usage(there).free)} free"
+
+
+def check_trace_file(path: Path) -> Outcomes:
+    there = path if os.path.exists(path) else path.parent
+    if path.is_dir() or not os.access(there, os.W_OK):
+        yield "fail", f"this user can't write {path}; make its folder, or change trace_file"
+
+
+def check_idle_drives(settings: Settings, files: KernelFiles) -> Outcomes:
+    """For a daemon that has yet to start."""
+    if folders := settings.drives:
+        check_size(settings.disk_size)
+        refuse_repeats(folders)
+        roster = Roster(settings.data_dir / "drives.json")
+        for folder in folders:
+            check_mounted(folder, roster)
+            if os.path.isdir(folder):
+                Folder(folder).close()  # Another daemon would hold its lock.
+    yield from check_drives(folders, settings.disk_size, files)
 
 
 def check_drives(folders: Sequence[Path], size_bytes: int, files: KernelFiles) -> Outcomes:

@@ -26,7 +26,7 @@ def open_drives(
     paths: Sequence[Path], quota: Quota, roster: Roster
 ) -> tuple[list[Drive], dict[Path, str]]:
     """Gives at least one drive, and the reason for each that is left out."""
-    _refuse_repeats(paths)
+    refuse_repeats(paths)
     workers = Workers("kvtier-disk-open", len(paths))
     opening = {
         path: workers.submit(partial(_open, path, quota, roster), math.inf) for path in paths
@@ -65,14 +65,18 @@ def _mount_point(path: Path) -> str:
 
 
 def _open(path: Path, quota: Quota, roster: Roster) -> Drive:
+    check_mounted(path, roster)
+    return Drive(path, quota, roster)
+
+
+def check_mounted(path: Path, roster: Roster) -> None:
     """Without its mount, a drive's folder would be made anew, and fill the file system below."""
     mount = roster.mounts.get(str(path))
     if mount and not os.path.ismount(mount) and not (path / "id").exists():
         raise FileNotFoundError(f"nothing is mounted at {mount}, where it was")
-    return Drive(path, quota, roster)
 
 
-def _refuse_repeats(paths: Sequence[Path]) -> None:
+def refuse_repeats(paths: Sequence[Path]) -> None:
     real = [os.path.realpath(path) for path in paths]
     for at, path in enumerate(paths):
         if (first := real.index(real[at])) < at:

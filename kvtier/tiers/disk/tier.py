@@ -50,6 +50,14 @@ class Checked(NamedTuple):
     """Their keys."""
 
 
+def check_size(size_bytes: int) -> None:
+    if size_bytes < MIN_SIZE_BYTES:
+        raise StartupError(
+            f"disk_size is {format_size(size_bytes)}; make it at least "
+            f"{format_size(MIN_SIZE_BYTES)}, or 0 to turn the disk tier off"
+        )
+
+
 class DiskTier:
     name = "disk"
 
@@ -63,11 +71,7 @@ class DiskTier:
         roster: Path | None = None,
     ) -> None:
         """Each path is a drive of `size_bytes`. Those that can't be opened are left out."""
-        if size_bytes < MIN_SIZE_BYTES:
-            raise StartupError(
-                f"disk_size is {format_size(size_bytes)}; make it at least "
-                f"{format_size(MIN_SIZE_BYTES)}, or 0 to turn the disk tier off"
-            )
+        check_size(size_bytes)
         self._paths = list(paths)
         self._codec = Codec(compression, specs)
         self._roster = Roster(roster)
