@@ -3,9 +3,10 @@ BIN := .venv/bin
 FUZZ_SECONDS ?= 60
 SEEDS ?= 1-20
 ROUNDS ?= 1
+SLOW := tests/s3 tests/model tests/fuzz
 SOAK ?= 10m
 
-.PHONY: install demo demo-service test test-bench test-model test-services test-network test-engines test-numa wheels test-install fuzz sanitize gpu-check lint stubs reference constraints record-release
+.PHONY: install demo demo-service test test-slow test-bench test-model test-services test-network test-engines test-numa wheels test-install fuzz sanitize gpu-check lint stubs reference constraints record-release
 
 install: .venv/installed
 
@@ -27,7 +28,10 @@ demo-service: install
 # The tests start hundreds of daemons, and mostly wait for them.
 test: install
 	$(BIN)/python -m compileall -q kvtier bench tests
-	$(BIN)/pytest --numprocesses 4 --dist worksteal --ignore tests/bench
+	$(BIN)/pytest --numprocesses 4 --dist worksteal --ignore tests/bench $(SLOW:%=--ignore %)
+
+test-slow: install
+	$(BIN)/pytest --numprocesses 4 --dist worksteal $(SLOW)
 
 test-bench: install
 	$(BIN)/pytest tests/bench --numprocesses 3 --dist worksteal

@@ -21,8 +21,7 @@ def test_a_daemon_with_an_empty_disk_resumes_a_session(node, proxy):
 
     second = node(s3_endpoint=proxy.endpoint)
     cache = second.cache(SPEC)
-    # A daemon's first collection lists the bucket.
-    wait_until(lambda: any("list-type" in path and "chunks" in path for _, path in proxy.requests))
+    second.flush()
     proxy.requests.clear()
     assert restore(cache, "../chat", tokens) == kvtier.Restored(5000, 5000, 0, {"s3": 5000}, 2)
     assert restore(cache, "../chat", tokens).by_tier == {"host": 5000}
@@ -34,7 +33,8 @@ def test_a_daemon_with_an_empty_disk_resumes_a_session(node, proxy):
     assert save(cache, "../chat", [*tokens, 7], media=media, wait_for_s3=True) == 3
     with pytest.raises(kvtier.SessionNotFound):
         cache.history("another")
-    assert not [path for _, path in proxy.requests if "list-type" in path]
+    # Only the poll for other daemons' deletes lists anything.
+    assert all("%2Fdeleted%2F&" in path for _, path in proxy.requests if "list-type" in path)
     second.assert_sound()
 
 

@@ -75,7 +75,7 @@ def test_a_refused_history_warns_once_and_its_kv_is_still_cached(make_daemon):
     talk.tokens = ids(1500)
     (warning,) = talk.warnings_of(2)
     assert "history" in warning
-    assert talk.chat.restored.loaded == 1280
+    assert talk.chat.restored.loaded == 1506
     talk.tokens = ids(5)
     talk.assert_recovers()
 

@@ -12,7 +12,7 @@ from kvtier.policy.shares import Allowance, Shares
 from kvtier.tiers.bucket import Listed
 from kvtier.tiers.s3 import objects
 from kvtier.tiers.s3.census import Census
-from kvtier.tiers.s3.uses import USE
+from kvtier.tiers.s3.eviction import LOT, Rules
 
 
 def info(tenant, number):
@@ -55,12 +55,15 @@ def test_a_collection_takes_a_tenants_excess_before_anyone_elses_kv():
     chunks = [info(name, n) for name in ("old", "eve-1", "eve-2") for n in range(4)]
     names = [objects.name(objects.place(chunk)) for chunk in chunks]
     listing = [Listed(name, 10, at, "") for at, name in enumerate(names)]
-    census, keys = Census(listing, np.empty(0, USE)), [chunk.key for chunk in chunks]
 
     def quota_of(namespace):
         return ("eve", 50) if tenant_of(namespace).startswith("eve") else None
 
-    assert census.holds(keys, ~census.leaving(90, 0, (), ())) == [False] * 3 + [True] * 9
-    kept = census.holds(keys, ~census.leaving(90, 0, (), (), quota_of))
-    assert kept == [True] * 4 + [False] * 3 + [True] * 5
-    assert not Census([], np.empty(0, USE)).leaving(90, 0, (), (), quota_of).size
+    def kept(listing, quota_of=None):
+        census = Census(sorted(listing), b"", None, len(chunks))
+        leaving = census.leaving(Rules(90, 0, (), quota_of, 60), np.empty(0, LOT), ())
+        return census.holds([chunk.key for chunk in chunks], ~leaving).tolist()
+
+    assert kept(listing) == [False] * 3 + [True] * 9
+    assert kept(listing, quota_of) == [True] * 4 + [False] * 3 + [True] * 5
+    assert not any(kept([], quota_of))

@@ -61,7 +61,8 @@ def test_every_method_needs_a_known_token(guarded, tokens, tokens_file, way):
 
 @pytest.mark.parametrize("name", ["ann worker", "ann trusted"])
 def test_only_an_admin_calls_admin(guarded, tokens, name):
-    for_workers = ("Cache", "Transfer", "Pages", "Ranks", "Events", "Admission", "Locator")
+    for_engines = ("Pages", "Ranks", "Events", "Outcomes")
+    for_workers = ("Cache", "Transfer", "Admission", "Locator", *for_engines)
     services = [service for service in SERVICES if service.name not in for_workers]
     codes = codes_of(guarded.tcp, f"Bearer {tokens[name]}", services)
     assert set(codes.values()) == {grpc.StatusCode.PERMISSION_DENIED}

@@ -1,4 +1,4 @@
-"""The daemon-level tests that `make test` runs on moto, here on a real store."""
+"""The daemon-level tests that `make test-slow` runs on moto, here on a real store."""
 
 from tests.s3.test_outages import *  # noqa: F403
 from tests.s3.test_returning import *  # noqa: F403
