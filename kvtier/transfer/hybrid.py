@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from kvtier.cache import CacheManager
 from kvtier.eventloop.slices import Pacer
+from kvtier.policy.index import Chunk
 from kvtier.policy.snapshots import PROMPT_MARGIN_TOKENS, payback_tokens, wanted_positions
 from kvtier.transfer.base import SLICE_CHUNKS, Piece, Target
 from kvtier.transfer.keys import check_chunk_count, common_tokens, extend_keys
@@ -26,6 +27,8 @@ class HybridPlan(NamedTuple):
     recompute_seconds: float
     """Both until all of the prompt is ready."""
     snapshot_at: list[int]
+    snapshots: list[Chunk]
+    """Those at `stored`."""
 
 
 @dataclass
@@ -66,7 +69,14 @@ class HybridPlanner:
             load_seconds + costs.prefill_seconds(key, stored, end, now),
             costs.prefill_seconds(key, start, end, now),
             self._wanted(first, stored, branch, limit, has_session),
+            [piece.chunks[0] for piece in snapshots],
         )
+
+    def read_ahead(self, plan: HybridPlan) -> None:
+        """A snapshot is one large read. It need not wait for those of the attention KV."""
+        memory = [self.cache.host.state, *(gpu.state for gpu in self.cache.gpus.values())]
+        if slow := [one for one in plan.snapshots if not any(it.holds(one) for it in memory)]:
+            self.cache.prefetcher.prefetch(slow, None, ())
 
     def _load_seconds(self, pieces: list[Piece], snapshots: list[Piece], stored: int) -> float:
         by_tier: Counter[str] = Counter()

@@ -12,7 +12,9 @@ import torch
 
 import kvtier
 from kvtier.client.connection.queries import ask_plan
+from kvtier.wire.deadline import Deadline
 from kvtier.wire.messages import encode_spec
+from tests.support.daemon import wait_until
 from tests.support.kv import CHUNK, kv_for, poisoned, tokens_for
 from tests.support.state import (
     HYBRID,
@@ -166,6 +168,18 @@ def test_a_shared_snapshot_outlives_thinning_and_goes_with_its_last_session(make
     cache.delete("b")
     assert stored_bytes(daemon) == 0
     daemon.assert_idle()
+
+
+def test_a_snapshot_is_read_while_the_attention_kv_loads(make_daemon):
+    daemon = make_daemon().start()
+    cache = daemon.cache(HYBRID)
+    save(cache, "chat", TOKENS[:1400], [1400])
+    daemon.move("chat", "disk")
+    assert not daemon.status()["tiers"]["host"]["used_bytes"]
+    ask_plan(cache._binding, "chat", None, Deadline.after(20), loads_next=True)
+    host = wait_until(lambda: (it := daemon.status()["tiers"]["host"])["snapshot_bytes"] and it)
+    assert host["used_bytes"] == host["snapshot_bytes"]
+    assert restore(cache, "chat", TOKENS[:1400]).by_tier == {"disk": 1400}
 
 
 def test_snapshots_outlast_a_restart_and_an_edit_erases_the_later_ones(make_daemon, spec):
@@ -352,9 +366,9 @@ def test_a_worker_whose_clock_lags_saves_snapshots_after_a_delete(cache, session
 def test_a_restore_gives_the_version_that_it_loaded(daemon, cache, session, monkeypatch):
     save(cache, session, TOKENS[:300])
 
-    def ask_after_another_save(*arguments):
+    def ask_after_another_save(*arguments, **options):
         daemon.cache(cache.spec).save(session, TOKENS[:400])
-        return ask_plan(*arguments)
+        return ask_plan(*arguments, **options)
 
     monkeypatch.setattr("kvtier.client.transfer.hybrid.ask_plan", ask_after_another_save)
     got = restore(cache, session, TOKENS[:400])

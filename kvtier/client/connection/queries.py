@@ -42,6 +42,8 @@ def ask_plan(
     deadline: Deadline,
     start: int = 0,
     limit: int | None = None,
+    *,
+    loads_next: bool = False,
 ) -> pb.PlanRestoreResponse:
     """`limit` is for a model with recurrent state, whose hit can't be cut afterwards."""
     request = pb.PlanRestoreRequest(start=start, limit=limit)
@@ -49,6 +51,7 @@ def ask_plan(
         request.binding.CopyFrom(binding.state_message(deadline))
         if binding.spec.layers:
             request.parts.append(binding.message(deadline))
+            request.loads_next = loads_next
     plan = ask(binding, request, pb.PlanRestoreResponse, session_id, prompt, deadline)
     block = binding.spec.block_tokens
     whole_blocks = {position - position % block for position in plan.snapshot_at}

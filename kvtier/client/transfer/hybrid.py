@@ -52,7 +52,8 @@ class HybridRestore(RestoreCall):
         return Restored(ready, hit - self.start, ready - hit, by_tier, version, wanted)
 
     def _plan(self, prompt: Prompt, limit: int) -> pb.PlanRestoreResponse:
-        return ask_plan(self.binding, self.session_id, prompt, self.deadline, self.start, limit)
+        binding, session_id, deadline = self.binding, self.session_id, self.deadline
+        return ask_plan(binding, session_id, prompt, deadline, self.start, limit, loads_next=True)
 
     def _load_to(self, prompt: Prompt, position: int) -> dict[str, int]:
         """Returns the hit's tokens by tier. If a part fails, it tries an earlier snapshot."""

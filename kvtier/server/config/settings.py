@@ -159,7 +159,7 @@ class S3Settings(Section):
     that it pays."""
     s3_poll: Annotated[Seconds, Field(gt=0)] = 2.0
     """How often the daemon asks the bucket for other daemons' deletes and invalidations, with two
-    GETs."""
+    GETs. Now and then it also lists the deletes that have yet to be announced."""
     s3_grace: Lifetime = 900.0
     """How long the daemon goes on serving when it can't poll. After that it serves no KV and no
     stored history, since they may have been deleted elsewhere. A bucket's only daemon can have

@@ -216,6 +216,8 @@ class CacheService:
         is_declined = is_slower and self.cache.costs.declines_hit(target.namespace.key)
         if is_declined:
             self.restores.notes.declined(plan.load_seconds, plan.recompute_seconds)
+        if request.loads_next and not is_declined:
+            self.hybrids.read_ahead(plan)
         seconds = plan.recompute_seconds if is_declined else plan.load_seconds
         return pb.PlanRestoreResponse(
             stored=plan.stored,

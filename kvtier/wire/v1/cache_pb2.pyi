@@ -351,20 +351,22 @@ class ForgetResponse(_message.Message):
     def __init__(self, existed: bool = ...) -> None: ...
 
 class PlanRestoreRequest(_message.Message):
-    __slots__ = ("binding", "session", "prompt", "start", "limit", "parts")
+    __slots__ = ("binding", "session", "prompt", "start", "limit", "parts", "loads_next")
     BINDING_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     LIMIT_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
+    LOADS_NEXT_FIELD_NUMBER: _ClassVar[int]
     binding: Binding
     session: str
     prompt: Prompt
     start: int
     limit: int
     parts: _containers.RepeatedCompositeFieldContainer[Binding]
-    def __init__(self, binding: _Optional[_Union[Binding, _Mapping]] = ..., session: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., start: _Optional[int] = ..., limit: _Optional[int] = ..., parts: _Optional[_Iterable[_Union[Binding, _Mapping]]] = ...) -> None: ...
+    loads_next: bool
+    def __init__(self, binding: _Optional[_Union[Binding, _Mapping]] = ..., session: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., start: _Optional[int] = ..., limit: _Optional[int] = ..., parts: _Optional[_Iterable[_Union[Binding, _Mapping]]] = ..., loads_next: bool = ...) -> None: ...
 
 class PlanRestoreResponse(_message.Message):
     __slots__ = ("stored", "prefix", "prefix_seconds", "load_seconds", "recompute_seconds", "split_seconds", "epoch_retired", "snapshot_at", "version")
