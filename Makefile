@@ -3,7 +3,7 @@ BIN := .venv/bin
 FUZZ_SECONDS ?= 60
 SEEDS ?= 1-20
 ROUNDS ?= 1
-SLOW := tests/s3 tests/model tests/fuzz
+SLOW := tests/compat tests/s3 tests/model tests/fuzz
 SOAK ?= 10m
 
 .PHONY: install demo demo-service test test-slow test-bench test-model test-services test-network test-engines test-numa wheels test-install fuzz sanitize gpu-check lint stubs reference constraints record-release

@@ -27,7 +27,7 @@ def _load_all(*arguments):
     return found._replace(prefix=found.stored)
 
 
-def _unsalted(daemon, _, tenant, caches=stubs.package.daemon.Caches.of):
+def _unsalted(daemon, _, tenant="", caches=stubs.package.daemon.Caches.of):
     return caches(daemon, "", tenant)
 
 

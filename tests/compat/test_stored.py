@@ -11,7 +11,7 @@ import kvtier
 from kvtier.history.database import Database
 from kvtier.history.records import read_session
 from kvtier.remote.fleet.secret import agree_on_secret
-from kvtier.tiers.s3.uses import notes_of_any_range, read_note
+from kvtier.tiers.s3.uses import NOTES, read_note
 from tests.compat import engines
 from tests.compat.stored import TOKENS, cache_of, digest, load, media_of
 from tests.support.kv import SPEC, restore, save, tokens_for
@@ -49,11 +49,11 @@ def check_gone(daemon, entry):
     assert cache.lookup(entry["tokens"]) == 0
 
 
-def check_engines(daemon, tier):
+def check_engines(site, daemon, tier):
     before = daemon.counter(f"hit_tokens.{tier}")
     with engines.sglang_engine(daemon) as engine:
         assert engine.prefetch(engines.PAGES) == len(engines.PAGES)
-    assert engines.run_vllm(daemon) == 256
+    assert engines.run_vllm(daemon) == site.expected.get("vllm_tokens", 256)
     daemon.assert_idle()
     assert daemon.counter(f"hit_tokens.{tier}") >= before + 32
 
@@ -108,7 +108,7 @@ def test_the_data_folder_alone(site):
     for entry in (*expected["deleted"], expected["deleted_late"]):
         check_gone(daemon, entry)
     check(daemon, expected["invalidated_late"] | {"has_kv": False}, "disk")
-    check_engines(daemon, "disk")
+    check_engines(site, daemon, "disk")
     daemon.assert_sound()
     check_log(daemon)
 
@@ -118,7 +118,7 @@ def test_the_data_folder_alone(site):
 
 
 def test_the_bucket_alone(site):
-    assert sum(len(read_note(site.bucket, one.key)) for one in notes_of_any_range(site.bucket))
+    assert sum(len(read_note(site.bucket, one.key)) for one in site.bucket.list(NOTES))
     assert agree_on_secret(site.bucket).fleet == site.expected["fleet"]
     daemon = site.daemon(has_folder=False, has_bucket=True).start()
     sessions = entries(site, "bucket")
@@ -126,7 +126,7 @@ def test_the_bucket_alone(site):
         check(daemon, entry, "s3")
     for entry in site.expected["deleted"]:
         check_gone(daemon, entry)
-    check_engines(daemon, "s3")
+    check_engines(site, daemon, "s3")
     check_log(daemon)
 
     sessions = write_on(daemon, sessions)

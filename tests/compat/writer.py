@@ -115,6 +115,8 @@ class Writer:
         self._save(daemon, "../long \0 " + "é" * 900, 10, metadata="short")
         self._save(daemon, "history alone", 3, tokens=[0, 1, 2**32 - 1], kv_tokens=0)
         self._save(daemon, None, 512)
+        # Its tail is two blocks and a stub.
+        self._save(daemon, None, 300)
         daemon.cache(make_spec(SMALL)).save("edited", range(1500))
         daemon.flush()
         self._save(daemon, "edited", 260)
@@ -131,6 +133,9 @@ class Writer:
         with engines.sglang_engine(daemon) as engine:
             assert engine.backup(engines.PAGES) == len(engines.PAGES)
         assert engines.run_vllm(daemon) == 0
+        daemon.assert_idle()
+        self.expected["vllm_tokens"] = engines.run_vllm(daemon)
+        assert self.expected["vllm_tokens"] > 256
 
     def _forgetting(self, daemon):
         self._save(daemon, "old weights", 300, RETRAINED)["has_kv"] = False
