@@ -48,6 +48,7 @@ class FaultyProxy:
         self._healed = threading.Event()
         self._fault, self._times = "", 0.0
         self._methods: Collection[str] = ()
+        self._within = ""
         self._server = _Server(("127.0.0.1", 0), _Handler)
         self._server.proxy = self
         self.endpoint = f"http://127.0.0.1:{self._server.server_port}"
@@ -61,12 +62,21 @@ class FaultyProxy:
         self._server.shutdown()
         self._server.server_close()
 
-    def fail(self, fault: str, *, times: float = math.inf, methods: Collection[str] = ()) -> None:
-        """Answer the next `times` requests, of these methods or of any, with one of FAULTS."""
+    def fail(
+        self,
+        fault: str,
+        *,
+        times: float = math.inf,
+        methods: Collection[str] = (),
+        within: str = "",
+    ) -> None:
+        """Answer the next `times` requests with one of FAULTS: those of these methods, or of any,
+        whose path has `within` in it."""
         require(fault in FAULTS, f"{fault!r} is not one of {', '.join(sorted(FAULTS))}")
         with self._lock:
             self._healed = threading.Event() if self._healed.is_set() else self._healed
             self._fault, self._times, self._methods = fault, times, methods
+            self._within = within
 
     def heal(self) -> None:
         with self._lock:
@@ -76,7 +86,8 @@ class FaultyProxy:
     def _next_fault(self, method: str, path: str) -> tuple[str, threading.Event]:
         with self._lock:
             self.requests.append((method, path))
-            if self._times <= 0 or (self._methods and method not in self._methods):
+            is_spared = self._within not in path or (self._methods and method not in self._methods)
+            if self._times <= 0 or is_spared:
                 return "", self._healed
             self._times -= 1
             return self._fault, self._healed

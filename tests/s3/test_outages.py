@@ -48,13 +48,11 @@ def test_local_tiers_serve_and_the_bucket_catches_up(node, proxy, fault):
 def test_an_upload_that_an_invalidate_overtakes_is_never_served(node, proxy, bucket):
     daemon, tokens = node(s3_endpoint=proxy.endpoint, write_delay="1h"), tokens_for(1, 600)
     cache = daemon.cache(SPEC)
-    # A first upload reserves room, for which it needs an answer.
-    save(cache, "first", [1])
-    daemon.flush()
     cache.save("chat", tokens, kv_for(tokens, identity="old weights"), wait_for_s3=True)
     # The chunks arrive, but the daemon does not hear of it, and goes on sending them.
+    proxy.fail("lost answer", methods=("PUT",), within="/chunks/")
+    assert not flushes(daemon) and bucket.chunks()
     proxy.fail("lost answer", methods=("PUT",))
-    assert not flushes(daemon) and len(bucket.chunks()) > 1
     daemon.invalidate(SPEC.name)
     daemon.kill()
     proxy.heal()

@@ -116,7 +116,9 @@ def test_mla_on_two_ranks_is_stored_once(daemon, tmp_path):
     with Server(daemon, *FLAGS, *flags, model=tmp_path) as server:
         server.complete(prompt_of(9, 300), 1)
         server.forget()
-        assert daemon.status()["tiers"]["host"]["used_bytes"] == 288 * 2 * (512 + 64) * 4
+        token_bytes = 2 * (512 + 64) * 4
+        # A whole chunk, and two tail blocks of 16 tokens that take five pages each.
+        assert daemon.status()["tiers"]["host"]["used_bytes"] == 256 * token_bytes + 10 * 2**14
         check_turns(server)
 
 

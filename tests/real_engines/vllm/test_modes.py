@@ -88,6 +88,9 @@ def test_a_launched_engine_of_one_rank(engines, daemon, llama):
     assert given == [expected for _, expected in script]
 
 
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() != "AVX512", reason="vLLM's fp8 KV needs AVX-512"
+)
 def test_a_quantised_kv_cache(engines, daemon, llama):
     hit, _ = check_restart(engines, daemon, llama, kv_cache_dtype="fp8", dtype="bfloat16")
     assert hit == STORED
@@ -162,7 +165,8 @@ def test_another_image_misses_from_the_image_on(engines, daemon, tmp_path):
     options = {"first": first, "colours": ["red"], "skip_tokenizer_init": False}
     options["limit_mm_per_prompt"] = {"image": 1, "video": 0}
     _, (_, blue, _, red) = check_restart(engines, daemon, tmp_path / "model", then, **options)
-    assert (blue[0], red[0]) == (480, 672)
+    # After a restart, a prompt that parts inside a whole chunk hits only the chunks before it.
+    assert (blue[0], red[0]) == (256, 672)
     assert blue[2] != pytest.approx(red[2], abs=1e-3)
 
 
