@@ -1,5 +1,6 @@
 """On every route, a request reaches its own tenant's session and nothing else."""
 
+import asyncio
 import json
 
 import pytest
@@ -172,5 +173,7 @@ async def test_responses_in_the_background_end_fail_or_are_cancelled(gateway, da
         await until(lambda: daemon.model(backend["model"])["held_slots"] == 0)
         assert (await it.call("GET", path))[0] == 404
         path = await start("hold")
+        # Or the rig would let the engine answer, in a race with the gateway's stop.
+        it.engines[0].go = asyncio.Event()
     async with gateway(backend) as it:
         assert await ending(path) == "failed"
