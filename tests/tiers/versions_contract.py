@@ -1,5 +1,6 @@
 """What must hold on every S3 server that keeps versions. It needs the `endpoint` fixture."""
 
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 
@@ -7,6 +8,8 @@ import pytest
 
 from kvtier.core.errors import StartupError
 from kvtier.tiers.bucket import Bucket, RetryPolicy
+from kvtier.tiers.bucket.connection import S3Caller, S3Client
+from kvtier.tiers.bucket.versions import Versions
 from tests.support import s3
 from tests.support.daemon import wait_until
 from tests.tiers.contract import KIB, chunk
@@ -108,6 +111,33 @@ class VersionsContract:
                 bucket.delete([CHUNK])
             assert all(checks)
         wait_for(own, {HEAD: [b"19"]})
+
+    @pytest.mark.parametrize("before", [b"before", None])
+    @pytest.mark.parametrize("after", [b"after", None])
+    def test_a_write_that_lands_during_a_listing_stands(self, own, before, after):
+        """None is a delete. The listing has the new version, but calls the last one the latest."""
+
+        def write(data):
+            own.delete(HEAD) if data is None else own.put(HEAD, data)
+
+        def entries(page):
+            return page.get("Versions", []) + page.get("DeleteMarkers", [])
+
+        def lag(parsed, **_):
+            for item in entries(parsed):
+                item["IsLatest"] = item["VersionId"] == stale
+
+        own.set_versioning("Enabled")
+        own.put(HEAD, b"old")
+        write(before)
+        page = own.s3.list_object_versions(Bucket=own.name)
+        (stale,) = (item["VersionId"] for item in entries(page) if item["IsLatest"])
+        write(after)
+        with closing(S3Client(own.url, own.s3.meta.endpoint_url, RETRY_POLICY)) as client:
+            client.s3.meta.events.register("after-call.s3.ListObjectVersions", lag)
+            versions = Versions(S3Caller(client, RETRY_POLICY, "cleaning"))
+            versions.clear([versions.of(HEAD)])
+        assert Counter(own.versions()[HEAD]) == Counter([before, after])
 
     @pytest.mark.parametrize("deny", [deny_listing, deny_removal])
     def test_a_missing_right_is_named_at_start(self, own, connect, proxy, deny):

@@ -1,18 +1,21 @@
 """Removes what a versioned bucket keeps of deleted and overwritten objects. Calls block.
 
-Other daemons write and clean at the same time. That is safe because a live version is never
-removed, and a delete marker only after all that it hides.
+Other daemons write and clean at the same time. That is safe because only what is older than the
+latest version is removed, and a delete marker only after all that it hides. "Not the latest" does
+not prove "older": SeaweedFS lists a write that lands during the listing as just that.
 """
 
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from datetime import datetime
+from functools import cache
 from itertools import groupby, takewhile
 from typing import NamedTuple
 
 from kvtier.tiers.bucket.connection import S3Caller
 from kvtier.tiers.bucket.deletes import DeleteTarget, delete
-from kvtier.tiers.bucket.errors import ObjectMissing, PreconditionFailed
+from kvtier.tiers.bucket.errors import BucketError, ObjectMissing, PreconditionFailed
 
 NULL = "null"
 """The id of what was written before versioning was enabled, or while it was suspended."""
@@ -23,6 +26,15 @@ class ObjectVersion(NamedTuple):
     id: str
     is_latest: bool
     is_marker: bool
+    modified_at: datetime
+
+
+class ObjectVersions(NamedTuple):
+    key: str
+    latest: ObjectVersion | None
+    """None if the listing does not tell."""
+    older: set[str]
+    maybe_newer: set[str]
 
 
 class Uncleared(NamedTuple):
@@ -42,19 +54,40 @@ class Versions:
         self.url = connection.url
         self._connection = connection
 
-    def of(self, key: str) -> list[ObjectVersion]:
+    def of(self, key: str) -> ObjectVersions | None:
+        """None if nothing is left of the object."""
+        if not (versions := self._listed(key)):
+            return None
+        if (latest := self._latest(versions)) is None:
+            return ObjectVersions(key, None, set(), set())
+        others = [version for version in versions if version.id != latest.id]
+        maybe_newer = {one.id for one in others if one.modified_at >= latest.modified_at}
+        if maybe_newer:
+            maybe_newer -= self._older_than(latest)
+        return ObjectVersions(key, latest, {one.id for one in others} - maybe_newer, maybe_newer)
+
+    def _listed(self, key: str, **position: str) -> list[ObjectVersion]:
         """A key comes before all others that start with it."""
-        first = next(self.by_key(key), [])
-        return list(takewhile(lambda version: version.key == key, first))
+        return list(takewhile(lambda version: version.key == key, self._listing(key, **position)))
+
+    def _older_than(self, version: ObjectVersion) -> set[str]:
+        """Dates are in whole seconds, but a listing goes on from a version to the older ones."""
+        marker = self._connection.prefix + version.key
+        try:
+            older = self._listed(version.key, KeyMarker=marker, VersionIdMarker=version.id)
+        except BucketError as error:
+            if error.status not in (400, 404):
+                raise
+            return set()  # Another daemon has removed that version since.
+        return {one.id for one in older}
 
     def by_key(self, prefix: str) -> Iterator[list[ObjectVersion]]:
         """All versions of each key. The page after them is read before they are given out."""
         for _, versions in groupby(self._listing(prefix), lambda version: version.key):
             yield list(versions)
 
-    def _listing(self, prefix: str) -> Iterator[ObjectVersion]:
+    def _listing(self, prefix: str, **position: str) -> Iterator[ObjectVersion]:
         connection = self._connection
-        position: dict[str, str] = {}
 
         def attempt() -> tuple[list[ObjectVersion], dict[str, str]]:
             page = connection.s3.list_object_versions(
@@ -66,6 +99,7 @@ class Versions:
                     item["VersionId"] or NULL,
                     item["IsLatest"],
                     kind == "DeleteMarkers",
+                    item["LastModified"],
                 )
                 for kind in ("Versions", "DeleteMarkers")
                 for item in page.get(kind, [])
@@ -85,25 +119,27 @@ class Versions:
             if not position:
                 return
 
-    def clear(self, objects: Sequence[Sequence[ObjectVersion]]) -> Uncleared:
+    def clear(self, objects: Sequence[ObjectVersions | None]) -> Uncleared:
         """Leave only the live version of each object."""
         old, markers, changed = [], [], []
-        is_enabled: bool | None = None
-        for versions in filter(None, objects):
-            if (latest := self._latest(versions)) is None:
-                changed.append(versions[0].key)
+        is_enabled = cache(self._is_enabled)
+        for key, latest, older, maybe_newer in filter(None, objects):
+            if latest is None:
+                changed.append(key)
                 continue
-            ids = {version.id for version in versions} - {latest.id}
-            if NULL in ids and not latest.is_marker:
-                is_enabled = self._is_enabled() if is_enabled is None else is_enabled
-                if not is_enabled:
-                    # Any write now takes that id, so a delete by it might hit a live object.
-                    self._rewrite(latest.key)
-                    changed.append(latest.key)
-                    continue
-            old += [DeleteTarget(latest.key, version) for version in ids]
-            if latest.is_marker:
-                markers.append(DeleteTarget(latest.key, latest.id))
+            if NULL in older and not latest.is_marker and not is_enabled():
+                # Any write now takes that id, so a delete by it might hit a live object.
+                self._rewrite(key)
+                changed.append(key)
+                continue
+            if maybe_newer and latest.id == NULL and not is_enabled():
+                # SeaweedFS lists the null version last, but no write now makes any other.
+                older, maybe_newer = older | maybe_newer, set()
+            old += [DeleteTarget(key, version) for version in older]
+            if latest.is_marker and maybe_newer:
+                changed.append(key)
+            elif latest.is_marker:
+                markers.append(DeleteTarget(key, latest.id))
         refused = delete(self._connection, old).refused
         bare = [marker for marker in markers if marker.key not in refused]
         return Uncleared(changed, refused | delete(self._connection, bare).refused)
