@@ -1,4 +1,4 @@
-"""The id under which a session is stored, if its requests have a `cache_salt`."""
+"""The id under which a session is stored, if it has a `cache_salt` or has been shortened."""
 
 import hashlib
 import re
@@ -23,6 +23,12 @@ def stored_session_id(session_id: str, cache_salt: str | None) -> str:
         return stored
     tail = _sha256(session_id)
     return stored[: MAX_NAME_CHARACTERS - len(tail)] + tail
+
+
+def shortened_id(stored_id: str) -> str:
+    """Where a conversation goes on once the ladder has cut it. It is deleted with the whole one."""
+    tail = f"~shortened-{_sha256(stored_id)[:16]}"
+    return stored_id[: MAX_NAME_CHARACTERS - 1 - len(tail)] + tail
 
 
 def _sha256(text: str) -> str:

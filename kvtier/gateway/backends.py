@@ -25,6 +25,9 @@ _PROBE_SECONDS = 1.0
 _KEEP_ALIVE_SECONDS = 2.0
 _CONNECT_SECONDS = 5.0
 
+OWN_SPEC = kvtier.ModelSpec("kvtier gateway", 1, 1, 1, "int8")
+"""For what needs no engine's memory. No worker reports for it, so it has no queue."""
+
 
 class Alarm:
     """Ends what waits for a server, once that has failed."""
@@ -54,6 +57,7 @@ class Daemon:
         self.client = kvtier.AsyncClient(address, timeout=_CALL_SECONDS, transport="sockets")
         self.blocking = kvtier.Client(address, timeout=_CALL_SECONDS, transport="sockets")
         """For threads."""
+        self.own_cache = self.client.cache(OWN_SPEC)
         self.is_up = True
         self.alarm = Alarm()
 

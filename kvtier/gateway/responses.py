@@ -2,7 +2,8 @@
 
 vLLM's own store is one for all callers, and dies with its engine. Here a response is the metadata
 of a session of its tenant, with all items of its conversation. So any gateway and any engine can
-go on from it, and an admin can export and delete it.
+go on from it, and an admin can export and delete it. It names the session in which the engine has
+saved the same conversation, so that both are deleted together.
 """
 
 import asyncio
@@ -16,10 +17,11 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import kvtier
+from kvtier.client.connectors.serving import is_in_fleet
 from kvtier.client.connectors.tenants import for_tenant
 from kvtier.gateway.apis.base import Json, encode
 from kvtier.gateway.apis.openai import Response
-from kvtier.gateway.backends import Backends, Daemon
+from kvtier.gateway.backends import OWN_SPEC, Backends, Daemon
 from kvtier.gateway.errors import Refusal, invalid
 from kvtier.gateway.routing import in_order_for
 from kvtier.gateway.sessions import RESPONSES_PREFIX, Session
@@ -28,22 +30,22 @@ log = logging.getLogger(__name__)
 
 _T = TypeVar("_T")
 
-_SPEC = kvtier.ModelSpec("kvtier gateway", 1, 1, 1, "int8")
 _ID = re.compile(r"resp_[0-9a-f]{32}")
 _UNDER_WAY = ("queued", "in_progress")
+_DELETE_SECONDS = 30.0
 
 
 class ResponseStore:
     def __init__(self, backends: Backends) -> None:
         self._backends = backends
-        self._own_cache = functools.cache(lambda daemon: daemon.blocking.cache(_SPEC))
+        self._own_cache = functools.cache(lambda daemon: daemon.blocking.cache(OWN_SPEC))
 
     async def read(self, tenant: str | None, response_id: str) -> Json:
         """Another tenant's is not found, like one that never was."""
-        daemons, failure = self._daemons(response_id), None
-        for daemon in daemons:
+        name, failure = _name(response_id), None
+        for daemon in self._daemons(name):
             try:
-                found = await self._call(daemon, tenant, response_id, kvtier.Cache.session)
+                found = await self._call(daemon, tenant, name, kvtier.Cache.session)
             except kvtier.SessionNotFound:
                 continue
             except kvtier.Error as error:
@@ -55,25 +57,31 @@ class ResponseStore:
 
     async def write(self, tenant: str | None, record: Json, began_at: float) -> None:
         """Returns once it is durable. A delete since `began_at` outlasts it."""
-        response_id, metadata = record["response"]["id"], encode(record)
+        name, metadata = _name(record["response"]["id"]), encode(record)
 
         def save(cache: kvtier.Cache, name: str) -> None:
             cache.save(name, [], metadata=metadata, replace=True, began_at=began_at)
 
-        *daemons, last = self._daemons(response_id)
+        *daemons, last = self._daemons(name)
         for daemon in daemons:
             with contextlib.suppress(kvtier.Unavailable):
-                return await self._call(daemon, tenant, response_id, save)
-        return await self._call(last, tenant, response_id, save)
+                return await self._call(daemon, tenant, name, save)
+        return await self._call(last, tenant, name, save)
 
     async def delete(self, tenant: str | None, response_id: str) -> None:
+        """The record goes last, so that a delete that fails can be repeated."""
+        await self.delete_session(tenant, (await self.read(tenant, response_id))["session_id"])
+        await self.delete_session(tenant, _name(response_id))
+
+    async def delete_session(self, tenant: str | None, name: str) -> None:
         """On each daemon, since they need not be a fleet."""
-        existed = [
-            await self._call(daemon, tenant, response_id, kvtier.Cache.delete)
-            for daemon in self._daemons(response_id)
-        ]
-        if not any(existed):
-            raise self._missing(response_id)
+        daemons = self._daemons(name)
+        is_any_down = len(daemons) < len(self._backends.daemons)
+        if is_any_down and not await asyncio.to_thread(is_in_fleet, daemons[0].blocking):
+            raise kvtier.Unavailable("a daemon that may have the session is down")
+        delete = functools.partial(kvtier.Cache.delete, timeout=_DELETE_SECONDS)
+        for daemon in daemons:
+            await self._call(daemon, tenant, name, delete)
 
     def _missing(self, response_id: str) -> Exception:
         """A caller who is told that it is gone would not ask again, nor delete it again."""
@@ -81,25 +89,23 @@ class ResponseStore:
             return _not_found(response_id)
         return kvtier.Unavailable("a daemon that may have the response is down")
 
-    def _daemons(self, response_id: str) -> list[Daemon]:
-        if not _ID.fullmatch(response_id):
-            raise _not_found(response_id)
+    def _daemons(self, name: str) -> list[Daemon]:
         if not (live := [one for one in self._backends.daemons.values() if one.is_up]):
             raise kvtier.Unavailable("no daemon is up")
-        return in_order_for(response_id, live, lambda daemon: daemon.name)
+        return in_order_for(name, live, lambda daemon: daemon.name)
 
     async def _call(
-        self,
-        daemon: Daemon,
-        tenant: str | None,
-        response_id: str,
-        call: Callable[[kvtier.Cache, str], _T],
+        self, daemon: Daemon, tenant: str | None, name: str, call: Callable[[kvtier.Cache, str], _T]
     ) -> _T:
-        def run() -> _T:
-            cache = for_tenant(self._own_cache(daemon), tenant or "")
-            return call(cache, RESPONSES_PREFIX + response_id)
+        return await asyncio.to_thread(
+            lambda: call(for_tenant(self._own_cache(daemon), tenant or ""), name)
+        )
 
-        return await asyncio.to_thread(run)
+
+def _name(response_id: str) -> str:
+    if not _ID.fullmatch(response_id):
+        raise _not_found(response_id)
+    return RESPONSES_PREFIX + response_id
 
 
 def _not_found(response_id: str) -> Refusal:
@@ -113,7 +119,7 @@ class Responses:
 
     async def expand(self, request: Response, tenant: str | None) -> Json | None:
         """Puts the conversation of the previous response before the input, and gives its record."""
-        if request.options.background and (request.options.store is False or request.fields.stream):
+        if request.options.background and (not request.is_stored or request.fields.stream):
             raise invalid("a response in the background must be stored, and is not streamed")
         if (previous_id := request.options.previous_response_id) is None:
             return None
@@ -127,10 +133,10 @@ class Responses:
         """Has the response stored as it ends. Gives its state until the engine has answered."""
         options, response_id, began_at = request.options, f"resp_{request_id}", time.time()
         # The first key is the one by which an admin finds a user's sessions.
-        record = {"user": session.user, "session": session.name, "is_named": session.is_named}
-        record["input"] = json.loads(encode(request.messages))
+        record: Json = {"user": session.user, "session": session.name, "is_named": session.is_named}
+        record |= {"session_id": session.id, "input": json.loads(encode(request.messages))}
         own: Json = {"id": response_id, "previous_response_id": options.previous_response_id}
-        own |= {"store": options.store is not False, "background": bool(options.background)}
+        own |= {"store": request.is_stored, "background": bool(options.background)}
         request.body.pop("previous_response_id", None)
         request.body |= {"request_id": response_id, "store": False, "background": False}
 
@@ -141,7 +147,7 @@ class Responses:
                 return
             try:
                 if options.background and not is_under_way:
-                    await self._check_wanted(session.tenant, response_id)
+                    await self._check_wanted(session, response_id)
                 await self.store.write(session.tenant, record | {"response": response}, began_at)
             except kvtier.Error as error:
                 if options.background:
@@ -199,6 +205,12 @@ class Responses:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
 
-    async def _check_wanted(self, tenant: str | None, response_id: str) -> None:
-        if (await self.store.read(tenant, response_id))["response"]["status"] not in _UNDER_WAY:
+    async def _check_wanted(self, session: Session, response_id: str) -> None:
+        try:
+            record = await self.store.read(session.tenant, response_id)
+        except Refusal:
+            # It may have reached its engine only after its delete.
+            await self.store.delete_session(session.tenant, session.id)
+            raise
+        if record["response"]["status"] not in _UNDER_WAY:
             raise Refusal(499, "cancelled", "the response was cancelled")

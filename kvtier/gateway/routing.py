@@ -5,6 +5,7 @@ import functools
 import hashlib
 import logging
 import math
+import re
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import NamedTuple, TypeVar
@@ -12,7 +13,7 @@ from typing import NamedTuple, TypeVar
 import kvtier
 from kvtier.gateway.backends import Backends, Engine, Node
 from kvtier.gateway.errors import Refusal
-from kvtier.gateway.sessions import Session
+from kvtier.gateway.sessions import RESPONSES_PREFIX, Session
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +26,10 @@ _BUSIER_SHARE = 1.25
 # Without a fleet, it leaves its usual node only to wait so much less. No other node can load its
 # KV, so a move computes the prompt anew just when the engines are busiest.
 _STAY_SECONDS = 5.0
+# A daemon's refusal carries its reason only in its message.
+_OVER_PLAN = re.compile(r"tenant .* is (?:(?P<rate>over its rate)|at its limit) of \d")
+# A tenant that is over its rate is not asked about for so long. Its plan may change meanwhile.
+_REFUSED_SECONDS = 1.0
 
 
 class Wish(NamedTuple):
@@ -39,7 +44,9 @@ class Wish(NamedTuple):
 class Place(NamedTuple):
     node: Node
     ticket: kvtier.AsyncTicket | None
-    """None where no daemon has admitted the request."""
+    """None where the node's daemon has not admitted the request."""
+    permit: kvtier.AsyncTicket | None = None
+    """Another daemon's then, which holds the tenant to its plan."""
 
 
 def in_order_for(key: str, items: Iterable[_T], name: Callable[[_T], str]) -> list[_T]:
@@ -60,6 +67,36 @@ class Router:
     def __init__(self, backends: Backends, patience_seconds: float) -> None:
         self._backends = backends
         self._patience_seconds = patience_seconds
+        self._over_rate: dict[str | None, tuple[float, kvtier.Overloaded]] = {}
+        """By tenant: until when its last refusal stands."""
+
+    def check_rate(self, tenant: str | None) -> None:
+        """Refuses before a body has cost the gateway a parse, or an engine a count."""
+        until, error = self._over_rate.get(tenant, (0.0, None))
+        if error and time.monotonic() < until:
+            raise Refusal.of(error)
+
+    async def permit(self, tenant: str | None) -> kvtier.AsyncTicket | None:
+        """A ticket that counts against the tenant's plan and takes no slot, if a daemon is up."""
+        self.check_rate(tenant)
+        for daemon in in_order_for(
+            tenant or "", self._backends.daemons.values(), lambda it: it.name
+        ):
+            try:
+                if daemon.is_up:
+                    async with daemon.alarm.listening():
+                        # No caller can name that session, so none passes a gate as its next turn.
+                        return await daemon.own_cache.admit(
+                            RESPONSES_PREFIX, 0, tenant=tenant, returning=True
+                        )
+            except kvtier.Overloaded as error:
+                self._check_plan(tenant, error)
+                raise
+            except kvtier.Unavailable as error:
+                daemon.failed(error)
+            except TimeoutError:
+                continue
+        return None
 
     async def locate(self, model: str, session: Session) -> list[kvtier.Location]:
         """Empty where there is no choice, or no answer in time."""
@@ -75,15 +112,17 @@ class Router:
     async def admit(self, wish: Wish, on_wait: OnWait, *, was_admitted: bool) -> Place:
         """One that `was_admitted`, and has lost its engine, may queue but is not refused."""
         end, refusal = time.monotonic() + self._patience_seconds, None
-        nodes = self._ranked(wish)
+        nodes, tenant = self._ranked(wish), wish.session.tenant
         for node in nodes:
             if not (node.daemon.is_up and node.live_engines):
                 continue
             if node.waits and (spare := _spare(nodes, node.running_per_engine)):
-                return Place(spare, None)
+                return Place(spare, None, None if was_admitted else await self.permit(tenant))
             try:
                 return Place(node, await self._ticket(node, wish, on_wait, end, was_admitted))
             except kvtier.Overloaded as error:
+                if not was_admitted:
+                    self._check_plan(tenant, error)
                 refusal = refusal or error
             except kvtier.Unavailable as error:
                 node.daemon.failed(error)
@@ -93,7 +132,8 @@ class Router:
             raise refusal
         # The engines work without their cache, so an outage of it is none of the service.
         if live := [node for node in nodes if node.live_engines]:
-            return Place(min(live, key=lambda node: node.running_per_engine), None)
+            node = min(live, key=lambda node: node.running_per_engine)
+            return Place(node, None, None if was_admitted else await self.permit(tenant))
         raise no_engine(wish.model)
 
     def engine(self, place: Place, model: str, session: Session) -> Engine | None:
@@ -106,6 +146,15 @@ class Router:
         most = _BUSIER_SHARE * min((engine.running for engine in engines), default=0) + 1
         in_order = in_order_for(session.id, engines, lambda engine: engine.url)
         return next((engine for engine in in_order if engine.running <= most), None)
+
+    def _check_plan(self, tenant: str | None, error: kvtier.Overloaded) -> None:
+        """Raises it if it is the tenant's own doing, or each node would allow as much again."""
+        if found := _OVER_PLAN.match(str(error)):
+            if found["rate"]:
+                until = time.monotonic() + min(error.retry_after, _REFUSED_SECONDS)
+                # A copy, since the traceback would keep the request's body.
+                self._over_rate[tenant] = until, kvtier.Overloaded(str(error), error.retry_after)
+            raise error
 
     async def _ticket(
         self, node: Node, wish: Wish, on_wait: OnWait, end: float, was_admitted: bool

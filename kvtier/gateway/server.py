@@ -40,7 +40,7 @@ _MAX_BODY_BYTES = 32 * 2**20
 _MAX_OBJECTS = 2**16
 _MAX_VALUES = 2**21
 _SHUTDOWN_SECONDS = 60.0
-_UNADMITTED_PATHS = ("/tokenize", "/detokenize", COUNT_PATH)
+_COUNTING_PATHS = ("/tokenize", "/detokenize", COUNT_PATH)
 
 
 class Call(NamedTuple):
@@ -84,7 +84,7 @@ def make_app(config: Config) -> web.Application:
     app.router.add_get("/metrics", gateway.metrics)
     routes: list[tuple[str, str, _Handler]] = [
         *(("POST", api.path, partial(gateway.generate, api)) for api in APIS),
-        *(("POST", path, gateway.pass_on) for path in _UNADMITTED_PATHS),
+        *(("POST", path, gateway.pass_on) for path in _COUNTING_PATHS),
         ("GET", "/v1/models", gateway.models),
         ("GET", "/v1/models/{id:.+}", gateway.models),
         ("GET", "/v1/responses/{id}", gateway.stored_response),
@@ -224,11 +224,9 @@ class Gateway:
             self._log.write(record, seconds)
 
     async def generate(self, api: type[ApiRequest], call: Call) -> web.StreamResponse:
-        request, record, sessions = (
-            api(await _body_of(call.http)),
-            call.record,
-            self._services.sessions,
-        )
+        record, sessions = call.record, self._services.sessions
+        self._services.router.check_rate(record.tenant)
+        request = api(await _body_of(call.http))
         record.model = self._model(request)
         sessions.confine_media(request, record.tenant)
         previous = None
@@ -242,6 +240,7 @@ class Gateway:
                 session = session._replace(name=name, is_named=is_named, is_returning=True)
         record.session_id = session.id
         if isinstance(request, Response):
+            session = session._replace(has_response=bool(previous) or request.is_stored)
             queued = self._responses.prepare(request, session, record.request_id)
             if request.options.background:
                 later = call._replace(record=dataclasses.replace(record))
@@ -258,13 +257,16 @@ class Gateway:
         )
 
     async def pass_on(self, call: Call) -> web.Response:
-        request = _Counting(await _body_of(call.http))
-        model = call.record.model = self._model(request)
-        self._services.sessions.confine_media(request, call.record.tenant)
-        for engine in self._backends.least_busy(model)[:2]:
-            with contextlib.suppress(EngineLost):
-                async with engine.open(call.record.route, request.body) as answer:
-                    return call.reply.whole(await answer.read(), answer.status, answer.content_type)
+        router, tenant = self._services.router, call.record.tenant
+        async with await router.permit(tenant) or contextlib.nullcontext():
+            request = _Counting(await _body_of(call.http))
+            model = call.record.model = self._model(request)
+            self._services.sessions.confine_media(request, tenant)
+            for engine in self._backends.least_busy(model)[:2]:
+                with contextlib.suppress(EngineLost):
+                    async with engine.open(call.record.route, request.body) as answer:
+                        data = await answer.read()
+                    return call.reply.whole(data, answer.status, answer.content_type)
         raise no_engine(model)
 
     async def models(self, call: Call) -> web.Response:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kvtier.core.limits import check_name
 from kvtier.core.owners import SIGNED_SALT, UNSTORED_SALT, Owner, keyed_digest, signed_params
-from kvtier.core.salts import stored_session_id
+from kvtier.core.salts import salt_prefix, shortened_id, stored_session_id
 from kvtier.gateway.apis.base import ApiRequest, Json, encode
 from kvtier.gateway.errors import Refusal, invalid
 
@@ -32,6 +32,8 @@ class Session(NamedTuple):
     is_named: bool
     is_returning: bool = False
     """Whether the gateway has seen an earlier turn. The daemons know of named sessions too."""
+    has_response: bool = False
+    """Whether a stored response is of it, and takes it along when it is deleted."""
 
     @property
     def id(self) -> str:
@@ -41,11 +43,12 @@ class Session(NamedTuple):
     @property
     def is_stored(self) -> bool:
         """A user's KV lies in a session even if that has no name, so that it can be deleted."""
-        return self.is_named or bool(self.user)
+        return self.is_named or self.has_response or bool(self.user)
 
     def shortened(self) -> "Session":
         """What is left of a conversation must not replace its stored history."""
-        return self._replace(name=_UNNAMED + _digest(self.name).hex(), is_named=False)
+        name = shortened_id(self.id).removeprefix(salt_prefix(self.own_salt or ""))
+        return self._replace(name=name)
 
 
 class Sessions:

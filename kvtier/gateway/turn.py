@@ -101,7 +101,7 @@ class Turn:
             )
         finally:
             record.queue_seconds += time.monotonic() - began_at
-        async with place.ticket or contextlib.nullcontext():
+        async with place.ticket or place.permit or contextlib.nullcontext():
             if not record.failovers:
                 services.sessions.admitted(self._request, self._session)
             if place.ticket is not None:

@@ -1,5 +1,6 @@
 """The ends of a session, and of a model's KV: drop, delete, expiry and invalidation."""
 
+import asyncio
 import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from functools import partial
 
 from kvtier.cache import CacheManager
 from kvtier.core.errors import Damaged, Overloaded
+from kvtier.core.salts import shortened_id
 from kvtier.history import HistorySync, Namespaces, Need, Session
 from kvtier.transfer.base import ChunkLocator, targets
 from kvtier.transfer.session_chunks import SessionChunks
@@ -20,6 +22,8 @@ class SessionLifecycle:
     cache: CacheManager
     chunks: SessionChunks
     locator: ChunkLocator
+    may_shorten: bool
+    """Whether the ladder can cut a conversation, so that its shortened copy may be on its way."""
     on_dropped: list[Callable[[Session], None]] = field(default_factory=list)
 
     async def survey(self, session: Session, deadline: Deadline) -> None:
@@ -33,6 +37,21 @@ class SessionLifecycle:
         self.sync.sessions.changed(session)
         for listener in self.on_dropped:
             listener(session)
+
+    async def forget(self, tenant: str, session_id: str, history: bool, deadline: Deadline) -> bool:
+        """`delete` or `drop` a session, and its shortened copy. Says whether either existed."""
+        end, copy_id = self.delete if history else self.drop, shortened_id(session_id)
+
+        async def end_copy() -> bool:
+            if not (history and self.may_shorten):
+                with contextlib.suppress(Damaged, Overloaded):
+                    copy = await self.sync.session(tenant, copy_id, Need.IF_ANY, deadline)
+                    if not copy.history.version:
+                        return False
+            return await end(tenant, copy_id, deadline)
+
+        # Together, so that a wait for the bucket leaves neither untouched.
+        return any(await asyncio.gather(end(tenant, session_id, deadline), end_copy()))
 
     async def drop(self, tenant: str, session_id: str, deadline: Deadline) -> bool:
         """`drop_kv`, in every tier and on every node. Says whether the session exists."""

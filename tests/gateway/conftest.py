@@ -32,7 +32,9 @@ def pytest_pyfunc_call(pyfuncitem):
 @pytest.fixture(scope="session")
 def _daemon():
     plans = {"top": {"class": "premium"}, "slow": {"rate": "1/h"}, "free": {"class": "free"}}
-    tenants = {"acme": "top", "snail": "slow", "guest": "free"}
+    plans["one"] = {"concurrency": 1}
+    tenants = {"acme": "top", "guest": "free", "default": "free"}
+    tenants |= {name: plan for plan, names in rig.LIMITED.items() for name in names}
     daemon = CapacityDaemon(
         ladder=json.dumps(LADDER),
         ladder_window="0.1s",
@@ -48,6 +50,13 @@ def _daemon():
 @pytest.fixture
 def daemon(_daemon):
     return _daemon
+
+
+@pytest.fixture(scope="session")
+def new_tenant():
+    """Gives one of the plan `slow` or `one`, of whose limits no other test has used any."""
+    left = {plan: iter(names) for plan, names in rig.LIMITED.items()}
+    return lambda plan: next(left[plan])
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 
 from aiohttp import web
@@ -15,13 +16,24 @@ from kvtier.gateway.server import make_app
 
 SECRET = "s" * 32
 CHAT = "/v1/chat/completions"
-TENANTS = ("acme", "snail", "guest")
+LIMITED = {plan: [f"{plan}-{number}" for number in range(16)] for plan in ("slow", "one")}
+TENANTS = ("acme", "guest", *LIMITED["slow"], *LIMITED["one"])
 
 
 def words(body):
     """The stand-in's tokenizer. Its template adds 5 tokens to a message."""
     said = [body.get(name) for name in ("messages", "input", "prompt")]
     return len(content_of(said).text.split()) + 5 * len(body.get("messages", ()))
+
+
+def chat(*texts):
+    roles = itertools.cycle(["user", "assistant"])
+    return [{"role": next(roles), "content": text} for text in texts]
+
+
+def with_fallback(daemon):
+    large = {"model": "large", "daemon": daemon.address, "slots": 1}
+    return large, large | {"model": "small"}
 
 
 def owner_of(body):
@@ -58,7 +70,7 @@ class Engine:
                 {"data": self.cards}, status=200 if self.state == "up" else 503
             )
         body = await request.json()
-        if request.path.endswith(("/tokenize", "/count_tokens")):
+        if request.path.endswith(("tokenize", "/count_tokens")):
             self.counted.append(body)
             return web.json_response({"count": words(body)})
         if body.get("prompt") == [1]:
@@ -107,6 +119,7 @@ class Engine:
 class Gateway:
     def __init__(self, client, engines, model, log):
         self.client, self.engines, self._model, self._log = client, engines, model, log
+        self.posts = []
 
     def post(self, text="hi", key="acme", session=None, path=CHAT, **body):
         headers = {"Authorization": f"Bearer {key}"} | (
@@ -114,7 +127,8 @@ class Gateway:
         )
         prompt = {"messages": [{"role": "user", "content": text}]} if path == CHAT else {}
         body = {"model": self._model} | prompt | body
-        return asyncio.ensure_future(self.client.post(path, json=body, headers=headers))
+        self.posts.append(asyncio.ensure_future(self.client.post(path, json=body, headers=headers)))
+        return self.posts[-1]
 
     async def sent(self, *arguments, **options):
         """What an engine got."""
@@ -132,6 +146,12 @@ class Gateway:
         engine = next(engine for engine in self.engines if not engine.seen.empty())
         engine.seen.get_nowait()
         return engine
+
+    async def overload(self, daemon):
+        """Fills the only slot until the ladder is at its top. Gives the request that holds it."""
+        holder = self.post("hold")
+        await until(lambda: (now := daemon.model(self._model))["step"] == 7 and now["held_slots"])
+        return holder
 
     async def logged(self, answer):
         def lines():
@@ -154,11 +174,13 @@ async def gateway(folder, *backends, **settings):
             backends=[it | {"url": str(server.make_url(f"/{n}"))} for n, it in enumerate(backends)],
         )
         async with TestClient(TestServer(make_app(config))) as client:
+            it = Gateway(client, engines, backends[0]["model"], config.request_log)
             try:
-                yield Gateway(client, engines, backends[0]["model"], config.request_log)
+                yield it
             finally:
                 for engine in engines:
                     engine.go.set()
+                await asyncio.gather(*it.posts, return_exceptions=True)
 
 
 async def until(condition):

@@ -1,6 +1,5 @@
 """Tickets: what they reserve, where they are got, and how their advice changes a request."""
 
-import itertools
 import json
 from types import SimpleNamespace
 
@@ -8,14 +7,10 @@ import pytest
 
 import kvtier
 from kvtier.client.connectors.tenants import for_tenant
+from kvtier.gateway import routing
 from kvtier.gateway.routing import Router, Wish
-from tests.gateway.rig import closed_gate, owner_of, until, words
+from tests.gateway.rig import chat, closed_gate, owner_of, until, with_fallback, words
 from tests.support.kv import SPEC
-
-
-def chat(*texts):
-    roles = itertools.cycle(["user", "assistant"])
-    return [{"role": next(roles), "content": text} for text in texts]
 
 
 async def test_queue_notices_refusals_and_hanging_up(gateway, daemon, backend):
@@ -45,18 +40,17 @@ async def test_queue_notices_refusals_and_hanging_up(gateway, daemon, backend):
 async def test_caps_features_and_the_fallback_model(gateway, daemon):
     messages = [{"role": "system", "content": "x"}, *chat("x " * 200, "a", "b", "c", "d")]
     wish = {"messages": messages, "max_tokens": 500, "tools": [{}], "tool_choice": "auto", "n": 2}
-    large = {"model": "large", "daemon": daemon.address, "slots": 1}
-    async with gateway(large, large | {"model": "small"}) as it:
+    async with gateway(*with_fallback(daemon)) as it:
+        await until(lambda: daemon.model("large")["step"] == 0)
         calm = await it.sent(key="guest", session="s", **wish)
         assert wish.items() <= calm.items()
         assert (calm["model"], calm["engine"]) == ("large", "0")
-        holder = it.post("hold")
-        await until(lambda: (model := daemon.model("large"))["step"] == 7 and model["held_slots"])
+        holder = await it.overload(daemon)
         busy = await it.sent(key="guest", session="s", **wish)
         assert (busy["model"], busy["engine"], busy["max_completion_tokens"]) == ("small", "1", 16)
         assert busy["messages"] == [messages[0], *messages[3:]]
         # A shortened conversation replaces no history, but still finds its tenant's KV.
-        assert owner_of(busy).session is None and busy["cache_salt"] == calm["cache_salt"]
+        assert owner_of(busy).session != "s" and busy["cache_salt"] == calm["cache_salt"]
         assert not {"tools", "tool_choice", "n"} & busy.keys()
         several = await it.sent(key="guest", session="s", best_of=4)
         assert (owner_of(several).session, several["max_completion_tokens"]) == ("s", 4)
@@ -181,3 +175,60 @@ async def test_two_who_open_with_the_same_words_are_two_conversations(gateway, d
             # A retry, and a reply that was sent back without its reasoning.
             for reply in ("<think></think>Hi", "Hi"):
                 assert await say("Hello", reply, "I am Ann", "Hi, Ann", "Bye") == ann
+
+
+COUNTING = ["/tokenize", "/detokenize", "/v1/messages/count_tokens"]
+
+
+async def test_counting_obeys_the_plan_but_takes_no_slot(gateway, daemon, backend, new_tenant):
+    single, snail = new_tenant("one"), new_tenant("slow")
+    async with gateway(backend | {"slots": 1}) as it:
+        holder = it.post("hold", key=single)
+        engine = await it.holder()
+        for path in COUNTING:
+            assert (await it.post(key=single, path=path)).status == 429
+            with closed_gate(daemon):
+                assert (await it.post(key="guest", path=path)).status == 200
+        assert [(await it.post(key=snail, path=COUNTING[0])).status for _ in "12"] == [200, 429]
+        engine.go.set()
+        assert (await holder).ok
+        for path in COUNTING:
+            await until(lambda: not daemon.tickets_of(single))
+            assert (await it.post(key=single, path=path)).status == 200
+
+
+async def test_a_tenant_past_its_plan_is_refused_once_and_costs_no_engine_anything(
+    gateway, daemon, backend, new_tenant, monkeypatch
+):
+    single, snail = new_tenant("one"), new_tenant("slow")
+
+    def refused(reason):
+        return daemon.capacity()["refused"][reason]
+
+    monkeypatch.setattr(routing, "_REFUSED_SECONDS", 600)
+    async with gateway(backend, backend | {"daemon": f"unix://{daemon.folder}/./sock"}) as it:
+        it.post("hold", key=single)
+        await it.holder()
+        assert (await it.post(key=snail)).status == 200
+        for key, reason in [(single, "concurrency"), (snail, "rate")]:
+            before = refused(reason)
+            assert (await it.post(key=key)).status == 429
+            assert refused(reason) == before + 1
+        counted = [len(engine.counted) for engine in it.engines]
+        again = await it.post("something new", key=snail)
+        assert again.status == 429 and int(again.headers["Retry-After"]) > 600
+        assert [len(engine.counted) for engine in it.engines] == counted
+
+
+async def test_an_engine_without_its_daemon_is_no_way_around_a_plan(
+    gateway, daemon, backend, new_tenant
+):
+    single = new_tenant("one")
+    orphan = backend | {"daemon": f"unix://{daemon.folder}/none"}
+    async with gateway(backend | {"slots": 1}, orphan) as it:
+        it.post("hold", key=single)
+        await it.holder()
+        waiter = await it.post(stream=True)
+        assert (await it.post(key=single)).status == 429
+        assert (await it.sent(key="guest"))["engine"] == "1"
+        waiter.close()

@@ -19,7 +19,8 @@ from tests.manual.pages import ROOT
 BACKEND = '[[backends]]\nmodel = "m"\nurl = "http://127.0.0.1:1"\n'
 
 
-async def test_bad_requests_and_limits_get_their_statuses(gateway, backend):
+async def test_bad_requests_and_limits_get_their_statuses(gateway, backend, new_tenant):
+    snail = new_tenant("slow")
     async with gateway(backend) as it:
         for status, request in [
             (401, {"key": "wrong"}),
@@ -33,8 +34,8 @@ async def test_bad_requests_and_limits_get_their_statuses(gateway, backend):
             (400, {"session": "s" * 2000}),
             (400, {"user": "\ud800"}),
             (400, {"text": "refuse"}),
-            (200, {"key": "snail"}),
-            (429, {"key": "snail"}),
+            (200, {"key": snail}),
+            (429, {"key": snail}),
         ]:
             assert (answer := await it.post(**request)).status == status
         assert 3000 < int(answer.headers["Retry-After"]) <= 3600

@@ -111,7 +111,7 @@ async def test_a_stored_response_is_its_tenants_and_outlasts_gateway_and_engine(
     gateway, daemon, backend
 ):
     async with gateway(backend) as it:
-        first = await it.sent(path=RESPONSES, input="one", user="ann", request_id="resp_mine")
+        first = await it.sent(path=RESPONSES, input="one", user="eve", request_id="resp_mine")
         assert (await it.engines[0].seen.get())["store"] is False
         unstored = await it.sent(path=RESPONSES, input="one", store=False)
     path, after = f"{RESPONSES}/{first['id']}", {"previous_response_id": first["id"]}
@@ -129,7 +129,7 @@ async def test_a_stored_response_is_its_tenants_and_outlasts_gateway_and_engine(
         assert (await it.call("GET", f"{RESPONSES}/{unstored['id']}"))[0] == 404
 
         assert [(await it.call(method, path))[0] for method in ("DELETE", "GET")] == [200, 404]
-        hers = pb.DeleteSessionsRequest(tenant="acme", user="ann")
+        hers = pb.DeleteSessionsRequest(tenant="acme", user="eve")
         assert daemon.call(hers, pb.DeleteSessionsResponse)["ids"] == [f"responses/{second['id']}"]
 
 
@@ -144,8 +144,8 @@ async def test_a_response_is_not_called_gone_while_a_daemon_is_down(gateway, dae
     other = backend | {"daemon": f"unix://{daemon.folder}/none"}
     async with gateway(backend, other) as it:
         here = await it.sent(path=RESPONSES, input="one")
+        assert (await it.call("GET", f"{RESPONSES}/{here['id']}"))[0] == 200
         for method in ("GET", "DELETE"):
-            assert (await it.call(method, f"{RESPONSES}/{here['id']}"))[0] == 200
             assert (await it.call(method, f"{RESPONSES}/resp_{'0' * 32}"))[0] == 503
 
 

@@ -5,12 +5,20 @@ from kvtier.client.client import Client
 from kvtier.client.connection.misses import Spared
 from kvtier.core.prompt import Prompt
 from kvtier.wire.v1 import cache_pb2 as pb
+from kvtier.wire.v1.cluster_pb2 import LocateRequest, LocateResponse
 
 
 def ping(client: Client, timeout_seconds: float) -> None:
     """Raises unless the daemon answers."""
     link = client._link
     link.channel.call(pb.ReportRequest(), pb.ReportResponse, link.deadline(timeout_seconds))
+
+
+def is_in_fleet(client: Client) -> bool:
+    """Whether the daemon's deletes reach others, even those that are down now."""
+    link = client._link
+    found = link.channel.call(LocateRequest(session="any"), LocateResponse, link.deadline(None))
+    return bool(found.locations[0].address)
 
 
 def is_sure_miss(cache: Cache, session_id: str | None, prompt: Prompt) -> bool:

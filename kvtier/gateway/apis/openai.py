@@ -125,6 +125,10 @@ class Response(ApiRequest):
         if self.body.get("input") != [] or not self.options.previous_response_id:
             checked(MESSAGES, self.body.get("input"), "input")
 
+    @property
+    def is_stored(self) -> bool:
+        return self.options.store is not False
+
     def counting(self) -> tuple[str, Json] | None:
         """As the chat that the engine makes of it, since vLLM counts no such request by default."""
         if content_of(self.messages).media or self.body.get("previous_input_messages"):

@@ -111,7 +111,8 @@ async def _build(
     remote = bucket.share(sessions, cache, chunks) if bucket else None
     sync = remote.sync if remote else HistorySync(sessions, Inventory())
     locator = remote.locator if remote else ChunkLocator()
-    lifecycle = SessionLifecycle(sync, namespaces, cache, chunks, locator)
+    may_shorten = settings.ladder.cap_context is not None
+    lifecycle = SessionLifecycle(sync, namespaces, cache, chunks, locator, may_shorten)
     calibration = Calibration(store, cache.costs, cache.placement.policy)
     trace = Trace(settings.trace_file) if settings.trace_file else None
     upkeep = Upkeep(sync, cache, leases, lifecycle, calibration, trace)

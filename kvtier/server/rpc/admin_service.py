@@ -117,10 +117,9 @@ class AdminService:
     async def forget_session(
         self, request: pb.ForgetSessionRequest, call: Call
     ) -> pb.ForgetSessionResponse:
-        forget = self.lifecycle.delete if request.history else self.lifecycle.drop
-        session_id = check_name("session id", request.session)
+        name = request.tenant or call.tenant, check_name("session id", request.session)
         return pb.ForgetSessionResponse(
-            existed=await forget(request.tenant or call.tenant, session_id, call.deadline)
+            existed=await self.lifecycle.forget(*name, request.history, call.deadline)
         )
 
     async def list_replaced(

@@ -166,10 +166,10 @@ class CacheService:
         return response
 
     async def forget(self, request: pb.ForgetRequest, call: Call) -> pb.ForgetResponse:
-        forget = self.lifecycle.delete if request.history else self.lifecycle.drop
-        existed = await forget(
+        existed = await self.lifecycle.forget(
             call.tenant_for(request.tenant),
             check_name("session id", request.session),
+            request.history,
             call.deadline,
         )
         return pb.ForgetResponse(existed=existed)

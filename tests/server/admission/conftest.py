@@ -11,6 +11,10 @@ class CapacityDaemon(Daemon):
     def model(self, name):
         return next((it for it in self.capacity()["models"] if it["model"] == name), None)
 
+    def tickets_of(self, tenant):
+        found = self.call(pb.ListTenantsRequest(tenant=tenant), pb.ListTenantsResponse)
+        return found["tenants"][0]["tickets"]
+
     def set_gate(self, gate):
         return self.call(pb.SetGateRequest(gate=gate), pb.CapacityStatus)
 

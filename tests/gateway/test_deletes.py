@@ -1,0 +1,108 @@
+"""What is deleted is gone, with all that the gateway has had an engine store of it."""
+
+import time
+
+import pytest
+
+import kvtier
+from kvtier.client.connectors.tenants import for_tenant
+from kvtier.core.salts import shortened_id
+from tests.gateway.rig import chat, owner_of, until, with_fallback
+from tests.server.admission.conftest import CapacityDaemon
+from tests.support.kv import SPEC, save, tokens_for
+
+RESPONSES = "/v1/responses"
+
+
+class Stored:
+    """What an engine's connector stores for the body that it was sent."""
+
+    def __init__(self, daemon, sent):
+        self.id, tenant, _ = owner_of(sent)
+        self.cache = for_tenant(daemon.cache(SPEC), tenant)
+        self._tokens = tokens_for(list(repr(sent).encode()), 600)
+        save(self.cache, self.id, self._tokens, replace=True)
+        assert self.has_kv
+
+    @property
+    def has_kv(self):
+        return self.cache.lookup(self._tokens) > 0
+
+    @property
+    def is_gone(self):
+        try:
+            self.cache.session(self.id)
+        except kvtier.SessionNotFound:
+            return not self.has_kv
+        return False
+
+
+@pytest.mark.parametrize(
+    "whose", [{}, {"user": "ann"}, {"session": "kept"}, {"cache_salt": "own"}], ids=str
+)
+@pytest.mark.parametrize("settings", [{}, {"keys": None}], ids=["keys", "open"])
+async def test_a_response_takes_its_session_along(gateway, daemon, backend, whose, settings):
+    async with gateway(backend, **settings) as it:
+        first, other = [await it.sent(path=RESPONSES, input=text, **whose) for text in "ab"]
+        after = {"previous_response_id": first["id"], "store": False}
+        follower = await it.sent(path=RESPONSES, input="c", **after, **whose)
+        assert owner_of(follower) == owner_of(first)
+        stored = Stored(daemon, first)
+        bystander = None if "session" in whose else Stored(daemon, other)
+        assert (await it.call("DELETE", f"{RESPONSES}/{first['id']}"))[0] == 200
+        assert stored.is_gone and (bystander is None or bystander.has_kv)
+        assert (await it.call("GET", f"{RESPONSES}/{other['id']}"))[0] == 200
+
+
+async def test_a_response_that_is_deleted_while_another_gateway_makes_it(gateway, daemon, backend):
+    async with gateway(backend) as it, gateway(backend) as other:
+        queued = await it.sent(path=RESPONSES, input="hold", background=True)
+        sent = await it.engines[0].seen.get()
+        assert (await other.call("DELETE", f"{RESPONSES}/{queued['id']}"))[0] == 200
+        # As if it had waited for its ticket until after the delete.
+        stored = Stored(daemon, sent)
+        it.engines[0].go.set()
+        await until(lambda: stored.is_gone)
+
+
+async def test_a_delete_waits_for_a_daemon_that_may_hold_a_part(gateway, daemon, backend):
+    async with gateway(backend, backend | {"daemon": f"unix://{daemon.folder}/none"}) as it:
+        path = f"{RESPONSES}/{(await it.sent(path=RESPONSES, input='one'))['id']}"
+        assert [(await it.call(method, path))[0] for method in ("DELETE", "GET")] == [503, 200]
+
+
+@pytest.mark.parametrize("settings", [{}, {"keys": None}], ids=["keys", "open"])
+async def test_a_session_takes_its_shortened_copy_along(gateway, daemon, settings):
+    messages = chat("x " * 200, "a", "b")
+    async with gateway(*with_fallback(daemon), **settings) as it:
+        whose = [
+            {"session": "s"},
+            {"session": "t", "user": "ann", "cache_salt": "own"},
+            {"session": "u" * 1024, "cache_salt": "own"},
+            {"session": f"salt-{'0' * 32}/v"},
+        ]
+        wholes = [Stored(daemon, await it.sent(key="guest", **one)) for one in whose]
+        await it.overload(daemon)
+        for one, whole in zip(whose, wholes, strict=True):
+            sent = await it.sent(key="guest", messages=messages, **one)
+            assert sent["messages"] == messages[2:]
+            copy = Stored(daemon, sent)
+            assert copy.id != whole.id
+            assert whole.cache.drop(whole.id) and not copy.has_kv
+            copy = Stored(daemon, sent)
+            assert whole.cache.delete(whole.id) and copy.is_gone and whole.is_gone
+
+
+def test_a_first_shortened_turn_that_is_under_way_brings_nothing_back(daemon):
+    cache, began_at = daemon.cache(SPEC), time.time()
+    cache.delete("racing")
+    with pytest.raises(kvtier.SessionNotFound):
+        cache.save(shortened_id("racing"), [1], began_at=began_at)
+
+
+def test_a_copy_goes_even_after_its_step_has_left_the_ladder(request):
+    daemon = CapacityDaemon(disk_size=0)
+    request.addfinalizer(daemon.close)
+    cache = daemon.start().cache(SPEC)
+    cache.save(shortened_id("s"), [1])
+    assert [cache.delete("s") for _ in "12"] == [True, False]
