@@ -56,7 +56,8 @@ class Cache:
     hits all of it, from 16 tokens on. One that parts from it within its last, partial chunk matches
     to 16 tokens or a block. So does one that parts within the four chunks before, but only on the
     daemon that saved them, until it restarts. Otherwise, and for another session's KV, a match is
-    in whole chunks.
+    in whole chunks. One that is saved with `stop` is a turn, and goes with a deleted session whose
+    history starts with it.
 
     A call on a session first waits for this client's earlier `submit_save`s of that session.
 

@@ -111,6 +111,9 @@ class ChunkLocator:
     async def survey(self, target: Target, deadline: Deadline) -> None:
         """Check, for every chunk of the target, whether the bucket has it. Never fails."""
 
+    async def survey_tails(self, target: Target, deadline: Deadline) -> None:
+        """The same for the tails of the bare prefixes that the target's prompt starts with."""
+
     def used(self, target: Target, chain: Sequence[Chunk], *, is_save: bool) -> None:
         """These chunks are being saved or loaded, so they are here or soon will be."""
 

@@ -1,12 +1,14 @@
 """The chunks that would hold a prompt, stored or not. A session remembers its history's keys."""
 
-from itertools import count, repeat
+from itertools import count, repeat, takewhile
 
 from kvtier.core.chunks import ChunkInfo
 from kvtier.core.errors import InvalidArgument
 from kvtier.core.limits import MAX_CHUNKS
 from kvtier.core.namespace import Namespace
+from kvtier.core.prompt import Prompt
 from kvtier.history.session import Chain, Session
+from kvtier.policy.index import PrefixIndex
 from kvtier.transfer.base import Target
 
 
@@ -48,6 +50,15 @@ def extend_keys(keys: list[bytes], target: Target, common: int, end: int) -> Non
     if session is not None:
         keys += history_keys(namespace, session, min(common, end), len(keys))
     prompt.extend_keys(keys, namespace.key, namespace.spec.chunk_tokens, min(end, len(prompt)))
+
+
+def indexed_keys(index: PrefixIndex, namespace: Namespace, prompt: Prompt) -> list[bytes]:
+    """Of the prompt's leading whole chunks that the index has. It hashes little beyond them."""
+    size, keys, wanted = namespace.spec.chunk_tokens, list[bytes](), 0
+    while len(keys) == wanted and all(map(index.get, keys[-1:])):
+        wanted = 2 * wanted + 1
+        prompt.extend_keys(keys, namespace.key, size, min(len(prompt), wanted * size))
+    return list(takewhile(index.get, keys))
 
 
 def exact_key(namespace: Namespace, session: Session, end: int) -> bytes:

@@ -31,6 +31,13 @@ class SessionLifecycle:
         for target in targets(self.namespaces, session):
             await self.locator.survey(target, deadline)
 
+    async def _find_all(self, session: Session, deadline: Deadline) -> None:
+        """`survey`, and also what the bucket has of its turns that were saved without its id."""
+        for target in targets(self.namespaces, session):
+            await asyncio.gather(
+                self.locator.survey(target, deadline), self.locator.survey_tails(target, deadline)
+            )
+
     def drop_kv(self, session: Session) -> None:
         """Erase the session's KV, except what others share."""
         self.chunks.deleting(session)
@@ -58,7 +65,7 @@ class SessionLifecycle:
         session = await self.sync.session(tenant, session_id, Need.LATEST, deadline)
         if not session.history.version:
             return False
-        await self.survey(session, deadline)
+        await self._find_all(session, deadline)
         async with self._sweeping(session):
             self.drop_kv(session)
         await self.cache.finish_deletes()
@@ -70,7 +77,7 @@ class SessionLifecycle:
         async with contextlib.AsyncExitStack() as stack:
             with contextlib.suppress(Damaged, Overloaded):
                 session = await self.sync.session(tenant, session_id, Need.LATEST, deadline)
-                await self.survey(session, deadline)
+                await self._find_all(session, deadline)
                 await stack.enter_async_context(self._sweeping(session))
             existed = await self.sync.sessions.delete(tenant, session_id, None)
         await self.cache.finish_deletes()

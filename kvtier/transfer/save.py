@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kvtier.cache import CacheManager
 from kvtier.cache.backends.write_queue import Demand
 from kvtier.cache.gpu import GpuPool
-from kvtier.core.errors import InvalidArgument, Unavailable
+from kvtier.core.errors import InvalidArgument, SessionNotFound, Unavailable
 from kvtier.core.limits import MAX_CHUNKS
 from kvtier.core.namespace import Namespace
 from kvtier.core.snapshots import weights_of
@@ -92,9 +92,14 @@ class Saves:
             prompt, version, lineage = await edit.prompt.resolve(None), 0, 0
             target = Target(namespace, prompt, None)
         else:
-            session, version, prompt, lineage = await self.sync.save(
-                namespace.tenant, session_id, edit, namespace.key if has_kv else None, deadline
-            )
+            try:
+                session, version, prompt, lineage = await self.sync.save(
+                    namespace.tenant, session_id, edit, namespace.key if has_kv else None, deadline
+                )
+            except SessionNotFound:
+                # The delete did not know this turn's prompt, which a prefiller may have saved.
+                self.chunks.erase_turns(namespace.tenant, await edit.prompt.resolve(None))
+                raise
             target = Target(namespace, prompt, session)
             has_kv = has_kv and session.history.version > 0
             if kv.is_handoff and self.sync.is_fleet:
@@ -119,10 +124,12 @@ class Saves:
 
         def on_stored(tail: Chunk, tokens: int) -> None:
             note_stored(tail.info.key, tokens)
-            if self.chunks.extend(target, tail, tokens) and target.session is not None:
-                self.sync.sessions.changed(target.session)
             if target.session is None:
+                is_turn = kv.is_interim or kv.is_handoff or edit.hints.stop is not None
+                self.chunks.add_bare(target, tail, is_turn=is_turn)
                 BarePrefixes(self.cache, self.chunks.refs).stored(target, ancestry(tail), first_new)
+            elif self.chunks.extend(target, target.session, tail, tokens):
+                self.sync.sessions.changed(target.session)
             self.handoffs.stored(namespace, tokens)
             if gpu is not None:
                 self.cache.prefetcher.promote([tail] if namespace.is_state else ancestry(tail), gpu)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable
 from itertools import takewhile
 from operator import attrgetter
@@ -22,6 +23,7 @@ from kvtier.transfer.keys import (
     exact_key,
     fits,
     history_keys,
+    indexed_keys,
     known_keys,
     proven_chain,
     tail_info,
@@ -31,6 +33,7 @@ from kvtier.transfer.leases import Leases
 from kvtier.transfer.matching import saved_tokens
 from kvtier.transfer.session_refs import SessionRefs
 from kvtier.transfer.session_snapshots import SessionSnapshots
+from kvtier.transfer.tails import tails_along
 from kvtier.wire.v1.records_pb2 import SessionRecord
 
 _SWEPT_CHUNKS = 64
@@ -52,6 +55,8 @@ class SessionChunks:
         self._snapshots = SessionSnapshots(cache, refs)
         self._swept: dict[tuple[bytes, bytes], tuple[Prompt, int]] = {}
         """By session and namespace: a history, and the chunk from which on `sweeping` erased it."""
+        self._with_turns: defaultdict[str, set[bytes]] = defaultdict(set)
+        """By tenant, the namespaces in which bare turns have been saved since the start."""
 
     def recover(self, record: SessionRecord) -> None:
         policy = self._cache.placement.policy
@@ -83,14 +88,20 @@ class SessionChunks:
         if is_longer and fits(namespace, session, chain):
             self._advance(namespace, session, chain.tail, chain.tail_tokens, chain.tokens)
 
-    def extend(self, target: Target, tail: Chunk, tokens: int) -> bool:
-        """Note that a save has stored KV up to `tokens`. Says whether the session changed."""
-        namespace, _, session = target
-        if namespace.is_state:
-            return self._snapshots.add(target, tail)
-        if session is None:
+    def add_bare(self, target: Target, tail: Chunk, *, is_turn: bool) -> None:
+        """Note that a save without a session has stored this chunk."""
+        if is_turn:
+            self._with_turns[target.namespace.tenant].add(target.namespace.key)
+        if target.namespace.is_state:
+            self._snapshots.add_bare(target, tail, is_turn=is_turn)
+        elif not is_turn:
             self.refs.add_bare(tail.info.key)
-            return False
+
+    def extend(self, target: Target, session: Session, tail: Chunk, tokens: int) -> bool:
+        """Note that a save has stored KV up to `tokens`. Says whether the session changed."""
+        namespace = target.namespace
+        if namespace.is_state:
+            return self._snapshots.add(target, session, tail)
         if common_tokens(target) >= tokens > saved_tokens(self._index, namespace, session):
             self._advance(namespace, session, tail.info.key, tail.info.tokens, tokens)
             return True
@@ -117,6 +128,15 @@ class SessionChunks:
 
     def rewriting(self, session: Session, kept_tokens: int) -> None:
         """Erase the session's KV beyond `kept_tokens`, except what others share."""
+        # Edits are frequent, so they pass over the namespaces that need no look.
+        others = map(self._namespaces.get, self._with_turns.get(session.tenant, ()))
+        self._forget(session, kept_tokens, filter(None, others))
+
+    def _forget(self, session: Session, kept_tokens: int, others: Iterable[Namespace]) -> None:
+        """A prefiller may have another namespace than the decoder that knows the session."""
+        for namespace in others:
+            if namespace.key not in session.chains:
+                self._erase_turns(namespace, session.history.prompt, kept_tokens)
         for key in list(session.chains):
             if (namespace := self._namespaces.get(key)) is None:
                 chain = session.chains.pop(key)
@@ -132,7 +152,29 @@ class SessionChunks:
     def deleting(self, session: Session) -> None:
         """The same for all of it, and its saves and restores end."""
         self._void_leases(session)
-        self.rewriting(session, 0)
+        self._forget(session, 0, self._namespaces.of_tenant(session.tenant))
+
+    def erase_turns(self, tenant: str, prompt: Prompt, kept_tokens: int = 0) -> None:
+        """Erase the prompt's KV beyond `kept_tokens`, where no history here leads to it."""
+        for namespace in self._namespaces.of_tenant(tenant):
+            self._erase_turns(namespace, prompt, kept_tokens)
+        self._cache.log_erased()
+
+    def _erase_turns(self, namespace: Namespace, prompt: Prompt, kept_tokens: int) -> None:
+        target = Target(namespace, prompt, None)
+        if not any(namespace.key in it for it in self._cache.placement.namespace_bytes.values()):
+            return
+        if namespace.is_state:
+            self._snapshots.erase_along(target, kept_tokens)
+            return
+        keys = indexed_keys(self._index, namespace, prompt)
+        self._erase_tails(target, keys, kept_tokens, len(prompt))
+        first = kept_tokens // namespace.spec.chunk_tokens
+        self._erase(reversed(whole_infos(namespace, keys, first)))
+
+    def _erase_tails(self, target: Target, keys: list[bytes], start: int, end: int) -> None:
+        for chunks in list(tails_along(self._index, target, keys, start, end)):
+            self._erase(chunk.info for chunk in reversed(chunks))
 
     @contextlib.asynccontextmanager
     async def sweeping(
@@ -183,6 +225,8 @@ class SessionChunks:
         """Drop the KV of the epochs that have ended. Returns how many chunks that cost."""
         self._leases.void_where(lambda target: not self._namespaces.is_live(target.namespace))
         retired = self._namespaces.retired()
+        for keys in self._with_turns.values():
+            keys -= keys & retired
         return await self._cache.drop_where(lambda chunk: chunk.info.namespace in retired)
 
     def _abandon(self, namespace: Namespace, chain: Chain | None, prompt: Prompt | None) -> None:
@@ -207,6 +251,7 @@ class SessionChunks:
             ends = range(start + 1, min(start + size, len(prompt) + 1))
             short = (index.stored(prompt.key(parent, start, end)) for end in ends)
             found = [chunk.info for chunk in short if chunk]
+        self._erase_tails(Target(namespace, prompt, None), keys, 0, len(prompt))
         self._erase(reversed(found))
         self._erase(reversed(whole_infos(namespace, keys)))
         self._cache.log_erased()
@@ -225,6 +270,8 @@ class SessionChunks:
             self._end_in(namespace, session, chain.tail, chain.tail_tokens, kept_tokens)
         elif chain.tokens > kept_tokens:
             self._end_in(namespace, session, keys[at], size, kept_tokens)
+        target = Target(namespace, session.history.prompt, session)
+        self._erase_tails(target, keys, kept_tokens, end * size)
         self._erase(reversed(leaving))
 
     def _advance(

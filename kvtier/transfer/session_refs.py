@@ -1,4 +1,8 @@
-"""Where sessions end. A chunk in which someone ends is shared, like one that has children."""
+"""Where sessions end. A chunk in which someone ends is shared, like one that has children.
+
+A bare prefix that was saved for its own sake, such as a system prompt, counts too. A bare turn does
+not: if a session's history has all of its tokens, it is a turn of that conversation.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -15,13 +19,14 @@ class SessionRefs:
         self._counts: Counter[bytes] = Counter()
         self._lost_at: dict[bytes, set[bytes]] = {}
         self._ancestor_of: dict[bytes, bytes] = {}
+        self._passed: set[bytes] = set()
 
     def __contains__(self, key: bytes) -> bool:
-        return key in self._counts or key in self._lost_at
+        return key in self._counts or key in self._lost_at or key in self._passed
 
     def holders(self, key: bytes) -> int:
         """How many sessions end in the chunk. All bare prefixes that do count as one more."""
-        return self._counts[key] + (_BARE in self._lost_at.get(key, ()))
+        return self._counts[key] + (key in self._passed or _BARE in self._lost_at.get(key, ()))
 
     def ends_session(self, key: bytes) -> bool:
         return key in self._counts
@@ -41,6 +46,13 @@ class SessionRefs:
         """A prefix without a session ends here. It counts for as long as it is stored."""
         self._lost_at.setdefault(tail, set()).add(_BARE)
 
+    def add_passed(self, snapshot: bytes) -> None:
+        """A bare turn has gone through it. A snapshot has no children that would show that."""
+        self._passed.add(snapshot)
+
+    def remove_passed(self, snapshot: bytes) -> None:
+        self._passed.discard(snapshot)
+
     def remove(self, tail: bytes) -> None:
         self._counts[tail] -= 1
         if self._counts[tail] <= 0:
@@ -49,6 +61,7 @@ class SessionRefs:
 
     def lost(self, run: Sequence[Chunk]) -> None:
         """No tier holds these chunks any more."""
+        self._passed.discard(run[-1].info.key)
         for chunk in reversed(run):
             if (key := chunk.info.key) in self._counts or key in self._lost_at:
                 self._move_up(chunk)

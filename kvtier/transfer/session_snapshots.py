@@ -14,6 +14,8 @@ from kvtier.policy.snapshots import payback_tokens, thin
 from kvtier.transfer.base import Target
 from kvtier.transfer.keys import chunk_info, common_tokens, exact_key, known_keys, prompt_keys
 from kvtier.transfer.session_refs import SessionRefs
+from kvtier.transfer.snapshots import bare_snapshots
+from kvtier.transfer.tails import end_of
 
 # Thinning spares those that are shared, so it alone does not bound a session's record.
 _MAX_SNAPSHOTS = 64
@@ -27,15 +29,17 @@ class SessionSnapshots:
         self._index = cache.index
         self._refs = refs
 
-    def add(self, target: Target, snapshot: Chunk) -> bool:
+    def add_bare(self, target: Target, snapshot: Chunk, *, is_turn: bool) -> None:
+        position = end_of(snapshot)
+        for one in self._stored(target.namespace, prompt_keys(target, 0, position), 0, position):
+            (self._refs.add_passed if is_turn else self._refs.add_bare)(one.key)
+        for chunk in () if is_turn else bare_snapshots(self._index, target, 0, position):
+            self._refs.add_bare(chunk.info.key)
+
+    def add(self, target: Target, session: Session, snapshot: Chunk) -> bool:
         """Note that a save has stored it. Says whether the session changed."""
-        namespace, _, session = target
-        position, common = snapshot.info.start + snapshot.info.tokens, common_tokens(target)
-        if session is None:
-            for one in self._stored(namespace, prompt_keys(target, common, position), 0, position):
-                self._refs.add_bare(one.key)
-            return False
-        if common < position:  # An edit came first.
+        namespace, position = target.namespace, end_of(snapshot)
+        if common_tokens(target) < position:  # An edit came first.
             self.erase_unowned(snapshot)
             return False
         chain = session.chains.get(namespace.key, Chain())
@@ -60,11 +64,22 @@ class SessionSnapshots:
 
     def trim(self, namespace: Namespace, session: Session, kept_tokens: int) -> None:
         """Erase the session's snapshots beyond `kept_tokens`, except what others share."""
-        own, tokens = session.chains[namespace.key].snapshots, len(session.history.prompt)
+        own = session.chains[namespace.key].snapshots
         self._keep(namespace, session, [one for one in own if one.position <= kept_tokens])
-        # A crash can lose the latest of the list, and those at whole chunks outlive that.
-        keys = known_keys(namespace, session, tokens)
-        self._erase(namespace, self._stored(namespace, keys, kept_tokens, tokens))
+        self.erase_along(Target(namespace, session.history.prompt, session), kept_tokens)
+
+    def erase_along(self, target: Target, kept_tokens: int) -> None:
+        """Erase those that no list has: a bare turn's, or a session's latest after a crash."""
+        namespace, size = target.namespace, target.namespace.spec.chunk_tokens
+        end = min(len(target.prompt), MAX_CHUNKS * size)
+        for chunk in list(bare_snapshots(self._index, target, kept_tokens, end)):
+            self.erase_unowned(chunk)
+        keys = prompt_keys(target, common_tokens(target), end)
+        for one in reversed(self._stored(namespace, keys, kept_tokens, end)):
+            # The chunk that ends there is in the index while some later snapshot hangs below it.
+            if self._index.get(keys[one.position // size - 1]) is None:
+                self._refs.remove_passed(one.key)
+            self._erase(namespace, [one])
 
     def abandon(self, namespace: Namespace, chain: Chain | None, prompt: Prompt | None) -> None:
         """As `SessionChunks._abandon`."""
@@ -73,9 +88,8 @@ class SessionSnapshots:
             self._refs.remove(one.key)
         if prompt is None:
             return
-        size, keys = namespace.spec.chunk_tokens, list[bytes]()
-        prompt.extend_keys(keys, namespace.key, size, min(len(prompt), MAX_CHUNKS * size))
-        self._erase(namespace, {*own, *self._stored(namespace, keys, 0, len(prompt))})
+        self._erase(namespace, own)
+        self.erase_along(Target(namespace, prompt, None), 0)
         self._cache.log_erased()
 
     def erase_unowned(self, chunk: Chunk) -> None:

@@ -84,6 +84,30 @@ def _longest_stub(index: PrefixIndex, tail: Tail, count: int) -> Chunk | None:
     return next(iter(index.stored_among(key for _, key in tail.stubs(count))), None)
 
 
+def tails_along(
+    index: PrefixIndex, target: Target, keys: list[bytes], start: int, end: int
+) -> Iterator[list[Chunk]]:
+    """For each chunk of the prompt, the tail blocks and then the stubs that reach past `start`.
+
+    `keys` are those of the prompt's whole chunks. It looks no further than the chunk of `end`.
+    """
+    size = target.namespace.spec.chunk_tokens
+    last = min(end // size, len(keys)) if has_tails(target.namespace) else -1
+    for at in range(start // size, last + 1):
+        parent = index.get(keys[at - 1]) if at else None
+        forks = parent.children - any(map(index.get, keys[at : at + 1])) if parent else 1
+        if not forks:
+            continue
+        tail = tail_at(target, keys, at * size)
+        known = tail.keys(size) if any(map(index.get, tail.keys(1))) else []
+        blocks = [*filter(None, takewhile(bool, map(index.get, known)))]
+        places = [0] if parent and forks > bool(blocks) else []
+        places += [n for n, block in enumerate(blocks, 1) if block.children > (n < len(blocks))]
+        stubs = index.stored_among(key for place in places for _, key in tail.stubs(place))
+        if found := [chunk for chunk in (*blocks, *stubs) if end_of(chunk) > start]:
+            yield found
+
+
 def used_chain(target: Target, pieces: list[Piece]) -> list[Chunk]:
     """The chain that a hit uses. A chunk that was matched by its marks is another prompt's."""
     if not pieces:

@@ -254,3 +254,15 @@ def test_a_delete_that_a_crash_cut_short_ends_though_the_session_is_made_anew(no
     daemon.start().flush()
     assert list(bucket.sizes("sessions/")) == [head]
     assert daemon.cache(SPEC).history(ID) == [7]
+
+
+def test_a_delete_finds_the_bare_turns_that_only_the_bucket_has(node, bucket):
+    prefiller, decoder = node(), node()
+    for length in (700, 300, 100):
+        save(prefiller.cache(SPEC), None, TOKENS[:length], stop="stop")
+    prefiller.flush()
+    assert len(bucket.chunks()) == 2 + 12 + 3 + 7
+    save(decoder.cache(SPEC), ID, TOKENS[:800], wait_for_s3=True)
+    assert decoder.cache(SPEC).delete(ID)
+    decoder.flush()
+    assert bucket.chunks() == []

@@ -52,6 +52,9 @@ class FleetLocator(ChunkLocator):
     async def survey(self, target: Target, deadline: Deadline) -> None:
         await self.bucket.survey(target, deadline)
 
+    async def survey_tails(self, target: Target, deadline: Deadline) -> None:
+        await self.bucket.survey_tails(target, deadline)
+
     def used(self, target: Target, chain: Sequence[Chunk], *, is_save: bool) -> None:
         self.source.renew(chain)
         self.announcer.used(target, chain, is_save=is_save)

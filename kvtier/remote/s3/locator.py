@@ -10,7 +10,9 @@ from dataclasses import dataclass, field
 from kvtier.cache import CacheManager
 from kvtier.core.chunks import ChunkInfo
 from kvtier.core.errors import Error, Unavailable
+from kvtier.core.limits import MAX_CHUNKS
 from kvtier.core.page_keys import is_page_key
+from kvtier.eventloop.slices import in_slices
 from kvtier.history import Namespaces
 from kvtier.remote.s3.backend import MAX_PROBES, S3Backend
 from kvtier.remote.s3.calls import BucketCalls
@@ -20,9 +22,10 @@ from kvtier.remote.snapshots import sought_snapshots
 from kvtier.remote.tails import SoughtTail, sought_tail
 from kvtier.tiers.base import TierError
 from kvtier.transfer import ChunkLocator, Target
-from kvtier.transfer.keys import own_chunks, whole_chunks
+from kvtier.transfer.keys import common_tokens, own_chunks, prompt_keys, whole_chunks
 from kvtier.transfer.matching import enter
 from kvtier.transfer.snapshots import candidates
+from kvtier.transfer.tails import block_infos, has_tails, stub_info, tail_at
 from kvtier.wire.deadline import Deadline
 
 _LISTING_SECONDS = 900.0
@@ -126,8 +129,29 @@ class BucketLocator(ChunkLocator):
             infos = list(candidates(target, 0, end))
         else:
             infos = list(dict.fromkeys(whole_chunks(target, end) + own_chunks(target)))
+        await self._probe_all(target, infos, deadline)
+
+    async def survey_tails(self, target: Target, deadline: Deadline) -> None:
+        """One probe for each chunk. It misses a tail that is only a stub, which would take 15."""
+        namespace, size = target.namespace, target.namespace.spec.chunk_tokens
+        end = min(len(target.prompt), MAX_CHUNKS * size) if has_tails(namespace) else 0
+        keys, tails = prompt_keys(target, common_tokens(target), end), {}
+        async for start in in_slices(range(0, end, size)):
+            tail = tail_at(target, keys, start)
+            tails |= dict.fromkeys(block_infos(namespace, tail, 1), tail)
+        for first in await self._probe_all(target, [*tails], deadline):
+            tail = tails[first]
+            blocks = await self._probe(target, block_infos(namespace, tail, size)[1:], deadline)
+            stubs = [stub_info(namespace, tail, at) for at, _ in tail.stubs(1 + len(blocks))]
+            await self._probe_all(target, stubs, deadline)
+
+    async def _probe_all(
+        self, target: Target, infos: list[ChunkInfo], deadline: Deadline
+    ) -> set[ChunkInfo]:
+        found: set[ChunkInfo] = set()
         for at in range(0, len(infos) if self.epochs.is_current else 0, MAX_PROBES):
-            await self._probe(target, infos[at : at + MAX_PROBES], deadline)
+            found |= await self._probe(target, infos[at : at + MAX_PROBES], deadline)
+        return found
 
     async def _probe(
         self, target: Target, infos: list[ChunkInfo], deadline: Deadline

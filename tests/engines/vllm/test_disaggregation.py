@@ -87,13 +87,33 @@ def test_a_proxy_may_ask_both_at_once(start):
     assert request.promised == 688
 
 
-def test_a_proxy_may_name_the_session_to_the_decoder_alone(start, session, histories):
-    prefiller, decoder, prompt = start(), start(PATIENT), PROMPT[:600]
+@pytest.mark.parametrize("last_turn", ["ended", "running", "aborted"])
+@pytest.mark.parametrize("model", ["full", "hybrid"])
+def test_a_proxy_may_name_the_session_to_the_decoder_alone(
+    start, daemon, session, histories, model, last_turn
+):
+    prefiller, decoder = (start(PATIENT, specs=MODELS[model]) for _ in "pd")
+    prompt = PROMPT[:600]
+
+    def begin_turn():
+        parameters = prefill(prefiller, prompt) | {"session_id": session}
+        prefiller.drain()
+        return decoder.add(prompt, 5, kv_transfer_params=parameters)
+
     for _ in "12":
-        request = decode(decoder, prompt, prefill(prefiller, prompt) | {"session_id": session}, 5)
+        request = begin_turn()
+        decoder.drain()
         assert request.promised >= len(prompt) - 16
         prompt = request.all_token_ids + MORE
     assert histories.history(session) == request.all_token_ids
+    if last_turn == "running":
+        begin_turn().arrival_time -= 600
+    elif last_turn == "aborted":
+        decoder.finish(begin_turn(), "abort")
+        decoder.drain()
+    assert histories.delete(session)
+    decoder.drain()
+    assert daemon.invalidate(histories.spec.name)["chunks"] == 0
 
 
 def test_a_decoder_takes_a_hit_that_is_slower_than_prefill(start, daemon):

@@ -58,6 +58,14 @@ def read_handoff(request: Any) -> Handoff | None:
     return Handoff(*(fields[name] for name in Handoff._fields))
 
 
+def bare_tokens(request: Any) -> int:
+    """The length of the prompt that a decoder's prefiller has saved without a session, or 0."""
+    handoff = read_handoff(request)
+    if handoff is None or handoff.has_session:
+        return 0
+    return max(min(handoff.prompt_tokens, int(request.num_prompt_tokens)), 0)
+
+
 def turn_began_at(request: Any) -> float:
     """A decoder's turn began on its prefiller, so a delete during the prefill outlasts it too."""
     age = handoff.age_milliseconds if (handoff := read_handoff(request)) else 0

@@ -501,6 +501,11 @@ class ConnectorScheduler:
         if stop == "error" or not (is_running or request.num_output_tokens):
             if self._snapshots is not None:
                 self._snapshots.forget(tracked)
+            if tracked.session is not None and handoffs.bare_tokens(request):
+                # Only a history lets a delete find what the prefiller has saved.
+                origin = self.origins.known(request.lora_request, tracked.arrived_at)
+                tracked.origin, tracked.awaited = origin or tracked.origin, None
+                self._save(tracked, 0, stop)
             return
         computed = request.num_computed_tokens - request.num_in_flight_tokens if is_running else 0
         end = max(min(computed, request.num_tokens) - self._geometry.unsettled_tokens, 0)
