@@ -12,7 +12,8 @@ from collections.abc import Awaitable, Callable
 from functools import partial
 
 from kvtier.core.errors import Error
-from kvtier.tiers.base import TierError
+from kvtier.threads.outage import Outage
+from kvtier.tiers.base import TierError, is_logged
 
 log = logging.getLogger(__name__)
 
@@ -45,12 +46,14 @@ def every(
 async def _repeat(
     period_seconds: float, step: Callable[[], Awaitable[None]], is_busy: Callable[[], bool]
 ) -> None:
-    last_failure = ""
+    function = step.func if isinstance(step, partial) else step
+    outage = Outage(log, f"the job {function.__qualname__}")
     while True:
         await pause(period_seconds if is_busy() else REST_SECONDS)
         try:
             await step()
         except (Error, TierError) as error:
-            if str(error) != last_failure:
-                log.error("%s", error)
-            last_failure = str(error)
+            if not is_logged(error):
+                outage.failed(str(error))
+        else:
+            outage.succeeded()

@@ -18,6 +18,16 @@ Buffers = Sequence[memoryview]
 class TierError(Exception):
     """The tier failed. It may work again later, and what it holds may be sound."""
 
+    is_logged = False
+    """Whether the bucket's or the drive's own `Outage` has counted it."""
+
+
+def is_logged(error: BaseException | None) -> bool:
+    """Whether the log already tells of the outage that caused this error."""
+    while error is not None and not (isinstance(error, TierError) and error.is_logged):
+        error = error.__context__
+    return error is not None
+
 
 class TierFull(TierError):
     """A write found no room although the accounting had some. Deleting chunks may help."""

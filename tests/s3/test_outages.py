@@ -42,6 +42,8 @@ def test_local_tiers_serve_and_the_bucket_catches_up(node, proxy, fault):
     assert restore(cache, "old", old).by_tier == {"s3": 600}
     assert daemon.counter("history_conflicts") == 0
     assert SECRET_KEY not in daemon.log + str(daemon.status())
+    log = daemon.log
+    assert log.count("S3 fails: ") <= 1 + log.count("S3 works again"), log
     daemon.assert_sound()
 
 

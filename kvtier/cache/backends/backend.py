@@ -16,7 +16,8 @@ from kvtier.cache.base import ChunkRead, ReadGroup, default_read_ahead_chunks
 from kvtier.core.chunks import ChunkInfo
 from kvtier.policy.index import Chunk
 from kvtier.policy.placement import PlacementIndex
-from kvtier.tiers.base import ChunkLost, Tier, TierError
+from kvtier.threads.outage import Outage
+from kvtier.tiers.base import ChunkLost, Tier, TierError, is_logged
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +53,7 @@ class Backend(ABC):
         self._reading: dict[asyncio.Task[list[bool]], list[Chunk]] = {}
         self._reading_bytes = 0
         self._read_at = 0.0
+        self._outage = Outage(log, f"reading from the {tier.name} tier", "hits are shorter")
 
     @property
     def used_bytes(self) -> int:
@@ -93,10 +95,10 @@ class Backend(ABC):
             if not self._reading and (self.queue or self.deletes):
                 self.queue.has_work.set()
         name = self.tier.name
-        if failed := [one for one in zip(chunks, errors, strict=True) if one[1]]:
-            log.warning(
-                "could not read %d chunks from the %s tier: %s", len(failed), name, failed[0][1]
-            )
+        if not (failed := [one for one in zip(chunks, errors, strict=True) if one[1]]):
+            self._outage.succeeded()
+        elif not is_logged(first := failed[0][1]):
+            self._outage.failed(str(first))
         for chunk, error in failed:
             if isinstance(error, ChunkLost):
                 self._counters[f"damaged_chunks.{name}"] += 1

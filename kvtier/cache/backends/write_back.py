@@ -21,7 +21,8 @@ from kvtier.memory.pages import PageRef
 from kvtier.policy.costs.model import Costs
 from kvtier.policy.index import Chunk, runs_of
 from kvtier.policy.placement import PlacementIndex
-from kvtier.tiers.base import Buffers, TierError, TierFull
+from kvtier.threads.outage import Outage
+from kvtier.tiers.base import Buffers, TierError, TierFull, is_logged
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +68,7 @@ class WriteBack:
         self._stepped = asyncio.Event()
         self._step_ended_at = 0.0
         self._failures = 0
+        self._outage = Outage(log, f"writing to the {self._tier.name} tier", "it will be retried")
 
     async def write_through(self, chunks: Sequence[Chunk], demand: Demand) -> None:
         """Write the chunks now, as far as there is room. Raises if the tier fails."""
@@ -117,6 +119,7 @@ class WriteBack:
             try:
                 await self._step()
                 queue.breaker.succeeded()
+                self._outage.succeeded()
             except TierError as error:
                 self._fail(error)
             queue.busy_since, self._step_ended_at = None, time.monotonic()
@@ -125,8 +128,9 @@ class WriteBack:
             await asyncio.sleep(0)
 
     def _fail(self, error: TierError) -> None:
-        if self._queue.breaker.failed(str(error)):
-            log.error("the %s tier fails, and will be retried: %s", self._tier.name, error)
+        self._queue.breaker.failed(str(error))
+        if not is_logged(error):
+            self._outage.failed(str(error))
         self._failures += 1
         self._counters[f"failed_writes.{self._tier.name}"] += 1
         self._on_settled(())

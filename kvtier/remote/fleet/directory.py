@@ -19,6 +19,7 @@ from kvtier.core.errors import InvalidArgument, StartupError, Unavailable
 from kvtier.remote.fleet.secret import Secret
 from kvtier.remote.fleet.url import DirectoryUrl
 from kvtier.threads.breaker import Breaker
+from kvtier.threads.outage import Outage
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.security import tls
 
@@ -86,6 +87,9 @@ class Directory:
         self._client = valkey.Valkey.from_pool(pool)
         self._turns = asyncio.Semaphore(_CONNECTIONS)
         self._breaker = Breaker(1, math.inf)
+        self._outage = Outage(
+            log, f"the directory at {url}", "going on without other nodes' KV until it answers"
+        )
         self._clock_ahead_seconds = 0.0
 
     @property
@@ -133,8 +137,8 @@ class Directory:
             )
             beat = Beat(not added, int(count), self._secret.verify(before or b""))
         self.node, self._clock_ahead_seconds = node, now - time.time()
-        if self._breaker.succeeded():
-            log.info("the directory at %s answers again", self.url)
+        self._breaker.succeeded()
+        self._outage.succeeded()
         self.why_unused = ""
         return beat
 
@@ -228,13 +232,16 @@ class Directory:
         try:
             yield
         except Exception as error:  # noqa: BLE001
-            if self._breaker.failed(self._describe(error)):
-                log.warning("%s; going on without other nodes' KV until it answers", self.note)
+            self._breaker.failed(self._describe(error))
+            self._outage.failed(self._reason(error))
             raise Unavailable(self.note) from None
 
     def _describe(self, error: BaseException) -> str:
+        return f"the directory at {self.url} fails: {self._reason(error)}"
+
+    def _reason(self, error: BaseException) -> str:
         """A server that does not know a command repeats its arguments."""
         reason = str(error).partition("with args")[0].strip(" .,") or "no answer in time"
         if self.url.password:
             reason = reason.replace(self.url.password, "***")
-        return f"the directory at {self.url} fails: {reason[:200]}"
+        return reason[:200]

@@ -12,6 +12,8 @@ from kvtier.history.unsent import Unsent
 from kvtier.remote.histories.delete_log import DeleteLog
 from kvtier.remote.histories.replicator import HistoryReplicator
 from kvtier.threads.breaker import Breaker
+from kvtier.threads.outage import Outage
+from kvtier.tiers.base import is_logged
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1.records_pb2 import DeletionRecord
 
@@ -28,6 +30,7 @@ class Outbox:
         self, sessions: Sessions, histories: HistoryReplicator, delete_log: DeleteLog
     ) -> None:
         self._breaker = Breaker(1, _RETRY_SECONDS)
+        self._outage = Outage(log, "sending histories to S3", "they will be retried")
         self._sessions = sessions
         self._histories = histories
         self._delete_log = delete_log
@@ -205,8 +208,11 @@ class Outbox:
         await asyncio.gather(*(attempt([key], self._push(entries[key])) for key in living))
         if not errors:
             self._breaker.succeeded()
-        elif self._breaker.failed(str(next(iter(errors.values())))):
-            log.error("histories are waiting for S3, and will be retried: %s", self.note)
+            self._outage.succeeded()
+        else:
+            self._breaker.failed(str(first := next(iter(errors.values()))))
+            if not is_logged(first):
+                self._outage.failed(self.note)
         return set(errors)
 
     async def _announce(self, deletions: list[DeletionRecord]) -> None:

@@ -16,6 +16,7 @@ from kvtier.remote.fleet.secret import MAC_BYTES, Secret
 from kvtier.remote.peers import protocol
 from kvtier.threads.breaker import Breaker
 from kvtier.threads.interrupts import undoing
+from kvtier.threads.outage import Outage
 from kvtier.tiers.base import Buffers
 from kvtier.tiers.buffers import checksum, scatter, window
 from kvtier.wire.address import TcpAddress
@@ -60,6 +61,8 @@ class PeerClient:
         self._pool = SocketPool(_READERS + _ASKERS, max_idle_per_destination=_READERS)
         self._breakers: dict[str, Breaker] = {}
         """Of the nodes that have failed lately."""
+        self._outages: dict[str, Outage] = {}
+        """By address, which a node keeps when it is replaced."""
         self._is_closed = False
 
     def is_suspect(self, node: str) -> bool:
@@ -99,7 +102,7 @@ class PeerClient:
     def _call(
         self, member: MemberRecord, question: Question, into: Buffers, seconds: float
     ) -> Answer | None:
-        node = member.node.id
+        node, address = member.node.id, member.node.address
         breaker = self._breakers.get(node)
         if self._is_closed or (breaker is not None and breaker.wait_seconds):
             return None
@@ -114,13 +117,16 @@ class PeerClient:
         except (OSError, DecodeError, UnicodeError) as error:
             breaker = self._breakers.setdefault(node, Breaker(1, pause_seconds=0.0))
             pause_seconds = _PAUSE_AFTER_HANG_SECONDS if isinstance(error, TimeoutError) else None
-            if breaker.failed(str(error), pause_seconds) and not self._is_closed:
-                log.warning(
-                    "the node %s fails on its bulk socket, port %d of %s: %s",
-                    *(member.node.address, member.bulk_port, member.bulk_host, _explain(error)),
+            breaker.failed(str(error), pause_seconds)
+            if not self._is_closed:
+                self._outages.setdefault(address, Outage(log, f"the node {address}")).failed(
+                    f"on its bulk socket, port {member.bulk_port} of {member.bulk_host}, "
+                    f"{_explain(error)}"
                 )
             return None
         self._breakers.pop(node, None)
+        if outage := self._outages.get(address):
+            outage.succeeded()
         return answer
 
     def _read_by_nixl(

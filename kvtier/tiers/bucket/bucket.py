@@ -1,6 +1,5 @@
 """A prefix of an S3 bucket. Calls block, are bounded in time, and are safe from any thread."""
 
-import logging
 import secrets
 import time
 from collections.abc import Iterator, Sequence
@@ -22,8 +21,6 @@ from kvtier.tiers.buffers import total_bytes, window
 _PIECE_BYTES = 2**20
 """Copied with the GIL held, so it stays small."""
 _MAX_OBJECT_BYTES = 2**46
-
-log = logging.getLogger(__name__)
 
 
 class Listed(NamedTuple):
@@ -53,11 +50,11 @@ class Bucket:
         self.url, self.clock = client.url, client.clock
         self.identity = f"{self.url} {endpoint or ''}".rstrip()
         """Tells it from a bucket of the same name in another store."""
-        self._connection = S3Caller(client, policy, "calls to S3")
+        self._connection = S3Caller(client, policy, logs_refusals=True)
         self._at, self._call = self._connection.at, self._connection.call
         self.breaker = self._connection.retries.breaker
         # Apart, so that keys without a right to versions do not pause the other calls.
-        versions = Versions(S3Caller(client, policy, "the removal of old versions"))
+        versions = Versions(S3Caller(client, policy, logs_refusals=False))
         sweep = Sweep(self, "versions", None, secrets.randbits(63) + 1)
         self._cleaner = Cleaner(versions, sweep, policy)
 
@@ -68,27 +65,36 @@ class Bucket:
 
     def check(self) -> bool:
         """Raise `StartupError` for a wrong bucket or key. False if the endpoint did not answer."""
+        outage = self._client.outage
+        outage.is_muted = True
         try:
-            # Without the right to list, a missing object would look like a refusal.
-            self._call("listing", "", lambda: self._list_page("", {"MaxKeys": 1}))
-            lock = self._setting("get_object_lock_configuration").get("ObjectLockConfiguration", {})
-            if lock.get("Rule", {}).get("DefaultRetention"):
-                raise StartupError(f"{self.url}: {LOCKED}")
-            probe = probe_name()
-            self.put(probe, b"")
-            try:
-                self.exists(probe)
-                self._check_conditions(probe)
-            finally:
-                self.delete([probe])
-            if self._cleaner.is_started or self._setting("get_bucket_versioning").get("Status"):
-                self._check_versions(probe)
+            self._check()
         except BucketError as error:
             if not error.is_transient or error.code == "SSLError":
                 raise StartupError(f"{error}; {error.advice}") from None
-            log.warning("%s; starting without S3 until it answers", error)
-            return False
-        return True
+            reason = str(error)
+        else:
+            return True
+        finally:
+            outage.is_muted = False
+        outage.failed(reason)
+        return False
+
+    def _check(self) -> None:
+        # Without the right to list, a missing object would look like a refusal.
+        self._call("listing", "", lambda: self._list_page("", {"MaxKeys": 1}))
+        lock = self._setting("get_object_lock_configuration").get("ObjectLockConfiguration", {})
+        if lock.get("Rule", {}).get("DefaultRetention"):
+            raise StartupError(f"{self.url}: {LOCKED}")
+        probe = probe_name()
+        self.put(probe, b"")
+        try:
+            self.exists(probe)
+            self._check_conditions(probe)
+        finally:
+            self.delete([probe])
+        if self._cleaner.is_started or self._setting("get_bucket_versioning").get("Status"):
+            self._check_versions(probe)
 
     def _setting(self, call: str) -> Any:
         """Empty if the keys may not ask. The answers to writes and deletes tell it too."""

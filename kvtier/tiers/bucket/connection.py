@@ -12,6 +12,7 @@ import boto3
 from botocore.config import Config
 
 from kvtier.core.errors import StartupError
+from kvtier.threads.outage import Outage
 from kvtier.tiers.bucket.clock import BucketClock
 from kvtier.tiers.bucket.errors import STALE_KEYS, BucketError, translate
 from kvtier.tiers.bucket.retries import Retries, RetryPolicy
@@ -20,6 +21,7 @@ from kvtier.tiers.bucket.url import check_endpoint, parse_url
 _CONNECTIONS = 96
 
 T = TypeVar("T")
+log = logging.getLogger(__name__)
 
 
 class S3Client:
@@ -36,6 +38,7 @@ class S3Client:
             raise StartupError(f"s3_endpoint: {error}") from None
         self.url = f"s3://{self.name}/{self.prefix}"
         self.clock = BucketClock()
+        self.outage = Outage(log, "S3", "local tiers serve, and what it lacks will be sent later")
         self._policy = policy
         self._renewing = threading.Lock()
         self._renewed_at = -math.inf
@@ -95,9 +98,10 @@ class S3Client:
 class S3Caller:
     """Calls through a client. Those of one connection fail and pause together."""
 
-    def __init__(self, client: S3Client, policy: RetryPolicy, purpose: str) -> None:
+    def __init__(self, client: S3Client, policy: RetryPolicy, *, logs_refusals: bool) -> None:
+        """Without `logs_refusals`, what waiting won't mend is the caller's to report."""
         self.name, self.prefix, self.url = client.name, client.prefix, client.url
-        self.retries = Retries(self.url, policy, purpose)
+        self.retries = Retries(policy, client.outage, logs_refusals=logs_refusals)
         self._client = client
 
     @property

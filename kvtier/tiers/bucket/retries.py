@@ -1,6 +1,5 @@
 """Tries a call to a bucket again, within bounds. botocore would not retry a body cut short."""
 
-import logging
 import random
 import time
 from collections.abc import Callable
@@ -8,10 +7,10 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from kvtier.threads.breaker import Breaker
+from kvtier.threads.outage import Outage
 from kvtier.tiers.bucket.errors import BucketError, ObjectMissing, translate
 
 T = TypeVar("T")
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -34,9 +33,9 @@ class RetryPolicy:
 
 
 class Retries:
-    def __init__(self, url: str, policy: RetryPolicy, purpose: str) -> None:
+    def __init__(self, policy: RetryPolicy, outage: Outage, *, logs_refusals: bool) -> None:
         self.breaker = Breaker(policy.breaker_failures, policy.breaker_seconds)
-        self._url, self._purpose = url, purpose
+        self._outage, self._logs_refusals = outage, logs_refusals
         self._policy = policy
 
     def call(self, what: str, attempt: Callable[[], T]) -> T:
@@ -57,10 +56,11 @@ class Retries:
                 self._answered()
                 return result
             # These say something about one request, and come from a bucket that works.
-            if isinstance(failure, ObjectMissing) or failure.status in (409, 412, 416):
+            is_answer = isinstance(failure, ObjectMissing) or failure.status in (409, 412, 416)
+            if is_answer:
                 self._answered()
-            elif self.breaker.failed(str(failure)):
-                log.warning("%s; pausing %s until it works again", failure, self._purpose)
+            else:
+                self.breaker.failed(str(failure))
             pause_seconds = policy.backoff_seconds * 2**attempts * random.uniform(0.25, 0.75)
             if (
                 not failure.is_transient
@@ -68,10 +68,17 @@ class Retries:
                 or time.monotonic() + pause_seconds > deadline
                 or self.breaker.is_tripped
             ):
-                raise failure
+                raise failure if is_answer else self._logged(failure)
             time.sleep(pause_seconds)
-        raise BucketError(f"{what} was not tried, since {self.breaker.last_failure}", "Paused")
+        reason = f"{what} was not tried, since {self.breaker.last_failure}"
+        raise self._logged(BucketError(reason, "Paused"))
+
+    def _logged(self, failure: BucketError) -> BucketError:
+        if self._logs_refusals or (failure.is_transient and failure.code != "Paused"):
+            self._outage.failed(f"{failure}; {failure.remedy}" if failure.remedy else str(failure))
+            failure.is_logged = True
+        return failure
 
     def _answered(self) -> None:
-        if self.breaker.succeeded():
-            log.info("%s works again", self._url)
+        self.breaker.succeeded()
+        self._outage.succeeded()

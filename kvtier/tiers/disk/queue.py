@@ -8,18 +8,20 @@ batch of writes pauses for the drive's reads during its first 0.2 s.
 
 import errno
 import logging
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar, get_args
 
 import numpy as np
 
 from kvtier.core.chunks import ChunkInfo
 from kvtier.threads.breaker import Breaker
+from kvtier.threads.outage import Outage
 from kvtier.tiers.base import Buffers, ChunkLost, TierError
 from kvtier.tiers.codec import RAW, Meter, decode
 from kvtier.tiers.disk.drive import Drive
@@ -75,14 +77,26 @@ class DriveQueue:
         self._changer = Workers("kvtier-disk-change", 1)
         self._state: DriveState = "ok"
         self._breaker = Breaker(1, pause_seconds=0.0)
+        self._outages = {
+            state: Outage(log, f"the drive at {drive.path}") for state in get_args(DriveState)
+        }
+        """One for each state, so that a slow drive's failure is news."""
+        self._stalled_at = -math.inf
 
     @property
     def is_stalled(self) -> bool:
-        return self._readers.is_stalled or self._changer.is_stalled
+        return self._note_stall(self._readers.is_stalled or self._changer.is_stalled)
 
     @property
     def are_reads_stalled(self) -> bool:
-        return self._readers.is_stalled
+        return self._note_stall(self._readers.is_stalled)
+
+    def _note_stall(self, is_stalled: bool) -> bool:
+        """Waiters ask many times a second, so it counts as a failure once in each patience."""
+        if is_stalled and (now := time.monotonic()) - self._stalled_at > READ_PATIENCE_SECONDS:
+            self._stalled_at = now
+            self._outages["stalled"].failed("it does not answer")
+        return is_stalled
 
     @property
     def takes_writes(self) -> bool:
@@ -101,14 +115,14 @@ class DriveQueue:
 
     def report(self, state: DriveState, note: str = "", pause_seconds: float = 0.0) -> None:
         """The state lasts until the next write. The other drives take writes during the pause."""
-        if state != self._state:
-            level = logging.INFO if state in ("ok", "full") else logging.WARNING
-            log.log(level, "the drive at %s is %s%s", self.drive.path, state, note and f": {note}")
         self._state = state
         if state == "ok":
             self._breaker.succeeded()
+            for outage in self._outages.values():
+                outage.succeeded()
         else:
             self._breaker.failed(note, pause_seconds)
+            self._outages[state].failed(note)
 
     def change(self, call: Callable[[], None], size_bytes: int = 0) -> Future[float]:
         """Gives the seconds that it took."""
@@ -151,6 +165,7 @@ class DriveQueue:
                     raise ChunkLost(self._describe(chunk.key, codes[at]))
                 decode(int(locations["coding"][at]), into, int(locations["stored_bytes"][at]))
             except ChunkLost as error:
+                error.is_logged = codes[at] not in (0, errno.EBADMSG)
                 errors[at] = error.with_traceback(None)
         return errors
 

@@ -136,6 +136,7 @@ class DiskTier:
             is_absent[held] = False
             if len(held) and queue.are_reads_stalled:
                 error = TierError(f"the drive at {queue.drive.path} does not answer")
+                error.is_logged = True
                 started.append(_failed(held.tolist(), error))
                 continue
             # A restore needs its first chunks first.

@@ -32,7 +32,7 @@ def test_nodes_leave_a_demoted_server_for_the_one_that_its_name_leads_to(endpoin
         a, b = fleet.start(2, node_timeout="4s")
         save(a.cache(SPEC), "before", TOKENS)
         old.client.replicaof("127.0.0.1", new.port)
-        wait_until(lambda: all("read only replica" in node.log for node in (a, b)))
+        wait_until(lambda: all("read only replica" in node.fleet()["note"] for node in (a, b)))
         name.lead_to(f"tcp://127.0.0.1:{new.port}")
         wait_until(
             lambda: all(len(n.fleet()["nodes"]) == 2 and not n.fleet()["note"] for n in (a, b))

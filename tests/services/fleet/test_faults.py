@@ -53,6 +53,8 @@ def test_a_peer_that_hangs_is_waited_for_once_and_then_expires(fleet):
     began_at = time.monotonic()
     assert {restore(cache, *pair).ready for pair in sessions.items()} == {0}
     assert time.monotonic() - began_at < 30, "each restore waited for it"
+    log = b.log
+    assert 0 < log.count(f"the node {a.tcp} fails") <= 1 + log.count(f"{a.tcp} works again"), log
     wait_until(lambda: [node["address"] for node in b.fleet()["nodes"]] == [b.tcp])
     a.resume()
     wait_until(lambda: restore(cache, "7", sessions["7"]).by_tier == {"peer": 600})

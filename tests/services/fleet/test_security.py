@@ -92,7 +92,7 @@ def test_nodes_lend_kv_while_their_certificates_are_replaced(fleet, tmp_path):
     for seed, (lender, borrower) in enumerate([(a, b), (b, a)], start=2):
         save(lender.cache(SPEC), f"after {seed}", tokens := tokens_for(seed, 1500))
         assert restore(borrower.cache(SPEC), f"after {seed}", tokens).by_tier == {"peer": 1500}
-    assert "fails on its bulk socket" not in a.log + b.log
+    assert "on its bulk socket" not in a.log + b.log
 
 
 def test_a_proof_holds_only_for_the_certificate_that_the_node_shows(fleet, directory, tmp_path):

@@ -155,6 +155,7 @@ def test_a_drive_that_fails_reads_costs_its_own_chunks(paths):
             lost = {info.key for info in INFOS if is_lost(tier, info)}
         assert states(tier) == ["ok", "ok", "failing"]
     assert lost == stored_keys(paths[2])
+    assert caplog.text.count(f"the drive at {paths[2]} fails: a read failed") == 1
 
 
 def test_a_slow_drive_is_spared_writes(paths):
@@ -197,7 +198,7 @@ def test_a_late_write_leaves_no_header_for_bytes_that_were_reused(paths, impatie
         assert listed(tier) == set()
 
 
-def test_reads_of_a_drive_that_hangs_fail_at_once(paths, impatient):
+def test_reads_of_a_drive_that_hangs_fail_at_once(paths, impatient, caplog):
     resumed = threading.Event()
     with opened(paths) as tier, before(ExtentFiles, "read", paths[0], resumed.wait):
         write(tier, *INFOS)
@@ -205,6 +206,7 @@ def test_reads_of_a_drive_that_hangs_fail_at_once(paths, impatient):
         wait_until(lambda: states(tier)[0] == "stalled")
         errors = [error for _, one in start_reads(tier, INFOS) for error in one.result(30)]
         assert [type(error) for error in errors if error] == [TierError] * 4
+        assert f"the drive at {paths[0]} fails: it does not answer" in caplog.text
         with pytest.raises(TierError, match="does not answer"):
             list(tier.verify())
         resumed.set()
