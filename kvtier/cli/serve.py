@@ -134,6 +134,7 @@ def doctor(
 
     It takes the flags and variables of `kvtier serve`, so run it in that command's place, as the
     same user. Run it in an engine's environment or container too, to see what a worker will get.
+    Unless a daemon runs, it also reads the session database, as a start would.
     It changes nothing, except that it writes and deletes one object in the bucket.
     """
     from kvtier.cli.doctor.checks import examine

@@ -11,13 +11,13 @@ from pathlib import Path
 from kvtier.core.errors import PermissionDenied, StartupError
 from kvtier.wire.address import UnixAddress, check_private
 
-FOLDER_LOCK = "daemon.lock"
+_FOLDER_LOCK = "daemon.lock"
 # The daemon opens about 40 as it starts, and gRPC crashes if it is the one to run out.
 _MIN_OPEN_FILES = 128
 
 
 @contextlib.contextmanager
-def _lock(path: Path, what: str, setting: str, folder_mode: int) -> Iterator[None]:
+def _lock(path: Path, what: str, setting: str, folder_mode: int) -> Iterator[int]:
     try:
         path.parent.mkdir(mode=folder_mode, parents=True, exist_ok=True)
         fd = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
@@ -32,22 +32,40 @@ def _lock(path: Path, what: str, setting: str, folder_mode: int) -> Iterator[Non
                 f"another kvtier daemon (pid {holder}) is using {what}; "
                 f"stop it, or change {setting}"
             ) from None
-        with contextlib.suppress(OSError):
-            os.write(fd, f"{os.getpid():<15}\n".encode())
-        yield
+        yield fd
     finally:
         os.close(fd)
 
 
-def lock_folder(folder: Path) -> contextlib.AbstractContextManager[None]:
-    return _lock(folder / FOLDER_LOCK, f"the folder {folder}", "data_dir", 0o700)
+def _sign(fd: int) -> None:
+    with contextlib.suppress(OSError):
+        os.write(fd, f"{os.getpid():<15}\n".encode())
+
+
+def _lock_folder(folder: Path) -> contextlib.AbstractContextManager[int]:
+    return _lock(folder / _FOLDER_LOCK, f"the folder {folder}", "data_dir", 0o700)
+
+
+@contextlib.contextmanager
+def lock_folder(folder: Path) -> Iterator[None]:
+    with _lock_folder(folder) as fd:
+        _sign(fd)
+        yield
+
+
+def check_folder_is_free(folder: Path) -> None:
+    """Writes nothing."""
+    if os.path.exists(folder / _FOLDER_LOCK):
+        with _lock_folder(folder):
+            pass
 
 
 @contextlib.contextmanager
 def lock_socket(address: UnixAddress, folder_mode: int) -> Iterator[None]:
     """Without this, gRPC would silently take the path over from a running daemon."""
     path = address.path
-    with _lock(path.with_name(path.name + ".lock"), str(address), "listen", folder_mode):
+    with _lock(path.with_name(path.name + ".lock"), str(address), "listen", folder_mode) as fd:
+        _sign(fd)
         check_socket_path(address)
         yield
 

@@ -2,10 +2,13 @@
 
 import errno
 import json
+import os
 import resource
 import socket
 import sys
+from contextlib import closing
 
+import lmdb
 import pytest
 from typer.testing import CliRunner
 
@@ -13,8 +16,14 @@ from kvtier.cli import serve
 from kvtier.cli.doctor import checks, engines, machine
 from kvtier.cli.doctor.finding import run_check
 from kvtier.cli.doctor.gpus import check_gpus
+from kvtier.core.errors import StartupError
+from kvtier.history.database import Database, PutOwned
+from kvtier.history.database.inspection import inspect
 from kvtier.memory.gpu.device import DeviceError
+from kvtier.tiers.disk.folder import format_line
 from tests.memory import late_device
+from tests.support import format_1
+from tests.support.damage import contents
 from tests.support.machine import GIB, Node
 from tests.support.machine import machine as made_up
 
@@ -80,6 +89,69 @@ def test_a_running_daemon_is_met_as_a_worker_meets_it(doctor, make_daemon):
     assert "histories fail another kvtier daemon" in text and "drives fail another daemon" in text
     assert "socket fail can't listen" in text and "change http" in text
     assert f"daemon warn workers reach {tcp}, but KV goes the slow way" in doctor("--listen", tcp)
+
+
+@pytest.fixture
+def sessions(tmp_path):
+    (path := tmp_path / "data/sessions").parent.mkdir()
+    with closing(Database(path)) as database:
+        database.apply([PutOwned("sessions", name, b"record") for name in (b"a", b"b")])
+    return path
+
+
+def put(path, table, key, value):
+    with lmdb.open(str(path), max_dbs=32, lib_version=0) as env:
+        rows = env.open_db(table) if table else None
+        with env.begin(write=True) as transaction:
+            transaction.put(key, value, db=rows)
+
+
+@pytest.mark.parametrize(
+    ("harm", "reason"),
+    [
+        (lambda path: os.truncate(path / "data.mdb", 3 * 4096), "truncated"),
+        (lambda path: os.truncate(path / "data.mdb", 0), "empty"),
+        (lambda path: (path / "data.mdb").write_bytes(bytes(2**16)), "damaged"),
+        (lambda path: (path / "data.mdb").unlink(), "damaged"),
+        (lambda path: (path / "keys").unlink(), "'keys' is missing"),
+        (lambda path: put(path, None, b"format", b"99"), "format 99.*upgrade kvtier"),
+    ],
+)
+def test_a_session_database_is_refused_in_the_words_of_a_start(sessions, harm, reason):
+    harm(sessions)
+    with pytest.raises(StartupError, match=reason) as inspected:
+        inspect(sessions)
+    with pytest.raises(StartupError) as started:
+        Database(sessions)
+    assert str(inspected.value) == str(started.value)
+
+
+def test_damaged_rows_and_an_older_format_are_found(sessions, tmp_path):
+    put(sessions, b"sessions", b"c", b"flipped")
+    assert inspect(sessions) == (3, 1, 0, 0)
+    put(sessions, b"epochs", b"model", b"flipped")
+    with pytest.raises(StartupError, match="epochs fails its checksum"):
+        inspect(sessions)
+    format_1.write(old := tmp_path / "old", [("sessions", b"a", b"record")])
+    before = contents(old)
+    assert inspect(old)[:3] == (1, 0, 0) and inspect(old).upgrade_bytes > 2**24
+    assert contents(old) == before
+
+
+def test_the_data_folder_is_opened_and_left_as_it_was(doctor, sessions):
+    data = sessions.parent
+    (data / "daemon.lock").write_text("7")
+    (sessions / "lock.mdb").unlink()
+    before = contents(sessions)
+    assert "histories ok data/sessions opens, with 2 sessions" in doctor().replace(
+        f"{data.parent}/", ""
+    )
+    assert (contents(sessions), (data / "daemon.lock").read_text()) == (before, "7")
+    (sessions / "keys").write_bytes(bytes(range(256)) * 128)
+    (data / "kv").mkdir()
+    (data / "kv/format").write_bytes(format_line(99))
+    text = doctor()
+    assert "histories fail the keys don't decrypt 2 of the 2" in text and "disk format 99" in text
 
 
 def test_a_file_system_without_direct_writes(tmp_path, monkeypatch):

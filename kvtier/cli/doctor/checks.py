@@ -10,6 +10,7 @@ from kvtier.cli.doctor import daemon, machine
 from kvtier.cli.doctor.engines import check_engine
 from kvtier.cli.doctor.finding import Finding, Outcomes, run_check
 from kvtier.cli.doctor.gpus import check_gpus
+from kvtier.cli.doctor.sessions import check_sessions
 from kvtier.cli.doctor.stores import check_bucket, check_directory
 from kvtier.core.errors import PermissionDenied
 from kvtier.engines.versions import TESTED
@@ -44,6 +45,7 @@ def examine(
         room = machine.check_memory(settings.host_memory, settings.huge_pages, files)
         yield from run_check("memory", room)
         yield from run_check("histories", machine.check_histories(settings.data_dir, files))
+        yield from run_check("histories", check_sessions(settings.data_dir))
         yield from run_check("drives", machine.check_idle_drives(settings, files))
         if (trace := settings.trace_file) and trace.parent != settings.data_dir:
             yield from run_check("trace", machine.check_trace_file(trace))

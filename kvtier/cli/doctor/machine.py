@@ -8,6 +8,7 @@ import resource
 import shutil
 import tempfile
 from collections.abc import Sequence
+from contextlib import closing
 from pathlib import Path
 
 from kvtier.cli.doctor.finding import Outcomes
@@ -17,7 +18,7 @@ from kvtier.memory.arena import Arena, HugePages
 from kvtier.memory.kernel_files import KernelFiles, read_text
 from kvtier.memory.numa.nodes import HUGE_PAGE_BYTES
 from kvtier.server.config.settings import Settings
-from kvtier.server.locks import FOLDER_LOCK, check_open_files, lock_folder
+from kvtier.server.locks import check_open_files
 from kvtier.tiers.disk.folder import Folder
 from kvtier.tiers.disk.opening import check_mounted, refuse_repeats
 from kvtier.tiers.disk.roster import Roster
@@ -66,9 +67,6 @@ def has_nvidia_driver(files: KernelFiles) -> bool:
 
 def check_histories(folder: Path, files: KernelFiles) -> Outcomes:
     there = _writable(folder, "data_dir")
-    if os.path.exists(folder / FOLDER_LOCK):
-        with lock_folder(folder):
-            pass
     if (kind := _file_system(there, files)) in (*_IN_MEMORY, "overlay"):
         advice = "put data_dir on a drive, or on a container's volume"
         yield "warn", f"{folder} is on {kind}, which a restart may empty; {advice}"
@@ -91,7 +89,8 @@ def check_idle_drives(settings: Settings, files: KernelFiles) -> Outcomes:
         for folder in folders:
             check_mounted(folder, roster)
             if os.path.isdir(folder):
-                Folder(folder).close()  # Another daemon would hold its lock.
+                with closing(Folder(folder)) as drive:  # Another daemon would hold its lock.
+                    drive.check_format()
     yield from check_drives(folders, settings.disk_size, files)
 
 

@@ -93,6 +93,34 @@ class Snapshot:
         return list(islice(cursor, count)) if cursor.set_range(first) else []
 
 
+def refusal(path: Path, error: Exception) -> StartupError:
+    if isinstance(error, _LACKS) or getattr(error, "errno", None) in _LACK_NUMBERS:
+        return StartupError(
+            f"the session database in {path} can't be opened ({error}). It is left as it "
+            "is: check the folder's free space and permissions, and the daemon's limits on "
+            "open files and address space (ulimit -n and -v)"
+        )
+    return StartupError(
+        f"the session database in {path} is damaged ({error}). It is left as it is: "
+        "restore it from a backup, or move it away to start without its histories"
+    )
+
+
+def check_not_empty(path: Path) -> None:
+    """LMDB would make a new database of an empty file."""
+    if (path / DATA_FILE).stat().st_size == 0:
+        raise Damaged("its file is empty")
+
+
+def check_version(file: DataFile) -> int:
+    if (version := file.version()) > FORMAT_VERSION:
+        raise StartupError(
+            f"the session database in {file.path.parent} has format {version}, and this kvtier "
+            f"reads up to {FORMAT_VERSION}. It is left as it is: upgrade kvtier"
+        )
+    return version
+
+
 class Database:
     def __init__(self, path: Path, quota_bytes: int | None = None, *, recover: bool = True) -> None:
         """Without `recover`, only plain tables may be read until the caller has called that."""
@@ -119,33 +147,14 @@ class Database:
             except BlockingIOError:
                 raise StartupError(f"another process has {path} open; stop it") from None
             except (lmdb.Error, OSError, Damaged) as error:
-                raise self.refusal(error) from None
+                raise refusal(path, error) from None
             cleanup.pop_all()
 
-    def refusal(self, error: Exception) -> StartupError:
-        if isinstance(error, _LACKS) or getattr(error, "errno", None) in _LACK_NUMBERS:
-            return StartupError(
-                f"the session database in {self.path} can't be opened ({error}). It is left as it "
-                "is: check the folder's free space and permissions, and the daemon's limits on "
-                "open files and address space (ulimit -n and -v)"
-            )
-        return StartupError(
-            f"the session database in {self.path} is damaged ({error}). It is left as it is: "
-            "restore it from a backup, or move it away to start without its histories"
-        )
-
     def _open_file(self, cleanup: contextlib.ExitStack) -> DataFile:
-        if (self.path / DATA_FILE).stat().st_size == 0:
-            raise Damaged("its file is empty")
+        check_not_empty(self.path)
         file = DataFile(self.path, self.map_bytes)
         cleanup.callback(file.close)
-        version = file.version()
-        if version > FORMAT_VERSION:
-            raise StartupError(
-                f"the session database in {self.path} has format {version}, and this kvtier "
-                f"reads up to {FORMAT_VERSION}. It is left as it is: upgrade kvtier"
-            )
-        if version < FORMAT_VERSION:
+        if check_version(file) < FORMAT_VERSION:
             upgrade(file, self.map_bytes)
             file.close()
             return self._open_file(cleanup)

@@ -29,13 +29,16 @@ class Usage(NamedTuple):
 class DataFile:
     """Raises `lmdb.Error`, `OSError` and `Damaged`."""
 
-    def __init__(self, folder: Path, map_bytes: int, *, syncs: bool = True) -> None:
+    def __init__(
+        self, folder: Path, map_bytes: int, *, syncs: bool = True, is_read_only: bool = False
+    ) -> None:
         self.path = folder / DATA_FILE
         self.tables: dict[Table, Any] = {}
-        folder.mkdir(0o700, exist_ok=True)
-        # LMDB maps this file, and touching a hole in it on a full disk would be a SIGBUS.
-        with (folder / "lock.mdb").open("ab") as lock:
-            os.posix_fallocate(lock.fileno(), 0, _LOCK_BYTES)
+        if not is_read_only:
+            folder.mkdir(0o700, exist_ok=True)
+            # LMDB maps this file, and touching a hole in it on a full disk would be a SIGBUS.
+            with (folder / "lock.mdb").open("ab") as lock:
+                os.posix_fallocate(lock.fileno(), 0, _LOCK_BYTES)
         self.env = lmdb.open(
             str(folder),
             map_size=map_bytes,
@@ -43,6 +46,8 @@ class DataFile:
             mode=0o700,
             readahead=False,
             sync=syncs,
+            readonly=is_read_only,
+            lock=not is_read_only,
             lib_version=0,
         )
         self._allocated_to = 0

@@ -14,30 +14,39 @@ _BLOCK_BYTES = _BLOCK_SLOTS * _KEY_BYTES
 _NEW_BLOCKS = 8
 
 
-class KeyFile:
+def key_path(folder: Path) -> Path:
+    if not (path := folder / KEY_FILE).exists():
+        raise Damaged(f"its file {KEY_FILE!r} is missing")
+    return path
+
+
+class Keys:
+    def __init__(self, content: bytes) -> None:
+        self._keys = bytearray(content)
+
+    def key(self, slot: int) -> bytes:
+        """Zeros stand for what a truncated file lacks, and decrypt nothing."""
+        at = slot * _KEY_BYTES
+        return bytes(self._keys[at : at + _KEY_BYTES]).ljust(_KEY_BYTES, b"\0")
+
+
+class KeyFile(Keys):
     """A key is durable before `take` gives it, so a commit need not sync this file.
 
     The file says nothing of which slots are taken: the rows do. Only `key` is for any thread.
     """
 
     def __init__(self, folder: Path) -> None:
-        self._path = folder / KEY_FILE
-        if not self._path.exists():
-            raise Damaged(f"its file {KEY_FILE!r} is missing")
+        self._path = key_path(folder)
         self._file = self._path.open("r+b", buffering=0)
         try:
             # Another process would overwrite the keys that this one has ready.
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            self._keys = bytearray(self._file.readall())
+            super().__init__(self._file.readall())
         except OSError:
             self._file.close()
             raise
         self._ready: list[int] = []
-
-    def key(self, slot: int) -> bytes:
-        """Zeros stand for what a truncated file lacks, and decrypt nothing."""
-        at = slot * _KEY_BYTES
-        return bytes(self._keys[at : at + _KEY_BYTES]).ljust(_KEY_BYTES, b"\0")
 
     def others(self, taken: set[int]) -> list[int]:
         """The slots but these. Comes before the first `take`."""

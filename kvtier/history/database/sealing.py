@@ -11,7 +11,7 @@ from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 
 from kvtier.history.database.changes import digest_of
-from kvtier.history.database.keys import KeyFile
+from kvtier.history.database.keys import Keys
 
 _CHECKSUM_BYTES = 8
 _NONCE_BYTES = 12
@@ -68,7 +68,7 @@ class Owner:
 
 
 class Sealer:
-    def __init__(self, keys: KeyFile) -> None:
+    def __init__(self, keys: Keys) -> None:
         self._keys = keys
         self._nonces = itertools.count(secrets.randbits(8 * _NONCE_BYTES - 1))
 

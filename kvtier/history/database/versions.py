@@ -60,11 +60,16 @@ def create(path: Path) -> None:
     sync_folder(path.parent)
 
 
+def open_for_upgrade(old: DataFile) -> int:
+    """Returns the most room that the upgrade takes."""
+    old.open_tables(("sessions", "tokens", "attachments", *_COPIED))
+    return int(old.usage().filled_bytes * 1.25) + 2**24
+
+
 def upgrade(old: DataFile, map_bytes: int) -> None:
     """Copy the rows to a new file, so that the old one's free pages go with it."""
     folder = old.path.parent
-    old.open_tables(("sessions", "tokens", "attachments", *_COPIED))
-    draft, needed = folder / _DRAFT, format_size(old.usage().filled_bytes * 1.25 + 2**24)
+    draft, needed = folder / _DRAFT, format_size(open_for_upgrade(old))
     log.info("upgrading the session database in %s, which takes up to %s more", folder, needed)
     try:
         with _building(draft, map_bytes) as (new, keys), old.env.begin() as reading:

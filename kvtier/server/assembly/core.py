@@ -14,6 +14,7 @@ from kvtier.core.errors import Damaged, Error, StartupError
 from kvtier.eventloop.periodic import Job
 from kvtier.history import HistorySync, Namespaces, Sessions, UnsentQueue
 from kvtier.history.database import Database
+from kvtier.history.database.database import refusal
 from kvtier.history.database.journal import Journal
 from kvtier.history.database.state import StateTable
 from kvtier.history.quota.limits import HistoryQuota
@@ -67,7 +68,7 @@ async def build_core(
     try:
         return await _build(settings, journal, allowances, tls, cleanup)
     except Damaged as error:
-        raise database.refusal(error) from None
+        raise refusal(database.path, error) from None
 
 
 async def _build(

@@ -66,8 +66,7 @@ class Folder:
                 f"another daemon is using {path}; stop it, or choose another data_dir or disk_dirs"
             ) from None
 
-    def prepare(self) -> None:
-        """Refuse a newer format, and otherwise leave the folder in this one."""
+    def check_format(self) -> None:
         line = self._read("format")
         match = re.fullmatch(rb"kvtier-disk (\d{1,9}) \w+\n", line)
         if match and line == format_line(version := int(match[1])) and version > FORMAT:
@@ -75,8 +74,12 @@ class Folder:
                 f"{self.path} has disk format {version}, and this kvtier reads up to {FORMAT}; "
                 "upgrade kvtier, or delete that folder, which holds only KV"
             )
+
+    def prepare(self) -> None:
+        """Refuse a newer format, and otherwise leave the folder in this one."""
+        self.check_format()
         self.draft.unlink(missing_ok=True)
-        if line != format_line(FORMAT):
+        if self._read("format") != format_line(FORMAT):
             self._write("format", format_line(FORMAT))
 
     def identify(self) -> int:
