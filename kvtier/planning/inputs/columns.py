@@ -5,7 +5,10 @@ from functools import lru_cache
 from typing import NamedTuple
 
 _TOKENS = "(tokens?|length|len|tokencount)"
-_TIME = "(request|arrival|start|created)?(timestamp|datetime|time|date)|ts|(creat|arriv)ed(at)?"
+_TIME = (
+    "(request|arrival|start|created)?(timestamp|datetime|time|date)|ts|(creat|arriv)ed(at)?"
+    "|time(local|iso8601)"
+)
 _NAMES = {
     "time": _TIME,
     "input": f"(num)?(context|input|prompt|request|prefill){_TOKENS}|input",
@@ -20,7 +23,7 @@ _NAMES = {
 }
 HINTS = ("version", "block_tokens", "stop", "expected_return_seconds", "priority")
 """These count only beside `hash_ids`. In a log they mean other things, such as stop strings."""
-_PREFERRED = {"timestamp", "inputlength", "outputlength", "sessionid"}
+_PREFERRED = {"timestamp", "timeiso8601", "inputlength", "outputlength", "sessionid"}
 _BARE = {"input", "output", "chat", "conversation", "thread"}
 """Beside a count of tokens or an id, these hold the text."""
 _UNITS = {"s": "s|secs?|seconds", "ms": "ms|millis|milliseconds", "us": "us|μs", "ns": "ns"}
@@ -81,8 +84,9 @@ def role_of(name: str) -> str | None:
 
 def _rank(name: _Name, has_blocks: bool) -> tuple[int, ...]:
     is_doubtful = _is_doubtful(name) and not (has_blocks and name.role != "time")
-    is_of_reply = name.word == "created"  # As OpenAI's, which has only whole seconds.
-    return name.word in _BARE, is_doubtful, name.depth, is_of_reply, name.word not in _PREFERRED
+    # OpenAI's `created` is the reply's, in whole seconds, and nginx's `request_time` a duration.
+    is_second = name.word in ("created", "requesttime")
+    return name.word in _BARE, is_doubtful, name.depth, is_second, name.word not in _PREFERRED
 
 
 def _is_doubtful(name: _Name) -> bool:

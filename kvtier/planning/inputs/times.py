@@ -6,6 +6,7 @@ A time is a date with a time of day, a Unix time in any unit, or a number whose 
 import re
 from datetime import UTC, datetime
 from functools import partial
+from typing import NamedTuple
 
 from dateutil import parser  # type: ignore[import-untyped, unused-ignore]
 
@@ -20,6 +21,8 @@ _COMPACT = re.compile(r"(19|20)\d{12}")
 _ISO = re.compile(r"\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?(Z|[+-]\d\d:\d\d)?")
 _DATE = re.compile(r"\d{1,2}[./-] ?\d{1,2}[./-] ?(\d{4}|\d{2})(?![\d:])")
 _CLOCK = re.compile(r"\d{1,2}:\d\d:\d\d([.,]\d+)?( ?[ap]m)?", re.IGNORECASE)
+_COMMON_LOG = re.compile(r"^(\d\d?/[A-Za-z]{3}/\d{4}):")
+"""As Apache, nginx and HAProxy write it: 10/Oct/2026:13:55:36 +0000."""
 _MINUTES_ONLY = re.compile(r"\d{1,2}:\d\d([.,]\d+)?")
 _ZONES = {"EST": -5, "EDT": -4, "CST": -6, "CDT": -5, "MST": -7, "MDT": -6, "PST": -8, "PDT": -7}
 _ZONES |= {"BST": 1, "CET": 1, "CEST": 2}
@@ -28,15 +31,23 @@ _MAX_CHARACTERS = 200
 _NOT_A_TIME = "which is not a time; write it like 2024-01-31 18:15:46, or remove the row"
 
 
+class Times(NamedTuple):
+    seconds: list[float]
+    assumed_unit: str | None = None
+    """Where only the habit of the file's format tells it."""
+
+
 def read_times(
     column: Column, unit: str | None, date_order: str | None, usual_unit: str | None = None
-) -> list[float]:
+) -> Times:
     """`usual_unit` is what the file's format means by numbers that are no Unix times."""
     if is_number(column.cells[0]) and not _COMPACT.fullmatch(str(column.cells[0])):
         numbers = read_numbers(column)
-        per_second = 1 / UNITS[unit or _unit(column, numbers, usual_unit)]
-        return [number / per_second for number in numbers]
-    column = column._replace(cells=list(map(str, column.cells)))
+        known = unit or _unix_unit(numbers)
+        unit = known or _usual_unit(column, numbers, usual_unit)
+        per_second = 1 / UNITS[unit]
+        return Times([number / per_second for number in numbers], None if known else unit)
+    column = column._replace(cells=[str(cell).strip("[]") for cell in column.cells])
     cells = list(dict.fromkeys(column.cells))
     order = _date_order(column, cells, date_order)
     seconds = {cell: _seconds(column, cell, order) for cell in cells}
@@ -45,14 +56,18 @@ def read_times(
             raise column.error(cells[0], "and the times may cross midnight; add their dates")
     elif bare := next(filter(_CLOCK.fullmatch, cells), None):
         raise column.error(bare, "with no date, though other rows have one")
-    return [seconds[cell] for cell in column.cells]
+    return Times([seconds[cell] for cell in column.cells])
 
 
-def _unit(column: Column, numbers: list[float], usual_unit: str | None) -> str:
+def _unix_unit(numbers: list[float]) -> str | None:
     low, high = min(numbers), max(numbers)
     for unit in ("s", "ms", "us", "ns"):
         if _UNIX_SECONDS[0] < low * UNITS[unit] <= high * UNITS[unit] < _UNIX_SECONDS[1]:
             return unit
+    return None
+
+
+def _usual_unit(column: Column, numbers: list[float], usual_unit: str | None) -> str:
     fractions = [cell for cell, number in zip(column.cells, numbers, strict=True) if number % 1]
     # Milliseconds with fractions are most likely seconds, from another format with `hash_ids`.
     if usual_unit and not (fractions and usual_unit == "ms"):
@@ -109,7 +124,7 @@ def _seconds(column: Column, cell: str, order: str) -> float:
             "unless the column's format is yyyy-mm-dd hh:mm:ss.000",
         )
     # dateutil takes 18.15.46 for a date, and GMT+1 for an hour west, as POSIX does.
-    text = re.sub(r"(?<=[T ])(\d\d?)\.(\d\d)\.(\d\d)\b", r"\1:\2:\3", cell)
+    text = re.sub(r"(?<=[T ])(\d\d?)\.(\d\d)\.(\d\d)\b", r"\1:\2:\3", _COMMON_LOG.sub(r"\1 ", cell))
     text = re.sub(r"(GMT|UTC)(?=[+-]\d)| \(.*\)$|(?<=[+-]\d{4}) [A-Z]+$", "", text)
     if not re.search(r"\d:\d|\dT\d{4}|^\d{14}$", text):
         raise column.error(cell, "and needs a date and a time of day, like 2024-01-31 18:15:46")

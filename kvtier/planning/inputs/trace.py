@@ -2,10 +2,12 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from kvtier.core.units import format_duration
 from kvtier.planning.inputs.blocks import (
     DEFAULT_BLOCK_TOKENS,
     BlockNumbers,
@@ -20,6 +22,10 @@ from kvtier.planning.inputs.times import read_times
 
 _CLOCK = re.compile(r"\d\d?(:\d\d|\.\d\d\.)")
 _ZERO = re.compile(r"0([.,]0+)?")
+_UNIT_NAMES = {"s": "seconds", "ms": "milliseconds"}
+# Hardly any engine answers sooner than this.
+_TURN_SECONDS, _TOKEN_SECONDS = 0.25, 0.001
+_TELLING_RETURNS = 10
 
 
 class TraceOptions(NamedTuple):
@@ -54,7 +60,7 @@ class Trace(NamedTuple):
     has_blocks: bool
     block_tokens: int
     notes: tuple[str, ...]
-    """What was skipped, which whoever shows a result must say."""
+    """What was skipped or assumed, which whoever shows a result must say."""
 
     def with_blocks(self) -> list[TraceRequest]:
         """Where the file has no `hash_ids`, the blocks follow from its sessions."""
@@ -94,6 +100,39 @@ def read_trace(path: Path, block_tokens: int | None = None) -> list[TraceRequest
 
 def distinct_blocks(requests: list[TraceRequest]) -> int:
     return len({block for request in requests for block in request.blocks})
+
+
+def _note_unit(name: str, unit: str, requests: list[TraceRequest]) -> str:
+    """Raises `ValueError` if the requests speak against their format's usual unit."""
+    span = format_duration(requests[-1].at - requests[0].at)
+    if unit == "ms":
+        are_early = [
+            later.at - turn.at < _TURN_SECONDS + _TOKEN_SECONDS * (turn.output_tokens or 0)
+            for turn, later in _returns(requests)
+        ]
+        if len(are_early) >= _TELLING_RETURNS and 2 * sum(are_early) > len(are_early):
+            raise ValueError(
+                f"{name} could count seconds or milliseconds. As milliseconds, the trace lasts "
+                f"{span}, and {sum(are_early):,} of {len(are_early):,} next turns come before an "
+                "engine could have replied; pass --time-unit s or ms"
+            )
+    return (
+        f"Read {name} as {_UNIT_NAMES[unit]}, as is usual with these columns, so the trace lasts "
+        f"{span}. If that is wrong, pass --time-unit."
+    )
+
+
+def _returns(requests: list[TraceRequest]) -> Iterator[tuple[TraceRequest, TraceRequest]]:
+    """Each turn, with the first later one that holds all of it and has room for its reply."""
+    seen, ends = set[int](), dict[int, TraceRequest]()
+    for request in requests:
+        new = list(takewhile(lambda block: block not in seen, reversed(request.blocks)))
+        if len(new) < len(request.blocks) and (turn := ends.pop(request.blocks[~len(new)], None)):
+            has_room = request.input_tokens > turn.input_tokens + (turn.output_tokens or 0)
+            if has_room and request.at > turn.at:
+                yield turn, request
+        seen.update(new)
+        ends.update(dict.fromkeys(new[:2], request))  # The last block may be a partial one.
 
 
 class _Table:
@@ -151,7 +190,7 @@ class _Table:
                 "it has no requests; each needs a timestamp and a number of tokens, such as "
                 "input_tokens or usage.prompt_tokens"
             )
-        requests = self._requests(options)
+        requests, assumed_unit = self._requests(options)
         sessions, notes = self._sessions(requests), []
         # In a log that counts tokens, a row with only a `context_length`, say, has lost its usage.
         lost = self._by_length if len(self._by_length) < len(requests) else set()
@@ -164,16 +203,21 @@ class _Table:
         if others := len(requests) - len(kept):
             notes.append(f"Skipped {others:,} of the rows for having blocks of another size.")
         kept = sorted((at for at in kept if at not in lost), key=lambda at: requests[at].at)
+        in_order = [requests[at] for at in kept]
+        # A daemon's recording states its version, and so its unit.
+        if assumed_unit and in_order and not self._cells["version"]:
+            notes.append(_note_unit(self._names["time"], assumed_unit, in_order))
         return Trace(
             path,
-            [requests[at] for at in kept],
+            in_order,
             [sessions[at] for at in kept],
             bool(self._cells["blocks"]),
             size,
             tuple(notes),
         )
 
-    def _requests(self, options: TraceOptions) -> list[TraceRequest]:
+    def _requests(self, options: TraceOptions) -> tuple[list[TraceRequest], str | None]:
+        """And the unit of their times, if it had to be assumed."""
         for at, version in self._amounts("version").items():
             if version > 1:
                 problem = f"the trace has version {version:g}; upgrade kvtier to read it"
@@ -184,7 +228,7 @@ class _Table:
             raise RowError(next(lacking), "hash_ids is missing, though other rows have it")
         unit = options.time_unit or self._time_unit
         usual_unit = next((one for one in ("s", "ms") if one in self._usual_units), None)
-        times = read_times(self._column("time"), unit, options.date_order, usual_unit)
+        times, assumed = read_times(self._column("time"), unit, options.date_order, usual_unit)
         inputs = Counter(self._counts("input"))
         inputs.update(self._counts("cache_read"))
         inputs.update(self._counts("cache_write"))
@@ -206,7 +250,7 @@ class _Table:
                 at in self._cells["version"],
             )
             for at, number in enumerate(self._numbers)
-        ]
+        ], assumed
 
     def _sessions(self, requests: list[TraceRequest]) -> list[str]:
         """In Bailian's traces each turn has an id of its own, and names the turn before it."""

@@ -142,7 +142,8 @@ def test_every_form_in_every_container(saved, container, form):
     assert [trace.sessions.index(name) for name in trace.sessions] == (
         [0] * 4 if form is mooncake else [0, 1, 0, 1]
     )
-    assert trace.notes == ()
+    assumed = {"mooncake": ["milliseconds,"], "bailian": ["seconds,"]}.get(form.__name__, [])
+    assert [note.split()[3] for note in trace.notes] == assumed
 
 
 @each_container

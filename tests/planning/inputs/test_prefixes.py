@@ -98,7 +98,7 @@ def test_block_tokens_selects_among_a_recording_of_two_chunk_sizes(tmp_path):
     (path := tmp_path / "trace.jsonl").write_text("\n".join(map(json.dumps, rows)))
     trace = load_trace(path, TraceOptions(128))
     assert [request.input_tokens for request in trace.requests] == [128]
-    assert trace.notes == ("Skipped 1 of the rows for having blocks of another size.",)
+    assert trace.notes[0] == "Skipped 1 of the rows for having blocks of another size."
     with pytest.raises(TraceError, match="--block-tokens 128 or 256"):
         read_trace(path, 512)
 
@@ -109,6 +109,37 @@ def test_times_with_fractions_need_their_unit(tmp_path):
         read_trace(path)
     ends = [load_trace(path, TraceOptions(None, unit)).requests[-1].at for unit in ("s", "ms")]
     assert ends == [1.5, 0.0015]
+
+
+def chats(path, per_second, **more):
+    """Twelve conversations of two turns, 90 seconds apart, on one system prompt."""
+    rows = [
+        {"timestamp": (chat + 90 * turn) * per_second, "input_length": 40 + 48 * turn}
+        | {"output_length": 20, "hash_ids": [0, *([chat, 100 + turn, 1, 2, 3][: 2 + 3 * turn])]}
+        | more
+        for chat in range(1, 13)
+        for turn in (0, 1)
+    ]
+    path.write_text("\n".join(map(json.dumps, rows)))
+    return path
+
+
+def test_an_assumed_unit_is_said_and_one_that_is_stated_is_not(tmp_path):
+    path = tmp_path / "trace"
+    trace = load_trace(chats(path, 1000), TraceOptions())
+    [note] = trace.notes
+    assert "timestamp as milliseconds" in note and "lasts 1.68 min" in note
+    assert trace.requests[-1].at == 102
+    assert not load_trace(path, TraceOptions(time_unit="ms")).notes
+    assert not load_trace(chats(path, 1, version=1), TraceOptions()).notes
+    [note] = load_trace(chats(path, 1, parent_chat_id=-1), TraceOptions()).notes
+    assert "timestamp as seconds" in note and "lasts 1.68 min" in note
+
+
+def test_whole_seconds_do_not_pass_for_milliseconds(tmp_path):
+    with pytest.raises(TraceError, match=r"timestamp could count .* 12 of 12 .*--time-unit"):
+        read_trace(path := chats(tmp_path / "trace", 1))
+    assert load_trace(path, TraceOptions(time_unit="s")).requests[-1].at == 102
 
 
 def test_ids_that_name_a_blocks_content_are_chained(tmp_path):

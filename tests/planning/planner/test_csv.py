@@ -15,6 +15,7 @@ from kvtier.planning.planner.workload import Turns
 START = datetime(2023, 11, 30, 23, 59, 30, tzinfo=timezone(timedelta(0)))
 SECONDS, INPUTS, OUTPUTS = [0, 4, 61], [374, 1000, 12345], [44, 0, 1200]
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens"
+COMMON = "%d/%b/%Y:%H:%M:%S %z"
 
 
 def table(header=HEADER, time="%Y-%m-%d %H:%M:%S", number=str, join=",".join):
@@ -59,6 +60,11 @@ FORMS = {
     "compact": table(time="%Y%m%d%H%M%S"),
     "zones": table(time=lambda moment: eastward(moment).isoformat()),
     "browser": table(time=lambda m: f"{eastward(m):%a %b %d %Y %H:%M:%S GMT%z} (Somewhere)"),
+    "nginx": table(HEADER.replace("TIMESTAMP", "time_local"), lambda m: f"{eastward(m):{COMMON}}"),
+    "apache": table(time=f"[{COMMON}]"),
+    "haproxy": table(time="%d/%b/%Y:%H:%M:%S.000"),
+    "beside-a-duration": "request_time,"
+    + table("time,input,output", COMMON, join=lambda row: ",".join(["0.2", *row]))[4:],
     "day-first": table(time="%d/%m/%Y %H:%M:%S"),
     "month-first": table(time="%m/%d/%Y %I:%M:%S %p"),
     "german": table(time="%d.%m.%Y %H:%M:%S,000", join=";".join),
