@@ -10,7 +10,7 @@ import typer
 from kvtier.core.units import parse_duration
 from kvtier_bench.options import Json, Out, one_of, parse, parse_list
 from kvtier_bench.report import Report, figures_table
-from kvtier_bench.soak.command import exit_on_violation
+from kvtier_bench.soak.command import Evidence, Faults, exit_on_violation
 
 app = typer.Typer()
 
@@ -22,13 +22,8 @@ def _fleet_soak(
     ] = "10m",
     nodes: Annotated[int, typer.Option(min=2, max=32, help="How many daemons.")] = 3,
     seed: Annotated[int | None, typer.Option(help="Fixes the draws. Default: at random.")] = None,
-    only: Annotated[
-        str | None, typer.Option(metavar="LIST", help="Faults to deal. Default: all.")
-    ] = None,
-    folder: Annotated[
-        Path,
-        typer.Option(metavar="DIR", exists=True, file_okay=False, help="Where evidence is kept."),
-    ] = Path(),
+    only: Faults = None,
+    folder: Evidence = Path(),
     out: Out = None,
     as_json: Json = False,
 ) -> None:

@@ -15,6 +15,11 @@ from kvtier_bench.report import Report, Table, figures_table
 
 app = typer.Typer()
 
+Faults = Annotated[str | None, typer.Option(metavar="LIST", help="Faults to deal. Default: all.")]
+Evidence = Annotated[
+    Path, typer.Option(metavar="DIR", exists=True, file_okay=False, help="Where evidence is kept.")
+]
+
 
 @app.command("soak")
 def _soak(
@@ -22,9 +27,7 @@ def _soak(
     kills: Annotated[int, typer.Option(min=0, help="At least this many, of workers.")] = 200,
     workers: Annotated[int, typer.Option(min=2, max=16, help="Worker processes.")] = 6,
     seed: Annotated[int | None, typer.Option(help="Default: a random one.")] = None,
-    only: Annotated[
-        str | None, typer.Option(metavar="LIST", help="Faults to deal. Default: all.")
-    ] = None,
+    only: Faults = None,
     disk: Annotated[
         Path | None,
         typer.Option(
@@ -34,10 +37,7 @@ def _soak(
             help="An empty file system of 256MiB to 2GiB, to be filled. Default: a private tmpfs.",
         ),
     ] = None,
-    folder: Annotated[
-        Path,
-        typer.Option(metavar="DIR", exists=True, file_okay=False, help="Where evidence is kept."),
-    ] = Path(),
+    folder: Evidence = Path(),
     out: Out = None,
     as_json: Json = False,
 ) -> None:
