@@ -4,13 +4,16 @@
 # with the headers of glibc 2.28, and auditwheel tags each wheel with the oldest that it needs.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-build=${WHEEL_BUILD_DIR:-$PWD/build/manylinux}
+build=$(realpath -m "${WHEEL_BUILD_DIR:-build/manylinux}")
+# With these, pip would take another environment's packages for installed, or tune for this machine.
+unset PYTHONPATH CFLAGS CXXFLAGS
 
 # conda FOLDER ARGUMENTS...
 conda() {
     local folder=$1
     shift
     [ -e "$folder/installed" ] && return
+    rm -rf "$folder" # What a run that was cut short has left.
     micromamba create --quiet --yes --no-pyc --prefix "$folder" --override-channels -c conda-forge "$@"
     touch "$folder/installed"
 }

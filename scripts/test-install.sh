@@ -1,13 +1,23 @@
 #!/usr/bin/env bash
 # Installs kvtier as users do, outside the checkout: from a wheel with no compiler at hand, and from
-# a git URL. Each then serves a save and a restore. Last, the aarch64 wheel runs the native code's
-# tests under QEMU. Arguments pick among wheel, git and aarch64.
+# a git URL, which gives the last commit. Each then serves a save and a restore. Last, the aarch64
+# wheel runs the copy engine's tests under QEMU. Arguments pick among wheel, git and aarch64.
 set -euo pipefail
 shopt -s inherit_errexit
 cd "$(dirname "$0")/.."
 root=$PWD
-build=${WHEEL_BUILD_DIR:-$root/build/manylinux}
+build=$(realpath -m "${WHEEL_BUILD_DIR:-build/manylinux}")
 python=${WHEEL_PYTHON:-3.12}
+ways=${*:-wheel git aarch64}
+for way in $ways; do
+    case $way in
+    wheel | git) ;;
+    aarch64) command -v qemu-aarch64 >/dev/null || { echo "apt-get install qemu-user" >&2 && exit 1; } ;;
+    *) echo "$way is not wheel, git or aarch64" >&2 && exit 2 ;;
+    esac
+done
+# The daemon must come from the install alone, and never reach the bucket of this shell's settings.
+unset PYTHONPATH "${!KVTIER_@}"
 away=$(mktemp -d)
 trap 'rm -rf "$away"' EXIT
 
@@ -36,7 +46,6 @@ from_git() {
 }
 
 from_aarch64() {
-    command -v qemu-aarch64 >/dev/null || { echo "apt-get install qemu-user" >&2 && exit 1; }
     wheel=$(wheel_for aarch64)
     # This release of torch for aarch64 has no CUDA libraries.
     "$build/x86_64-$python/bin/pip" install --quiet --target "$away/packages" \
@@ -52,6 +61,6 @@ from_aarch64() {
         tests/memory/test_{copy,paged,views,pages,tokens}.py tests/core/test_chunk_keys.py)
 }
 
-for way in ${*:-wheel git aarch64}; do
+for way in $ways; do
     "from_$way"
 done

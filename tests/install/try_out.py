@@ -21,8 +21,10 @@ def run(*command):
 
 
 def serving(daemon):
+    deadline = time.monotonic() + 120
     while run("kvtier-admin", "status").returncode:
         assert daemon.poll() is None, "the daemon has exited"
+        assert time.monotonic() < deadline, "the daemon does not answer"
         time.sleep(0.1)
 
 
