@@ -148,7 +148,7 @@ def test_a_write_fails_when_all_drives_refuse_it_and_works_when_they_are_back(pa
         assert states(tier) == ["ok"] * 3 and counts(tier) == [4] * 3
 
 
-def test_a_drive_that_fails_reads_costs_its_own_chunks(paths):
+def test_a_drive_that_fails_reads_costs_its_own_chunks(paths, caplog):
     with opened(paths) as tier:
         write(tier, *INFOS)
         with before(ExtentFiles, "read", paths[2], failing(errno.EIO)):
