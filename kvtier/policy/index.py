@@ -213,19 +213,6 @@ class PrefixIndex:
             chunks.append(chunk)
         return chunks
 
-    def extend(self, infos: Iterable[ChunkInfo], now: float) -> list[Chunk]:
-        """As `insert`, for chunks that are all new, each the parent of the next."""
-        chain: list[Chunk] = []
-        shards, last = self._shards, None
-        for info in infos:
-            if last is None:
-                last = self.insert(info, now)
-            else:
-                last.children = 1
-                last = shards[info.key[:1]][info.key] = Chunk(info, last, now)
-            chain.append(last)
-        return chain
-
     def prune(self, chunk: Chunk) -> list[Chunk]:
         """Take out the chunk, and then its ancestors, while each is in no tier and childless."""
         pruned: list[Chunk] = []

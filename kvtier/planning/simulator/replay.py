@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import groupby, repeat
+from itertools import groupby
 from operator import attrgetter, is_not
 
 from kvtier.core.chunks import ChunkInfo
@@ -13,7 +13,6 @@ from kvtier.policy.placement import PlacementIndex
 
 NAMESPACE = b"trace"
 
-_info = partial(tuple.__new__, ChunkInfo)
 _likeness = attrgetter("state", "tiers", "info.tokens")
 
 
@@ -54,15 +53,14 @@ class Replay:
 
     def extend(self, request: TraceRequest, chain: list[Chunk], now: float) -> list[Chunk]:
         """Extend `chain`, which `known` has just given, to all of the request's chunks."""
-        size = self.block_tokens
+        size, namespace = self.block_tokens, self._namespace
         if keys := list(map(self._keys.__getitem__, request.blocks[len(chain) :])):
-            parents = [chain[-1].info.key if chain else self._namespace, *keys]
-            starts = range(len(chain) * size, len(request.blocks) * size, size)
-            tokens = [size] * len(keys)
-            tokens[-1] = min(size, request.input_tokens - starts[-1]) or 1
-            sizes = repeat(self._block_bytes)
-            rows = zip(keys, parents, repeat(self._namespace), starts, tokens, sizes)
-            chain += self.placement.index.extend(map(_info, rows), now)
+            last_tokens = min(size, request.input_tokens - (len(request.blocks) - 1) * size) or 1
+            for run, tokens in ((keys[:-1], size), (keys[-1:], last_tokens)):
+                if run:
+                    parent, start = chain[-1].info.key if chain else namespace, len(chain) * size
+                    first = ChunkInfo(run[0], parent, namespace, start, tokens, self._block_bytes)
+                    chain += self.placement.index.insert_chain(run, first, now)
         return chain
 
     def note_save(
