@@ -10,10 +10,11 @@ from typing import Any
 
 from kvtier.client.connectors.events import Place
 from kvtier.engines.vllm.events.blocks import BlockFormat, Blocks
+from kvtier.engines.vllm.events.pacing import paced
 
 HELD = (Place.MEMORY, Place.STORAGE)
 # One dict of millions would stop the scheduler each time that it grew.
-_SHARDS = 61
+_SHARDS = 1021
 
 
 class Announced:
@@ -23,6 +24,11 @@ class Announced:
             place: [{} for _ in range(_SHARDS)] for place in HELD
         }
         """How many chunks have each block."""
+
+    def clear(self) -> None:
+        for shards in self._counts.values():
+            for counts in paced(filter(None, shards), 1):
+                counts.clear()
 
     def move(self, blocks: Blocks, old: Place, new: Place) -> list[Any]:
         """The store comes first, so that no router misses the blocks in between."""

@@ -1,6 +1,6 @@
 """The chunks that this engine could load, kept in step with the daemon's listing."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 from kvtier import Cache
 from kvtier.client.arguments import check_prompt
 from kvtier.client.connectors.events import Change, Place, chunks_of, follow
+from kvtier.core.sharded import Sharded
 from kvtier.engines.vllm.events.blocks import BlockFormat, Blocks
+from kvtier.engines.vllm.events.pacing import paced
 from kvtier.engines.vllm.messages import TokenSequence
 from kvtier.engines.vllm.scheduler.origins import KvOrigin
 
@@ -58,15 +60,19 @@ class Follower:
         self._timeout_seconds = timeout_seconds
         self._on_move = on_move
         self._number = 0
-        self._chunks: dict[bytes, tuple[KnownChunk, ...]] = {}
+        self._chunks: Sharded[tuple[KnownChunk, ...]] = Sharded()
         """A key has several if vLLM hashes more than kvtier: an adapter's name, or a next token."""
         self._undescribed: deque[KnownChunk] = deque()
         self._origins: set[KvOrigin] = set()
 
-    def all_chunks(self) -> list[KnownChunk]:
-        """Parents first."""
-        chunks = [chunk for named in self._chunks.values() for chunk in named]
-        return sorted(chunks, key=lambda chunk: chunk.depth)
+    def all_chunks(self, *, children_first: bool = False) -> Iterator[KnownChunk]:
+        """Or else parents first. It rests on its way, and a sort would keep the GIL throughout."""
+        levels: defaultdict[int, deque[KnownChunk]] = defaultdict(deque)
+        for named in paced(self._chunks.each_value()):
+            for chunk in named:
+                levels[chunk.depth].append(chunk)
+        ordered = map(levels.pop, sorted(levels, reverse=children_first))
+        return paced(level.popleft() for level in ordered for _ in range(len(level)))
 
     def step(self, uses: deque[Use], is_stale: Callable[[KvOrigin], bool]) -> bool:
         """Makes one call, and says whether there is more to do."""
@@ -147,10 +153,12 @@ class Follower:
             self.forget(lambda chunk: chunk.origin in revoked)
 
     def forget(self, is_due: Callable[[KnownChunk], bool]) -> None:
-        for chunk in reversed(self.all_chunks()):
+        for chunk in self.all_chunks(children_first=True):
             if is_due(chunk):
                 if others := tuple(it for it in self._chunks.pop(chunk.key) if it is not chunk):
                     self._chunks[chunk.key] = others
                 chunk.place = Place.UNLISTED
                 self._on_move(chunk)
-        self._undescribed = deque(it for it in self._undescribed if it.place is not Place.UNLISTED)
+        for _ in paced(range(len(self._undescribed))):
+            if (chunk := self._undescribed.popleft()).place is not Place.UNLISTED:
+                self._undescribed.append(chunk)

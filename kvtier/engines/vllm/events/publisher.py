@@ -16,6 +16,7 @@ from kvtier.engines.vllm.daemon import Caches, DaemonClient
 from kvtier.engines.vllm.events.announced import HELD, Announced
 from kvtier.engines.vllm.events.blocks import BlockFormat
 from kvtier.engines.vllm.events.follower import Follower, KnownChunk, Use
+from kvtier.engines.vllm.events.pacing import PIECE_CHUNKS, REST_RATIO, drain
 from kvtier.engines.vllm.log import warn_rarely
 from kvtier.engines.vllm.messages import TokenSequence
 from kvtier.engines.vllm.scheduler.origins import UNKNOWN, KvOrigin, Origins
@@ -28,10 +29,7 @@ POLL_SECONDS = 0.1
 OUTAGE_SECONDS = 3.0
 _CALL_SECONDS = 3.0
 _REPEATED_TOKENS_PER_SECOND = 2**15
-_CHUNKS_PER_BATCH = 256
 _MAX_USES = 1024
-# After each piece of work the thread rests this many times as long, and the scheduler has the GIL.
-_REST_RATIO = 3
 
 
 class EventPublisher:
@@ -93,7 +91,7 @@ class EventPublisher:
                 self._announce()
             except Exception:  # noqa: BLE001 - routers would otherwise never hear of a removal
                 warn_rarely("kvtier failed in its KV events", with_trace=True)
-            rest_seconds = _REST_RATIO * (time.thread_time() - began_at)
+            rest_seconds = REST_RATIO * (time.thread_time() - began_at)
             pause_seconds = min(rest_seconds if has_more or self._moved else math.inf, POLL_SECONDS)
 
     def _follow(self) -> bool:
@@ -119,7 +117,7 @@ class EventPublisher:
         is_reachable = time.monotonic() - self._answered_at < OUTAGE_SECONDS
         if self._is_reachable and not is_reachable:
             # When it is back, the daemon says of each where it is.
-            for chunk in reversed(follower.all_chunks()):
+            for chunk in follower.all_chunks(children_first=True):
                 chunk.place = Place.NONE
                 self._moved.append(chunk)
         self._is_reachable = is_reachable
@@ -133,12 +131,12 @@ class EventPublisher:
 
     def _announce(self) -> None:
         if not self._loads_kv:
-            self._moved.clear()
+            drain(self._moved)
             return
         if self._was_cleared:
             self._start_over()
         events = []
-        for _ in range(min(len(self._moved), _CHUNKS_PER_BATCH)):
+        for _ in range(min(len(self._moved), PIECE_CHUNKS)):
             chunk = self._moved.popleft()
             if chunk.told is not chunk.place:
                 events += self._announced.move(chunk.blocks, chunk.told, chunk.place)
@@ -154,9 +152,9 @@ class EventPublisher:
     def _start_over(self) -> None:
         with self._lock:
             self._was_cleared = False
-        self._announced = Announced(self._format)
-        self._unrepeated.clear()
-        self._moved.clear()
+        self._announced.clear()
+        drain(self._unrepeated)
+        drain(self._moved)
         for chunk in self._follower.all_chunks() if self._follower else ():
             chunk.told = Place.NONE
             self._moved.append(chunk)

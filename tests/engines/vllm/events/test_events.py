@@ -1,5 +1,6 @@
 """A router sees what kvtier holds. tests/real_engines has the same with real vLLM and routers."""
 
+import itertools
 import random
 import threading
 from types import SimpleNamespace
@@ -295,3 +296,23 @@ def test_kv_that_expires_is_withdrawn(start, make_daemon):
     engine = start({"address": make_daemon(disk_size=0, kv_ttl="0.5s").start().address})
     wait_until(lambda: engine.announced(engine.run(PROMPT, 1)) == {"CPU": 512})
     wait_until(lambda: not engine.router.blocks)
+
+
+def test_a_walk_over_all_chunks_rests_between_short_pieces(monkeypatch):
+    looked_at, pieces = 0, [0]
+
+    class Counted(SimpleNamespace):
+        def __getattribute__(self, name):
+            nonlocal looked_at
+            looked_at += name == "depth"
+            return super().__getattribute__(name)
+
+    clock = SimpleNamespace(thread_time=lambda: 0, sleep=lambda _: pieces.append(looked_at))
+    monkeypatch.setattr(package.pacing, "time", clock)
+    dice, moved = random.Random(1), []
+    follower = package.follower.Follower(None, None, 0, lambda it: moved.append(it.depth))
+    for key in (dice.randbytes(32) for _ in range(5000)):
+        follower._chunks[key] = (Counted(key=key, depth=dice.randrange(300)),)
+    follower.forget(lambda chunk: True)
+    assert len(moved) == 5000 and moved == sorted(moved, reverse=True) and not follower._chunks
+    assert max(b - a for a, b in itertools.pairwise([*pieces, looked_at])) <= 512
