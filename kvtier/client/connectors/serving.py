@@ -1,5 +1,7 @@
 """What a serving engine's connector needs of a cache, beyond the public API."""
 
+from typing import NamedTuple
+
 from kvtier.client.cache import Cache
 from kvtier.client.client import Client
 from kvtier.client.connection.misses import Spared
@@ -8,10 +10,17 @@ from kvtier.wire.v1 import cache_pb2 as pb
 from kvtier.wire.v1.cluster_pb2 import LocateRequest, LocateResponse
 
 
-def ping(client: Client, timeout_seconds: float) -> None:
+class Reached(NamedTuple):
+    daemon: int
+    """Tells one daemon's process from another."""
+    has_bucket: bool
+
+
+def ping(client: Client, timeout_seconds: float) -> Reached:
     """Raises unless the daemon answers."""
     link = client._link
-    link.channel.call(pb.ReportRequest(), pb.ReportResponse, link.deadline(timeout_seconds))
+    said = link.channel.call(pb.ReportRequest(), pb.ReportResponse, link.deadline(timeout_seconds))
+    return Reached(said.daemon, said.has_bucket)
 
 
 def is_in_fleet(client: Client) -> bool:

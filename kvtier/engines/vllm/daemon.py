@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 from kvtier import Cache, Client, Error, ModelSpec, Unavailable
-from kvtier.client.connectors.serving import is_retired, ping, silence_retirement
+from kvtier.client.connectors.serving import Reached, is_retired, ping, silence_retirement
 from kvtier.client.connectors.tenants import for_tenant
 from kvtier.engines.vllm.log import log, warn_rarely
 from kvtier.engines.vllm.settings import ConnectorSettings
@@ -34,6 +34,12 @@ class DaemonClient:
     @property
     def is_up(self) -> bool:
         return not self._breaker.is_tripped
+
+    def identify(self) -> Reached | None:
+        """None if it does not answer."""
+        with contextlib.suppress(Error):
+            return ping(self.client, self._patience_seconds)
+        return None
 
     def cache(self, spec: ModelSpec) -> Cache:
         cache = self.client.cache(spec)

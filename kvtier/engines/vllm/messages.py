@@ -12,6 +12,7 @@ from vllm.distributed.kv_transfer.kv_connector.v1.base import (
 
 from kvtier import ModelSpec
 from kvtier.client.connectors.ranks import Share
+from kvtier.client.connectors.serving import Reached
 
 Media = list[tuple[int, int, str]]
 Tables = tuple[list[int], ...]
@@ -94,6 +95,7 @@ class HandshakeMetadata:
     numa_node: int | None
     has_gpu_tier: bool
     """Whether its KV is on a GPU, and the daemon keeps KV on GPUs too."""
+    reached: Reached | None
 
 
 class Assignment(NamedTuple):

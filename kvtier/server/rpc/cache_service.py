@@ -250,7 +250,7 @@ class CacheService:
                 self.timings.rebuilt(timing.end - timing.start, timing.seconds)
             if request.HasField("busy"):
                 costs.observe_load(namespace.key, request.worker, request.busy, time.time())
-        return pb.ReportResponse()
+        return pb.ReportResponse(daemon=self.sync.sessions.run, has_bucket=self.sync.has_bucket)
 
     async def get_gpu_pools(
         self, request: pb.GetGpuPoolsRequest, call: Call

@@ -415,8 +415,12 @@ class ReportRequest(_message.Message):
     def __init__(self, binding: _Optional[_Union[Binding, _Mapping]] = ..., worker: _Optional[int] = ..., prefills: _Optional[_Iterable[_Union[Timing, _Mapping]]] = ..., busy: _Optional[float] = ..., fallback: _Optional[str] = ...) -> None: ...
 
 class ReportResponse(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("daemon", "has_bucket")
+    DAEMON_FIELD_NUMBER: _ClassVar[int]
+    HAS_BUCKET_FIELD_NUMBER: _ClassVar[int]
+    daemon: int
+    has_bucket: bool
+    def __init__(self, daemon: _Optional[int] = ..., has_bucket: bool = ...) -> None: ...
 
 class GetGpuPoolsRequest(_message.Message):
     __slots__ = ("lease",)

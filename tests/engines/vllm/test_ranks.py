@@ -260,3 +260,25 @@ def test_with_a_gpu_tier_each_rank_has_its_own_chunks(
     engine.run(PROMPT, 1)
     again = start(tensor=2, specs=specs)
     assert (again.run(PROMPT, 1).promised, again.failed_blocks) == (256, 0)
+
+
+def test_remote_ranks_load_the_head_of_a_chunk_that_their_prompt_leaves(start, network_daemon):
+    settings = {"address": network_daemon.tcp}
+    start(settings, tensor=2).run(PROMPT, 1)
+    assert start(settings, tensor=2).run(PROMPT[:300] + MORE, 1).promised == 288
+
+
+def test_ranks_that_reach_different_daemons_are_told(start, network_daemon, monkeypatch, caplog):
+    start(tensor=2)
+    assert "different kvtier daemons" not in caplog.text
+    kind = package.worker.worker
+    changes, client = cycle([{}, {"address": network_daemon.unix}]), kind.DaemonClient
+    monkeypatch.setattr(
+        kind, "DaemonClient", lambda it, copies: client(replace(it, **next(changes)), copies=copies)
+    )
+    for specs in ([full()], [MLA]):
+        caplog.clear()
+        engine = start(tensor=2, specs=specs)
+        assert "reach 2 different kvtier daemons, which share no bucket" in caplog.text
+        assert [engine.run(PROMPT, 1).computed for _ in "12"] == [600, 600]
+    assert "did not come" not in network_daemon.log

@@ -39,7 +39,7 @@ from kvtier.engines.vllm.scheduler.requests import (
     read_request_owner,
 )
 from kvtier.engines.vllm.scheduler.saves import OnStored, PendingSaves
-from kvtier.engines.vllm.scheduler.shares import assign
+from kvtier.engines.vllm.scheduler.shares import assign, warn_if_apart
 from kvtier.engines.vllm.scheduler.snapshots import HeldState, Snapshots
 from kvtier.engines.vllm.scheduler.stops import StopReasons
 from kvtier.engines.vllm.settings import ConnectorSettings
@@ -86,6 +86,8 @@ class ConnectorScheduler:
         self._snapshots = Snapshots(manager, geometry) if takes_snapshots else None
         self._may_pause = takes_snapshots and vllm_config.scheduler_config.enable_chunked_prefill
         shards: list[HandshakeMetadata] = workers.call("handshake")
+        self._daemon = DaemonClient(settings, copies=False)
+        warn_if_apart(self._daemon.identify(), shards)
         assignments = assign(shards)
         workers.call("take_assignment", assignments)
         shares = [(at, it) for one in assignments.values() for at, it in one.shares.items()]
@@ -93,7 +95,6 @@ class ConnectorScheduler:
         self.on_loaded: OnStored | None = None
         self.origins = Origins(workers)
         self.block_origins = BlockOrigins(manager, geometry)
-        self._daemon = DaemonClient(settings, copies=False)
         lookups = Lookups(self._daemon, geometry, shares)
         self._lookups: Lookups | SharedLookups = lookups
         self._patience_seconds = settings.lookup_timeout

@@ -84,9 +84,9 @@ class ConnectorWorker:
         if self._gpu is not None:
             with contextlib.suppress(Error):
                 tier_bytes = gpu_tier_bytes(self._daemon.client)
-        specs = {shard.part: shard.spec for shard in self._shards}
+        specs, reached = {shard.part: shard.spec for shard in self._shards}, self._daemon.identify()
         return HandshakeMetadata(
-            self._number, specs, platform.node(), self._numa_node, tier_bytes > 0
+            self._number, specs, platform.node(), self._numa_node, tier_bytes > 0, reached
         )
 
     # Between steps, through `hooks.Workers.call`.
