@@ -1,6 +1,6 @@
 """What a worker says about its model: everything that decides the bytes of its KV."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
 from math import prod
@@ -256,6 +256,20 @@ def layer_block_bytes(spec: ModelSpec, group: LayerGroup) -> int:
     """The bytes of `spec.block_tokens` tokens in one layer of `group`."""
     elements = spec.block_tokens * group.kv_heads * sum(tensor_dims(group))
     return group.block_bytes or elements * DTYPE_BYTES[spec.dtype]
+
+
+def bytes_past(spec: ModelSpec, tokens: int, kept_tokens: int) -> Iterator[tuple[int, int]]:
+    """In a chunk of `tokens`, each stretch `low..high` that holds KV past the first so many."""
+    low = 0
+    for group in layer_groups(spec):
+        if is_paged(spec):
+            rows = [tokens // spec.block_tokens * layer_block_bytes(spec, group)]
+        else:
+            sizes = (tokens * dim * DTYPE_BYTES[spec.dtype] for dim in tensor_dims(group))
+            rows = [size for size in sizes for _ in range(group.kv_heads)]
+        for size_bytes in rows * group.layers:
+            yield low + size_bytes * kept_tokens // tokens, low + size_bytes
+            low += size_bytes
 
 
 def block_bytes(spec: ModelSpec) -> int:

@@ -1,5 +1,6 @@
 """Host memory that holds chunks, addressed by runs."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
@@ -25,6 +26,21 @@ class BufferPool:
 
 def slice_runs(buffer: memoryview, runs: Iterable[Run]) -> list[memoryview]:
     return [buffer[offset : offset + size] for offset, size in check_runs(runs, len(buffer))]
+
+
+def masked_views(buffer: memoryview, runs: Iterable[Run], hidden: list[Run]) -> list[memoryview]:
+    """`slice_runs`, with zeros in place of the `hidden` runs, which do not overlap."""
+    hidden, views = sorted(hidden), []
+    zeros = memoryview(bytes(max(size for _, size in hidden)))
+    for low, size in check_runs(runs, len(buffer)):
+        high = low + size
+        span = bisect_right(hidden, low, key=sum), bisect_left(hidden, (high,))
+        for offset, hidden_bytes in hidden[slice(*span)]:
+            first, end = max(offset, low), min(offset + hidden_bytes, high)
+            views += buffer[low:first], zeros[: end - first]
+            low = end
+        views.append(buffer[low:high])
+    return list(filter(None, views))
 
 
 def check_runs(runs: Iterable[Run], pool_bytes: int) -> list[Run]:

@@ -18,7 +18,10 @@ class BlockMarks:
     """Lets a prompt match the leading blocks of a whole chunk, though it goes on differently.
 
     A chunk's marks are the keys that its tokens would have as tail blocks, cut short. They are
-    kept in memory alone, and the least recently saved give way.
+    kept in memory alone, and the least recently saved give way. The daemon has no tokens of a bare
+    prefix to make them from after a restart, and on a drive they would let a reader guess a prompt
+    a block at a time. Without them, the first prompt that parts there computes less than a chunk
+    more, and its own chunk is marked for the next.
     """
 
     def __init__(self, presence: Presence | None) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from itertools import takewhile
 
 from kvtier.cache import CacheManager
+from kvtier.core.spec import ModelSpec, is_paged, layer_groups
 from kvtier.core.tails import Tail
 from kvtier.policy.index import Chunk, runs_of
 from kvtier.transfer.base import Target
@@ -14,6 +15,12 @@ from kvtier.transfer.tails import end_of, has_tails
 # Prompts part ways near an earlier one's end, as when its reply is generated again or its reasoning
 # is left out, and where a save begins to add chunks, as after a system prompt.
 _MARKED_LAST_CHUNKS = 4
+# A remote hit by marks costs the loop a step for each head of each layer, to hide what follows.
+_MAX_MARKED_HEADS = 4096
+
+
+def _heads(spec: ModelSpec) -> int:
+    return sum(group.layers * group.kv_heads for group in layer_groups(spec))
 
 
 @dataclass
@@ -47,7 +54,7 @@ class BarePrefixes:
         due = [first_new] if first_new else []
         due += takewhile(lambda one: one.info.start >= marked_from, reversed(chain))
         due += [one for one in forks if one.tiers & local and self._erase_within(tail_of(one), one)]
-        for chunk in due:
+        for chunk in due if is_paged(spec) or _heads(spec) <= _MAX_MARKED_HEADS else ():
             if chunk.info.tokens == size and chunk.tiers and not marks.renew(chunk):
                 tail = tail_of(chunk)
                 if keys := tail.keys(tail.blocks_before(tail.end)):

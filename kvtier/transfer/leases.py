@@ -183,6 +183,10 @@ class Lease(ABC):
         """What the worker sends or gets of some pages from `pin_slots`."""
         return starmap(Run, pages.runs)
 
+    def hidden_runs(self) -> list[Run]:
+        """Where the window holds another prompt's KV, for which a remote worker gets zeros."""
+        return []
+
     def slot_starts(self) -> list[int]:
         """What the worker names the window's slots by. A snapshot's is 0, wherever it lies."""
         starts = [chunk.info.start for grant in self.granted for chunk in grant.piece.chunks]

@@ -15,12 +15,15 @@ from kvtier.cache.base import MIN_READ_AHEAD_CHUNKS
 from kvtier.cache.gpu import GpuPool
 from kvtier.cache.loader import Load
 from kvtier.cache.pool import Pool
+from kvtier.core.chunks import Run
 from kvtier.core.errors import Conflict, Damaged, InvalidArgument
 from kvtier.core.limits import MAX_TOKENS
 from kvtier.core.namespace import Namespace
+from kvtier.core.spec import bytes_past
 from kvtier.history import HistorySync, Namespaces, Need
 from kvtier.history.session import SentPrompt
 from kvtier.memory.pages import Nodes, PageRef
+from kvtier.memory.pool import runs_within
 from kvtier.policy.costs.restore import RestoreEstimate
 from kvtier.policy.index import Chunk
 from kvtier.transfer import matching
@@ -30,7 +33,7 @@ from kvtier.transfer.grants import Grant
 from kvtier.transfer.leases import WINDOW_SLOTS, Connection, Lease, Leases, Lessee, Window
 from kvtier.transfer.observer import TransferObserver
 from kvtier.transfer.outcomes import ReadMeter, RestoreObserver, RestoreStats, misses
-from kvtier.transfer.tails import used_chain
+from kvtier.transfer.tails import is_matched_by_marks, used_chain
 from kvtier.transfer.uses import UseRecorder
 from kvtier.wire.deadline import Deadline
 
@@ -245,6 +248,17 @@ class RestoreLease(Lease):
         self._ahead_slots = 0
         self._is_void = True
         self._changed.set()
+
+    def hidden_runs(self) -> list[Run]:
+        hidden: list[Run] = []
+        for grant in self.window:
+            if grant.pages is not None and is_matched_by_marks(self.target, grant.piece):
+                info, spec = grant.piece.chunks[-1].info, self.target.namespace.spec
+                with grant.pages.select([grant.pages.chunks - 1]) as last:
+                    runs = list(map(Run._make, last.runs))
+                for low, high in bytes_past(spec, info.tokens, grant.piece.end - info.start):
+                    hidden += runs_within(runs, low, high)
+        return hidden
 
     def forget_timing(self) -> None:
         """The worker is held up by something other than its tiers and its copies."""

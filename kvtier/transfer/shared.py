@@ -7,6 +7,9 @@ long as any rank may touch them.
 """
 
 import asyncio
+import logging
+import math
+import time
 from collections import Counter
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -29,7 +32,10 @@ from kvtier.transfer.restore import RestoreLease
 from kvtier.transfer.save import SaveLease
 from kvtier.wire.deadline import Deadline
 
+log = logging.getLogger(__name__)
+
 _MAX_JOBS_PER_TENANT = 16384
+_QUIET_SECONDS = 60.0
 _NO_PROMPT = Prompt(b"", ())
 
 
@@ -230,6 +236,9 @@ class RankLease(Lease):
         lease = self.job.lease if self._is_member and self.answer else None
         return lease.window if lease else ()
 
+    def hidden_runs(self) -> list[Run]:
+        return lease.hidden_runs() if (lease := self.job.lease) else []
+
     def copied_runs(self, pages: PageRef) -> Iterator[Run]:
         spec = self.job.request.namespace.spec
         stripe, size_bytes = stripe_of(spec, self.stripe), block_bytes(spec)
@@ -272,6 +281,7 @@ class SharedJobs:
     """The jobs that some rank has yet to join."""
     _counts: Counter[str] = field(default_factory=Counter)
     """Of the jobs that have not ended, by tenant."""
+    _warned_at: float = -math.inf
 
     def join(
         self,
@@ -324,6 +334,13 @@ class SharedJobs:
 
     def _expire(self, key: tuple[str, int, str]) -> None:
         job, _ = self._awaited.pop(key)
+        if (now := time.monotonic()) - self._warned_at >= _QUIET_SECONDS:
+            self._warned_at = now
+            log.warning(
+                "%d of an engine's %d ranks did not come for a job: they are stalled or dead, or "
+                "reach another daemon than this one",
+                *(job.absent, job.request.ranks),
+            )
         job.give_up_on_absent()
 
     def _end(self, tenant: str, engine_number: int) -> None:

@@ -10,9 +10,9 @@ from itertools import takewhile
 from kvtier.core.chunks import ChunkInfo
 from kvtier.core.namespace import Namespace
 from kvtier.core.tails import Tail
+from kvtier.history.session import Chain
 from kvtier.policy.index import Chunk, PrefixIndex, ancestry, runs_of
 from kvtier.transfer.base import Piece, Target
-from kvtier.transfer.keys import common_tokens
 
 
 def has_tails(namespace: Namespace) -> bool:
@@ -112,8 +112,17 @@ def used_chain(target: Target, pieces: list[Piece]) -> list[Chunk]:
     """The chain that a hit uses. A chunk that was matched by its marks is another prompt's."""
     if not pieces:
         return []
-    chain, end = ancestry(pieces[-1].chunks[-1]), pieces[-1].end
-    key, parent, _, start, tokens, _ = chain[-1].info
-    if end < start + tokens and not target.namespace.is_state and common_tokens(target) < end:
-        return chain if target.prompt.key(parent, start, start + tokens) == key else chain[:-1]
-    return chain
+    chain = ancestry(pieces[-1].chunks[-1])
+    return chain[:-1] if is_matched_by_marks(target, pieces[-1]) else chain
+
+
+def is_matched_by_marks(target: Target, piece: Piece) -> bool:
+    """Whether its last chunk goes on with tokens of neither the prompt nor its session."""
+    namespace, prompt, session = target
+    key, parent, _, start, tokens, _ = piece.chunks[-1].info
+    if piece.end >= start + tokens or namespace.is_state:
+        return False
+    if session is not None and session.chains.get(namespace.key, Chain()).tail == key:
+        return False
+    own = [prompt, session.history.prompt] if session else [prompt]
+    return all(one.key(parent, start, start + tokens) != key for one in own)

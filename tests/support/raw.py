@@ -96,9 +96,11 @@ class RawWorker(contextlib.ExitStack):
         )
         return lease, self.call(request, pb.SaveResponse).window
 
-    def begin_restore(self, session, lease=None):
+    def begin_restore(self, session, lease=None, tokens=None):
         lease = lease or self.new_lease()
         request = pb.RestoreRequest(binding=self.binding, session=session, limit=2**24, lease=lease)
+        if tokens is not None:
+            request.prompt.ids = np.array(tokens, "<u4").tobytes()
         return lease, self.call(request, pb.RestoreResponse).window
 
     def advance(self, lease, window):

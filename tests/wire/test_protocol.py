@@ -1,8 +1,10 @@
 """The daemon's end, against a worker that is slow, wrong or gone."""
 
+import dataclasses
 import random
 
 import grpc
+import numpy as np
 import pytest
 
 import kvtier
@@ -243,3 +245,20 @@ def test_stalled_workers_lose_their_leases_and_their_pages(impatient, spec, sess
         list(replies)
     for worker in workers:
         worker.close()
+
+
+@pytest.mark.parametrize("block_tokens", [1, 32], ids=["tensors", "paged"])
+def test_a_worker_gets_no_kv_of_tokens_that_it_did_not_present(daemon, spec, block_tokens):
+    with RawWorker(daemon.tcp, dataclasses.replace(spec, block_tokens=block_tokens)) as raw:
+        lease, window = raw.begin_save(None, TOKENS[: 2 * CHUNK])
+        while window.slots:
+            raw.write(lease, starts_of(window), b"\7" * size_of(window))
+            window = raw.advance(lease, window)
+        lease, window = raw.begin_restore(None, tokens=TOKENS[: CHUNK + 70] + LONG[:CHUNK])
+        assert [slot.end for slot in window.slots] == [CHUNK, CHUNK + 64]
+        answer = read_exactly(raw.ask(Operation.READ, lease, window), 1 + size_of(window))
+        assert answer == bulk_frames.OK + raw.read(lease, starts_of(window))
+        raw.disconnect()
+    rows = spec.layers * (2 * spec.kv_heads if block_tokens == 1 else 1)
+    whole, parted = np.frombuffer(answer[1:], np.uint8).reshape(2, rows, CHUNK, -1)
+    assert (whole == 7).all() and (parted[:, :64] == 7).all() and not parted[:, 64:].any()

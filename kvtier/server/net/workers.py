@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 
 from kvtier.core.errors import InvalidArgument, Overloaded, Unavailable
 from kvtier.eventloop.periodic import REST_SECONDS, pause
+from kvtier.memory.pool import masked_views
 from kvtier.server.auth.access import Access
 from kvtier.server.auth.tokens import Caller, Role
 from kvtier.tiers.host import HostTier
@@ -52,7 +53,8 @@ class WindowCopy:
         self.pins = self._lease.pin_slots(starts)
         self._slots = len(starts)
         runs = self.runs = [run for pin in self.pins for run in self._lease.copied_runs(pin)]
-        self.buffers = workers.host.arena.views(runs)
+        arena, hidden = workers.host.arena, self._lease.hidden_runs()
+        self.buffers = masked_views(arena.buffer, runs, hidden) if hidden else arena.views(runs)
         self.size_bytes = self.left_bytes = sum(size for _, size in runs)
         self._unreported_bytes = 0
         self._keeps_lease = False
