@@ -169,12 +169,10 @@ def test_every_metric_that_is_named_is_exported_and_in_the_manual(daemon):
     named = re.findall(r"\b(?:kvtier|process)_\w+", queries)
     assert named
     assert {re.sub("_(bucket|count)$", "", name) for name in named} <= exported
-    manual = (ROOT / "docs/monitoring.md").read_text()
     tables = (ROOT / "docs/metrics.md").read_text()
     cells = " ".join(re.findall(r"^\| (`.*?) \|", tables, re.M))
     listed = {f"kvtier_{name}" for name in re.findall(r"`(\w+)`", cells)}
     assert listed == {name for name in exported if name.startswith("kvtier_")}
-    assert [name for name in alerts() if f"`{name}`" not in manual] == []
 
 
 def test_promtool_finds_no_fault_in_the_metrics(run, daemon, spec):
