@@ -1,7 +1,7 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t kvtier:0.2.0 .
 FROM python:3.11-bookworm AS build
 # For a gpu tier, add cuda12 or cuda13.
-ARG EXTRAS=fleet
+ARG EXTRAS=fleet,gateway
 WORKDIR /src
 COPY pyproject.toml constraints.txt README.md LICENSE ./
 COPY native native

@@ -28,6 +28,7 @@ from kvtier_bench import (
     targets,
 )
 from kvtier_bench.errors import BenchError, require
+from kvtier_bench.gateway import command as gateway
 from kvtier_bench.geometries import GEOMETRIES, find_geometry
 from kvtier_bench.limits import CALL_BYTES
 from kvtier_bench.network import command as network
@@ -260,7 +261,10 @@ def _replay(
     report.finish({"rows": rows}, replay.table(rows))
 
 
-for module in (chat, peers, sglang, overload, fleet, scale, server, service, sizing, soak, network):
+for module in (
+    *(chat, peers, sglang, overload, fleet, scale, server),
+    *(gateway, service, sizing, soak, network),
+):
     app.add_typer(module.app)
 
 

@@ -181,3 +181,57 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} refuses new sessions."
           description: Add workers. If the gate was closed by hand, `kvtier-admin gate auto` gives it back to the ladder.
+
+  # For gateways that are scraped as job="kvtier-gateway".
+  - name: kvtier-gateway
+    rules:
+      - alert: KvtierGatewayDown
+        expr: up{job="kvtier-gateway"} == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The gateway on {{ $labels.instance }} can't be scraped.
+          description: If it runs, check that the scrape has its monitor_key.
+      - alert: KvtierGatewayFailing
+        expr: |
+          sum without (tenant, model, route, status) (rate(kvtier_gateway_requests_total{status=~"5.."}[5m]))
+            / sum without (tenant, model, route, status) (rate(kvtier_gateway_requests_total[5m])) > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of requests fail at the gateway on {{ $labels.instance }}."
+          description: Its request log has each one's error and engine.
+      - alert: KvtierGatewayEngineUnfit
+        expr: kvtier_gateway_engine_up == 0 or kvtier_gateway_engine_set_up_wrong == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The engine at {{ $labels.engine }} does not answer, or has another model or secret.
+          description: The gateway's log says which.
+      - alert: KvtierGatewayWithoutDaemon
+        expr: kvtier_gateway_daemon_up == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The gateway on {{ $labels.instance }} can't use the daemon at {{ $labels.daemon }}.
+          description: That node's engines get requests without tickets. If the daemon runs, check the gateway's token and TLS.
+      - alert: KvtierGatewayKeysStale
+        expr: kvtier_gateway_stale_keys == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: The gateway on {{ $labels.instance }} refuses its changed file.
+          description: Keys that were taken out still work, and a restart would fail. Its log names the mistake.
+      - alert: KvtierGatewaySaturated
+        expr: rate(kvtier_gateway_cpu_seconds_total[5m]) > 0.8
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Process {{ $labels.process }} of the gateway on {{ $labels.instance }} is {{ $value | humanizePercentage }} busy.
+          description: Raise processes. If it is number 0, which serves the largest bodies, add gateways.
+      - alert: KvtierGatewayRestarting
+        expr: increase(kvtier_gateway_process_restarts_total[30m]) >= 3
+        labels: {severity: warning}
+        annotations:
+          summary: Processes of the gateway on {{ $labels.instance }} keep dying, and their streams with them.
+          description: Read its log. If they were killed without a word, raise its memory limit.

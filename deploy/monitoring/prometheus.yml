@@ -18,3 +18,9 @@ scrape_configs:
     # scheme: https
     # tls_config:
     #   ca_file: authority.crt
+  # For a gateway. The alerts expect this name.
+  # - job_name: kvtier-gateway
+  #   static_configs:
+  #     - targets: ["127.0.0.1:8080"]
+  #   authorization:
+  #     credentials_file: monitor.key

@@ -161,16 +161,18 @@ def gateway(
     config: Annotated[
         Path, typer.Argument(metavar="FILE", help="A TOML file with the engines and the API keys.")
     ],
+    host: Annotated[str | None, typer.Option(help="In place of the file's.")] = None,
+    port: Annotated[int | None, typer.Option(help="In place of the file's.")] = None,
+    processes: Annotated[int | None, typer.Option(help="In place of the file's.")] = None,
 ) -> None:
     """Run an OpenAI-compatible front that admits requests, and routes them to engines."""
     try:
         if find_spec("aiohttp") is None:
             raise StartupError("the gateway needs aiohttp; install kvtier's `gateway` extra")
-        from kvtier.gateway.config import read_config
-        from kvtier.gateway.server import serve
+        from kvtier.gateway.processes import main
 
-        logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-        serve(read_config(config))
+        flags = {"host": host, "port": port, "processes": processes}
+        main.serve(config, {name: value for name, value in flags.items() if value is not None})
     except StartupError as error:
         print(f"kvtier: {error}", file=sys.stderr)
         raise typer.Exit(1) from None

@@ -4,6 +4,6 @@ For each request it finds the tenant and the session, counts the tokens, gets a 
 node's daemon, and passes the request on to one of that node's engines as the ticket advises. It
 keeps nothing that a restart must not lose, so any number of gateways can serve one fleet.
 
-It imports the client alone, and everything runs on one asyncio loop. `server` builds it, and
-`turn` follows one request.
+It imports the client alone. `processes` starts an asyncio loop on each of several cores, `server`
+builds what each runs, and `turn` follows one request.
 """

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 
 import aiohttp
 
@@ -15,6 +15,7 @@ from kvtier.core.owners import SECRET_VARIABLE, Owner, signed_params
 from kvtier.gateway.apis.base import Json, encode
 from kvtier.gateway.config import BackendConfig, Config
 from kvtier.gateway.errors import EngineLost
+from kvtier.gateway.processes.shared import SharedMemory, SharedNumber
 
 log = logging.getLogger(__name__)
 
@@ -84,12 +85,15 @@ class Daemon:
 
 class Engine:
     def __init__(
-        self, config: BackendConfig, http: aiohttp.ClientSession, timeout_seconds: float
+        self,
+        config: BackendConfig,
+        http: aiohttp.ClientSession,
+        timeout_seconds: float,
+        running: SharedNumber,
     ) -> None:
         self.url, self.model = config.url, config.model
         self.is_up: bool | None = None
-        self.running = 0
-        """This gateway's requests."""
+        self._running = running
         self.card: Json = {}
         """Its entry in /v1/models."""
         self.problem = ""
@@ -101,6 +105,19 @@ class Engine:
             self._headers["Authorization"] = f"Bearer {config.api_key}"
         self._alarm = Alarm()
         self._answered_at = time.monotonic()
+
+    @property
+    def running(self) -> float:
+        """How many requests it has from all processes of this gateway."""
+        return self._running.total
+
+    @contextlib.contextmanager
+    def counted(self) -> Iterator[None]:
+        self._running.own += 1
+        try:
+            yield
+        finally:
+            self._running.own -= 1
 
     @contextlib.asynccontextmanager
     async def open(
@@ -175,13 +192,14 @@ class Engine:
 class Node:
     """The engines of one model that share a daemon, and so a queue."""
 
-    def __init__(self, daemon: Daemon, model: str) -> None:
+    def __init__(self, daemon: Daemon, model: str, shared: SharedMemory) -> None:
         self.daemon = daemon
         self.engines: list[Engine] = []
         # Admission goes by the name alone. The engines' reports say what a token weighs.
         self.cache = daemon.client.cache(kvtier.ModelSpec(model, 1, 1, 1, "int8"))
-        self.waits: dict[object, float] = {}
-        """The seconds that each of this gateway's waiters has yet to wait, in order of arrival."""
+        self._waits: dict[object, float] = {}
+        """The seconds that each of this process's waiters has yet to wait, in order of arrival."""
+        self.waiters, self._last_wait = shared.number(), shared.number()
         self.alarm = Alarm()
         """Rings when it has no engine left."""
 
@@ -191,7 +209,16 @@ class Node:
 
     @property
     def wait_seconds(self) -> float:
-        return next(reversed(self.waits.values()), 0.0)
+        return max(self._last_wait.parts)
+
+    def note_wait(self, waiter: object, seconds: float | None) -> None:
+        """None once it waits no more."""
+        if seconds is None:
+            self._waits.pop(waiter, None)
+        else:
+            self._waits[waiter] = seconds
+        self.waiters.own = len(self._waits)
+        self._last_wait.own = next(reversed(self._waits.values()), 0.0)
 
     @property
     def running_per_engine(self) -> float:
@@ -199,13 +226,16 @@ class Node:
 
 
 class Backends:
-    def __init__(self, config: Config, secret: bytes | None) -> None:
+    def __init__(self, config: Config, secret: bytes | None, shared: SharedMemory) -> None:
         self._config = config
+        self._shared = shared
         self._secret = secret
         self.daemons: dict[str | None, Daemon] = {}
         self.nodes: dict[str, list[Node]] = {}
         """By model."""
         self.engines: list[Engine] = []
+        models = dict.fromkeys(backend.model for backend in config.backends)
+        self.estimated_prompts = {model: shared.number(outlives_process=True) for model in models}
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -250,10 +280,12 @@ class Backends:
                 cleanup.push_async_callback(daemon.close)
             nodes = self.nodes.setdefault(backend.model, [])
             if (node := next((it for it in nodes if it.daemon is daemon), None)) is None:
-                nodes.append(node := Node(daemon, backend.model))
-            self.engines.append(Engine(backend, http, self._config.engine_timeout_seconds))
+                nodes.append(node := Node(daemon, backend.model, self._shared))
+            seconds = self._config.engine_timeout_seconds
+            self.engines.append(Engine(backend, http, seconds, self._shared.number()))
             node.engines.append(self.engines[-1])
-            if backend.slots:
+            # The daemon adds up the reports of all its clients.
+            if backend.slots and self._shared.process == 0:
                 slots[node] = slots.get(node, 0) + backend.slots
         for node, count in slots.items():
             # If the daemon is down, the client reports this when it is back.

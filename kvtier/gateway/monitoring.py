@@ -11,13 +11,14 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from kvtier.core.errors import StartupError
-from kvtier.gateway.apis.base import Usage
+from kvtier.gateway.apis.base import Json, Usage
 from kvtier.gateway.backends import Backends
+from kvtier.gateway.processes.shared import SharedNumber
 
 _SECONDS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120, 300)
 
@@ -45,6 +46,18 @@ class Record:
     first_token_seconds: float | None = None
     failovers: int = 0
 
+    def line(self) -> str:
+        """For the log, as it ends."""
+        line = {"timestamp": self.arrived.isoformat(timespec="milliseconds"), **vars(self)}
+        line |= {"usage": self.usage and self.usage._asdict()}
+        line |= {"seconds": time.monotonic() - self.began_at}
+        shown = {
+            name: round(value, 4) if isinstance(value, float) else value
+            for name, value in line.items()
+            if value not in (None, "") and name not in ("arrived", "began_at")
+        }
+        return json.dumps(shown)
+
 
 class RequestLog:
     def __init__(self, path: Path | None) -> None:
@@ -56,15 +69,8 @@ class RequestLog:
             except OSError as error:
                 raise StartupError(f"can't write request_log {path}: {error.strerror}") from None
 
-    def write(self, record: Record, seconds: float) -> None:
-        line = {"timestamp": record.arrived.isoformat(timespec="milliseconds"), **vars(record)}
-        line |= {"usage": record.usage and record.usage._asdict(), "seconds": seconds}
-        shown = {
-            name: round(value, 4) if isinstance(value, float) else value
-            for name, value in line.items()
-            if value not in (None, "") and name not in ("arrived", "began_at")
-        }
-        entry = logging.makeLogRecord({"msg": json.dumps(shown)})
+    def write(self, line: str) -> None:
+        entry = logging.makeLogRecord({"msg": line})
         try:
             self._handler.handle(entry)
         except OSError:  # The file can't be opened anew.
@@ -74,11 +80,12 @@ class RequestLog:
         self._handler.close()
 
 
-class _BackendCollector(Collector):
-    def __init__(self, backends: Backends) -> None:
+class _StateCollector(Collector):
+    def __init__(self, backends: Backends, cpu_seconds: SharedNumber) -> None:
         self._backends = backends
+        self._cpu_seconds = cpu_seconds
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
+    def collect(self) -> Iterator[Metric]:
         def gauge(name: str, text: str, *labels: str) -> GaugeMetricFamily:
             return GaugeMetricFamily(f"kvtier_gateway_{name}", text, labels=labels)
 
@@ -102,14 +109,22 @@ class _BackendCollector(Collector):
             daemons.add_metric([daemon.name], daemon.is_up)
         waiting = gauge("waiting_requests", "The requests that wait for a ticket.", "model")
         for model, nodes in self._backends.nodes.items():
-            waiting.add_metric([model], sum(len(node.waits) for node in nodes))
-        yield from (up, wrong, running, daemons, waiting)
+            waiting.add_metric([model], sum(node.waiters.total for node in nodes))
+        text = "Those that no engine would count, so that bytes were."
+        estimated = CounterMetricFamily("kvtier_gateway_estimated_prompts", text, labels=["model"])
+        for model, count in self._backends.estimated_prompts.items():
+            estimated.add_metric([model], count.total)
+        text = "Each process's, as of its last request. Number 0 is the main one."
+        cpu = CounterMetricFamily("kvtier_gateway_cpu_seconds", text, labels=["process"])
+        for process, seconds in enumerate(self._cpu_seconds.parts):
+            cpu.add_metric([str(process)], seconds)
+        yield from (up, wrong, running, daemons, waiting, estimated, cpu)
 
 
 class Metrics:
-    def __init__(self, backends: Backends) -> None:
+    def __init__(self, backends: Backends, cpu_seconds: SharedNumber) -> None:
         self.registry = CollectorRegistry()
-        self.registry.register(_BackendCollector(backends))
+        self.registry.register(_StateCollector(backends, cpu_seconds))
         ProcessCollector(registry=self.registry)
 
         def counter(name: str, text: str, *labels: str) -> Counter:
@@ -133,25 +148,28 @@ class Metrics:
         self._unadmitted = counter(
             "unadmitted_requests", "Those that ran without a ticket.", "model"
         )
-        self.estimated_prompts = counter(
-            "estimated_prompts", "Those that no engine would count, so that bytes were.", "model"
+        self.restarts = counter("process_restarts", "Processes that have died, and been replaced.")
+        self.stale_keys = Gauge(
+            "kvtier_gateway_stale_keys",
+            "Whether the file has a mistake, so that its earlier keys stay in force.",
+            registry=self.registry,
         )
         self._queue = seconds("queue", "The time to get a ticket.")
         self._first_token = seconds("first_token", "From a stream's arrival to its first token.")
         self._duration = seconds("request", "From a request's arrival to its end.")
 
-    def observe(self, record: Record, seconds: float) -> None:
-        tenant, model = record.tenant or "", record.model
-        self._requests.labels(tenant, model, record.route, record.status).inc()
-        if record.engine is None:
+    def observe(self, line: Json) -> None:
+        """Counts a line of the log."""
+        tenant, model = line.get("tenant", ""), line.get("model", "")
+        self._requests.labels(tenant, model, line["route"], line["status"]).inc()
+        if "engine" not in line:
             return
-        self._failovers.labels(model).inc(record.failovers)
-        self._unadmitted.labels(model).inc(not record.reserved_tokens)
-        self._queue.labels(model).observe(record.queue_seconds)
-        self._duration.labels(model).observe(seconds)
-        if record.first_token_seconds is not None:
-            self._first_token.labels(model).observe(record.first_token_seconds)
-        if record.usage is not None:
-            kinds = ("prompt", "completion", "cached", "reserved")
-            for kind, count in zip(kinds, (*record.usage, record.reserved_tokens), strict=True):
-                self._tokens.labels(tenant, model, kind).inc(count)
+        self._failovers.labels(model).inc(line["failovers"])
+        self._unadmitted.labels(model).inc(not line["reserved_tokens"])
+        self._queue.labels(model).observe(line["queue_seconds"])
+        self._duration.labels(model).observe(line["seconds"])
+        if "first_token_seconds" in line:
+            self._first_token.labels(model).observe(line["first_token_seconds"])
+        if "usage" in line:
+            for name, count in (line["usage"] | {"reserved": line["reserved_tokens"]}).items():
+                self._tokens.labels(tenant, model, name.removesuffix("_tokens")).inc(max(count, 0))

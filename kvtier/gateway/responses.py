@@ -36,7 +36,9 @@ _DELETE_SECONDS = 30.0
 
 
 class ResponseStore:
-    def __init__(self, backends: Backends) -> None:
+    def __init__(self, backends: Backends, weigh: Callable[[bytes], None]) -> None:
+        """`weigh` raises for JSON that this process must not parse."""
+        self._weigh = weigh
         self._backends = backends
         self._own_cache = functools.cache(lambda daemon: daemon.blocking.cache(OWN_SPEC))
 
@@ -51,6 +53,7 @@ class ResponseStore:
             except kvtier.Error as error:
                 failure = error
             else:
+                self._weigh(found.metadata)
                 record: Json = json.loads(found.metadata)
                 return record
         raise failure or self._missing(response_id)

@@ -78,7 +78,6 @@ class Router:
 
     async def permit(self, tenant: str | None) -> kvtier.AsyncTicket | None:
         """A ticket that counts against the tenant's plan and takes no slot, if a daemon is up."""
-        self.check_rate(tenant)
         for daemon in in_order_for(
             tenant or "", self._backends.daemons.values(), lambda it: it.name
         ):
@@ -116,7 +115,7 @@ class Router:
         for node in nodes:
             if not (node.daemon.is_up and node.live_engines):
                 continue
-            if node.waits and (spare := _spare(nodes, node.running_per_engine)):
+            if node.waiters.total and (spare := _spare(nodes, node.running_per_engine)):
                 return Place(spare, None, None if was_admitted else await self.permit(tenant))
             try:
                 return Place(node, await self._ticket(node, wish, on_wait, end, was_admitted))
@@ -160,7 +159,7 @@ class Router:
         self, node: Node, wish: Wish, on_wait: OnWait, end: float, was_admitted: bool
     ) -> kvtier.AsyncTicket:
         async def waiting(place: int, seconds: float) -> None:
-            node.waits[waiting] = seconds
+            node.note_wait(waiting, seconds)
             await on_wait(place, seconds)
 
         try:
@@ -176,7 +175,7 @@ class Router:
                     timeout=max(0.0, end - time.monotonic()),
                 )
         finally:
-            node.waits.pop(waiting, None)
+            node.note_wait(waiting, None)
 
     def _by_hash(self, model: str, session: Session) -> list[Node]:
         return in_order_for(session.id, self._backends.nodes[model], lambda it: it.daemon.name)

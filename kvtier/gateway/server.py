@@ -3,10 +3,9 @@
 import asyncio
 import contextlib
 import dataclasses
-import itertools
 import json
-import logging
 import os
+import socket
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import partial
@@ -17,15 +16,19 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 import kvtier
 from kvtier.core.errors import StartupError
+from kvtier.core.limits import check_name
 from kvtier.core.owners import SECRET_VARIABLE, read_secret
 from kvtier.gateway.apis import APIS
 from kvtier.gateway.apis.anthropic import COUNT_PATH
 from kvtier.gateway.apis.base import ApiRequest, Json, encode
 from kvtier.gateway.apis.openai import Response
 from kvtier.gateway.backends import Backends
+from kvtier.gateway.bodies import MAX_BODY_BYTES, is_light, read_body
 from kvtier.gateway.config import Config, key_digest, listed_digest
 from kvtier.gateway.errors import CallerLeft, EngineLost, Refusal, invalid
 from kvtier.gateway.monitoring import Metrics, Record, RequestLog
+from kvtier.gateway.processes.relay import ForMain, MainProcess
+from kvtier.gateway.processes.shared import SharedMemory
 from kvtier.gateway.reply import Reply
 from kvtier.gateway.responses import Responses, ResponseStore
 from kvtier.gateway.routing import Router, no_engine
@@ -33,12 +36,6 @@ from kvtier.gateway.sessions import Sessions
 from kvtier.gateway.sizes import PromptCounter, ReplyLengths
 from kvtier.gateway.turn import Services, Turn
 
-log = logging.getLogger(__name__)
-
-_MAX_BODY_BYTES = 32 * 2**20
-# All callers share one loop, and a body's cost there goes by these, not by its bytes.
-_MAX_OBJECTS = 2**16
-_MAX_VALUES = 2**21
 _SHUTDOWN_SECONDS = 60.0
 _COUNTING_PATHS = ("/tokenize", "/detokenize", COUNT_PATH)
 
@@ -58,30 +55,31 @@ class _Counting(ApiRequest):
     messages_field = None
 
 
-def serve(config: Config) -> None:
-    """Until SIGTERM, and then until the requests under way have ended. Raises `StartupError`."""
+@contextlib.asynccontextmanager
+async def serving(gateway: "Gateway", listeners: list[socket.socket]) -> AsyncIterator[None]:
+    """Leaving waits for the requests under way."""
+    runner = web.AppRunner(
+        _make_app(gateway),
+        access_log=None,
+        shutdown_timeout=_SHUTDOWN_SECONDS,
+        # A caller that hangs up cancels its handler, which gives its place or its slot back.
+        handler_cancellation=True,
+    )
+    await runner.setup()
     try:
-        web.run_app(
-            make_app(config),
-            host=config.host,
-            port=config.port,
-            print=lambda _: log.info("listening on %s, port %d", config.host, config.port),
-            access_log=None,
-            shutdown_timeout=_SHUTDOWN_SECONDS,
-            # A caller that hangs up cancels its handler, which gives its place or its slot back.
-            handler_cancellation=True,
-        )
-    except (OSError, kvtier.Error) as error:
-        raise StartupError(str(error)) from None
+        for listener in listeners:
+            await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
+        yield
+    finally:
+        await runner.cleanup()
 
 
-def make_app(config: Config) -> web.Application:
-    gateway = Gateway(config)
-    app = web.Application(client_max_size=_MAX_BODY_BYTES)
+def _make_app(gateway: "Gateway") -> web.Application:
+    app = web.Application(client_max_size=MAX_BODY_BYTES)
     app.cleanup_ctx.append(gateway.running)
     for path in ("/health", "/healthz"):
         app.router.add_get(path, gateway.health)
-    app.router.add_get("/metrics", gateway.metrics)
+    app.router.add_get("/metrics", gateway.scrape)
     routes: list[tuple[str, str, _Handler]] = [
         *(("POST", api.path, partial(gateway.generate, api)) for api in APIS),
         *(("POST", path, gateway.pass_on) for path in _COUNTING_PATHS),
@@ -106,54 +104,42 @@ def _key_in(http: web.Request) -> str:
     return key_digest((http.headers.get("X-Api-Key") or bearer).strip())
 
 
-def _too_large(limit: str) -> Refusal:
-    return Refusal(413, "too_large", f"the body has over {limit}")
-
-
-async def _body_of(http: web.Request) -> Json:
-    objects = itertools.count(1)
-
-    def counted(found: Json) -> Json:
-        if next(objects) > _MAX_OBJECTS:
-            raise _too_large(f"{_MAX_OBJECTS} JSON objects")
-        return found
-
-    try:
-        data = await http.read()
-        if data.count(b",") + data.count(b"[") > _MAX_VALUES:
-            raise _too_large(f"{_MAX_VALUES} commas and opening brackets")
-        body = json.loads(data, object_hook=counted)
-    except web.HTTPRequestEntityTooLarge:
-        raise _too_large(f"{_MAX_BODY_BYTES} bytes") from None
-    except web.RequestPayloadError:
-        raise invalid("the body is not encoded as its headers say") from None
-    except (ValueError, RecursionError) as error:
-        raise invalid(f"the body is not JSON: {error}") from None
-    if not isinstance(body, dict):
-        raise invalid("the body must be a JSON object")
-    return body
-
-
 class Gateway:
-    def __init__(self, config: Config) -> None:
+    def __init__(
+        self, config: Config, shared: SharedMemory, main: MainProcess | None = None
+    ) -> None:
+        """Without `main`, this is the main process."""
         secret = None if config.keys is None else read_secret(os.environ)
         if config.keys is not None and secret is None:
             raise StartupError(
                 f"with [keys], the gateway and its engines need the same {SECRET_VARIABLE} in "
                 "their environment; make one with `openssl rand -hex 32`"
             )
-        self._config = config
-        self._tenants = {listed_digest(key): tenant for key, tenant in (config.keys or {}).items()}
-        self._backends = backends = Backends(config, secret)
-        self._metrics = Metrics(backends)
-        self._log = RequestLog(config.request_log)
-        self._responses = Responses(ResponseStore(backends))
+        self.use_keys(config)
+        self._main = main
+        self._cpu_seconds = shared.number()
+        self._backends = backends = Backends(config, secret, shared)
+        self.metrics = Metrics(backends, self._cpu_seconds)
+        self._log = RequestLog(None if main else config.request_log)
+        self._responses = Responses(ResponseStore(backends, self._weigh))
         self._services = Services(
-            Sessions(secret),
-            PromptCounter(backends, self._metrics),
+            Sessions(secret, shared),
+            PromptCounter(backends, shared),
             ReplyLengths(),
             Router(backends, config.patience_seconds),
         )
+
+    def use_keys(self, config: Config) -> None:
+        self._config = config
+        self._tenants = {listed_digest(key): tenant for key, tenant in (config.keys or {}).items()}
+
+    def note(self, line: str) -> None:
+        """Logs and counts a request that has ended, in any process."""
+        if self._main is not None:
+            self._main.note(line)
+        else:
+            self.metrics.observe(json.loads(line))
+            self._log.write(line)
 
     async def running(self, _: web.Application) -> AsyncIterator[None]:
         with contextlib.closing(self._log):
@@ -175,11 +161,13 @@ class Gateway:
             {"status": state, **counts}, status=503 if state == "down" else 200
         )
 
-    async def metrics(self, http: web.Request) -> web.Response:
+    async def scrape(self, http: web.Request) -> web.StreamResponse:
         key = self._config.monitor_key
         if _key_in(http) != listed_digest(key) if key else self._config.keys is not None:
             return web.Response(status=401, text="/metrics needs the gateway's monitor_key\n")
-        text = generate_latest(self._metrics.registry)
+        if self._main is not None:
+            return await self._main.relay(http)
+        text = generate_latest(self.metrics.registry)
         return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def handle(self, route: str, handler: _Handler, http: web.Request) -> web.StreamResponse:
@@ -189,14 +177,28 @@ class Gateway:
         async def authorised() -> web.StreamResponse:
             if record.tenant is None and self._config.keys is not None:
                 raise Refusal(401, "invalid_api_key", "the API key is missing or unknown")
+            if (name := http.headers.get("X-Session-Id")) is not None:
+                check_name("the session's id", name)
             return await handler(call)
 
-        return await self._recorded(call, authorised)
+        try:
+            return await self._recorded(call, authorised)
+        except ForMain:
+            assert self._main is not None
+        return await self._main.relay(http)
+
+    def _leave_to_main(self) -> None:
+        if self._main is not None:
+            raise ForMain
+
+    def _weigh(self, data: bytes) -> None:
+        if self._main is not None and not is_light(data):
+            raise ForMain
 
     async def _recorded(
         self, call: Call, run: Callable[[], Awaitable[web.StreamResponse]]
     ) -> web.StreamResponse:
-        record = call.record
+        record, is_served = call.record, True
         try:
             try:
                 response = await run()
@@ -210,6 +212,9 @@ class Gateway:
                 refusal = invalid("the body is nested too deeply")
             record.status, record.error = refusal.status, refusal.code
             return await call.reply.fail(refusal)
+        except ForMain:
+            is_served = False
+            raise
         except (CallerLeft, asyncio.CancelledError) as error:
             # OpenAI's client hangs up once it has read the last event.
             record.status = record.status or (499 if record.usage is None else 200)
@@ -219,18 +224,21 @@ class Gateway:
                 call.http.transport.abort()
             return call.reply.stream or web.Response()
         finally:
-            record.status, seconds = record.status or 500, time.monotonic() - record.began_at
-            self._metrics.observe(record, seconds)
-            self._log.write(record, seconds)
+            self._cpu_seconds.own = time.process_time()
+            if is_served:
+                record.status = record.status or 500
+                self.note(record.line())
 
     async def generate(self, api: type[ApiRequest], call: Call) -> web.StreamResponse:
         record, sessions = call.record, self._services.sessions
         self._services.router.check_rate(record.tenant)
-        request = api(await _body_of(call.http))
+        request = api(await read_body(call.http, self._weigh))
         record.model = self._model(request)
         sessions.confine_media(request, record.tenant)
         previous = None
         if isinstance(request, Response):
+            if request.options.background:
+                self._leave_to_main()
             previous = await self._responses.expand(request, record.tenant)
         session = sessions.find(request, record.tenant, call.http.headers.get("X-Session-Id"))
         if previous is not None:
@@ -258,10 +266,11 @@ class Gateway:
 
     async def pass_on(self, call: Call) -> web.Response:
         router, tenant = self._services.router, call.record.tenant
+        router.check_rate(tenant)
+        request = _Counting(await read_body(call.http, self._weigh))
+        model = call.record.model = self._model(request)
+        self._services.sessions.confine_media(request, tenant)
         async with await router.permit(tenant) or contextlib.nullcontext():
-            request = _Counting(await _body_of(call.http))
-            model = call.record.model = self._model(request)
-            self._services.sessions.confine_media(request, tenant)
             for engine in self._backends.least_busy(model)[:2]:
                 with contextlib.suppress(EngineLost):
                     async with engine.open(call.record.route, request.body) as answer:
@@ -288,11 +297,13 @@ class Gateway:
         return call.reply.whole(encode(found["response"]))
 
     async def delete_response(self, call: Call) -> web.Response:
+        self._leave_to_main()
         response_id = call.http.match_info["id"]
         await self._responses.delete(call.record.tenant, response_id)
         return call.reply.whole(encode({"id": response_id, "object": "response", "deleted": True}))
 
     async def cancel_response(self, call: Call) -> web.Response:
+        self._leave_to_main()
         response = await self._responses.cancel(call.record.tenant, call.http.match_info["id"])
         return call.reply.whole(encode(response))
 

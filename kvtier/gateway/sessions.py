@@ -2,7 +2,6 @@
 
 import hashlib
 import secrets
-from collections import OrderedDict
 from typing import NamedTuple
 
 from kvtier.core.limits import check_name
@@ -10,13 +9,11 @@ from kvtier.core.owners import SIGNED_SALT, UNSTORED_SALT, Owner, keyed_digest, 
 from kvtier.core.salts import salt_prefix, shortened_id, stored_session_id
 from kvtier.gateway.apis.base import ApiRequest, Json, encode
 from kvtier.gateway.errors import Refusal, invalid
+from kvtier.gateway.processes.shared import FIELD_BYTES, SharedMemory
 
 RESPONSES_PREFIX = "responses/"
 """The ids of stored responses begin so."""
 _UNNAMED = "unnamed-"
-# Some 20 minutes of 400 turns a second, in about 130 MiB.
-_REMEMBERED_TURNS = 2**19
-_MOST_ALIKE = 1024
 # With these a caller could name, to vLLM or SGLang, what another has stored.
 _ENGINES_OWN = ("kv_transfer_params", "ec_transfer_params", "session_params")
 
@@ -52,11 +49,16 @@ class Session(NamedTuple):
 
 
 class Sessions:
-    def __init__(self, secret: bytes | None) -> None:
+    """Requests without a name are known by their messages, in a table that all processes share.
+
+    It has a stack of the conversations that have sent just the same: the top one under the digest
+    of the messages, and each other under a digest of that and the one above it.
+    """
+
+    def __init__(self, secret: bytes | None, shared: SharedMemory) -> None:
         """There is a secret wherever there are tenants."""
         self._secret = secret or b""
-        self._turns: OrderedDict[bytes, list[str]] = OrderedDict()
-        """By the messages of an unnamed request: the conversations that have sent just those."""
+        self._shared = shared
 
     def find(self, request: ApiRequest, tenant: str | None, header: str | None) -> Session:
         """Raises `Refusal` or `kvtier.InvalidArgument`."""
@@ -68,26 +70,35 @@ class Sessions:
                 raise invalid("a request with several prompts, or one for scores, takes no session")
             return Session(tenant, name, user, salt, is_named=True)
         session = Session(
-            tenant, _UNNAMED + secrets.token_hex(16), user if can_store else "", salt, False
+            tenant,
+            _UNNAMED + secrets.token_hex(FIELD_BYTES),
+            user if can_store else "",
+            salt,
+            False,
         )
         messages = request.messages
         end = next(
             (at for at in range(len(messages), 0, -1) if request.is_reply(messages[at - 1])), 0
         )
-        if end and (alike := self._turns.get(_turn(request, session, messages[:end]))):
-            # Each of those who wrote the same goes on as one of them.
-            alike.insert(0, alike.pop())
-            return session._replace(name=alike[0], is_returning=True)
-        return session
+        if not end:
+            return session
+        turn = _turn(request, session, messages[:end])
+        with self._shared.table() as table:
+            if (top := table.get(turn)) is None:
+                return session
+            # Each of those who wrote the same goes on as one of them. The last stays, for retries.
+            table.put(turn, table.get(_below(turn, top)) or top)
+        return session._replace(name=_UNNAMED + top.hex(), is_returning=True)
 
     def admitted(self, request: ApiRequest, session: Session) -> None:
         """Its next turn then keeps its node, and its place before newcomers."""
         if not session.is_named and request.messages:
             turn = _turn(request, session, request.messages)
-            others = [it for it in self._turns.pop(turn, ()) if it != session.name]
-            self._turns[turn] = [*others[-_MOST_ALIKE:], session.name]
-            if len(self._turns) > _REMEMBERED_TURNS:
-                self._turns.popitem(last=False)
+            own = bytes.fromhex(session.name.removeprefix(_UNNAMED))
+            with self._shared.table() as table:
+                if (top := table.get(turn)) and top != own:
+                    table.put(_below(turn, own), top)
+                table.put(turn, own)
 
     def confine_media(self, request: ApiRequest, tenant: str | None) -> None:
         """vLLM keeps an image under the name that a caller gives it, whatever the salt."""
@@ -137,7 +148,11 @@ def _given_name(request: ApiRequest, header: str | None) -> str | None:
 
 
 def _digest(*parts: object) -> bytes:
-    return hashlib.sha256(encode(parts)).digest()[:16]
+    return hashlib.sha256(encode(parts)).digest()[:FIELD_BYTES]
+
+
+def _below(turn: bytes, name: bytes) -> bytes:
+    return _digest(turn.hex(), name.hex())
 
 
 def _turn(request: ApiRequest, session: Session, messages: list[Json]) -> bytes:

@@ -7,20 +7,18 @@ later turns send it only their new messages, since the rest has been counted bef
 import contextlib
 import hashlib
 import math
-from collections import OrderedDict
+from collections import OrderedDict, deque
 from collections.abc import Hashable
-from typing import TypeVar
 
 from kvtier.core.limits import MAX_TOKENS
 from kvtier.gateway.apis.base import ApiRequest, Json, Usage, content_of, encode
 from kvtier.gateway.backends import Backends
 from kvtier.gateway.errors import EngineLost, invalid
-from kvtier.gateway.monitoring import Metrics
+from kvtier.gateway.processes.shared import FIELD_BYTES, SharedMemory
 
-_K = TypeVar("_K")
-_V = TypeVar("_V")
-
-_REMEMBERED = 2**18
+_REMEMBERED_KINDS = 2**18
+# A turn that adds more is counted whole.
+_MOST_NEW_MESSAGES = 64
 # What the usual templates put around a message.
 _TOKENS_PER_MESSAGE = 5
 # For an engine that does not count. These err on the large side.
@@ -32,31 +30,26 @@ _AVERAGED_REPLIES = 32
 _INSTRUCTIONS = ("system", "developer")
 
 
-def _put(table: OrderedDict[_K, _V], key: _K, value: _V) -> None:
-    table[key] = value
-    table.move_to_end(key)
-    if len(table) > _REMEMBERED:
-        table.popitem(last=False)
-
-
 class PromptCounter:
-    def __init__(self, backends: Backends, metrics: Metrics) -> None:
+    def __init__(self, backends: Backends, shared: SharedMemory) -> None:
         self._backends = backends
-        self._metrics = metrics
-        self._counted: OrderedDict[bytes, int] = OrderedDict()
+        self._shared = shared
 
     async def count(self, request: ApiRequest, model: str, tenant: str | None) -> tuple[int, bytes]:
         """The prompt's tokens, and a key for `learn`."""
         others = [name for name in request.prompt_fields if name != request.messages_field]
         head = tenant, model, request.path, [request.body.get(name) for name in others]
-        key, messages = hashlib.sha256(encode(head)).digest(), request.messages
-        known, known_tokens = 0, 0
-        for at, message in enumerate(messages, 1):
-            key = hashlib.sha256(key + encode(message)).digest()
-            if key in self._counted:
-                known, known_tokens = at, self._counted[key]
-        if known and not (added := content_of(messages[known:])).media:
-            frames = _TOKENS_PER_MESSAGE * (len(messages) - known)
+        hashed, messages = hashlib.sha256(encode(head)), request.messages
+        keys = deque([hashed.digest()[:FIELD_BYTES]], _MOST_NEW_MESSAGES + 1)
+        for message in messages:
+            hashed.update(encode(message))
+            keys.appendleft(hashed.digest()[:FIELD_BYTES])
+        with self._shared.table() as table:
+            found = ((new, value) for new, key in enumerate(keys) if (value := table.get(key)))
+            new, known = next(found, (0, None))
+        key = keys[0]
+        if known and not (added := content_of(messages[len(messages) - new :])).media:
+            known_tokens, frames = int.from_bytes(known), _TOKENS_PER_MESSAGE * new
             return known_tokens + frames + await self.count_text(added.text, model), key
         if (asked := request.counting()) and (tokens := await self._ask(model, *asked)):
             return tokens, key
@@ -68,7 +61,8 @@ class PromptCounter:
         return min(request.replies * self._backends.context_tokens(model), MAX_TOKENS)
 
     def learn(self, key: bytes, tokens: int) -> None:
-        _put(self._counted, key, tokens)
+        with self._shared.table() as table:
+            table.put(key, max(tokens, 0).to_bytes(FIELD_BYTES))
 
     async def count_text(self, text: str, model: str) -> int:
         if not text:
@@ -77,7 +71,7 @@ class PromptCounter:
             model, "/tokenize", {"prompt": text, "add_special_tokens": False}
         ):
             return tokens
-        self._metrics.estimated_prompts.labels(model).inc()
+        self._backends.estimated_prompts[model].own += 1
         return math.ceil(len(text.encode(errors="replace")) / _BYTES_PER_TOKEN)
 
     async def shorten(
@@ -138,7 +132,10 @@ class ReplyLengths:
         share, count = self._means.get(kind, (1.0, 0))
         count = min(count + 1, _AVERAGED_REPLIES)
         share += (usage.completion_tokens / _most_tokens(request) - share) / count
-        _put(self._means, kind, (share, count))
+        self._means[kind] = share, count
+        self._means.move_to_end(kind)
+        if len(self._means) > _REMEMBERED_KINDS:
+            self._means.popitem(last=False)
 
 
 def _kind(request: ApiRequest, model: str, tenant: str | None) -> Hashable:

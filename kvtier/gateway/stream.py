@@ -26,12 +26,16 @@ def _split(event: bytes) -> tuple[bytes, Json | None]:
 
 async def _batches(answer: aiohttp.ClientResponse) -> AsyncIterator[list[bytes]]:
     """Whole events, so that an engine's death never leaves half of one with the caller."""
-    rest = b""
+    rest = bytearray()
     async for data in answer.content.iter_any():
-        *events, rest = (rest + data).replace(b"\r\n", b"\n").split(b"\n\n")
-        yield events
+        rest += data
+        # Or an event that repeats a large request would be searched anew for each of its parts.
+        if b"\n" in data:
+            *events, last = bytes(rest).replace(b"\r\n", b"\n").split(b"\n\n")
+            rest[:] = last
+            yield events
     if rest.strip():
-        yield [rest]
+        yield [bytes(rest)]
 
 
 class Stream:

@@ -112,15 +112,13 @@ class Turn:
             if (engine := services.router.engine(place, record.model, self._session)) is None:
                 raise no_engine(record.model)
             record.engine = engine.url
-            engine.running += 1
             try:
-                return await self._forward(engine)
+                with engine.counted():
+                    return await self._forward(engine)
             except EngineLost:
                 if engine.is_up:
                     await engine.probe()
                 raise
-            finally:
-                engine.running -= 1
 
     async def _notice(self, place: int, seconds: float) -> None:
         if self._stream is not None:

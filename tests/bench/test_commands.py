@@ -156,3 +156,13 @@ def test_a_wrong_flag_is_named(command, flag, value):
     done = CliRunner().invoke(app, [command, flag, value])
     assert done.exit_code == 2
     assert f"Invalid value for {flag}" in Text.from_ansi(done.output).plain
+
+
+def test_gateway_gives_its_rates_beside_a_bare_proxys(tmp_path):
+    sizes = ["--processes", 1, "--callers", 2, "--turns", 2, "--chunks", 20, "--no-large"]
+    done = bench("gateway", *sizes, "--folder", tmp_path, "--json")
+    assert done.returncode == 0, done.stderr
+    for name in ("requests", "chunks"):
+        rates = json.loads(done.stdout)[f"{name}_per_core_second"]
+        assert 0 < rates["ratio"] == rates["gateway"] / rates["bare_proxy"]
+    assert list(tmp_path.iterdir()) == []

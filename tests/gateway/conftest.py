@@ -14,7 +14,7 @@ LADDER = {
     "cap_output": {"trigger": 0.2, "tokens": 16, "classes": ["free"]},
     "cap_context": {"trigger": 0.2, "tokens": 100, "classes": ["free"]},
     "features_off": {"trigger": 0.2, "features": ["tools", "n"], "classes": ["free"]},
-    "fallback": {"trigger": 0.2, "models": [{"name": "small", "replaces": ["large"]}]},
+    "fallback": {"trigger": 0.2, "models": [{"name": "small", "replaces": rig.REPLACED}]},
     "close_gate": False,
 }
 
@@ -38,6 +38,7 @@ def _daemon():
     daemon = CapacityDaemon(
         ladder=json.dumps(LADDER),
         ladder_window="0.1s",
+        ticket_timeout="600s",
         queue_length=1,
         disk_size=0,
         plans=json.dumps(plans),
@@ -69,6 +70,7 @@ def backend(daemon, request):
 def gateway(tmp_path, monkeypatch):
     monkeypatch.setenv(SECRET_VARIABLE, rig.SECRET)
     monkeypatch.setattr(backends, "_PROBE_SECONDS", 0.1)
-    # So that a loaded machine turns no daemon into a dead one.
-    monkeypatch.setattr(backends, "_CALL_SECONDS", 30)
+    # So that a loaded machine turns no daemon or engine into a dead one.
+    for name in ("_CALL_SECONDS", "_CONNECT_SECONDS"):
+        monkeypatch.setattr(backends, name, 120)
     return functools.partial(rig.gateway, tmp_path)

@@ -4,18 +4,21 @@ import asyncio
 import contextlib
 import itertools
 import json
+import socket
 
-from aiohttp import web
-from aiohttp.test_utils import TestClient, TestServer
+from aiohttp import ClientSession, web
+from aiohttp.test_utils import TestServer
 
 from kvtier.core.errors import PermissionDenied
 from kvtier.core.owners import read_owner
+from kvtier.gateway import server
 from kvtier.gateway.apis.base import content_of
 from kvtier.gateway.config import Config
-from kvtier.gateway.server import make_app
+from kvtier.gateway.processes.shared import SharedMemory
 
 SECRET = "s" * 32
 CHAT = "/v1/chat/completions"
+REPLACED = ("large", "keys", "open")
 LIMITED = {plan: [f"{plan}-{number}" for number in range(16)] for plan in ("slow", "one")}
 TENANTS = ("acme", "guest", *LIMITED["slow"], *LIMITED["one"])
 
@@ -31,8 +34,9 @@ def chat(*texts):
     return [{"role": next(roles), "content": text} for text in texts]
 
 
-def with_fallback(daemon):
-    large = {"model": "large", "daemon": daemon.address, "slots": 1}
+def with_fallback(daemon, model):
+    """The ladder lets `small` stand in for each of `REPLACED`, which are for one test each."""
+    large = {"model": model, "daemon": daemon.address, "slots": 1}
     return large, large | {"model": "small"}
 
 
@@ -51,10 +55,13 @@ class Engine:
             SECRET,
             [{"content": "one "}, {"content": "two "}],
         )
-        self._transports = []
+        self._transports, self._has_answered_last = [], False
 
     def die(self, how="crash"):
-        """It may also `fail` in good form, as vLLM does when only its core dies, or `hang`."""
+        """It may also `fail` in good form, as vLLM does when only its core dies, or `hang`.
+
+        One that hangs first answers the probe that may be on its way.
+        """
         self.state = how
         if how == "crash":
             for transport in self._transports:
@@ -64,6 +71,9 @@ class Engine:
 
     async def handle(self, request):
         if self.state == "hang":
+            if request.path.endswith("/health") and not self._has_answered_last:
+                self._has_answered_last = True
+                return web.Response()
             await asyncio.Event().wait()
         if self.state != "up" or request.method == "GET":
             return web.json_response(
@@ -153,6 +163,14 @@ class Gateway:
         await until(lambda: (now := daemon.model(self._model))["step"] == 7 and now["held_slots"])
         return holder
 
+    async def finish(self):
+        for engine in self.engines:
+            engine.go.set()
+        for post in self.posts:
+            post.cancel()
+        await asyncio.gather(*self.posts, return_exceptions=True)
+        await self.client.close()
+
     async def logged(self, answer):
         def lines():
             found = map(json.loads, self._log.read_text().splitlines())
@@ -163,28 +181,48 @@ class Gateway:
 
 
 @contextlib.asynccontextmanager
-async def gateway(folder, *backends, **settings):
-    engines, app = [Engine(str(n), it["model"]) for n, it in enumerate(backends)], web.Application()
+async def behind(folder, port, backends, settings):
+    """Gives the callers' side of a gateway that is yet to listen at `port`, and its settings."""
+    engines, app = (
+        [Engine(str(n), it["model"]) for n, it in enumerate(backends)],
+        web.Application(client_max_size=2**28),
+    )
     for engine in engines:
         app.router.add_route("*", f"/{engine.name}/{{path:.*}}", engine.handle)
-    async with TestServer(app) as server:
-        config = Config(
-            **{"keys": {tenant: tenant for tenant in TENANTS}} | settings,
-            request_log=folder / "log",
-            backends=[it | {"url": str(server.make_url(f"/{n}"))} for n, it in enumerate(backends)],
+    async with TestServer(app) as stand_in, ClientSession(f"http://127.0.0.1:{port}") as client:
+        urls = [{"url": str(stand_in.make_url(f"/{engine.name}"))} for engine in engines]
+        yield (
+            Gateway(client, engines, backends[0]["model"], folder / "log"),
+            {
+                "keys": {tenant: tenant for tenant in TENANTS},
+                # No test waits for these to pass, and a loaded machine must not make them.
+                "patience_seconds": 600,
+                "engine_timeout_seconds": 600,
+                "request_log": str(folder / "log"),
+                "backends": [it | url for it, url in zip(backends, urls, strict=True)],
+                **settings,
+            },
         )
-        async with TestClient(TestServer(make_app(config))) as client:
-            it = Gateway(client, engines, backends[0]["model"], config.request_log)
-            try:
-                yield it
-            finally:
-                for engine in engines:
-                    engine.go.set()
-                await asyncio.gather(*it.posts, return_exceptions=True)
+
+
+@contextlib.asynccontextmanager
+async def gateway(folder, *backends, **settings):
+    """Its main process alone, which can serve any request."""
+    with (
+        socket.create_server(("127.0.0.1", 0)) as own,
+        contextlib.closing(SharedMemory(1)) as shared,
+    ):
+        async with behind(folder, own.getsockname()[1], backends, settings) as (it, config):
+            it.inside = server.Gateway(Config(**config), shared)
+            async with server.serving(it.inside, [own]):
+                try:
+                    yield it
+                finally:
+                    await it.finish()
 
 
 async def until(condition):
-    async with asyncio.timeout(30):
+    async with asyncio.timeout(120):
         while not condition():
             await asyncio.sleep(0.01)
 

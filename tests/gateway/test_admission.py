@@ -40,8 +40,7 @@ async def test_queue_notices_refusals_and_hanging_up(gateway, daemon, backend):
 async def test_caps_features_and_the_fallback_model(gateway, daemon):
     messages = [{"role": "system", "content": "x"}, *chat("x " * 200, "a", "b", "c", "d")]
     wish = {"messages": messages, "max_tokens": 500, "tools": [{}], "tool_choice": "auto", "n": 2}
-    async with gateway(*with_fallback(daemon)) as it:
-        await until(lambda: daemon.model("large")["step"] == 0)
+    async with gateway(*with_fallback(daemon, "large")) as it:
         calm = await it.sent(key="guest", session="s", **wish)
         assert wish.items() <= calm.items()
         assert (calm["model"], calm["engine"]) == ("large", "0")

@@ -71,10 +71,10 @@ async def test_a_delete_waits_for_a_daemon_that_may_hold_a_part(gateway, daemon,
         assert [(await it.call(method, path))[0] for method in ("DELETE", "GET")] == [503, 200]
 
 
-@pytest.mark.parametrize("settings", [{}, {"keys": None}], ids=["keys", "open"])
-async def test_a_session_takes_its_shortened_copy_along(gateway, daemon, settings):
+@pytest.mark.parametrize(("model", "settings"), [("keys", {}), ("open", {"keys": None})])
+async def test_a_session_takes_its_shortened_copy_along(gateway, daemon, model, settings):
     messages = chat("x " * 200, "a", "b")
-    async with gateway(*with_fallback(daemon), **settings) as it:
+    async with gateway(*with_fallback(daemon, model), **settings) as it:
         whose = [
             {"session": "s"},
             {"session": "t", "user": "ann", "cache_salt": "own"},

@@ -8,8 +8,6 @@ from tests.gateway.rig import closed_gate, until
 from tests.server.admission.conftest import CapacityDaemon
 
 DEATHS = pytest.mark.parametrize("how", ["crash", "fail", "hang"])
-# Only a hang needs it to be short, and a loaded machine may then take a sound engine for hung.
-PATIENCE = {"crash": 60, "fail": 60, "hang": 2}
 
 
 def events(text):
@@ -47,7 +45,7 @@ async def test_a_request_moves_to_another_engine_even_past_a_closed_gate(
 
 @DEATHS
 async def test_a_stream_of_text_goes_on_where_it_broke(gateway, backend, how):
-    async with gateway(backend, backend, engine_timeout_seconds=PATIENCE[how]) as it:
+    async with gateway(backend, backend) as it:
         options = {"stream_options": {"include_usage": True}, "max_tokens": 9}
         answer = await it.post("hold", stream=True, **options)
         head = await answer.content.readuntil(b"one ")
@@ -55,6 +53,9 @@ async def test_a_stream_of_text_goes_on_where_it_broke(gateway, backend, how):
         second = other(it, first)
         second.deltas = [{"content": "2 "}, {"content": "3"}]
         first.die(how)
+        if how == "hang":
+            # Its alone, or a loaded machine might have the other taken for hung too.
+            it.inside._backends.engines[int(first.name)]._timeout_seconds = 0.2
         *chunks, usage, done = events((head + await answer.content.read()).decode())
         deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
         assert "".join(delta.get("content", "") for delta in deltas) == "one 2 3"
@@ -104,7 +105,7 @@ async def test_waiters_leave_a_node_that_fails(gateway, daemon, backend, victim,
         daemon.start()
     nowhere = {"daemon": f"unix://{daemon.folder}/none"}
     node = backend | {"daemon": daemon.address, "slots": 1}
-    async with gateway(node, backend | nowhere, patience_seconds=600) as it:
+    async with gateway(node, backend | nowhere) as it:
         holder = it.post("hold")
         first = await it.holder()
         other(it, first)

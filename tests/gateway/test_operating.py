@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import re
 from datetime import datetime
 
@@ -12,7 +13,8 @@ from typer.testing import CliRunner
 from kvtier.cli.serve import app
 from kvtier.core.owners import SECRET_VARIABLE
 from kvtier.gateway.apis import APIS
-from kvtier.gateway.config import read_config
+from kvtier.gateway.bodies import is_light
+from kvtier.gateway.config import ConfigFile
 from tests.gateway.rig import CHAT
 from tests.manual.pages import ROOT
 
@@ -54,6 +56,15 @@ async def test_bad_requests_and_limits_get_their_statuses(gateway, backend, new_
             assert (answer.status, "error" in await answer.json()) == (status, True)
         headers = {"X-Api-Key": "acme", "Content-Encoding": "gzip"}
         assert (await it.client.post(CHAT, data=b"\x1f\x8b" * 9, headers=headers)).status == 400
+
+
+def test_a_body_weighs_by_its_json_and_not_by_the_punctuation_of_its_text():
+    code = json.dumps([{"a": [1, "\\"]}] * 20_000)
+    assert is_light(json.dumps({"content": code}).encode())
+    for before in ("", "\\", '"', '\\"', "\u0122"):
+        for heavy in ([0] * 2**16, [{}] * 2**13, [""] * 2**18, "x" * 2**22):
+            text = json.dumps([before, heavy], ensure_ascii=False)
+            assert not is_light(text.encode()) and not is_light(text.encode("utf-16"))
 
 
 async def test_no_value_of_a_field_is_an_error_of_the_gateway(gateway, backend):
@@ -121,6 +132,8 @@ async def test_an_engine_with_another_secret_is_reported(gateway, backend, monke
         ("[", "", "can't read"),
         ("prot = 1\n" + BACKEND, "", "prot"),
         ('host = "192.0.2.1"\n' + BACKEND, "", "beyond loopback"),
+        ("port =\xa01\n" + BACKEND, "", "no-break"),
+        (BACKEND.replace("http://", ""), "", "write it like"),
         (BACKEND * 2, "", "same url"),
         ('keys = {"" = "acme"}\n' + BACKEND, "", "at least 1 character"),
         ('keys = {"hidden" = ""}\n' + BACKEND, "", "tenant must not be empty"),
@@ -138,4 +151,4 @@ def test_a_mistake_in_the_settings_stops_it_with_advice(tmp_path, text, secret, 
 
 
 def test_the_sample_settings_are_valid():
-    assert len(read_config(ROOT / "deploy/gateway.toml").backends) == 2
+    assert len(ConfigFile(ROOT / "deploy/gateway.toml", {}).config.backends) == 2

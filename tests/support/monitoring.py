@@ -14,6 +14,10 @@ def alerts():
     return {rule["alert"]: rule for group in groups for rule in group["rules"]}
 
 
+def gateway_alerts():
+    return {name: rule for name, rule in alerts().items() if name.startswith("KvtierGateway")}
+
+
 def panels():
     return json.loads((MONITORING / "dashboard.json").read_text())["panels"]
 

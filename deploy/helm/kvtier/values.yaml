@@ -36,17 +36,21 @@ user: 10001
 group: 10001
 
 # The names of Secrets that you have made, in the release's namespace. Running pods follow changes
-# to `tokens` and `tls`. The other two need `kubectl rollout restart`.
+# to `tokens`, `tls` and the keys in `gateway.toml`. The rest need `kubectl rollout restart`.
 secrets:
-  # `tokens`, the tokens file; `admin-token`, one of its admins' tokens; and for podMonitor,
-  # `monitor-token`.
+  # `tokens`, the tokens file; `admin-token`, one of its admins' tokens; for podMonitor,
+  # `monitor-token`; and for the gateway, `trusted-token`.
   tokens: ""
-  # `tls.crt` and `tls.key`; and `ca.crt`, for mutualTls or podMonitor.
+  # `tls.crt` and `tls.key`; and `ca.crt`, for mutualTls, podMonitor or the gateway.
   tls: ""
   # Variables for S3, such as AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.
   aws: ""
   # `url`, like rediss://user:password@host:6379. It makes the nodes a fleet, and needs config.s3.
   directory: ""
+  # It adds the gateway of docs/gateway.md: `gateway.toml`; `secret`, which the engines get as
+  # KVTIER_GATEWAY_SECRET; for podMonitor, `monitor-key`, as in that file; and for mutualTls,
+  # `tls.crt` and `tls.key`.
+  gateway: ""
 mutualTls: false
 # With mutualTls and no secrets.tokens, a certificate's holder is a worker of the tenant `default`.
 # These lines name it as more, like "acme trusted gateway.acme.svc". See docs/security.md.
@@ -63,6 +67,19 @@ network:
   grpcPort: 7000
   bulkPort: 7001
   httpPort: 7002
+
+# With secrets.gateway, a Deployment and a Service. It needs network.remote. The file names each
+# backend's daemon by its address, which stays the node's only with network.hostNetwork.
+gateway:
+  # Each recognises only those conversations without an id that it has served itself.
+  replicas: 1
+  # Give it a core for each, and one more.
+  processes: 4
+  port: 8080
+  resources:
+    requests: {cpu: "5", memory: 2Gi}
+  nodeSelector: {}
+  tolerations: []
 
 # How long a start may take: the daemon indexes its disk first.
 startupSeconds: 600

@@ -12,7 +12,10 @@ from kvtier.gateway.errors import invalid
 Json = dict[str, Any]
 _T = TypeVar("_T")
 
-MESSAGES = TypeAdapter(Annotated[list[Json], Field(min_length=1)])
+# Or a list of a million mistakes would make a million errors.
+FailFast = Annotated[_T, Field(fail_fast=True)]
+MESSAGES = TypeAdapter(Annotated[FailFast[list[Json]], Field(min_length=1)])
+_ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False)
 _LIMIT = TypeAdapter[int | None](Annotated[int, Field(ge=0, le=MAX_TOKENS)] | None)
 _MEDIA_KEYS = frozenset(
     {"image_url", "video_url", "audio_url", "input_audio", "image_embeds", "audio_embeds", "source"}
@@ -74,6 +77,8 @@ def content_of(value: object) -> Content:
             texts.append(one)
         elif isinstance(one, int):
             token_ids += 1
+        elif isinstance(one, list) and {*map(type, one)} == {int}:
+            token_ids += len(one)
         elif isinstance(one, list):
             left += reversed(one)
         elif isinstance(one, dict) and _MEDIA_KEYS.isdisjoint(one):
@@ -84,7 +89,7 @@ def content_of(value: object) -> Content:
 
 
 def encode(body: object) -> bytes:
-    return json.dumps(body, separators=(",", ":")).encode()
+    return _ENCODER.encode(body).encode()
 
 
 class ApiRequest:
@@ -202,7 +207,7 @@ class ApiRequest:
             return None
         details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or {}
         return Usage(
-            usage.get("prompt_tokens") or usage.get("input_tokens") or 0,
-            usage.get("completion_tokens") or usage.get("output_tokens") or 0,
-            details.get("cached_tokens") or 0,
+            int(usage.get("prompt_tokens") or usage.get("input_tokens") or 0),
+            int(usage.get("completion_tokens") or usage.get("output_tokens") or 0),
+            int(details.get("cached_tokens") or 0),
         )

@@ -5,7 +5,15 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from kvtier.gateway.apis.base import MESSAGES, ApiRequest, Json, Usage, checked, content_of
+from kvtier.gateway.apis.base import (
+    MESSAGES,
+    ApiRequest,
+    FailFast,
+    Json,
+    Usage,
+    checked,
+    content_of,
+)
 
 _TEMPLATE_FIELDS = (
     *("messages", "tools", "add_generation_prompt", "continue_final_message", "add_special_tokens"),
@@ -16,7 +24,9 @@ _NOT_RESUMED_WITH = (
     *("response_format", "structured_outputs", "echo", "use_beam_search", "min_tokens"),
     *("return_token_ids", "prompt_logprobs", "prompt_embeds"),
 )
-_CONVERSATIONS = TypeAdapter(Annotated[list[list[Json]], Field(min_length=1)])
+_CONVERSATIONS = TypeAdapter(
+    Annotated[list[FailFast[list[Json]]], Field(min_length=1, fail_fast=True)]
+)
 
 
 def _is_plain(request: ApiRequest) -> bool:
@@ -104,7 +114,7 @@ class ResponseFields(BaseModel):
     background: bool | None = None
     previous_response_id: str | None = None
     instructions: str | None = None
-    tools: list[Json] | None = None
+    tools: FailFast[list[Json]] | None = None
 
 
 _RESPONSE_FIELDS = TypeAdapter(ResponseFields)

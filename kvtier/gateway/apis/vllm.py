@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from kvtier.gateway.apis.base import ApiRequest, Json, Usage, checked
+from kvtier.gateway.apis.base import ApiRequest, FailFast, Json, Usage, checked
 
 
 class _Sampling(BaseModel):
@@ -14,7 +14,7 @@ class _Sampling(BaseModel):
 
 
 class _Features(BaseModel):
-    mm_hashes: dict[str, list[str]]
+    mm_hashes: FailFast[dict[str, FailFast[list[str]]]]
 
 
 class _GenerateFields(BaseModel):

@@ -25,7 +25,7 @@ IMAGE = {"image": {"repository": "registry.example/kvtier"}}
 OPEN = {"allow_unauthenticated": True}
 EVERYTHING = {
     "config": {"s3": "s3://bucket/prefix", "gpu_memory": "8GiB"},
-    "secrets": {"tokens": "tokens", "tls": "tls", "aws": "aws", "directory": "123"},
+    "secrets": {"tokens": "tokens", "tls": "tls", "aws": "aws", "directory": "123", "gateway": "7"},
     "mutualTls": True,
     "network": {"bind": "::", "hostNetwork": True},
     "podMonitor": {
@@ -62,17 +62,21 @@ def helm(run, tmp_path):
 
 @pytest.fixture
 def render(helm):
-    """Gives the chart's objects by kind."""
+    """Gives the chart's objects by kind, and the gateway's by `gateway KIND`."""
 
     def render(**values):
         text = helm("template", "kvtier", values=values).stdout
-        return {one["kind"]: one for one in yaml.safe_load_all(text) if one}
+        return {
+            "gateway " * one["metadata"]["name"].endswith("-gateway") + one["kind"]: one
+            for one in yaml.safe_load_all(text)
+            if one
+        }
 
     return render
 
 
-def pod_of(objects):
-    return objects["DaemonSet"]["spec"]["template"]["spec"]
+def pod_of(objects, kind="DaemonSet"):
+    return objects[kind]["spec"]["template"]["spec"]
 
 
 @pytest.mark.parametrize("values", [{"config": OPEN}, EVERYTHING], ids=["least", "everything"])
@@ -98,6 +102,14 @@ def test_the_operators_objects_fit_the_pod_and_the_alerts(render):
     assert monitor["selector"]["matchLabels"].items() <= template["metadata"]["labels"].items()
     [endpoint], [container] = monitor["podMetricsEndpoints"], template["spec"]["containers"]
     assert endpoint["port"] in [port["name"] for port in container["ports"]]
+    labels = objects["gateway Deployment"]["spec"]["template"]["metadata"]["labels"]
+    for selector in (
+        objects["gateway PodMonitor"]["spec"]["selector"]["matchLabels"],
+        objects["gateway Service"]["spec"]["selector"],
+    ):
+        assert selector.items() <= labels.items()
+        assert not selector.items() <= template["metadata"]["labels"].items()
+    assert not monitor["selector"]["matchLabels"].items() <= labels.items()
     assert "--http=[::]:7002" in container["args"]
     assert "1000650000" in template["spec"]["initContainers"][0]["command"]
 
@@ -139,6 +151,7 @@ def test_new_settings_restart_the_pods_and_new_tenants_do_not(render):
         ({"image": {}}, "image.repository"),
         ({"secrets": {"tokens": "a"}}, "secrets.tls"),
         ({"secrets": {"directory": "a"}}, "config.s3"),
+        ({"secrets": {"gateway": "a"}}, "network.remote"),
         ({"mutualTls": True}, "secrets.tls"),
         ({"clientRoles": ["acme admin jane"]}, "clientRoles needs mutualTls"),
         ({"clientRoles": ["acme jane"]}, "clientRoles"),
@@ -162,8 +175,8 @@ def test_wrong_values_are_refused_by_name(helm, values, named):
 class Kubelet:
     """Does for the rendered pod what a kubelet would."""
 
-    def __init__(self, objects, secrets, machine):
-        self.pod, self._secrets = pod_of(objects), secrets
+    def __init__(self, objects, secrets, machine, kind="DaemonSet"):
+        self.pod, self._secrets = pod_of(objects, kind), secrets
         [self.container] = self.pod["containers"]
         self.volumes = {
             volume["name"]: owned(machine / volume["name"], 0, 0, 0o755)
@@ -361,3 +374,43 @@ def test_a_pod_with_every_secret_is_probed_scraped_and_drained(
     with kubelet.running():
         wait_until(lambda: kubelet.sandbox.run("kvtier-admin", "cluster").returncode == 0)
         assert "serving" in kubelet.sandbox.output("kvtier-admin", "cluster")
+
+
+def test_a_gateway_reaches_its_daemon_and_follows_its_keys(render, machine, tmp_path):
+    def settings(key):
+        backend = f'model = "m", url = "http://127.0.0.1:{engine}", daemon = "127.0.0.1:{daemon}"'
+        return f'keys = {{{key} = "acme"}}\nbackends = [{{{backend}}}]\n'
+
+    def status(key, path):
+        with contextlib.suppress(ConnectionError):
+            return get(f"127.0.0.1:{port}", path, key).status
+        return None
+
+    authority, network, port, engine = Authority(tmp_path), on_loopback(), free_port(), free_port()
+    daemon, admin, trusted = network["grpcPort"], "a" * 32, "t" * 32
+    tokens = {"admin-token": admin, "trusted-token": trusted}
+    secrets = {
+        "tokens": tokens | {"tokens": f"default admin {admin}\ndefault trusted {trusted}\n"},
+        "tls": tls_secret(authority, authority.issue("daemon", ["127.0.0.1"])),
+        "gateway": tls_secret(authority, authority.issue("gateway", [])),
+    }
+    secrets["gateway"] |= {"gateway.toml": settings("old"), "secret": "s" * 32}
+    objects = render(
+        config={"host_memory": "32MiB", "disk_size": 0},
+        secrets={name: name for name in secrets},
+        mutualTls=True,
+        network=network | {"remote": True},
+        gateway={"port": port, "processes": 1},
+    )
+    gateway = Kubelet(objects, secrets, machine, "gateway Deployment")
+    with (
+        Kubelet(objects, secrets, machine).running(),
+        gateway.sandbox.running(gateway.container["command"] + gateway.container["args"]) as it,
+    ):
+        # Only a daemon that lets it act for the tenant can say that there is no such response.
+        response = f"/v1/responses/resp_{'0' * 32}"
+        wait_until(lambda: it.assert_alive() or status("old", response) == 404, 120)
+        secrets["gateway"]["gateway.toml"] = settings("new")
+        gateway.sync(objects)
+        wait_until(lambda: status("old", "/v1/models") == 401, 120)
+        assert status("new", "/v1/models") == 200

@@ -12,7 +12,7 @@ import yaml
 from tests.support.daemon import wait_until
 from tests.support.fleet import Fleet
 from tests.support.kv import restore, save, tokens_for
-from tests.support.monitoring import MONITORING, ROOT, alerts, dashboard_queries
+from tests.support.monitoring import MONITORING, ROOT, alerts, dashboard_queries, gateway_alerts
 from tests.support.tls import free_port
 from tests.support.watching import get
 
@@ -44,6 +44,10 @@ def refusals(reason, refused, admitted):
         f'kvtier_admission_refused_total{{reason="{reason}"}}': f"0+{refused}",
         'kvtier_admission_queue_seconds_count{class="paid"}': f"0+{admitted}",
     }
+
+
+def statuses(status, count):
+    return share("kvtier_gateway_requests_total", f'status="{status}"', 'status="200"', count)
 
 
 # Each alert, its series as a function of one value, a value that is fine, and one that is not.
@@ -114,11 +118,27 @@ CASES = [
     ),
     ("KvtierDegrading", lambda v: {"kvtier_ladder_step": v}, "0+0", "2+0"),
     ("KvtierGateClosed", lambda v: {"kvtier_gate_open": v}, "1+0", "0+0"),
+    ("KvtierGatewayDown", lambda v: {'up{job="kvtier-gateway"}': v}, "1+0", "0+0"),
+    ("KvtierGatewayFailing", lambda n: statuses(502, n), 5, 20),
+    ("KvtierGatewayFailing", lambda status: statuses(status, 500), 429, 503),
+    ("KvtierGatewayEngineUnfit", lambda v: {"kvtier_gateway_engine_up": v}, "1+0", "0+0"),
+    ("KvtierGatewayEngineUnfit", lambda v: {"kvtier_gateway_engine_set_up_wrong": v}, "0+0", "1+0"),
+    ("KvtierGatewayWithoutDaemon", lambda v: {"kvtier_gateway_daemon_up": v}, "1+0", "0+0"),
+    ("KvtierGatewayKeysStale", lambda v: {"kvtier_gateway_stale_keys": v}, "0+0", "1+0"),
+    ("KvtierGatewaySaturated", lambda v: {"kvtier_gateway_cpu_seconds_total": v}, "0+45", "0+51"),
+    (
+        "KvtierGatewayRestarting",
+        lambda v: {"kvtier_gateway_process_restarts_total": v},
+        "4+0",
+        "0+1",
+    ),
 ]
 
 
 def rule_test(series, firing):
     def scraped(name):
+        if "job=" in name:
+            return name
         return f'{name[:-1]}, job="kvtier"}}' if "{" in name else f'{name}{{job="kvtier"}}'
 
     query = 'count by (alertname) (ALERTS{alertstate="firing"})'
@@ -165,7 +185,9 @@ def work(cache):
 
 def test_every_metric_that_is_named_is_exported_and_in_the_manual(daemon):
     exported = set(re.findall(r"^# TYPE (\S+)", get(daemon.http, "/metrics", MONITOR).text, re.M))
-    queries = " ".join([*dashboard_queries(), *(rule["expr"] for rule in alerts().values())])
+    # The gateway's tests look for its own.
+    rules = (rule for name, rule in alerts().items() if name not in gateway_alerts())
+    queries = " ".join([*dashboard_queries(), *(rule["expr"] for rule in rules)])
     named = re.findall(r"\b(?:kvtier|process)_\w+", queries)
     assert named
     assert {re.sub("_(bucket|count)$", "", name) for name in named} <= exported

@@ -77,7 +77,8 @@ def test_the_image_copies_what_the_build_needs_and_has_the_charts_user():
         project["project"]["readme"],
     ]
     assert {path.split("/")[0] for path in needed} <= copied
-    assert image["ARG"][0].removeprefix("EXTRAS=") in project["project"]["optional-dependencies"]
+    extras = image["ARG"][0].removeprefix("EXTRAS=").split(",")
+    assert {"gateway"} <= set(extras) <= project["project"]["optional-dependencies"].keys()
     values = yaml.safe_load((DEPLOY / "helm/kvtier/values.yaml").read_text())
     assert image["USER"] == [f"{values['user']}:{values['group']}"]
 

@@ -16,6 +16,25 @@ labels:
   app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end -}}
 
+{{- define "kvtier.gatewaySelector" -}}
+app.kubernetes.io/name: kvtier-gateway
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end -}}
+
+{{- define "kvtier.gatewayMetadata" -}}
+name: {{ include "kvtier.name" . }}-gateway
+namespace: {{ .Release.Namespace | quote }}
+labels:
+  {{- include "kvtier.gatewaySelector" . | nindent 2 }}
+  app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+  app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end -}}
+
+{{- define "kvtier.image" -}}
+{{- $tag := .Values.image.tag | default .Chart.AppVersion -}}
+{{- required "set image.repository to where you pushed the image" .Values.image.repository }}:{{ toJson $tag | trimAll `"` -}}
+{{- end -}}
+
 {{/* Not empty if gRPC is served over TCP. */}}
 {{- define "kvtier.remote" -}}
 {{- if or .Values.network.remote .Values.secrets.directory }}yes{{ end -}}

@@ -4,8 +4,7 @@
 {{- $remote := include "kvtier.remote" . }}
 {{- $host := ternary (printf "[%s]" $network.bind) $network.bind (contains ":" $network.bind) }}
 {{- $socket := "unix:///run/kvtier/kvtier.sock" }}
-{{- $tag := .Values.image.tag | default .Chart.AppVersion }}
-{{- $image := printf "%s:%s" (required "set image.repository to where you pushed the image" .Values.image.repository) (toJson $tag | trimAll `"`) }}
+{{- $image := include "kvtier.image" . }}
 {{- $gpu := include "kvtier.bytes" (list "config.gpu_memory" (.Values.config.gpu_memory | default 0)) | int64 }}
 {{- $hostBytes := include "kvtier.bytes" (list "config.host_memory" .Values.config.host_memory) | int64 }}
 {{- /* With the host tier off, chunks still pass through 256 MiB. */}}
