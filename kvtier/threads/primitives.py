@@ -8,9 +8,12 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from kvtier.threads.interrupts import to_the_end
+from kvtier.threads.interrupts import to_the_end, undoing
 
 Result = TypeVar("Result")
+
+# A signal that reaches another thread, or comes just before a wait, is handled only after it.
+_SIGNAL_SECONDS = 0.2
 
 
 class Condition(threading.Condition):
@@ -91,6 +94,28 @@ def shielded(work: Callable[[], Result], name: str) -> Result:
     future: Future[Result] = Future()
     spawn(future, work, name, daemon=True)
     return future.result()
+
+
+def cancellable(work: Callable[[], Result], cancel: Callable[[], object], name: str) -> Result:
+    """As `shielded`, but an interrupt calls `cancel`, and goes on once the work has ended."""
+    if not _is_main_thread():
+        return work()
+    future: Future[Result] = Future()
+
+    def wait() -> Result:
+        ended = Event()
+        future.add_done_callback(lambda _: ended.set())
+        spawn(future, work, name, daemon=True)
+        while not ended.wait(_SIGNAL_SECONDS):
+            pass
+        return future.result()
+
+    def give_up() -> None:
+        if not future.cancel() and not future.done():
+            cancel()
+            stop(future)
+
+    return undoing(wait, give_up)
 
 
 def _is_main_thread() -> bool:

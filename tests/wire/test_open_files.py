@@ -4,16 +4,26 @@ import contextlib
 import gc
 import os
 import resource
+import signal
+import socket
 import subprocess
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
+import psutil
+
 import kvtier
+from kvtier.wire.address import parse_address
+from kvtier.wire.deadline import Deadline
 from kvtier.wire.rpc import call_sockets
+from kvtier.wire.rpc.call import keep_grpc_running
 from kvtier.wire.rpc.channel import Channel
 from kvtier.wire.sockets.base import short_name
+from kvtier.wire.v1 import cache_pb2 as pb
 from tests.support.daemon import BIN, wait_until
 from tests.support.interrupts import interrupted
 from tests.support.kv import SPEC
@@ -109,3 +119,50 @@ def test_an_interrupt_leaves_no_folder_open(tmp_path):
         interrupted(use, point)
     gc.collect()
     assert str(tmp_path) not in map(os.path.realpath, Path("/proc/self/fd").iterdir())
+
+
+def interrupt_calls_through_grpc(address):
+    def interrupt_at(point):
+        channel = Channel(parse_address(address))
+        call = partial(channel.call, pb.ReportRequest(), pb.ReportResponse, Deadline.after(60))
+        call()
+        count, error = interrupted(call, point)
+        call()
+        channel.close()
+        return count, error is not None
+
+    keep_grpc_running()
+    before = open_sockets()
+    raised = [interrupt_at(point)[1] for point in range(1, interrupt_at(0)[0])]
+    gc.collect()
+    wait_until(lambda: open_sockets() == before)
+    print(any(raised))
+
+
+def open_sockets():
+    return len(psutil.Process().net_connections("unix"))
+
+
+def test_an_interrupt_at_any_point_of_a_grpc_call_leaves_no_socket_open(daemon):
+    assert run(interrupt_calls_through_grpc, daemon.address) == "True"
+
+
+def interrupt_a_call_that_is_never_answered(path):
+    def interrupt_once_connected():
+        held.append(listener.accept()[0])
+        held[0].recv(1)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+
+    signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    held, listener = [], socket.create_server(path, family=socket.AF_UNIX)
+    channel = Channel(parse_address(f"unix://{path}"))
+    threading.Thread(target=interrupt_once_connected).start()
+    try:
+        channel.call(pb.ReportRequest(), pb.ReportResponse, Deadline.after(3600))
+    except KeyboardInterrupt:
+        print(channel.is_busy)
+
+
+def test_an_interrupt_ends_a_grpc_call_that_waits():
+    with tempfile.TemporaryDirectory() as folder:
+        assert run(interrupt_a_call_that_is_never_answered, f"{folder}/sock") == "False"

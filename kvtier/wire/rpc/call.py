@@ -1,4 +1,4 @@
-"""One gRPC call, on the caller's thread, which ends at its deadline even if the peer reads nothing.
+"""One gRPC call, which ends at its deadline even if the peer reads nothing.
 
 gRPC ends a send only when its write to the socket has ended, whatever the deadline. Its Python
 stubs wait for the send and the status together, so a full socket holds them for good. This goes
@@ -16,7 +16,8 @@ from typing import Any, Self, TypeVar
 import grpc
 from grpc._cython import cygrpc as core  # type: ignore[attr-defined]
 
-from kvtier.threads.interrupts import unlock
+from kvtier.threads.interrupts import unlock, using
+from kvtier.threads.primitives import cancellable
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.forks import no_fork
 from kvtier.wire.rpc.reaper import reaper
@@ -72,7 +73,7 @@ class GrpcConnection:
 
 
 class ClientCall:
-    """A context manager for one thread. Any thread may `cancel`."""
+    """For one thread, inside `run`. Any thread may `cancel`."""
 
     def __init__(
         self,
@@ -88,7 +89,17 @@ class ClientCall:
         self._call: Any = None
         self._status: Any = None
         self._is_over = False
+        self._is_cancelled = False
         self._was_interrupted = False
+
+    def run(self, work: Callable[[Self], Result]) -> Result:
+        """The main thread hands the work to another, if one can be had.
+
+        A signal that comes while gRPC waits is handled as gRPC takes the batch that has ended.
+        An interrupt there loses the batch, and the call then keeps its socket open for good.
+        """
+        cancel = partial(no_fork.run, self.cancel)
+        return cancellable(partial(using, self, work), cancel, "kvtier-grpc")
 
     def __enter__(self) -> Self:
         # With GRPC_ENABLE_FORK_SUPPORT, a child would wait for good for the calls it inherits.
@@ -111,6 +122,8 @@ class ClientCall:
             self._reply = core.ReceiveMessageOperation(0)
             ends.append(self._reply)
         self._guarded(self._begin, ((sends, _Batch.SEND), (ends, _Batch.STATUS)))
+        if self._is_cancelled:
+            self.cancel()
         if request is None:
             self._guarded(self._wait, _Batch.SEND)
 
@@ -139,12 +152,14 @@ class ClientCall:
         return self._reply.message() or b""
 
     def cancel(self) -> None:
+        """Even before the call has begun."""
+        self._is_cancelled = True
         if (call := self._call) is not None:
-            call.cancel(core.StatusCode.cancelled, "the caller gave up")
+            self._guarded(call.cancel, core.StatusCode.cancelled, "the caller gave up")
 
     def close(self) -> None:
         if self._call is not None and not self._is_over:
-            self._guarded(self.cancel)
+            self.cancel()
         if self._call is not None and not self._guarded(_drain, self._call):
             self._hide_from_forks()
             call, self._call = self._call, None

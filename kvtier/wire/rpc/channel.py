@@ -10,7 +10,6 @@ from google.protobuf.message import Message
 
 from kvtier.core.errors import Error, Unavailable
 from kvtier.core.limits import MAX_MESSAGE_BYTES
-from kvtier.threads.interrupts import using
 from kvtier.wire.address import Address, TcpAddress, check_private
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.forks import no_fork
@@ -130,7 +129,7 @@ class Channel:
         while True:
             # Only a connection that an earlier call made can have been lost before this one.
             is_new = self._current() is None
-            reply = using(self._new_call(request, deadline), attempt)
+            reply = self._new_call(request, deadline).run(attempt)
             if isinstance(reply, bytes):
                 return response.FromString(reply)
             if is_new or not is_lost(reply):
@@ -139,14 +138,17 @@ class Channel:
     def download(
         self, request: Message, consume: Callable[[Iterator[bytes]], Result], deadline: Deadline
     ) -> Result:
-        """A call that streams its responses, serialized. Make no other call in `consume`."""
+        """A call that streams its responses, serialized.
+
+        `consume` may run on another thread, and must make no other call.
+        """
 
         def responses(call: ClientCall) -> Iterator[bytes]:
             call.begin(request.SerializeToString(), has_one_reply=False)
             yield from iter(call.receive, None)
             self._check(call)
 
-        return using(self._new_call(request, deadline), lambda call: consume(responses(call)))
+        return self._new_call(request, deadline).run(lambda call: consume(responses(call)))
 
     def upload(
         self,
@@ -155,7 +157,7 @@ class Channel:
         response: type[Response],
         deadline: Deadline,
     ) -> Response:
-        """A call that streams its requests, serialized. They are drawn on this thread."""
+        """A call that streams its requests, serialized. They may be drawn on another thread."""
 
         def send(call: ClientCall) -> Response:
             call.begin(None, has_one_reply=True)
@@ -164,7 +166,7 @@ class Channel:
             self._check(call)
             return response.FromString(call.reply())
 
-        return using(self._new_call(kind, deadline), send)
+        return self._new_call(kind, deadline).run(send)
 
     @property
     def is_busy(self) -> bool:
