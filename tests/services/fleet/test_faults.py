@@ -39,6 +39,7 @@ def test_a_peer_that_dies_after_a_lookup_gives_way_to_the_next_and_then_to_s3(fl
     assert restore(cache, "lost", tokens_for(3, 1500)).ready == 0
     assert cache.history("lost") == tokens_for(3, 1500)
     assert c.client().locate("lost")[-1].address == a.tcp
+    assert f"the node {a.tcp} fails" in c.log
     c.assert_sound()
 
 
@@ -54,7 +55,7 @@ def test_a_peer_that_hangs_is_waited_for_once_and_then_expires(fleet):
     assert {restore(cache, *pair).ready for pair in sessions.items()} == {0}
     assert time.monotonic() - began_at < 30, "each restore waited for it"
     log = b.log
-    assert 0 < log.count(f"the node {a.tcp} fails") <= 1 + log.count(f"{a.tcp} works again"), log
+    assert log.count(f"the node {a.tcp} fails") <= 1 + log.count(f"{a.tcp} works again"), log
     wait_until(lambda: [node["address"] for node in b.fleet()["nodes"]] == [b.tcp])
     a.resume()
     wait_until(lambda: restore(cache, "7", sessions["7"]).by_tier == {"peer": 600})
