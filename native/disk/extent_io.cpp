@@ -18,7 +18,8 @@ namespace {
 constexpr size_t kLargeBytes = 4 << 20;
 
 // The scheduler can act only between two calls. Each is cut into many requests.
-constexpr uint64_t kCallBlocks = (8 << 20) / kBlockBytes;
+constexpr size_t kCallBytes = 8 << 20;
+constexpr uint64_t kCallBlocks = kCallBytes / kBlockBytes;
 
 // Aligned memory for headers, and for chunks whose own memory O_DIRECT can't use.
 class Scratch {
@@ -195,7 +196,33 @@ public:
             if (const int error = requests.finish()) return error;
             hash.add(window, size_bytes);
         }
-        return hash.add(tail(), tail_bytes_).digest() == chunk_.location.checksum ? 0 : EBADMSG;
+        return verdict(hash);
+    }
+
+    // Reads a large chunk one call at a time, and hashes each call's bytes during the next.
+    int read_and_hash(const ExtentFiles& files) {
+        Requests requests(files, false);
+        requests.take_turn(header_bytes_ + body_bytes_);
+        add_header(requests);
+        const std::vector<iovec> body =
+            is_staged_ ? std::vector<iovec>{{header_ + header_bytes_, body_bytes_}} : chunk_.pieces;
+        Hash hash = start_hash();
+        std::future<void> hashing;
+        for (size_t start = 0, end = kCallBytes - header_bytes_; start < body_bytes_;
+             start = end, end += kCallBytes) {
+            end = std::min(end, body_bytes_);
+            size_t at = header_bytes_ + start;
+            for_range(body, start, end, [&](char* data, size_t size_bytes) {
+                add_range(requests, at, data, size_bytes);
+                at += size_bytes;
+            });
+            if (const int error = requests.finish()) return error;
+            if (hashing.valid()) hashing.get();
+            const auto add = [&](char* data, size_t size_bytes) { hash.add(data, size_bytes); };
+            if (end == body_bytes_) for_range(body, start, end, add);
+            else hashing = std::async([&body, start, end, add] { for_range(body, start, end, add); });
+        }
+        return verdict(hash);
     }
 
     // Copies what the drive does not move itself, into the caller's memory or out of it.
@@ -233,6 +260,9 @@ private:
     }
 
     Hash start_hash() const { return Hash().add(&chunk_.location.key, sizeof(Key)); }
+    int verdict(Hash& of_body) const {
+        return of_body.add(tail(), tail_bytes_).digest() == chunk_.location.checksum ? 0 : EBADMSG;
+    }
     char* tail() const { return header_ + header_bytes_ - tail_bytes_; }
 
     const ChunkIo& chunk_;
@@ -281,6 +311,11 @@ bool is_large(const std::vector<ChunkIo>& chunks) {
 std::vector<int> read_chunks(const ExtentFiles& files, const std::vector<ChunkIo>& chunks) {
     if (is_large(chunks) && chunks[0].pieces.empty()) return {Blocks(chunks[0]).check(files)};
     std::vector<Blocks> all = lay_out(chunks);
+    if (is_large(chunks)) {
+        const int error = all[0].read_and_hash(files);
+        if (!error) all[0].copy(true);
+        return {error};
+    }
     size_t size_bytes = 0;
     for (const ChunkIo& chunk : chunks) size_bytes += chunk.location.blocks() * kBlockBytes;
     Requests together(files, false);

@@ -11,7 +11,8 @@ import time
 import psutil
 import pytest
 
-from tests.tiers.contract import KIB, MIB, chunk, content, is_exact, is_lost, write
+from kvtier.tiers.base import ChunkLost
+from tests.tiers.contract import KIB, MIB, chunk, content, is_exact, is_lost, read, write
 from tests.tiers.disk.files import (
     PAGE,
     conversation,
@@ -147,6 +148,19 @@ def test_a_flipped_byte_loses_one_chunk_which_can_be_rewritten(tmp_path, size_by
         write(tier, bad)
         assert is_exact(tier, good) and is_exact(tier, bad)
     assert stored_keys(tmp_path) == {good.key, bad.key}
+
+
+@pytest.mark.parametrize("cuts", [(MIB, 8 * MIB, 9 * MIB), (4099,)], ids=["aligned", "staged"])
+def test_each_part_of_a_chunk_that_takes_several_calls_is_checked(tmp_path, cuts):
+    info = chunk("snapshot", 17 * MIB + 100)
+    with opened(tmp_path, 24 * MIB) as tier:
+        for offset in (0, 8 * MIB - 4 * KIB, 17 * MIB - 32, 17 * MIB + 60):
+            write(tier, info)
+            assert read(tier, info, cuts) == content(info)
+            flip_everywhere(tmp_path / "extents.0", content(info)[offset : offset + 32])
+            with pytest.raises(ChunkLost):
+                read(tier, info, cuts)
+            tier.delete([info.key])
 
 
 def test_a_ruined_page_of_the_index_loses_only_the_small_chunks_on_it(tmp_path):
