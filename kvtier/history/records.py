@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
 from kvtier.core.errors import Damaged
@@ -122,13 +122,14 @@ def deletion(key: bytes) -> list[Change]:
 
 
 def changes(
-    session: Session, new: History, replica: ReplicaRecord, namespace: bytes | None = None
+    session: Session, new: History, replica: ReplicaRecord, namespaces: Sequence[bytes] = ()
 ) -> list[Change]:
-    """What turns the stored session into this one, with `new`, and with a chain in `namespace`."""
+    """What turns the stored session into this one, with `new`, and with chains in `namespaces`."""
     key, old = session.key, session.history
     record = to_record(session, new, replica)
-    if namespace is not None and namespace not in session.chains:
-        record.chains.add(namespace=namespace)
+    for namespace in namespaces:
+        if namespace not in session.chains:
+            record.chains.add(namespace=namespace)
     found = [] if old.version else deletion(key)
     found.append(put_record(key, record))
     if new is old:

@@ -174,15 +174,15 @@ class Sessions:
         self.unsent.add(session.digest, (session.tenant, session.id), self.now())
 
     def save(
-        self, tenant: str, session_id: str, edit: Edit, namespace: bytes | None
+        self, tenant: str, session_id: str, edit: Edit, namespaces: Sequence[bytes]
     ) -> Awaitable[Accepted]:
         """Apply the edit durably.
 
-        The session also records `namespace`, before any KV is stored there, so that a delete
+        The session also records `namespaces`, before any KV is stored there, so that a delete
         finds that KV whatever happens.
         """
         # A caller that gives up must not part the commit from the change in memory.
-        return shielded(self._save(tenant, session_id, edit, namespace))
+        return shielded(self._save(tenant, session_id, edit, namespaces))
 
     def delete(self, tenant: str, session_id: str, used_before: float | None) -> Awaitable[bool]:
         """Delete the session, unless used since `used_before`. Says whether it did."""
@@ -279,7 +279,7 @@ class Sessions:
             yield await self._load(tenant, session_id)
 
     async def _save(
-        self, tenant: str, session_id: str, edit: Edit, namespace: bytes | None
+        self, tenant: str, session_id: str, edit: Edit, namespaces: Sequence[bytes]
     ) -> Accepted:
         began_at = self.now() if edit.began_at is None else edit.began_at + self.ahead_seconds()
         known = self._cache.get(tenant, session_id)
@@ -300,17 +300,17 @@ class Sessions:
             new = revise(session, prompt, edit)
             session.priority = edit.hints.priority or session.priority
             session.kv_ttl_seconds = edit.hints.kv_ttl_seconds or session.kv_ttl_seconds
-            is_new_namespace = namespace is not None and namespace not in session.chains
+            is_new_namespace = any(one not in session.chains for one in namespaces)
             began_at = max(began_at, math.nextafter(session.deleted_at, math.inf))
             if not session.history.version:
                 session.created_at = began_at
             needs_commit = new is not session.history or is_new_namespace
             if self._is_shared(session):
                 asked = stamps.stamps_of(edit, new, began_at)
-                await self._save_shared(session, new, asked, namespace, needs_commit)
+                await self._save_shared(session, new, asked, namespaces, needs_commit)
             elif needs_commit:
                 session.used_at = self._time_of_use(session)
-                await self._commit(session, new, session.replica, namespace, is_save=True)
+                await self._commit(session, new, session.replica, namespaces, is_save=True)
             self.touch(session)
             return Accepted(session, new.version, prompt, session.lineage)
 
@@ -322,7 +322,7 @@ class Sessions:
         session: Session,
         new: History,
         asked: StampsRecord,
-        namespace: bytes | None,
+        namespaces: Sequence[bytes],
         needs_commit: bool,
     ) -> None:
         if needs_commit or not stamps.covers(session.replica.unsent, asked):
@@ -330,7 +330,7 @@ class Sessions:
             stored = ReplicaRecord()
             stored.CopyFrom(session.replica)
             self._stamp(stored, asked)
-            await self._commit(session, new, stored, namespace, is_save=True)
+            await self._commit(session, new, stored, namespaces, is_save=True)
         # An upload may have ended during the commit, and given the session another replica.
         self._stamp(session.replica, asked)
         self.changed(session)
@@ -350,7 +350,7 @@ class Sessions:
         session: Session,
         new: History,
         replica: ReplicaRecord,
-        namespace: bytes | None = None,
+        namespaces: Sequence[bytes] = (),
         *,
         is_save: bool,
     ) -> None:
@@ -365,7 +365,7 @@ class Sessions:
                 # Before the commit too, so that no crash finds the KV without the tokens.
                 self._observer.rewriting(session, kept)
                 self.hint(session)
-            changes = records.changes(session, new, replica, namespace)
+            changes = records.changes(session, new, replica, namespaces)
             if session.is_evicted:
                 changes.append(records.mark_evicted(session.digest, False))
             self.quota.charge(session.tenant, growth_bytes)
@@ -376,7 +376,7 @@ class Sessions:
                 raise
         if not old.version:
             self._count_in(session.tenant, session.id)
-        if namespace is not None:
+        for namespace in namespaces:
             session.chains.setdefault(namespace, Chain())
         if is_replaced:
             self._observer.rewriting(session, kept)

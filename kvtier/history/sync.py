@@ -1,6 +1,6 @@
 """Sessions as a request sees them. These classes serve a daemon that has no bucket."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -107,10 +107,15 @@ class HistorySync:
         """Raises `Unavailable` if its delete elsewhere may have gone unheard for too long."""
 
     async def save(
-        self, tenant: str, session_id: str, edit: Edit, namespace: bytes | None, deadline: Deadline
+        self,
+        tenant: str,
+        session_id: str,
+        edit: Edit,
+        namespaces: Sequence[bytes],
+        deadline: Deadline,
     ) -> Accepted:
         """As `Sessions.save`. The bucket gets it later."""
-        return await self.sessions.save(tenant, session_id, edit, namespace)
+        return await self.sessions.save(tenant, session_id, edit, namespaces)
 
     def send_soon(self, session: Session) -> None:
         """Another daemon is waiting for its history."""

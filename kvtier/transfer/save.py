@@ -81,20 +81,25 @@ class Saves:
         kv: SaveRange,
         worker: Lessee,
         deadline: Deadline,
+        state: Namespace | None = None,
     ) -> SaveOutcome:
+        """`state` is where the turn's snapshots will follow. One commit then serves both."""
         if kv.end > len(edit.prompt):
             raise InvalidArgument(f"kv holds {kv.end} tokens, but tokens has {len(edit.prompt)}")
         check_chunk_count(namespace, kv.end)
+        keys = []
         if has_kv := kv.end > 0 and self.namespaces.is_live(namespace):
             self.leases.connection_for(worker.lease)
-            await self.namespaces.register(namespace)
+            for one in filter(None, (namespace, state)):
+                await self.namespaces.register(one)
+                keys.append(one.key)
         if session_id is None:
             prompt, version, lineage = await edit.prompt.resolve(None), 0, 0
             target = Target(namespace, prompt, None)
         else:
             try:
                 session, version, prompt, lineage = await self.sync.save(
-                    namespace.tenant, session_id, edit, namespace.key if has_kv else None, deadline
+                    namespace.tenant, session_id, edit, keys, deadline
                 )
             except SessionNotFound:
                 # The delete did not know this turn's prompt, which a prefiller may have saved.

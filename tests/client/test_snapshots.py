@@ -1,10 +1,12 @@
 """Recurrent state through the public API, against a real daemon."""
 
 import asyncio
+import contextlib
 import dataclasses
 import shutil
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,8 +14,12 @@ import torch
 
 import kvtier
 from kvtier.client.connection.queries import ask_plan
+from kvtier.client.transfer.save import SaveCall
+from kvtier.history import records
+from kvtier.history.database import Database
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.messages import encode_spec
+from kvtier.wire.v1 import cache_pb2 as pb
 from tests.support.daemon import wait_until
 from tests.support.kv import CHUNK, kv_for, poisoned, tokens_for
 from tests.support.state import (
@@ -373,6 +379,27 @@ def test_a_restore_gives_the_version_that_it_loaded(daemon, cache, session, monk
     monkeypatch.setattr("kvtier.client.transfer.hybrid.ask_plan", ask_after_another_save)
     got = restore(cache, session, TOKENS[:400])
     assert (got.ready, got.version) == (300, 1)
+
+
+@only(HYBRID)
+def test_the_first_commit_of_a_turn_also_records_where_its_snapshots_go(make_daemon, spec):
+    daemon = make_daemon().start()
+    with mock.patch.object(SaveCall, "_store_snapshots", return_value=0):
+        save(daemon.cache(spec), "chat", TOKENS[:300])
+    daemon.kill()
+    with contextlib.closing(Database(daemon.data_dir / "sessions")) as database:
+        (record,) = records.first_records(database)
+    assert len({chain.namespace for chain in record.chains}) == 2
+
+
+@only(HYBRID)
+def test_a_save_names_no_state_but_its_own_models(daemon, cache, spec, session):
+    deadline = Deadline.after(20)
+    ours, other = cache._binding, daemon.cache(dataclasses.replace(spec, name="other"))._binding
+    for state in (other.state_message(deadline), ours.message(deadline)):
+        request = pb.SaveRequest(binding=ours.message(deadline), session=session, state=state)
+        with pytest.raises(kvtier.InvalidArgument, match="of the same model"):
+            daemon.call(request, pb.SaveResponse)
 
 
 @only(HYBRID)

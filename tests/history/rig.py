@@ -33,7 +33,7 @@ class Rig:
 
     async def save(self, tokens, metadata=None, media=(), tokenizer="t", tenant="ann"):
         edit = Edit(SentPrompt(tokens, media), tokenizer, metadata, replace=True)
-        return (await self.sessions.save(tenant, "chat", edit, None)).session.history
+        return (await self.sessions.save(tenant, "chat", edit, ())).session.history
 
     async def versions(self):
         return [one.version for one in await self.replaced.versions("ann", "chat")]

@@ -37,7 +37,7 @@ def test_a_turn_sends_and_writes_what_is_new(run):
             message = known.encode("chat", prompt)
             edit = Edit(decode_prompt(message), "t", b"notes" * 10_000)
             with mock.patch.object(database, "apply", wraps=database.apply) as apply:
-                saved = await rig.sessions.save("ann", "chat", edit, None)
+                saved = await rig.sessions.save("ann", "chat", edit, ())
             answer = pb.SaveResponse(lineage=saved.lineage, takes_base_media=True)
             known.learn("chat", answer, prompt)
             if count > 20_000:

@@ -38,7 +38,7 @@ def run(tmp_path, bucket, endpoint):
 async def save(core, name, tokens):
     session = await core.sync.session("default", name, Need.TO_SAVE, Deadline.after(30))
     edit = Edit(SentPrompt(pack_tokens(tokens)), "t", replace=True)
-    assert (await core.sessions.save("default", name, edit, None)).session is session
+    assert (await core.sessions.save("default", name, edit, ())).session is session
     return session
 
 

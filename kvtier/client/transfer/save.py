@@ -93,6 +93,8 @@ class SaveCall:
             numa_nodes=lease.numa_nodes(self.view) if lease else None,
         )
         request.MergeFrom(self.options)
+        if self.snapshots and lease and self.session_id is not None and not self.is_snapshot:
+            request.state.CopyFrom(self.binding.state_message(self.deadline))
         if self.began_at is not None and self.session_id is not None:
             request.sent_at = time.time()
             request.turn_seconds = time.monotonic() - self.began_at

@@ -155,7 +155,7 @@ def _compare(theirs: History, ours: History, is_later: bool, is_deleted: bool) -
 
 async def _write(sync: HistorySync, stored: StoredHistory, edit: Edit) -> int:
     """Gives the session's version."""
-    accepted = await sync.sessions.save(stored.tenant, stored.id, edit, None)
+    accepted = await sync.sessions.save(stored.tenant, stored.id, edit, ())
     written = History(accepted.version, edit.tokenizer, accepted.prompt, stored.metadata)
     await _note_origin(sync, stored, written)
     return accepted.version

@@ -1,6 +1,7 @@
 """Sessions as a request sees them, on a daemon that has a bucket."""
 
 import contextlib
+from collections.abc import Sequence
 
 from kvtier.core.errors import Conflict, Damaged, Overloaded, Unavailable
 from kvtier.history import HistorySync, Need, Session, Sessions
@@ -74,7 +75,12 @@ class BucketSync(HistorySync):
         await self.puller.confirm(session, deadline)
 
     async def save(
-        self, tenant: str, session_id: str, edit: Edit, namespace: bytes | None, deadline: Deadline
+        self,
+        tenant: str,
+        session_id: str,
+        edit: Edit,
+        namespaces: Sequence[bytes],
+        deadline: Deadline,
     ) -> Accepted:
         async def save(need: Need) -> Accepted:
             with contextlib.suppress(Damaged):
@@ -84,7 +90,7 @@ class BucketSync(HistorySync):
                     await self._bring_back(session, deadline)
                 if need is Need.TO_SAVE and not self.is_fleet and _may_undo(session, edit):
                     await self.session(tenant, session_id, Need.LATEST, deadline)
-            return await self.sessions.save(tenant, session_id, edit, namespace)
+            return await self.sessions.save(tenant, session_id, edit, namespaces)
 
         async def attempt(need: Need) -> Accepted:
             try:
@@ -95,7 +101,7 @@ class BucketSync(HistorySync):
             return await save(need)
 
         if edit.keeps_history:
-            return await self.sessions.save(tenant, session_id, edit, namespace)
+            return await self.sessions.save(tenant, session_id, edit, namespaces)
         if edit.if_version is None:
             # It may diverge only from a stale copy.
             with contextlib.suppress(Conflict):

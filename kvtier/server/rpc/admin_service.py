@@ -158,7 +158,7 @@ class AdminService:
         )
         edit = Edit(prompt, old.tokenizer, old.metadata, if_version=before, began_at=began_at)
         with sessions.replaced.always_keeping(session):
-            await sessions.save(session.tenant, session.id, edit, None)
+            await sessions.save(session.tenant, session.id, edit, ())
         return pb.RecoverReplacedResponse(
             session=self._describe(session),
             previous_version=before,

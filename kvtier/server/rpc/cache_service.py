@@ -17,6 +17,7 @@ from kvtier.core.limits import (
     check_number,
 )
 from kvtier.core.namespace import Namespace
+from kvtier.core.snapshots import weights_of
 from kvtier.history import HistorySync, Namespaces
 from kvtier.history.session import Edit
 from kvtier.memory.pages import Nodes
@@ -91,8 +92,12 @@ class CacheService:
             keeps_history=request.keeps_history,
         )
         kv = SaveRange(request.kv_start, request.kv_tokens, request.is_interim, request.is_handoff)
+        state = (
+            self._state_of(namespace, request.state, call) if request.HasField("state") else None
+        )
+        session_id, worker = decode_session(request), decode_worker(request)
         version, lineage, window = await self.saves.save(
-            namespace, decode_session(request), edit, kv, decode_worker(request), call.deadline
+            namespace, session_id, edit, kv, worker, call.deadline, state
         )
         return pb.SaveResponse(
             version=version,
@@ -276,6 +281,13 @@ class CacheService:
         if binding.tenant:
             self.cache.costs.bind(namespace.key, namespace.spec, timed_by=call.tenant)
         return namespace
+
+    def _state_of(self, attention: Namespace, binding: pb.Binding, call: Call) -> Namespace:
+        state = self._bound(binding, call)
+        ours, its = ((one.tenant, one.epoch, weights_of(one.spec)) for one in (attention, state))
+        if attention.is_state or not state.is_state or ours != its:
+            raise InvalidArgument("state must bind the recurrent state of the same model")
+        return state
 
     def _is_retired(self, namespace: Namespace) -> bool:
         return not self.namespaces.is_live(namespace)
