@@ -2,9 +2,9 @@
 
 from array import array
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+from msgspec import Struct
 from vllm.distributed.kv_events import MEDIUM_CPU, MEDIUM_STORAGE, BlockRemoved, BlockStored
 from vllm.utils.hashing import get_hash_fn_by_name
 from vllm.v1.core import kv_cache_utils
@@ -22,9 +22,8 @@ from kvtier.engines.vllm.geometry import Part
 _MEDIUMS = {Place.MEMORY: MEDIUM_CPU, Place.STORAGE: MEDIUM_STORAGE}
 
 
-@dataclass(frozen=True, slots=True)
-class Blocks:
-    """Those of one chunk."""
+class Blocks(Struct, frozen=True, gc=False):
+    """Those of one chunk. As with `KnownChunk`, the garbage collector does not see it."""
 
     ids: bytes
     hashes: tuple[Hashable, ...]

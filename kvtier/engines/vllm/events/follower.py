@@ -2,9 +2,10 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from itertools import islice
 from typing import Any, NamedTuple
+
+from msgspec import Struct
 
 from kvtier import Cache
 from kvtier.client.arguments import check_prompt
@@ -28,8 +29,9 @@ class Use(NamedTuple):
     end: int
 
 
-@dataclass(eq=False, slots=True)
-class KnownChunk:
+class KnownChunk(Struct, eq=False, gc=False):
+    """Nothing in it may lead back to it. A collection that walked them all would stop vLLM."""
+
     key: bytes
     tenant: str
     """Empty for the engine's own."""
