@@ -204,6 +204,8 @@ class Edit(NamedTuple):
     """When its turn began. A delete since then stands."""
     keeps_history: bool = False
     """It only adds KV, and so is no write that could undo another."""
+    arrived_at: float | None = None
+    """By `Sessions.now`, if the save has waited for the bucket since."""
 
 
 def revise(session: Session, prompt: Prompt, edit: Edit) -> History:

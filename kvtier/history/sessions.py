@@ -17,6 +17,7 @@ from kvtier.eventloop.tasks import shielded
 from kvtier.history import delta, records, stamps
 from kvtier.history.database import Change, Delete, Put
 from kvtier.history.database.journal import Journal
+from kvtier.history.delete_order import DeleteOrder
 from kvtier.history.expiry import Expiry, Name
 from kvtier.history.quota.limits import HistoryQuota
 from kvtier.history.replaced import ReplacedHistories
@@ -89,6 +90,7 @@ class Sessions:
         self.run = secrets.randbits(63) + 1
         """Names this process in the bucket."""
         self.tombstones = Tombstones(journal)
+        self.delete_order = DeleteOrder()
         self.kv_expiry = Expiry()
         self.settled = KeyWatch()
         """The digests of the sessions that are found to be as new here as in the bucket."""
@@ -281,12 +283,15 @@ class Sessions:
     async def _save(
         self, tenant: str, session_id: str, edit: Edit, namespaces: Sequence[bytes]
     ) -> Accepted:
-        began_at = self.now() if edit.began_at is None else edit.began_at + self.ahead_seconds()
+        if edit.began_at is None:
+            began_at = edit.arrived_at or self.now()
+        else:
+            began_at = edit.began_at + self.ahead_seconds()
         known = self._cache.get(tenant, session_id)
         async with self._cache.lock(known.digest if known else session_digest(tenant, session_id)):
             try:
                 session = known or await self._load(tenant, session_id)
-                if edit.began_at is not None and began_at < session.deleted_at:
+                if edit.began_at is not None and began_at < self._last_delete_at(session):
                     raise SessionNotFound(
                         f"session {session_id!r} was deleted during this turn, which is not saved"
                     )
@@ -313,6 +318,10 @@ class Sessions:
                 await self._commit(session, new, session.replica, namespaces, is_save=True)
             self.touch(session)
             return Accepted(session, new.version, prompt, session.lineage)
+
+    def _last_delete_at(self, session: Session) -> float:
+        stamp = session.deleted_at
+        return stamp and self.delete_order.placed(session.digest, stamp).at
 
     def _is_shared(self, session: Session) -> bool:
         return bool(self.unsent.bucket or session.replica.etag)
@@ -400,6 +409,8 @@ class Sessions:
             # Even if it does not exist, its first turn may be running, a backup may hold it, and
             # the bucket may have branches of it or a head that can't be read.
             deleted_at = used_before or self._after_all_of(session)
+            if deleted_at > (now := self.now()):
+                self.delete_order.place_now(session.digest, deleted_at, now)
             await self.remove(session, deleted_at, self._deletion(session, deleted_at, used_before))
             return exists
 

@@ -30,7 +30,7 @@ def slice_runs(buffer: memoryview, runs: Iterable[Run]) -> list[memoryview]:
 
 def masked_views(buffer: memoryview, runs: Iterable[Run], hidden: list[Run]) -> list[memoryview]:
     """`slice_runs`, with zeros in place of the `hidden` runs, which do not overlap."""
-    hidden, views = sorted(hidden), []
+    hidden, views = sorted(hidden), list[memoryview]()
     zeros = memoryview(bytes(max(size for _, size in hidden)))
     for low, size in check_runs(runs, len(buffer)):
         high = low + size

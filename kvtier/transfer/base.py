@@ -117,6 +117,12 @@ class ChunkLocator:
     def used(self, target: Target, chain: Sequence[Chunk], *, is_save: bool) -> None:
         """These chunks are being saved or loaded, so they are here or soon will be."""
 
+    def handed_off(self, tenant: str, prompt: Prompt) -> None:
+        """A prefiller is saving this prompt without a session."""
+
+    def claimed(self, session: Session, prompt: Prompt, tokens: int) -> None:
+        """So many tokens of the session's turn were such a prompt, here or elsewhere."""
+
     async def dropped(self, session: Session, deadline: Deadline) -> None:
         """The session's KV has been dropped here. Never fails."""
 

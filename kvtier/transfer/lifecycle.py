@@ -10,6 +10,7 @@ from kvtier.cache import CacheManager
 from kvtier.core.errors import Damaged, Overloaded
 from kvtier.core.salts import shortened_id
 from kvtier.history import HistorySync, Namespaces, Need, Session
+from kvtier.history.session import session_digest
 from kvtier.transfer.base import ChunkLocator, targets
 from kvtier.transfer.session_chunks import SessionChunks
 from kvtier.wire.deadline import Deadline
@@ -80,8 +81,9 @@ class SessionLifecycle:
                 await self._find_all(session, deadline)
                 await stack.enter_async_context(self._sweeping(session))
             existed = await self.sync.sessions.delete(tenant, session_id, None)
-        await self.cache.finish_deletes()
-        await self.sync.wait_for_delete(tenant, session_id, deadline)
+        with self.sync.sessions.delete_order.awaiting(session_digest(tenant, session_id)):
+            await self.cache.finish_deletes()
+            await self.sync.wait_for_delete(tenant, session_id, deadline)
         return existed
 
     def _sweeping(self, session: Session) -> contextlib.AbstractAsyncContextManager[None]:

@@ -11,7 +11,7 @@ from kvtier.cache import CacheManager
 from kvtier.cache.backends.write_queue import Demand
 from kvtier.cache.gpu import GpuPool
 from kvtier.core.errors import InvalidArgument, SessionNotFound, Unavailable
-from kvtier.core.limits import MAX_CHUNKS
+from kvtier.core.limits import MAX_CHUNKS, check_count
 from kvtier.core.namespace import Namespace
 from kvtier.core.snapshots import weights_of
 from kvtier.eventloop.slices import Pacer
@@ -20,7 +20,7 @@ from kvtier.history.session import Edit
 from kvtier.memory.pages import PageRef
 from kvtier.policy.index import Chunk, ancestry, runs_of
 from kvtier.transfer.bare_prefixes import BarePrefixes
-from kvtier.transfer.base import SLICE_CHUNKS, Piece, PieceQueue, Target, chunks_of
+from kvtier.transfer.base import SLICE_CHUNKS, ChunkLocator, Piece, PieceQueue, Target, chunks_of
 from kvtier.transfer.grants import Grant
 from kvtier.transfer.handoffs import Handoffs
 from kvtier.transfer.keys import check_chunk_count
@@ -44,6 +44,8 @@ class SaveRange(NamedTuple):
     is_interim: bool
     """Its request will save again, which must not pass for a conversation that returns."""
     is_handoff: bool = False
+    bare_tokens: int = 0
+    """A prefiller has saved so many with no session."""
 
 
 class SavePlan(NamedTuple):
@@ -68,6 +70,7 @@ class Saves:
     namespaces: Namespaces
     cache: CacheManager
     chunks: SessionChunks
+    locator: ChunkLocator
     leases: Leases
     uses: UseRecorder
     notes: TransferObserver
@@ -87,6 +90,8 @@ class Saves:
         if kv.end > len(edit.prompt):
             raise InvalidArgument(f"kv holds {kv.end} tokens, but tokens has {len(edit.prompt)}")
         check_chunk_count(namespace, kv.end)
+        if kv.bare_tokens:
+            check_count("bare_tokens", kv.bare_tokens, 0, len(edit.prompt))
         keys = []
         if has_kv := kv.end > 0 and self.namespaces.is_live(namespace):
             self.leases.connection_for(worker.lease)
@@ -96,6 +101,8 @@ class Saves:
         if session_id is None:
             prompt, version, lineage = await edit.prompt.resolve(None), 0, 0
             target = Target(namespace, prompt, None)
+            if kv.is_handoff:
+                self.locator.handed_off(namespace.tenant, prompt)
         else:
             try:
                 session, version, prompt, lineage = await self.sync.save(
@@ -103,8 +110,14 @@ class Saves:
                 )
             except SessionNotFound:
                 # The delete did not know this turn's prompt, which a prefiller may have saved.
-                self.chunks.erase_turns(namespace.tenant, await edit.prompt.resolve(None))
+                prompt = await edit.prompt.resolve(None)
+                self.chunks.erase_turns(namespace.tenant, prompt)
+                if kv.bare_tokens:
+                    session = await self.sync.sessions.load(namespace.tenant, session_id)
+                    self.locator.claimed(session, prompt, kv.bare_tokens)
                 raise
+            if kv.bare_tokens:
+                self.locator.claimed(session, prompt, kv.bare_tokens)
             target = Target(namespace, prompt, session)
             has_kv = has_kv and session.history.version > 0
             if kv.is_handoff and self.sync.is_fleet:

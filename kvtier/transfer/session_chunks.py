@@ -134,9 +134,9 @@ class SessionChunks:
 
     def _forget(self, session: Session, kept_tokens: int, others: Iterable[Namespace]) -> None:
         """A prefiller may have another namespace than the decoder that knows the session."""
-        for namespace in others:
-            if namespace.key not in session.chains:
-                self._erase_turns(namespace, session.history.prompt, kept_tokens)
+        for other in others:
+            if other.key not in session.chains:
+                self._erase_turns(other, session.history.prompt, kept_tokens)
         for key in list(session.chains):
             if (namespace := self._namespaces.get(key)) is None:
                 chain = session.chains.pop(key)

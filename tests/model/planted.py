@@ -91,7 +91,7 @@ PAIR_BUGS = {
     "uploads a stale copy over a tombstone": Bug(
         replicator,
         "after_delete",
-        lambda real, session, _: Resolution(session.history, is_sent=False),
+        lambda real, session, *_: Resolution(session.history, is_sent=False),
         "deleted history is back|disagree",
     ),
 }

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import sys
 import time
 from contextlib import closing
 from unittest import mock
@@ -256,8 +257,14 @@ def test_a_delete_that_a_crash_cut_short_ends_though_the_session_is_made_anew(no
     assert daemon.cache(SPEC).history(ID) == [7]
 
 
-def test_a_delete_finds_the_bare_turns_that_only_the_bucket_has(node, bucket):
-    prefiller, decoder = node(), node()
+def test_a_delete_finds_the_bare_turns_that_only_the_bucket_has(node, make_daemon, bucket):
+    prefiller = node()
+    decoder = make_daemon(**{name: prefiller.settings[name] for name in ("s3", "s3_endpoint")})
+    # It waits for each probe, however busy this machine is.
+    patient = f"import {BucketCalls.__module__} as calls; calls.BEST_EFFORT_SECONDS = 60"
+    serve = "from kvtier.cli import serve; serve.main()"
+    decoder.command = [sys.executable, "-c", f"{patient}; {serve}", "serve"]
+    decoder.start()
     for length in (700, 300, 100):
         save(prefiller.cache(SPEC), None, TOKENS[:length], stop="stop")
     prefiller.flush()

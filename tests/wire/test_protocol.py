@@ -249,6 +249,7 @@ def test_stalled_workers_lose_their_leases_and_their_pages(impatient, spec, sess
 
 @pytest.mark.parametrize("block_tokens", [1, 32], ids=["tensors", "paged"])
 def test_a_worker_gets_no_kv_of_tokens_that_it_did_not_present(daemon, spec, block_tokens):
+    daemon.flush()
     with RawWorker(daemon.tcp, dataclasses.replace(spec, block_tokens=block_tokens)) as raw:
         lease, window = raw.begin_save(None, TOKENS[: 2 * CHUNK])
         while window.slots:

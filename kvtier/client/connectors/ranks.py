@@ -189,6 +189,8 @@ class Turn(NamedTuple):
     user: str = ""
     is_handoff: bool = False
     """Another engine adds the reply. If that is stored first, this save must not cut it off."""
+    bare_tokens: int = 0
+    """How many leading tokens a prefiller has saved without the session."""
 
 
 class RankSave(RankJob):
@@ -223,6 +225,7 @@ class RankSave(RankJob):
             request.hints.stop, request.hints.output_tokens = stop, output_tokens
         if self.session_id is not None:
             request.replace, request.sent_at = self._replaces, time.time()
+            request.bare_tokens = self._turn.bare_tokens
             request.turn_seconds = max(0.0, request.sent_at - began_at)
             if user:
                 request.metadata = user_metadata(user)

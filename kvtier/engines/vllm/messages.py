@@ -73,6 +73,8 @@ class SaveJob(NamedTuple):
     """When the request arrived, in Unix time. A delete since then outlasts the save."""
     is_handoff: bool = False
     """It is a prefiller's."""
+    bare_tokens: int = 0
+    """In a decoder's last save: how many its prefiller has saved without the session."""
 
     @property
     def is_empty(self) -> bool:

@@ -108,6 +108,12 @@ class Announcer:
         if self._sessions or self._chunks:
             self._is_queued.set()
 
+    def add(self, key: bytes) -> None:
+        """A key that stands for a prefix in another way than as a chunk's."""
+        if len(self._chunks) < _MAX_QUEUED:
+            self._chunks.add(key)
+            self._is_queued.set()
+
     def _has_changed(self, key: bytes, state: Hashable, now: float) -> bool:
         before, at = self._announced.get(key, (None, 0.0))
         if before == state and 0 <= now - at < _REPEAT_SECONDS:

@@ -107,4 +107,5 @@ class FleetConsistency:
                 f"session {session_id!r} is deleted in this daemon, but other nodes still have it, "
                 f"since that has not yet reached S3{outbox.note and ': ' + outbox.note}"
             )
-        await self.notices.deleted(tenant, session_id, deadline)
+        stamp = await self.puller.histories.sessions.deleted_at(tenant, session_id)
+        await self.notices.deleted(tenant, session_id, stamp, deadline)

@@ -28,8 +28,8 @@ class Notices:
         question = Question(dropped=SessionName(tenant=session.tenant, id=session.id))
         await self._tell_holders(session.key, question, deadline)
 
-    async def deleted(self, tenant: str, session_id: str, deadline: Deadline) -> None:
-        question = Question(deleted=SessionName(tenant=tenant, id=session_id))
+    async def deleted(self, tenant: str, session_id: str, stamp: float, deadline: Deadline) -> None:
+        question = Question(deleted=SessionName(tenant=tenant, id=session_id), deleted_at=stamp)
         await self._tell_holders(session_key(tenant, session_id), question, deadline, is_last=True)
 
     async def edited(self, session: Session) -> None:

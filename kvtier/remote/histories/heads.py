@@ -181,9 +181,18 @@ class Heads:
         return etag
 
     def write_tombstone(
-        self, digest: bytes, head: HeadRecord | None, etag: str, deleted_at: float, is_expiry: bool
+        self,
+        digest: bytes,
+        head: HeadRecord | None,
+        etag: str,
+        deleted_at: float,
+        is_expiry: bool,
+        is_awaited: bool = False,
     ) -> str:
-        """Put a tombstone in place of the head with this ETag, and remove what came before it."""
+        """Put a tombstone in place of the head with this ETag, and remove what came before it.
+
+        While the delete's caller waits, that is all that the bucket has, whatever its stamps.
+        """
         root = _folder(digest)
         # These parts are for heads that build on an older one than the tombstone, and so must fail.
         names = [item.key.removeprefix(root) for item in self.bucket.list(root)]
@@ -191,12 +200,15 @@ class Heads:
         tombstone = HeadRecord(
             life=secrets.randbits(63), deleted=True, changed_at=deleted_at, is_expiry=is_expiry
         )
+        is_repeat = head is not None and head.deleted and head.changed_at == deleted_at
+        tombstone.is_awaited = is_awaited or bool(is_repeat and head and head.is_awaited)
         # An expiry spares the copies that are in use, and an earlier life's are not among those.
         if is_expiry and head and (head.deleted or head.deleted_at < head.created_at):
             tombstone.deleted_at = head.deleted_at
         etag = sealed.replace(self.bucket, root + "head", tombstone, etag, version=2)
         last_branch = _branch_name(deleted_at) + "~"
-        kept = {"head", *(n for n in names if n.startswith(_BRANCHES) and n > last_branch)}
+        later = (name for name in names if name.startswith(_BRANCHES) and name > last_branch)
+        kept = {"head", *(() if is_awaited else later)}
         self.bucket.delete([root + name for name in names if name not in kept])
         return etag
 

@@ -13,6 +13,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 from kvtier.core.errors import Damaged, Unavailable
 from kvtier.history import Namespaces, Sessions, records, stamps
+from kvtier.history.delete_order import PlacedDelete
 from kvtier.history.session import History, Session, is_unsent, session_digest, session_key
 from kvtier.remote.histories.heads import Heads, backup_of
 from kvtier.remote.histories.resolve import (
@@ -84,8 +85,11 @@ class HistoryReplicator:
             session = await self.sessions.load(tenant, session_id)
             # The ranks of one model ask together, and one answer serves all who were waiting.
             if self._confirmed_at.get(session, asked_at) <= asked_at:
-                began_at = time.monotonic()
+                began_at, now = time.monotonic(), self.sessions.now()
+                is_deleting = session.digest in self.sessions.unsent.deletions
                 await self._pull(session)
+                if not is_deleting and session.digest not in self.sessions.unsent.deletions:
+                    self.sessions.delete_order.note_read(session.digest, now)
                 self._confirmed_at[session] = began_at
             return session
 
@@ -304,16 +308,21 @@ class HistoryReplicator:
         if not head.deleted:
             theirs = await self.calls.run(self.heads.history, head, self._offered.get(session, ()))
         ours, unsent = session.history, stamps.since(session.replica.unsent, StampsRecord())
+        placed = self._place(session, head)
         resolution = (
-            after_delete(session, head)
+            after_delete(session, head, placed)
             if head.deleted
             else after_write(
                 session, head, theirs, self._is_ours(head, session), self._version_step()
             )
         )
         if resolution.is_branch:
-            kept = stamps.sent_after(ours, unsent, head.changed_at) if head.deleted else ours
-            branch = records.to_backup(replace(session, history=kept), is_branch=True)
+            loser = replace(session, history=ours)
+            if head.deleted:
+                loser.history = stamps.sent_after(ours, unsent, placed.doubtful_from)
+                # A tombstone removes the branches that are not named after its stamp.
+                loser.used_at = max(session.used_at, head.changed_at + 0.001)
+            branch = records.to_backup(loser, is_branch=True)
             await self.calls.run(self.heads.keep_branch, branch)
         is_removed = ours.version and not resolution.history.version
         if is_removed and etag and (session.is_unsent or session.lost_versions):
@@ -339,6 +348,14 @@ class HistoryReplicator:
                 _carry(session.replica, replica, unsent)
             await self._apply(session, head, resolution, replica)
         return True
+
+    def _place(self, session: Session, head: HeadRecord) -> PlacedDelete:
+        """What has been saved since a delete was first heard of is stamped after it."""
+        order, stamp = self.sessions.delete_order, head.changed_at
+        if not head.deleted or stamp <= session.deleted_at:
+            return PlacedDelete(stamp, stamp, stamp)
+        order.place_found(session.digest, stamp, self.sessions.now(), head.is_awaited)
+        return order.placed(session.digest, stamp)
 
     async def _apply(
         self, session: Session, head: HeadRecord, resolution: Resolution, replica: ReplicaRecord
@@ -374,10 +391,17 @@ class HistoryReplicator:
             except DamagedObject as error:
                 head, etag = None, error.etag
             deleted_at, is_expiry = deletion.deleted_at, deletion.is_expiry
+            # An earlier attempt may have got through, and what was saved on top of that is later.
+            last_delete_at = head and (head.changed_at if head.deleted else head.deleted_at)
+            is_awaited = (
+                self.sessions.delete_order.is_awaited(deletion.digest)
+                and (last_delete_at or 0.0) < deleted_at
+                and not (is_expiry or self.calls.problem)
+            )
             if head and head.deleted:
                 deleted_at = max(deleted_at, head.changed_at)
                 is_expiry = is_expiry and head.is_expiry
-            elif head and head.changed_at > deleted_at:
+            elif head and head.changed_at > deleted_at and not is_awaited:
                 if head.life != deletion.life and head.created_at > deleted_at:
                     # Made anew, perhaps on the tombstone of an attempt that got no further.
                     self.heads.remove_parts(deletion.digest, deletion.life)
@@ -390,6 +414,8 @@ class HistoryReplicator:
                     kept = stamps.sent_after(self.heads.history(head), head.stamps, deleted_at)
                     self.heads.keep_branch(backup_of(head, kept, is_branch=True))
             with contextlib.suppress(PreconditionFailed):
-                self.heads.write_tombstone(deletion.digest, head, etag, deleted_at, is_expiry)
+                self.heads.write_tombstone(
+                    deletion.digest, head, etag, deleted_at, is_expiry, is_awaited
+                )
                 return
         raise Unavailable("other daemons keep writing a session that is being deleted")

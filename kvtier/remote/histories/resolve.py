@@ -4,6 +4,7 @@ import hashlib
 from typing import NamedTuple
 
 from kvtier.history import stamps
+from kvtier.history.delete_order import PlacedDelete
 from kvtier.history.session import History, Session
 from kvtier.wire.v1.records_pb2 import HeadRecord, ReplicaRecord
 
@@ -43,14 +44,14 @@ def _starts_with(longer: History, shorter: History) -> bool:
     return longer.tokenizer == shorter.tokenizer and same == len(shorter.prompt)
 
 
-def after_delete(session: Session, tombstone: HeadRecord) -> Resolution:
+def after_delete(session: Session, tombstone: HeadRecord, placed: PlacedDelete) -> Resolution:
     ours = session.history
     is_used_since = session.used_at > tombstone.changed_at
-    is_made_since = not session.replica.life and session.created_at > tombstone.changed_at
+    is_made_since = not session.replica.life and session.created_at > max(placed.stamp, placed.at)
     if ours.version and (is_made_since or (is_used_since and tombstone.is_expiry)):
         return Resolution(ours, is_sent=False)
     began_at = session.replica.unsent.saved_at or session.used_at
-    is_later = session.is_unsent and began_at > tombstone.changed_at
+    is_later = session.is_unsent and began_at > placed.doubtful_from
     return Resolution(History(), is_sent=True, is_branch=is_later)
 
 

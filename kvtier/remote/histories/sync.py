@@ -82,6 +82,9 @@ class BucketSync(HistorySync):
         namespaces: Sequence[bytes],
         deadline: Deadline,
     ) -> Accepted:
+        # Before the check, so that a delete which that does not find counts as later.
+        edit = edit._replace(arrived_at=self.sessions.now())
+
         async def save(need: Need) -> Accepted:
             with contextlib.suppress(Damaged):
                 # Kept, so that the save builds on what this learned.

@@ -7,8 +7,9 @@ from kvtier.cache import CacheManager
 from kvtier.core.errors import Damaged, Error, SessionNotFound
 from kvtier.core.snapshots import snapshot_key
 from kvtier.history import Namespaces, Sessions, records
-from kvtier.history.session import Chain
+from kvtier.history.session import Chain, session_digest
 from kvtier.remote.fleet.estimates import Estimator
+from kvtier.remote.fleet.handoffs import BareHandoffs
 from kvtier.remote.fleet.homes import HomeSessions
 from kvtier.remote.histories.consistency import Puller
 from kvtier.remote.histories.heads import cut_parts
@@ -16,6 +17,7 @@ from kvtier.remote.peers.client import ASK_SECONDS
 from kvtier.remote.peers.handover import Handover
 from kvtier.remote.peers.protocol import KEY_BYTES, MAX_MESSAGE_BYTES
 from kvtier.remote.snapshots import held_chain
+from kvtier.tiers.bucket.clock import MAX_SKEW_SECONDS
 from kvtier.transfer import ChunkLocator
 from kvtier.transfer.keys import history_keys
 from kvtier.transfer.session_chunks import SessionChunks
@@ -34,6 +36,7 @@ class Responder:
     estimator: Estimator
     handover: Handover
     homes: HomeSessions
+    handoffs: BareHandoffs
 
     async def answer(self, question: Question) -> Answer:
         try:
@@ -60,8 +63,14 @@ class Responder:
                     self.chunks.deleting(session)
                     sessions.hint(session)
             case "deleted":
-                if session := await sessions.get(question.deleted.tenant, question.deleted.id):
+                name, stamp = question.deleted, question.deleted_at
+                if 0 < stamp < (now := sessions.now()) + MAX_SKEW_SECONDS:
+                    digest = session_digest(name.tenant, name.id)
+                    sessions.delete_order.place_now(digest, stamp, now)
+                if session := await sessions.get(name.tenant, name.id):
                     await self.puller.refresh(session, deadline)
+            case "follow":
+                self.handoffs.follow(question.follow)
             case "moved":
                 self.homes.leave(await sessions.load(question.moved.tenant, question.moved.id))
             case "invalidated":

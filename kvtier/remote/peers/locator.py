@@ -5,9 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvtier.core.errors import Error
+from kvtier.core.prompt import Prompt
 from kvtier.history import Namespaces, Session
 from kvtier.policy.index import Chunk
 from kvtier.remote.fleet.announcer import Announcer
+from kvtier.remote.fleet.handoffs import BareHandoffs
 from kvtier.remote.fleet.homes import HomeSessions
 from kvtier.remote.fleet.notices import Notices
 from kvtier.remote.histories.outbox import Outbox
@@ -36,6 +38,7 @@ class FleetLocator(ChunkLocator):
     homes: HomeSessions
     notices: Notices
     outbox: Outbox
+    handoffs: BareHandoffs
 
     @property
     def may_serve_kv(self) -> bool:
@@ -58,6 +61,12 @@ class FleetLocator(ChunkLocator):
     def used(self, target: Target, chain: Sequence[Chunk], *, is_save: bool) -> None:
         self.source.renew(chain)
         self.announcer.used(target, chain, is_save=is_save)
+
+    def handed_off(self, tenant: str, prompt: Prompt) -> None:
+        self.handoffs.announce(tenant, prompt)
+
+    def claimed(self, session: Session, prompt: Prompt, tokens: int) -> None:
+        self.handoffs.claim(session, prompt, tokens)
 
     async def dropped(self, session: Session, deadline: Deadline) -> None:
         await self.notices.dropped(session, deadline)

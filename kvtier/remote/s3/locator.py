@@ -12,6 +12,7 @@ from kvtier.core.chunks import ChunkInfo
 from kvtier.core.errors import Error, Unavailable
 from kvtier.core.limits import MAX_CHUNKS
 from kvtier.core.page_keys import is_page_key
+from kvtier.core.tails import Tail
 from kvtier.eventloop.slices import in_slices
 from kvtier.history import Namespaces
 from kvtier.remote.s3.backend import MAX_PROBES, S3Backend
@@ -135,7 +136,7 @@ class BucketLocator(ChunkLocator):
         """One probe for each chunk. It misses a tail that is only a stub, which would take 15."""
         namespace, size = target.namespace, target.namespace.spec.chunk_tokens
         end = min(len(target.prompt), MAX_CHUNKS * size) if has_tails(namespace) else 0
-        keys, tails = prompt_keys(target, common_tokens(target), end), {}
+        keys, tails = prompt_keys(target, common_tokens(target), end), dict[ChunkInfo, Tail]()
         async for start in in_slices(range(0, end, size)):
             tail = tail_at(target, keys, start)
             tails |= dict.fromkeys(block_infos(namespace, tail, 1), tail)

@@ -13,6 +13,7 @@ from kvtier.remote.fleet.announcer import Announcer
 from kvtier.remote.fleet.consistency import FleetConsistency
 from kvtier.remote.fleet.directory import Directory
 from kvtier.remote.fleet.estimates import Estimator
+from kvtier.remote.fleet.handoffs import BareHandoffs
 from kvtier.remote.fleet.homes import HomeSessions
 from kvtier.remote.fleet.members import Members
 from kvtier.remote.fleet.notices import Notices
@@ -114,8 +115,19 @@ class FleetLink:
             source,
             finder,
         )
+        handoffs = BareHandoffs(announcer, directory, members, peers, puller, outbox, chunks)
         locator = FleetLocator(
-            bucket, calls, namespaces, finder, early, source, announcer, homes, notices, outbox
+            bucket,
+            calls,
+            namespaces,
+            finder,
+            early,
+            source,
+            announcer,
+            homes,
+            notices,
+            outbox,
+            handoffs,
         )
         estimator = Estimator(sync, namespaces, cache)
         ranker = Ranker(directory, members, peers, estimator, cache.costs)
@@ -123,7 +135,16 @@ class FleetLink:
             sync, namespaces, cache, directory, members, peers, ranker, finder, source, announcer
         )
         responder = Responder(
-            sessions, namespaces, cache, chunks, puller, locator, estimator, handover, homes
+            sessions,
+            namespaces,
+            cache,
+            chunks,
+            puller,
+            locator,
+            estimator,
+            handover,
+            homes,
+            handoffs,
         )
         secret = SecretRefresher(calls, directory)
 

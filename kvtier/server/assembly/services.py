@@ -181,7 +181,7 @@ def _worker_services(
     uses = UseRecorder(cache, locator, core.upkeep.trace)
     notes = LogWriter(recent, namespaces, cache.losses)
     lifecycle.on_dropped.append(notes.dropped)
-    saves = Saves(sync, namespaces, cache, core.chunks, leases, uses, notes)
+    saves = Saves(sync, namespaces, cache, core.chunks, locator, leases, uses, notes)
     restores = Restores(sync, namespaces, cache, locator, leases, uses, timings, notes)
     pages = PageTransfers(namespaces, cache, locator, leases, uses, restores)
     service = CacheService(

@@ -91,7 +91,13 @@ class CacheService:
             began_at=decode_began_at(request),
             keeps_history=request.keeps_history,
         )
-        kv = SaveRange(request.kv_start, request.kv_tokens, request.is_interim, request.is_handoff)
+        kv = SaveRange(
+            request.kv_start,
+            request.kv_tokens,
+            request.is_interim,
+            request.is_handoff,
+            request.bare_tokens,
+        )
         state = (
             self._state_of(namespace, request.state, call) if request.HasField("state") else None
         )

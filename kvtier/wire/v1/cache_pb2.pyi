@@ -89,7 +89,7 @@ class BindResponse(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., namespace_key: _Optional[bytes] = ..., tenant: _Optional[str] = ..., may_name_tenants: bool = ...) -> None: ...
 
 class SaveRequest(_message.Message):
-    __slots__ = ("binding", "session", "prompt", "kv_tokens", "lease", "if_version", "replace", "metadata", "needs_s3", "gpu", "hints", "is_layerwise", "kv_start", "is_interim", "turn_seconds", "sent_at", "numa_nodes", "keeps_history", "is_handoff", "state")
+    __slots__ = ("binding", "session", "prompt", "kv_tokens", "lease", "if_version", "replace", "metadata", "needs_s3", "gpu", "hints", "is_layerwise", "kv_start", "is_interim", "turn_seconds", "sent_at", "numa_nodes", "keeps_history", "is_handoff", "bare_tokens", "state")
     BINDING_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     PROMPT_FIELD_NUMBER: _ClassVar[int]
@@ -109,6 +109,7 @@ class SaveRequest(_message.Message):
     NUMA_NODES_FIELD_NUMBER: _ClassVar[int]
     KEEPS_HISTORY_FIELD_NUMBER: _ClassVar[int]
     IS_HANDOFF_FIELD_NUMBER: _ClassVar[int]
+    BARE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
     binding: Binding
     session: str
@@ -129,8 +130,9 @@ class SaveRequest(_message.Message):
     numa_nodes: _containers.RepeatedScalarFieldContainer[int]
     keeps_history: bool
     is_handoff: bool
+    bare_tokens: int
     state: Binding
-    def __init__(self, binding: _Optional[_Union[Binding, _Mapping]] = ..., session: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., kv_tokens: _Optional[int] = ..., lease: _Optional[_Union[LeaseId, _Mapping]] = ..., if_version: _Optional[int] = ..., replace: bool = ..., metadata: _Optional[bytes] = ..., needs_s3: bool = ..., gpu: _Optional[_Union[Gpu, _Mapping]] = ..., hints: _Optional[_Union[Hints, _Mapping]] = ..., is_layerwise: bool = ..., kv_start: _Optional[int] = ..., is_interim: bool = ..., turn_seconds: _Optional[float] = ..., sent_at: _Optional[float] = ..., numa_nodes: _Optional[_Iterable[int]] = ..., keeps_history: bool = ..., is_handoff: bool = ..., state: _Optional[_Union[Binding, _Mapping]] = ...) -> None: ...
+    def __init__(self, binding: _Optional[_Union[Binding, _Mapping]] = ..., session: _Optional[str] = ..., prompt: _Optional[_Union[Prompt, _Mapping]] = ..., kv_tokens: _Optional[int] = ..., lease: _Optional[_Union[LeaseId, _Mapping]] = ..., if_version: _Optional[int] = ..., replace: bool = ..., metadata: _Optional[bytes] = ..., needs_s3: bool = ..., gpu: _Optional[_Union[Gpu, _Mapping]] = ..., hints: _Optional[_Union[Hints, _Mapping]] = ..., is_layerwise: bool = ..., kv_start: _Optional[int] = ..., is_interim: bool = ..., turn_seconds: _Optional[float] = ..., sent_at: _Optional[float] = ..., numa_nodes: _Optional[_Iterable[int]] = ..., keeps_history: bool = ..., is_handoff: bool = ..., bare_tokens: _Optional[int] = ..., state: _Optional[_Union[Binding, _Mapping]] = ...) -> None: ...
 
 class Gpu(_message.Message):
     __slots__ = ("uuid", "has_pool")

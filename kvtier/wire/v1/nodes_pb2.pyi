@@ -34,7 +34,7 @@ class SessionName(_message.Message):
     def __init__(self, tenant: _Optional[str] = ..., id: _Optional[str] = ...) -> None: ...
 
 class Question(_message.Message):
-    __slots__ = ("find", "read", "estimate", "take", "dropped", "deleted", "invalidated", "moved", "recall", "attach")
+    __slots__ = ("find", "read", "estimate", "take", "dropped", "deleted", "invalidated", "moved", "recall", "follow", "attach", "deleted_at")
     FIND_FIELD_NUMBER: _ClassVar[int]
     READ_FIELD_NUMBER: _ClassVar[int]
     ESTIMATE_FIELD_NUMBER: _ClassVar[int]
@@ -44,7 +44,9 @@ class Question(_message.Message):
     INVALIDATED_FIELD_NUMBER: _ClassVar[int]
     MOVED_FIELD_NUMBER: _ClassVar[int]
     RECALL_FIELD_NUMBER: _ClassVar[int]
+    FOLLOW_FIELD_NUMBER: _ClassVar[int]
     ATTACH_FIELD_NUMBER: _ClassVar[int]
+    DELETED_AT_FIELD_NUMBER: _ClassVar[int]
     find: FindQuestion
     read: ReadQuestion
     estimate: SessionName
@@ -54,8 +56,18 @@ class Question(_message.Message):
     invalidated: bool
     moved: SessionName
     recall: FindQuestion
+    follow: FollowQuestion
     attach: bytes
-    def __init__(self, find: _Optional[_Union[FindQuestion, _Mapping]] = ..., read: _Optional[_Union[ReadQuestion, _Mapping]] = ..., estimate: _Optional[_Union[SessionName, _Mapping]] = ..., take: _Optional[_Union[TakeQuestion, _Mapping]] = ..., dropped: _Optional[_Union[SessionName, _Mapping]] = ..., deleted: _Optional[_Union[SessionName, _Mapping]] = ..., invalidated: bool = ..., moved: _Optional[_Union[SessionName, _Mapping]] = ..., recall: _Optional[_Union[FindQuestion, _Mapping]] = ..., attach: _Optional[bytes] = ...) -> None: ...
+    deleted_at: float
+    def __init__(self, find: _Optional[_Union[FindQuestion, _Mapping]] = ..., read: _Optional[_Union[ReadQuestion, _Mapping]] = ..., estimate: _Optional[_Union[SessionName, _Mapping]] = ..., take: _Optional[_Union[TakeQuestion, _Mapping]] = ..., dropped: _Optional[_Union[SessionName, _Mapping]] = ..., deleted: _Optional[_Union[SessionName, _Mapping]] = ..., invalidated: bool = ..., moved: _Optional[_Union[SessionName, _Mapping]] = ..., recall: _Optional[_Union[FindQuestion, _Mapping]] = ..., follow: _Optional[_Union[FollowQuestion, _Mapping]] = ..., attach: _Optional[bytes] = ..., deleted_at: _Optional[float] = ...) -> None: ...
+
+class FollowQuestion(_message.Message):
+    __slots__ = ("session", "parts")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    session: SessionName
+    parts: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, session: _Optional[_Union[SessionName, _Mapping]] = ..., parts: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class FindQuestion(_message.Message):
     __slots__ = ("keys", "session", "namespace")

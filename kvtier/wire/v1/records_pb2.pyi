@@ -179,7 +179,7 @@ class PartRecord(_message.Message):
     def __init__(self, sha256: _Optional[bytes] = ..., name: _Optional[str] = ..., inline: _Optional[bytes] = ...) -> None: ...
 
 class HeadRecord(_message.Message):
-    __slots__ = ("tenant", "id", "life", "writer", "deleted", "version", "tokenizer", "parts", "chains", "namespaces", "created_at", "changed_at", "is_expiry", "priority", "kv_ttl_seconds", "tokens", "stamps", "deleted_at", "history_ttl_seconds", "run")
+    __slots__ = ("tenant", "id", "life", "writer", "deleted", "version", "tokenizer", "parts", "chains", "namespaces", "created_at", "changed_at", "is_expiry", "priority", "kv_ttl_seconds", "tokens", "stamps", "deleted_at", "history_ttl_seconds", "run", "is_awaited")
     TENANT_FIELD_NUMBER: _ClassVar[int]
     ID_FIELD_NUMBER: _ClassVar[int]
     LIFE_FIELD_NUMBER: _ClassVar[int]
@@ -200,6 +200,7 @@ class HeadRecord(_message.Message):
     DELETED_AT_FIELD_NUMBER: _ClassVar[int]
     HISTORY_TTL_SECONDS_FIELD_NUMBER: _ClassVar[int]
     RUN_FIELD_NUMBER: _ClassVar[int]
+    IS_AWAITED_FIELD_NUMBER: _ClassVar[int]
     tenant: str
     id: str
     life: int
@@ -220,7 +221,8 @@ class HeadRecord(_message.Message):
     deleted_at: float
     history_ttl_seconds: float
     run: int
-    def __init__(self, tenant: _Optional[str] = ..., id: _Optional[str] = ..., life: _Optional[int] = ..., writer: _Optional[int] = ..., deleted: bool = ..., version: _Optional[int] = ..., tokenizer: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[PartRecord, _Mapping]]] = ..., chains: _Optional[_Iterable[_Union[ChainRecord, _Mapping]]] = ..., namespaces: _Optional[_Iterable[_Union[NamespaceRecord, _Mapping]]] = ..., created_at: _Optional[float] = ..., changed_at: _Optional[float] = ..., is_expiry: bool = ..., priority: _Optional[float] = ..., kv_ttl_seconds: _Optional[float] = ..., tokens: _Optional[int] = ..., stamps: _Optional[_Union[StampsRecord, _Mapping]] = ..., deleted_at: _Optional[float] = ..., history_ttl_seconds: _Optional[float] = ..., run: _Optional[int] = ...) -> None: ...
+    is_awaited: bool
+    def __init__(self, tenant: _Optional[str] = ..., id: _Optional[str] = ..., life: _Optional[int] = ..., writer: _Optional[int] = ..., deleted: bool = ..., version: _Optional[int] = ..., tokenizer: _Optional[str] = ..., parts: _Optional[_Iterable[_Union[PartRecord, _Mapping]]] = ..., chains: _Optional[_Iterable[_Union[ChainRecord, _Mapping]]] = ..., namespaces: _Optional[_Iterable[_Union[NamespaceRecord, _Mapping]]] = ..., created_at: _Optional[float] = ..., changed_at: _Optional[float] = ..., is_expiry: bool = ..., priority: _Optional[float] = ..., kv_ttl_seconds: _Optional[float] = ..., tokens: _Optional[int] = ..., stamps: _Optional[_Union[StampsRecord, _Mapping]] = ..., deleted_at: _Optional[float] = ..., history_ttl_seconds: _Optional[float] = ..., run: _Optional[int] = ..., is_awaited: bool = ...) -> None: ...
 
 class NoticeRecord(_message.Message):
     __slots__ = ("deletions", "number", "digests")

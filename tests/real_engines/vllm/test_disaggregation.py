@@ -102,6 +102,19 @@ def test_kvtier_is_the_only_link(start, tmp_path):
                 assert counts == [700 % BLOCK, 790 % BLOCK]
         assert nodes[1].counter("hit_tokens.peer") >= 2 * 672
 
+        # A delete reaches the prefiller's node, though only the decoder was given the id.
+        def held():
+            nodes[0].flush()
+            status = nodes[0].status()
+            return status["tiers"]["host"]["used_bytes"], status["history"]["sessions"]
+
+        before, prompt = held(), prompt_of(30, 700)
+        parameters = prefill(prefiller, prompt)[0] | {"session_id": "late"}
+        assert decode(decoders[1], prompt, parameters)[1] == 700 % BLOCK
+        wait_until(lambda: held()[1] > before[1])
+        assert nodes[1].admin("delete", "late").returncode == 0
+        wait_until(lambda: held() == before)
+
         with router(tmp_path / "router.log", prefiller, decoders[1]) as proxy:
             body = {"model": str(tmp_path), "prompt": prompt_of(40, 700), "max_tokens": 5}
             assert computing(decoders[1], lambda: proxy.call("/v1/completions", body))[1] == 28

@@ -9,6 +9,7 @@ import pytest
 from kvtier_bench.network.switch import is_isolated
 
 import kvtier
+from tests.support.clocks import skew
 from tests.support.daemon import wait_until
 from tests.support.damage import flip_chunk
 from tests.support.fleet import Fleet
@@ -231,3 +232,18 @@ def test_a_queued_delete_hides_a_session_that_is_made_anew_only_while_s3_fails(f
     assert not is_found()
     proxy.heal()
     wait_until(is_found)
+
+
+def test_a_node_places_a_delete_where_it_is_told_of_it_whatever_the_clocks_say(fleet, session):
+    fast, slow = nodes = fleet.make(), fleet.make()
+    for node, seconds in zip(nodes, (0.9, -0.9), strict=True):
+        if Fleet.network is None:
+            skew(node, seconds)
+        node.start().wait_to_join()
+    for saver, deleter in ((fast, slow), (slow, fast)):
+        cache, name = saver.cache(SPEC), session + saver.address
+        save(cache, name, [1] * 300)
+        began_at = time.time()
+        assert deleter.cache(SPEC).delete(name)
+        with pytest.raises(kvtier.SessionNotFound, match="during this turn"):
+            cache.save(name, [1] * 400, began_at=began_at)

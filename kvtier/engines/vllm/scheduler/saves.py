@@ -9,7 +9,7 @@ from typing import Any
 
 from kvtier.engines.vllm.log import warn_rarely
 from kvtier.engines.vllm.messages import BlockTransfer, SaveJob, TokenSequence
-from kvtier.engines.vllm.scheduler.handoffs import turn_began_at
+from kvtier.engines.vllm.scheduler.handoffs import bare_tokens, turn_began_at
 from kvtier.engines.vllm.scheduler.origins import KvOrigin, Origins
 from kvtier.engines.vllm.scheduler.requests import RequestState
 
@@ -70,7 +70,8 @@ class PendingSaves:
         request, queue_key = tracked.request, tracked.queue_key
         number = next(self._numbers)
         save = SaveJob(number, transfer, stop, request.num_output_tokens, turn_began_at(request))
-        save = save._replace(is_handoff=tracked.is_prefiller)
+        bare = 0 if stop is None else bare_tokens(request)
+        save = save._replace(is_handoff=tracked.is_prefiller, bare_tokens=bare)
         blocks = [self._pool.blocks[block] for block in held]
         self._pool.touch(blocks)
         self._pending[number] = _Pending(

@@ -134,7 +134,14 @@ class Transfers:
         session, tokens, media, weights, tenant, user = save.transfer.sequence
         prompt, turn = (
             check_prompt(tokens, media),
-            Turn(save.began_at, save.stop, save.output_tokens, user, save.is_handoff),
+            Turn(
+                save.began_at,
+                save.stop,
+                save.output_tokens,
+                user,
+                save.is_handoff,
+                save.bare_tokens,
+            ),
         )
         parts = []
         for at, (shard, share) in enumerate(self._shards):
@@ -145,6 +152,7 @@ class Transfers:
                 name = f"save {save.number}/{shard.part}"
                 cache = functools.partial(self._cache, weights, tenant, at)
                 parts.append(RankSave(name, share, cache, session, prompt, kv, turn))
+                turn = turn._replace(bare_tokens=0)  # Once is enough.
         return parts
 
     def _end_save(self, save: SaveJob, parts: list[RankSave] | None) -> None:
