@@ -26,7 +26,7 @@ def reachable(engine):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_kv_that_goes_after_the_lookup_is_recomputed(start, session, histories, layout):
     engine = start(specs=LAYOUTS[layout], tensor=2)
-    engine.run(PROMPT[:520], 1)
+    engine.run(PROMPT[:520], 1, session + " too")
     engine.run(PROMPT, 1, session)
     request = promised(engine, PROMPT, 3, session)
     histories.drop(session)
