@@ -20,15 +20,16 @@ def common_tokens(ours: bytes, theirs: bytes) -> int:
 class Prompt:
     """Immutable."""
 
-    __slots__ = ("media", "tokens")
+    __slots__ = ("_length", "media", "tokens")
 
     def __init__(self, ids: bytes | Rope = b"", media: Iterable[Media] = NO_MEDIA) -> None:
         self.tokens = ids if isinstance(ids, Rope) else Rope.of(ids)
         """Token ids, each a little-endian uint32."""
         self.media = media if isinstance(media, PackedMedia) else PackedMedia.of(media)
+        self._length = self.tokens.size_bytes // TOKEN_BYTES
 
     def __len__(self) -> int:
-        return self.tokens.size_bytes // TOKEN_BYTES
+        return self._length
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Prompt):

@@ -1,7 +1,7 @@
 """What came of each restore and lookup: hits, misses with their reasons, and times."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
@@ -111,7 +111,7 @@ class ReadMeter:
         self._tiers = [state.name for state in cache.placement.tiers]
         self._queued_seconds = {tier: cache.costs.queue_seconds(tier) for tier in self._tiers}
         self._began_at = self._last_at = time.monotonic()
-        self._bytes: Counter[str] = Counter()
+        self._bytes: defaultdict[str, int] = defaultdict(int)
 
     def copied(self, window: Sequence[Grant]) -> None:
         for grant in window:

@@ -10,6 +10,8 @@ from kvtier.policy.index import Chunk, without_inner_blocks
 from kvtier.transfer.base import ChunkLocator, Target
 from kvtier.transfer.trace import Trace
 
+_NO_HINTS = Hints()
+
 
 @dataclass
 class UseRecorder:
@@ -18,7 +20,7 @@ class UseRecorder:
     trace: Trace | None
 
     def loaded(self, target: Target, chain: list[Chunk]) -> None:
-        self._record(target, chain, Hints(), is_save=False, is_interim=False)
+        self._record(target, chain, _NO_HINTS, is_save=False, is_interim=False)
 
     def saved(
         self, target: Target, chain: list[Chunk], hints: Hints, *, is_interim: bool, is_traced: bool

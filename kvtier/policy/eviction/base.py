@@ -1,14 +1,12 @@
 """The interface of a policy. It is told what happens, and says what should leave or move."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from kvtier.policy.index import Chunk, TierState
 
 
-@dataclass(frozen=True, slots=True)
-class Use:
+class Use(NamedTuple):
     """One save or restore."""
 
     now: float

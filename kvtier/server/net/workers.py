@@ -139,11 +139,12 @@ class WorkerRegistry:
 
     def own(self, caller: Caller, connection: int) -> int:
         """`connection`, or 0 if it is another's, which then looks like one that never existed."""
-        if self._owners.get(connection) != caller:
-            return 0
-        # A worker that has gone over to a new token keeps its connection when the old one ends.
-        self._owners[connection] = caller
-        if remote := self.remote(connection):
+        if (owner := self._owners.get(connection)) is not caller:
+            if owner != caller:
+                return 0
+            # A worker that has gone over to a new token keeps its connection when the old one ends.
+            self._owners[connection] = caller
+        if remote := self._remotes[caller.tenant].get(connection):
             remote.used_at = time.monotonic()
         return connection
 

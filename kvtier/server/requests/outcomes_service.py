@@ -1,9 +1,9 @@
 """The Outcomes service: counts each request once, and keeps it for `explain`."""
 
-import secrets
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from random import getrandbits
 from typing import NamedTuple
 
 from kvtier.cache import CacheManager
@@ -46,6 +46,7 @@ class _Checked(NamedTuple):
     namespace: Namespace
     parts: tuple[KeyPart, ...]
     prompt: Prompt | None
+    sources: dict[str, int]
 
 
 @dataclass
@@ -76,8 +77,8 @@ class OutcomesService:
             namespace = self.namespaces.bound(sent)
             self.cache.costs.bind(namespace.key, namespace.spec, timed_by=call.tenant)
             async for one in in_slices(group.outcomes):
-                all_parts = parts + _key_parts(one.key_parts)
-                checked.append(_Checked(one, namespace, all_parts, _check(one)))
+                all_parts = parts + _key_parts(one.key_parts) if one.key_parts else parts
+                checked.append(_Checked(one, namespace, all_parts, _check(one), _sources(one)))
         if self._is_new((call.tenant, request.reporter), request.number):
             # A caller that gives up sends the report again, and it is then taken for counted.
             await shielded(self._count_all(checked, sent_at))
@@ -102,6 +103,7 @@ class OutcomesService:
         namespace: Namespace,
         parts: tuple[KeyPart, ...],
         prompt: Prompt | None,
+        sources: dict[str, int],
         at: float,
     ) -> None:
         session = outcome.session if outcome.HasField("session") else None
@@ -114,7 +116,6 @@ class OutcomesService:
         reasons = Reasons(
             outcome, namespace, read, known, asked_at, self.namespaces, self.cache.losses
         )
-        sources = _sources(outcome)
         stretches = reasons.stretches(outcome.prompt_tokens - sources.get("computed", 0))
 
         counters = self.cache.counters
@@ -123,7 +124,7 @@ class OutcomesService:
             counters[f"prompt_tokens.{source}"] += tokens
         for reason, start, end in stretches:
             counters[f"computed_tokens.{reason}"] += end - start
-        saved_seconds = self._count_saved(outcome, namespace)
+        saved_seconds = self._count_saved(outcome, namespace, sources)
 
         log, tenant = self.log, namespace.tenant
         is_stale = outcome.age_seconds > KEPT_SECONDS or log.is_deleted_since(tenant, session, at)
@@ -136,7 +137,7 @@ class OutcomesService:
             text or (None if prompt is None else log.text(tenant, session, prompt)),
             outcome.prompt_tokens,
             read.past if read else None,
-            id=outcome.request_id or secrets.token_hex(4),
+            id=outcome.request_id or f"{getrandbits(32):08x}",
             asked_at=asked_at,
             sources=sources,
             stretches=stretches,
@@ -160,9 +161,11 @@ class OutcomesService:
         reads = self.log.reads(namespace.tenant, name)
         return next((one for one in reversed(reads) if one.at <= at), reads[0] if reads else None)
 
-    def _count_saved(self, outcome: pb.Outcome, namespace: Namespace) -> float:
+    def _count_saved(
+        self, outcome: pb.Outcome, namespace: Namespace, sources: dict[str, int]
+    ) -> float:
         """What the tokens that kvtier loaded would have taken an engine with nothing else to do."""
-        if not (loaded := sum(one.tokens for one in outcome.tiers)):
+        if not (loaded := sum(tokens for source, tokens in sources.items() if source in TIERS)):
             return 0.0
         costs, count = self.cache.costs, outcome.summed or 1
         start = outcome.engine_tokens // count
@@ -176,10 +179,18 @@ class OutcomesService:
 
 
 def _sources(outcome: pb.Outcome) -> dict[str, int]:
+    check_count("the number of tiers", len(outcome.tiers), 0, len(TIERS))
     sources = {"engine": outcome.engine_tokens, "connector": outcome.connector_tokens}
     for one in outcome.tiers:
-        sources[one.tier] = sources.get(one.tier, 0) + one.tokens
+        # They become labels of metrics.
+        if (tier := one.tier) not in TIERS:
+            raise InvalidArgument(f"an outcome's tier must be one of {', '.join(TIERS)}")
+        sources[tier] = sources.get(tier, 0) + one.tokens
     sources["computed"] = outcome.prompt_tokens - sum(sources.values())
+    if sources["computed"] < 0:
+        raise InvalidArgument(
+            f"an outcome's hits are more than its prompt of {outcome.prompt_tokens} tokens"
+        )
     return {source: tokens for source, tokens in sources.items() if tokens}
 
 
@@ -206,13 +217,7 @@ def _check(outcome: pb.Outcome) -> Prompt | None:
     _check_text("note", outcome.note)
     if outcome.HasField("session"):
         check_name("session id", outcome.session)
-    check_count("the number of tiers", len(outcome.tiers), 0, len(TIERS))
     check_count("the number of missing pages", len(outcome.missing_pages), 0, MAX_OUTCOME_PAGES)
-    # They become labels of metrics.
-    if any(one.tier not in TIERS for one in outcome.tiers):
-        raise InvalidArgument(f"an outcome's tier must be one of {', '.join(TIERS)}")
-    if _sources(outcome).get("computed", 0) < 0:
-        raise InvalidArgument(f"an outcome's hits are more than its prompt of {tokens} tokens")
     if not outcome.HasField("prompt"):
         return None
     ids, media = outcome.prompt.ids, outcome.prompt.media

@@ -105,14 +105,15 @@ class CacheService:
         version, lineage, window = await self.saves.save(
             namespace, session_id, edit, kv, worker, call.deadline, state
         )
-        return pb.SaveResponse(
+        response = pb.SaveResponse(
             version=version,
             lineage=lineage,
-            window=encode_window(window),
             epoch_retired=self._is_retired(namespace),
             advises_s3=self.sync.is_fleet,
             takes_base_media=True,
         )
+        encode_window(window, response.window)
+        return response
 
     async def await_s3(self, request: pb.AwaitS3Request, call: Call) -> pb.AwaitS3Response:
         session_id = check_name("session id", request.session)
@@ -126,21 +127,21 @@ class CacheService:
         target = await self._target(request, call, wanted, worker.nodes)
         version = target.session.history.version if target.session else 0
         window, split = await self.restores.restore(target, wanted, worker, call.deadline)
-        return pb.RestoreResponse(
+        response = pb.RestoreResponse(
             version=version,
             tokens=len(target.prompt),
             split=encode_split(split) if split else None,
-            window=encode_window(window),
             epoch_retired=self._is_retired(target.namespace),
         )
+        encode_window(window, response.window)
+        return response
 
     async def advance(self, request: pb.AdvanceRequest, call: Call) -> pb.Window:
-        leases = self.leases
-        return encode_window(
-            await leases.advance(
-                decode_lease(request.lease), request.window, call.deadline, request.computed
-            )
+        window = await self.leases.advance(
+            decode_lease(request.lease), request.window, call.deadline, request.computed
         )
+        encode_window(window, response := pb.Window())
+        return response
 
     async def release(self, request: pb.ReleaseRequest, call: Call) -> pb.ReleaseResponse:
         self.leases.release(*decode_lease(request.lease))

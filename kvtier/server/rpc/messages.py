@@ -47,7 +47,7 @@ def decode_session(request: ReadRequest | pb.SaveRequest) -> str | None:
 
 def decode_prompt(message: pb.Prompt, ids: Buffer = b"") -> SentPrompt:
     """`ids` are those that were taken out of the message, if any were."""
-    media = decode_media(message.media)
+    media = decode_media(message.media) if message.media else ()
     return SentPrompt(
         message.ids or ids, media, message.base_lineage, message.base_tokens, message.base_media
     )
@@ -65,7 +65,7 @@ def decode_worker(request: pb.SaveRequest | pb.RestoreRequest) -> Lessee:
 def decode_nodes(nodes: Sequence[int]) -> Nodes:
     if len(nodes) > _MAX_STRIPES:
         raise InvalidArgument(f"numa_nodes has {len(nodes)} nodes; the limit is {_MAX_STRIPES}")
-    return tuple(nodes)
+    return tuple(nodes) if nodes else ()
 
 
 def decode_hints(message: pb.Hints) -> Hints:
@@ -92,8 +92,10 @@ def decode_sent_at(sent_at: float) -> float:
     return now - min(max(0.0, now - sent_at), _MAX_WAY_SECONDS)
 
 
-def encode_window(window: Window) -> pb.Window:
-    message = pb.Window(last=window.last, stored_tokens=window.stored_tokens, number=window.number)
+def encode_window(window: Window, message: pb.Window) -> None:
+    """Into its place in a response, since protobuf would copy each slot there."""
+    message.last, message.number = window.last, window.number
+    message.stored_tokens = window.stored_tokens
     for grant in window.grants:
         assert grant.pages is not None
         chunks, first, end = grant.piece
@@ -102,7 +104,6 @@ def encode_window(window: Window) -> pb.Window:
             start, tokens, first, end = 0, 1, 0, 1
         slots = grant.pages.encode_slots(start, tokens, first, end, grant.tier, grant.on_gpu)
         message.MergeFromString(slots)
-    return message
 
 
 def encode_split(split: Split) -> pb.Split:

@@ -70,12 +70,11 @@ class PagesService:
         return pb.RetirePagesResponse(epoch=self.namespaces.epoch(model))
 
     def _reply(self, pages: PageRun, opened: PageLease) -> pb.PageLease:
-        return pb.PageLease(
-            pages=opened.pages,
-            start=opened.start,
-            window=encode_window(opened.window),
-            epoch_retired=self._is_retired(pages),
+        reply = pb.PageLease(
+            pages=opened.pages, start=opened.start, epoch_retired=self._is_retired(pages)
         )
+        encode_window(opened.window, reply.window)
+        return reply
 
     def _is_retired(self, pages: PageRun) -> bool:
         return not self.namespaces.is_live(pages.namespace)

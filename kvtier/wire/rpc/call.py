@@ -92,7 +92,7 @@ class ClientCall:
         self._is_cancelled = False
         self._was_interrupted = False
 
-    def run(self, work: Callable[[Self], Result]) -> Result:
+    def run(self, work: Callable[["ClientCall"], Result]) -> Result:
         """The main thread hands the work to another, if one can be had.
 
         A signal that comes while gRPC waits is handled as gRPC takes the batch that has ended.
