@@ -81,7 +81,7 @@ def test_ranks_groups_and_preemptions_count_once(start, daemon, session, model, 
 @pytest.mark.parametrize("layout", ["full", "windowed"])
 def test_a_load_that_fails_is_no_hit(start, daemon, session, histories, model, layout):
     engine = start(specs=LAYOUTS[layout], tensor=2)
-    engine.run(PROMPT[:512], 1)
+    engine.run(PROMPT[:512], 1, session + " too")
     engine.run(PROMPT, 1, session)
     request = engine.add(PROMPT, 1, session)
     engine.await_lookups()

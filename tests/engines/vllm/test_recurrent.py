@@ -94,11 +94,11 @@ def test_a_preempted_request_goes_on_from_a_snapshot_of_its_reply(start, monkeyp
 
 def test_a_state_that_goes_after_the_lookup_is_never_computed_on(start, session, histories):
     engine = start(specs=HYBRID, tensor=2)
-    engine.run(PROMPT, 1)
+    engine.run(PROMPT, 1, session + " too")
     first = engine.run(PROMPT, 20, session)
     request = engine.add(first.all_token_ids + MORE, 3, session)
     engine.await_lookups()
-    # The bare prefix keeps all of attention's whole blocks.
+    # The other session keeps all of attention's whole blocks.
     histories.drop(session)
     engine.drain()
     assert (request.promised, request.computed, engine.failed_requests) == (619, 652, 1)
