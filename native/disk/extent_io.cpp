@@ -220,7 +220,7 @@ public:
             if (hashing.valid()) hashing.get();
             const auto add = [&](char* data, size_t size_bytes) { hash.add(data, size_bytes); };
             if (end == body_bytes_) for_range(body, start, end, add);
-            else hashing = std::async([&body, start, end, add] { for_range(body, start, end, add); });
+            else hashing = std::async([=, &body] { for_range(body, start, end, add); });
         }
         return verdict(hash);
     }
