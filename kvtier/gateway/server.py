@@ -61,7 +61,8 @@ async def serving(gateway: "Gateway", listeners: list[socket.socket]) -> AsyncIt
     runner = web.AppRunner(
         _make_app(gateway),
         access_log=None,
-        shutdown_timeout=_SHUTDOWN_SECONDS,
+        # aiohttp waits that long twice before it cancels a handler.
+        shutdown_timeout=_SHUTDOWN_SECONDS / 2,
         # A caller that hangs up cancels its handler, which gives its place or its slot back.
         handler_cancellation=True,
     )
