@@ -31,6 +31,14 @@ class Overloaded(Error):
         self.retry_after = retry_after
 
 
+class OverPlan(Overloaded):
+    """The tenant is beyond its plan's rate, or else its concurrency, however idle the service."""
+
+    def __init__(self, message: str, retry_after: float = 1.0, is_rate: bool = False) -> None:
+        super().__init__(message, retry_after)
+        self.is_rate = is_rate
+
+
 class PermissionDenied(Error):
     """The token is missing or unknown, or its role may not do this."""
 

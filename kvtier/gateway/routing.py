@@ -5,12 +5,12 @@ import functools
 import hashlib
 import logging
 import math
-import re
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from typing import NamedTuple, TypeVar
 
 import kvtier
+from kvtier.core.errors import OverPlan
 from kvtier.gateway.backends import Backends, Engine, Node
 from kvtier.gateway.errors import Refusal
 from kvtier.gateway.sessions import RESPONSES_PREFIX, Session
@@ -26,8 +26,6 @@ _BUSIER_SHARE = 1.25
 # Without a fleet, it leaves its usual node only to wait so much less. No other node can load its
 # KV, so a move computes the prompt anew just when the engines are busiest.
 _STAY_SECONDS = 5.0
-# A daemon's refusal carries its reason only in its message.
-_OVER_PLAN = re.compile(r"tenant .* is (?:(?P<rate>over its rate)|at its limit) of \d")
 # A tenant that is over its rate is not asked about for so long. Its plan may change meanwhile.
 _REFUSED_SECONDS = 1.0
 
@@ -148,8 +146,8 @@ class Router:
 
     def _check_plan(self, tenant: str | None, error: kvtier.Overloaded) -> None:
         """Raises it if it is the tenant's own doing, or each node would allow as much again."""
-        if found := _OVER_PLAN.match(str(error)):
-            if found["rate"]:
+        if isinstance(error, OverPlan):
+            if error.is_rate:
                 until = time.monotonic() + min(error.retry_after, _REFUSED_SECONDS)
                 # A copy, since the traceback would keep the request's body.
                 self._over_rate[tenant] = until, kvtier.Overloaded(str(error), error.retry_after)

@@ -14,7 +14,14 @@ import weakref
 from collections.abc import Callable
 from functools import partial
 
-from kvtier.core.errors import Error, InvalidArgument, Overloaded, PermissionDenied, Unavailable
+from kvtier.core.errors import (
+    Error,
+    InvalidArgument,
+    Overloaded,
+    OverPlan,
+    PermissionDenied,
+    Unavailable,
+)
 from kvtier.threads.interrupts import holding
 from kvtier.threads.primitives import Event, start_thread
 from kvtier.wire.deadline import Deadline
@@ -85,8 +92,13 @@ class TicketKeepAlive:
 
     def enter(self, record: TicketRecord, deadline: Deadline) -> None:
         def enter() -> None:
-            if not record.ended:
-                record.learn(self._channel.call(record.request, pb.Ticket, deadline))
+            if record.ended:
+                return
+            ticket = self._channel.call(record.request, pb.Ticket, deadline)
+            if ticket.plan_limit:
+                is_rate = ticket.plan_limit == pb.Ticket.RATE
+                raise OverPlan(ticket.refusal, ticket.retry_after_seconds, is_rate)
+            record.learn(ticket)
 
         self._holding(record.call_lock, deadline, enter)
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Literal, NoReturn, Protocol
 
-from kvtier.core.errors import InvalidArgument, Overloaded, PermissionDenied
+from kvtier.core.errors import InvalidArgument, Overloaded, OverPlan, PermissionDenied
 from kvtier.policy.admission.capacity import WorkerCapacity
 from kvtier.policy.admission.claim import Advice, Claim, ClaimState, Refusal, SlotRequest
 from kvtier.policy.admission.forecast import Estimate
@@ -358,4 +358,7 @@ class Admission:
 
     def _refuse(self, refusal: Refusal) -> NoReturn:
         self.refused[refusal.reason] += 1
-        raise Overloaded(refusal.message, max(refusal.retry_after, _LEAST_RETRY_SECONDS))
+        retry_after = max(refusal.retry_after, _LEAST_RETRY_SECONDS)
+        if refusal.reason in ("rate", "concurrency"):
+            raise OverPlan(refusal.message, retry_after, is_rate=refusal.reason == "rate")
+        raise Overloaded(refusal.message, retry_after)

@@ -6,13 +6,20 @@ import logging
 import math
 import time
 
-from kvtier.core.errors import Damaged, Error, InvalidArgument, Overloaded, PermissionDenied
+from kvtier.core.errors import (
+    Damaged,
+    Error,
+    InvalidArgument,
+    Overloaded,
+    OverPlan,
+    PermissionDenied,
+)
 from kvtier.core.limits import MAX_TOKENS, check_count, check_name, check_number
 from kvtier.history import HistorySync
 from kvtier.history.sync import Need
 from kvtier.policy.admission.admission import Admission
 from kvtier.policy.admission.capacity import WorkerCapacity
-from kvtier.policy.admission.claim import Advice, ClaimState, SlotRequest
+from kvtier.policy.admission.claim import Advice, Claim, ClaimState, SlotRequest
 from kvtier.policy.admission.rules import Rank
 from kvtier.server.admission.tickets import IssuedTicket, TicketHolder, TicketRegistry
 from kvtier.server.auth.access import Access
@@ -58,16 +65,26 @@ class AdmissionService:
             return ticket.message()
         self.has_arrival.set()
         version = check_count("the ticket's version", last.version) + 1
-        return self._registry.add(
-            holder,
-            request.number,
-            version,
-            lambda: (
-                self._admission.rejoin(*_as_admitted(wanted, last), was_held, now)
-                if request.HasField("rejoin")
-                else self._admission.arrive(wanted, request.patience_seconds, now)
-            ),
-        ).message()
+
+        def claim() -> Claim:
+            if request.HasField("rejoin"):
+                return self._admission.rejoin(*_as_admitted(wanted, last), was_held, now)
+            return self._admission.arrive(wanted, request.patience_seconds, now)
+
+        try:
+            return self._registry.add(holder, request.number, version, claim).message()
+        except OverPlan as error:
+            if request.HasField("rejoin"):
+                raise
+            # A status would not tell it from a lack of room.
+            return pb.Ticket(
+                number=request.number,
+                version=version,
+                state=pb.Ticket.OVER,
+                refusal=str(error),
+                retry_after_seconds=error.retry_after,
+                plan_limit=pb.Ticket.RATE if error.is_rate else pb.Ticket.CONCURRENCY,
+            )
 
     async def change_ticket(self, request: pb.ChangeTicketRequest, call: Call) -> pb.Ticket:
         now, admission = time.monotonic(), self._admission

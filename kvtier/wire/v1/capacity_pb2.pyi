@@ -39,7 +39,7 @@ class AdmitRequest(_message.Message):
     def __init__(self, holder: _Optional[int] = ..., number: _Optional[int] = ..., session: _Optional[str] = ..., model: _Optional[str] = ..., tokens: _Optional[int] = ..., output_tokens: _Optional[int] = ..., priority_class: _Optional[str] = ..., has_images: bool = ..., tenant: _Optional[str] = ..., patience_seconds: _Optional[float] = ..., token_bytes: _Optional[float] = ..., rejoin: _Optional[_Union[Ticket, _Mapping]] = ..., state_bytes: _Optional[float] = ..., is_returning: bool = ...) -> None: ...
 
 class Ticket(_message.Message):
-    __slots__ = ("number", "version", "state", "tokens", "priority_class", "place", "wait_seconds", "should_yield", "refusal", "retry_after_seconds", "model", "step", "max_output_tokens", "max_context_tokens", "features_off")
+    __slots__ = ("number", "version", "state", "tokens", "priority_class", "place", "wait_seconds", "should_yield", "refusal", "retry_after_seconds", "model", "step", "max_output_tokens", "max_context_tokens", "features_off", "plan_limit")
     class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         STATE_UNSPECIFIED: _ClassVar[Ticket.State]
@@ -52,6 +52,14 @@ class Ticket(_message.Message):
     HELD: Ticket.State
     GROWING: Ticket.State
     OVER: Ticket.State
+    class PlanLimit(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        PLAN_LIMIT_UNSPECIFIED: _ClassVar[Ticket.PlanLimit]
+        RATE: _ClassVar[Ticket.PlanLimit]
+        CONCURRENCY: _ClassVar[Ticket.PlanLimit]
+    PLAN_LIMIT_UNSPECIFIED: Ticket.PlanLimit
+    RATE: Ticket.PlanLimit
+    CONCURRENCY: Ticket.PlanLimit
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -67,6 +75,7 @@ class Ticket(_message.Message):
     MAX_OUTPUT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_CONTEXT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     FEATURES_OFF_FIELD_NUMBER: _ClassVar[int]
+    PLAN_LIMIT_FIELD_NUMBER: _ClassVar[int]
     number: int
     version: int
     state: Ticket.State
@@ -82,7 +91,8 @@ class Ticket(_message.Message):
     max_output_tokens: int
     max_context_tokens: int
     features_off: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, number: _Optional[int] = ..., version: _Optional[int] = ..., state: _Optional[_Union[Ticket.State, str]] = ..., tokens: _Optional[int] = ..., priority_class: _Optional[str] = ..., place: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., should_yield: bool = ..., refusal: _Optional[str] = ..., retry_after_seconds: _Optional[float] = ..., model: _Optional[str] = ..., step: _Optional[int] = ..., max_output_tokens: _Optional[int] = ..., max_context_tokens: _Optional[int] = ..., features_off: _Optional[_Iterable[str]] = ...) -> None: ...
+    plan_limit: Ticket.PlanLimit
+    def __init__(self, number: _Optional[int] = ..., version: _Optional[int] = ..., state: _Optional[_Union[Ticket.State, str]] = ..., tokens: _Optional[int] = ..., priority_class: _Optional[str] = ..., place: _Optional[int] = ..., wait_seconds: _Optional[float] = ..., should_yield: bool = ..., refusal: _Optional[str] = ..., retry_after_seconds: _Optional[float] = ..., model: _Optional[str] = ..., step: _Optional[int] = ..., max_output_tokens: _Optional[int] = ..., max_context_tokens: _Optional[int] = ..., features_off: _Optional[_Iterable[str]] = ..., plan_limit: _Optional[_Union[Ticket.PlanLimit, str]] = ...) -> None: ...
 
 class ChangeTicketRequest(_message.Message):
     __slots__ = ("holder", "number", "release", "stop_waiting", "give_way", "grow_to")
