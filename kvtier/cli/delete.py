@@ -54,9 +54,9 @@ def delete(
 ) -> None:
     """Forget sessions' KV and histories, in every tier.
 
-    A delete takes a session's history, its branches and replaced histories, and the KV that no
-    other session shares. With several ids, it deletes those that exist, and exits 1 if any does
-    not.
+    A delete takes a session's history, its branches and replaced histories, the gateway's stored
+    responses, and the KV that no other session shares. With several ids, it deletes those that
+    exist, and exits 1 if any does not.
 
     --prefix and --all take this daemon's sessions and then those that only the bucket has, for
     which they read the head of every session there. On a terminal they ask first, and anywhere else

@@ -7,16 +7,21 @@ from aiohttp import web
 
 from kvtier.gateway.apis.base import encode
 from kvtier.gateway.errors import CallerLeft, Refusal
+from kvtier.gateway.monitoring import Record
 
 # A caller that reads nothing would keep its slot for ever.
 _WRITE_SECONDS = 60.0
 
 
 class Reply:
-    def __init__(self, request: web.Request, request_id: str) -> None:
+    def __init__(self, request: web.Request, record: Record) -> None:
         self._request = request
-        self._headers = {"X-Request-Id": request_id}
+        self._record = record
         self.stream: web.StreamResponse | None = None
+
+    @property
+    def _headers(self) -> dict[str, str]:
+        return {"X-Request-Id": self._record.request_id}
 
     async def notice(self, place: int, seconds: float) -> None:
         """As a comment in the event stream, which clients that do not know of it pass over."""

@@ -11,9 +11,10 @@ from typing import NamedTuple, TypeVar
 
 import kvtier
 from kvtier.core.errors import OverPlan
+from kvtier.core.salts import RESPONSES_PREFIX
 from kvtier.gateway.backends import Backends, Engine, Node
 from kvtier.gateway.errors import Refusal
-from kvtier.gateway.sessions import RESPONSES_PREFIX, Session
+from kvtier.gateway.sessions import Session
 
 log = logging.getLogger(__name__)
 

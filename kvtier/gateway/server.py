@@ -30,7 +30,7 @@ from kvtier.gateway.monitoring import Metrics, Record, RequestLog
 from kvtier.gateway.processes.relay import ForMain, MainProcess
 from kvtier.gateway.processes.shared import SharedMemory
 from kvtier.gateway.reply import Reply
-from kvtier.gateway.responses import Responses, ResponseStore
+from kvtier.gateway.responses import Responses, ResponseStore, homed_id
 from kvtier.gateway.routing import Router, no_engine
 from kvtier.gateway.sessions import Sessions
 from kvtier.gateway.sizes import PromptCounter, ReplyLengths
@@ -173,7 +173,7 @@ class Gateway:
 
     async def handle(self, route: str, handler: _Handler, http: web.Request) -> web.StreamResponse:
         record = Record(route, tenant=self._tenants.get(_key_in(http)))
-        call = Call(http, Reply(http, record.request_id), record)
+        call = Call(http, Reply(http, record), record)
 
         async def authorised() -> web.StreamResponse:
             if record.tenant is None and self._config.keys is not None:
@@ -250,6 +250,7 @@ class Gateway:
         record.session_id = session.id
         if isinstance(request, Response):
             session = session._replace(has_response=bool(previous) or request.is_stored)
+            record.request_id = homed_id(record.request_id, session)
             queued = self._responses.prepare(request, session, record.request_id)
             if request.options.background:
                 later = call._replace(record=dataclasses.replace(record))

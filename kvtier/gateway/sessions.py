@@ -6,13 +6,17 @@ from typing import NamedTuple
 
 from kvtier.core.limits import check_name
 from kvtier.core.owners import SIGNED_SALT, UNSTORED_SALT, Owner, keyed_digest, signed_params
-from kvtier.core.salts import salt_prefix, shortened_id, stored_session_id
+from kvtier.core.salts import (
+    RESPONSES_PREFIX,
+    is_derived,
+    salt_prefix,
+    shortened_id,
+    stored_session_id,
+)
 from kvtier.gateway.apis.base import ApiRequest, Json, encode
 from kvtier.gateway.errors import Refusal, invalid
 from kvtier.gateway.processes.shared import FIELD_BYTES, SharedMemory
 
-RESPONSES_PREFIX = "responses/"
-"""The ids of stored responses begin so."""
 _UNNAMED = "unnamed-"
 # With these a caller could name, to vLLM or SGLang, what another has stored.
 _ENGINES_OWN = ("kv_transfer_params", "ec_transfer_params", "session_params")
@@ -144,6 +148,8 @@ def _given_name(request: ApiRequest, header: str | None) -> str | None:
         raise invalid("the request names two sessions; give X-Session-Id, or one id in the body")
     if any(name.startswith(RESPONSES_PREFIX) for name in names):
         raise invalid(f"a session's id can't start with {RESPONSES_PREFIX!r}")
+    if any(map(is_derived, names)):
+        raise invalid("a session's id can't end in ~shortened-HASH or ~responses-HASH")
     return names.pop() if names else None
 
 

@@ -104,6 +104,7 @@ class Turn:
         async with place.ticket or place.permit or contextlib.nullcontext():
             if not record.failovers:
                 services.sessions.admitted(self._request, self._session)
+                self._request.admitted()
             if place.ticket is not None:
                 record.model, record.reserved_tokens = place.ticket.model, place.ticket.tokens
                 self._is_as_counted &= record.model == wish.model

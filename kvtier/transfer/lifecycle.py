@@ -8,12 +8,15 @@ from functools import partial
 
 from kvtier.cache import CacheManager
 from kvtier.core.errors import Damaged, Overloaded
-from kvtier.core.salts import shortened_id
+from kvtier.core.salts import is_derived, response_list_id, responses_in, shortened_id
 from kvtier.history import HistorySync, Namespaces, Need, Session
 from kvtier.history.session import session_digest
 from kvtier.transfer.base import ChunkLocator, targets
 from kvtier.transfer.session_chunks import SessionChunks
 from kvtier.wire.deadline import Deadline
+
+DELETES_AT_ONCE = 32
+"""They share a commit, and all erase their KV in the turn of the loop that follows it."""
 
 
 @dataclass
@@ -46,20 +49,40 @@ class SessionLifecycle:
         for listener in self.on_dropped:
             listener(session)
 
-    async def forget(self, tenant: str, session_id: str, history: bool, deadline: Deadline) -> bool:
-        """`delete` or `drop` a session, and its shortened copy. Says whether either existed."""
-        end, copy_id = self.delete if history else self.drop, shortened_id(session_id)
+    async def forget(
+        self,
+        tenant: str,
+        session_id: str,
+        history: bool,
+        deadline: Deadline,
+        *,
+        keeps_responses: bool = False,
+    ) -> bool:
+        """`delete` or `drop` a session, with those that derive from it. Says if any existed."""
+        end = self.delete if history else self.drop
 
-        async def end_copy() -> bool:
-            if not (history and self.may_shorten):
-                with contextlib.suppress(Damaged, Overloaded):
-                    copy = await self.sync.session(tenant, copy_id, Need.IF_ANY, deadline)
-                    if not copy.history.version:
-                        return False
-            return await end(tenant, copy_id, deadline)
+        async def end_if_any(derived_id: str, need: Need) -> bool:
+            with contextlib.suppress(Damaged, Overloaded):
+                derived = await self.sync.session(tenant, derived_id, need, deadline)
+                if not derived.history.version:
+                    return False
+            return await end(tenant, derived_id, deadline)
 
-        # Together, so that a wait for the bucket leaves neither untouched.
-        return any(await asyncio.gather(end(tenant, session_id, deadline), end_copy()))
+        if is_derived(session_id):
+            return await end(tenant, session_id, deadline)
+        ends, copy_id = [end(tenant, session_id, deadline)], shortened_id(session_id)
+        if history and self.may_shorten:
+            ends.append(end(tenant, copy_id, deadline))
+        else:
+            ends.append(end_if_any(copy_id, Need.IF_ANY))
+        if history and not keeps_responses:
+            # Only a fleet's deletes fail while the bucket does.
+            need = Need.LATEST if self.sync.is_fleet else Need.IF_ANY
+            ends.append(end_if_any(response_list_id(session_id), need))
+        # Together, so that a wait for the bucket leaves none untouched. Errors come in order.
+        tasks = [*map(asyncio.ensure_future, ends)]
+        await asyncio.gather(*tasks, return_exceptions=True)
+        return sum(task.result() for task in tasks) > 0
 
     async def drop(self, tenant: str, session_id: str, deadline: Deadline) -> bool:
         """`drop_kv`, in every tier and on every node. Says whether the session exists."""
@@ -78,6 +101,7 @@ class SessionLifecycle:
         async with contextlib.AsyncExitStack() as stack:
             with contextlib.suppress(Damaged, Overloaded):
                 session = await self.sync.session(tenant, session_id, Need.LATEST, deadline)
+                await self._delete_listed(session, deadline)
                 await self._find_all(session, deadline)
                 await stack.enter_async_context(self._sweeping(session))
             existed = await self.sync.sessions.delete(tenant, session_id, None)
@@ -85,6 +109,22 @@ class SessionLifecycle:
             await self.cache.finish_deletes()
             await self.sync.wait_for_delete(tenant, session_id, deadline)
         return existed
+
+    async def _delete_listed(self, session: Session, deadline: Deadline) -> None:
+        """Before their list, so that a delete that is cut short goes on when it is repeated."""
+
+        async def delete(response_id: str) -> None:
+            with contextlib.suppress(Damaged):
+                known = await self.sync.sessions.load(session.tenant, response_id)
+                if known.deleted_at and not known.history.version:
+                    return
+            await self.delete(session.tenant, response_id, deadline)
+
+        done: set[str] = set()
+        while ids := [*{*responses_in(session.id, session.history.metadata)} - done]:
+            for at in range(0, len(ids), DELETES_AT_ONCE):
+                await asyncio.gather(*map(delete, ids[at : at + DELETES_AT_ONCE]))
+            done.update(ids)
 
     def _sweeping(self, session: Session) -> contextlib.AbstractAsyncContextManager[None]:
         return self.chunks.sweeping(session, partial(self.sync.sessions.changed, session))

@@ -1,12 +1,14 @@
 """What is deleted is gone, with all that the gateway has had an engine store of it."""
 
+import asyncio
 import time
 
 import pytest
 
 import kvtier
 from kvtier.client.connectors.tenants import for_tenant
-from kvtier.core.salts import shortened_id
+from kvtier.core.salts import response_list_id, shortened_id
+from kvtier.wire.v1 import admin_pb2 as pb
 from tests.gateway.rig import chat, owner_of, until, with_fallback
 from tests.server.admission.conftest import CapacityDaemon
 from tests.support.kv import SPEC, save, tokens_for
@@ -52,6 +54,60 @@ async def test_a_response_takes_its_session_along(gateway, daemon, backend, whos
         assert (await it.call("DELETE", f"{RESPONSES}/{first['id']}"))[0] == 200
         assert stored.is_gone and (bystander is None or bystander.has_kv)
         assert (await it.call("GET", f"{RESPONSES}/{other['id']}"))[0] == 200
+
+
+def stored_ids(daemon, prefix):
+    request = pb.ListSessionsRequest(tenant="acme", prefix=prefix)
+    return {one["id"] for one in daemon.call(request, pb.ListSessionsResponse)["sessions"]}
+
+
+@pytest.mark.parametrize("by", ["id", "user", "prefix"])
+async def test_a_session_takes_its_responses_along(gateway, daemon, backend, by):
+    name, cache = f"by-{by}", for_tenant(daemon.cache(SPEC), "acme")
+    async with gateway(backend) as it, gateway(backend) as other:
+        posts = [one.sent(path=RESPONSES, input="a", session=name) for one in (it, other) * 3]
+        own = await asyncio.gather(*posts)
+        own.append(await it.sent(path=RESPONSES, input="b", previous_response_id=own[0]["id"]))
+        bystander = await it.sent(path=RESPONSES, input="a", session=f"not-{name}")
+        # Only a later turn has named the user.
+        cache.save(name, [1], metadata=b'{"user": "bea"}')
+        if by == "id":
+            assert cache.delete(name)
+        else:
+            wanted = pb.DeleteSessionsRequest(
+                tenant="acme", **{by: "bea" if by == "user" else name}
+            )
+            daemon.call(wanted, pb.DeleteSessionsResponse)
+        assert not stored_ids(daemon, name)
+        for one in (*own, bystander):
+            status = (await it.call("GET", f"{RESPONSES}/{one['id']}"))[0]
+            assert status == (200 if one is bystander else 404)
+
+
+async def test_a_session_that_is_deleted_during_a_response_keeps_none(gateway, daemon, backend):
+    async with gateway(backend) as it:
+        post = it.post(path=RESPONSES, input="hold", session="during")
+        await until(lambda: stored_ids(daemon, "during") == {response_list_id("during")})
+        assert for_tenant(daemon.cache(SPEC), "acme").delete("during")
+        it.engines[0].go.set()
+        response = await (await post).json()
+        assert response["store"] is False and not stored_ids(daemon, "during")
+        assert (await it.call("GET", f"{RESPONSES}/{response['id']}"))[0] == 404
+
+
+async def test_a_list_lies_with_its_responses_and_ends_with_the_last(
+    gateway, daemon, backend, request
+):
+    second = CapacityDaemon(disk_size=0)
+    request.addfinalizer(second.close)
+    daemons = daemon, second.start()
+    async with gateway(backend, backend | {"daemon": second.address}) as it:
+        ids = [(await it.sent(path=RESPONSES, input="a", session="apart"))["id"] for _ in range(8)]
+        [home] = [one for one in daemons if stored_ids(one, "apart")]
+        for one in ids:
+            assert stored_ids(home, "apart") and stored_ids(home, f"responses/{one}")
+            assert (await it.call("DELETE", f"{RESPONSES}/{one}"))[0] == 200
+        assert not stored_ids(home, "apart")
 
 
 async def test_a_response_that_is_deleted_while_another_gateway_makes_it(gateway, daemon, backend):

@@ -7,6 +7,7 @@ import pytest
 
 from kvtier.core.errors import PermissionDenied
 from kvtier.core.owners import UNSTORED_SALT, Owner
+from kvtier.core.salts import response_list_id, shortened_id
 from kvtier.gateway.apis import APIS
 from kvtier.wire.v1 import admin_pb2 as pb
 from tests.gateway.rig import CHAT, closed_gate, owner_of, until
@@ -55,6 +56,8 @@ async def test_a_session_id_is_honoured_wherever_it_stands_or_else_refused(gatew
         for request in (
             {"session_id": ""},
             {"session": "responses/x"},
+            {"session": shortened_id("x")},
+            {"session": response_list_id("x")},
             {"kv_transfer_params": {"session_id": 3}},
             {"path": "/v1/completions", "prompt": ["a", "b"], "session": "s"},
             {"path": "/generative_scoring", "session": "s"},
@@ -130,7 +133,9 @@ async def test_a_stored_response_is_its_tenants_and_outlasts_gateway_and_engine(
 
         assert [(await it.call(method, path))[0] for method in ("DELETE", "GET")] == [200, 404]
         hers = pb.DeleteSessionsRequest(tenant="acme", user="eve")
-        assert daemon.call(hers, pb.DeleteSessionsResponse)["ids"] == [f"responses/{second['id']}"]
+        listed = response_list_id(owner_of(first).session)
+        deleted = daemon.call(hers, pb.DeleteSessionsResponse)["ids"]
+        assert deleted == [f"responses/{second['id']}", listed]
 
 
 async def test_without_a_daemon_a_response_says_that_it_is_not_stored(gateway, daemon, backend):

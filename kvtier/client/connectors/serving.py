@@ -30,6 +30,16 @@ def is_in_fleet(client: Client) -> bool:
     return bool(found.locations[0].address)
 
 
+def delete_keeping_responses(cache: Cache, session_id: str, timeout_seconds: float) -> None:
+    """`Cache.delete`, but the responses that a gateway has stored of the session stay."""
+    link, tenant = cache._link, cache._binding.tenant
+    link.prompts.forget(cache._binding.known_as(session_id))
+    request = pb.ForgetRequest(
+        session=session_id, history=True, tenant=tenant, keeps_responses=True
+    )
+    link.channel.call(request, pb.ForgetResponse, link.deadline(timeout_seconds))
+
+
 def is_sure_miss(cache: Cache, session_id: str | None, prompt: Prompt) -> bool:
     """Whether a lookup is known to find nothing. It makes no call, and never waits."""
     return cache._binding.is_sure_miss(Spared.LOOKUP, session_id, prompt)

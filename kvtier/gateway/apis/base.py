@@ -186,6 +186,9 @@ class ApiRequest:
         """Whether a shortened conversation may start with it."""
         return message.get("role") == "user"
 
+    def admitted(self) -> None:
+        """It is about to go to its first engine."""
+
     def is_preamble(self, event: bytes) -> bool:
         """Whether an engine sends this event before it has generated anything."""
         return False

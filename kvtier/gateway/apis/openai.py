@@ -127,6 +127,7 @@ class Response(ApiRequest):
     limit_fields = ("max_output_tokens",)
     on_response: Callable[[Json], Awaitable[None]]
     """Gets each state of the response, which it may change, before the caller does."""
+    on_admitted: Callable[[], None]
 
     def _check(self) -> None:
         self.options = checked(_RESPONSE_FIELDS, self.body)
@@ -154,6 +155,9 @@ class Response(ApiRequest):
 
     def is_reply(self, message: Json) -> bool:
         return super().is_reply(message) or message.get("type") in ("function_call", "reasoning")
+
+    def admitted(self) -> None:
+        self.on_admitted()
 
     def is_preamble(self, event: bytes) -> bool:
         return event.startswith((b"event: response.created\n", b"event: response.in_progress\n"))

@@ -2,7 +2,8 @@
 
 import asyncio
 from dataclasses import dataclass, field
-from itertools import compress, islice
+from functools import partial
+from itertools import islice
 from typing import NamedTuple
 
 from kvtier.cache import CacheManager
@@ -12,13 +13,12 @@ from kvtier.history import HistorySync, Namespaces, records
 from kvtier.history.database import Database
 from kvtier.history.session import key_head, session_key
 from kvtier.transfer import SessionLifecycle
+from kvtier.transfer.lifecycle import DELETES_AT_ONCE
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.v1.records_pb2 import SessionRecord
 
 _PAGE_SESSIONS = 1024
 _PAGE_SECONDS = 2.0
-# They share a commit, and all erase their KV in the turn of the loop that follows it.
-_AT_ONCE = 32
 _LOCAL, _BUCKET = "local:", "bucket:"
 
 
@@ -68,12 +68,12 @@ class BulkDeleter:
     ) -> DeletePage:
         page = DeletePage()
         rows = await asyncio.to_thread(_local_ids, self.sync.sessions.database, wanted, first)
-        for at in range(0, len(rows), _AT_ONCE):
-            batch = rows[at : at + _AT_ONCE]
+        for at in range(0, len(rows), DELETES_AT_ONCE):
+            batch = rows[at : at + DELETES_AT_ONCE]
             page.problems += [str(records.damaged_record(key)) for key, one in batch if one is None]
             ids = [one for _, one in batch if one and one.startswith(wanted.prefix)]
             if not wanted.is_dry_run:
-                ids = list(compress(ids, await self._delete(wanted.tenant, ids, deadline)))
+                await self._delete(wanted, ids, deadline)
             page.ids += ids
             page.next_token = _LOCAL + (batch[-1][0] + b"\0").hex()
             if not end.left_seconds:
@@ -91,7 +91,7 @@ class BulkDeleter:
         ):
             # A session's head and branches come together, and stay on one page.
             if session_id not in page.ids[-1:]:
-                if page.searched and (len(page.ids) == _AT_ONCE or not end.left_seconds):
+                if page.searched and (len(page.ids) == DELETES_AT_ONCE or not end.left_seconds):
                     page.next_token = _BUCKET + after
                     break
                 page.ids += [] if session_id is None else [session_id]
@@ -99,7 +99,7 @@ class BulkDeleter:
         if wanted.is_dry_run:
             page.ids = [one for one in page.ids if not await self._is_known(wanted.tenant, one)]
         else:
-            await self._delete(wanted.tenant, page.ids, deadline)
+            await self._delete(wanted, page.ids, deadline)
         return page
 
     async def _is_known(self, tenant: str, session_id: str) -> bool:
@@ -110,8 +110,10 @@ class BulkDeleter:
             return True
         return session.history.version > 0 or session.digest in self.sync.sessions.unsent.deletions
 
-    async def _delete(self, tenant: str, ids: list[str], deadline: Deadline) -> list[bool]:
-        return await asyncio.gather(*(self.lifecycle.delete(tenant, one, deadline) for one in ids))
+    async def _delete(self, wanted: Selection, ids: list[str], deadline: Deadline) -> None:
+        # A prefix selects what derives from its sessions too, but that may not name their user.
+        end = partial(self.lifecycle.forget, history=True) if wanted.user else self.lifecycle.delete
+        await asyncio.gather(*(end(wanted.tenant, one, deadline=deadline) for one in ids))
 
     async def count_chunks(self, tenant: str) -> int:
         keys = {namespace.key for namespace in self.namespaces.of_tenant(tenant)}

@@ -183,6 +183,7 @@ class CacheService:
             check_name("session id", request.session),
             request.history,
             call.deadline,
+            keeps_responses=request.keeps_responses,
         )
         return pb.ForgetResponse(existed=existed)
 

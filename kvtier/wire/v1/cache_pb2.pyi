@@ -339,14 +339,16 @@ class PrefetchResponse(_message.Message):
     def __init__(self, tokens: _Optional[int] = ..., epoch_retired: bool = ...) -> None: ...
 
 class ForgetRequest(_message.Message):
-    __slots__ = ("session", "history", "tenant")
+    __slots__ = ("session", "history", "tenant", "keeps_responses")
     SESSION_FIELD_NUMBER: _ClassVar[int]
     HISTORY_FIELD_NUMBER: _ClassVar[int]
     TENANT_FIELD_NUMBER: _ClassVar[int]
+    KEEPS_RESPONSES_FIELD_NUMBER: _ClassVar[int]
     session: str
     history: bool
     tenant: str
-    def __init__(self, session: _Optional[str] = ..., history: bool = ..., tenant: _Optional[str] = ...) -> None: ...
+    keeps_responses: bool
+    def __init__(self, session: _Optional[str] = ..., history: bool = ..., tenant: _Optional[str] = ..., keeps_responses: bool = ...) -> None: ...
 
 class ForgetResponse(_message.Message):
     __slots__ = ("existed",)

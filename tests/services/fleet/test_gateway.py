@@ -2,12 +2,17 @@
 
 import asyncio
 
+import pytest
+
+import kvtier
+from kvtier.client.connectors.tenants import for_tenant
 from kvtier.core.owners import SECRET_VARIABLE, signed_params
 from kvtier.core.salts import shortened_id
 from kvtier.gateway import backends
 from tests.gateway import rig
 from tests.gateway.test_deletes import RESPONSES, Stored
 from tests.support.daemon import wait_until
+from tests.support.kv import SPEC
 
 
 def test_a_response_is_deleted_from_the_fleet_while_a_daemon_is_down(trio, tmp_path, monkeypatch):
@@ -23,6 +28,10 @@ def test_a_response_is_deleted_from_the_fleet_while_a_daemon_is_down(trio, tmp_p
             for node in trio[1:]:
                 node.flush()
             assert (await it.call("DELETE", f"{RESPONSES}/{sent['id']}"))[0] == 200
+            kept = await it.sent(path=RESPONSES, input="two", session="elsewhere")
+            assert for_tenant(trio[1].cache(SPEC), "acme").delete("elsewhere")
+            with pytest.raises(kvtier.SessionNotFound):
+                for_tenant(trio[0].cache(SPEC), "acme").session(f"responses/{kept['id']}")
             return copies
 
     monkeypatch.setenv(SECRET_VARIABLE, rig.SECRET)
