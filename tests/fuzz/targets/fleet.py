@@ -168,7 +168,9 @@ def node_questions(folder):
         read = {"key": dice.pick(*chunks), "size_bytes": space.size_bytes(_CHUNK)}
         take = {"session": name, "giver": nodes.members[1].node.id}
         sound = {"find": find, "recall": find, "read": read, "take": take, "invalidated": True}
-        asked = Question(**{field.name: (sound | {"attach": b""}).get(field.name, name)})
+        follow = {"session": name, "parts": [b"", np.array(tokens, "<u4").tobytes()]}
+        sound |= {"attach": b"", "follow": follow}
+        asked = Question(**{field.name: sound.get(field.name, name)})
         for _ in dice.some(dice.pick(0, 3)):
             bend(dice, getattr(asked, field.name) if field.message_type else asked)
         return asked
