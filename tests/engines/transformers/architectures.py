@@ -77,7 +77,8 @@ _SETTINGS = {
         "ffn_config": {"ffn_hidden_size": 32, "moe_num_experts": 4, "hidden_size": 64},
     },
     "deepseek_v2": _EXPERTS,
-    "dory": {"n_input_layers": 1, "n_output_layers": 1},
+    # The default range suits its full width. At ours, it makes rounding errors 10,000 times larger.
+    "dory": {"n_input_layers": 1, "n_output_layers": 1, "initializer_range": 64**-0.5},
     "dots1": _EXPERTS,
     "dots3_note_text": {
         "swa_num_attention_heads": 4,

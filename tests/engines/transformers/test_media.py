@@ -173,6 +173,7 @@ def test_types_that_make_a_prefix_bidirectional_reuse_nothing(wrap, session):
         assert chat.restored.loaded == loaded
 
 
+@pytest.mark.skipif("molmo2" not in vision.KINDS, reason="it needs a later transformers")
 @pytest.mark.parametrize("is_subclass", [False, True])
 def test_an_unknown_class_reuses_text_alone(wrap, session, monkeypatch, is_subclass):
     """Its images attend to each other, and nothing says so."""

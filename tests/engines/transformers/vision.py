@@ -71,6 +71,7 @@ _SETTINGS = {
     "llama4_vision_model": {"intermediate_size": 4 * _WIDTH},
     "minicpmv4_6": {"image_token_id": 6, "video_token_id": 7, "insert_layer_id": 1},
     "minicpmv4_7": {"image_token_id": 6, "video_token_id": 7, "insert_layer_id": 1},
+    "minimax_m3_vl_text": {"index_n_heads": 2},
     "mllama_text_model": {"cross_attention_layers": [1]},
     "mllama_vision_model": {"intermediate_layers_indices": [0], "vision_output_dim": 2 * _WIDTH},
     "molmo2_adapter": {"vision_feature_layer": [1, 2]},
