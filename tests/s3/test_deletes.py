@@ -225,7 +225,7 @@ def test_a_session_that_is_made_anew_unawares_keeps_nothing_of_the_deleted_one(n
     stale, unaware = node(), node(s3_endpoint=proxy.endpoint)
     stale.cache(SPEC).save(ID, TOKENS, wait_for_s3=True)
     assert node().cache(SPEC).delete(ID)
-    proxy.fail("403", times=1)
+    proxy.fail("403", times=1, within="/sessions/")
     unaware.cache(SPEC).save(ID, [7], wait_for_s3=True)
     assert stale.cache(SPEC).history(ID) == [7]
     assert stale.show(ID)["replaced"] == 0

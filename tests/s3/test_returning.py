@@ -1,6 +1,7 @@
 """A conversation comes back on any machine."""
 
 import dataclasses
+from urllib.parse import parse_qs, urlsplit
 
 import pytest
 
@@ -33,8 +34,11 @@ def test_a_daemon_with_an_empty_disk_resumes_a_session(node, proxy):
     assert save(cache, "../chat", [*tokens, 7], media=media, wait_for_s3=True) == 3
     with pytest.raises(kvtier.SessionNotFound):
         cache.history("another")
-    # Only the poll for other daemons' deletes lists anything.
-    assert all("%2Fdeleted%2F&" in path for _, path in proxy.requests if "list-type" in path)
+    # Only background jobs list anything: those of the delete log, and the collection of KV.
+    queries = [parse_qs(urlsplit(path).query) for _, path in proxy.requests]
+    listed = {query["prefix"][0] for query in queries if "list-type" in query}
+    background = ("/deleted/", "/deleting/", "/chunks/", "/uses/", "/uses/r/")
+    assert all(prefix.endswith(background) for prefix in listed), listed
     second.assert_sound()
 
 
@@ -62,7 +66,8 @@ def test_an_append_uploads_only_what_is_new(node, bucket, proxy):
     cache.save("chat", tokens[:100_000], wait_for_s3=True)
     proxy.requests.clear()
     cache.save("chat", tokens, wait_for_s3=True)
-    assert [path[-5:] for method, path in proxy.requests if method == "PUT"] == ["/head"]
+    written = [path for method, path in proxy.requests if method == "PUT" and "/kv/" not in path]
+    assert [path[-5:] for path in written] == ["/head"]
     cache.save("chat", tokens[:5000], replace=True, wait_for_s3=True)
     assert sum(bucket.sizes("sessions/").values()) < 5000 * 4 + 1000
 

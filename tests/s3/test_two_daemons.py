@@ -25,7 +25,7 @@ def test_an_export_that_an_upload_overtakes_has_no_outdated_history(node, proxy,
         daemon.flush()
         proxy.requests.clear()
         cache.save(name, [1], wait_for_s3=True)
-        written[name] = {path for method, path in proxy.requests if method == "PUT"}
+        written[name] = {path for _, path in proxy.requests if path.endswith("/head")}
     daemon.flush()
     may_write, may_read, forward = Event(), Event(), proxy._next_fault
 
