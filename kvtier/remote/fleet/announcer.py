@@ -103,6 +103,10 @@ class Announcer:
             # A node that only loads a tail is about to outgrow it.
             announced = _chain_keys(chain, size, is_bare=session is None, with_tail=is_save)
         for key in announced:
+            chunk = self._cache.index.get(key) if is_save else None
+            if chunk is not None and not chunk.tiers & self._cache.local_tiers:
+                # It is stored anew, and its hint may name a node that has erased it too.
+                self._announced.pop(key, None)
             if self._has_changed(key, None, now):
                 self._chunks.add(key)
         if self._sessions or self._chunks:

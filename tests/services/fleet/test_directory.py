@@ -11,6 +11,7 @@ import pytest
 from kvtier_bench.s3_relay import Relay
 
 from kvtier.memory.tokens import pack_tokens
+from tests.support import state
 from tests.support.daemon import wait_until
 from tests.support.fleet import PASSWORD, QUOTED_PASSWORD, Fleet, Valkey
 from tests.support.kv import SPEC, restore, save, tokens_for
@@ -115,3 +116,16 @@ def test_the_directory_is_never_told_an_id_a_token_or_metadata(fleet, directory)
     digest = hashlib.sha256(session.encode())
     forms = [session.encode(), base64.b64encode(session.encode()), digest.hexdigest()[:16].encode()]
     assert not [form for form in (*forms, metadata, pack_tokens(TOKENS[:4])) if form in told]
+
+
+@pytest.mark.parametrize("model", [SPEC, state.RECURRENT], ids=["attention", "recurrent"])
+def test_a_prompt_that_is_saved_again_after_its_delete_is_announced_again(fleet, directory, model):
+    """Or a decoder whose load had taken over the hints would wait for it in vain."""
+    [node] = fleet.start(1)
+    cache, client, prompt = node.cache(model), directory.client, TOKENS[:256]
+    for _ in range(2):
+        (save if model is SPEC else state.save)(cache, None, prompt, stop="stop")
+        wait_until(lambda: any(client.get(key) != b"b" for key in client.keys("kvtier1:*:p:*")))
+        client.mset(dict.fromkeys(client.keys("kvtier1:*:p:*"), "b"))
+        cache.save("chat", prompt)
+        assert cache.delete("chat")
