@@ -114,17 +114,21 @@ class SessionLifecycle:
         """Before their list, so that a delete that is cut short goes on when it is repeated."""
 
         async def delete(response_id: str) -> None:
-            with contextlib.suppress(Damaged):
-                known = await self.sync.sessions.load(session.tenant, response_id)
-                if known.deleted_at and not known.history.version:
-                    return
-            await self.delete(session.tenant, response_id, deadline)
+            if not await self._is_deleted(session.tenant, response_id):
+                await self.delete(session.tenant, response_id, deadline)
 
         done: set[str] = set()
         while ids := [*{*responses_in(session.id, session.history.metadata)} - done]:
             for at in range(0, len(ids), DELETES_AT_ONCE):
                 await asyncio.gather(*map(delete, ids[at : at + DELETES_AT_ONCE]))
             done.update(ids)
+
+    async def _is_deleted(self, tenant: str, session_id: str) -> bool:
+        """As far as this daemon knows, without asking the bucket."""
+        with contextlib.suppress(Damaged):
+            known = await self.sync.sessions.load(tenant, session_id)
+            return bool(known.deleted_at) and not known.history.version
+        return False
 
     def _sweeping(self, session: Session) -> contextlib.AbstractAsyncContextManager[None]:
         return self.chunks.sweeping(session, partial(self.sync.sessions.changed, session))
@@ -137,10 +141,25 @@ class SessionLifecycle:
                 session = await sync.session(tenant, session_id, Need.LATEST, Deadline.after(60))
                 if not session.history.version:
                     await sync.inventory.expire_branches(session, used_before)
+                if session.used_at < used_before and await self._lists_any(session):
+                    return False
         except Overloaded:
             # It has grown elsewhere. An error here would keep all later sessions from expiring.
             return False
         return not sync.is_cut_off and await sync.sessions.delete(tenant, session_id, used_before)
+
+    async def _lists_any(self, session: Session) -> bool:
+        """A list lasts as long as any of its responses, or a delete would not find that."""
+        for name in reversed(responses_in(session.id, session.history.metadata)):
+            if await self._is_deleted(session.tenant, name):
+                continue
+            with contextlib.suppress(Damaged):
+                one = await self.sync.session(session.tenant, name, Need.LATEST, Deadline.after(60))
+                if one.history.version:
+                    session.used_at = max(session.used_at, one.used_at)
+                    self.sync.sessions.hint(session)
+                    return True
+        return False
 
     async def invalidate(self, model: str, deadline: Deadline) -> tuple[int, bool]:
         """Retire the model's epoch. Gives the chunks that it cost, and whether the bucket knows."""

@@ -1,11 +1,17 @@
 """What an edit, a drop, a delete and a lifetime take away, and what they leave."""
 
 import dataclasses
+import json
 import time
 
 import pytest
 
 import kvtier
+from kvtier.core.salts import RESPONSES_PREFIX, response_list_id
+from kvtier.history.session import Edit, SentPrompt
+from kvtier.server.config.settings import Settings
+from kvtier.wire.deadline import Deadline
+from tests.support.core import in_core
 from tests.support.daemon import wait_until
 from tests.support.kv import CHUNK, SPEC, kv_for, restore, save, tokens_for
 
@@ -172,3 +178,29 @@ def test_history_ttl_deletes_idle_sessions_with_their_kv(make_daemon):
         cache.history("idle")
     daemon.restart()
     wait_until(lambda: daemon.status()["history"]["sessions"] == daemon.status()["chunks"] == 0)
+
+
+@pytest.mark.parametrize("end", ["delete", "expiry"])
+def test_a_list_of_responses_lasts_as_long_as_one_that_is_polled(tmp_path, end):
+    ids, listing = [f"resp_{digit * 32}" for digit in "01"], response_list_id("chat")
+    polled, idle = (RESPONSES_PREFIX + one for one in ids)
+
+    async def test(core):
+        sessions, expire = core.sessions, core.lifecycle.expire
+        listed = json.dumps(dict.fromkeys(ids, 1), separators=(",", ":")).encode()
+        for name, metadata in [(listing, listed), (polled, b"text"), (idle, b"text")]:
+            await sessions.save("default", name, Edit(SentPrompt(b""), "t", metadata), ())
+        sessions.ahead_seconds = lambda: 1000.0
+        sessions.touch(await sessions.get("default", polled))
+        cutoff = sessions.now() - 500
+        expired = [await expire("default", name, cutoff) for name in (idle, listing, polled)]
+        assert expired == [True, False, False]
+        assert (await sessions.get("default", listing)).used_at > cutoff
+        if end == "delete":
+            await core.lifecycle.forget("default", "chat", True, Deadline.after(60))
+        else:
+            for name in (polled, listing):
+                await expire("default", name, cutoff + 1000)
+        assert sessions.count == 0
+
+    in_core(Settings(data_dir=tmp_path, host_memory="8MiB", disk_size="0"), test)
