@@ -3,6 +3,7 @@
 import _thread
 import concurrent.futures
 import queue
+import sys
 import threading
 from collections.abc import Callable
 from operator import attrgetter
@@ -66,6 +67,9 @@ def stop(*futures: concurrent.futures.Future[Any]) -> None:
 
 def start_thread(thread: threading.Thread) -> bool:
     """Says whether a thread could be had. After an interrupt, it may or may not run."""
+    # Python 3.11 would start one that never runs, as for a call in a global's `__del__`.
+    if sys.is_finalizing():
+        return False
     if not _is_main_thread():
         return _start(thread)
     # An interrupt inside `Thread.start` can block the new thread for good, and Python's exit.
