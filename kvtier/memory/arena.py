@@ -12,11 +12,10 @@ import weakref
 from collections.abc import Iterable
 from typing import Literal
 
-from kvtier import _native
+from kvtier import _native, memfd
 from kvtier.core.chunks import Run
 from kvtier.core.errors import StartupError, Unavailable
 from kvtier.core.units import format_size
-from kvtier.memory import memfd
 from kvtier.memory.available import available_hugetlb_bytes, available_memory
 from kvtier.memory.kernel_files import MACHINE, KernelFiles
 from kvtier.memory.numa.nodes import HUGE_PAGE_BYTES

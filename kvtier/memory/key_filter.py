@@ -4,8 +4,7 @@ import mmap
 import os
 from typing import Self
 
-from kvtier import _filter
-from kvtier.memory import memfd
+from kvtier import _filter, memfd
 
 # With a million keys it takes about 1 in 70 absent ones for present, which only costs a call.
 SIZE_BYTES = 16 * 2**20

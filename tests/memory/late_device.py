@@ -28,8 +28,7 @@ from unittest import mock
 
 import numpy as np
 
-from kvtier import _native
-from kvtier.memory import memfd
+from kvtier import _native, memfd
 from kvtier.memory.gpu import devices, pipelines
 from kvtier.memory.gpu.device import BLOCK_THREADS, DeviceError
 from kvtier.memory.views import tensors

@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from kvtier import memfd
 from kvtier._native import address_of
 from kvtier.core.chunks import Run, Slot
 from kvtier.core.errors import StartupError, Unavailable
-from kvtier.memory import memfd
 from kvtier.memory.arena import Arena
 from kvtier.memory.available import HEADROOM_BYTES
 from kvtier.memory.copy import gather

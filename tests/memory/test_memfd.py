@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from kvtier.memory import memfd
+from kvtier import memfd
 from tests.support.workers import ROOT
 
 

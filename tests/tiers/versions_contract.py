@@ -135,7 +135,7 @@ class VersionsContract:
         write(after)
         with closing(S3Client(own.url, own.s3.meta.endpoint_url, RETRY_POLICY)) as client:
             client.s3.meta.events.register("after-call.s3.ListObjectVersions", lag)
-            versions = Versions(S3Caller(client, RETRY_POLICY, "cleaning"))
+            versions = Versions(S3Caller(client, RETRY_POLICY, logs_refusals=True))
             versions.clear([versions.of(HEAD)])
         assert Counter(own.versions()[HEAD]) == Counter([before, after])
 

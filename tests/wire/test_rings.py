@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from kvtier.memory import memfd
+from kvtier import memfd
 from kvtier.server.net.bulk_requests import MAX_RING_BYTES_PER_TENANT, MAX_SOCKETS_PER_CONNECTION
 from kvtier.wire.address import parse_address
 from kvtier.wire.deadline import Deadline

@@ -7,6 +7,8 @@ import mmap
 import os
 from collections.abc import Iterator
 
+from kvtier import memfd
+
 FIELD_BYTES = 16
 _ENTRY_BYTES = 2 * FIELD_BYTES
 _BUCKET_BYTES = 8 * _ENTRY_BYTES
@@ -66,8 +68,7 @@ class SharedMemory:
     def __init__(self, processes: int, process: int = 0, descriptor: int | None = None) -> None:
         """The main process, which is number 0, makes it. The others are given its `descriptor`."""
         if descriptor is None:
-            descriptor = os.memfd_create("kvtier-gateway")
-            os.ftruncate(descriptor, _TABLE_BYTES + _NUMBERS_BYTES)
+            descriptor = memfd.create_sealed("kvtier-gateway", _TABLE_BYTES + _NUMBERS_BYTES)
         self.processes, self.process, self.descriptor = processes, process, descriptor
         memory = mmap.mmap(descriptor, 0)
         self._table = SharedTable(memory)

@@ -12,10 +12,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from kvtier import memfd
 from kvtier._sockets import TlsContext as TlsContext
 from kvtier._sockets import TlsError as TlsError
 from kvtier.core.errors import InvalidArgument
-from kvtier.memory import memfd
 
 _MAX_FILE_BYTES = 16 * 2**20
 _MAX_PATH_CHARACTERS = 1024

@@ -19,8 +19,7 @@ import socket
 
 import numpy as np
 
-from kvtier import _native, _sockets
-from kvtier.memory import memfd
+from kvtier import _native, _sockets, memfd
 from kvtier.wire.deadline import Deadline
 from kvtier.wire.forks import no_fork
 from kvtier.wire.sockets.aio import AsyncSocket

@@ -12,7 +12,7 @@ import threading
 import pytest
 
 import kvtier
-from kvtier.memory import memfd
+from kvtier import memfd
 from kvtier.server.config.security import SecuritySettings, load_security
 from kvtier.wire.address import parse_address
 from kvtier.wire.security.credentials import find_credentials
