@@ -1,6 +1,7 @@
 """A NIXL agent on UCX. Its methods block, are safe across threads, and raise `NixlError`."""
 
 import contextlib
+import ctypes
 import importlib
 import importlib.util
 import os
@@ -58,6 +59,10 @@ class Agent:
             raise NixlError("UCX does not work in a process that was forked after its first use")
         # When it is loaded, UCX would take SIGHUP for its debug mode.
         os.environ.setdefault("UCX_DEBUG_SIGNO", "0")
+        # NIXL's wheel has its own libnl, and the machine's RDMA drivers bring in another. Loaded
+        # second, that would share the first one's tables, and crash the process as it exits.
+        with contextlib.suppress(OSError):
+            ctypes.CDLL("libnl-route-3.so.200")
         with _calling("NIXL can't be loaded"):
             nixl = self._nixl = importlib.import_module(f"{find_build()}._bindings")
         config = nixl.nixlAgentConfig()

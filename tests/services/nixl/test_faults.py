@@ -1,9 +1,12 @@
 """Workers that stop, die or give up in mid-transfer, and set-ups in which NIXL must not be used."""
 
 import contextlib
+import ctypes.util
 import dataclasses
 import os
 import signal
+import subprocess
+import sys
 from functools import partial
 from unittest import mock
 
@@ -300,3 +303,9 @@ def test_without_the_package_the_error_names_the_extra(monkeypatch):
     monkeypatch.setattr(connector, "find_build", lambda: None)
     with pytest.raises(kvtier.InvalidArgument, match=r"kvtier\[nixl\]"):
         kvtier.Client("127.0.0.1:1", transport="nixl")
+
+
+@pytest.mark.skipif(not ctypes.util.find_library("efa"), reason="it needs rdma-core's drivers")
+def test_a_process_exits_cleanly_beside_the_machine_s_own_rdma_libraries():
+    program = "from kvtier.wire.nixl.agent import Agent; Agent()"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
