@@ -146,10 +146,14 @@ def test_a_second_turn_goes_on_as_the_live_cache_does(replies, case):
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_an_edit_falls_back_to_the_snapshot_before_it(replies, case):
     edit, whole = replies[str(case)]["edit"], replies[str(case)]["whole edit"]
-    print(case, edit.cached, distance(edit.logprobs, whole.logprobs))
+    print(case, edit, whole)
     # On a CPU, vLLM can't cut a prefill with MLA, so only the turn's end has a snapshot.
     before_prompt_end = 0 if case.family == "kimi_linear" else len(PROMPT) - 16
     assert (edit.cached, whole.cached) == (before_prompt_end, 0)
-    assert edit.tokens == whole.tokens
     is_rounded = "dtype" in (FAMILIES[case.family].options or {})
-    assert distance(edit.logprobs, whole.logprobs) < (0.05 if is_rounded else 1e-3)
+    assert is_rounded or edit.tokens == whole.tokens
+    # In 16 bits, the length of a step can decide a tie. The replies are compared up to that token.
+    steps = max(n for n in range(NEXT_TOKENS) if edit.tokens[:n] == whole.tokens[:n]) + 1
+    assert steps > 3
+    tolerance = 0.05 if is_rounded else 1e-3
+    assert distance(edit.logprobs[:steps], whole.logprobs[:steps]) < tolerance

@@ -33,6 +33,5 @@ def test_a_turn_loads_every_rank_s_state(make_daemon, tmp_path, family):
         scramble(server)
         for session, prompt in turns.items():
             loaded = server.complete(prompt, 8, session)
-            # Without a session, it is the last chunk's end, which lies within the reply.
-            assert loaded.cached == 589 if session else 500 < loaded.cached < 589
+            assert loaded.cached == 589, session
             assert_same(loaded, server.complete(prompt, 8, cache_salt=f"fresh {session}"))
